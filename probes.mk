@@ -8,7 +8,7 @@ PROBE_LINK := $(shell cat $(PROBE_SOURCES)/link.flags)
 PROBE_WARNINGS := -Werror -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wformat=2 -Wvla
 ZIG ?= .venv/bin/python -m ziglang
 OLD_ROOT := .sysroot/x86_64-conda-linux-gnu/sysroot
-probe_sources = $(wildcard $(PROBE_SOURCES)/$(1)*.c) $(PROBE_SOURCES)/probe_file.c
+probe_sources = $(wildcard $(PROBE_SOURCES)/$(1)/*.c $(PROBE_SOURCES)/shared/*.c)
 
 .PHONY: probes probes-strict probes-old-glibc probes-aarch64
 
@@ -16,7 +16,7 @@ probes: $(PROBES)
 
 # Moved into place, so that a running job keeps the library that it has mapped.
 .SECONDEXPANSION:
-$(PROBE_SOURCES)/libnvtop_py_%.so: $$(call probe_sources,$$*) $(wildcard $(PROBE_SOURCES)/*.h $(PROBE_SOURCES)/*.flags)
+$(PROBE_SOURCES)/libnvtop_py_%.so: $$(call probe_sources,$$*) $(wildcard $(PROBE_SOURCES)/*/*.h $(PROBE_SOURCES)/*.flags)
 	$(CC) -shared $(PROBE_FLAGS) $(filter %.c,$^) $(PROBE_LINK) -o $@.$$$$ && mv $@.$$$$ $@
 
 probes-strict: $(PROBE_KINDS:%=probes-strict-%)
@@ -30,7 +30,7 @@ $(OLD_ROOT):
 probes-old-glibc: $(PROBES) | $(OLD_ROOT)
 	mkdir -p build
 	$(CC) --sysroot=$(OLD_ROOT) -B$(OLD_ROOT)/usr/lib64 -L$(OLD_ROOT)/lib64 -L$(OLD_ROOT)/usr/lib64 \
-	    tests/programs/load_probe.c -ldl -o build/load_probe
+	    tests/support/programs/load_probe.c -ldl -o build/load_probe
 	$(OLD_ROOT)/lib64/ld-linux-x86-64.so.2 --inhibit-cache --library-path $(OLD_ROOT)/lib64 build/load_probe 2.28 \
 	    $(word 1,$(PROBES)) MPI_Init $(word 2,$(PROBES)) InitializeInjection
 

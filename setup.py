@@ -35,8 +35,8 @@ class AnyPythonWheel(bdist_wheel):
 def probe(kind: str) -> Extension:
     return Extension(
         f"nvtop_py.collectors.probes.libnvtop_py_{kind}",
-        sources=[str(path) for path in (*sorted(SOURCES.glob(f"{kind}*.c")), SOURCES / "probe_file.c")],
-        depends=[str(path) for path in SOURCES.glob("*.h")],
+        sources=[str(path) for path in sorted([*SOURCES.glob(f"{kind}/*.c"), *SOURCES.glob("shared/*.c")])],
+        depends=[str(path) for path in SOURCES.glob("*/*.h")],
         extra_compile_args=COMPILE_FLAGS,
         extra_link_args=LINK_FLAGS,
         optional=True,

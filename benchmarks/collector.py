@@ -19,8 +19,8 @@ from benchmarks.monitor import cpu_s
 from nvtop_py.launch.environment import probe_environment
 from nvtop_py.model.encoding import decode
 from nvtop_py.model.messages import Layout
-from tests.standin_driver import StandIn
-from tests.standin_machines import machine, with_traffic
+from tests.support.standin_driver import StandIn
+from tests.support.standin_machines import machine, with_traffic
 
 TARGET_PCT = 1.5
 SETTLE_S = 7

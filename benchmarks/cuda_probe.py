@@ -13,7 +13,7 @@ import sys
 import psutil
 
 from nvtop_py.collectors.probes import probe_path
-from tests.gpu_jobs import PROGRAMS, kernels_program
+from tests.support.gpu_jobs import PROGRAMS, kernels_program
 
 
 def turn(process: subprocess.Popen[str]) -> float:

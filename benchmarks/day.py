@@ -18,13 +18,13 @@ import psutil
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.probes import FOLDER_VARIABLE
 from nvtop_py.collectors.sources import build_collector
-from nvtop_py.controls import Controls
 from nvtop_py.model.encoding import decode, encode
-from nvtop_py.streams.playing.live_player import LivePlayer
-from nvtop_py.streams.stream import Arrival
-from nvtop_py.viewer import Viewer
-from tests.mpi_installs import MPICH_5
-from tests.standin_driver import StandIn
+from nvtop_py.playback.live_player import LivePlayer
+from nvtop_py.transport.stream import Arrival
+from nvtop_py.tui.controls import Controls
+from nvtop_py.tui.viewer import Viewer
+from tests.support.mpi_installs import MPICH_5
+from tests.support.standin_driver import StandIn
 
 JOB_EVERY_S = 600
 DRAW_EVERY_S = 30

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import psutil
 
-from tests.terminal import NVTOP_PY, Terminal
+from tests.support.terminal import NVTOP_PY, Terminal
 
 SIZE = (160, 50)
 SETTLE_S = 3

@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 
 from nvtop_py.collectors.probes import probe_path
-from tests.mpi_applications import DEBIAN, hpcc, lammps
-from tests.rank_watching import finished_jobs
+from tests.support.mpi_applications import DEBIAN, hpcc, lammps
+from tests.support.rank_watching import finished_jobs
 
 MPIP = "-k 0"  # no stack traces: mpiP at its cheapest
 

@@ -5,8 +5,8 @@ import os
 import tempfile
 from pathlib import Path
 
-from tests.mpi_installs import MPICH_5, OPEN_MPI_5
-from tests.planted_waiting import STEPS, run_planted
+from tests.support.mpi_installs import MPICH_5, OPEN_MPI_5
+from tests.support.planted_waiting import STEPS, run_planted
 
 CASES = STEPS | {"large_ring": 300, "large_halo": 300}
 SETUPS = {"mpich": (MPICH_5, False), "openmpi": (OPEN_MPI_5, False), "two-nodes": (MPICH_5, True)}

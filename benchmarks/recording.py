@@ -16,10 +16,10 @@ from pathlib import Path
 
 import zstandard
 
-from nvtop_py.streams.playing.recording_player import RecordingPlayer
-from nvtop_py.streams.recordings.recording import Recording
-from tests.recordings import text_of, write_recording
-from tests.simulation import arrivals
+from nvtop_py.playback.recording_player import RecordingPlayer
+from nvtop_py.recording.recording import Recording
+from tests.support.recordings import text_of, write_recording
+from tests.support.simulation import arrivals
 
 SEEKS = 20
 

@@ -10,11 +10,11 @@ import time
 import psutil
 
 from benchmarks.simulated_nodes import DISTINCT_NODES, STAGGER, lines_of
-from nvtop_py.controls import Controls
 from nvtop_py.model.encoding import decode
-from nvtop_py.streams.playing.live_player import LivePlayer
-from nvtop_py.streams.stream import Arrival
-from nvtop_py.viewer import Viewer
+from nvtop_py.playback.live_player import LivePlayer
+from nvtop_py.transport.stream import Arrival
+from nvtop_py.tui.controls import Controls
+from nvtop_py.tui.viewer import Viewer
 
 SETTLE_TICKS = 15  # every rule is judging by then
 BATCHES = 20  # in each second, as the app takes them

@@ -15,7 +15,7 @@ def build_collector(options: Options) -> Collector:
 
 
 def _real_sources(options: Options) -> dict[str, Source]:
-    from nvtop_py.collectors.gpus.source import GpuSource
+    from nvtop_py.collectors.gpu.source import GpuSource
     from nvtop_py.collectors.host import HostSource
     from nvtop_py.collectors.kernels.source import KernelSource
     from nvtop_py.collectors.processes.source import ProcessSource

@@ -1,3 +1,3 @@
-from nvtop_py.cli import main
+from nvtop_py.cli.main import main
 
 raise SystemExit(main())

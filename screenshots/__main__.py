@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 from screenshots.shoot import shoot
-from tests.gpu_jobs import kernels_program
-from tests.mpi_installs import OPEN_MPI_SETTINGS
+from tests.support.gpu_jobs import kernels_program
+from tests.support.mpi_installs import OPEN_MPI_SETTINGS
 
-PROGRAMS = "tests/gpu_programs"
+PROGRAMS = "tests/support/gpu_programs"
 
 
 def simulated(folder):

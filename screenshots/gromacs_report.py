@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.mpi_installs import OPEN_MPI_4
+from tests.support.mpi_installs import OPEN_MPI_4
 
 NVTOP_PY = [sys.executable, "-m", "nvtop_py"]
 TOPOLOGY = """#include "oplsaa.ff/forcefield.itp"

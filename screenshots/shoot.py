@@ -8,7 +8,7 @@ import argparse
 import sys
 
 from screenshots.picture import picture, save
-from tests.terminal import NVTOP_PY, Terminal
+from tests.support.terminal import NVTOP_PY, Terminal
 
 
 def shoot(arguments, size, wait_s, pictures):

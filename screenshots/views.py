@@ -8,7 +8,7 @@ import pyte
 from PIL import Image
 
 from screenshots.picture import picture, save
-from tests.views import MACHINES, SIZES, THEMES, coloured, every_view
+from tests.support.views import MACHINES, SIZES, THEMES, coloured, every_view
 
 GAP = 6
 

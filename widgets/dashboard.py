@@ -3,23 +3,23 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from nvtop_py.widgets.box import PADDED_FROM_WIDTH, boxed
-from nvtop_py.widgets.findings import FindingsPane, worst_lines
+from nvtop_py.widgets.base.box import PADDED_FROM_WIDTH, boxed
+from nvtop_py.widgets.base.page import TextPage
+from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
+from nvtop_py.widgets.base.text import Line, fit, wrapped
 from nvtop_py.widgets.footer import Footer
-from nvtop_py.widgets.gpus import GpusPane
 from nvtop_py.widgets.header import header
-from nvtop_py.widgets.help import HelpPage
-from nvtop_py.widgets.history import HistoryPane
-from nvtop_py.widgets.job_output import JobOutputPane
-from nvtop_py.widgets.kernels import KernelsPane
-from nvtop_py.widgets.nodes import NodesPane
-from nvtop_py.widgets.nvlink import NvlinkPane
 from nvtop_py.widgets.overview import Place, all_fit, places
-from nvtop_py.widgets.page import TextPage
-from nvtop_py.widgets.pane import Frame, Key, Pane, Shell
-from nvtop_py.widgets.processes import ProcessesPane
-from nvtop_py.widgets.ranks import RanksPane
-from nvtop_py.widgets.text import Line, fit, wrapped
+from nvtop_py.widgets.panes.findings import FindingsPane, worst_lines
+from nvtop_py.widgets.panes.gpus.history import HistoryPane
+from nvtop_py.widgets.panes.gpus.pane import GpusPane
+from nvtop_py.widgets.panes.help import HelpPage
+from nvtop_py.widgets.panes.job_output import JobOutputPane
+from nvtop_py.widgets.panes.kernels.pane import KernelsPane
+from nvtop_py.widgets.panes.nodes import NodesPane
+from nvtop_py.widgets.panes.nvlink.pane import NvlinkPane
+from nvtop_py.widgets.panes.processes.pane import ProcessesPane
+from nvtop_py.widgets.panes.ranks.pane import RanksPane
 
 LEAST_WIDTH, LEAST_HEIGHT = 30, 10
 SIDE_BY_SIDE_FROM = 140

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from nvtop_py.widgets.help import key_name
-from nvtop_py.widgets.pane import Key
-from nvtop_py.widgets.text import Line, fit, width_of, wrapped
+from nvtop_py.widgets.base.pane import Key
+from nvtop_py.widgets.base.text import Line, fit, width_of, wrapped
+from nvtop_py.widgets.panes.help import key_name
 
 LONGEST_ANSWER = 200
 

@@ -4,8 +4,8 @@ from collections import Counter
 
 from nvtop_py.analysis.cluster import Node
 from nvtop_py.analysis.processes.jobs import running_jobs
-from nvtop_py.widgets.pane import Frame
-from nvtop_py.widgets.text import Line, beside, joined
+from nvtop_py.widgets.base.pane import Frame
+from nvtop_py.widgets.base.text import Line, beside, joined
 from nvtop_py.wording import clock, duration, plural
 
 

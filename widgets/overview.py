@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from nvtop_py.widgets.box import Shape, inner_width
-from nvtop_py.widgets.pane import Pane
+from nvtop_py.widgets.base.box import Shape, inner_width
+from nvtop_py.widgets.base.pane import Pane
 
 LEAST_ROWS = 2  # a header and a row
 MOST_ROWS_WHEN_EMPTY = 3

@@ -2,9 +2,9 @@
 
 import time
 
-from nvtop_py.analysis.findings.rule import SEVERITIES
 from nvtop_py.analysis.timeline import Position
-from nvtop_py.widgets.text import Line, Span, beside, fit, width_of
+from nvtop_py.findings.rule import SEVERITIES
+from nvtop_py.widgets.base.text import Line, Span, beside, fit, width_of
 from nvtop_py.wording import clock
 
 _MARKS: dict[str, Span] = {

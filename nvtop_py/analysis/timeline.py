@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from nvtop_py.analysis.findings.rule import Finding, mildness
+from nvtop_py.findings.rule import Finding, mildness
 
 # A finding that returns within this time never really went away.
 JOINING_GAP_S = 12.0

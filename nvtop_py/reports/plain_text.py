@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from nvtop_py import __version__
-from nvtop_py.analysis.findings.rule import Finding
+from nvtop_py.findings.rule import Finding
 from nvtop_py.wording import ASCII_GLYPHS, printable
 
 WIDTH = 100

@@ -7,9 +7,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from nvtop_py.analysis.cluster import Cluster, Node
-from nvtop_py.analysis.findings.judge import judge
 from nvtop_py.analysis.gpus.rows import gpu_rows
 from nvtop_py.analysis.links.rows import link_rows
+from nvtop_py.findings.rules import judge
 from nvtop_py.model.gpus import LINK_ERRORS, LINK_UNREAD
 from nvtop_py.model.ranks import FINALIZED, RUNNING
 from nvtop_py.wording import known

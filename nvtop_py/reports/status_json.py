@@ -7,8 +7,6 @@ from msgspec import to_builtins
 
 from nvtop_py import __version__
 from nvtop_py.analysis.cluster import Cluster, Node
-from nvtop_py.analysis.findings.judge import too_early
-from nvtop_py.analysis.findings.rule import Finding
 from nvtop_py.analysis.gpus.rows import gpu_rows
 from nvtop_py.analysis.kernels.rows import kernel_rows
 from nvtop_py.analysis.kernels.unseen import unseen_remark
@@ -16,6 +14,8 @@ from nvtop_py.analysis.links.rows import link_rows
 from nvtop_py.analysis.nodes import host_history
 from nvtop_py.analysis.ranks.rows import job_rows
 from nvtop_py.analysis.ring import WINDOW_S
+from nvtop_py.findings.rule import Finding
+from nvtop_py.findings.rules import too_early
 from nvtop_py.wording import known
 
 MOST_KERNELS = 50

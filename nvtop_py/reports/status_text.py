@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from nvtop_py.analysis.cluster import Cluster, Node
-from nvtop_py.analysis.findings.judge import RULES, too_early
-from nvtop_py.analysis.findings.rule import Finding
 from nvtop_py.analysis.gpus.rows import GpuRow, gpu_rows
 from nvtop_py.analysis.kernels.rows import kernel_rows
 from nvtop_py.analysis.kernels.unseen import unseen_remark
 from nvtop_py.analysis.links.rows import LinkRow, gpu_remarks, link_rows
 from nvtop_py.analysis.ranks.rows import JobRow, job_rows
 from nvtop_py.analysis.ring import HISTORY_TICKS
+from nvtop_py.findings.rule import Finding
+from nvtop_py.findings.rules import RULES, too_early
 from nvtop_py.reports.plain_text import aligned, finding_lines, paragraphs
 from nvtop_py.wording import DASH, duration, memory, number, percent, plural, rate
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nvtop_py.analysis.kernels.history import CLOCK, NCCL, KernelHistory
-from nvtop_py.analysis.kernels.names import is_nccl, short_name
 from nvtop_py.analysis.ring import WINDOW_S
+from nvtop_py.metrics.kernel_names import is_nccl, short_name
 from nvtop_py.model.kernels import TRACE_BLIND
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from msgspec import Struct
 
 from nvtop_py.analysis.kernels.history import KERNEL, NCCL, SM, KernelHistory, Launch, Tally
-from nvtop_py.analysis.kernels.names import is_nccl, short_name
-from nvtop_py.analysis.kernels.occupancy import Limiter, occupancy, sms_at_most, waves
 from nvtop_py.analysis.ring import WINDOW_S, Floats
+from nvtop_py.metrics.kernel_names import is_nccl, short_name
+from nvtop_py.metrics.occupancy import Limiter, occupancy, sms_at_most, waves
 from nvtop_py.model.gpus import GpuInfo
 from nvtop_py.model.kernels import TRACE_BLIND, TRACE_COUNTERS, TRACE_ENDED, TRACE_TAKEN, Triple
 from nvtop_py.wording import known

@@ -6,9 +6,9 @@ from typing import Literal
 from msgspec import Struct
 
 from nvtop_py.analysis.cluster import Cluster, Node
-from nvtop_py.analysis.findings.judge import RULES, judge
-from nvtop_py.analysis.findings.rule import Finding
 from nvtop_py.analysis.nodes.peers import differences
+from nvtop_py.findings.rule import Finding
+from nvtop_py.findings.rules import RULES, judge
 from nvtop_py.model.gpus import LINK_ASLEEP, LINK_UP
 from nvtop_py.wording import plural
 

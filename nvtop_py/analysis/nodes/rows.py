@@ -8,10 +8,10 @@ import numpy as np
 from msgspec import Struct
 
 from nvtop_py.analysis.cluster import Cluster, Node
-from nvtop_py.analysis.findings.rule import SEVERITIES, Finding, mildness
 from nvtop_py.analysis.nodes.peers import Difference, differences
 from nvtop_py.analysis.ranks.rows import JobRow, job_rows
 from nvtop_py.analysis.ring import Floats, Ints
+from nvtop_py.findings.rule import SEVERITIES, Finding, mildness
 
 FEWEST_PEERS = 3
 # An outlier lies this many median deviations from the median, and at least its figure's `least_gap`.

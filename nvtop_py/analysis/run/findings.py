@@ -4,11 +4,11 @@ from collections.abc import Collection, Sequence
 
 from msgspec import structs
 
-from nvtop_py.analysis.findings.ranks import HOLDS_FOR_S, STALL_SYMPTOMS, balance_findings
-from nvtop_py.analysis.findings.rule import Finding, mildness
 from nvtop_py.analysis.run.jobs import Found
 from nvtop_py.analysis.run.log import RunLog
 from nvtop_py.analysis.timeline import Episode, subject
+from nvtop_py.findings.ranks import HOLDS_FOR_S, STALL_SYMPTOMS, balance_findings
+from nvtop_py.findings.rule import Finding, mildness
 
 _OF_BALANCE = ("rank-imbalance", "mpi-bound")
 

@@ -6,13 +6,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from nvtop_py.analysis.cluster import Cluster
-from nvtop_py.analysis.findings.judge import judge
-from nvtop_py.analysis.findings.rule import Finding
 from nvtop_py.analysis.ranks.job_history import JobHistory
 from nvtop_py.analysis.ranks.rows import job_rows
 from nvtop_py.analysis.run.counts import JobStays
 from nvtop_py.analysis.run.course import Course, reading
 from nvtop_py.analysis.timeline import MOST_EPISODES, FindingLog, judging_gap_s
+from nvtop_py.findings.rule import Finding
+from nvtop_py.findings.rules import judge
 from nvtop_py.model.messages import Event, Message, Sample
 from nvtop_py.model.ranks import DIED, NO_CALL, RUNNING
 

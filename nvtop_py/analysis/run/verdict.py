@@ -3,9 +3,9 @@
 import signal
 from collections.abc import Iterator
 
-from nvtop_py.analysis.findings.ranks import MPI_BOUND_PCT
 from nvtop_py.analysis.run.jobs import JobTotal
 from nvtop_py.analysis.run.summary import Summary
+from nvtop_py.findings.ranks import MPI_BOUND_PCT
 from nvtop_py.wording import number, numbered
 
 # What a warning means for the run as a whole. Those about MPI's share are worded from the totals.

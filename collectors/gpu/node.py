@@ -1,0 +1,228 @@
+"""All GPUs of the node, each on its own thread, so that a stuck one costs only its own readings."""
+
+import time
+from collections.abc import Sequence
+from itertools import chain
+from typing import TYPE_CHECKING
+
+from msgspec import structs
+
+from nvtop_py.collectors.gpu.driver import Driver, without_gpus
+from nvtop_py.collectors.gpu.nvlink.links import LinkReading
+from nvtop_py.collectors.gpu.nvlink.wiring import judge_links
+from nvtop_py.collectors.gpu.presence import PresentGpu
+from nvtop_py.collectors.gpu.reader import GpuReader, GpuReading, unidentified
+from nvtop_py.collectors.options import Options
+from nvtop_py.collectors.source import Reading, Tick, Worker
+from nvtop_py.model import UNKNOWN
+from nvtop_py.model.gpus import (
+    COUNTERS,
+    GAUGES,
+    LINK_ERRORS,
+    LINK_UNREAD,
+    PROFILED,
+    GpuInfo,
+    GpuLayout,
+    GpuSample,
+)
+from nvtop_py.model.messages import Event
+from nvtop_py.wording import numbered
+
+if TYPE_CHECKING:
+    from nvtop_py.collectors.gpu.dcgm import Dcgm
+
+PATIENCE_S = 0.5
+STUCK_AFTER_S = 3.0  # in one call
+FIRST_PATIENCE_S = STUCK_AFTER_S + 0.5
+
+
+def is_chosen(choice: str | None, gpu: GpuInfo) -> bool:
+    for word in choice.split(",") if choice else ():
+        first, _, last = word.partition("-")
+        if gpu.uuid.startswith(word) if first == "GPU" else int(first) <= gpu.index <= int(last or first):
+            return True
+    return not choice
+
+
+def _unread(gpu: GpuInfo, mono_s: float) -> LinkReading:
+    links = len(gpu.links)
+    both_ways = [UNKNOWN] * (2 * links)
+    errors = [UNKNOWN] * (len(LINK_ERRORS) * links)
+    return LinkReading(mono_s, LINK_UNREAD * links, both_ways, [UNKNOWN] * 2, both_ways, errors)
+
+
+class _Gpu:
+    """A reader, its thread, and its latest reading."""
+
+    def __init__(self, reader: GpuReader) -> None:
+        self.reader = reader
+        self.worker = Worker(f"gpu{reader.info.index}", reader.read)
+        self.reading = GpuReading(reader.info)
+        self.xids: list[int] = []
+
+    def ask(self, tables: bool) -> None:
+        self.reader.device.called_s = time.monotonic()  # or a thread that is late to wake would seem stuck
+        self.worker.ask(tables)
+
+    def collect(self, timeout_s: float) -> None:
+        if not self.worker.busy:
+            return
+        if reading := self.worker.answer(timeout_s):
+            self.reading = reading
+            self.xids += reading.xids
+        elif time.monotonic() - self.reader.device.called_s >= STUCK_AFTER_S:
+            error = f"does not answer: a driver call has taken over {STUCK_AFTER_S:g} s"
+            self.reading = GpuReading(structs.replace(self.reader.info, error=error))
+
+
+class NodeReader:
+    def __init__(self, driver: Driver, present: Sequence[PresentGpu], options: Options) -> None:
+        self._driver, self._present, self._options = driver, present, options
+        self._gpus = [
+            _Gpu(GpuReader(index, driver.version or "", options.gpm, self._chosen))
+            for index in range(driver.gpus)
+        ]
+        self._read = self._gpus
+        self._patience_s = FIRST_PATIENCE_S
+        self._dcgm: Dcgm | None = None
+        self._layout = GpuLayout()
+        self._basis: object = None  # what the layout was built from
+        self._shown: list[_Gpu | None] = []  # in the layout's order; None for one that NVML does not list
+        self._link_states = ""
+
+    def _chosen(self, gpu: GpuInfo) -> bool:
+        return is_chosen(self._options.gpus, gpu)
+
+    def read(self, tick: Tick) -> Reading:
+        deadline_s, self._patience_s = time.monotonic() + self._patience_s, PATIENCE_S
+        for gpu in self._read:
+            gpu.xids = []
+            gpu.collect(0)  # an answer that came too late for the last tick
+        asked = [gpu for gpu in self._read if not gpu.worker.busy]
+        for gpu in asked:
+            gpu.ask(tick.tables)
+        for gpu in asked:
+            gpu.collect(deadline_s - time.monotonic())
+        infos = [self._with_dcgm(gpu) for gpu in self._gpus]
+        states = [gpu.reading.links and gpu.reading.links.states for gpu in self._gpus]
+        before = self._layout
+        if (infos, states) != self._basis:
+            self._basis = (infos, states)
+            self._arrange(
+                infos, [own or LINK_UNREAD * len(info.links) for own, info in zip(states, infos, strict=True)]
+            )
+        events = tuple(
+            Event(
+                "xid", tick.wall_s, f"Xid {xid} on GPU {gpu.reading.info.index}", gpu.reading.info.uuid, xid
+            )
+            for gpu in self._read
+            for xid in gpu.xids
+        )
+        return Reading(self._layout, self._sample(tick, self._layout is not before), events)
+
+    def _with_dcgm(self, gpu: _Gpu) -> GpuInfo:
+        """Put DCGM's figures into the reading of a GPU without GPM, and return its description."""
+        info = gpu.reading.info
+        if not self._options.dcgm or info.sm_source or not gpu.reading.values:
+            return info
+        if self._dcgm is None:
+            from nvtop_py.collectors.gpu.dcgm import Dcgm
+
+            others = (other.reading.info for other in self._gpus)
+            uuids = {other.uuid for other in others if self._chosen(other) and not other.sm_source}
+            self._dcgm = Dcgm(uuids, self._options.interval_s)
+        gauges = self._dcgm.gauges(info.uuid)
+        gpu.reading.values.update((name, gauges.get(name)) for name in PROFILED)
+        reason = (
+            self._dcgm.problem if gauges.get(PROFILED[0]) is None else "DCGM does not measure it on this GPU"
+        )
+        missing = {name: why for name, why in info.missing.items() if name not in PROFILED}
+        missing |= {name: reason for name in PROFILED if gauges.get(name) is None}
+        return structs.replace(info, sm_source="dcgm", missing=missing)
+
+    def _arrange(self, infos: list[GpuInfo], states: list[str]) -> None:
+        listed = {info.pci for info in infos}
+        unlisted = [gpu for gpu in self._present if gpu.pci not in listed]
+        # A GPU that we may open, or that has no driver, and that NVML does not list has failed to start.
+        failed = [gpu for gpu in unlisted if gpu.standing == "ours" or gpu.driver is None]
+        shown: list[tuple[_Gpu | None, GpuInfo, str]] = []
+        refused = sum(gpu.reader.hidden for gpu in self._gpus)
+        kept_from_us = sum(gpu.standing == "hidden" for gpu in unlisted)
+        del failed[: max(refused - kept_from_us, 0)]  # refused by the driver alone, not failed
+        for gpu, info, (own, note) in zip(self._gpus, infos, judge_links(infos, states), strict=True):
+            if gpu.reader.hidden:
+                continue
+            if not info.pci and failed:  # NVML counts in the order of the bus
+                info = _named(info, failed.pop(0))
+            shown.append((gpu, structs.replace(info, link_note=note or info.link_note), own))
+        for index, present in enumerate(failed, len(infos)):
+            fault = "the driver does not list it" if present.driver else "has no driver"
+            error = f"is on the PCI bus, but {fault}"
+            shown.append((None, _named(structs.replace(unidentified(index), error=error), present), ""))
+        chosen = [entry for entry in shown if self._chosen(entry[1])]
+        hidden = max(refused, kept_from_us)
+        note = None
+        if not shown:
+            note = without_gpus(Driver(), [PresentGpu("", "hidden")] * hidden).note
+        elif not chosen:
+            known = numbered("GPU", (info.index for _, info, _ in shown))
+            note = f"--gpus {self._options.gpus} matches no GPU; this node has {known}."
+        self._shown = [gpu for gpu, _, _ in chosen]
+        self._read = [gpu for gpu in self._gpus if gpu in self._shown or gpu.worker.busy]
+        self._link_states = "".join(own for _, _, own in chosen)
+        gpus, driver = tuple(info for _, info, _ in chosen), self._driver
+        layout = GpuLayout(gpus, GAUGES, COUNTERS, driver.version, driver.cuda, note, hidden=hidden)
+        self._layout = self._layout if layout == self._layout else layout
+
+    def _sample(self, tick: Tick, rearranged: bool) -> GpuSample:
+        """A GPU with no new reading repeats its last, with the same time."""
+        infos = self._layout.gpus
+        readings = [
+            gpu.reading if gpu else GpuReading(info) for gpu, info in zip(self._shown, infos, strict=True)
+        ]
+        links = [reading.links or _unread(info, 0) for reading, info in zip(readings, infos, strict=True)]
+        totals = any(info.link_counter == "total" for info in infos)
+        sample = GpuSample(
+            tuple([round(own.mono_s, 5) for own in links]),
+            tuple(chain.from_iterable(map(reading.values.get, GAUGES) for reading in readings)),
+            self._link_states,
+            tuple(chain.from_iterable(own.bytes for own in links)),
+            tuple(chain.from_iterable(own.total_bytes for own in links)) if totals else (),
+        )
+        if not (tick.tables or rearranged):
+            return sample
+        users = [
+            (reading.users, (None,) * len(info.users)) for reading, info in zip(readings, infos, strict=True)
+        ]
+        sample = structs.replace(
+            sample,
+            user_memory_bytes=tuple(chain.from_iterable(own.memory_bytes or none for own, none in users)),
+            user_busy_pct=tuple(chain.from_iterable(own.busy_pct or none for own, none in users)),
+            mig_used_bytes=tuple(
+                used
+                for reading, info in zip(readings, infos, strict=True)
+                for used in reading.mig_used_bytes or (None,) * len(info.mig_instances)
+            ),
+        )
+        if not tick.tables:
+            return sample
+        counters = (reading.values.get(name) for reading in readings for name in COUNTERS)
+        return structs.replace(
+            sample,
+            link_raw_bytes=tuple(chain.from_iterable(own.raw_bytes for own in links)),
+            link_errors=tuple(chain.from_iterable(own.errors for own in links)),
+            counters=tuple(UNKNOWN if count is None or count >= 2**62 else count for count in counters),
+        )
+
+    def close(self) -> None:
+        for gpu in self._gpus:
+            gpu.worker.close()
+        if self._dcgm:
+            self._dcgm.close()
+
+
+def _named(info: GpuInfo, present: PresentGpu) -> GpuInfo:
+    """A GPU that never answered, under the name that the kernel has for it."""
+    return structs.replace(
+        info, uuid=present.uuid or info.uuid, name=present.name or info.name, pci=present.pci
+    )

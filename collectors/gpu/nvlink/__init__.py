@@ -1,0 +1,1 @@
+"""Reading the NVLinks of one GPU through NVML."""

@@ -1,1 +1,0 @@
-"""Reading one GPU through NVML. `collectors/gpus/source.py` runs a `GpuReader` for each."""

@@ -1,0 +1,1 @@
+"""`nvtop-py bench`: control experiments for MPI and for GPU copies."""

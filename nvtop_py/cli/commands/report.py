@@ -1,0 +1,101 @@
+"""`nvtop-py report`: a recording's summary as text, JSON or an HTML page, or set against another's."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from nvtop_py.analysis.run.comparison import compare
+from nvtop_py.analysis.run.log import RunLog
+from nvtop_py.analysis.run.summary import Summary, summarise
+from nvtop_py.analysis.run.verdict import verdict
+from nvtop_py.cli.commands.replay import open_recording
+from nvtop_py.cli.record_options import add_overwrite_argument
+from nvtop_py.cli.screen_options import add_stall_argument
+from nvtop_py.errors import UserError
+from nvtop_py.recording.recording import Recording
+from nvtop_py.recording.ticks import ticks_of
+from nvtop_py.reports.comparison_text import comparison_sections
+from nvtop_py.reports.plain_text import print_json, print_sections
+from nvtop_py.reports.summary_tables import full_sections
+from nvtop_py.reports.summary_text import summary_lines
+from nvtop_py.wording import clock
+
+_PROGRESS_EVERY_TICKS = 1000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help="a recording, or a folder of them")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument(
+        "--full", action="store_true", help="add every rank, function, kernel, link and finding"
+    )
+    form.add_argument("--json", action="store_true", help="print all of it as JSON")
+    form.add_argument("--html", metavar="FILE", help="write one self-contained page with charts")
+    add_overwrite_argument(parser)
+    parser.add_argument("--against", metavar="PATH", help="show what changed since this other recording")
+    parser.add_argument("--only", metavar="JOB", help="of several jobs, the one with this id or program")
+    add_stall_argument(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    recordings = [open_recording(path) for path in (args.path, args.against) if path is not None]
+    if args.html is not None:
+        _check_page(Path(args.html), args.overwrite, [args.path, args.against])
+    logs = [_read(recording, args.stall_s) for recording in recordings]
+    summary, *others = (
+        summarise(log, args.only, recording.warnings) for log, recording in zip(logs, recordings, strict=True)
+    )
+    changes = compare(summary, others[0]) if others else None
+    if args.json:
+        extra = {"against": _as_json(others[0]), "changes": changes} if others else {}
+        print_json(_as_json(summary) | extra)
+    elif args.html is not None:
+        from nvtop_py.reports.summary_html import summary_page
+
+        _write_page(Path(args.html), summary_page(summary, logs[0].course, changes, args.against))
+    elif changes:
+        names = [
+            f"{path}{' (simulated)' * run.simulated}"
+            for path, run in ((args.path, summary), (args.against, others[0]))
+        ]
+        print_sections(comparison_sections(changes, names, args.full))
+    else:
+        print_sections([summary_lines(summary), *(full_sections(summary) if args.full else ())])
+    return 0
+
+
+def _read(recording: Recording, stall_s: float | None) -> RunLog:
+    recording.verify()
+    log, progress = RunLog(stall_s), ""
+    for number, tick in enumerate(ticks_of(recording.read()), 1):
+        log.take(tick)
+        if number % _PROGRESS_EVERY_TICKS == 0 and sys.stderr.isatty():
+            progress = f"read {clock(log.length_s)} of {clock(recording.end_s)}"
+            print(progress, end="\r", file=sys.stderr, flush=True)
+    if progress:
+        print(" " * len(progress), end="\r", file=sys.stderr, flush=True)
+    return log
+
+
+def _as_json(summary: Summary) -> dict[str, Any]:
+    return {"verdict": verdict(summary), **msgspec.to_builtins(summary)}
+
+
+def _check_page(path: Path, overwrite: bool, sources: list[str | None]) -> None:
+    """Before the reading, which may be long."""
+    if not path.parent.is_dir() or path.is_dir():
+        raise UserError(f"cannot write {path}: name a file in a folder that exists")
+    if path.is_file() and any(source and path.samefile(source) for source in sources):
+        raise UserError(f"{path} is the recording itself; give the page another name")
+    if path.is_file() and path.stat().st_size and not overwrite:
+        raise UserError(f"{path} exists; choose another name, or add --overwrite")
+
+
+def _write_page(path: Path, page: str) -> None:
+    try:
+        path.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,124 @@
+"""`nvtop-py serve`: one collector, relayed to any number of viewers and to Prometheus."""
+
+import argparse
+import asyncio
+import contextlib
+import functools
+import signal
+import socket
+import ssl
+import sys
+from collections.abc import Awaitable, Callable
+
+from nvtop_py.cli.commands.collect import add_simulation_arguments
+from nvtop_py.collectors.options import Options, add_collector_arguments
+from nvtop_py.model.messages import Event
+from nvtop_py.transport.address import PROMETHEUS_PORT, STREAM_PORT, parse_address, read_token
+from nvtop_py.transport.listener import check_guarded, listening, server_tls
+from nvtop_py.transport.live import LiveStream
+from nvtop_py.transport.local import local_route
+from nvtop_py.transport.relay import GREETING_PATIENCE_S, MAX_CLIENT_BYTES, Relay
+from nvtop_py.transport.scrape import answer_scrape
+from nvtop_py.wording import printable
+
+Attendant = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--listen",
+        default=str(STREAM_PORT),
+        metavar="ADDRESS",
+        help=f"HOST:PORT or the path of a Unix socket (default: 127.0.0.1:{STREAM_PORT})",
+    )
+    parser.add_argument(
+        "--prometheus",
+        nargs="?",
+        const=str(PROMETHEUS_PORT),
+        metavar="ADDRESS",
+        help=f"also answer scrapes of /metrics (default: 127.0.0.1:{PROMETHEUS_PORT})",
+    )
+    guard = parser.add_argument_group("needed beyond loopback")
+    guard.add_argument(
+        "--token-file", metavar="FILE", help="what clients must show (default: $NVTOP_PY_TOKEN)"
+    )
+    guard.add_argument("--tls-cert", metavar="FILE", help="this node's certificate, in PEM form")
+    guard.add_argument("--tls-key", metavar="FILE", help="its key, unless that is in the same file")
+    add_collector_arguments(parser)
+    add_simulation_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    token, tls = read_token(args.token_file), server_tls(args.tls_cert, args.tls_key)
+    addresses = {"viewers": parse_address(args.listen)}
+    if args.prometheus is not None:
+        addresses["Prometheus"] = parse_address(args.prometheus, PROMETHEUS_PORT)
+    for address in addresses.values():
+        check_guarded(address, token, tls)
+    with contextlib.ExitStack() as stack:
+        bound = {whom: stack.enter_context(listening(address)) for whom, address in addresses.items()}
+        stream = stack.enter_context(contextlib.closing(LiveStream([local_route()], Options.parsed(args))))
+        for whom, (_, address) in bound.items():
+            _say(f"listening for {whom} on {address}")
+        asyncio.run(_serve(stream, [listener for listener, _ in bound.values()], token, tls))
+    return 0
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # a server outlives the terminal that it was started in
+        print(f"nvtop-py: {printable(text)}", file=sys.stderr, flush=True)
+
+
+async def _serve(
+    stream: LiveStream, listeners: list[socket.socket], token: bytes | None, tls: ssl.SSLContext | None
+) -> None:
+    loop = asyncio.get_running_loop()
+    stopped = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            loop.add_signal_handler(number, stopped.set)
+    relay = Relay(token)
+    attendants: list[Attendant] = [relay.attend]
+    cluster = None
+    if len(listeners) > 1:
+        from nvtop_py.analysis.cluster import Cluster
+        from nvtop_py.reports.prometheus import exposition
+
+        cluster = Cluster()
+        attendants.append(functools.partial(answer_scrape, functools.partial(exposition, cluster), token))
+
+    def pass_on() -> None:
+        arrivals = stream.poll(0)
+        relay.send([arrival.message for arrival in arrivals])
+        for arrival in arrivals:
+            if isinstance(arrival.message, Event) and arrival.message.kind in ("lost", "fault"):
+                _say(f"{arrival.node}: {arrival.message.text}")
+            if cluster:
+                cluster.take(*arrival)
+        if cluster:
+            cluster.advance(stream.now_s())
+
+    servers = [
+        await _start(attend, listener, tls) for attend, listener in zip(attendants, listeners, strict=True)
+    ]
+    loop.add_reader(stream.fileno(), pass_on)
+    while not stopped.is_set():
+        pass_on()
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(stopped.wait(), 1)
+    loop.remove_reader(stream.fileno())
+    for server in servers:
+        server.close()
+    relay.close()
+
+
+async def _start(attend: Attendant, listener: socket.socket, tls: ssl.SSLContext | None) -> asyncio.Server:
+    async def attend_until_stopped(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(asyncio.CancelledError):  # or asyncio prints a traceback for each client
+            await attend(reader, writer)
+
+    tls = None if listener.family == socket.AF_UNIX else tls
+    return await asyncio.start_server(
+        attend_until_stopped, sock=listener, limit=MAX_CLIENT_BYTES, backlog=1024,
+        ssl=tls, ssl_handshake_timeout=GREETING_PATIENCE_S if tls else None,
+    )  # fmt: skip

@@ -1,0 +1,65 @@
+"""`nvtop-py status`: one look, as text or JSON."""
+
+import argparse
+
+from nvtop_py.cli.look import look
+from nvtop_py.cli.node_choice import add_node_arguments, open_stream
+from nvtop_py.cli.screen_options import add_stall_argument
+from nvtop_py.collectors.options import seconds
+from nvtop_py.errors import UserError
+from nvtop_py.model.gpus import GpuLayout
+from nvtop_py.reports.check import add_check_arguments, check
+from nvtop_py.transport.live import LiveStream
+
+WINDOW_S = 1.0
+LONGEST_WINDOW_S = 200.0  # history holds a little more at the default interval
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument(
+        "--window",
+        dest="window_s",
+        type=lambda text: seconds(text, most=LONGEST_WINDOW_S),
+        default=WINDOW_S,
+        metavar="SECONDS",
+        help="how long to watch (default: 1); findings about a job need 10",
+    )
+    add_check_arguments(parser)
+    add_stall_argument(parser)
+    add_node_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.check or args.fail_on:
+        return check(args, lambda: look(open_stream(args), args.window_s))
+    return print_status(open_stream(args), args.window_s, args.stall_s, args.json)
+
+
+def _lacks_gpus(layout: GpuLayout, chosen: str | None) -> bool:
+    return layout.broken or layout.starting or (chosen is not None and not layout.gpus)
+
+
+def print_status(stream: LiveStream, window_s: float, stall_s: float | None, as_json: bool = False) -> int:
+    cluster = look(stream, window_s, stall_s)
+
+    from nvtop_py.findings.rules import judge
+    from nvtop_py.reports.plain_text import print_json, print_sections
+    from nvtop_py.reports.status_json import status_json
+    from nvtop_py.reports.status_text import status_sections
+
+    findings = judge(cluster)
+    # One tick more than the window, since that starts at a sample and ends just after one.
+    seconds = window_s + 2 * stream.options.interval_s
+    if as_json:
+        print_json(status_json(cluster, findings, seconds))
+    else:
+        print_sections(status_sections(cluster, findings, seconds))
+    failures = [
+        f"{node.name}: {node.gpus.layout.note if node.samples else node.cause}"
+        for node in cluster.nodes.values()
+        if not node.samples or _lacks_gpus(node.gpus.layout, stream.options.gpus)
+    ]
+    if failures:
+        raise UserError(failures[0] + (f" (and {len(failures) - 1} more)" if failures[1:] else ""))
+    return 0

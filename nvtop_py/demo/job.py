@@ -1,0 +1,42 @@
+"""The real MPI job of `nvtop-py demo`: `mpiexec -n 4 python -m nvtop_py.demo.job [PID]`.
+
+It ends when its launcher or the process PID does.
+"""
+
+import os
+import sys
+import time
+from array import array
+from pathlib import Path
+
+# The work is sleep, and the slow rank is not much slower, because a rank that waits in MPI spins on a core.
+WORK_S = (0.076, 0.080, 0.078, 0.100)
+HALO_DOUBLES = 8192
+
+
+def _runs(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] != b"Z"
+    except OSError:
+        return False
+
+
+def main(watched: list[int]) -> None:
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    after, before = (world.rank + 1) % world.size, (world.rank - 1) % world.size
+    edge, halo = (array("d", [0.0]) * HALO_DOUBLES for _ in range(2))
+    step = array("i", [0])
+    wanted = array("i", [1])
+    while wanted[0]:
+        time.sleep(WORK_S[world.rank % len(WORK_S)])
+        wanted[0] = all(map(_runs, watched))
+        world.Allreduce(MPI.IN_PLACE, wanted, MPI.MIN)
+        world.Sendrecv(edge, after, recvbuf=halo, source=before)
+        step[0] += 1
+        world.Bcast(step)
+
+
+if __name__ == "__main__":
+    main([os.getppid(), *map(int, sys.argv[1:])])

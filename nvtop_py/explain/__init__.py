@@ -1,0 +1,1 @@
+"""`nvtop-py explain`: readers and rules for the pasted output of other tools."""

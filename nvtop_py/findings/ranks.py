@@ -1,0 +1,175 @@
+"""The rules about ranks: how their time divides, and through their own modules, stalls and placement."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from nvtop_py.analysis.cluster import Cluster
+from nvtop_py.analysis.ranks.balance import mean_pct
+from nvtop_py.analysis.ranks.rows import JobRow, job_rows
+from nvtop_py.analysis.ranks.tables import starts_or_ends_mpi
+from nvtop_py.findings import placement, silent_links, stalls
+from nvtop_py.findings.rank_names import rank_located, ranks_named, sentence
+from nvtop_py.findings.rule import Finding, Rule, Severity
+from nvtop_py.wording import duration, number, percent
+
+HOLDS_FOR_S = 10.0
+# Intel APS draws the line for MPI time at the same share.
+MPI_BOUND_PCT = 10.0
+IMBALANCE_PCT = 5.0
+STALL_SYMPTOMS = (
+    "nvlink-unused",
+    "nvlink-uneven",
+    "gpu-underfilled",
+    "gpu-held-idle",
+    "mpi-bound",
+    "rank-imbalance",
+)
+
+
+def _over(job: JobRow) -> str:
+    span = "the whole run" if job.seconds is None else f"the last {duration(min(job.seconds, job.watched_s))}"
+    return f"Over {span}{', by sampling' if job.estimated else ''}"
+
+
+def _is_mpi_bound(job: JobRow) -> bool:
+    """NCCL's kernels may run beside the computation, so their share alone is no loss."""
+    return job.source != "nccl" and job.size > 1 and (job.mpi_pct or 0) * _past_start(job) >= MPI_BOUND_PCT
+
+
+def _past_start(job: JobRow) -> float:
+    """The part of a whole run's MPI time that is not starting and ending MPI, which fill a short job."""
+    functions = job.functions() if job.seconds is None else []
+    start_s = sum(function.mean_s for function in functions if starts_or_ends_mpi(function.name))
+    if not (start_s and job.mpi_pct):
+        return 1.0
+    waiting = (job.imbalance_pct or 0) / job.mpi_pct  # counts even if it was in Finalize
+    return max(1 - start_s / float(np.nanmean(job.totals.mpi_s)), waiting)
+
+
+def _mpi_bound(job: JobRow) -> Finding:
+    split = ""
+    advice = "Start it with `nvtop-py run` to tell waiting from transfer, and to see the functions."
+    if job.mpi_pct and job.imbalance_pct is not None:
+        split = f", and {number(job.imbalance_pct, 1, '%')} waiting for each other"
+        advice = (
+            "Much of it is waiting, so even out the work before tuning MPI."
+            if job.imbalance_pct >= job.mpi_pct / 3
+            else "Send fewer and larger messages, overlap them with work, or give each rank more to do."
+        )
+    evidence = [f"{_over(job)}, the ranks spent {number(job.mpi_pct, 1, '%')} of their time in MPI{split}."]
+    if functions := job.functions():
+        total_s = sum(function.mean_s for function in functions) or 1
+        named = (f"{function.name} {percent(100 * function.mean_s / total_s)}" for function in functions[:3])
+        evidence.append(f"Of the time in MPI: {', '.join(named)}.")
+    about = "about " if job.estimated else ""
+    summary = (
+        f"{job.program} is MPI bound: its ranks spend {about}{percent(job.mpi_pct)} of their time in MPI."
+    )
+    return Finding(
+        "mpi-bound", "warning", summary, "\n".join([*evidence, *map(sentence, job.notes)]), advice, job=job.id
+    )
+
+
+def _lost_pct(job: JobRow) -> float:
+    """Samples do not tell waiting from transfer, but what a rank spends beyond the least is waiting."""
+    beyond = job.shares.mpi - np.fmin.reduce(job.shares.mpi)
+    return (mean_pct(beyond) if job.imbalance_pct is None else job.imbalance_pct) or 0.0
+
+
+def _is_imbalanced(job: JobRow) -> bool:
+    """Without the MPI probe, ranks also differ by chance or by design, so there someone must stand out."""
+    least_pct = max(IMBALANCE_PCT, 100 * job.unseen_share)
+    return _lost_pct(job) >= least_pct and (job.source == "probe" or job.blamed != (None, None))
+
+
+def _imbalance(job: JobRow) -> Finding:
+    work, (slowest, slow_node) = job.shares.work, job.blamed
+    lost = f"{'about ' if job.estimated else ''}{percent(_lost_pct(job))} of their time"
+    evidence = [
+        f"{_over(job)}, the ranks waited for {number(_lost_pct(job), 1, '%')} of the time"
+        f"{' in NCCL kernels' if job.source == 'nccl' else ''}.",
+        f"The load balance is {number(job.load_balance, 2)}.",
+    ]
+    for role in job.roles:
+        members = ranks_named(job.ranks[role.places])
+        evidence.append(sentence(f"{members} ({role.mark}): {percent(job.mpi_pct_of(role))} in MPI"))
+    severity: Severity = "warning"
+    host = None
+    if slow_node is not None:
+        host, there = job.slow_node, job.roster.nodes == job.roster.nodes[slow_node]
+        summary = f"Node {host} is slow as a whole: the ranks of {job.program} spend {lost} waiting for it."
+        evidence.append(
+            f"Its {ranks_named(job.ranks[there])} worked {percent(mean_pct(work[there]))} of the time,"
+            f" the others {percent(mean_pct(work[~there]))}."
+        )
+        advice = "Compare its clocks, throttling and other load with its peers', or run without it."
+    elif slowest is not None:
+        host = job.hosts[slowest]
+        summary = f"Rank {job.straggler} is the straggler: the ranks of {job.program} spend {lost} waiting."
+        evidence.append(
+            f"{rank_located(job, slowest)} worked {percent(100 * work[slowest])} of the time,"
+            f" the others {percent(mean_pct(np.delete(work, slowest)))}."
+        )
+        advice = "See whether it has more to do (data, I/O, logging), or a slower or shared core or GPU."
+        if job.source != "probe":
+            advice += " A rank with a role of its own looks the same from outside."
+    elif job.roles:
+        severity = "info"
+        summary = (
+            f"The {len(job.roles)} groups of ranks in {job.program} spend {lost} waiting for each other."
+        )
+        advice = "Move ranks or work from the group with the most MPI time to the one with the least."
+    else:
+        summary = (
+            f"The ranks of {job.program} spend {lost} waiting for each other, and no one rank is the cause."
+        )
+        busiest = np.flatnonzero(work >= np.fmax.reduce(work) - IMBALANCE_PCT / 100)
+        evidence.append(
+            f"The most work, {percent(mean_pct(work[busiest]))}: {ranks_named(job.ranks[busiest])}."
+        )
+        advice = "Several ranks are slow, or they take turns. The heat map of the Ranks pane shows which."
+    return Finding(
+        "rank-imbalance",
+        severity,
+        summary,
+        "\n".join([*evidence, *map(sentence, job.notes)]),
+        advice,
+        host,
+        job.id,
+    )
+
+
+def balance_findings(job: JobRow) -> list[Finding]:
+    """For a row of any window, such as a whole run, however short."""
+    return [
+        *([_imbalance(job)] if _is_imbalanced(job) else []),
+        *([_mpi_bound(job)] if _is_mpi_bound(job) else []),
+    ]
+
+
+def _lasting(
+    cluster: Cluster, holds: Callable[[JobRow], bool], finding: Callable[[JobRow], Finding]
+) -> Iterator[Finding]:
+    """What holds now and has held for a while. A job's first tick covers no time, hence the margin."""
+    now = {job.id for job in job_rows(cluster) if job.watched_s >= 0.9 * HOLDS_FOR_S and holds(job)}
+    for job in job_rows(cluster, HOLDS_FOR_S) if now else ():
+        if job.id in now and holds(job):
+            yield finding(job)
+
+
+RULES = (
+    Rule("rank-stalled", "job", 0, stalls.stalled, STALL_SYMPTOMS),
+    Rule("rank-stalled", "job", 0, silent_links.suspected, STALL_SYMPTOMS),
+    Rule("rank-stalled", "job", 0, stalls.partly_stalled),
+    Rule("ranks-share-core", "job", 0, partial(placement.crowding, finding_id="ranks-share-core")),
+    Rule(
+        "ranks-share-gpu",
+        "job",
+        placement.SETTLES_IN_S,
+        partial(placement.crowding, finding_id="ranks-share-gpu"),
+    ),
+    Rule("rank-imbalance", "job", HOLDS_FOR_S, partial(_lasting, holds=_is_imbalanced, finding=_imbalance)),
+    Rule("mpi-bound", "job", HOLDS_FOR_S, partial(_lasting, holds=_is_mpi_bound, finding=_mpi_bound)),
+)

@@ -1,0 +1,73 @@
+"""What a viewer that has fallen behind can pass over without any total suffering."""
+
+from itertools import chain
+
+from msgspec import structs
+
+from nvtop_py.model.messages import Sample
+from nvtop_py.model.ranks import RankSample
+from nvtop_py.transport.stream import Arrival
+
+# Far more than a viewer that keeps up gets at once. Taking them all would make the next batch larger still.
+BEHIND_MESSAGES = 300
+
+
+def without_backlog(arrivals: list[Arrival]) -> list[Arrival]:
+    """Of each unbroken run of a node's samples: the last, the last with tables, and one after a layout."""
+    if len(arrivals) <= BEHIND_MESSAGES:
+        return arrivals
+    passed_over: set[int] = set()
+    plain: dict[str, int] = {}  # by node, the place of a sample that any later one makes needless
+    tables: dict[str, int] = {}  # and of one that only later tables do
+    interrupted: set[str] = set()
+    for place, (node, message, _) in enumerate(arrivals):
+        if not isinstance(message, Sample):
+            plain.pop(node, None)
+            tables.pop(node, None)
+            interrupted.add(node)
+        elif node in interrupted:
+            interrupted.remove(node)
+        elif _has_tables(message):
+            passed_over.update((plain.pop(node, -1), tables.get(node, -1)))
+            tables[node] = place
+        else:
+            passed_over.add(plain.get(node, -1))
+            plain[node] = place
+    return _without(arrivals, passed_over)
+
+
+def _without(arrivals: list[Arrival], passed_over: set[int]) -> list[Arrival]:
+    """Counters are cumulative. Waiting across nodes is not, so it moves into the next sample that stays."""
+    kept = []
+    carried: dict[str, list[RankSample]] = {}
+    for place, arrival in enumerate(arrivals):
+        node, message, _ = arrival
+        if isinstance(message, Sample) and message.ranks:
+            if place in passed_over:
+                carried.setdefault(node, []).append(message.ranks)
+            elif node in carried:
+                ranks = _joined([*carried.pop(node), message.ranks])
+                arrival = arrival._replace(message=structs.replace(message, ranks=ranks))
+        else:
+            carried.pop(node, None)  # a new layout may number the teams differently
+        if place not in passed_over:
+            kept.append(arrival)
+    return kept
+
+
+def _joined(samples: list[RankSample]) -> RankSample:
+    ranges: dict[int, tuple[int, int]] = {}
+    for covered in (sample.covered for sample in samples):
+        for team, after, through in zip(covered[::3], covered[1::3], covered[2::3], strict=False):
+            began, reached = ranges.get(team, (after, after))
+            ranges[team] = began if reached == after else after, through
+    return structs.replace(
+        samples[-1],
+        covered=tuple(value for team, ends in ranges.items() for value in (team, *ends)),
+        instances=tuple(chain.from_iterable(sample.instances for sample in samples)),
+        paces=tuple(chain.from_iterable(sample.paces for sample in samples)),
+    )
+
+
+def _has_tables(sample: Sample) -> bool:
+    return bool((sample.gpus and sample.gpus.counters) or (sample.ranks and sample.ranks.functions))

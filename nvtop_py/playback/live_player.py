@@ -1,0 +1,112 @@
+"""The live monitor's player: it follows a stream, and can pause and scroll back in it."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from nvtop_py.analysis.timeline import Episode, FindingLog
+from nvtop_py.findings.rule import Finding
+from nvtop_py.playback.backlog import without_backlog
+from nvtop_py.playback.player import Player
+from nvtop_py.playback.scrollback import Scrollback
+from nvtop_py.recording.recorder import Recorder
+from nvtop_py.transport.stream import Arrival, Stream
+
+
+class LivePlayer(Player):
+    """Away from now, arrivals go only to the scroll-back, and the present catches up on return."""
+
+    live = True
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._scrollback = Scrollback(stream.now_s())
+        super().__init__(self._scrollback, time.time() - stream.now_s(), stream.now_s)
+        self._recorder = Recorder(self._scrollback)
+        self._log = FindingLog()
+        self._present = self.cluster
+        self._present_s = 0.0  # how much of the scroll-back the present has seen
+        self.following = True
+        self.cluster.advance(stream.now_s())
+        for name in stream.expected:
+            self.cluster.node(name)
+
+    @property
+    def end_s(self) -> float:
+        return max(self._recorder.end_s, self._scrollback.start_s)
+
+    def fileno(self) -> int | None:
+        return self._stream.fileno()
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def note(self, findings: Iterable[Finding]) -> None:
+        if self.following:
+            self._log.note(self.end_s, findings)
+
+    def poll(self) -> bool:
+        arrivals = self._stream.poll(0)
+        self._recorder.write(arrivals)
+        if not self.following:
+            return super().poll() or self.following
+        for arrival in without_backlog(arrivals):
+            self.cluster.take(*arrival)
+        self.cluster.advance(self._stream.now_s())
+        return bool(arrivals)
+
+    def toggle_pause(self) -> None:
+        """After a plain pause the monitor returns to now. After scrolling back it plays on from there."""
+        if self.following:
+            self._leave_now()
+        elif self.paused and self.cluster is self._present:
+            self._reached_end()
+        else:
+            self._look_ahead()
+            super().toggle_pause()
+
+    def step(self, direction: int) -> None:
+        if self.following:
+            self._leave_now()
+        if direction > 0:
+            self._look_ahead()
+        super().step(direction)
+
+    def seek(self, at_s: float) -> None:
+        if at_s > self.end_s:
+            self._reached_end()
+            return
+        if self.following:
+            self._leave_now()
+        if at_s >= self._shown_s:
+            self._look_ahead()
+        super().seek(at_s)
+
+    def _marks(self) -> tuple[Sequence[Episode], float]:
+        return self._log.episodes, self.end_s
+
+    def _leave_now(self) -> None:
+        self.following, self.paused = False, True
+        self._at_s = self._shown_s = self._present_s = self.end_s
+
+    def _look_ahead(self) -> None:
+        """The scroll-back may have grown since its end was read."""
+        self._read(self._after(self._shown_s, self._shown_s))
+
+    def _show(self, tick: list[Arrival]) -> None:
+        super()._show(tick)
+        if self.cluster is self._present:
+            self._present_s = self._shown_s
+
+    def _reached_end(self) -> None:
+        if self.following:
+            return
+        self.cluster = self._present
+        # Counters are cumulative, so the samples of a long pause can be passed over at no cost to totals.
+        for arrival in self._after(self._present_s, self.end_s - self._warm_up_s()):
+            self.cluster.take(*arrival)
+        self.cluster.advance(self._stream.now_s())
+        self._read(())
+        self.following, self.paused, self.speed = True, False, 1.0
+
+    def _after(self, at_s: float, samples_from_s: float) -> Iterator[Arrival]:
+        return (arrival for arrival in self._scrollback.read(at_s, samples_from_s) if arrival.viewer_s > at_s)

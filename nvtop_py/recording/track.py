@@ -1,0 +1,136 @@
+"""One file of a recording, opened for reading."""
+
+import contextlib
+import os
+import shlex
+import stat
+from bisect import bisect_right
+from collections.abc import Iterator
+from pathlib import Path
+
+from nvtop_py import __version__
+from nvtop_py.errors import UserError
+from nvtop_py.model.encoding import BadMessage
+from nvtop_py.model.messages import FORMAT
+from nvtop_py.recording.entries import Entry, NewerFormat, arrivals_of, entries_of
+from nvtop_py.recording.index import Chapter, indexed_chapters
+from nvtop_py.recording.lines import CutOff, as_utf8, decompressed, is_compressed, lines_of
+from nvtop_py.transport.stream import Arrival
+
+_BLOCK_BYTES = 2**16
+_MAKE_ONE = "'nvtop-py record FILE' makes one"
+
+
+class NoRecording(UserError):
+    """The file is empty, or something else. In a folder, such a file is passed over."""
+
+
+class Track:
+    """Opening reads the first sample and the last chapter. Times are the file's own."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._size = self._regular_size()
+        self._head = self._read_at(0, 4)
+        self._chapters = [Chapter(0.0, 0)]
+        self._reached_s = 0.0
+        self.start_s, self.node = self._opening()
+        if is_compressed(self._head):
+            self._chapters += indexed_chapters(self._read_at, self._size)
+        self.end_s, self.cut = self._ending()
+
+    def read(self, from_s: float, origin_s: float) -> Iterator[Arrival]:
+        """From the chapter that holds `from_s`, without the samples before. Times count from `origin_s`."""
+        with self._explained(), contextlib.suppress(CutOff):
+            yield from arrivals_of(self._entries(self._chapter_at(from_s + origin_s)), from_s, origin_s)
+
+    def verify(self) -> None:
+        """Check the frames' checksums, which come only after a minute of data that may already be wrong."""
+        for chapter, following in zip(self._chapters, self._chapters[1:], strict=False):
+            self._reached_s = chapter.at_s
+            with self._explained():
+                try:
+                    for _ in decompressed(self._blocks(chapter.offset, following.offset)):
+                        pass
+                except CutOff:
+                    raise BadMessage("a frame does not end") from None
+
+    def _opening(self) -> tuple[float, str]:
+        start_s = 0.0
+        recognised = False
+        with self._explained(), contextlib.suppress(CutOff):
+            try:
+                for entry in self._entries(self._chapters[0]):
+                    start_s, recognised = start_s or entry.at_s, True
+                    if entry.type == "sample":
+                        return start_s, entry.node
+            except BadMessage as error:
+                if recognised:
+                    raise
+                verdict = "is damaged, or is" if is_compressed(self._head) else "is"
+                raise NoRecording(
+                    f"{self.path} {verdict} no nvtop-py recording ({error}); {_MAKE_ONE}"
+                ) from None
+        state = "ends before its first sample" if self._size else "is empty"
+        raise NoRecording(f"{self.path} {state}; record for longer, and see that the disk has room")
+
+    def _ending(self) -> tuple[float, bool]:
+        end_s, closed = max(self.start_s, self._chapters[-1].at_s), False
+        with self._explained():
+            try:
+                for entry in self._entries(self._chapters[-1]):
+                    end_s, closed = entry.at_s, entry.type == "end"
+            except CutOff:
+                closed = False
+        return end_s, not closed
+
+    def _chapter_at(self, at_s: float) -> Chapter:
+        return self._chapters[
+            max(bisect_right(self._chapters, at_s, key=lambda chapter: chapter.at_s) - 1, 0)
+        ]
+
+    def _entries(self, chapter: Chapter) -> Iterator[Entry]:
+        self._reached_s = chapter.at_s
+        blocks = self._blocks(chapter.offset, self._size)
+        pieces = decompressed(blocks) if is_compressed(self._head) else as_utf8(blocks, self._head)
+        for entry in entries_of(lines_of(pieces)):
+            self._reached_s = entry.at_s
+            yield entry
+
+    def _blocks(self, start: int, end: int) -> Iterator[bytes]:
+        for offset in range(start, end, _BLOCK_BYTES):
+            yield self._read_at(offset, min(_BLOCK_BYTES, end - offset))
+
+    def _read_at(self, offset: int, length: int) -> bytes:
+        # No descriptor is kept: a folder may hold more files than a process may have open.
+        with self._explained(), self.path.open("rb", buffering=0) as file:
+            return os.pread(file.fileno(), length, offset)
+
+    def _regular_size(self) -> int:
+        with self._explained():
+            status = self.path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise NoRecording(
+                f"{self.path} is a pipe or a device, which cannot seek; save it to a file first"
+            )
+        return status.st_size
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(f"cannot read {self.path}: {error.strerror}") from None
+        except NewerFormat as newer:
+            raise UserError(
+                f"{self.path} has the newer format version {newer}, and nvtop-py {__version__} reads"
+                f" up to {FORMAT}; upgrade nvtop-py"
+            ) from None
+        except BadMessage as error:
+            good_bytes = self._chapter_at(self._reached_s).offset
+            remedy = (
+                f"`head -c {good_bytes} {shlex.quote(str(self.path))} > part.zst` saves the minutes before"
+                if good_bytes
+                else "copy it again from where it was recorded"
+            )
+            raise UserError(f"{self.path} is damaged ({error}); {remedy}") from None

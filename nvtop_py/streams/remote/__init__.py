@@ -1,1 +1,0 @@
-"""Other nodes: ssh, Slurm, and both ends of `serve`."""

@@ -1,0 +1,157 @@
+"""A child process whose output is a collector's stream: the collector itself, or ssh, srun and the like."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import IO, Protocol
+
+from nvtop_py.transport.channel import READ_BYTES, Outcome, Watch
+
+# How long a process may take to exit once its output has closed, and once its input has.
+EXIT_PATIENCE_S = 1.0
+
+
+class Process(Protocol):
+    @property
+    def pid(self) -> int: ...
+
+    @property
+    def stderr(self) -> IO[bytes] | None: ...
+
+    def poll(self) -> int | None: ...
+
+
+_leaving: list[tuple[Process, float]] = []
+
+
+class Child:
+    """Its standard input is a lifeline: that closes when this process ends, however it ends."""
+
+    def __init__(
+        self,
+        command: Sequence[str] | Callable[[int], Process],
+        watch: Watch,
+        folder: str | None = None,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        """In place of a command, a function may start the process on the descriptor that it is given."""
+        self.complaints = b""  # the end of its standard error
+        self.closed_s: float | None = None  # when its output closed
+        self._watch = watch
+        self._socket, theirs = socket.socketpair()
+        try:
+            # In a session of its own it gets no Ctrl-C or Ctrl-Z, and has no terminal to prompt on.
+            self._process: Process = command(theirs.fileno()) if callable(command) else subprocess.Popen(
+                command, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=subprocess.PIPE,
+                cwd=folder, env=environment, start_new_session=True,
+            )  # fmt: skip
+        except OSError:
+            self._socket.close()
+            raise
+        finally:
+            theirs.close()
+        assert self._process.stderr
+        self._errors = self._process.stderr
+        for descriptor in (self._socket.fileno(), self._errors.fileno()):
+            os.set_blocking(descriptor, False)
+            watch(descriptor, select.EPOLLIN)
+
+    def owns(self, descriptor: int) -> bool:
+        return descriptor in (self._socket.fileno(), self._errors.fileno())
+
+    def read(self, descriptor: int) -> bytes:
+        """What it wrote to its output. What it wrote to standard error goes to `complaints`."""
+        try:
+            data = os.read(descriptor, READ_BYTES)
+        except BlockingIOError:
+            return b""
+        except OSError:
+            data = b""
+        if not data:
+            self._watch(descriptor, 0)
+        if descriptor != self._socket.fileno():
+            self.complaints = (self.complaints + data)[-(2**14) :]
+            return b""
+        if not data:
+            self.closed_s = time.monotonic()
+        return data
+
+    def last_words(self) -> tuple[int | None, str] | None:
+        """Its exit status and standard error; None while it may still say more."""
+        if self.closed_s is None:
+            return None
+        status = self._process.poll()
+        if status is None and time.monotonic() - self.closed_s < EXIT_PATIENCE_S:
+            return None
+        self.read(self._errors.fileno())
+        return status, self.complaints.decode(errors="replace")
+
+    def finish(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self, gently: bool = False) -> None:
+        """`gently` leaves it to notice that its lifeline has closed."""
+        for end in (self._socket, self._errors):
+            self._watch(end.fileno(), 0)
+            end.close()
+        _leaving.append((self._process, time.monotonic() + EXIT_PATIENCE_S))
+        if not gently:
+            _signal(self._process, signal.SIGTERM)
+
+
+def _signal(process: Process, number: int) -> None:
+    if process.poll() is None:
+        with contextlib.suppress(OSError):
+            os.killpg(process.pid, number)
+
+
+def reap() -> bool:
+    """Collect the children that were closed, and kill those that linger. True while some have time left."""
+    _leaving[:] = [(process, due_s) for process, due_s in _leaving if process.poll() is None]
+    overdue = [process for process, due_s in _leaving if time.monotonic() > due_s]
+    for process in overdue:
+        _signal(process, signal.SIGKILL)
+    return len(overdue) < len(_leaving)
+
+
+def how_it_ended(status: int | None, complaints: str) -> Outcome:
+    lines = [line.strip() for line in complaints.splitlines() if line.strip()]
+    if status is not None and status < 0:
+        return Outcome(f"its collector was killed ({signal.strsignal(-status)})")
+    if status and lines:
+        return Outcome(lines[-1].removeprefix("nvtop-py: ")[:300])
+    return Outcome(f"its collector exited with status {status}" if status else "its collector stopped")
+
+
+class ChildChannel:
+    """The channel of a child that speaks for one node."""
+
+    def __init__(
+        self, node: str, child: Child, explain: Callable[[int | None, str], Outcome] = how_it_ended
+    ) -> None:
+        self._node = node
+        self._child = child
+        self._explain = explain
+
+    @property
+    def troubled(self) -> bool:
+        return self._child.closed_s is not None
+
+    def receive(self, descriptor: int) -> list[tuple[str, bytes]]:
+        return [(self._node, self._child.read(descriptor))]
+
+    def outcomes(self) -> dict[str, Outcome]:
+        words = self._child.last_words()
+        return {self._node: self._explain(*words)} if words else {}
+
+    def finish(self) -> None:
+        self._child.finish()
+
+    def close(self) -> None:
+        self._child.close()

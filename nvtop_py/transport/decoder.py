@@ -1,0 +1,91 @@
+"""One node's bytes as messages: past a login's banners, and only as this version can read them."""
+
+import msgspec
+
+from nvtop_py import __version__
+from nvtop_py.model.encoding import BadMessage, LineSplitter, decode
+from nvtop_py.model.messages import FORMAT, Hello, Layout, Message, Sample
+from nvtop_py.transport.fit import Fit
+
+_MESSAGE = b'{"type":'
+_KINDS = ("hello", "layout", "sample", "event")
+# More than any banner, and little enough that a node gone wild costs the others nothing.
+MAX_NOISE_BYTES = 2**18
+
+
+class _Envelope(msgspec.Struct):
+    """What every version's messages have in common."""
+
+    type: str
+    format: int = FORMAT
+    version: str = ""
+
+
+class Feed:
+    def __init__(self) -> None:
+        self.greeted = False
+        self.fault: str | None = None  # once set, nothing more is read
+        self.noise = ""  # the last line that was no message
+        self._lines = LineSplitter()
+        self._noise_bytes = 0
+        self._fit = Fit()
+
+    def take(self, data: bytes) -> list[Message]:
+        messages: list[Message] = []
+        try:
+            for line in () if self.fault else self._lines.feed(data):
+                if message := self._read(line):
+                    messages.append(message)
+        except BadMessage as error:
+            self.fault = str(error)
+        return messages
+
+    def _read(self, line: bytes) -> Message | None:
+        if not self.greeted:
+            # A start-up file may have printed something with no newline after it.
+            line = line[max(line.find(_MESSAGE), 0) :]
+        try:
+            message = decode(line)
+        except BadMessage as error:
+            self._pass_over(line, str(error))
+            return None
+        if isinstance(message, Hello):
+            _check_format(message.format, message.version)
+            self.greeted = True
+        elif not self.greeted:
+            self._count_as_noise(line)
+            return None
+        elif isinstance(message, Layout):
+            self._fit.arrange(message)
+        elif isinstance(message, Sample) and (part := self._fit.misfit(message)):
+            raise BadMessage(f"sent data that does not fit its layout ({part})")
+        self._noise_bytes, self.noise = 0, ""
+        return message
+
+    def _pass_over(self, line: bytes, error: str) -> None:
+        """Noise and a newer version's messages do no harm. A damaged message may have been a layout."""
+        try:
+            envelope = msgspec.json.decode(line, type=_Envelope)
+        except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
+            envelope = None
+        if envelope and envelope.type == "hello":
+            _check_format(envelope.format, envelope.version)
+        newer = envelope and (envelope.type not in _KINDS or (envelope.type == "event" and "$.kind" in error))
+        if self.greeted and _MESSAGE in line and not newer:
+            raise BadMessage(f"sent a damaged message ({error[:100]})")
+        self._count_as_noise(line)
+
+    def _count_as_noise(self, line: bytes) -> None:
+        self.noise = line[:120].decode(errors="replace").strip() or self.noise
+        self._noise_bytes += len(line) + 16  # so that a flood of empty lines is cut off as soon
+        if self._noise_bytes > MAX_NOISE_BYTES:
+            raise BadMessage(f"sends something that is no nvtop-py stream: {self.noise!r}")
+
+
+def _check_format(theirs: int, version: str) -> None:
+    if theirs != FORMAT:
+        side = "here" if theirs > FORMAT else "on that node"
+        raise BadMessage(
+            f"runs nvtop-py {version[:40]} (format {theirs}), and this is {__version__} (format {FORMAT}); "
+            f"update nvtop-py {side}"
+        )

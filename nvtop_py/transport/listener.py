@@ -1,0 +1,78 @@
+"""Listening sockets: private by default, and beyond loopback only with a token and TLS."""
+
+import contextlib
+import errno
+import os
+import socket
+import ssl
+import stat
+from collections.abc import Iterator
+
+from nvtop_py.errors import UserError
+from nvtop_py.transport.address import TOKEN_VARIABLE, Address
+
+
+def server_tls(certificate: str | None, key: str | None) -> ssl.SSLContext | None:
+    if certificate is None:
+        if key is not None:
+            raise UserError("--tls-key needs --tls-cert", 2)
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    files = " and ".join(filter(None, (certificate, key)))
+    try:
+        context.load_cert_chain(certificate, key, password=b"")
+    except ssl.SSLError:
+        raise UserError(f"{files}: TLS needs a certificate and its unencrypted key, in PEM form", 2) from None
+    except OSError as error:
+        raise UserError(f"cannot read {files}: {error.strerror}", 2) from None
+    return context
+
+
+def check_guarded(address: Address, token: bytes | None, tls: ssl.SSLContext | None) -> None:
+    lacking = [
+        *([] if token else [f"a token (--token-file or ${TOKEN_VARIABLE})"]),
+        *([] if tls else ["TLS (--tls-cert and --tls-key)"]),
+    ]
+    if lacking and not address.private:
+        raise UserError(f"{address} is not loopback, so listening there needs {' and '.join(lacking)}", 2)
+
+
+@contextlib.contextmanager
+def listening(address: Address) -> Iterator[tuple[socket.socket, Address]]:
+    """The socket and its address, with the port that the system chose if 0 was asked for."""
+    try:
+        if address.port is None:
+            listener = _unix_listener(address.host)
+        else:
+            host = "127.0.0.1" if address.host == "localhost" else address.host
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            listener = socket.create_server((host, address.port), family=family)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise UserError(f"cannot listen on {address}: {reason}; choose another address") from None
+    with listener:
+        try:
+            yield (
+                listener,
+                address if address.port is None else Address(address.host, listener.getsockname()[1]),
+            )
+        finally:
+            if address.port is None:
+                with contextlib.suppress(OSError):
+                    os.unlink(address.host)
+
+
+def _unix_listener(path: str) -> socket.socket:
+    if os.path.lexists(path):
+        if not stat.S_ISSOCK(os.lstat(path).st_mode):
+            raise OSError(errno.EEXIST, "")
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.settimeout(1)
+            if probe.connect_ex(path) == errno.ECONNREFUSED:
+                os.unlink(path)  # left by a server that was killed
+    # The stream names processes and their command lines, so the socket starts as its owner's alone.
+    mask = os.umask(0o177)
+    try:
+        return socket.create_server(path, family=socket.AF_UNIX)
+    finally:
+        os.umask(mask)

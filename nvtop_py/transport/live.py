@@ -1,0 +1,247 @@
+"""Any number of live nodes as one stream, on one thread and one descriptor. No node waits for another."""
+
+import resource
+import select
+import time
+from collections.abc import Iterable, Sequence
+
+from nvtop_py.collectors.options import Options
+from nvtop_py.errors import UserError
+from nvtop_py.model.messages import Event, Hello, Sample
+from nvtop_py.transport.channel import Channel, Outcome, Route
+from nvtop_py.transport.child import reap
+from nvtop_py.transport.decoder import Feed
+from nvtop_py.transport.stream import Arrival
+
+FIRST_RETRY_S = 1.0
+LONGEST_RETRY_S = 30.0
+REFUSED_RETRY_S = 300.0
+# Silence beyond a node's interval, after which its channel is given up and a new one tried.
+GIVE_UP_AFTER_S = 30.0
+# A server that has not said hello by then goes by its address.
+NAMING_PATIENCE_S = 1.0
+# Starting a process takes a millisecond or two, and keys must be answered in between.
+OPENING_BUDGET_S = 0.03
+# Likewise for reading. The kernel takes the waiting descriptors in turn.
+READS_AT_ONCE = 160
+_CHORES_EVERY_S = 0.25
+_HURRIED_S = 0.01
+
+
+class _Peer:
+    """A node, and where the attempts to hear it stand."""
+
+    def __init__(self, name: str, route: Route) -> None:
+        self.name = name  # as its route knows it
+        self.shown = name
+        self.route = route
+        self.attempt: _Attempt | None = None
+        self.feed = Feed()
+        self.interval_s = 1.0
+        self.opened_s = 0.0
+        self.heard_s = 0.0
+        self.retry_s: float | None = 0.0  # when to try next; None once it has ended
+        self.failures = 0
+
+
+class _Attempt:
+    """A channel, and the nodes that are still heard through it."""
+
+    channel: Channel
+
+    def __init__(self, peers: Iterable[_Peer]) -> None:
+        self.peers = {peer.name: peer for peer in peers}
+
+
+class LiveStream:
+    """A `Stream` that starts its collectors at once, and starts them again when they fail."""
+
+    def __init__(self, routes: Sequence[Route], options: Options) -> None:
+        self.options = options
+        self._peers = {name: _Peer(name, route) for route in routes for name in route.nodes}
+        _allow_descriptors(len(routes))
+        self._epoll = select.epoll()
+        self._attempts: dict[int, _Attempt] = {}  # by descriptor
+        self._troubled: set[_Attempt] = set()
+        self._arrivals: list[Arrival] = []
+        self._finishing = False
+        self._caught_up = True
+        self._chores_s = 0.0
+        self._do_chores()
+        self._learn_names()
+
+    @property
+    def expected(self) -> Sequence[str]:
+        return [peer.shown for peer in self._peers.values()]
+
+    def is_local(self, node: str) -> bool:
+        """Whether that node's pids are this machine's."""
+        return node in self._peers and node in self._peers[node].route.local
+
+    def now_s(self) -> float:
+        return time.monotonic()
+
+    def fileno(self) -> int:
+        return self._epoll.fileno()
+
+    def poll(self, timeout_s: float) -> list[Arrival]:
+        deadline_s = self.now_s() + timeout_s
+        while True:
+            wait_s = 0.0 if self._arrivals else min(deadline_s, self._chores_s) - self.now_s()
+            wait_s = min(wait_s, _HURRIED_S) if self._troubled else wait_s
+            ready = self._epoll.poll(max(wait_s, 0), READS_AT_ONCE)
+            self._caught_up = len(ready) < READS_AT_ONCE
+            for descriptor, attempt in [(number, self._attempts[number]) for number, _ in ready]:
+                if self._attempts.get(descriptor) is attempt:  # it may have been closed in this very round
+                    self._receive(attempt, descriptor)
+            self._settle_troubled()
+            if self.now_s() >= self._chores_s:
+                self._do_chores()
+            if self._arrivals or self.now_s() >= deadline_s:
+                arrivals, self._arrivals = self._arrivals, []
+                return arrivals
+
+    def restart(self, options: Options) -> None:
+        """Start every collector again with other options. One behind `serve` keeps its own."""
+        self.options = options
+        for peer in self._peers.values():
+            self._detach(peer)
+            peer.failures = 0
+            peer.retry_s = None if peer.retry_s is None else 0.0
+        self._do_chores()
+
+    def finish(self, timeout_s: float = 5.0) -> list[Arrival]:
+        """Ask every collector to end; returns all that was still to come, their last samples included."""
+        self._finishing = True
+        for attempt in set(self._attempts.values()):
+            attempt.channel.finish()
+        deadline_s = self.now_s() + timeout_s
+        arrivals = self.poll(0)
+        while any(peer.attempt for peer in self._peers.values()) and self.now_s() < deadline_s:
+            arrivals += self.poll(min(deadline_s - self.now_s(), _CHORES_EVERY_S))
+        return arrivals
+
+    def close(self) -> None:
+        for peer in self._peers.values():
+            self._detach(peer)
+        self._epoll.close()
+        while reap():
+            time.sleep(0.005)
+
+    def _learn_names(self) -> None:
+        """Names must be settled before anyone asks for them, since histories are kept by name."""
+        unnamed = {name for name, peer in self._peers.items() if peer.route.names_itself}
+        taken = set(self._peers)
+        deadline_s = self.now_s() + NAMING_PATIENCE_S
+        early: list[Arrival] = []
+        while unnamed and self.now_s() < deadline_s:
+            early += (arrivals := self.poll(deadline_s - self.now_s()))
+            hosts = {a.node: a.message.host for a in arrivals if isinstance(a.message, Hello)}
+            for name in unnamed.intersection(arrival.node for arrival in arrivals):
+                unnamed.remove(name)
+                if (host := hosts.get(name)) and host not in taken:
+                    taken.add(host)
+                    self._peers[name].shown = host
+        shown = {name: peer.shown for name, peer in self._peers.items()}
+        self._arrivals[:0] = [
+            arrival._replace(node=shown.get(arrival.node, arrival.node)) for arrival in early
+        ]
+
+    def _receive(self, attempt: _Attempt, descriptor: int) -> None:
+        now_s = self.now_s()
+        for name, data in attempt.channel.receive(descriptor):
+            if (peer := attempt.peers.get(name)) is None:
+                continue
+            for message in peer.feed.take(data):
+                if isinstance(message, Sample):
+                    peer.heard_s = now_s
+                elif isinstance(message, Hello):
+                    peer.interval_s = message.interval_s
+                elif isinstance(message, Event) and message.kind == "ended":
+                    # A collector also says this when its node shuts down. Only the channel can tell.
+                    if self._finishing:
+                        self._drop(peer, Outcome("", ended=True))
+                        break
+                    continue
+                self._arrivals.append(Arrival(peer.shown, message, now_s))
+            if peer.attempt and peer.feed.fault:
+                self._drop(peer, Outcome(peer.feed.fault))
+        if attempt.peers and attempt.channel.troubled:
+            self._troubled.add(attempt)
+
+    def _settle_troubled(self) -> None:
+        for attempt in list(self._troubled):
+            for name, outcome in attempt.channel.outcomes().items():
+                if peer := attempt.peers.get(name):
+                    self._drop(peer, outcome)
+            if not attempt.peers or not attempt.channel.troubled:
+                self._troubled.discard(attempt)
+
+    def _do_chores(self) -> None:
+        now_s = self.now_s()
+        self._chores_s = now_s + _CHORES_EVERY_S
+        reap()
+        for peer in self._peers.values():
+            if peer.attempt:
+                if self._caught_up and now_s - peer.heard_s > peer.interval_s + GIVE_UP_AFTER_S:
+                    noise = f"; its last words were {peer.feed.noise!r}" if peer.feed.noise else ""
+                    self._drop(peer, Outcome(f"stopped answering{noise}"))
+            elif peer.retry_s is not None and peer.retry_s <= now_s and not self._finishing:
+                if self.now_s() - now_s > OPENING_BUDGET_S:
+                    self._chores_s = now_s
+                    return
+                self._open(peer)
+
+    def _open(self, first: _Peer) -> None:
+        company = [] if first.failures else [self._peers[name] for name in first.route.nodes]
+        attempt = _Attempt([peer for peer in company if peer.retry_s == 0 and not peer.attempt] or [first])
+
+        def watch(descriptor: int, events: int) -> None:
+            if self._attempts.pop(descriptor, None):
+                self._epoll.unregister(descriptor)
+            if events:
+                self._epoll.register(descriptor, events)
+                self._attempts[descriptor] = attempt
+
+        for peer in attempt.peers.values():
+            peer.feed, peer.interval_s = Feed(), self.options.interval_s
+            peer.opened_s = peer.heard_s = self.now_s()
+        try:
+            attempt.channel = first.route.open(list(attempt.peers), self.options, watch)
+        except OSError as error:
+            reason = f"cannot run {error.filename}: {error.strerror}" if error.filename else str(error)
+            for peer in attempt.peers.values():
+                self._drop(peer, Outcome(reason))
+            return
+        for peer in attempt.peers.values():
+            peer.attempt = attempt
+
+    def _drop(self, peer: _Peer, outcome: Outcome) -> None:
+        self._detach(peer)
+        now_s = self.now_s()
+        # Only a connection that lasted resets the back-off, or one that breaks at once would be hammered.
+        peer.failures = 1 if peer.heard_s - peer.opened_s > LONGEST_RETRY_S else peer.failures + 1
+        wait_s = min(FIRST_RETRY_S * 2 ** min(peer.failures - 1, 16), LONGEST_RETRY_S)
+        wait_s = REFUSED_RETRY_S if outcome.refused else wait_s
+        # Nodes that failed together come back spread out.
+        peer.retry_s = None if outcome.ended else now_s + wait_s * (1 - hash(peer.name) % 64 / 256)
+        event = Event("ended" if outcome.ended else "lost", time.time(), outcome.reason)
+        self._arrivals.append(Arrival(peer.shown, event, now_s))
+
+    def _detach(self, peer: _Peer) -> None:
+        if attempt := peer.attempt:
+            peer.attempt = None
+            del attempt.peers[peer.name]
+            if not attempt.peers:
+                attempt.channel.close()
+                self._troubled.discard(attempt)
+
+
+def _allow_descriptors(channels: int) -> None:
+    """The usual soft limit of 1,024 open files is too low for some hundreds of nodes."""
+    needed = 3 * channels + 128
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if needed > hard:
+        raise UserError(f"{channels:,} nodes need {needed:,} open files; raise 'ulimit -Hn' from {hard:,}")
+    if needed > soft:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))

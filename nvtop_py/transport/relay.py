@@ -1,0 +1,86 @@
+"""One collector's stream for any number of viewers, none of which can hold up another."""
+
+import asyncio
+import contextlib
+import hmac
+import time
+from collections.abc import Sequence
+
+from nvtop_py.model.encoding import encode
+from nvtop_py.model.messages import Event, Hello, Layout, Message, Sample
+from nvtop_py.transport.address import GREETING, REFUSAL
+
+# How long a client has for its token, and how much it may ever send.
+GREETING_PATIENCE_S = 5.0
+MAX_CLIENT_BYTES = 2**13
+# A viewer is dropped once it has this much unread, or has been behind for this long.
+MAX_BACKLOG_BYTES = 2**23
+MAX_BEHIND_S = 30.0
+
+
+class Relay:
+    def __init__(self, token: bytes | None) -> None:
+        self._token = token
+        self._viewers: dict[asyncio.StreamWriter, float] = {}  # when each last had nothing unread
+        self._hello: Hello | None = None
+        self._layout = Layout()
+        self._sample = b""  # the latest, while it fits the layout
+        self._sample_s = 0.0
+        self._problem: Event | None = None
+
+    def send(self, messages: Sequence[Message]) -> None:
+        lines = [encode(message) for message in messages]
+        now_s = time.monotonic()
+        for message, line in zip(messages, lines, strict=True):
+            if isinstance(message, Hello):
+                self._hello, self._layout, self._problem = message, Layout(), None
+            elif isinstance(message, Layout):
+                self._layout, self._sample = self._layout.updated(message), b""
+            elif isinstance(message, Sample):
+                self._sample, self._sample_s = line, now_s
+            elif message.kind == "lost":
+                self._problem, self._sample = message, b""
+        data = b"".join(lines)
+        for viewer, level_s in list(self._viewers.items()):
+            backlog = viewer.transport.get_write_buffer_size()
+            if (
+                viewer.is_closing()
+                or backlog > MAX_BACKLOG_BYTES
+                or (backlog and now_s - level_s > MAX_BEHIND_S)
+            ):
+                del self._viewers[viewer]
+                viewer.transport.abort()
+            else:
+                self._viewers[viewer] = level_s if backlog else now_s
+                viewer.write(data)
+
+    def _opening(self) -> bytes:
+        """What a newcomer needs to follow the stream from here."""
+        if self._hello is None:
+            return b""
+        fresh = time.monotonic() - self._sample_s < 2 * self._hello.interval_s
+        latest = encode(self._problem) if self._problem else self._sample if fresh else b""
+        return encode(self._hello) + encode(self._layout) + latest
+
+    async def attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(OSError, ValueError, asyncio.TimeoutError):
+            if self._token:
+                line = await asyncio.wait_for(reader.readline(), GREETING_PATIENCE_S)
+                if not hmac.compare_digest(line.strip(), GREETING + self._token):
+                    why = b"its token is missing or wrong; give it with --token-file or $NVTOP_PY_TOKEN"
+                    writer.write(REFUSAL + why + b"\n")
+                    writer.close()
+                    return
+            writer.write(self._opening())
+            self._viewers[writer] = time.monotonic()
+            heard = 0
+            while heard <= MAX_CLIENT_BYTES:
+                if not (data := await reader.read(MAX_CLIENT_BYTES)):
+                    return  # it may have closed only its own side; a write that fails will tell
+                heard += len(data)
+        self._viewers.pop(writer, None)
+        writer.transport.abort()
+
+    def close(self) -> None:
+        for viewer in self._viewers:
+            viewer.transport.abort()

@@ -1,1 +1,0 @@
-"""One-off questions: what can be measured here, how fast is it, and what does this output mean."""

@@ -1,0 +1,1 @@
+"""The Textual app and the state of the screen."""

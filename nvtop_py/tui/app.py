@@ -1,0 +1,165 @@
+"""The Textual app: it gives the viewer a terminal, its keys and one timer."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+from rich.segment import Segment
+from textual import events
+from textual.app import App, ComposeResult, SystemCommand
+from textual.binding import Binding, BindingType
+from textual.color import Color
+from textual.filter import LineFilter
+from textual.screen import Screen
+
+from nvtop_py.settings import CHOICES, Look, save_setting, settings_path
+from nvtop_py.tui.driver import Driver
+from nvtop_py.tui.first_frame import ENDING_SIGNALS, AlternateScreen
+from nvtop_py.tui.viewer import Viewer
+from nvtop_py.widgets.base.board import Board
+from nvtop_py.widgets.base.palette import in_ascii
+from nvtop_py.wording import capitalised
+
+# The samples of many nodes arrive all the time: they are taken in batches, and drawn once an interval.
+BATCH_S = 0.05
+# Live, a sample wakes the app. The timer is then only there to notice that one is late.
+LATE_S = 1.25
+
+
+class _OnlyAscii(LineFilter):
+    """For Textual's own parts, such as the command palette."""
+
+    def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
+        return [segment._replace(text=in_ascii(segment.text)) for segment in segments]
+
+
+_ONLY_ASCII = _OnlyAscii()
+
+
+class MonitorApp(App[None]):
+    TITLE = "nvtop-py"
+    CSS = "Screen { overflow: hidden hidden; }"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("ctrl+c", "interrupt", priority=True),
+        Binding("ctrl+z", "stop", priority=True),
+    ]
+
+    def __init__(self, viewer: Viewer, look: Look, alternate: AlternateScreen | None = None) -> None:
+        self.alternate = alternate or AlternateScreen()
+        super().__init__(Driver)
+        self._viewer, self._look = viewer, look
+        self._woken = asyncio.Event()
+        self._board = Board(look)
+
+    def compose(self) -> ComposeResult:
+        yield self._board
+
+    def get_line_filters(self) -> Sequence[LineFilter]:
+        return [*super().get_line_filters(), *[_ONLY_ASCII] * (self._look.glyphs == "ascii")]
+
+    def on_mount(self) -> None:
+        self._choose_theme()
+        for number in ENDING_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, self.exit)
+        self.app_resume_signal.subscribe(self, lambda _: self._board.refresh())
+        self._viewer.player.poll()
+        self._viewer.think()
+        self._draw()
+        self.run_worker(self._follow())
+
+    async def _follow(self) -> None:
+        loop, viewer, player = asyncio.get_running_loop(), self._viewer, self._viewer.player
+        many = viewer.many_live_nodes
+        descriptor = None if many else player.fileno()
+        if descriptor is not None:
+            loop.add_reader(descriptor, self._woken.set)
+        began_s = thought_s = time.monotonic()
+        try:
+            while True:
+                wait_s = BATCH_S if many else LATE_S if player.following else player.wake_in_s()
+                timer = loop.call_later(wait_s, self._woken.set)
+                await self._woken.wait()
+                timer.cancel()
+                fresh, now_s = player.poll(), time.monotonic()
+                self._woken.clear()
+                # In the first seconds nodes are still connecting, and the screen should keep up with them.
+                interval_s = min(viewer.frame.node.interval_s, 1.0, (now_s - began_s) / 4)
+                if (fresh and not many) or now_s - thought_s >= interval_s:
+                    thought_s = now_s
+                    for _ in viewer.thinking():
+                        if many:
+                            await asyncio.sleep(0.001)  # time enough for a waiting key to get through
+                    self._draw()
+                    # With a thousand nodes this takes much of a second, and taking samples must get its turn.
+                    thought_s = max(thought_s, time.monotonic() - 2 * BATCH_S)
+        finally:
+            if descriptor is not None:
+                loop.remove_reader(descriptor)
+
+    def _draw(self) -> None:
+        width, height = self.size
+        self._board.show(self._viewer.lines(width, height), width)
+
+    def action_interrupt(self) -> None:
+        if self._viewer.has_job:
+            os.kill(os.getppid(), signal.SIGINT)
+        else:
+            self.exit()
+
+    def action_stop(self) -> None:
+        if self._viewer.has_job:
+            os.kill(os.getppid(), signal.SIGTSTP)
+        self.action_suspend_process()
+
+    def on_resize(self) -> None:
+        self.call_next(self._draw)
+
+    def on_key(self, event: events.Key) -> None:
+        if len(self.screen_stack) == 1:
+            event.prevent_default()
+            self._press(event.key, event.character)
+
+    def _press(self, key: str, character: str | None = None) -> None:
+        self._viewer.press(key, character)
+        if self._viewer.quitting:
+            self.exit()
+        self._draw()
+        if not self._viewer.player.following:
+            self._woken.set()  # the next tick may now be due at another time
+
+    def on_click(self, event: events.Click) -> None:
+        if event.widget is self._board:
+            self._viewer.dashboard.click(event.screen_x, event.screen_y)
+            self._draw()
+
+    def on_mouse_scroll_down(self) -> None:
+        self._press("down")
+
+    def on_mouse_scroll_up(self) -> None:
+        self._press("up")
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        for key in self._viewer.dashboard.offered():
+            first = key.keys.split()[0]
+            yield SystemCommand(capitalised(key.help), f"key {first}", partial(self._press, first))
+        for name, values in CHOICES.items():
+            for value in values:
+                yield SystemCommand(
+                    f"Set {name}: {value}", "saved for next time", partial(self._set, name, value)
+                )
+
+    def _set(self, name: str, value: str) -> None:
+        self._look = self._look._replace(**{name: value})
+        self._board.dress(self._look)
+        self._choose_theme()
+        with self._viewer.refusals():
+            save_setting(settings_path(), name, value)
+        self._draw()
+
+    def _choose_theme(self) -> None:
+        """For Textual's own parts, such as the command palette."""
+        self.theme = f"{'ansi' if self._look.colors in ('16', 'none') else 'textual'}-{self._look.theme}"

@@ -1,0 +1,86 @@
+"""Puts the first sample on the screen while Textual is still to be imported, which takes as long again."""
+
+import os
+import select
+import shutil
+import signal
+import sys
+import time
+from types import TracebackType
+
+from rich.color import ColorSystem
+
+from nvtop_py.settings import Look
+from nvtop_py.tui.viewer import Viewer
+from nvtop_py.widgets.base.palette import Palette
+
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
+PATIENCE_S = 0.3
+_ENTER, _LEAVE = "\x1b[?1049h", "\x1b[?1049l"
+
+
+class AlternateScreen:
+    """Follows which of the terminal's two screens shows, and leaves the alternate one on the way out."""
+
+    def __init__(self) -> None:
+        self._showing = False
+
+    def __enter__(self) -> "AlternateScreen":
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+        if self._showing:
+            _write(_LEAVE)
+
+    def changed_by(self, output: str) -> bool:
+        """False for entering it a second time, which would wipe the frame and the saved cursor."""
+        if output not in (_ENTER, _LEAVE):
+            return True
+        was, self._showing = self._showing, output == _ENTER
+        return was != self._showing
+
+    def paint(self, viewer: Viewer, look: Look) -> None:
+        """Does nothing in the background, or if no sample comes soon."""
+        if not _in_foreground() or not _await_sample(viewer):
+            return
+        for number in ENDING_SIGNALS:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+        signal.signal(signal.SIGTSTP, signal.SIG_IGN)  # until Textual can restore the terminal for it
+        viewer.think()
+        palette, colors = Palette(look), _color_system()
+        rows = [
+            # `Style.render` would remember its codes, whatever system Textual then chooses.
+            f"\x1b[{y}H"
+            + "".join(style.copy().render(text, color_system=colors) for text, style in palette.runs(line))
+            for y, line in enumerate(viewer.lines(*shutil.get_terminal_size()), 1)
+        ]
+        self._showing = True
+        _write(f"{_ENTER}{''.join(rows)}\x1b[H")
+
+
+def _write(text: str) -> None:
+    sys.stdout.write(text)
+    sys.stdout.flush()
+
+
+def _in_foreground() -> bool:
+    try:
+        return os.tcgetpgrp(1) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def _color_system() -> ColorSystem:
+    if os.environ.get("COLORTERM") in ("truecolor", "24bit"):
+        return ColorSystem.TRUECOLOR
+    return ColorSystem.EIGHT_BIT if "256" in os.environ.get("TERM", "") else ColorSystem.STANDARD
+
+
+def _await_sample(viewer: Viewer) -> bool:
+    deadline_s, descriptor = time.monotonic() + PATIENCE_S, viewer.player.fileno()
+    while True:
+        viewer.player.poll()
+        left_s = deadline_s - time.monotonic()
+        if viewer.frame.node.samples or descriptor is None or left_s <= 0:
+            return viewer.frame.node.samples > 0
+        select.select([descriptor], [], [], left_s)

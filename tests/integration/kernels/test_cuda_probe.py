@@ -1,0 +1,454 @@
+"""The real CUDA probe and source, on a stand-in driver and CUPTI whose kernels only take time."""
+
+import os
+import random
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+from pytest import approx
+
+from nvtop_py.analysis.kernels.nccl import nccl_waits
+from nvtop_py.analysis.kernels.rows import grid_bounds, run_kernel_rows
+from nvtop_py.collectors.kernels import file as kernel_file
+from nvtop_py.collectors.probe_files import HEADER_BYTES
+from nvtop_py.model.gpus import GpuInfo
+from nvtop_py.model.messages import Layout, Sample
+from nvtop_py.widgets.panes.kernels.pane import KernelsPane
+from tests.support.cuda_jobs import JOB, Job, Watcher, build_libraries, gpu_uuid
+from tests.support.simulation import drawn
+from tests.support.standin_driver import StandIn
+from tests.support.watching import NVTOP_PY, eventually, status_json
+
+PROBES = Path(__file__).parents[3] / "collectors" / "probes" / "cuda"
+NCCL = "_Z40ncclDevKernel_AllReduce_Sum_f32_RING_LL_v"
+# 20,000 launches a second, with shares of 60, 30 and 10 %.
+FREQUENT = """
+for _step in steps({seconds}):
+    for _i in range(40):
+        launch("a", 90e-6), launch("b", 45e-6), launch("c", 15e-6)
+"""
+
+
+@pytest.fixture(scope="module")
+def libraries(tmp_path_factory):
+    return build_libraries(tmp_path_factory.mktemp("cuda"))
+
+
+@pytest.fixture
+def start(libraries):
+    jobs = []
+
+    def started(*arguments, libraries=libraries, **variables):
+        jobs.append(Job(libraries, *arguments, **variables))
+        return jobs[-1]
+
+    yield started
+    for job in jobs:
+        job.process.kill()
+        job.process.wait()
+
+
+@pytest.fixture
+def watcher():
+    watching = Watcher()
+    yield watching
+    watching.collector.close()
+
+
+def shares(rows):
+    return {name: 100 * row.time_s / sum(row.time_s for row in rows.values()) for name, row in rows.items()}
+
+
+def test_calls_and_times_are_exact_for_a_job_that_ran_between_two_ticks(start, watcher):
+    job = start(NVTOP_PY_RUN="token", RANK="3", WORLD_SIZE="4", MASTER_ADDR="here", MASTER_PORT="1")
+    job.do("for i in range(300): launch('scale', 1e-4, blocks=66, threads=256, registers=64, shared=4096)")
+    job.do("launch('scale', 5e-3, blocks=66, threads=256, registers=64, shared=4096); synchronize()")
+    row = watcher.after(job)["scale"]
+    assert (row.calls, row.time_s, row.longest_s, row.sampled) == (301, approx(0.035), approx(5e-3), False)
+    assert (row.grid, row.block, row.registers, row.dynamic_shared_bytes) == (
+        (66, 1, 1),
+        (256, 1, 1),
+        64,
+        4096,
+    )
+    assert (row.sms_at_most, row.sm_count, row.occupancy_pct, row.occupancy_limiter) == (
+        66,
+        132,
+        50,
+        "registers",
+    )
+    assert (row.pid, row.rank, row.run, row.program) == (job.pid, 3, "token", "job.py")
+
+
+def test_a_job_that_ended_before_watching_began_is_left_out(start):
+    job = start()
+    job.do("launch('old', 1e-3); synchronize()")
+    job.end()
+    late = Watcher()
+    late.tick()
+    assert late.history.layout.traces == ()
+
+
+def test_each_launch_shape_of_a_kernel_has_its_own_row(start, watcher):
+    job = start()
+    job.do("for blocks in (8, 8, 128): launch('gemm', 1e-3, blocks)\nsynchronize()")
+    watcher.after(job)
+    assert [(row.grid[0], row.calls) for row in run_kernel_rows(watcher.history)] == [(8, 2), (128, 1)]
+
+
+def test_names_are_demangled_and_odd_ones_survive(start, watcher):
+    job = start()
+    job.do("launch('_Z11reduce_rowsIfEvPKT_Pfi', 1e-3); launch('bad\\udcff[/b]\\x1b', 1e-3)")
+    job.do("launch('_ZN2at6native4eachI' + 'Li4E' * 2000 + 'EEvv', 1e-3); synchronize()")
+    rows = watcher.after(job)
+    assert rows["reduce_rows<float>"].full_name == "void reduce_rows<float>(float const*, float*, int)"
+    assert {name.partition("<")[0] for name in rows} == {"reduce_rows", "bad\ufffd[/b]\x1b", "each"}
+
+
+def test_kernels_land_on_the_gpu_that_cuda_visible_devices_chose(start, watcher):
+    job = start(CUDA_VISIBLE_DEVICES="5,2")
+    job.do("launch('first', 1e-3, device=0); launch('second', 1e-3, device=1); synchronize(); synchronize(1)")
+    rows = watcher.after(job)
+    assert (rows["first"].gpu_uuid, rows["second"].gpu_uuid) == (gpu_uuid(5), gpu_uuid(2))
+
+
+def test_a_long_kernel_shows_while_it_runs_and_ends_with_its_true_duration(start, watcher):
+    job = start()
+    job.do(
+        "launch('short', 1e-3); launch('long', 4.0); launch('queued', 1e-3); launch('other', 0.1, device=1)"
+    )
+    row = watcher.until(lambda: (row := watcher.now().get("long")) and row.running_s > 1.5 and row)
+    assert (row.calls, row.grid, row.mean_s) == (0, (8, 1, 1), None)
+    assert "queued" not in watcher.now()
+    assert (watcher.run()["short"].calls, watcher.run()["other"].time_s) == (1, approx(0.1))
+    bounds = grid_bounds(watcher.history, [GpuInfo(0, gpu_uuid(0), "H100")], seconds=0.1)
+    assert bounds.sm_active_pct[0] == approx(100 * 8 / 132, rel=0.01)
+    job.do("synchronize()")
+    rows = watcher.after(job)
+    assert (rows["long"].calls, rows["long"].time_s, rows["long"].longest_s) == (1, approx(4.0), approx(4.0))
+    assert rows["queued"].time_s == approx(1e-3)
+
+
+def test_a_kernel_that_never_ends_does_not_hide_other_streams_or_pile_up_buffers(start, watcher):
+    job = start()
+    job.do("launch('persistent', 600, stream=1)")
+    job.start("for _step in steps(60): launch('work', 5e-3)")
+    watcher.until(lambda: "work" in watcher.run() and watcher.run()["work"].calls > 400)
+    assert watcher.now()["persistent"].running_s > 2
+
+
+def test_a_record_that_never_gets_its_times_does_not_silence_the_probe(start, watcher):
+    job = start(STANDIN_UNFINISHED_RECORD="100")
+    job.start("for _step in steps(60): launch('early' if _step < 200 else 'late', 2e-5)")
+    watcher.until(lambda: "late" in watcher.run() and watcher.run()["late"].time_s > 0.2)
+    assert not watcher.now()["late"].running_s
+
+
+def test_frequent_launches_are_sampled_and_say_so(start, watcher):
+    job = start()
+    launched = job.do(FREQUENT.format(seconds=6) + "_ = 120 * (_step + 1)")
+    watcher.tick()
+    assert watcher.history.states == "s"
+    assert job.do("_ = counter('traced_launches')") < launched / 2
+    rows = watcher.after(job)
+    assert all(row.sampled for row in rows.values())
+    assert shares(rows) == approx({"a": 60, "b": 30, "c": 10}, abs=5)
+    assert sum(row.calls for row in rows.values()) == approx(launched, rel=0.2)
+    assert rows["a"].mean_s == approx(90e-6, rel=0.02)
+
+
+def test_tracing_outlives_the_first_pause_and_asks_for_kernels_alone(start, watcher):
+    job = start()
+    job.do(FREQUENT.format(seconds=1) + "for _step in steps(1): [launch('late', 5e-5) for _i in range(100)]")
+    assert job.do("_ = cupti().standin_other_kinds()") == 0
+    assert watcher.after(job)["late"].sampled
+
+
+def test_sampled_counts_allow_for_the_launches_that_tracing_slows(start, watcher):
+    job = start(STANDIN_TRACING_NS="12000")
+    launched = job.do("""
+for _step in steps(6):
+    end_ns = time.monotonic_ns() + 40_000
+    while time.monotonic_ns() < end_ns: pass
+    launch("a", 0)
+_ = _step + 1""")
+    assert watcher.after(job)["a"].calls == approx(launched, rel=0.1)
+
+
+def test_tracing_is_full_again_once_launches_are_rare(start, watcher):
+    job = start()
+    job.do(FREQUENT.format(seconds=1.5))
+    watcher.until(lambda: watcher.history.states == "b")
+    job.do("launch('long', 60)")
+    watcher.until(lambda: "long" in watcher.now())
+    assert (watcher.history.states, watcher.run()["long"].time_s < 30) == ("f", True)
+
+
+@pytest.mark.parametrize("queued", [1, 30], ids=["each launch awaited", "launched in bursts"])
+def test_sampled_graphs_keep_their_true_durations(start, watcher, queued):
+    job = start()
+    job.do(f"""
+for _step in steps(5):
+    for node in [*range(100)] * {queued}:
+        launch("large" if node % 4 == 0 else "small", 90e-6 if node % 4 == 0 else 10e-6, graph=1, node=node)
+""")
+    rows = watcher.after(job)
+    assert rows["large"].sampled
+    assert (rows["large"].mean_s, rows["small"].mean_s) == approx((90e-6, 10e-6), rel=0.05)
+
+
+def test_graphs_that_begin_while_sampling_keep_their_true_durations(start, watcher):
+    job = start()
+    graphs = "for _step in steps(1): [launch('node', 1e-5, graph=1, node=node) for node in range(50)]"
+    job.do(FREQUENT.format(seconds=1.5) + graphs)
+    node = watcher.after(job)["node"]
+    assert (node.mean_s, node.longest_s) == approx((1e-5, 1e-5), rel=0.05)
+
+
+def test_a_graph_that_is_launched_often_does_not_spoil_the_durations_of_another(start, watcher):
+    job = start()
+    job.do("""
+for _step in steps(4):
+    [launch("rare", 1e-4, graph=1, node=node) for node in range(200)]
+    for _i in range(8):
+        [launch("often", 1e-5, graph=257, node=500 + node) for node in range(20)], time.sleep(5e-4)
+""")
+    assert watcher.after(job)["rare"].mean_s == approx(1e-4, rel=0.05)
+
+
+def test_windows_do_not_fall_in_step_with_a_long_graph(start, watcher):
+    job = start()
+    launched = job.do(f"""
+for _step in steps(8):
+    time.sleep(0.015)
+    [launch({NCCL!r} if node == 999 else "layer", 1.6e-4, graph=1, node=node) for node in range(1000)]
+_ = 999 * (_step + 1)""")
+    layer = watcher.after(job)["layer"]
+    assert (layer.sampled, layer.calls) == (True, approx(launched, rel=0.8))  # in step, it is thrice as many
+
+
+def test_a_cupti_whose_takeover_could_not_be_noticed_is_never_paused(start, watcher):
+    job = start(STANDIN_CUPTI_USES_HEAP="1")
+    launched = job.do(FREQUENT.format(seconds=1) + "_ = 40 * (_step + 1)")
+    assert {(row.calls, row.sampled) for row in watcher.after(job).values()} == {(launched, False)}
+
+
+def test_memory_stays_bounded_under_100000_shapes_and_what_is_dropped_is_counted(start, watcher):
+    job = start(STANDIN_CUPTI_USES_HEAP="1")  # so that every shape is traced
+    burst = """
+for i in range({}):
+    launch("varied", 1e-6, blocks=i + 1)
+    if i % 1000 == 0:
+        launch("heavy", 0.01), synchronize()
+synchronize(); time.sleep(0.1)"""
+    job.do(burst.format("20_000"))
+    before = psutil.Process(job.pid).memory_info().rss
+    job.start(burst.format("20_000, 100_000"))
+    watcher.until(lambda: "heavy" in watcher.run() and watcher.run()["heavy"].calls == 100)
+    job.answer()
+    assert psutil.Process(job.pid).memory_info().rss - before < 8 * 2**20
+    assert watcher.after(job)["heavy"].time_s == approx(1.0)
+    tallies, launches = watcher.history.run_tallies(), watcher.history.launches
+    assert (len(launches) <= 320, len(tallies) <= 1320) == (True, True)
+    unlisted = 100_100 - sum(tallies[launch].calls for launch in launches)
+    assert f"{unlisted:,} launches not listed" in drawn(KernelsPane, watcher.cluster, 100, 20)
+
+
+def test_a_heavy_kernel_that_comes_late_pushes_out_light_ones(start, watcher):
+    job = start()
+    job.do("for i in range(3000): launch('varied', 1e-6, blocks=i + 1)")
+    watcher.until(lambda: len(watcher.history.launches) == 320)
+    job.do("for i in range(5): launch('heavy', 0.02); launch('varied', 1e-6, blocks=5000 + i)\nsynchronize()")
+    rows = watcher.after(job)
+    assert (rows["heavy"].calls, rows["heavy"].time_s) == (5, approx(0.1))
+    listed = sum(watcher.history.run_tallies()[launch].calls for launch in watcher.history.launches)
+    assert listed + watcher.history.unlisted[0, 0] == 3010
+
+
+def test_a_steady_job_sends_its_shapes_once_and_only_the_top_ones_each_tick(start, watcher):
+    job = start()
+    job.start("for _step in steps(60):\n for blocks in range(1, 101): launch('layer', 5e-4, blocks)")
+    watcher.until(lambda: len(watcher.history.launches) == 100)
+    watcher.tick(tables=True)
+    seen = len(watcher.messages)
+    watcher.until(lambda: len(watcher.messages) > seen + 6, tables=False)
+    watcher.tick(tables=True)
+    assert not any(isinstance(message, Layout) for message in watcher.messages[seen:])
+    sent = [
+        len(message.kernels.counts) // 4 for message in watcher.messages[seen:] if isinstance(message, Sample)
+    ]
+    assert (sorted(sent)[len(sent) // 2], sent[-1]) == (48, 100)
+
+
+@pytest.mark.parametrize("frequent", [False, True], ids=["while tracing", "while sampling"])
+def test_a_tool_that_takes_over_sees_every_kernel(start, watcher, frequent):
+    job = start()
+    job.do(FREQUENT.format(seconds=1.5) if frequent else "launch('a', 1e-3); synchronize()")
+    watcher.until(lambda: watcher.history.layout.traces and watcher.history.quiet_s[0] > 0)
+    job.do("cupti().standin_start_tool()")
+    launched = job.do(FREQUENT.format(seconds=1) + "_ = 120 * (_step + 1)")
+    assert job.do("cupti().cuptiActivityFlushAll(0); _ = counter('tool_records')") == launched
+    watcher.until(lambda: watcher.history.states == "t")
+    assert "another tool" in watcher.history.layout.note
+
+
+def test_a_tool_that_came_first_keeps_its_callbacks(start, watcher):
+    job = start("cupti().standin_start_tool()")
+    job.do("for i in range(10): launch('a', 1e-4)\nsynchronize(); cupti().cuptiActivityFlushAll(0)")
+    assert job.do("_ = counter('tool_records')") == 10
+    watcher.tick()
+    assert "another tool" in watcher.history.layout.note
+
+
+def test_nccl_time_names_the_rank_that_waits_also_while_sampling(start, watcher):
+    step = "for _step in steps(6):\n for _i in range(200): launch('a', 5e-5)\n launch({!r}, {})"
+    early, late = start(), start()
+    early.start(step.format(NCCL, 10e-3))
+    late.start(step.format(NCCL, 1e-4))
+    early.answer(), late.answer()
+    watcher.tick()
+    waits = nccl_waits(watcher.history, 60)
+    assert (waits[early.pid].sampled, waits[late.pid].sampled) == (True, True)
+    assert waits[early.pid].share == approx(0.5, abs=0.2)
+    assert waits[late.pid].share < 0.03
+
+
+def test_an_nccl_kernel_counts_as_waiting_until_it_ends(start, watcher):
+    job = start()
+    job.do(f"launch({NCCL!r}, 60)")
+    wait = watcher.until(
+        lambda: (wait := nccl_waits(watcher.history, 0.1).get(job.pid)) and wait.total_s > 2 and wait
+    )
+    assert wait.running.startswith("ncclDevKernel_AllReduce")
+    assert (wait.share, wait.running_s) == (approx(1, abs=0.01), approx(wait.total_s, abs=0.01))
+
+
+def test_a_killed_job_keeps_its_counts(start, watcher):
+    job = start()
+    job.do("launch('a', 1e-3); synchronize()")
+    watcher.until(watcher.run)
+    job.process.send_signal(signal.SIGKILL)
+    job.process.wait()
+    watcher.tick()
+    assert (watcher.history.states, watcher.run()["a"].calls) == ("e", 1)
+
+
+def test_a_forked_child_that_exits_leaves_the_probe_running(start, watcher):
+    job = start()
+    job.do("child = os.fork()\nif not child: ctypes.CDLL(None).exit(0)\nos.waitpid(child, 0)")
+    job.do("launch('after', 1e-3); synchronize()")
+    assert watcher.until(watcher.run)["after"].calls == 1
+    assert watcher.history.states == "f"
+
+
+def test_a_cupti_that_refuses_costs_the_job_nothing_and_is_named(start, watcher):
+    job = start(STANDIN_CUPTI_ERROR="15")
+    job.do("launch('a', 1e-3); synchronize()")
+    watcher.tick()
+    assert "could not start CUPTI (error 15)" in watcher.history.layout.note
+    assert job.end() == 0
+
+
+def test_the_cupti_of_the_extra_is_found_by_its_variable(start, watcher, libraries, tmp_path):
+    job = start(
+        libraries=build_libraries(tmp_path, cupti=False), NVTOP_PY_CUPTI=str(libraries / "libcupti.so.13")
+    )
+    job.do("launch('a', 1e-3); synchronize()")
+    assert watcher.after(job)["a"].calls == 1
+
+
+def test_a_job_runs_on_without_a_place_for_the_probe_file(start):
+    job = start(NVTOP_PY_PROBE_DIR="/proc/nowhere")
+    job.do("launch('a', 1e-3); synchronize()")
+    assert job.end() == 0
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_damaged_file_harms_neither_collector_nor_viewer(start, watcher, seed):
+    job = start()
+    job.do("launch('a', 1e-3); synchronize()")
+    watcher.until(watcher.run)
+    job.process.send_signal(signal.SIGSTOP)
+    (path,) = Path(os.environ["NVTOP_PY_PROBE_DIR"]).glob("cuda-*")
+    noise = random.Random(seed)
+    with path.open("r+b", buffering=0) as file:
+        for size in (kernel_file.COUNTS_AT, kernel_file.SHAPES_AT, kernel_file.NAMES_AT + 4096):
+            file.seek(HEADER_BYTES)
+            file.write(
+                bytes(noise.choice([0] * seed * 3 + [1, 255, noise.randrange(256)]) for _ in range(size))
+            )
+            watcher.tick(tables=seed % 2)
+            assert all(
+                0 <= (row.time_pct or 0) <= 100 for row in (*watcher.now().values(), *watcher.run().values())
+            )
+        file.truncate(HEADER_BYTES + 100)
+    watcher.tick()
+    assert watcher.history.layout.traces == ()
+
+
+def test_pythons_offsets_are_those_of_the_header(tmp_path):
+    expected = {
+        "offsetof(struct cuda_body, devices)": kernel_file.HEAD.size,
+        "offsetof(struct cuda_body, counts)": kernel_file.COUNTS_AT,
+        "offsetof(struct cuda_body, shapes)": kernel_file.SHAPES_AT,
+        "offsetof(struct cuda_body, names)": kernel_file.NAMES_AT,
+        "sizeof(struct cuda_device)": kernel_file.DEVICE.size,
+        "sizeof(struct cuda_shape)": kernel_file.SHAPE.size,
+        "CUDA_BODY_VERSION": kernel_file.BODY_VERSION,
+        "CUDA_NAME_BYTES": kernel_file.NAME_BYTES,
+        "CUDA_LONGEST_NAME": kernel_file.LONGEST_NAME,
+        **{
+            f"CUDA_{state}": getattr(kernel_file, state)
+            for state in ("SAMPLED", "TAKEN", "NO_CUPTI", "REFUSED")
+        },
+    }
+    checks = "".join(f'_Static_assert({what} == {value}, "{what}");\n' for what, value in expected.items())
+    source = f'#include <stddef.h>\n#include "cuda_body.h"\n{checks}'
+    subprocess.run(["cc", "-fsyntax-only", "-I", PROBES, "-x", "c", "-"], input=source, text=True, check=True)
+
+
+def test_run_and_status_show_a_kernel_on_its_gpu_with_a_bound_where_nothing_measures(
+    start, libraries, tmp_path
+):
+    driver = StandIn(tmp_path, "dgx-a100")
+    variables = driver.variables | {"LD_LIBRARY_PATH": f"{libraries}:{driver.variables['LD_LIBRARY_PATH']}"}
+    job = start("", [*NVTOP_PY, "run", "--no-ui", "--", *JOB], CUDA_VISIBLE_DEVICES="3", **variables)
+    with driver.changing() as machine:
+        machine.gpus[3].work(job.pid)
+    job.do("launch('spin', 600)")
+
+    def shown():
+        gpus = status_json(env=driver.environment)["nodes"][0]["gpus"]
+        return gpus[3]["kernels"] and (gpus[3]["kernels"][0]["running_s"] or 0) > 3 and gpus
+
+    gpus = eventually(shown)
+    assert [gpu["index"] for gpu in gpus if gpu["kernels"]] == [3]
+    kernel = gpus[3]["kernels"][0]
+    assert (kernel["name"], kernel["grid"], kernel["sms_at_most"]) == ("spin", [8, 1, 1], 8)
+    assert (gpus[3]["sm_active_source"], gpus[3]["sm_active_pct"]) == (
+        "bound",
+        approx(100 * 8 / 132, abs=0.3),
+    )
+    assert job.end() == 0
+
+
+def test_a_wait_that_begins_while_sampling_is_put_on_the_rank_whose_gpu_stays_busy(start, tmp_path):
+    driver = StandIn(tmp_path, "dgx-h100")
+    world = {"WORLD_SIZE": "2", "MASTER_ADDR": "here", "MASTER_PORT": str(os.getpid())}
+    ranks = [start(RANK=str(rank), CUDA_VISIBLE_DEVICES=str(rank), **world) for rank in range(2)]
+    with driver.changing() as machine:
+        for index, job in enumerate(ranks):
+            machine.gpus[index].work(job.pid)
+        machine.gpus[1].busy_pct = 0
+    steps = f"for _step in steps(2):\n for _i in range(200): launch('a', 5e-5)\n launch({NCCL!r}, 1e-3)\n"
+    ranks[0].start(f"{steps}launch({NCCL!r}, 600)")
+    ranks[1].start(steps)
+
+    def stall():
+        findings = status_json("--stall", "3", env=driver.environment)["findings"]
+        return next((finding["summary"] for finding in findings if finding["id"] == "rank-stalled"), None)
+
+    assert "rank 1 has not arrived" in eventually(stall)

@@ -1,0 +1,171 @@
+"""`run` and `wrap` without a terminal: the job cannot tell that they are there."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from nvtop_py.collectors.probes import probe_path
+from tests.support.terminal import NVTOP_PY
+
+JOB = [sys.executable, str(Path(__file__).parents[2] / "support/programs/obliging_job.py")]
+BOTH = pytest.mark.parametrize("verb", ["run", "wrap"])
+
+
+def launch(verb, *command, flags=(), **options):
+    options = {"capture_output": True, "input": b"", "timeout": 120, **options}
+    return subprocess.run([*NVTOP_PY, verb, *flags, "--", *command], check=False, **options)
+
+
+def environment_under(verb, given, flags=()):
+    output = launch(verb, shutil.which("env"), "-0", flags=flags, env=given).stdout.decode()
+    return dict(entry.split("=", 1) for entry in output.split("\0")[:-1])
+
+
+@BOTH
+def test_streams_descriptors_arguments_and_status_are_the_jobs_own(verb, tmp_path):
+    with open(tmp_path / "extra", "w") as extra:
+        script = f'cat; printf "<%s>" "$@"; echo oops >&2; echo more >/dev/fd/{extra.fileno()}; exit 42'
+        words = ["sh", "-c", script, "sh", "--", "--no-ui", "", b"\xff $HOME"]
+        done = launch(verb, *words, input=b"\0\r\n\xfe", pass_fds=[extra.fileno()])
+    assert (done.returncode, done.stdout) == (42, b"\0\r\n\xfe<--><--no-ui><><\xff $HOME>")
+    assert done.stderr.startswith(b"oops\n")
+    assert (tmp_path / "extra").read_text() == "more\n"
+
+
+@BOTH
+def test_the_job_has_the_signal_settings_and_descriptors_that_it_would_have_had(verb):
+    for command in (["grep", "^Sig[BI]", "/proc/self/status"], ["ls", "/proc/self/fd"]):
+        options = {"preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN), "input": b""}
+        assert launch(verb, *command, **options).stdout == subprocess.check_output(command, **options)
+
+
+@BOTH
+def test_the_environment_gains_the_probes_and_nothing_else(verb):
+    given = {"PATH": os.defpath, "NVTOP_PY_PROBE_DIR": os.environ["NVTOP_PY_PROBE_DIR"]}
+    seen = environment_under(verb, given)
+    assert {
+        name: value for name, value in seen.items() if name not in ("NVTOP_PY_RUN", "NVTOP_PY_CUPTI")
+    } == {
+        **given,
+        "LD_PRELOAD": str(probe_path("mpi")),
+        "CUDA_INJECTION64_PATH": str(probe_path("cuda")),
+    }
+
+
+@BOTH
+def test_another_tools_preload_and_injection_are_kept(verb):
+    seen = environment_under(
+        verb, {**os.environ, "LD_PRELOAD": "libm.so.6", "CUDA_INJECTION64_PATH": "/x/nsys.so"}
+    )
+    assert (seen["LD_PRELOAD"], seen["CUDA_INJECTION64_PATH"]) == (
+        f"libm.so.6:{probe_path('mpi')}",
+        "/x/nsys.so",
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "left"),
+    [([], {"mpi", "cuda"}), (["--no-mpi-probe"], {"cuda"}), (["--no-cuda-probe"], {"mpi"})],
+)
+def test_either_probe_can_be_switched_off_even_below_a_run_that_loaded_it(flags, left):
+    seen = environment_under("wrap", environment_under("wrap", dict(os.environ)), flags)
+    assert {seen.get("LD_PRELOAD"), seen.get("CUDA_INJECTION64_PATH")} - {None} == {
+        str(probe_path(k)) for k in left
+    }
+
+
+def test_the_probe_loads_from_a_folder_with_a_space_in_its_name(tmp_path):
+    shutil.copytree(Path(__file__).parents[3] / "nvtop_py", tmp_path / "my tools/nvtop_py")
+    done = launch("wrap", "cat", "/proc/self/maps", cwd=tmp_path / "my tools")
+    assert (b"my tools/nvtop_py/collectors/probes/libnvtop_py_mpi.so" in done.stdout, done.stderr) == (
+        True,
+        b"",
+    )
+
+
+def test_signals_reach_the_job_once_each_and_a_killed_job_gives_a_shells_status():
+    with subprocess.Popen([*NVTOP_PY, "run", *JOB], stdin=-1, stdout=-1, stderr=-1, text=True) as run:
+        pid = int(run.stdout.readline().split()[-1].rstrip("."))
+        for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGTERM, signal.SIGHUP):
+            run.send_signal(number)
+            assert run.stdout.readline() == f"got {number.name}\n"
+        os.kill(pid, signal.SIGKILL)
+        output, summary = run.communicate(timeout=60)
+    assert (run.returncode, output) == (137, "")
+    assert "obliging_job.py" in summary
+
+
+def test_the_status_survives_a_caller_that_ignores_its_children_and_closes_our_streams():
+    def unusual():
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        os.closerange(0, 3)
+
+    script = "for n in 0 1 2; do [ -e /proc/$$/fd/$n ] && exit 1; done; exit 7"
+    assert launch("run", "sh", "-c", script, preexec_fn=unusual).returncode == 7
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "hint"),
+    [
+        ([], 2, "no program to run"),
+        (["no-such-program"], 127, "not on PATH"),
+        (["plain.sh"], 127, "try ./plain.sh"),
+        (["./data"], 126, "chmod +x"),
+        (["/tmp"], 126, "folder"),
+        (["echo hello"], 127, "sh -c"),
+        (["A=1", "true"], 127, "'env'"),
+        (["./windows.sh"], 126, "Windows line ending"),
+        (["./plain.sh"], 5, ""),
+    ],
+)
+def test_a_program_that_cannot_run_gets_one_line_and_a_shells_status(tmp_path, command, status, hint):
+    (tmp_path / "data").write_text("x")
+    for name, text in (("windows.sh", b"#!/bin/sh\r\ntrue\r\n"), ("plain.sh", b"exit 5\n")):
+        (tmp_path / name).write_bytes(text)
+        (tmp_path / name).chmod(0o755)
+    done = launch("wrap", *command, cwd=tmp_path)
+    assert (done.returncode, done.stderr.count(b"\n")) == (status, bool(hint))
+    assert hint in done.stderr.decode()
+
+
+def test_a_missing_program_leaves_no_recording_and_a_recording_that_exists_starts_no_job(tmp_path):
+    assert launch("run", "no-such-program", flags=["--record", tmp_path / "a"]).returncode == 127
+    (tmp_path / "b").write_text("kept")
+    assert launch("run", "touch", tmp_path / "ran", flags=["--record", tmp_path / "b"]).returncode != 0
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("b", "kept")]
+
+
+@pytest.mark.parametrize("record", [[], ["--record", "/dev/null/none"]])
+def test_the_installed_commands_wrap_imports_nothing_heavy_and_still_words_its_errors(record):
+    def start(*command):
+        # Without site, which for an editable install imports some of these itself.
+        python = [sys.executable, "-S", "-X", "importtime", "-c", "import nvtop_py.cli.start as s; s.main()"]
+        words = [*python, "wrap", *record, "--", *command]
+        return subprocess.run(
+            words, cwd=Path(__file__).parents[3], capture_output=True, text=True, check=False
+        )
+
+    done = start("printenv", "LD_PRELOAD")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert (done.stdout, "nvtop_py.launch.program" in imported) == (f"{probe_path('mpi')}\n", True)
+    assert not imported & {"argparse", "re", "enum", "typing", "pathlib", "subprocess", "socket"}
+    assert "not on PATH" in start("no-such-program").stderr
+
+
+def test_a_second_terminal_sees_the_job_of_a_run():
+    command = [Path(sys.executable).with_name("mpiexec"), "-n", "2", sys.executable, "-c"]
+    code = "from mpi4py import MPI; import os, time; MPI.COMM_WORLD.Barrier()\n"
+    code += "os.write(1, b'%d\\n' % os.getpid())\n"
+    with subprocess.Popen([*NVTOP_PY, "run", *command, code + "time.sleep(200)"], stdin=-1, stdout=-1) as run:
+        try:
+            pids = {int(run.stdout.readline()) for _ in range(2)}
+            jobs = json.loads(subprocess.check_output([*NVTOP_PY, "status", "--json"]))["jobs"]
+        finally:
+            run.terminate()
+    assert [job["source"] for job in jobs if {rank["pid"] for rank in job["ranks"]} == pids] == ["probe"]

@@ -1,0 +1,229 @@
+"""Jobs that were started without the probe."""
+
+import array
+import errno
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+
+from nvtop_py.collectors.ranks import perf_events
+from nvtop_py.collectors.ranks.code_map import CodeMap
+from nvtop_py.collectors.ranks.perf_events import ADDRESS_WORD, RING_SAMPLES, SAMPLE_WORDS, ThreadSampler
+from nvtop_py.widgets.panes.ranks.pane import RanksPane
+from tests.support.job_watching import watching
+from tests.support.mpi_installs import INTEL_MPI, MPICH_4, MPICH_5, OPEN_MPI_4, OPEN_MPI_5
+from tests.support.simulation import drawn
+
+WINDOW_S = 4.0
+
+
+@pytest.fixture
+def permitted():
+    try:
+        ThreadSampler(os.getpid()).close()
+    except OSError as error:
+        pytest.skip(perf_events.refusal(error, own_process=True))
+
+
+def refuse(monkeypatch, refused, number=errno.EACCES):
+    """The kernel as it answers other users, or under other settings."""
+    real = perf_events._open_event
+
+    def opened(thread, period_ns, excluded):
+        if refused(excluded):
+            raise OSError(number, os.strerror(number))
+        return real(thread, period_ns, excluded)
+
+    monkeypatch.setattr(perf_events, "_open_event", opened)
+
+
+def start_steady(watch, mpi, tmp_path, *work_ms, probed=False):
+    timers = tmp_path / "timers"
+    timers.write_bytes(bytes(8 * len(work_ms)))
+    watch.start(mpi, len(work_ms), mpi.compile("steady.c"), timers, *work_ms, probed=probed)
+    watch.until(lambda: all(array.array("d", timers.read_bytes())) and watch.jobs())
+    return lambda: array.array("d", timers.read_bytes())
+
+
+def shown(watch, width=300):
+    pane = RanksPane(None)
+    pane.preferred_run = watch.variables["NVTOP_PY_RUN"]
+    return drawn(pane, watch.cluster, width, 6, zoomed=False)
+
+
+@pytest.mark.parametrize(
+    ("mpi", "privileged"),
+    [
+        (MPICH_5, True),
+        (MPICH_5, False),
+        (OPEN_MPI_5, False),
+        (OPEN_MPI_4, False),
+        (MPICH_4, False),
+        (INTEL_MPI, False),
+    ],
+    ids=str,
+)
+def test_sampled_shares_are_within_five_points_of_the_ranks_own_timers(
+    mpi, privileged, permitted, tmp_path, monkeypatch
+):
+    if not privileged:
+        refuse(monkeypatch, lambda excluded: not excluded)
+    with watching() as watch:
+        own_s = start_steady(watch, mpi, tmp_path, 13, 37)
+        watch.until(lambda: watch.jobs()[0].source == "sampled" and watch.jobs()[0].live.sum() == 2)
+        # Ranks that other work keeps from their cores are sampled badly, so wait for a quiet spell.
+        for _ in range(15):
+            watch.tick()
+            before_s, began_s = own_s(), time.monotonic()
+            watch.until(lambda began_s=began_s: time.monotonic() - began_s >= WINDOW_S)
+            span_s = time.monotonic() - began_s
+            truth = [100 * (now - then) / span_s for now, then in zip(own_s(), before_s, strict=True)]
+            job = watch.jobs(span_s)[0].json()
+            sampled = [rank["mpi_pct"] for rank in job["ranks"]]
+            if sampled == pytest.approx(truth, abs=5):
+                break
+        print(mpi, "own timers", truth, "sampled", sampled)
+        assert sampled == pytest.approx(truth, abs=5)
+        assert (job["source"], job["straggler"], job["imbalance_pct"]) == ("sampled", 1, None)
+        assert shown(watch).startswith("sampled")
+
+
+def test_ranks_under_the_probe_are_neither_sampled_nor_listed_twice(tmp_path):
+    with watching() as watch:
+        start_steady(watch, MPICH_5, tmp_path, 5, 10, probed=True)
+        watch.until(lambda: watch.jobs()[0].watched_s > 1)
+        (job,) = watch.jobs()
+        listed = [info for info in watch.cluster.ranks.layouts["node"].ranks if info.run == job.run]
+        assert [(info.rank, info.source) for info in listed] == [(0, "probe"), (1, "probe")]
+
+
+def test_the_shell_that_outlives_a_probed_rank_does_not_take_its_place():
+    script = f"{MPICH_5.python} -c 'from mpi4py import MPI; MPI.COMM_WORLD.Barrier()'; sleep 60"
+    with watching() as watch:
+        watch.start(MPICH_5, 2, "sh", "-c", script)
+
+        def histories():
+            return [
+                job for job in watch.cluster.ranks.every_job() if job.run == watch.variables["NVTOP_PY_RUN"]
+            ]
+
+        watch.until(lambda: histories() and histories()[0].states == "ee")
+        probed = set(histories()[0].infos)
+        watch.until(lambda: probed.isdisjoint(watch.cluster.ranks.layouts["node"].ranks))
+        watch.tick()
+        assert [(job.source, job.states) for job in histories()] == [("probe", "ee")]
+
+
+def unmeasured(watch, words):
+    job = watch.until(lambda: next((job for job in watch.jobs() if words in " ".join(job.notes)), None))
+    assert (job.source, job.mpi_pct, job.straggler) == (None, None, None)
+    assert all(rank["mpi_pct"] is None for rank in job.json()["ranks"])
+    assert words[1:] in shown(watch)
+    return job
+
+
+def test_ranks_that_sleep_are_unknown_and_not_zero(permitted):
+    with watching() as watch:
+        watch.start(MPICH_5, 2, MPICH_5.compile("stories.c"), "none", probed=False)
+        unmeasured(watch, "sleep rather than spin")
+
+
+def test_a_rank_that_sleeps_while_another_spins_is_the_straggler_with_a_caveat(permitted):
+    with watching() as watch:
+        watch.start(MPICH_5, 2, MPICH_5.compile("stories.c"), "absent", probed=False)
+        watch.until(
+            lambda: any(job.straggler == 1 and "asleep" in " ".join(job.notes) for job in watch.jobs())
+        )
+
+
+@pytest.mark.parametrize(
+    ("number", "words"),
+    [
+        (errno.EPERM, "sampling is not permitted"),
+        (errno.ENOSYS, "cannot sample"),
+        (errno.EMFILE, "ulimit -n"),
+    ],
+)
+def test_a_refusal_to_sample_is_explained(number, words, monkeypatch):
+    refuse(monkeypatch, lambda _: True, number)
+    with watching() as watch:
+        watch.start(MPICH_5, 2, MPICH_5.compile("stories.c"), "none", probed=False)
+        unmeasured(watch, words)
+
+
+def test_sampling_can_be_switched_off():
+    with watching(sampling=False) as watch:
+        watch.start(MPICH_5, 2, MPICH_5.compile("stories.c"), "none", probed=False)
+        unmeasured(watch, "switched off")
+
+
+def test_torchruns_ranks_are_listed_though_nothing_measures_them():
+    with watching() as watch:
+        for rank in "01":
+            variables = {
+                "RANK": rank,
+                "WORLD_SIZE": "2",
+                "MASTER_ADDR": "localhost",
+                "MASTER_PORT": str(os.getpid()),
+            }
+            command = [sys.executable, "-c", "import time; time.sleep(100)"]
+            watch.processes.append(subprocess.Popen(command, env=watch.environment | variables))
+        watch.until(lambda: watch.jobs() and len(watch.jobs()[0].ranks) == 2)
+        job = unmeasured(watch, "no MPI library")
+        assert job.roster.pids == [process.pid for process in watch.processes]
+
+
+def test_status_samples_a_job_without_any_privilege(permitted, tmp_path):
+    # Root without its capabilities is held to perf_event_paranoid like anyone else.
+    plain = ["setpriv", "--bounding-set=-all"] if os.geteuid() == 0 and shutil.which("setpriv") else []
+    with watching() as watch:
+        timers = tmp_path / "timers"
+        timers.write_bytes(bytes(16))
+        watch.start(MPICH_5, 2, *plain, MPICH_5.compile("steady.c"), timers, 2, 40, probed=False)
+        watch.until(lambda: all(array.array("d", timers.read_bytes())) and watch.jobs())
+        command = [*plain, sys.executable, "-m", "nvtop_py", "status", "--json", "--window", "3"]
+        status = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+        (job,) = (job for job in status["jobs"] if job["id"] == watch.jobs()[0].id)
+        assert (job["source"], job["straggler"]) == ("sampled", 1)
+
+
+def test_a_ring_that_overflowed_gives_whole_samples_again(permitted):
+    def spin(seconds):
+        until_s = time.thread_time() + seconds
+        while time.thread_time() < until_s:
+            sum(range(1000))
+
+    sampler = ThreadSampler(os.getpid(), period_ns=200_000)
+    spin(0.2)
+    assert RING_SAMPLES - 2 <= len(sampler.drain()) / SAMPLE_WORDS <= RING_SAMPLES
+    spin(0.02)
+    samples = sampler.drain()
+    sampler.close()
+    with open("/proc/self/maps", "rb") as maps:
+        tally = CodeMap(maps.read()).tally(samples)
+    assert len(samples) % SAMPLE_WORDS == 0
+    assert tally.samples >= 50 and tally.unplaced == 0
+
+
+def test_a_sample_in_the_c_library_belongs_to_its_caller():
+    code = CodeMap(
+        b"1000-2000 r-xp 00000000 08:01 1   /home/me/my app\n"
+        b"3000-4000 r-xp 00000000 08:01 2   /opt/lib/libmpi.so.40 (deleted)\n"
+        b"4000-5000 rw-p 00000000 08:01 2   /opt/lib/libmpi.so.40 (deleted)\n"
+        b"5000-6000 r-xp 00000000 08:01 3   /usr/lib/libc.so.6\n"
+        b"6000-7000 r-xp 00000000 08:01 4   /usr/lib/libmpir.so.23\n"
+    )
+
+    def in_mpi(address, *stack):
+        words = [0] * ADDRESS_WORD + [address, 80, *stack]
+        return code.tally(array.array("Q", words + [0] * (SAMPLE_WORDS - len(words)))).in_mpi
+
+    assert [in_mpi(0x1500), in_mpi(0x3500), in_mpi(0x6500), in_mpi(0x1500, 0x3500)] == [0, 1, 0, 0]
+    assert in_mpi(0x5500, 7, 0x3500, 0x1500) == 1
+    assert in_mpi(0x5500, 7, 7, 7, 0x3500, 0x1500) == 0, "left on the stack by an earlier call"
+    assert in_mpi(0x5500, 0x4500, 0x1500, 0x3500) == 0

@@ -1,0 +1,207 @@
+"""`record`, `run --record` and `wrap --record`, as real processes, with what can go wrong around them."""
+
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from nvtop_py.errors import UserError
+from nvtop_py.model.messages import Event, Hello, Sample
+from nvtop_py.recording.recording import Recording
+from tests.support.mpi_installs import MPICH_5, OPEN_MPI_5, PROGRAMS
+from tests.support.recordings import nvtop_py, report
+from tests.support.standin_driver import StandIn
+from tests.support.standin_machines import machine
+from tests.support.terminal import NVTOP_PY, Terminal
+
+TIMED_JOB = PROGRAMS / "timed_job.py"
+
+
+def messages_in(path, kind):
+    try:
+        return [arrival.message for arrival in Recording(path).read() if isinstance(arrival.message, kind)]
+    except UserError:
+        return []
+
+
+def wait_until(condition):
+    deadline_s = time.monotonic() + 60
+    while not (result := condition()):
+        assert time.monotonic() < deadline_s
+        time.sleep(0.1)
+    return result
+
+
+def start(*words, **options):
+    return subprocess.Popen([*NVTOP_PY, *map(str, words)], stderr=subprocess.PIPE, text=True, **options)
+
+
+def recorder_of(folder):
+    commands = psutil.process_iter(["cmdline"])
+    wanted = {"nvtop_py.launch.node_recording", str(folder)}
+    return next((process for process in commands if wanted <= set(process.info["cmdline"] or ())), None)
+
+
+def test_record_lasts_its_duration_and_replay_prints_the_status_of_each_tick(tmp_path):
+    driver, path = StandIn(tmp_path, "a100x4"), tmp_path / "r.zst"
+    with driver.changing() as changed:
+        changed.gpus[1].work(os.getpid(), link_bytes_per_s=2e9)
+    nvtop_py("record", path, "--duration", 2, "--interval", 0.5, env=driver.environment)
+    replayed = nvtop_py("replay", path, "--json")
+    ticks = [json.loads(line) for line in replayed.stdout.splitlines()]
+    assert (len(ticks), replayed.stderr) == (len(messages_in(path, Sample)), "")
+    assert 2 <= ticks[-1]["at_s"] < 6
+    assert {"version", "nodes", "jobs", "findings"} <= set(ticks[-1])
+    link = ticks[-1]["nodes"][0]["gpus"][1]["links"][0]
+    assert (link["state"], link["tx_bytes_per_s"]) == ("active", pytest.approx(2e9, rel=0.02))
+
+
+@pytest.mark.parametrize("command", [["record"], ["run", "--record"]], ids=" ".join)
+def test_an_existing_file_stays_unless_overwriting_is_asked_for(tmp_path, command):
+    path, mark = tmp_path / "precious", tmp_path / "job ran"
+    path.write_text("results")
+    rest = ["--duration", 0.2] if command == ["record"] else ["--", "touch", mark]
+    assert "--overwrite" in nvtop_py(*command, path, *rest, status=1).stderr
+    assert (path.read_text(), mark.exists()) == ("results", False)
+    nvtop_py(*command, path, "--overwrite", *rest)
+    assert messages_in(path, Sample)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda n: n.name)
+def test_a_recorder_that_is_killed_keeps_its_samples_and_one_that_is_asked_closes_the_file(tmp_path, number):
+    path = tmp_path / "r"
+    with start("record", path, "--interval", 0.2) as recorder:
+        seen = wait_until(lambda: messages_in(path, Sample)[3:])
+        recorder.send_signal(number)
+    assert messages_in(path, Sample)[3 : 3 + len(seen)] == seen
+    assert ("cut off" in nvtop_py("report", path).stderr) == (number == signal.SIGKILL)
+
+
+def limit_files():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))
+
+
+def test_a_full_disk_ends_record_with_its_reason_and_a_file_that_opens(tmp_path):
+    path, driver = tmp_path / "r", StandIn(tmp_path, "h100x1")
+    result = nvtop_py(
+        "record", path, "--interval", 0.2, status=1, preexec_fn=limit_files, env=driver.environment
+    )
+    assert "stopped recording" in result.stderr
+    assert report(path)["gpus"][0]["name"].startswith("NVIDIA H100")
+
+
+def test_a_full_disk_costs_a_job_neither_its_output_nor_its_status_nor_its_summary():
+    result = nvtop_py("run", "--record", "/dev/full", "--", "sh", "-c", "echo hello; exit 7", status=7)
+    assert result.stdout == "hello\n"
+    assert "exit status 7" in result.stderr
+    assert "No space left on device" in result.stderr
+
+
+def test_a_job_outlives_its_watcher(tmp_path):
+    job = [sys.executable, "-c", "input(); print('done')"]
+    with start("run", "--record", tmp_path / "r", "--", *job, stdin=-1, stdout=-1) as run:
+        wait_until(lambda: messages_in(tmp_path / "r", Event))
+        (watcher,) = [child for child in psutil.Process(run.pid).children() if "--record" in child.cmdline()]
+        watcher.kill()
+        output, errors = run.communicate("\n", 60)
+    assert (run.returncode, output, errors.count("\n"), "no summary" in errors) == (0, "done\n", 1, True)
+
+
+def test_the_monitor_records_what_it_shows(tmp_path):
+    with Terminal([*NVTOP_PY, "--record", str(tmp_path / "r")]) as terminal:
+        terminal.wait_for(lambda _: len(messages_in(tmp_path / "r", Sample)) > 2)
+        terminal.press("q")
+        assert terminal.wait_exit() == 0
+    assert Recording(tmp_path / "r").warnings == []
+
+
+def test_the_recording_goes_on_while_the_monitor_is_paused_and_scrolled_back(tmp_path):
+    path = tmp_path / "r"
+
+    def samples():
+        return len(messages_in(path, Sample))
+
+    with Terminal([*NVTOP_PY, "--interval", "0.25", "--record", str(path)]) as terminal:
+        terminal.wait_for(lambda text: "live" in text and samples() > 8)
+        terminal.press("space")
+        terminal.wait_for("paused")
+        terminal.press("0")
+        terminal.wait_for("00:00:00  ○ paused")
+        before = samples()
+        terminal.wait_for(lambda _: samples() > before + 8)
+        assert "00:00:00  ○ paused" in terminal.text
+        terminal.press("]", ",", "9")
+        terminal.wait_for(lambda text: "paused" not in text and "live" in text)
+        terminal.press("space", "0", "q")
+        assert (terminal.wait_exit(), terminal.restored) == (0, True)
+    times_s = [sample.mono_s for sample in messages_in(path, Sample)]
+    assert times_s == sorted(set(times_s)), "what is played again must not be recorded again"
+    assert (Recording(path).warnings, len(messages_in(path, Hello))) == ([], 1)
+
+
+@pytest.mark.parametrize("mpi", [MPICH_5, OPEN_MPI_5], ids=str)
+def test_wrap_starts_one_recorder_whose_file_is_whole_when_the_launcher_returns(mpi, tmp_path):
+    mpi.require(mpi.python)
+    folder = tmp_path / "new" / "nodes"
+    mpi.run(2, mpi.python, TIMED_JOB, 1, tmp_path, probed=True)  # somebody else's job
+    mpi.run(3, *NVTOP_PY, "wrap", "--record", folder, "--", mpi.python, TIMED_JOB, 20, tmp_path, probed=False)
+    assert len(list(folder.iterdir())) == 1
+    assert Recording(folder).warnings == []
+    (job,) = report(folder)["jobs"]
+    calls = {function["name"]: function["calls"] for function in job["functions"]}
+    assert (calls["Allreduce"], calls["Finalize"], len(job["ranks"]), job["straggler"]) == (60, 3, 3, 2)
+    wait_until(lambda: not recorder_of(folder))
+
+
+def test_the_recorder_stays_until_the_last_rank_and_a_later_step_gets_a_file_of_its_own(tmp_path):
+    wrap = ["wrap", "--record", tmp_path, "--", "sh", "-c", "echo up; cat"]
+    with start(*wrap, stdin=-1, stdout=-1) as first:
+        first.stdout.readline()
+        with start(*wrap, stdin=-1, stdout=-1) as last:
+            last.stdout.readline()
+            first.communicate("", 60)
+            samples = len(messages_in(tmp_path, Sample))
+            wait_until(lambda: len(messages_in(tmp_path, Sample)) > samples + 1)
+    wait_until(lambda: not recorder_of(tmp_path))
+    (path,) = tmp_path.iterdir()
+    kept = path.read_bytes()
+    nvtop_py(*wrap, input="")
+    assert (len(list(tmp_path.iterdir())), path.read_bytes()) == (2, kept)
+    assert Recording(tmp_path).warnings == []
+
+
+def test_the_recorder_leaves_the_ranks_core_and_flushes_on_sigterm_while_the_rank_goes_on(tmp_path):
+    cores = os.sched_getaffinity(0)
+    if len(cores) < 2:
+        pytest.skip("needs two cores")
+    pinned = {"preexec_fn": lambda: os.sched_setaffinity(0, {min(cores)})}
+    with start("wrap", "--record", tmp_path, "--", "cat", stdin=-1, stdout=-1, **pinned) as rank:
+        wait_until(lambda: messages_in(tmp_path, Sample))
+        recorder = recorder_of(tmp_path)
+        assert min(cores) not in recorder.cpu_affinity()
+        assert (psutil.Process(rank.pid).children(), os.sched_getaffinity(rank.pid)) == ([], {min(cores)})
+        recorder.terminate()
+        wait_until(lambda: not recorder_of(tmp_path))
+        assert Recording(tmp_path).warnings == []
+        assert rank.communicate("alive", 60) == ("alive", "")
+
+
+def test_the_recorder_names_the_gpus_that_it_cannot_see(tmp_path):
+    confined = machine("h100x1")
+    confined.hidden = 3
+    folder, environment = tmp_path / "nodes", StandIn(tmp_path, confined).environment
+    errors = nvtop_py("wrap", "--record", folder, "--", "sleep", 3, env=environment).stderr
+    assert "hides 3 GPUs from the recorder (0000:" in errors
+    assert "3 GPUs" in report(folder)["warnings"][0]
+
+
+def test_a_folder_that_cannot_be_made_costs_the_rank_one_line(tmp_path):
+    (tmp_path / "file").touch()
+    result = nvtop_py("wrap", "--record", tmp_path / "file" / "nodes", "--", "echo", "ran")
+    assert (result.stdout, "not recording" in result.stderr, result.stderr.count("\n")) == ("ran\n", True, 1)

@@ -1,0 +1,174 @@
+"""What every kind of paste has in common, and the real outputs in the captures."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nvtop_py.errors import UserError
+from nvtop_py.explain.explanation import explain
+from nvtop_py.explain.explanation_text import explanation_sections
+from nvtop_py.explain.pasted import Paste, clean_lines
+from tests.support import pastes
+from tests.support.pastes import MANGLINGS, explained, imb_table, link_reading, osu_table, smooth_us
+
+CAPTURES = Path(__file__).parents[4] / "shared" / "captures"
+SAMPLES = {
+    "links": link_reading(lambda *_: 7, (0, 1)) + link_reading(lambda gpu, link: 7 + gpu + link, (0, 1)),
+    "IMB": imb_table("PingPong")
+    + imb_table("Allreduce", lambda size: smooth_us(size) * (9 if size > 512 else 1), 8),
+    "OSU": osu_table("Latency", "Latency (us)", lambda size: [f"{smooth_us(size):.2f}"]),
+    "trace": pastes.trace_table(),
+    "CSV": pastes.trace_csv(),
+}
+
+
+def substance(report):
+    """All but the line numbers."""
+    tables = [(table["benchmark"], table["ranks"], table["timings"]) for table in report["benchmarks"]]
+    summaries = [finding["summary"] for finding in report["findings"]]
+    return report["links"], report["kernels"], tables, summaries, report["notes"]
+
+
+@pytest.mark.parametrize("mangling", MANGLINGS)
+@pytest.mark.parametrize("kind", SAMPLES)
+def test_a_mangled_paste_reads_like_a_clean_one(tmp_path, capsys, kind, mangling):
+    clean = substance(explained(tmp_path, capsys, SAMPLES[kind]))
+    assert any(clean)
+    assert substance(explained(tmp_path, capsys, MANGLINGS[mangling](SAMPLES[kind]))) == clean
+
+
+@pytest.mark.parametrize("ending", ["\r", "\r\n", "\r\r\n"])
+def test_empty_lines_count_in_line_numbers_with_any_line_ending(ending):
+    assert clean_lines(ending.join(["first", "", "", "fourth"])) == ["first", "", "", "fourth"]
+
+
+def test_one_paste_can_hold_every_kind(tmp_path, capsys):
+    report = explained(tmp_path, capsys, "\n".join(SAMPLES.values()))
+    assert [len(report[key]) for key in ("links", "benchmarks", "kernels")] == [4, 3, 2]
+    assert [len(table["timings"]) for table in report["benchmarks"]] == [22, 22, 21]
+    assert report["notes"] == []
+
+
+def test_standard_input_is_read_when_no_file_is_given():
+    command = [sys.executable, "-m", "nvtop_py", "explain", "--json"]
+    report = json.loads(subprocess.check_output(command, input=SAMPLES["links"].encode()))
+    assert report["links"][3] == {
+        "gpu": 1,
+        "link": 1,
+        "tx_bytes": 2048,
+        "rx_bytes": 4096,
+        "counter": "payload",
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        ("", "is empty; expected two readings"),
+        ("GPU 0: NVIDIA A100 (UUID: )\n Link 0: 25 GB/s\n", "expected two readings"),
+        (b"\x1f\x8b\x08\x00\x00\x00\x07\x03", "is not text"),
+    ],
+)
+def test_anything_else_is_refused_with_what_was_expected(tmp_path, capsys, content, said):
+    assert said in explained(tmp_path, capsys, content)
+
+
+def test_endless_input_is_refused_at_the_limit():
+    done = subprocess.run(
+        [sys.executable, "-m", "nvtop_py", "explain", "/dev/zero"], capture_output=True, text=True
+    )
+    assert (done.returncode, "limit of 64 MiB" in done.stderr) == (1, True)
+
+
+def test_a_name_cannot_act_on_the_terminal(tmp_path, capsys):
+    text = explained(tmp_path, capsys, pastes.trace_csv().replace("tally", "a\x07\x1bcb"), flags=())
+    assert "a\\x07\\x1bcb" in text
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(sorted(SAMPLES)), st.data())
+def test_a_damaged_paste_is_read_or_refused_but_never_crashes(kind, data):
+    words = SAMPLES[kind].split(" ")
+    odd = st.sampled_from(
+        ["", "0", "0.00", "-1", "9" * 15, "9" * 400, "nan", "²", "٣", ",", '"', "\n", "1e999"]
+    )
+    places = [place for place, word in enumerate(words) if word]
+    for place in data.draw(st.lists(st.sampled_from(places), max_size=8)):
+        words[place] = data.draw(odd)
+    try:
+        explanation = explain([Paste("paste", clean_lines(" ".join(words)))])
+    except UserError as error:
+        assert "\n" not in str(error)
+    else:
+        assert any(explanation_sections(explanation))
+
+
+@pytest.fixture
+def captured(tmp_path, capsys):
+    if not CAPTURES.is_dir():
+        pytest.skip("the captures are not beside this checkout")
+    return lambda *names: explained(
+        tmp_path, capsys, *((CAPTURES / f"{name}.txt").read_bytes() for name in names)
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "tables", "ids"),
+    [
+        ("imb_2019u5_pingpong", 1, ["placement-unknown"]),
+        ("imb_2019u6_allreduce_2048", 1, []),
+        ("imb_4.1_all", 17, ["placement-unknown"]),
+        ("imb_2019u5_biband", 4, ["latency-inversion"]),
+        ("osu_5.6.2_allreduce", 1, []),
+        ("osu_5.6.2_mbw_mr", 1, []),
+        ("osu_7.5_cuda_bibw_latency", 2, ["latency-inversion", "latency-inversion", "placement-unknown"]),
+        (
+            "imb_3.0_quoted_mail",
+            2,
+            ["latency-cliff", "latency-inversion", "timing-implausible", "placement-unknown"],
+        ),
+        ("nvlink_hpl_before_after", 0, ["nvlink-unused"]),
+    ],
+)
+def test_each_capture_gives_its_findings(captured, name, tables, ids):
+    report = captured(name)
+    assert (len(report["benchmarks"]), [finding["id"] for finding in report["findings"]]) == (tables, ids)
+
+
+@pytest.mark.parametrize(
+    ("name", "place", "words"),
+    [
+        ("imb_3.0_quoted_mail", 0, ["Reduce_scatter", "32768 bytes", "65536 bytes"]),
+        ("imb_3.0_quoted_mail", 1, ["Reduce_scatter", "131072 bytes", "262144 bytes"]),
+        ("imb_3.0_quoted_mail", 2, ["Reduce_scatter", "from 4 to 256 bytes"]),
+        ("imb_3.0_quoted_mail", 3, ["PingPong", "4194304 bytes"]),
+        ("osu_7.5_cuda_bibw_latency", 0, ["Bi-Directional Bandwidth", "4096 bytes", "8192 bytes"]),
+    ],
+)
+def test_evidence_from_the_captures_names_benchmark_and_sizes(captured, name, place, words):
+    evidence = captured(name)["findings"][place]["evidence"]
+    assert [word for word in words if word not in evidence] == []
+
+
+def test_the_captured_link_readings_pair_or_are_refused(captured):
+    before, during = "nvlink_gt_d_h800_before", "nvlink_gt_d_h800_training"
+    assert captured(before, during)["links"][0]["tx_bytes"] == (1390774681 - 5863784) * 1024
+    assert len(captured(before, "nvlink_gt_d_h800x8")["links"]) == 8
+    assert "only one NVLink reading of 8 GPUs" in captured("nvlink_gt_d_h800x8")
+    assert "cannot be paired with a raw one" in captured(during, "nvlink_gt_r_h800_training")
+    assert "no rows" in captured("osu_5.6.2_cuda_ucx_noise")
+
+
+def test_the_captured_dgemm_has_64_blocks_on_22_sms(captured):
+    (kernel,) = captured("nsys_dgemm_default")["kernels"]
+    assert (kernel["grid"], kernel["blocks"], kernel["sms_at_most"], kernel["sm_count"]) == (
+        [4, 8, 2],
+        64,
+        22,
+        22,
+    )

@@ -1,0 +1,98 @@
+"""A small node written message by message, for tests of what the viewer makes of links."""
+
+from msgspec import structs
+
+from nvtop_py.analysis.cluster import Cluster
+from nvtop_py.findings.rules import judge
+from nvtop_py.model.gpus import GpuInfo, GpuLayout, GpuSample, GpuUser, LinkInfo
+from nvtop_py.model.messages import Hello, Layout, Sample
+from nvtop_py.model.processes import ProcessInfo, ProcessLayout
+
+GB = 10**9
+SWITCHED = ("ssss",) * 4
+
+
+def _link(number, peer):
+    if peer == "-":
+        return LinkInfo(number)
+    kind, pci = ("switch", None) if peer == "s" else ("gpu", f"pci-{peer}")
+    return LinkInfo(number, kind, pci, "3.0", 25e9)
+
+
+class Story:
+    """`wiring` has for each GPU where each link leads: "s" to a switch, a digit to that GPU, "-" nowhere."""
+
+    def __init__(self, wiring=SWITCHED, host="node", cluster=None, **gpu_fields):
+        fields = {"name": "NVIDIA A100-SXM4-80GB", "link_counter": "payload", **gpu_fields}
+        self.gpus = [
+            GpuInfo(n, f"GPU-{n}", pci=f"pci-{n}", links=tuple(map(_link, range(99), peers)), **fields)
+            for n, peers in enumerate(wiring)
+        ]
+        self.links = [(gpu.index, link.id) for gpu in self.gpus for link in gpu.links]
+        self.states = {(g, n): "n" if wiring[g][n] == "-" else "u" for g, n in self.links}
+        self.counters = {link: [7 * GB, 9 * GB] for link in self.links}
+        self.errors = {link: [0, 0, 0, 0] for link in self.links}
+        self.processes = []
+        self.cluster, self.host = cluster or Cluster(), host
+        self.now_s = 500.0
+        self.boot("first")
+        self.node = self.cluster.node(host)
+
+    def boot(self, name):
+        self.cluster.take(self.host, Hello(1, "0", self.host, name), self.now_s)
+
+    def start(self, gpus=(0, 1), job="job", each=lambda rank: {}, **fields):
+        """One rank on each of the GPUs."""
+        for rank, gpu in enumerate(gpus):
+            pid = 100 + len(self.processes)
+            usual = {
+                "job": job,
+                "job_certain": True,
+                "rank": rank,
+                "tuning": {},
+                "libraries": ("mpi", "nccl"),
+            }
+            self.processes.append(ProcessInfo(pid, command=("xhpl",), **{**usual, **fields, **each(rank)}))
+            self.gpus[gpu] = structs.replace(self.gpus[gpu], users=(GpuUser(pid),))
+        return self
+
+    def stop(self):
+        self.processes = []
+        self.gpus = [structs.replace(gpu, users=()) for gpu in self.gpus]
+        return self
+
+    def watch(self, seconds, rate=0, busy_pct=99):
+        """`rate` is sent on each link, or is a function of the GPU and link. Half of it is received."""
+        layout = Layout(GpuLayout(tuple(self.gpus), ("busy_pct",)), ProcessLayout(tuple(self.processes)))
+        self.cluster.take(self.host, layout, self.now_s)
+        for _ in range(seconds + (not self.node.samples)):
+            self.now_s += 1
+            for link, counter in self.counters.items():
+                moved = int(rate(*link) if callable(rate) else rate) * (self.states[link] == "u")
+                counter[:] = counter[0] + moved, counter[1] + moved // 2
+            self.cluster.take(self.host, Sample(self.now_s, self.now_s, self._sample(busy_pct)), self.now_s)
+        assert self.node.problem is None
+        return self
+
+    def _sample(self, busy_pct):
+        per_link = [gpu.link_counter in ("payload", "raw") for gpu in self.gpus]
+        return GpuSample(
+            mono_s=(self.now_s,) * len(self.gpus),
+            gauges=tuple(busy_pct if gpu.users else 0 for gpu in self.gpus),
+            link_states="".join(self.states.values()),
+            link_bytes=tuple(
+                n if per_link[g] else -1 for (g, _), pair in self.counters.items() for n in pair
+            ),
+            link_total_bytes=tuple(
+                sum(self.counters[gpu.index, link.id][side] for link in gpu.links)
+                for gpu in self.gpus
+                for side in (0, 1)
+                if gpu.link_counter == "total"
+            ),
+            link_raw_bytes=tuple(n * 3 // 2 for pair in self.counters.values() for n in pair),
+            link_errors=tuple(n for counts in self.errors.values() for n in counts),
+        )
+
+    @property
+    def findings(self):
+        return {f.id: f for f in judge(self.cluster) if f.id.startswith("nvlink-")}

@@ -1,0 +1,65 @@
+"""Simulated nodes on a made-up clock, and panes as plain text."""
+
+from unittest.mock import Mock
+
+from msgspec import structs
+
+from nvtop_py.analysis.cluster import Cluster
+from nvtop_py.collectors.options import Options
+from nvtop_py.collectors.simulated.scenarios import SCENARIOS
+from nvtop_py.collectors.sources import simulated_collector
+from nvtop_py.findings.rules import judge
+from nvtop_py.model.encoding import decode, encode
+from nvtop_py.transport.stream import Arrival
+from nvtop_py.widgets.base.pane import Frame, Shell
+from nvtop_py.widgets.base.text import fit
+
+START_S = 1000.0
+WALL_S = 1_800_000_000.0
+
+
+def arrivals(scenario, seconds):
+    """What a scenario, or its name, sends from each of its nodes."""
+    scenario = SCENARIOS[scenario] if isinstance(scenario, str) else scenario
+    nodes = [structs.replace(scenario, node=node) for node in range(scenario.nodes)]
+    collectors = [simulated_collector(node, Options()) for node in nodes]
+    try:
+        for tick in range(seconds + 1):
+            for collector in collectors:
+                for message in collector.tick(START_S + tick, WALL_S + tick):
+                    yield Arrival(collector.hello.host, decode(encode(message)), START_S + tick)
+    finally:
+        for collector in collectors:
+            collector.close()
+
+
+def simulate(scenario, seconds):
+    cluster = Cluster()
+    for arrival in arrivals(scenario, seconds):
+        cluster.take(*arrival)
+    for node in cluster.nodes.values():
+        assert (node.problem, list(node.events)) == (None, [])
+    return cluster
+
+
+def frame_of(cluster):
+    return Frame(cluster, next(iter(cluster.nodes.values())), judge(cluster))
+
+
+def plain(lines, width):
+    return "\n".join("".join(text for text, _ in fit(line, width)).rstrip() for line in lines)
+
+
+def drawn(pane, cluster, width, height, zoomed=True, keys=()):
+    """The title, inside and caption of a pane or pane class, after some keys. Its shell is a `Mock`."""
+    pane = pane(Mock(spec=Shell)) if isinstance(pane, type) else pane
+    pane.zoomed = zoomed
+    frame = frame_of(cluster)
+    for key in keys:
+        pane.update(frame)
+        pane.inside(width, height)
+        offered = pane.keys()
+        next(choice for choice in offered if key in choice.keys.split()).action()
+    pane.update(frame)
+    inside = pane.inside(width, height)[:height]
+    return plain(inside if pane.empty else [pane.title(), *inside, pane.caption()], width)

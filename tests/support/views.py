@@ -1,0 +1,37 @@
+"""Every view of the screen, on machines of 0, 1, 8 and 16 GPUs, for snapshots and for pictures."""
+
+from msgspec import structs
+from rich.color import ColorSystem
+
+from nvtop_py.collectors.simulated.scenarios import SCENARIOS
+from nvtop_py.settings import Look
+from nvtop_py.widgets.base.palette import Palette
+from tests.support.screens import press, viewer_of
+
+SIZES = [(80, 24), (120, 40), (200, 60)]
+THEMES = ["dark", "light"]
+MACHINES = {
+    0: structs.replace(SCENARIOS["straggler"], gpus=0),
+    1: structs.replace(SCENARIOS["healthy"], gpus=1, links=0, ranks=1, underfilled_gpu=0),
+    8: structs.replace(SCENARIOS["tour"], failed_link=(1, 3)),
+    16: structs.replace(SCENARIOS["hpl"], gpus=16, ranks=16),
+}
+# Each view, by the keys that lead there from the one before.
+VIEWS = {
+    "overview": "", "links": "1", "topology": "t", "GPUs": "2", "kernels": "3", "ranks": "4", "heat map": "h",
+    "calls": "c", "traffic": "t", "processes": "p", "nodes": "n", "findings": "f", "help": "?",
+}  # fmt: skip
+
+
+def every_view(gpus, size, seconds=30):
+    viewer = viewer_of(MACHINES[gpus], seconds)
+    return {view: press(viewer, keys, size) for view, keys in VIEWS.items()}
+
+
+def coloured(lines, theme):
+    """Each line as a terminal gets it."""
+    palette = Palette(Look(theme))
+    return [
+        "".join(style.render(text, color_system=ColorSystem.TRUECOLOR) for text, style in palette.runs(line))
+        for line in lines
+    ]

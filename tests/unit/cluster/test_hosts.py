@@ -1,0 +1,149 @@
+import socket
+
+import pytest
+
+from nvtop_py.cli.node_choice import choose_nodes_of, node_flags, open_stream
+from nvtop_py.errors import UserError
+from nvtop_py.transport.hosts import chosen_hosts, expand, launcher_hosts, read_host_file
+from tests.support.watching import parsed
+
+HERE = socket.gethostname().split(".")[0]
+
+
+@pytest.fixture(autouse=True)
+def outside_any_allocation(monkeypatch):
+    for name in (
+        "SLURM_JOB_ID",
+        "SLURM_JOB_NODELIST",
+        "PBS_NODEFILE",
+        "LSB_DJOB_HOSTFILE",
+        "HYDRA_HOST_FILE",
+    ):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.mark.parametrize(
+    ("text", "hosts"),
+    [
+        ("node[08-10]", "node08 node09 node10"),
+        ("b,a[1,3], c", "b a1 a3 c"),
+        ("r[1-2]n[1-2]", "r1n1 r1n2 r2n1 r2n2"),
+        ("a:4,b:4,a:4", "a b"),
+        ("me@gpu-[1-2].lab", "me@gpu-1.lab me@gpu-2.lab"),
+        ("10.0.0.[9-10]:2", "10.0.0.9 10.0.0.10"),
+        ("fe80::1,pod/trainer-0", "fe80::1 pod/trainer-0"),
+    ],
+)
+def test_a_host_list_is_expanded_in_the_order_given(text, hosts):
+    assert expand(text) == hosts.split()
+
+
+@pytest.mark.parametrize("text", ["node[01-", "node[8-1]", "-v", "a;b", "$(a)", "a[]", "nöde", "n[a-c]"])
+def test_what_is_no_host_is_refused(text):
+    with pytest.raises(UserError, match="is no host"):
+        expand(text)
+
+
+@pytest.mark.parametrize("text", ["n[1-99999999999]", "a[1-999]b[1-999]c[1-999]", "a[1-5000],b[1-5000]"])
+def test_a_range_past_the_limit_is_refused_without_being_written_out(text):
+    with pytest.raises(UserError, match="limit of 8,192 hosts"):
+        expand(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a1\na2\n",
+        "a1\na1\na2\na2",
+        "# the rack\n\n  a1   slots=4 max_slots=8  # first\n\ta2\tslots = 4\n#a3 slots=4\n",
+        "a1:4\na2:4 ifhn=a2-ib\n",
+        "a1:4:ifhn=ib0\na2 : 4\n",
+        "a1 4 all.q@a1 UNDEFINED\na2 4 all.q@a2 UNDEFINED\n",
+        "rank 0=a1 slot=0\nrank 1=a2 slot=0:1-2\n",
+        "a[1-2] slots=8\n",
+        "a1, a2,\n",
+        "a1\u00a0slots=2\ra2\r",
+    ],
+)
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_host_files_read_alike_however_they_are_typed_and_saved(tmp_path, text, encoding, newline):
+    (tmp_path / "hosts").write_bytes(text.replace("\n", newline).encode(encoding))
+    assert chosen_hosts([str(tmp_path / "hosts")], []) == ["a1", "a2"]
+
+
+def test_localhost_in_a_host_file_is_this_machine(tmp_path):
+    (tmp_path / "hosts").write_text(f"localhost slots=2\n{HERE}\na1\n")
+    assert read_host_file(str(tmp_path / "hosts")) == [HERE, "a1"]
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [(b"# none\n", "names no host"), (b"a1\n\x7fELF\x02\n", "line 2"), (None, "No such file")],
+)
+def test_a_bad_host_file_is_named_with_its_fault(tmp_path, content, complaint):
+    if content:
+        (tmp_path / "hosts").write_bytes(content)
+    with pytest.raises(UserError, match=complaint):
+        chosen_hosts([], [str(tmp_path / "hosts")])
+
+
+@pytest.mark.parametrize(
+    ("command", "hosts"),
+    [
+        ("mpirun -np 4 -H a:2,b:2 ./app", "a b"),
+        ("time /opt/bin/mpiexec.hydra -genv A 1 -hosts a,b -ppn 2 ./app", "a b"),
+        ("mpirun --mca btl self --map-by node --host=a ./app : -host b ./other", "a b"),
+        ("mpirun -n 2 --hostfile FILE ./app", "f1 f2"),
+        ("mpiexec -launcher-exec /bin/sh -hosts a,b ./app", "a b"),
+        ("mpiexec -f FILE ./app", "f1 f2"),
+        ("mpirun -n 2 ./app -f FILE --host db", ""),
+        ("mpirun --oversubscribe sh --host db", ""),
+        ("python serve.py --host db", ""),
+        ("mpirun --hostfile missing ./app", ""),
+    ],
+)
+def test_only_the_launchers_own_flags_name_hosts(tmp_path, command, hosts):
+    (tmp_path / "FILE").write_text("f1\nf2\n")
+    assert launcher_hosts(command.replace("FILE", str(tmp_path / "FILE")).split(), {}) == hosts.split()
+
+
+@pytest.mark.parametrize(
+    ("flags", "command", "allocation", "chosen"),
+    [
+        ([], "mpirun -H a,b app", None, ["--hosts=a,b"]),
+        ([], "mpirun -H localhost:2 app", None, []),
+        (["-H", "c"], "mpirun -H a,b app", None, ["--hosts=c"]),
+        (["-H", "c"], "srun app", "a[1-2]", ["--hosts=c"]),
+        ([], "srun app", HERE, []),
+    ],
+)
+def test_run_takes_the_nodes_of_its_launcher_or_allocation(monkeypatch, flags, command, allocation, chosen):
+    if allocation:
+        monkeypatch.setenv("SLURM_JOB_ID", "77")
+        monkeypatch.setenv("SLURM_JOB_NODELIST", allocation)
+    args = parsed(*flags)
+    choose_nodes_of(command.split(), args)
+    assert node_flags(args) == chosen
+
+
+def test_a_choice_of_nodes_survives_being_passed_on_as_flags():
+    args = parsed("-H", "a[1-2]", "-H", "b", "--via", "docker exec -i {host}", "--interval", "2", "--no-gpm")
+    assert parsed(*node_flags(args)) == args
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--via", "env {host}"], "name the hosts with -H"),
+        (["-H", "a,b", "--via", "env"], "put {host} in it"),
+        (["-H", "a", "--via", "env 'x"], "no closing quotation"),
+        (["-H", ""], "names no host"),
+        (["--job", "12;3"], "no Slurm job id"),
+        (["--connect", "127.0.0.1:99999"], "is no address"),
+    ],
+)
+def test_a_choice_that_cannot_work_is_refused_before_anything_starts(flags, complaint):
+    with pytest.raises(UserError, match=complaint):
+        open_stream(parsed(*flags))

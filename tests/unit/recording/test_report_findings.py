@@ -1,0 +1,57 @@
+"""Which of the findings that came and went during a run its summary lists."""
+
+from nvtop_py.analysis.run.log import RunLog
+from nvtop_py.analysis.run.summary import summarise
+from tests.support.job_stories import JobStory
+
+
+class Logged:
+    """Stands where a story expects its cluster, and hands all that it is told to a run's log."""
+
+    def __init__(self):
+        self.log = RunLog()
+
+    def take(self, *arrival):
+        self.log.take([arrival])
+
+    def __getattr__(self, name):
+        return getattr(self.log.cluster, name)
+
+
+def healthy_for(seconds):
+    return JobStory(4, cluster=Logged()).watch(seconds)
+
+
+def seen_live(story):
+    return {episode.finding.id for episode in story.cluster.log.findings.episodes}
+
+
+def listed(story):
+    return {finding.id for finding in summarise(story.cluster.log).findings}
+
+
+def test_a_rank_that_writes_the_results_in_the_last_seconds_is_no_straggler():
+    story = healthy_for(60).waits([1, 2, 3], 0.6, 0.55).watch(2)
+    assert (seen_live(story), listed(story)) == ({"rank-imbalance", "mpi-bound"}, set())
+
+
+def test_a_long_phase_of_imbalance_is_listed_though_the_whole_run_does_not_show_it():
+    story = healthy_for(300).waits([1, 2, 3], 0.3, 0.25).watch(25).waits([1, 2, 3], 0.05, 0.01).watch(20)
+    findings = summarise(story.cluster.log).findings
+    assert {(finding.id, finding.overall) for finding in findings} == {
+        ("rank-imbalance", False),
+        ("mpi-bound", False),
+    }
+
+
+def test_what_a_hang_caused_before_it_counted_as_one_is_not_listed():
+    story = healthy_for(60).stand([0, 1, 2], "Allreduce").watch(40)
+    assert (seen_live(story), listed(story)) == (
+        {"rank-imbalance", "mpi-bound", "rank-stalled"},
+        {"rank-stalled"},
+    )
+
+
+def test_an_imbalance_from_long_before_a_hang_is_still_listed():
+    story = healthy_for(1).waits([0, 1, 2], 0.5, 0.45).watch(300).stand([0, 1, 2], "Allreduce").watch(40)
+    assert listed(story) == {"rank-imbalance", "mpi-bound", "rank-stalled"}

@@ -1,0 +1,90 @@
+import random
+
+import pytest
+from msgspec import structs
+from rich.cells import cell_len
+
+from nvtop_py.collectors.simulated.scenarios import SCENARIOS
+from nvtop_py.widgets.base.palette import in_ascii
+from nvtop_py.widgets.panes.gpus.pane import GpusPane
+from tests.support.screens import press, text_of, viewer_of
+from tests.support.simulation import drawn, simulate
+
+HOSTILE = ("train.py", "--dirs", "[/data]", "[bold]", "\x1b[2J\x1b]0;title\x07", "名前", "a\nb")
+MACHINES = {
+    **SCENARIOS,
+    "no GPU": structs.replace(SCENARIOS["straggler"], gpus=0),
+    "no job": structs.replace(SCENARIOS["healthy"], ranks=0),
+    "one GPU": structs.replace(SCENARIOS["healthy"], gpus=1, links=0, ranks=1),
+    "sixteen GPUs": structs.replace(SCENARIOS["tour"], gpus=16, ranks=16),
+    "three nodes": structs.replace(SCENARIOS["hang"], nodes=3),
+    "hostile names": structs.replace(SCENARIOS["hpl"], program=("".join(HOSTILE[2:]), *HOSTILE)),
+}
+
+
+@pytest.mark.parametrize("name", MACHINES)
+def test_any_keys_and_clicks_at_any_size_give_a_full_screen_of_plain_text(name):
+    chance = random.Random(name)
+    viewer = viewer_of(MACHINES[name], 12, lambda: "".join(HOSTILE).encode() + b"\xff\r\n")
+    for _ in range(400):
+        width, height = chance.choice([(80, 24), (200, 60), (chance.randint(0, 130), chance.randint(0, 45))])
+        lines = viewer.lines(width, height)
+        rows = ["".join(text for text, _ in line) for line in lines]
+        assert [cell_len(row) for row in rows] == [width] * height
+        assert all(row.isprintable() for row in rows)
+        if chance.random() < 0.15:
+            viewer.dashboard.click(chance.randint(0, width), chance.randint(0, height))
+        else:
+            own = viewer.dashboard.offered()[: -len(viewer.dashboard.keys)]
+            keys = own if own and chance.random() < 0.6 else viewer.dashboard.keys
+            key = chance.choice([chance.choice(keys).keys.split()[0]] * 9 + ["enter"])
+            viewer.press(key, key if len(key) == 1 else None)
+
+
+@pytest.mark.parametrize("name", ["tour", "hpl", "three nodes"])
+def test_every_glyph_of_ours_has_an_ascii_form(name):
+    viewer = viewer_of(MACHINES[name], 12)
+    glyphs = {glyph for key in "1234pnf?" for glyph in text_of(press(viewer, key, (200, 200)))}
+    assert [glyph for glyph in glyphs - {"?"} if in_ascii(glyph) == "?"] == []
+
+
+def test_no_pane_hides_a_key_of_the_whole_screen():
+    viewer = viewer_of("tour", 3, bytes)
+    everywhere = {name for key in viewer.dashboard.keys for name in key.keys.split()}
+    for hotkey in "1234pnfo":
+        press(viewer, hotkey, (120, 40))
+        own = viewer.dashboard.offered()[: -len(viewer.dashboard.keys)]
+        assert everywhere.isdisjoint(name for key in own for name in key.keys.split())
+
+
+def test_eight_gpus_keep_all_their_links_and_every_pane_at_eighty_columns():
+    text = text_of(viewer_of("tour", 12).lines(80, 24))
+    assert all(name in text for name in ("1 NVLink", "2 GPUs", "3 Kernels", "4 Ranks"))
+    assert [row[1:4] for row in text.splitlines()[3:11]] == [f"{gpu:3}" for gpu in range(8)]
+
+
+def test_the_jobs_output_shows_without_its_colours_and_with_the_last_state_of_a_progress_bar():
+    chunks = [b"\x1b[1;32mepoch 1\x1b[0m [done]\r\n 10%\r 50", b"%\r 90%"]
+    viewer = viewer_of("healthy", 2, lambda: chunks.pop(0))
+    viewer.think()
+    rows = [row.strip("│ ") for row in text_of(press(viewer, "o", (80, 24))).splitlines()]
+    assert rows[2:5] == ["epoch 1 [done]", "90%", ""]
+
+
+def test_a_recording_sends_no_signal():
+    text = text_of(press(viewer_of("healthy", 2), ["p", "k", "enter"], (80, 24)))
+    assert text.splitlines()[-1] == " This is a recording."
+
+
+def test_a_node_without_gpus_says_so_once_and_shows_its_host_instead():
+    text = text_of(viewer_of(MACHINES["no GPU"], 12).lines(120, 40))
+    assert text.count("no GPU") == 1
+    assert all(name in text for name in ("4 Ranks", "p Processes", "host CPU", "Ethernet"))
+
+
+def test_sixteen_gpus_in_a_small_box_are_numbers_in_two_bands():
+    text = drawn(GpusPane, simulate(MACHINES["sixteen GPUs"], 6), 60, 10, zoomed=False)
+    rows = [row.split() for row in text.splitlines()[1:11]]
+    assert [row[0] for row in rows] == ["GPU", "busy", "SMs", "mem", "power"] * 2
+    assert rows[0][1:] + rows[5][1:] == [str(gpu) for gpu in range(16)]
+    assert rows[3][1:] == ["76"] * 8  # 61 of 80 GiB

@@ -1,0 +1,1 @@
+"""What panes are built from: lines of text, tables, boxes and colours."""

@@ -1,0 +1,71 @@
+"""How each role looks, and what stands in for each glyph where only ASCII will do."""
+
+from rich.cells import cell_len
+from rich.style import Style
+
+from nvtop_py.settings import Look
+from nvtop_py.widgets.base.text import Line, Role
+from nvtop_py.wording import ASCII_GLYPHS
+
+# Per role: dark, light, colour-blind dark, colour-blind light, 16 colours, no colour.
+# The colour-blind columns tell things apart by blue against orange, and by brightness.
+_STYLES: dict[Role, tuple[str, str, str, str, str, str]] = {
+    "plain": ("#d5dae2", "#24292f", "#d5dae2", "#24292f", "default", ""),
+    "dim": ("#838c9b", "#667080", "#838c9b", "#667080", "dim", "dim"),
+    "strong": ("bold #ffffff", "bold #000000", "bold #ffffff", "bold #000000", "bold", "bold"),
+    "heading": ("#9fb0c8", "#46566e", "#9fb0c8", "#46566e", "bold", "bold"),
+    "accent": ("#5cb8f0", "#0b6bcb", "#56b4e9", "#0072b2", "cyan", ""),
+    "good": ("#76c76a", "#22803a", "#56b4e9", "#0072b2", "green", ""),
+    "warning": ("#f0b849", "#a06200", "#f0e442", "#946300", "yellow", "bold"),
+    "critical": ("bold #ff6b6b", "bold #c9202e", "bold #ff8a3d", "bold #c24a00", "bold red", "bold"),
+    "simulated": ("bold #d79bf5", "bold #8a3fc4", "bold #e59cc6", "bold #a0457a", "bold magenta", "bold"),
+    "border": ("#3d4553", "#b9c0ca", "#3d4553", "#b9c0ca", "dim", "dim"),
+    "focus": ("bold #5cb8f0", "bold #0b6bcb", "bold #56b4e9", "bold #0072b2", "bold cyan", "bold underline"),
+    "key": ("bold #5cb8f0", "bold #0b6bcb", "bold #56b4e9", "bold #0072b2", "bold cyan", "bold"),
+    "selected": (
+        "#ffffff on #2d4a6b", "#000000 on #c8defa", "#ffffff on #2d4a6b", "#000000 on #c8defa",
+        "reverse", "reverse",
+    ),
+    "work": ("#76c76a", "#2f9447", "#56b4e9", "#0072b2", "green", ""),
+    "wait": ("#f0b849", "#c47c00", "#e69f00", "#c47c00", "yellow", ""),
+    "transfer": ("#5cb8f0", "#0b6bcb", "#e59cc6", "#a0457a", "blue", ""),
+    "heat0": ("#5686c4", "#6f93c4", "#5f7fb8", "#9c8b3c", "blue", ""),
+    "heat1": ("#45a9c7", "#2a8aa8", "#8795b0", "#7f7a5e", "cyan", ""),
+    "heat2": ("#4fc39a", "#1c8a62", "#b0ab98", "#5c6577", "green", ""),
+    "heat3": ("#9ad65c", "#5c7f0c", "#d8c573", "#34497a", "yellow", ""),
+    "heat4": ("#f5e04a", "#a05a00", "#fde737", "#00224e", "bold yellow", "bold"),
+}  # fmt: skip
+_MARKING = ("selected", "focus")  # these show on a space too
+_BACKGROUNDS = {"dark": "#14171c", "light": "#fbfbfc"}
+
+
+def in_ascii(text: str) -> str:
+    """The same number of cells, with nothing beyond ASCII."""
+    if text.isascii():
+        return text
+    return "".join(c if c.isascii() else "?" * cell_len(c) for c in text.translate(ASCII_GLYPHS))
+
+
+class Palette:
+    def __init__(self, look: Look) -> None:
+        if look.colors in ("16", "none"):  # the terminal's own background shows
+            column, ground = (4 if look.colors == "16" else 5), Style()
+        else:
+            column = (look.colors == "colorblind") * 2 + (look.theme == "light")
+            ground = Style(bgcolor=_BACKGROUNDS[look.theme])
+        self.styles = {role: ground + Style.parse(row[column] or "none") for role, row in _STYLES.items()}
+        self._ascii = look.glyphs == "ascii"
+
+    def runs(self, line: Line) -> list[tuple[str, Style]]:
+        """Neighbours that look alike become one run, since each costs an escape sequence."""
+        texts: list[str] = []
+        roles: list[Role] = []
+        for text, role in line:
+            if roles and (role == roles[-1] or (text.isspace() and {role, roles[-1]}.isdisjoint(_MARKING))):
+                texts[-1] += text
+            elif text:
+                texts.append(text)
+                roles.append(role)
+        if self._ascii:
+            texts = [in_ascii(text) for text in texts]
+        return [(text, self.styles[role]) for text, role in zip(texts, roles, strict=True)]

@@ -1,0 +1,177 @@
+"""A table with a cursor. A column is one row of facts: title, help, width, cell and order."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from nvtop_py.widgets.base.pane import Key, Shell
+from nvtop_py.widgets.base.text import Line, fit, line_of, selected_row
+from nvtop_py.wording import known
+
+Row = TypeVar("Row")
+GAP = 2
+
+
+@dataclass(frozen=True)
+class Column(Generic[Row]):
+    title: str
+    help: str
+    width: int
+    cell: Callable[[Row, int], str | Line]  # from the row and the width that the column got
+    order: Callable[[Row], float | str | None] | None = None  # numbers sort largest first, unknown last
+    left: bool = False
+    grow: int = 0  # how many cells it can use beyond its width
+    optional: int = 0  # when room is short the highest go first; 0 always stays
+
+
+def arrange(columns: Sequence[Column[Row]], width: int) -> list[tuple[Column[Row], int]]:
+    """The columns that fit, each with its width."""
+    kept: list[Column[Row]] = []
+    spare = width + GAP
+    # A name or a bar that is cut to nothing is worse than a missing detail.
+    reserved = min(sum(column.grow for column in columns if not column.optional), max(width - 50, 0) // 4)
+    for column in sorted(columns, key=lambda column: column.optional):
+        if column.width + GAP <= spare - reserved or not column.optional:
+            kept.append(column)
+            spare -= column.width + GAP
+    wanted = sum(column.grow for column in kept)
+    share = min(max(spare, 0) / wanted, 1) if wanted else 0
+    return [(column, column.width + int(column.grow * share)) for column in columns if column in kept]
+
+
+class Table(Generic[Row]):
+    def __init__(
+        self,
+        shell: Shell,
+        columns: Sequence[Column[Row]],
+        identity: Callable[[Row], Hashable],
+        searchable: Callable[[Row], str] | None = None,
+    ) -> None:
+        self.columns = columns
+        self.rows: Sequence[Row] = ()  # filtered and sorted
+        self.sorted_by: Column[Row] | None = None  # None keeps the order that the rows came in
+        self.filter = ""
+        self._shell = shell
+        self._identity = identity
+        self._searchable = searchable
+        self._given: Sequence[Row] = ()
+        self._inverted = False
+        self._cursor = 0
+        self._followed: Hashable | None = None
+        self.top = 0
+        self._page = 1
+        self._placed: list[tuple[Column[Row], int]] = []
+
+    @property
+    def current(self) -> Row | None:
+        return self.rows[self._cursor] if self.rows else None
+
+    def fill(self, rows: Sequence[Row]) -> None:
+        """Take new rows. A cursor that has been moved stays on its row."""
+        self._given = rows
+        if self.filter and self._searchable:
+            rows = [row for row in rows if self.filter.lower() in self._searchable(row).lower()]
+        if self.sorted_by and (order := self.sorted_by.order):
+            rows = sorted(rows, key=lambda row: _sort_key(order(row)))
+        self.rows = rows[::-1] if self._inverted else rows
+        if self._followed is not None:
+            places = (place for place, row in enumerate(self.rows) if self._identity(row) == self._followed)
+            self._cursor = next(places, self._cursor)
+        self._cursor = max(min(self._cursor, len(self.rows) - 1), 0)
+
+    def draw(self, width: int, height: int, cursor: bool) -> list[Line]:
+        """The header and the rows that fit: from the top, or around the cursor."""
+        self._placed = arrange(self.columns, width)
+        self._page = max(height - 1, 1)
+        top = min(max(self.top, self._cursor - self._page + 1), self._cursor, len(self.rows) - self._page)
+        self.top = max(top, 0) if cursor else 0
+        titles: list[str | Line] = [
+            [(column.title, "focus" if column is self.sorted_by else "heading")] for column, _ in self._placed
+        ]
+        lines = [self._line(titles)]
+        for place, row in enumerate(self.rows[self.top : self.top + self._page], self.top):
+            line = self._line([column.cell(row, cells) for column, cells in self._placed])
+            lines.append(selected_row(fit(line, width)) if cursor and place == self._cursor else line)
+        return lines
+
+    def _line(self, contents: Sequence[str | Line]) -> Line:
+        line: Line = []
+        for content, (column, cells) in zip(contents, self._placed, strict=True):
+            line += [*fit(line_of(content), cells, right=not column.left), (" " * GAP, "plain")]
+        return line[:-1]
+
+    def remark(self) -> str:
+        """For a caption: the filter, and which rows show if not all do."""
+        last = min(self.top + self._page, len(self.rows))
+        parts = [
+            f"filter: {self.filter}" if self.filter else "",
+            f"{self.top + 1}-{last} of {len(self.rows):,}" if len(self.rows) > self._page else "",
+        ]
+        return " · ".join(filter(None, parts))
+
+    def terms(self) -> list[tuple[str, str]]:
+        return [(column.title, column.help) for column in self.columns if column.title]
+
+    def keys(self) -> list[Key]:
+        keys = [
+            Key("up", "", "the row above", lambda: self.move(-1)),
+            Key("down", "", "the row below", lambda: self.move(1)),
+            Key("pageup", "", "a page up", lambda: self.move(-self._page)),
+            Key("pagedown", "", "a page down", lambda: self.move(self._page)),
+            Key("home", "", "the first row", lambda: self.move(-len(self.rows))),
+            Key("end", "", "the last row", lambda: self.move(len(self.rows))),
+        ]
+        if any(column.order for column in self.columns):
+            keys += [
+                Key("> f6", "sort", "sort by the next column", lambda: self._sort_next(1)),
+                Key("<", "", "sort by the column before", lambda: self._sort_next(-1)),
+                Key("I", "", "invert the order", self._invert),
+            ]
+        if self._searchable:
+            keys.append(Key("/ f4 f3 \\", "filter", "show only the rows with some text", self._ask_filter))
+        return keys
+
+    def click(self, x: int, y: int) -> None:
+        """A title sorts, and a row takes the cursor."""
+        if y > 0:
+            self.move(self.top + y - 1 - self._cursor)
+            return
+        for column, cells in self._placed:
+            x -= cells + GAP
+            if x < 0:
+                if column.order:
+                    self.sort(column)
+                return
+
+    def move(self, rows: int) -> None:
+        if self.rows:
+            self._cursor = max(min(self._cursor + rows, len(self.rows) - 1), 0)
+            self._followed = self._identity(self.rows[self._cursor])
+
+    def sort(self, column: Column[Row] | None) -> None:
+        """Sort by a column; a second time inverts the order."""
+        self._inverted = column is not None and column is self.sorted_by and not self._inverted
+        self.sorted_by = column
+        self.fill(self._given)
+
+    def _sort_next(self, step: int) -> None:
+        choices = [None, *(column for column, _ in self._placed if column.order)]
+        place = choices.index(self.sorted_by) if self.sorted_by in choices else 0
+        self.sort(choices[(place + step) % len(choices)])
+
+    def _invert(self) -> None:
+        self._inverted = not self._inverted
+        self.fill(self._given)
+
+    def _ask_filter(self) -> None:
+        def answered(text: str) -> None:
+            self.filter = text
+            self.fill(self._given)
+
+        self._shell.ask("filter", self.filter, answered)
+
+
+def _sort_key(value: float | str | None) -> tuple[int, Any]:
+    if isinstance(value, str):
+        return 0, value.lower()
+    return (2, 0) if value is None or known(value) is None else (1, -value)

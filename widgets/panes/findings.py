@@ -1,0 +1,87 @@
+"""Findings: the worst in one line, and all of them with evidence and advice."""
+
+from collections.abc import Sequence
+
+from nvtop_py.findings.rule import Finding, Severity
+from nvtop_py.findings.rules import too_early
+from nvtop_py.widgets.base.page import Page
+from nvtop_py.widgets.base.pane import Frame, Shell
+from nvtop_py.widgets.base.text import Line, Role, beside, joined, width_of, wrapped
+from nvtop_py.wording import plural
+
+MOST_SHOWN = 200
+_MARKS: dict[Severity, tuple[str, Role]] = {
+    "critical": ("✕", "critical"),
+    "warning": ("▲", "warning"),
+    "info": ("○", "accent"),
+}
+
+
+def _summary(finding: Finding, many_nodes: bool) -> str:
+    named = not many_nodes or not finding.host or finding.host in finding.summary
+    return finding.summary if named else f"{finding.host}: {finding.summary}"
+
+
+def _unjudged(frame: Frame) -> str:
+    """The rules pass over a silent node, so having no finding says nothing about it."""
+    stale = [node.name for node in frame.cluster.nodes.values() if node.state == "stale"]
+    if not stale:
+        return ""
+    return f"Not judged: the data of {stale[0] if len(stale) == 1 else plural(len(stale), 'node')} is stale."
+
+
+def worst_lines(frame: Frame, width: int, most: int) -> list[Line]:
+    if not frame.findings:
+        return [[(f" {_unjudged(frame) or 'No findings.'}", "dim")]]
+    worst, others = frame.findings[0], len(frame.findings) - 1
+    mark, role = _MARKS[worst.severity]
+    hint: Line = [("  f", "key"), (f" {others} more " if others else " why ", "dim")]
+    summary = _summary(worst, len(frame.cluster.nodes) > 1)
+    pieces = [line[0][0] for line in wrapped(summary, width - 3 - width_of(hint))]
+    texts = [*pieces[: most - 1], " ".join(pieces[most - 1 :])][: len(pieces)]
+    lines: list[Line] = [[(f" {' ' if more else mark} {text}", role)] for more, text in enumerate(texts)]
+    return [*lines[:-1], beside(lines[-1], hint, width)]
+
+
+class FindingsPane(Page):
+    name = "Findings"
+    hotkey = "f"
+
+    def __init__(self, shell: Shell) -> None:
+        super().__init__(shell)
+        self._findings: Sequence[Finding] = ()
+        self._many_nodes = False
+        self._unjudged = ""
+        self._remarks: list[str] = []
+
+    def update(self, frame: Frame) -> None:
+        self._findings = frame.findings
+        self._many_nodes = len(frame.cluster.nodes) > 1
+        self._unjudged = _unjudged(frame)
+        waiting = too_early(frame.cluster)
+        self._remarks = [f"Too early to judge: {', '.join(waiting)}."] if waiting else []
+        self._remarks += [
+            f"The collector on {node.name}: {event.text}"
+            for node in frame.cluster.nodes.values()
+            for event in node.events
+            if event.kind == "fault"
+        ][:MOST_SHOWN]
+
+    def title(self) -> str:
+        return plural(len(self._findings), "finding")
+
+    def lines(self, width: int) -> list[Line]:
+        lines: list[Line] = []
+        if self._unjudged:
+            lines += [*wrapped(self._unjudged, width, "warning"), []]
+        elif not self._findings:
+            lines += [[("Nothing looks wrong.", "good")], []]
+        for finding in self._findings[:MOST_SHOWN]:
+            mark, role = _MARKS[finding.severity]
+            lines.append(joined([[(f"{mark} {finding.severity}", role)], [(finding.id, "heading")]]))
+            lines += wrapped(_summary(finding, self._many_nodes), width, "strong", "  ")
+            lines += wrapped(finding.evidence, width, "plain", "    ")
+            lines += [*wrapped(f"→ {finding.advice}", width, "good", "  ", hang=2), []]
+        if (hidden := len(self._findings) - MOST_SHOWN) > 0:
+            lines += wrapped(f"And {hidden:,} more; `nvtop-py status` lists them all.", width, "dim")
+        return lines + [line for remark in self._remarks for line in wrapped(remark, width, "dim")]

@@ -1,0 +1,1 @@
+"""The GPUs pane and the History pane."""

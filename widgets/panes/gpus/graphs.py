@@ -1,0 +1,111 @@
+"""The history of one GPU and of its host, as a grid of graphs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from nvtop_py.analysis.cluster import Node
+from nvtop_py.analysis.ring import HISTORY_TICKS, Floats
+from nvtop_py.widgets.base.text import Line, Role, beside, graph, width_of
+from nvtop_py.widgets.panes.gpus.columns import Shown
+from nvtop_py.wording import duration, memory, number, percent, rate
+
+GAP = 3
+NARROWEST = 36
+LOWEST = 4  # a title and three lines
+TALLEST = 20  # beyond which two rows of wider graphs say more
+
+
+class Series(NamedTuple):
+    title: str
+    values: Floats
+    top: float | None  # None scales it to its own peak
+    worded: Callable[[float], str]
+    role: Role
+
+
+def series_of(node: Node, gpu: Shown) -> list[Series]:
+    """Those of which anything is known, what matters most first."""
+    info = gpu.info
+
+    own = node.gpus.past_of(gpu.place).__getitem__
+
+    def both_ways(link: str) -> Floats:
+        return own(f"{link}_tx_bytes_per_s") + own(f"{link}_rx_bytes_per_s")
+
+    every = [
+        Series("busy", own("busy_pct"), 100, percent, "accent"),
+        Series("SMs active", own("sm_active_pct"), 100, percent, "good"),
+        Series("memory", own("memory_used_bytes"), info.memory_bytes, memory, "transfer"),
+        Series("power", own("power_w"), info.power_limit_w, lambda watts: number(watts, 0, " W"), "wait"),
+        Series("tensor", own("tensor_pct"), 100, percent, "good"),
+        Series("memory bandwidth", own("memory_bandwidth_pct"), 100, percent, "transfer"),
+        Series(f"PCIe{', sampled' * info.pcie_sampled}", both_ways("pcie"), None, rate, "transfer"),
+        Series("C2C", both_ways("c2c"), None, rate, "transfer"),
+        Series("temperature", own("temperature_c"), 100, lambda degrees: number(degrees, 0, " °C"), "wait"),
+        *_host_use(node),
+        Series(
+            "SM clock", own("sm_clock_mhz"), info.max_sm_clock_mhz, lambda mhz: number(mhz, 0, " MHz"), "wait"
+        ),
+        Series("occupancy", own("sm_occupancy_pct"), 100, percent, "good"),
+        Series("memory busy", own("memory_busy_pct"), 100, percent, "transfer"),
+        Series("FP64", own("fp64_pct"), 100, percent, "good"),
+        Series("FP32", own("fp32_pct"), 100, percent, "good"),
+    ]
+    return [series for series in every if _any_known(series.values)]
+
+
+def host_series(node: Node) -> list[Series]:
+    """For a node without GPUs."""
+    every = _host_use(node)
+    for kind, title in (("infiniband", "InfiniBand"), ("ethernet", "Ethernet")):
+        sent, received = (node.host.last(f"{kind}_{way}_bytes_per_s", HISTORY_TICKS) for way in ("tx", "rx"))
+        every.append(Series(title, sent + received, None, rate, "good"))
+    return [series for series in every if _any_known(series.values)]
+
+
+def _host_use(node: Node) -> list[Series]:
+    cpu_pct, used_bytes = (node.host.last(gauge, HISTORY_TICKS) for gauge in ("cpu_pct", "memory_used_bytes"))
+    return [
+        Series("host CPU", cpu_pct, 100, percent, "accent"),
+        Series("host memory", used_bytes, node.host.layout.memory_bytes, memory, "transfer"),
+    ]
+
+
+def _any_known(values: Floats) -> bool:
+    return bool(len(values) and (values[-1] == values[-1] or not np.isnan(values).all()))
+
+
+def _drawn(series: Series, width: int, height: int, interval_s: float) -> list[Line]:
+    values = series.values[-width:]
+    top = series.top or float(np.nanmax(values, initial=1e6))
+    title: Line = [(f"{series.title} ", "heading"), (series.worded(float(values[-1])), "strong")]
+    scales = (f" to {series.worded(top)} · {duration(width * interval_s)}", f" to {series.worded(top)}")
+    scale = next((text for text in scales if len(text) <= width - width_of(title)), "")
+    lines = graph((values / top).tolist(), width, height - 1, series.role)
+    return [beside(title, [(scale, "dim")], width), *lines]
+
+
+def graphs(every: list[Series], page: int, width: int, height: int, interval_s: float) -> list[Line]:
+    """As many as fit, a page at a time, in exactly `height` lines or fewer."""
+    if not every or height < 2:
+        return []
+    across = min(max((width + GAP) // (NARROWEST + GAP), 1), 4, len(every))
+    needed = max(-(-len(every) // across), min(-(-height // TALLEST), 2, len(every)))
+    down = min(max(height // (LOWEST + 1), 1), needed, 3)
+    across = min(across, -(-len(every) // down))  # two by two, rather than three and one
+    first = page % -(-len(every) // (across * down)) * across * down
+    apart = height >= down * (LOWEST + 3)  # there is room for an empty line between rows
+    cell_width, cell_height = (width + GAP) // across - GAP, (height + apart) // down - apart
+    lines: list[Line] = []
+    for start in range(first, min(first + across * down, len(every)), across):
+        cells = [
+            _drawn(series, cell_width, cell_height, interval_s) for series in every[start : start + across]
+        ]
+        lines += [[]] * (apart and start > first)
+        gap: Line = [(" " * GAP, "plain")]
+        lines += [
+            [span for part in parts for span in (*part, *gap)][:-1] for parts in zip(*cells, strict=True)
+        ]
+    return lines

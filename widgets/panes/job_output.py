@@ -1,0 +1,64 @@
+"""What the job of `run` prints."""
+
+import re
+from collections import deque
+
+from nvtop_py.widgets.base.page import Page
+from nvtop_py.widgets.base.pane import Shell
+from nvtop_py.widgets.base.text import Line, fit, line_of, wrapped
+
+KEPT_LINES = 1000
+KEPT_LINE_BYTES = 2000
+MOST_OVERVIEW_LINES = 20
+# Colours, cursor movements and titles mean nothing inside a pane. Whatever else is left gets spelled out.
+_ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)?|[()][0-~]|[=>78MDEc])|\x07")
+
+
+def _visible(line: bytes) -> str:
+    """A progress bar redraws itself after a carriage return; only its last state counts."""
+    states = _ESCAPES.sub("", line.decode(errors="replace")).split("\r")
+    return next((state for state in reversed(states) if state), "").expandtabs()
+
+
+class JobOutputPane(Page):
+    name = "Output"
+    hotkey = "o"
+    weight = 1
+
+    def __init__(self, shell: Shell) -> None:
+        super().__init__(shell)
+        self.empty = "The job has printed nothing yet."
+        self._finished: deque[str] = deque(maxlen=KEPT_LINES)
+        self._unfinished = b""
+        self._following = True
+
+    def take(self, data: bytes) -> None:
+        if data:
+            *lines, rest = (self._unfinished + data).split(b"\n")
+            self._finished.extend(_visible(line[-KEPT_LINE_BYTES:]) for line in lines[-KEPT_LINES:])
+            self._unfinished = rest[-KEPT_LINE_BYTES:]
+            self.empty = None
+
+    def _texts(self) -> list[str]:
+        return [*self._finished, *filter(None, [_visible(self._unfinished)])]
+
+    def wanted_height(self, width: int) -> int:
+        return min(len(self._finished) + 1, MOST_OVERVIEW_LINES)
+
+    def lines(self, width: int) -> list[Line]:
+        return [
+            line
+            for text in self._texts()
+            for line in (wrapped(text, width) if len(text) > width else [line_of(text)])
+        ]
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        if not self.zoomed:
+            return [fit(text, width) for text in self._texts()[-height:]]
+        if self._following:
+            self.top = KEPT_LINES * KEPT_LINE_BYTES
+        return super().draw(width, height)
+
+    def scroll(self, lines: int) -> None:
+        super().scroll(lines)
+        self._following = self.top == self._last_top

@@ -1,0 +1,188 @@
+"""The Kernels pane: each launch shape's time, beside the SMs that its grid can cover and those measured."""
+
+from collections.abc import Sequence
+
+from nvtop_py.analysis.cluster import Node
+from nvtop_py.analysis.kernels.history import KERNEL, SAMPLED_WINDOW_S
+from nvtop_py.analysis.kernels.rows import KernelRow, grid_bounds, kernel_rows, run_kernel_rows
+from nvtop_py.analysis.kernels.unseen import unseen_remark
+from nvtop_py.analysis.ring import WINDOW_S
+from nvtop_py.model.kernels import TRACE_SAMPLED, TRACE_TAKEN
+from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
+from nvtop_py.widgets.base.table import Table
+from nvtop_py.widgets.base.text import Line, joined, sentence, wrapped
+from nvtop_py.widgets.panes.kernels.columns import describe, kernel_columns
+from nvtop_py.widgets.panes.kernels.profiler_commands import ncu_command, nsys_command
+from nvtop_py.wording import known, numbered, percent, plural
+
+OVERVIEW_ROWS = 12
+DETAIL_FROM_HEIGHT = 14
+
+
+class KernelsPane(Pane):
+    name = "Kernels"
+    hotkey = "3"
+
+    def __init__(self, shell: Shell) -> None:
+        super().__init__(shell)
+        self._indices: dict[str, int] = {}
+        self._table = Table(shell, kernel_columns(self._indices), _identity, self._searchable)
+        self._node: Node | None = None
+        self._rows: list[KernelRow] = []
+        self._whole_run = False
+        self._seconds = WINDOW_S
+
+    def update(self, frame: Frame) -> None:
+        self._node = frame.node
+        self._indices.clear()
+        self._indices.update({gpu.uuid: gpu.index for gpu in frame.node.gpus.layout.gpus})
+        self._refill()
+
+    def _refill(self) -> None:
+        if self._node is None:
+            return
+        history = self._node.kernels
+        self._seconds = SAMPLED_WINDOW_S if TRACE_SAMPLED in history.states else WINDOW_S
+        whole_run = self._whole_run and self.zoomed
+        most = None if self.zoomed else OVERVIEW_ROWS * len(history.layout.traces)
+        rows = run_kernel_rows(history) if whole_run else kernel_rows(history, None, self._seconds, most)
+        # With --gpus, the others' kernels are left out.
+        self._rows = [row for row in rows if row.gpu_uuid in self._indices] if self._indices else rows
+        self._table.fill(self._rows if self.zoomed else _one_of_each(self._rows))
+        self.empty = None if self._rows else sentence(self._why_empty(self._node))
+
+    def _why_empty(self, node: Node) -> str:
+        history = node.kernels
+        if not history.layout.traces or TRACE_TAKEN in history.states:
+            return history.layout.note or "no kernels have been reported yet"
+        if unseen := unseen_remark(node):
+            return f"{unseen}; it shows once launches resume"
+        later = "; t shows the whole run" if self.zoomed else ""
+        return f"no kernel ran in the last {self._seconds:g} s{later}"
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        row = self._table.current
+        if not self.zoomed or height < DETAIL_FROM_HEIGHT or self._node is None:
+            return self._table.draw(width, height, self.zoomed)
+        note = self._node.kernels.layout.note
+        below = wrapped(note, width, "warning")[:2] if note else []
+        if row:
+            below += [[("─" * width, "border")], *describe(row), self._beside_measured(self._node, row)]
+        lines = self._table.draw(width, height - len(below), True)
+        return [*lines, *[[]] * (height - len(below) - len(lines)), *below]
+
+    def _beside_measured(self, node: Node, row: KernelRow) -> Line:
+        gpus = node.gpus.layout.gpus
+        place = next((place for place, gpu in enumerate(gpus) if gpu.uuid == row.gpu_uuid), None)
+        if place is None:
+            return []
+        bound_pct = grid_bounds(node.kernels, gpus[place : place + 1]).sm_active_pct[0]
+        means = {
+            gauge: node.gpus.mean(gauge)[place] for gauge in ("busy_pct", "sm_active_pct", "sm_occupancy_pct")
+        }
+        return joined(
+            [
+                [
+                    (f"GPU {gpus[place].index} now", "heading"),
+                    (f"  busy {percent(means['busy_pct'])}", "plain"),
+                ],
+                f"grids allow {percent(bound_pct)} of SMs",
+                [("SMs active ", "plain"), (percent(means["sm_active_pct"]), "strong")],
+                f"occupancy {percent(means['sm_occupancy_pct'])}",
+            ]
+        )
+
+    def wanted_height(self, width: int) -> int:
+        return 1 + min(len(self._table.rows), OVERVIEW_ROWS)
+
+    def title(self) -> str | Line:
+        span = "whole run" if self._whole_run and self.zoomed else f"last {self._seconds:g} s"
+        sampled: Line = [("~ sampled", "warning")] if any(row.sampled for row in self._rows) else []
+        return joined([span, sampled])
+
+    def caption(self) -> str | Line:
+        if self._node is None:
+            return ""
+        history = self._node.kernels
+        dropped = ""
+        if launches := int(history.unlisted[:, 0].sum()):
+            total_s = known(history.totals_s()[:, KERNEL].sum())
+            share_pct = 100 * history.unlisted[:, 1].sum() / total_s if total_s else None
+            dropped = (
+                f"{plural(launches, 'launch', 'launches')} not listed, {percent(share_pct)} of kernel time"
+            )
+        taken = [
+            trace.pid
+            for trace, state in zip(history.layout.traces, history.states, strict=True)
+            if state == TRACE_TAKEN
+        ]
+        warning = (
+            f"another tool has taken over {numbered('pid', taken)}" if taken else unseen_remark(self._node)
+        )
+        if not warning and history.layout.note and not self.zoomed and history.layout.traces:
+            warning = "not every process reports"
+        merged = len(self._rows) > len(self._table.rows)
+        return joined(
+            [
+                [(warning, "warning")] if warning else "",
+                dropped,
+                self._table.remark() if self.zoomed else "press 3 for each process's own" if merged else "",
+            ]
+        )
+
+    def keys(self) -> Sequence[Key]:
+        return [
+            Key("enter", "details", "the whole name, with ncu and nsys command lines", self._show_commands),
+            Key("t", "now/run", "switch between the last seconds and the whole run", self._switch_span),
+            *self._table.keys(),
+        ]
+
+    def terms(self) -> Sequence[tuple[str, str]]:
+        return [
+            *self._table.terms(),
+            ("~", "an estimate: launches are frequent, so the probe traces in short windows"),
+            ("▶", "a call that has run for over a second and has not ended"),
+        ]
+
+    def click(self, x: int, y: int) -> None:
+        self._table.click(x, y)
+
+    def _switch_span(self) -> None:
+        self._whole_run = not self._whole_run
+        self._refill()
+
+    def _show_commands(self) -> None:
+        row = self._table.current
+        if row is None or self._node is None:
+            return
+        usage = self._node.processes.usage(row.pid)
+        process = usage.process if usage else None
+        paragraphs = [
+            row.full_name,
+            f"One launch of this kernel, in Nsight Compute:\n{ncu_command(row, process)}",
+            f"The whole job, in Nsight Systems:\n{nsys_command(row, process)}",
+            "Run these without `nvtop-py run`: a process takes one tracing tool at a time.",
+        ]
+        if row.nccl:
+            paragraphs.append("Nsight Compute replays a kernel, and a replayed collective waits for good.")
+        self.shell.show(f"A kernel of {row.program}", "\n\n".join(paragraphs))
+
+    def _searchable(self, row: KernelRow) -> str:
+        gpu = self._indices.get(row.gpu_uuid)
+        return f"{row.full_name} {row.program} pid {row.pid} rank {row.rank} gpu {gpu}"
+
+
+def _identity(row: KernelRow) -> tuple[object, ...]:
+    return row.pid, row.gpu_uuid, *_shape(row)
+
+
+def _shape(row: KernelRow) -> tuple[object, ...]:
+    return row.full_name, row.grid, row.block, row.registers, row.dynamic_shared_bytes
+
+
+def _one_of_each(rows: Sequence[KernelRow]) -> list[KernelRow]:
+    """Ranks run the same kernels, so the overview shows each shape once, where it takes longest."""
+    first: dict[object, KernelRow] = {}
+    for row in rows:
+        first.setdefault(_shape(row), row)
+    return list(first.values())

@@ -1,0 +1,291 @@
+"""Every node at a glance, worst first: a row each, or a cell each."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import get_args
+
+from nvtop_py.analysis.cluster import NodeState
+from nvtop_py.analysis.nodes.rows import NodeRow, node_rows
+from nvtop_py.analysis.ranks.rows import job_rows
+from nvtop_py.model.host import Network
+from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
+from nvtop_py.widgets.base.table import Column, Table
+from nvtop_py.widgets.base.text import (
+    Line,
+    Role,
+    Span,
+    beside,
+    fit,
+    joined,
+    level,
+    line_of,
+    selected,
+    wrapped,
+)
+from nvtop_py.wording import DASH, duration, known, number, percent, plural, rate
+
+_STATES: dict[NodeState, Span] = {
+    "unreachable": ("✕", "critical"),
+    "stale": ("?", "warning"),
+    "live": ("●", "good"),
+    "connecting": ("…", "dim"),
+    "ended": ("·", "dim"),
+}
+_FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
+    "busy_pct": ("busy", percent),
+    "sm_active_pct": ("SMs active", percent),
+    "link_bytes_per_s": ("NVLink", rate),
+    "temperature_c": ("hottest GPU", lambda value: number(value, unit="°C")),
+    "mpi_pct": ("MPI time", percent),
+    "wait_pct": ("waiting", percent),
+}
+_LEAST_DETAIL_LINES = 3
+_LONGEST_NAME = 28
+
+
+def _mark(row: NodeRow) -> Span:
+    if row.node.state != "live":
+        return _STATES[row.node.state]
+    if row.findings:
+        return "▲", "critical" if row.findings[0].severity == "critical" else "warning"
+    return ("◇", "warning") if row.slow or row.differences or row.outliers else _STATES["live"]
+
+
+def _remarks(row: NodeRow) -> list[Span]:
+    """What is wrong with a node or sets it apart, worst first."""
+    node = row.node
+    if node.state == "connecting":
+        return [(f"connecting for {row.age_s:.0f} s", "dim")]
+    if node.state != "live":
+        age = f" for {duration(row.age_s)}" if node.samples and node.state != "ended" else ""
+        return [(f"{node.state}{age}: {node.cause}", _STATES[node.state][1])]
+    remarks: list[Span] = [
+        (finding.summary, finding.severity) for finding in row.findings if finding.severity != "info"
+    ]
+    if row.slow:
+        remarks.append(("slow as a whole: the other nodes wait for it", "warning"))
+    remarks += [(difference.text, "warning") for difference in row.differences]
+    for name, median in row.outliers.items():
+        label, worded = _FIGURES[name]
+        remarks.append(
+            (f"{label} {worded(row.figures[name])}, against {worded(median)} on its peers", "warning")
+        )
+    return remarks
+
+
+def _figure_column(name: str, title: str, meaning: str, width: int, optional: int = 0) -> Column[NodeRow]:
+    def cell(row: NodeRow, _: int) -> Line:
+        value = row.figures[name]
+        text = _FIGURES[name][1](value)
+        if name in row.outliers:
+            return [(("↑" if value > row.outliers[name] else "↓") + text, "warning")]
+        return [(text, "dim" if text == DASH else "plain")]
+
+    return Column(title, meaning, width, cell, lambda row: row.figures[name], optional=optional)
+
+
+def _host_column(
+    title: str,
+    meaning: str,
+    width: int,
+    value: Callable[[NodeRow], float],
+    worded: Callable[[float | None], str],
+    optional: int,
+) -> Column[NodeRow]:
+    """Read only for the rows that show."""
+
+    def live(row: NodeRow) -> float | None:
+        return value(row) if row.node.state == "live" else None
+
+    return Column(title, meaning, width, lambda row, _: worded(live(row)), live, optional=optional)
+
+
+def _network_bytes_per_s(row: NodeRow) -> float:
+    host = row.node.host
+    rates = [host.mean(f"{network}_tx_bytes_per_s") for network in get_args(Network) if host.has(network)]
+    return sum(rates) if rates else math.nan
+
+
+def _count(row: NodeRow, amount: int) -> str:
+    return str(amount) if row.node.samples else DASH
+
+
+_NAME: Column[NodeRow] = Column(
+    "  node", "the node, after a mark for its state", 6,
+    lambda row, _: [_mark(row), (f" {row.node.name}", "simulated" if row.node.simulated else "plain")],
+    lambda row: row.node.name, left=True,
+)  # fmt: skip
+_COLUMNS: tuple[Column[NodeRow], ...] = (
+    Column(
+        "GPUs",
+        "how many GPUs it shows",
+        4,
+        lambda row, _: _count(row, len(row.node.gpus.layout.gpus)),
+        lambda row: len(row.node.gpus.layout.gpus),
+        optional=4,
+    ),
+    _figure_column("busy_pct", "busy", "the share of time in which a kernel ran; the mean of its GPUs", 5),
+    _figure_column("sm_active_pct", "SMs", "SMs active, where measured; the mean of its GPUs", 5, 2),
+    _figure_column("link_bytes_per_s", "NVLink", "sent by all of its GPUs", 10, 1),
+    _host_column("network", "sent over InfiniBand and Ethernet", 9, _network_bytes_per_s, rate, 6),
+    _figure_column("temperature_c", "temp", "of its hottest GPU", 6, 5),
+    _host_column(
+        "CPU", "the share of its cores' time in use", 4, lambda row: row.node.host.mean("cpu_pct"), percent, 8
+    ),
+    Column(
+        "ranks",
+        "how many ranks run on it",
+        5,
+        lambda row, _: _count(row, row.ranks),
+        lambda row: row.ranks,
+        optional=7,
+    ),
+    _figure_column("mpi_pct", "MPI", "its ranks' time in MPI; a slow node has the least", 5, 1),
+    _figure_column("wait_pct", "wait", "its ranks' time waiting for others", 5, 3),
+    Column(
+        "remarks",
+        "why it is not live, its worst finding, or how it differs from its peers",
+        24,
+        lambda row, _: _remarks(row)[:1],
+        left=True,
+        grow=200,
+    ),
+)
+
+
+class NodesPane(Pane):
+    name = "Nodes"
+    hotkey = "n"
+
+    def __init__(self, shell: Shell) -> None:
+        super().__init__(shell)
+        self._table = Table(shell, (_NAME, *_COLUMNS), lambda row: row.node.name, self._searchable)
+        self._rows: list[NodeRow] = []
+        self._name_width = 4
+        self._estimated = False
+        self._cells = False
+        self._across = 1  # cells to a line
+        self._cell_width = 2
+        self._first_cell = 0
+
+    @staticmethod
+    def _searchable(row: NodeRow) -> str:
+        return " ".join([row.node.name, row.node.state, *(text for text, _ in _remarks(row))])
+
+    def update(self, frame: Frame) -> None:
+        self._rows = node_rows(frame.cluster, frame.findings)
+        self._estimated = any(job.estimated for job in job_rows(frame.cluster))
+        width = min(max([4, *map(len, frame.cluster.nodes)]), _LONGEST_NAME)
+        if width != self._name_width:
+            self._name_width = width
+            self._table.columns = (replace(_NAME, width=width + 2), *_COLUMNS)
+        self._table.fill(self._rows)
+
+    def wanted_height(self, width: int) -> int:
+        return len(self._rows) + 1
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        room = height - _LEAST_DETAIL_LINES - 1 if self.zoomed and height >= 10 else height
+        lines = self._draw_cells(width, room) if self._cells else self._table.draw(width, room, self.zoomed)
+        if room == height or (row := self._table.current) is None:
+            return lines
+        return [*lines, [("─" * width, "border")], *self._detail(row, width, height - len(lines) - 1)]
+
+    def _detail(self, row: NodeRow, width: int, height: int) -> list[Line]:
+        """The remarks in full, which their column cuts; where room is short, a line for each."""
+        layout = row.node.gpus.layout
+        facts = [
+            f"{len(layout.gpus)}× {layout.gpus[0].name}" if layout.gpus else layout.note or "",
+            f"driver {layout.driver}" if layout.driver else "",
+            f"nvtop-py {row.node.hello.version}" if row.node.hello else "",
+        ]
+        heading = joined(
+            [line_of(row.node.name, "strong"), *(line_of(fact, "dim") for fact in facts if fact)]
+        )
+        remarks = _remarks(row)
+        lines = [line for text, role in remarks for line in wrapped(text, width, role, hang=2)]
+        if len(lines) >= height and len(remarks) > 1:
+            *lines, last = ([remark] for remark in remarks[: height - 1])
+            more = len(remarks) - len(lines) - 1
+            lines.append(beside(last, [(f"  {more} more" * (more > 0), "dim")], width))
+        return [heading, *lines]
+
+    def _draw_cells(self, width: int, height: int) -> list[Line]:
+        """With names if all fit, and otherwise a mark alone. A sound node's mark shows how busy it is."""
+        rows, current = self._table.rows, self._table.current
+        named = self._name_width + 4
+        self._cell_width = next((cells for cells in (named, 2) if width // cells * height >= len(rows)), 1)
+        self._across = max(width // self._cell_width, 1)
+        cursor = next((place for place, row in enumerate(rows) if row is current), 0)
+        self._first_cell = max(cursor // self._across - height + 1, 0) * self._across
+        cells = []
+        for row in rows[self._first_cell : self._first_cell + self._across * height]:
+            mark, busy = _mark(row), known(row.figures["busy_pct"] / 100)
+            cell = [(level(busy), mark[1]) if mark == _STATES["live"] and busy is not None else mark]
+            if self._cell_width == named:
+                cell += fit(f" {row.node.name}", named - 3)
+            gap: Span = (" " * min(self._cell_width - 1, 2), "plain")
+            cells.append([*(selected(cell) if self.zoomed and row is current else cell), gap])
+        return [
+            [span for cell in cells[first : first + self._across] for span in cell]
+            for first in range(0, len(cells), self._across)
+        ]
+
+    def title(self) -> Line:
+        states = Counter(row.node.state for row in self._rows)
+        simulated = sum(bool(row.node.simulated) for row in self._rows)
+        counts: list[tuple[int, str, Role]] = [
+            *(
+                (states[state], state, "plain" if state == "live" else role)
+                for state, (_, role) in _STATES.items()
+            ),
+            (simulated, "simulated", "simulated"),
+        ]
+        parts: list[Line] = [[(f"{amount:,} {what}", role)] for amount, what, role in counts if amount]
+        return joined([plural(len(self._rows), "node"), *parts, "MPI time estimated" * self._estimated])
+
+    def caption(self) -> Line:
+        legend = "✕ unreachable  ? stale  ▲ finding  ◇ unlike its peers"
+        return joined(["" if self._cells else self._table.remark(), [(legend, "dim")]])
+
+    def keys(self) -> Sequence[Key]:
+        keys = [
+            Key("enter", "open", "show this node's GPUs, links and kernels", self._open),
+            Key("c", "rows" if self._cells else "cells", "a cell or a row for each node", self._switch),
+        ]
+        if self._cells:
+            steps = {"left": -1, "right": 1, "up": -self._across, "down": self._across}
+            keys += [
+                Key(way, "", f"one cell {way}", partial(self._table.move, step))
+                for way, step in steps.items()
+            ]
+        table_keys = self._table.keys()
+        return [*keys, *(key for key in table_keys if all(key.keys != own.keys for own in keys))]
+
+    def _open(self) -> None:
+        if row := self._table.current:
+            self.shell.open_node(row.node.name)
+
+    def _switch(self) -> None:
+        self._cells = not self._cells
+
+    def click(self, x: int, y: int) -> None:
+        if self._cells:
+            self._table.move(-len(self._rows))
+            self._table.move(self._first_cell + y * self._across + x // self._cell_width)
+        else:
+            self._table.click(x, y)
+
+    def terms(self) -> Sequence[tuple[str, str]]:
+        return [
+            *((title.strip(), meaning) for title, meaning in self._table.terms()),
+            ("● … ·", "live; connecting; its job has ended"),
+            ("? ✕", "stale: silent for some seconds; unreachable: silent for 15 s, or never heard"),
+            ("▲", "it has a warning or a critical finding"),
+            ("◇", "its GPU count, links up, driver, power limit, PCIe width or load is unlike its peers'"),
+            ("↑ ↓", "far above or below the median of the nodes of its job"),
+            ("▁▄█", "in cells, how busy a sound node's GPUs are"),
+        ]

@@ -1,0 +1,80 @@
+"""GPUs by links as a heat map, with numbers where there is room."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nvtop_py.analysis.links.rows import LinkState
+from nvtop_py.widgets.base.text import Line, Span, heat, level, selected
+from nvtop_py.wording import DASH
+
+GLYPHS: dict[LinkState, Span] = {
+    "idle": ("·", "warning"),
+    "asleep": ("z", "dim"),
+    "down": ("✕", "critical"),
+    "unused": ("○", "border"),
+    "unmeasured": (DASH, "dim"),
+}
+
+
+class Cell(NamedTuple):
+    state: LinkState
+    values: Sequence[float]  # in the shown unit, one for each shown direction
+    full: float  # the value that fills the cell
+
+
+class Form(NamedTuple):
+    """How much a cell says."""
+
+    digits: int  # per value; 1 is a glyph
+    values: int  # side by side
+
+    @property
+    def width(self) -> int:
+        return self.digits * self.values + (self.values if self.digits > 1 else 1)
+
+
+def figure(value: float, digits: int) -> str:
+    """As precise as the digits allow, and never 0 for something."""
+    if value != value:
+        return DASH
+    if digits >= 4 and value < 10 ** (digits - 2) - 0.05:
+        return "<0.1" if 0 < value < 0.05 else f"{value:.1f}"
+    return "<1" if 0 < value < 0.5 else f"{value:.0f}"
+
+
+def best_form(columns: int, values: int, width: int, largest: float) -> Form:
+    """The form that says most and still fits."""
+    digits = (4, 2) if largest < 99.5 else (4, 3)
+    forms = [*(Form(n, values) for n in digits), Form(1, values), Form(1, 1)]
+    return next((form for form in forms if form.width * columns <= width), forms[-1])
+
+
+def heading(ids: Sequence[int], form: Form) -> Line:
+    every = 2 if form.width == 2 and max(ids, default=0) > 9 else 1
+    labels = (str(link) if place % every == 0 else "" for place, link in enumerate(ids))
+    return [("".join(label.rjust(form.width) for label in labels), "heading")]
+
+
+def _spans(cell: Cell | None, form: Form) -> Line:
+    room = form.width - 1
+    if cell is None:
+        return [(" " * room, "plain")]
+    if cell.state != "active":
+        glyph, role = GLYPHS[cell.state]
+        return [(glyph.rjust(room), role)]
+    spans: Line = []
+    for value in cell.values if len(cell.values) == form.values else [max(cell.values)]:
+        share = value / cell.full if value == value and cell.full else 0
+        if form.digits == 1:
+            spans.append((level(share), heat(share)))
+        else:
+            spans.append((("/" if spans else "") + figure(value, form.digits), heat(share)))
+    return [(" " * (room - sum(len(text) for text, _ in spans)), "plain"), *spans]
+
+
+def row(cells: Sequence[Cell | None], form: Form, cursor: int | None) -> Line:
+    line: Line = []
+    for place, cell in enumerate(cells):
+        spans = _spans(cell, form)
+        line += [(" ", "plain"), *(selected(spans) if place == cursor else spans)]
+    return line

@@ -1,0 +1,282 @@
+"""The NVLink pane: every link of every GPU, beside the other ways that data can take."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from nvtop_py.analysis.cluster import Node
+from nvtop_py.analysis.links.history import LinkHistory
+from nvtop_py.analysis.links.rows import LinkState, gpu_remarks, link_states
+from nvtop_py.analysis.links.topology import routes
+from nvtop_py.analysis.ring import Floats
+from nvtop_py.model.host import Network
+from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
+from nvtop_py.widgets.base.text import Line, fit, joined, line_of, sparkline, wrapped
+from nvtop_py.widgets.panes.nvlink import grid as link_grid
+from nvtop_py.widgets.panes.nvlink.detail import idle_for, link_detail
+from nvtop_py.widgets.panes.nvlink.grid import GLYPHS, Cell, Form, figure
+from nvtop_py.widgets.panes.nvlink.topology import topology
+from nvtop_py.wording import duration, known, rate
+
+DIRECTIONS = {"sent/received": [0, 1], "sent": [0], "received": [1]}
+LABEL_WIDTH, SUM_WIDTH, HISTORY_WIDTH, DETAIL_ROWS = 3, 7, 16, 5
+NETWORKS: dict[Network, str] = {"infiniband": "IB", "ethernet": "Eth"}
+TERMS = (
+    (
+        "▁ to █",
+        "an active link, by its share of capacity; of a pair, the left is sent and the right received",
+    ),
+    ("·", "idle: up, with under 1 MB/s of payload (5 MB/s where only raw bytes are counted)"),
+    ("z", "asleep: up, but saving power until there is traffic"),
+    ("✕", "down: this machine should have it up"),
+    ("○", "unused: not wired on this machine, or turned off by MIG"),
+    ("–", "unmeasured: up, but the driver has no counter for it"),
+    ("tx, rx", "sent and received, summed over the GPU's links"),
+    ("PCIe, C2C", "GB/s sent plus received on the GPU's PCIe bus, and on its link to a Grace CPU"),
+    ("IB, Eth", "sent plus received by all of the node's InfiniBand, and Ethernet, adapters"),
+    ("history", "what the GPU's links carried at each tick, as a share of their capacity"),
+)
+
+
+def _why_empty(links: LinkHistory, states: Sequence[LinkState]) -> str | None:
+    layout = links.layout
+    if not layout.gpus:
+        return layout.note or "There are no GPUs."
+    if any(state != "unused" for state in states):
+        return None
+    return gpu_remarks(layout.gpus) or "No GPU here has NVLink links."
+
+
+class NvlinkPane(Pane):
+    name = "NVLink"
+    hotkey = "1"
+    weight = 6
+
+    def __init__(self, shell: Shell) -> None:
+        super().__init__(shell)
+        self._direction = next(iter(DIRECTIONS))
+        self._raw = self._totals = self._topology = False
+        self._marks: dict[tuple[str, int, bool], Floats] = {}  # by UUID, link id (-1: the GPU) and rawness
+        self._marked_s: dict[str, float] = {}  # by node
+        self._raw_marked_s: dict[str, float] = {}  # when the raw counts of a node's mark were read
+        self._gpu = self._column = self._top = 0
+        self._form = Form(1, 1)
+        self._lines_per_gpu = 1
+        self._shown = 0
+
+    def update(self, frame: Frame) -> None:
+        self._node: Node = frame.node
+        links = self._links = frame.node.links
+        self._states = link_states(links)
+        self.empty = _why_empty(links, self._states)
+        if self.empty:
+            return
+        if self._marked_s.get(frame.node.name, 0) > links.now_s:  # a seek has taken us back before the mark
+            self._marks, self._marked_s, self._raw_marked_s = {}, {}, {}
+        self._ids = sorted({link for _, link in links.keys})
+        self._gpu = min(self._gpu, len(links.layout.gpus) - 1)
+        self._column = min(self._column, len(self._ids) - 1)
+        self._values, self._sums = self._measure(links)
+        largest = known(np.fmax.reduce(self._values, axis=None)) or 0
+        self._unit, self._scale = "GB/s", 1e9
+        if self._totals:
+            leading = largest or known(np.fmax.reduce(self._sums, axis=None)) or 0
+            power = min(max(int(math.log10(max(leading, 1)) // 3), 2), 5)
+            self._unit, self._scale = ("MB", "GB", "TB", "PB")[power - 2], 1000.0**power
+        self._largest = largest / self._scale
+
+    def _measure(self, links: LinkHistory) -> tuple[Floats, Floats]:
+        """Bytes, or bytes a second, for each link and for each GPU."""
+        if not self._totals:
+            if self._raw:
+                return links.raw_rates, links.per_gpu(links.raw_rates)
+            return links.mean(), links.gpu_mean()
+
+        def since_mark(keys: Sequence[tuple[str, int]], totals: Floats) -> Floats:
+            marked: Floats = np.array([self._marks.get((*key, self._raw), (0, 0)) for key in keys])
+            # Raw counts come seconds apart, and until the next nothing is known.
+            return totals - marked if self._span_s() or not self._raw else totals * np.nan
+
+        return since_mark(links.keys, links.totals(self._raw)), since_mark(*self._gpu_totals(self._raw))
+
+    def _span_s(self) -> float:
+        """The time that the totals cover."""
+        if self._raw:
+            return self._links.raw_read_s - self._raw_marked_s.get(self._node.name, 0)
+        return self._links.now_s - self._marked_s.get(self._node.name, 0)
+
+    def _gpu_totals(self, raw: bool) -> tuple[list[tuple[str, int]], Floats]:
+        links = self._links
+        totals = links.per_gpu(links.totals(raw)) if raw else links.gpu_totals()
+        return [(gpu.uuid, -1) for gpu in links.layout.gpus], totals
+
+    def _set_mark(self) -> None:
+        for raw in (False, True):
+            for keys, totals in ((self._links.keys, self._links.totals(raw)), self._gpu_totals(raw)):
+                self._marks.update(zip(((*key, raw) for key in keys), np.nan_to_num(totals), strict=True))
+        self._marked_s[self._node.name] = self._links.now_s
+        self._raw_marked_s[self._node.name] = self._links.raw_read_s
+        self._totals = True
+
+    def _cells(self, gpu: int, sides: list[int]) -> list[Cell | None]:
+        links, span = self._links, self._links.span(gpu)
+        cells: dict[int, Cell] = {}
+        values = (self._values[span][:, sides] / self._scale).tolist()
+        for place, shown in enumerate(values, span.start):
+            state = self._states[place]
+            if state in ("active", "idle", "asleep") and shown[0] != shown[0]:
+                state = "asleep" if state == "asleep" else "unmeasured"
+            elif self._totals and state in ("active", "idle", "asleep"):
+                state = "active" if max(shown) > 0 else "idle" if state == "active" else state
+            elif self._raw and state == "idle" and max(shown) > 0:
+                state = "active"
+            capacity = None if self._totals else known(links.capacities[place] / self._scale)
+            cells[links.keys[place][1]] = Cell(state, shown, capacity or self._largest)
+        return [cells.get(link) for link in self._ids]
+
+    def _other_buses(self) -> dict[str, list[float]]:
+        names = {"PCIe": "pcie"} | ({"C2C": "c2c"} if any(gpu.c2c for gpu in self._links.layout.gpus) else {})
+        mean = self._node.gpus.mean
+        return {
+            title: ((mean(f"{bus}_tx_bytes_per_s") + mean(f"{bus}_rx_bytes_per_s")) / 1e9).tolist()
+            for title, bus in names.items()
+        }
+
+    def _history(self, gpu: int, rates: Floats, width: int) -> Line:
+        links, span = self._links, self._links.span(gpu)
+        states = set(self._states[span])
+        if "idle" in states and "active" not in states:
+            return fit([(idle_for(links, np.fmax.reduce(links.active_s[span])), "warning")], width)
+        wired = [state != "unused" for state in self._states[span]]
+        capacity = known(links.capacities[span][wired].sum()) or known(np.fmax.reduce(rates, axis=None))
+        return sparkline((rates[:, gpu].max(axis=1) / (capacity or 1)).tolist(), width)
+
+    def wanted_height(self, width: int) -> int:
+        return len(self._links.layout.gpus) + 1 + len(self._notes(width)[:1])
+
+    def _notes(self, width: int) -> list[Line]:
+        remarks = gpu_remarks(self._links.layout.gpus)
+        return wrapped(remarks, width, "dim") if remarks else []
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        if self._topology:
+            self._shown = min(max(height - 1, 1), len(self._links.layout.gpus))
+            self._routes = routes(self._links)
+            return topology(self._links, self._routes, width)
+        if not self.zoomed:
+            return self._grid(width, height) + self._notes(width)
+        lines = self._grid(width, max(height - DETAIL_ROWS, 2))
+        key = self._links.layout.gpus[self._gpu].uuid, self._ids[self._column]
+        if key not in self._links.keys:
+            return [*lines, [], *self._notes(width)]
+        place = self._links.keys.index(key)
+        return [
+            *lines,
+            [],
+            *link_detail(self._links, place, self._states[place], width, height - len(lines) - 1),
+        ]
+
+    def _grid(self, width: int, height: int) -> list[Line]:
+        gpus, sides, buses = self._links.layout.gpus, DIRECTIONS[self._direction], self._other_buses()
+        room = width - LABEL_WIDTH - SUM_WIDTH * (2 + len(buses))
+        self._form = link_grid.best_form(len(self._ids), len(sides), room, self._largest)
+        # Where the two directions do not fit side by side as numbers, they may fit one below the other.
+        measured = any(gpu.link_counter in ("payload", "raw") for gpu in gpus)
+        stacked = self.zoomed and measured and self._form.digits < 4 and 2 * len(gpus) < height
+        groups = [[side] for side in sides] if stacked else [sides]
+        self._form = link_grid.best_form(len(self._ids), len(groups[0]), room, self._largest)
+        self._lines_per_gpu = len(groups)
+        spare = room - self._form.width * len(self._ids) - 2
+        spare = spare if spare >= HISTORY_WIDTH else 0
+        self._shown = min(max(height - 1, 1) // len(groups), len(gpus))
+        wanted_top = min(max(self._top, self._gpu - self._shown + 1), self._gpu, len(gpus) - self._shown)
+        self._top = wanted_top if self.zoomed else 0
+
+        titles = "".join(title.rjust(SUM_WIDTH) for title in ("tx", "rx", *buses)) + "  history" * bool(spare)
+        lines: list[Line] = [
+            [("GPU", "heading"), *link_grid.heading(self._ids, self._form), (titles, "heading")]
+        ]
+        history = self._links.gpu_rates.last(spare)
+        for gpu in range(self._top, self._top + self._shown):
+            cursor = self._column if self.zoomed and gpu == self._gpu else None
+            rows = [link_grid.row(self._cells(gpu, group), self._form, cursor) for group in groups]
+            figures = [
+                "".join(figure(value, 5).rjust(SUM_WIDTH) for value in values)
+                for values in ((self._sums[gpu] / self._scale).tolist(), [bus[gpu] for bus in buses.values()])
+            ]
+            line: Line = [(f"{gpus[gpu].index:3}", "critical" if gpus[gpu].error else "strong"), *rows[0]]
+            line += [(figures[0], "plain"), (figures[1] + "  " * bool(spare), "dim")]
+            lines.append(line + (self._history(gpu, history, spare) if spare else []))
+            lines += [[(" rx", "dim"), *received] for received in rows[1:]]
+        return lines
+
+    def title(self) -> Line:
+        links, host = self._links, self._node.host
+        only_raw = any(gpu.link_counter == "raw" for gpu in links.layout.gpus)
+        gpus = len(links.layout.gpus)
+        shown: Line = [(f"{self._shown} of {gpus} GPUs", "warning")] if self._shown < gpus else []
+        if self._topology:
+            return joined([shown, line_of(f"{'raw ' * only_raw}GB/s sent, from row to column", "heading")])
+        raw = self._raw or only_raw
+        what = f"{'raw ' * raw}{self._unit} {self._direction}"
+        if self._totals:
+            since = "mark" if self._node.name in self._marked_s else "start"
+            waiting = self._raw and not self._span_s()
+            what += (
+                " at the next reading" if waiting else f" in the {duration(self._span_s())} since the {since}"
+            )
+        elif capacity := known(np.fmax.reduce(links.capacities)):
+            what += f", of {capacity / 1e9:.3g}"
+        networks = [
+            f"{label} {rate(host.mean(f'{kind}_tx_bytes_per_s') + host.mean(f'{kind}_rx_bytes_per_s'))}"
+            for kind, label in NETWORKS.items()
+            if host.has(kind)
+        ]
+        return joined([shown, *(line_of(text, "heading") for text in (what, *networks))])
+
+    def caption(self) -> Line:
+        if self._topology:
+            switched = any(route.switched for route in self._routes.values())
+            return [("sw: a switch hides the peer", "dim")] if switched else []
+        present = set(self._states)
+        legend: list[Line] = [
+            [GLYPHS[state], (f" {state}", "dim")] for state in GLYPHS if self.zoomed or state in present
+        ]
+        return joined(legend, "  ")
+
+    def terms(self) -> Sequence[tuple[str, str]]:
+        return TERMS
+
+    def keys(self) -> Sequence[Key]:
+        keys: Sequence[Key] = (
+            Key("d", "direction", "show sent, received or both", self._turn),
+            Key("m", "mark", "set a mark, and show the totals since", self._set_mark),
+            Key("c", "totals", "switch between now and the totals since the mark", self._switch("_totals")),
+            Key("r", "raw", "switch between payload and raw bytes (read every 5 s)", self._switch("_raw")),
+            Key("t", "topology", "switch to the GPU-to-GPU matrix", self._switch("_topology")),
+            Key("left", "", "select the link before", partial(self._move, 0, -1)),
+            Key("right", "", "select the next link", partial(self._move, 0, 1)),
+            Key("up", "", "select the GPU above", partial(self._move, -1, 0)),
+            Key("down", "", "select the GPU below", partial(self._move, 1, 0)),
+        )
+        if self._topology:  # the matrix has one form, and no cursor
+            keys = tuple(key._replace(label="links" * (key.keys == "t")) for key in keys)
+        return () if self.empty else keys
+
+    def _switch(self, flag: str) -> partial[None]:
+        return partial(setattr, self, flag, not getattr(self, flag))
+
+    def _turn(self) -> None:
+        names = list(DIRECTIONS)
+        self._direction = names[(names.index(self._direction) + 1) % len(names)]
+
+    def _move(self, gpus: int, columns: int) -> None:
+        self._gpu = (self._gpu + gpus) % len(self._links.layout.gpus)
+        self._column = (self._column + columns) % len(self._ids)
+
+    def click(self, x: int, y: int) -> None:
+        row, column = (y - 1) // self._lines_per_gpu, (x - LABEL_WIDTH) // self._form.width
+        if not self.empty and 0 <= row < self._shown and 0 <= column < len(self._ids):
+            self._gpu, self._column = self._top + row, column

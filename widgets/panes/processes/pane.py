@@ -1,0 +1,222 @@
+"""The processes that hold a GPU or are ranks, with htop's keys."""
+
+import signal
+from collections.abc import Callable, Sequence
+
+from nvtop_py.analysis.processes.rows import ProcessRow, as_tree, process_rows
+from nvtop_py.model.processes import ProcessInfo
+from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
+from nvtop_py.widgets.base.table import Column, Table
+from nvtop_py.widgets.base.text import Line, joined, wrapped
+from nvtop_py.widgets.panes.processes.detail import FACT_CELLS, UNRESOLVED, age, process_details
+from nvtop_py.wording import memory, percent, plural, ranges
+
+LEAST_DETAIL_LINES = 6
+
+
+class _ProcessTable(Table[ProcessRow]):
+    """As a tree, it puts the rows below their ancestors once they are filtered and sorted."""
+
+    tree = False
+
+    @property
+    def rows(self) -> Sequence[ProcessRow]:
+        return self._shown
+
+    @rows.setter
+    def rows(self, rows: Sequence[ProcessRow]) -> None:
+        tree = as_tree(rows) if self.tree else []
+        self._shown = [row for _, row in tree] or rows
+        self.branches: dict[int, str] = {}
+        continued: set[int] = set()  # the depths at which a sibling is still to come
+        for depth, row in reversed(tree):
+            stems = "".join("│ " if level in continued else "  " for level in range(1, depth))
+            self.branches[row.process.pid] = stems + ("├ " if depth in continued else "└ ") if depth else ""
+            continued = {level for level in continued if level < depth} | {depth}
+
+
+class ProcessesPane(Pane):
+    name = "Processes"
+    hotkey = "p"
+
+    def __init__(self, shell: Shell) -> None:
+        super().__init__(shell)
+        self._columns = self._all_columns()
+        self._table = _ProcessTable(shell, self._columns, _identity, _searchable)
+        self._rows: list[ProcessRow] = []
+        self._node = ""
+
+    def update(self, frame: Frame) -> None:
+        self._node = frame.node.name
+        self._rows = process_rows(frame.node)
+        self.empty = None if self._rows else "No process holds a GPU or is a rank of a job on this node."
+        present = {
+            "GPU": any(row.gpus for row in self._rows),
+            "rank": any(row.process.rank is not None for row in self._rows),
+            "Slurm": any(row.process.slurm_job for row in self._rows),
+            "container": any(row.process.container for row in self._rows),
+        }
+        self._table.columns = [
+            column for column in self._columns if present.get(column.title.split()[0], True)
+        ]
+        self._table.fill(self._rows)
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        lines = self._table.draw(width, height, cursor=self.zoomed)
+        row, spare = self._table.current, height - len(lines) - 1
+        if row is None:
+            return [*lines, [("No process matches the filter.", "dim")]]
+        if not (self.zoomed and row.usage and spare >= LEAST_DETAIL_LINES):
+            return lines
+        details = wrapped(process_details(row.usage), width, hang=FACT_CELLS)
+        if len(details) > spare:
+            details[spare - 1 :] = [[("enter: all details", "dim")]]
+        return [*lines, [("─" * width, "border")], *details]
+
+    def wanted_height(self, width: int) -> int:
+        return 1 + max(len(self._table.rows), 1)
+
+    def title(self) -> Line:
+        total, on_gpus = len(self._rows), sum(bool(row.gpus) for row in self._rows)
+        return joined([plural(total, "process", "processes"), f"{on_gpus} on GPUs" * (0 < on_gpus < total)])
+
+    def caption(self) -> str:
+        return self._table.remark()
+
+    def keys(self) -> Sequence[Key]:
+        return [
+            *self._table.keys(),
+            Key("t f5", "tree", "show each process below its parents", self._toggle_tree),
+            Key("P", "", "sort by CPU", lambda: self._sort("CPU")),
+            Key("M", "", "sort by memory", lambda: self._sort("memory")),
+            Key("G", "", "sort by GPU memory", lambda: self._sort("GPU mem")),
+            Key("T", "", "sort by time", lambda: self._sort("time")),
+            Key("N", "", "sort by pid", lambda: self._sort("pid")),
+            Key("u", "", "show only the selected process's user, or all again", self._toggle_user),
+            Key("enter e w", "details", "the whole command, job, probes and tuning variables", self._show),
+            Key("k f9", "signal", "send a signal, after a confirmation", self._ask_signal),
+        ]
+
+    def terms(self) -> Sequence[tuple[str, str]]:
+        return [(column.title, column.help) for column in self._columns]
+
+    def click(self, x: int, y: int) -> None:
+        self._table.click(x, y)
+
+    def _all_columns(self) -> list[Column[ProcessRow]]:
+        return [
+            Column("pid", "as this node's collector sees it; ? marks one that only the driver knows", 8,
+                   _pid, lambda row: -row.process.pid),
+            _text("user", "who owns it", 8, lambda process: process.user, optional=3),
+            Column("GPU", "the GPUs that it holds", 3,
+                   lambda row, _: ranges(row.gpus), lambda row: -row.gpus[0] if row.gpus else None, grow=3),
+            _measure("GPU mem", "its memory on all its GPUs", 8, lambda row: row.gpu_memory_bytes, memory),
+            _measure("GPU use", "the share of time in which its kernels ran", 7,
+                     lambda row: row.gpu_busy_pct, percent, optional=1),
+            _measure("CPU", "of one core; a waiting MPI rank spins at 100%", 6,
+                     lambda row: row.usage.cpu_pct if row.usage else None, percent, optional=2),
+            _measure("memory", "resident in the host's memory", 8,
+                     lambda row: row.usage.resident_bytes if row.usage else None, memory, optional=5),
+            _measure("time", "since it started", 8, lambda row: row.age_s, age, optional=6),
+            Column("rank", "in its MPI or torchrun job", 4,
+                   lambda row, _: "" if row.process.rank is None else str(row.process.rank),
+                   lambda row: None if row.process.rank is None else -row.process.rank, optional=4),
+            _text("Slurm", "its Slurm job", 8, lambda process: process.slurm_job, optional=8),
+            _text("container", "its engine and id", 10, lambda process: process.container, 7, grow=18),
+            Column("command", "as it was started, less any secrets", 10, self._command,
+                   lambda row: " ".join(row.process.command), left=True, grow=100),
+        ]  # fmt: skip
+
+    def _command(self, row: ProcessRow, _: int) -> Line:
+        if not row.process.resolved:
+            return [(UNRESOLVED, "dim")]
+        program, *arguments = row.process.command or ("",)
+        program = program.rpartition("/")[2] if program.startswith("/") else program
+        branch = self._table.branches.get(row.process.pid, "")
+        return [(branch, "border"), (" ".join([program, *arguments]), "plain" if row.usage else "dim")]
+
+    def _toggle_tree(self) -> None:
+        self._table.tree = not self._table.tree
+        self._table.fill(self._rows)
+
+    def _sort(self, title: str) -> None:
+        self._table.sort(next(column for column in self._columns if column.title == title))
+
+    def _toggle_user(self) -> None:
+        row = self._table.current
+        self._table.filter = f"user:{row.process.user} " if row and not self._table.filter else ""
+        self._table.fill(self._rows)
+
+    def _show(self) -> None:
+        if (row := self._table.current) and row.usage:
+            self.shell.show(f"Process {row.process.pid} on {self._node}", process_details(row.usage))
+
+    def _ask_signal(self) -> None:
+        row, node = self._table.current, self._node
+        if row is None:
+            return
+        process = row.process
+        if not process.resolved:
+            self.shell.notify(
+                f"No signal: pid {process.pid} is the driver's, and may name another process here."
+            )
+            return
+        if row.usage is None:
+            self.shell.notify(f"No signal: pid {process.pid} is shown only as a parent, and is not followed.")
+            return
+
+        def answered(text: str) -> None:
+            if number := _signal_named(text):
+                self.shell.signal(node, process.pid, process.start_ticks, number)
+            else:
+                self.shell.notify(f"'{text}' is no signal; try TERM, INT, KILL, USR1, STOP or CONT.")
+
+        self.shell.ask(f"signal for {process.pid} (Enter: TERM)", "", answered)
+
+
+def _text(
+    title: str,
+    help: str,
+    width: int,
+    value: Callable[[ProcessInfo], str | None],
+    optional: int,
+    grow: int = 0,
+) -> Column[ProcessRow]:
+    def order(row: ProcessRow) -> str | None:
+        return value(row.process) or None
+
+    return Column(title, help, width, lambda row, _: order(row) or "", order, True, grow, optional)
+
+
+def _measure(
+    title: str,
+    help: str,
+    width: int,
+    value: Callable[[ProcessRow], float | None],
+    worded: Callable[[float | None], str],
+    optional: int = 0,
+) -> Column[ProcessRow]:
+    def cell(row: ProcessRow, _: int) -> str:
+        applies = row.gpus if title.startswith("GPU") else row.usage
+        return worded(value(row)) if applies else ""
+
+    return Column(title, help, width, cell, value, optional=optional)
+
+
+def _pid(row: ProcessRow, _: int) -> Line:
+    return [(f"{'' if row.process.resolved else '?'}{row.process.pid}", "plain" if row.usage else "dim")]
+
+
+def _identity(row: ProcessRow) -> tuple[int, int]:
+    return row.process.pid, row.process.start_ticks
+
+
+def _searchable(row: ProcessRow) -> str:
+    process = row.process
+    words = (str(process.pid), f"user:{process.user}", process.job, process.slurm_job, process.container)
+    return " ".join(filter(None, (*words, *process.command)))
+
+
+def _signal_named(text: str) -> int | None:
+    name = text.strip().lstrip("-").upper().removeprefix("SIG") or "TERM"
+    return next((known for known in signal.Signals if name in (known.name[3:], str(known.value))), None)

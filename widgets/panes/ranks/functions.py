@@ -1,0 +1,82 @@
+"""The table of the MPI functions that a job calls."""
+
+from typing import NamedTuple
+
+from nvtop_py.analysis.ranks.job_history import JobHistory
+from nvtop_py.analysis.ranks.tables import FunctionRow
+from nvtop_py.widgets.base.table import Column
+from nvtop_py.widgets.base.text import Line, bar, level
+from nvtop_py.wording import DASH, count, duration, memory, percent, volume
+
+# Each cell of the size histogram is a factor of four, from nothing to 1 GiB and more.
+SIZE_CELLS = 16
+
+
+class Use(NamedTuple):
+    function: FunctionRow
+    share: float  # of the time in all functions
+    ranks: int
+
+
+def function_uses(history: JobHistory, recent: bool) -> list[Use]:
+    functions = history.tables.functions(recent)
+    total_s = sum(function.mean_s for function in functions) or 1
+    return [Use(function, function.mean_s / total_s, len(history.ranks)) for function in functions]
+
+
+def _usual_size(use: Use, _: int) -> str:
+    sizes = use.function.sizes
+    size_class = max(sizes, key=sizes.__getitem__, default=0)
+    return _size(size_class) if use.function.bytes else DASH
+
+
+def _size(size_class: int) -> str:
+    if not 0 <= size_class <= 64:
+        return DASH
+    return f"{memory(2 ** (size_class - 1)).replace('.0', '')}+" if size_class else "0 B"
+
+
+def sizes_of(use: Use, width: int) -> list[Line]:
+    """One function's calls by message size, a line to each power of two."""
+    sizes = {size_class: calls for size_class, calls in sorted(use.function.sizes.items()) if calls > 0}
+    if not use.function.bytes or not sizes:
+        return []
+    total = sum(sizes.values())
+    lines: list[Line] = [[(use.function.name, "strong"), (" by message size", "heading")]]
+    for size_class, calls in sizes.items():
+        figures = f"{_size(size_class):>9}  {count(calls):>6} calls  {percent(100 * calls / total):>5}  "
+        lines.append([(figures, "plain"), *bar(calls / total, min(width - len(figures), 40), "transfer")])
+    return lines
+
+
+def _histogram(use: Use, _: int) -> Line:
+    if not use.function.bytes or not use.function.sizes:
+        return [(DASH, "dim")]
+    cells = [0] * SIZE_CELLS
+    for size_class, calls in use.function.sizes.items():
+        cells[min(max(size_class - 1, 0) // 2, SIZE_CELLS - 1)] += calls
+    return [(level(calls / max(cells)), "transfer") if calls else ("·", "border") for calls in cells]
+
+
+def _each_s(use: Use) -> float:
+    calls = max(use.function.calls, 1)  # none began, if one lasted throughout
+    return use.function.mean_s * use.ranks / calls
+
+
+FUNCTION_COLUMNS: tuple[Column[Use], ...] = (
+    Column("function", "the MPI function, without its prefix", 14, lambda use, _: use.function.name,
+           lambda use: use.function.name, left=True, grow=12),
+    Column("", "", 6, lambda use, width: bar(use.share, width, "wait"), grow=24, optional=5),
+    Column("share", "its part of the time in all MPI functions", 5, lambda use, _: percent(100 * use.share),
+           lambda use: use.share),
+    Column("per rank", "a rank's time in it, averaged over the ranks", 8,
+           lambda use, _: duration(use.function.mean_s), lambda use: use.function.mean_s),
+    Column("calls", "its calls, summed over the ranks", 6, lambda use, _: count(use.function.calls),
+           lambda use: use.function.calls),
+    Column("each", "the mean time of a call", 7, lambda use, _: duration(_each_s(use)), _each_s, optional=4),
+    Column("bytes", "the bytes of its messages, summed over the ranks", 8,
+           lambda use, _: volume(use.function.bytes or None), lambda use: use.function.bytes, optional=1),
+    Column("usual", "the commonest message size, to a power of two", 8, _usual_size, optional=2),
+    Column("1B   1K   1M  1G", "calls by message size; each cell is a factor of four", SIZE_CELLS, _histogram,
+           left=True, optional=3),
+)  # fmt: skip

@@ -1,0 +1,128 @@
+"""A job's ranks against time, and against each other. Neighbours share a cell when room is short."""
+
+from itertools import groupby
+
+import numpy as np
+
+from nvtop_py.analysis.ranks.job_history import JobHistory
+from nvtop_py.analysis.ranks.rows import JobRow
+from nvtop_py.analysis.ring import Floats, Ints
+from nvtop_py.widgets.base.text import HEAT, Line, Role, beside, fit
+from nvtop_py.widgets.panes.ranks.table import BLAMED
+from nvtop_py.wording import duration, percent, volume
+
+SHADES = "·░▒▓█"
+# Ranks that differ by less than this would otherwise use up the whole scale on noise.
+LEAST_SPAN = 0.25
+DECADES = 3  # of bytes that the traffic matrix's shades span
+NUMBER_CELLS = 9
+WIDEST_TICK = 4
+TALLEST_ROW = 3
+_BLANK: tuple[str, Role] = (" ", "plain")
+
+
+def _shaded(levels: Ints, cells: int = 1) -> Line:
+    """-1 is blank."""
+    looks = [*zip(SHADES, HEAT, strict=True), _BLANK]
+    return [
+        (looks[level][0] * cells * len(list(run)), looks[level][1]) for level, run in groupby(levels.tolist())
+    ]
+
+
+def _levels(shares: Floats) -> Ints:
+    levels = np.clip(np.nan_to_num(shares) * len(SHADES), 0, len(SHADES) - 1)
+    return np.where(np.isnan(shares), -1, levels).astype(np.int64)
+
+
+def _scale(low: str, high: str) -> Line:
+    return [(f"{low} ", "dim"), *_shaded(np.arange(len(SHADES))), (f" {high}", "dim")]
+
+
+def _starts(ranks: int, room: int) -> Ints:
+    """Where each cell's ranks begin. Powers of two line up with nodes."""
+    return np.arange(0, ranks, 1 << ((ranks - 1) // max(room, 1)).bit_length())
+
+
+def _labels(ranks: Ints, starts: Ints) -> list[str]:
+    ends = ranks[np.append(starts[1:], len(ranks)) - 1]
+    return [
+        str(first) if first == last else f"{first}-{last}"
+        for first, last in zip(ranks[starts], ends, strict=True)
+    ]
+
+
+def heat_map(
+    job: JobRow, work: Floats, interval_s: float, busiest: bool, width: int, height: int
+) -> list[Line]:
+    """`work` is ticks by ranks. A shared cell shows its extreme rank, which a mean would hide."""
+    starts = _starts(len(job.ranks), height - 1)
+    labels = _labels(job.ranks, starts)
+    marks = {}
+    if (slow := job.blamed.slow_node) is not None:
+        marks[int(starts.searchsorted(slow, "right")) - 1] = f" {BLAMED} {job.slow_node}"
+    if (place := job.blamed.straggler) is not None:
+        marks[int(starts.searchsorted(place, "right")) - 1] = f" {BLAMED} {job.straggler}"
+    left = max(4, *map(len, labels))
+    room = max(width - left - 2 - max([8, *map(len, marks.values())]), 1)
+    cells = min(-(-room // max(len(work), 1)), WIDEST_TICK, room)
+    shown = (np.fmax if busiest else np.fmin).reduceat(work[-(room // cells) :], starts, axis=1)
+    values = shown[~np.isnan(shown)]
+    # Tenths keep the scale from shifting with every tick.
+    high = max(np.ceil(values.max(initial=0) * 10) / 10, LEAST_SPAN)
+    low = min(np.floor(values.min(initial=high) * 10) / 10, high - LEAST_SPAN)
+    levels = _levels((shown - low) / (high - low))
+    what = "work" if len(starts) == len(job.ranks) else f"work of the {'busiest' if busiest else 'idlest'}"
+    scale = _scale(f"{what} {percent(100 * low)}", percent(100 * high))
+    span: Line = [(f"last {duration(len(shown) * interval_s)}", "dim")]
+    lines: list[Line] = [[("rank".rjust(left) + "  ", "heading"), *beside(scale, span, room)]]
+    tall = min(max((height - 1) // len(labels), 1), TALLEST_ROW)
+    for row, label in enumerate(labels):
+        strip = fit(_shaded(levels[:, row], cells), room, right=True)
+        band: list[Line] = [[(" " * (left + 2), "plain"), *strip]] * tall
+        band[(tall - 1) // 2] = [(label.rjust(left) + "  ", "plain"), *strip, (marks.get(row, ""), "warning")]
+        lines += band
+    return lines
+
+
+def traffic_matrix(history: JobHistory, width: int, height: int) -> list[Line]:
+    """Point-to-point bytes of the whole run, from the rank of a row to the rank of a column."""
+    senders, receivers, sent_bytes = history.tables.traffic()
+    total, on_node = (float(np.nansum(history.usage(name))) for name in ("sent_bytes", "sent_on_node_bytes"))
+    if not total or not len(senders):
+        return [[("No point-to-point message has been sent. Collectives do not count here.", "dim")]]
+    # Ranks on nodes that are not watched still receive.
+    ranks = np.union1d(history.ranks, receivers)
+    rows = _starts(len(ranks), height - 2)
+    labels = _labels(ranks, rows)
+    left = max(7, *map(len, labels))
+    room = max(width - left - 2, 1)
+    columns = _starts(len(ranks), room)
+    cells = min(room // len(columns), NUMBER_CELLS)
+    matrix = np.zeros((len(rows), len(columns)))
+    np.add.at(
+        matrix,
+        (ranks[rows].searchsorted(senders, "right") - 1, ranks[columns].searchsorted(receivers, "right") - 1),
+        sent_bytes,
+    )
+    most = max(matrix.max(), 1)
+    levels = _levels(1 + np.log10(np.where(matrix > 0, matrix, np.nan) / most) / DECADES)
+    numbers = cells >= NUMBER_CELLS - 1
+    summary: Line = [
+        (f"{volume(total)} sent point to point, ", "plain"),
+        (percent(100 * on_node / total), "strong"),
+        (" inside a node", "plain"),
+    ]
+    every = 1 if numbers else 1 << (len(str(ranks[-1])) // cells).bit_length()
+    align = str.rjust if numbers else str.ljust
+    heading = "".join(align(str(rank), cells * every) for rank in ranks[columns[::every]])
+    lines = [
+        summary if numbers else beside(summary, _scale(volume(most / 10**DECADES), volume(most)), width),
+        fit([("from→to".rjust(left) + "  " + heading.rstrip(), "heading")], width),
+    ]
+    for label, sent, shades in zip(labels, matrix, levels, strict=True):
+        figures: Line = [
+            (volume(value).rjust(cells), HEAT[level]) if value else ("·".rjust(cells), "border")
+            for value, level in (zip(sent, shades, strict=True) if numbers else ())
+        ]
+        lines.append([(label.rjust(left) + "  ", "plain"), *(figures or _shaded(shades, cells))])
+    return lines

@@ -1,0 +1,299 @@
+"""The Ranks pane: who works, who waits, and for whom."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from string import ascii_uppercase
+from typing import Any
+
+from nvtop_py.analysis.cluster import Node
+from nvtop_py.analysis.ranks.job_history import ROUNDS, JobHistory
+from nvtop_py.analysis.ranks.rows import JobRow, job_rows
+from nvtop_py.analysis.ring import Floats
+from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
+from nvtop_py.widgets.base.table import Column, Table
+from nvtop_py.widgets.base.text import Line, beside, joined, sentence, width_of, wrapped
+from nvtop_py.widgets.panes.ranks.functions import FUNCTION_COLUMNS, Use, function_uses, sizes_of
+from nvtop_py.widgets.panes.ranks.maps import heat_map, traffic_matrix
+from nvtop_py.widgets.panes.ranks.table import (
+    BLAMED,
+    COLUMNS,
+    Seat,
+    columns_for,
+    left_out,
+    legend,
+    worst_first,
+)
+from nvtop_py.wording import number, numbered, percent, plural
+
+NO_JOB = "No MPI or NCCL job is running. Start one, best with: nvtop-py run -- mpirun -n 4 ./app"
+NEEDS_PROBE = "This view needs the MPI probe: start the job with `nvtop-py run` or `nvtop-py wrap`."
+# The key, the name and the help of each view.
+VIEWS = (
+    ("r", "ranks", "each rank's time and place, worst first"),
+    ("h", "heat map", "each rank's work over the last minutes"),
+    ("c", "calls", "the MPI functions, with their time, calls and message sizes"),
+    ("t", "traffic", "the bytes that each rank has sent to each other"),
+)
+MOST_OVERVIEW_RANKS = 16
+LEAST_EXTRA_LINES = 4
+LEAST_FUNCTION_LINES = 7
+TERSE_BELOW_WIDTH = 44
+WHOLE_TITLE_FROM_WIDTH = 66
+
+
+class RanksPane(Pane):
+    name = "Ranks"
+    hotkey = "4"
+
+    def __init__(self, shell: Shell) -> None:
+        super().__init__(shell)
+        self.preferred_run: str | None = None
+        self._ranks = Table[Seat](shell, COLUMNS, lambda seat: seat.rank, _searched)
+        self._functions = Table[Use](shell, FUNCTION_COLUMNS, lambda use: use.function.name)
+        self._nodes: Mapping[str, Node] = {}
+        self._jobs: list[JobRow] = []
+        self._chosen: str | None = None  # a job's id, once the user has picked one
+        self._shown: JobRow | None = None
+        self._view = "ranks"
+        self._recent = False
+        self._busiest = True
+        self._work: Floats | None = None
+        self._functions_filled = False
+        self._width = self._table_top = 0
+
+    @property
+    def _job(self) -> JobRow:
+        assert self._shown
+        return self._shown
+
+    @property
+    def _terse(self) -> bool:
+        """The border has no room for the job's figures, so they take the place of the column titles."""
+        return not self.zoomed and self._width < TERSE_BELOW_WIDTH
+
+    def update(self, frame: Frame) -> None:
+        self._nodes = frame.cluster.nodes
+        self._jobs = job_rows(frame.cluster)
+        if not self._jobs:
+            layout = frame.cluster.ranks.layouts.get(frame.node.name)
+            self.empty = f"No ranks report: {layout.note}" if layout and layout.note else NO_JOB
+            self._shown = None
+            return
+        job = max(
+            self._jobs,
+            key=lambda job: (
+                job.id == self._chosen,
+                job.run is not None and job.run == self.preferred_run,
+                frame.node.name in job.roster.node_names,
+            ),
+        )
+        self._ranks.columns = columns_for(job, self._nodes, self.zoomed)
+        if job is not self._shown:
+            self._ranks.fill(worst_first(job, self._nodes))
+            self._work, self._functions_filled = None, False
+        self.empty, self._shown = None, job
+
+    def next_job(self) -> None:
+        if len(self._jobs) < 2:
+            self.shell.notify("There is no other job with ranks.")
+            return
+        ids = [job.id for job in self._jobs]
+        self._chosen = ids[(ids.index(self._chosen if self._chosen in ids else self._job.id) + 1) % len(ids)]
+
+    def wanted_height(self, width: int) -> int:
+        return 1 + min(len(self._job.ranks), MOST_OVERVIEW_RANKS) + len(self._notes(width))
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        self._width = width
+        notes = self._notes(width)
+        if not self.zoomed:
+            return self._draw_small(notes, width, height)
+        head = [self._tabs(width), *self._roles(width), *notes][: max(height // 2, 1)]
+        self._table_top = len(head)
+        return [*head, *self._draw_view(width, height - len(head))]
+
+    def _draw_small(self, notes: list[Line], width: int, height: int) -> list[Line]:
+        # Without figures, the reason matters more than the rows.
+        notes = notes[: height if self._job.source is None else max(height - 3, 0)]
+        lines = self._ranks.draw(width, height - len(notes), cursor=False)
+        if self._terse:
+            shown = (
+                f"{len(lines) - 1} of {len(self._job.ranks):,}" if len(lines) <= len(self._job.ranks) else ""
+            )
+            lines[0] = [(" · ".join(filter(None, [*self._figures(), shown])), "heading")]
+        return [*lines[: height - len(notes)], *notes]
+
+    def _draw_view(self, width: int, height: int) -> list[Line]:
+        history = self._job.history if self._job.source == "probe" else None
+        if self._view == "ranks":
+            return self._draw_ranks(history, width, height)
+        if self._view == "heat map":
+            return self._draw_heat(width, height)
+        if not history:
+            return wrapped(NEEDS_PROBE, width, "dim")
+        if self._view == "calls":
+            lines = self._draw_functions(history, width, height)
+            use = self._functions.current
+            sizes = sizes_of(use, width) if use else []
+            return [*lines, [], *sizes] if len(lines) + len(sizes) < height else lines
+        return traffic_matrix(history, width, height)
+
+    def _draw_ranks(self, history: JobHistory | None, width: int, height: int) -> list[Line]:
+        """A small job leaves room for the other views below its table."""
+        seat = self._ranks.current
+        more = left_out(seat, self._ranks.columns, width)[: height // 4] if seat else []
+        lines = [*self._ranks.draw(width, height - len(more), cursor=True), *more]
+        functions: list[Line] = []
+        if history and height - len(lines) > LEAST_EXTRA_LINES:
+            functions = [[], *self._draw_functions(history, width, height - len(lines) - 1)]
+        # The heat map takes its rows from the rarest functions.
+        room = height - len(lines) - 1 - min(len(functions), LEAST_FUNCTION_LINES)
+        if self._job.source and room > min(len(self._job.ranks), LEAST_EXTRA_LINES):
+            lines += [[], *self._draw_heat(width, min(room, len(self._job.ranks) + 1))]
+        lines += functions[: height - len(lines)]
+        if history and height - len(lines) >= len(self._job.ranks) + LEAST_EXTRA_LINES:
+            lines += [[], *traffic_matrix(history, width, height - len(lines) - 1)]
+        return lines
+
+    def _draw_heat(self, width: int, height: int) -> list[Line]:
+        if self._work is None or len(self._work) < min(width, ROUNDS):
+            self._work = self._job.past_work(min(width, ROUNDS))
+        interval_s = self._nodes[self._job.hosts[0]].interval_s
+        return heat_map(self._job, self._work, interval_s, self._busiest, width, height)
+
+    def _draw_functions(self, history: JobHistory, width: int, height: int) -> list[Line]:
+        if not self._functions_filled:
+            self._functions.fill(function_uses(history, self._recent))
+            self._functions_filled = True
+        return self._functions.draw(width, height, cursor=self._view == "calls")
+
+    def _notes(self, width: int) -> list[Line]:
+        job = self._job
+        advice = "" if job.source or job.run else " Start the job with `nvtop-py run` to measure it."
+        text = " ".join(map(sentence, job.notes)) + advice
+        return wrapped(text.strip(), width, "dim") if text else []
+
+    def _tabs(self, width: int) -> Line:
+        job = self._job
+        tabs: Line = [(f" {name} ", "selected" if name == self._view else "dim") for _, name, _ in VIEWS]
+        nodes = len(job.roster.node_names)
+        facts = [
+            plural(job.size, "rank") + (f" on {nodes:,} nodes" if nodes > 1 else ""),
+            job.program,
+            job.id,
+        ]
+        while facts and width_of(tabs) + width_of(joined(facts)) + 2 > width:
+            facts.pop()
+        return beside(tabs, joined(facts), width)
+
+    def _roles(self, width: int) -> list[Line]:
+        job = self._job
+        return [
+            beside(
+                [
+                    (f"role {letter}  ", "heading"),
+                    (f"{role.mark}: ", "plain"),
+                    (numbered("rank", job.ranks[role.places].tolist()), "dim"),
+                ],
+                [(f"  MPI {percent(job.mpi_pct_of(role))}", "plain")],
+                width,
+            )
+            for letter, role in zip(ascii_uppercase, job.roles, strict=False)
+        ]
+
+    def _figures(self) -> list[str]:
+        job = self._job
+        return [
+            "" if job.imbalance_pct is None else f"waiting {percent(job.imbalance_pct)}",
+            "" if job.load_balance is None else f"balance {number(job.load_balance, 2)}",
+        ]
+
+    def title(self) -> Line:
+        job = self._job
+        several = f"{self._jobs.index(job) + 1}/{len(self._jobs)}" if len(self._jobs) > 1 else ""
+        share = f"{'NCCL' if job.source == 'nccl' else 'MPI'} {percent(job.mpi_pct)}"
+        return joined(
+            [
+                [("sampled", "warning")] if job.estimated else "",
+                share if job.source else "not measured",
+                several and f"job {several}",
+                *self._figures()[: 0 if self._terse else 1 if self._width < WHOLE_TITLE_FROM_WIDTH else 2],
+                job.program if several else "",
+            ]
+        )
+
+    def caption(self) -> Line:
+        job, table = self._job, self._table()
+        blamed = job.slow_node or ("" if job.straggler is None else f"rank {job.straggler}")
+        parts: list[str | Line] = [
+            blamed and [(f"{BLAMED} waiting for {blamed}", "warning")],
+            self._figures()[1] if not self._terse and self._width < WHOLE_TITLE_FROM_WIDTH else "",
+            table.remark() if table and not self._terse else "",
+            ("last 5 s" if self._recent else "whole run") if table is self._functions else "",
+            legend(job) if table is self._ranks else "",
+            "j: next job" if len(self._jobs) > 1 else "",
+        ]
+        while len(parts) > 1 and width_of(joined(parts)) > self._width - 4:
+            parts.pop()
+        return joined(parts)
+
+    def _table(self) -> Table[Any] | None:
+        tables: dict[str, Table[Any]] = {"ranks": self._ranks, "calls": self._functions}
+        return tables.get(self._view) if self.zoomed else self._ranks
+
+    def keys(self) -> Sequence[Key]:
+        table = self._table()
+        window = "window" if self._view == "calls" else ""
+        extreme = "busiest/idlest" if self._view == "heat map" else ""
+        return [
+            *(Key(key, name, help, partial(self._show, name)) for key, name, help in VIEWS),
+            Key("right v", "", "the next view", partial(self._step, 1)),
+            Key("left", "", "the view before", partial(self._step, -1)),
+            Key("w", window, "calls: the whole run, or the last 5 s", self._flip_window),
+            Key("x", extreme, "heat map: each row's busiest rank, or its idlest", self._flip_extreme),
+            Key("enter", "", "show the GPUs and links of the selected rank's node", self._open_node),
+            *(table.keys() if table else ()),
+        ]  # fmt: skip
+
+    def _show(self, view: str) -> None:
+        self._view = view
+
+    def _step(self, by: int) -> None:
+        names = [name for _, name, _ in VIEWS]
+        self._view = names[(names.index(self._view) + by) % len(names)]
+
+    def _flip_window(self) -> None:
+        self._recent, self._functions_filled = not self._recent, False
+
+    def _flip_extreme(self) -> None:
+        self._busiest = not self._busiest
+
+    def _open_node(self) -> None:
+        if self._shown and (seat := self._ranks.current):
+            self.shell.open_node(seat.node.name)
+
+    def click(self, x: int, y: int) -> None:
+        if y == 0:
+            for _, name, _ in VIEWS:
+                x -= len(name) + 2
+                if x < 0:
+                    return self._show(name)
+        elif y >= self._table_top and (table := self._table()):
+            table.click(x, y - self._table_top)
+        return None
+
+    def terms(self) -> Sequence[tuple[str, str]]:
+        columns: list[Column[Any]] = [*COLUMNS, *FUNCTION_COLUMNS]
+        return [
+            ("waiting", "the imbalance: the ranks' mean share of time spent waiting for each other"),
+            ("balance", "the ranks' mean time outside MPI over the longest; 1 is perfect"),
+            (
+                "sampled",
+                "estimated from samples, since the job runs without the MPI probe or is traced in windows",
+            ),
+            *((column.title.strip(), column.help) for column in columns if column.title),
+        ]
+
+
+def _searched(seat: Seat) -> str:
+    return f"{seat.rank} {seat.node.name} {seat.job.current.names[seat.place] or 'working'}"
