@@ -1,1 +1,1 @@
-"""What the CUDA probe writes; `source.py` is the way in."""
+"""Reads the CUDA probe's files. Start at `source.py`."""

@@ -1,4 +1,4 @@
-"""The body of a CUDA probe's file, as probes/cuda_body.h lays it out. Its contents are untrusted."""
+"""Parses a CUDA probe's file, whose layout is in probes/cuda/cuda_body.h. Its contents are untrusted."""
 
 import struct
 from collections.abc import Sequence
@@ -13,17 +13,17 @@ FULL, SAMPLED, TAKEN, NO_CUPTI, REFUSED = range(5)
 DEVICES = 16
 SLOTS = 1024
 NAME_BYTES = 512 * 1024
-LONGEST_NAME = 4096
+MAX_NAME_BYTES = 4096
 
 HEAD = struct.Struct("=4Q2I")
 DEVICE = struct.Struct("=16s4H2I6Q")
 COUNT = struct.Struct("=4Q")
 SHAPE = struct.Struct("=11I")
-COUNTS_AT = HEAD.size + DEVICES * DEVICE.size
-SHAPES_AT = COUNTS_AT + SLOTS * COUNT.size
-NAMES_AT = SHAPES_AT + SLOTS * SHAPE.size
+COUNTS_OFFSET = HEAD.size + DEVICES * DEVICE.size
+SHAPES_OFFSET = COUNTS_OFFSET + SLOTS * COUNT.size
+NAMES_OFFSET = SHAPES_OFFSET + SLOTS * SHAPE.size
 
-_ATTEMPTS = 3
+_READ_ATTEMPTS = 3
 
 
 class Device(NamedTuple):
@@ -71,29 +71,29 @@ class NamedShape(NamedTuple):
 
 
 def read_body(file: ProbeFile) -> Body | None:
-    """None if the file is too short. One that is being written again and again is taken as it is."""
-    for _ in range(_ATTEMPTS):
-        data = file.read(0, SHAPES_AT)
-        if len(data) < SHAPES_AT:
+    """The file's counters, or None if it is too short. If every read meets a write, the last one is used."""
+    for _ in range(_READ_ATTEMPTS):
+        data = file.read(0, SHAPES_OFFSET)
+        if len(data) < SHAPES_OFFSET:
             return None
         sequence, clock_ns, sampled_ns, last_serial, state, cupti_error = HEAD.unpack_from(data)
         if sequence % 2 == 0 and file.read(0, 8) == data[:8]:
             break
-    fields = enumerate(DEVICE.iter_unpack(data[HEAD.size : COUNTS_AT]))
+    fields = enumerate(DEVICE.iter_unpack(data[HEAD.size : COUNTS_OFFSET]))
     devices = {ordinal: Device(*device) for ordinal, device in fields if device[1]}
-    words = memoryview(data)[COUNTS_AT:].cast("Q")
+    words = memoryview(data)[COUNTS_OFFSET:].cast("Q")
     columns = (words[column::4] for column in range(4))
     return Body(clock_ns, sampled_ns, last_serial, state, cupti_error, devices, *columns)
 
 
 def read_shape(file: ProbeFile, slot: int, serial: int) -> tuple[int, NamedShape] | None:
     """A slot's device and shape; None if another shape has taken the slot since."""
-    data = file.read(SHAPES_AT + slot * SHAPE.size, SHAPE.size)
-    count = file.read(COUNTS_AT + slot * COUNT.size, COUNT.size)
+    data = file.read(SHAPES_OFFSET + slot * SHAPE.size, SHAPE.size)
+    count = file.read(COUNTS_OFFSET + slot * COUNT.size, COUNT.size)
     if len(data) < SHAPE.size or len(count) < COUNT.size or COUNT.unpack(count)[0] != serial:
         return None
-    device, name_at, x, y, z, *rest = SHAPE.unpack(data)
-    name = file.read(NAMES_AT + min(name_at, NAME_BYTES), LONGEST_NAME).partition(b"\0")[0]
+    device, name_offset, x, y, z, *rest = SHAPE.unpack(data)
+    name = file.read(NAMES_OFFSET + min(name_offset, NAME_BYTES), MAX_NAME_BYTES).partition(b"\0")[0]
     return device, NamedShape(
         name.decode(errors="replace"), (x, y, z), (rest[0], rest[1], rest[2]), *rest[3:]
     )

@@ -8,16 +8,16 @@ from nvtop_py.model.messages import Layout
 from nvtop_py.model.processes import ProcessInfo
 from nvtop_py.model.programs import program_name
 
-START_IT = "start the job as `nvtop-py run -- COMMAND`"
+RUN_ADVICE = "start the job as `nvtop-py run -- COMMAND`"
 NOT_BUILT = "the CUDA probe was not built; install a C compiler, then install nvtop-py again"
 NO_LIBRARY = "found no CUPTI library that suits its driver; pip install 'nvtop-py[cupti]', or set CUDA_HOME"
 
 
 def kernel_note(layout: Layout, probed: Mapping[int, tuple[str, Body]]) -> str | None:
-    """`probed` gives the program and file of each living pid that has the probe. None if all report."""
+    """The explanation, or None if every process reports. `probed` holds the live pids with the probe."""
     for pid, (program, body) in probed.items():
-        if trouble := _trouble(body):
-            return f"{program} (pid {pid}) {trouble}"
+        if problem := _probe_problem(body):
+            return f"{program} (pid {pid}) {problem}"
     gpus = layout.gpus.gpus if layout.gpus else ()
     if not gpus:
         if probed:
@@ -28,11 +28,11 @@ def kernel_note(layout: Layout, probed: Mapping[int, tuple[str, Body]]) -> str |
             if broken
             else "no kernels: there is no NVIDIA GPU here"
         )
-    holders = sorted({user.pid for gpu in gpus for user in gpu.users if not user.graphics})
+    gpu_pids = sorted({user.pid for gpu in gpus for user in gpu.users if not user.graphics})
     processes = {process.pid: process for process in layout.processes.processes} if layout.processes else {}
-    silent = [processes.get(pid) or ProcessInfo(pid, resolved=False) for pid in holders if pid not in probed]
+    silent = [processes.get(pid) or ProcessInfo(pid, resolved=False) for pid in gpu_pids if pid not in probed]
     # Seen from a container, the driver's pids are the host's, so they match no probe's.
-    if len(holders) <= len(probed):
+    if len(gpu_pids) <= len(probed):
         silent = [process for process in silent if process.resolved]
     if not silent and probed:
         reporting = any(body.devices for _, body in probed.values())
@@ -40,14 +40,14 @@ def kernel_note(layout: Layout, probed: Mapping[int, tuple[str, Body]]) -> str |
     if probe_path("cuda") is None:
         return NOT_BUILT
     if not silent:
-        return f"no process is using a GPU; to see its kernels, {START_IT}"
+        return f"no process is using a GPU; to see its kernels, {RUN_ADVICE}"
     process = silent[0]
     others = f" and {len(silent) - 1} more" if len(silent) > 1 else ""
     who = f"{program_name(process.command) if process.command else 'a process'} (pid {process.pid}{others})"
     return f"{who} {_why_silent(process)}"
 
 
-def _trouble(body: Body) -> str | None:
+def _probe_problem(body: Body) -> str | None:
     if body.state in (FULL, SAMPLED):
         return None
     return {
@@ -59,7 +59,7 @@ def _trouble(body: Body) -> str | None:
 
 def _why_silent(process: ProcessInfo) -> str:
     if not process.resolved:
-        return f"runs outside this container or PID namespace; watch from where it runs, and {START_IT}"
+        return f"runs outside this container or PID namespace; watch from where it runs, and {RUN_ADVICE}"
     if process.cuda_probe is None:
         return f"cannot be read by this user; watch as {process.user or 'its owner'} or as root"
     if process.cuda_probe == "other":
@@ -74,4 +74,4 @@ def _why_silent(process: ProcessInfo) -> str:
         return "cannot reach the CUDA probe's path; install nvtop-py on a file system that this node has"
     if process.run:
         return "was started with the CUDA probe switched off, or its environment was cleared"
-    return f"was started without the CUDA probe; to see its kernels, {START_IT}"
+    return f"was started without the CUDA probe; to see its kernels, {RUN_ADVICE}"

@@ -1,4 +1,4 @@
-"""Kernels, from the files of the CUDA probe."""
+"""The collector's source of kernel statistics, read from the CUDA probe's files."""
 
 from msgspec import structs
 
@@ -21,9 +21,9 @@ from nvtop_py.model.kernels import (
 )
 from nvtop_py.model.programs import program_name
 
-# A node's processes share these evenly, down to a least number each.
-MOST_LISTED, LEAST_LISTED_EACH = 320, 12
-MOST_SENT, LEAST_SENT_EACH = 48, 3
+# A node's processes share each maximum evenly, but every process gets at least the minimum.
+MAX_LISTED, MIN_LISTED_EACH = 320, 12
+MAX_SENT, MIN_SENT_EACH = 48, 3
 KEEP_ENDED_S = 5.0
 
 
@@ -34,41 +34,43 @@ class KernelSource:
         self._ended_s: dict[ProbeFile, float] = {}
         self._traces: list[tuple[KernelListing, int]] = []
         self._layout = KernelLayout()
-        self._noted: tuple[object, ...] = ()
+        self._note_inputs: tuple[object, ...] = ()
         self._first = True
 
     def read(self, tick: Tick) -> Reading:
         ended_now = self._read_files(tick)
         listings = self._listings.values()
-        sharers = max(sum(bool(listing.body.devices) for listing in listings), 1)
-        room = max(MOST_LISTED // sharers, LEAST_LISTED_EACH)
-        revised = [listing.revise(room, tick.tables or listing.file in ended_now) for listing in listings]
+        processes = max(sum(bool(listing.body.devices) for listing in listings), 1)
+        max_listed = max(MAX_LISTED // processes, MIN_LISTED_EACH)
+        revised = [
+            listing.revise(max_listed, tick.tables or listing.file in ended_now) for listing in listings
+        ]
         traces = [(listing, ordinal) for listing in listings for ordinal in listing.body.devices]
         if any(revised) or traces != self._traces:
             self._traces = traces
-            self._layout = self._arranged()
-        self._note(tick)
-        most = None if tick.tables or ended_now else max(MOST_SENT // sharers, LEAST_SENT_EACH)
-        return Reading(self._layout, self._sample(most))
+            self._layout = self._build_layout()
+        self._update_note(tick)
+        max_sent = None if tick.tables or ended_now else max(MAX_SENT // processes, MIN_SENT_EACH)
+        return Reading(self._layout, self._sample(max_sent))
 
     def close(self) -> None:
         self._files.close()
 
     def _read_files(self, tick: Tick) -> set[ProbeFile]:
-        """Gives the files whose process has ended since the last tick."""
+        """Read every file, and return those whose process has ended since the last tick."""
         ended_now = set()
         for file in self._files.scan(tick):
             if file in self._ended_s:
                 if tick.tables and tick.mono_s - self._ended_s[file] >= KEEP_ENDED_S:
                     self._release(file)
                 continue
-            # A job that ended before we began to watch is no part of what we report.
+            # A job that ended before the collector started is not reported.
             body = read_body(file) if file.alive or not self._first else None
             if body is None:
                 self._release(file)
                 continue
             if file in self._listings:
-                self._listings[file].advance(body)
+                self._listings[file].update(body)
             else:
                 self._listings[file] = KernelListing(file, body)
             if not file.alive:
@@ -82,16 +84,19 @@ class KernelSource:
         self._ended_s.pop(file, None)
         self._files.release(file)
 
-    def _arranged(self) -> KernelLayout:
-        places = {trace: place for place, trace in enumerate(self._traces)}
+    def _build_layout(self) -> KernelLayout:
+        trace_indexes = {trace: index for index, trace in enumerate(self._traces)}
         names: dict[str, int] = {}
         shapes: dict[Shape, int] = {}
         entries = []
         for listing in self._listings.values():
             for listed in listing.listed.values():
                 shape = Shape(names.setdefault(listed.shape.name, len(names)), *listed.shape[1:])
-                trace, place = places.get((listing, listed.device), 0), shapes.setdefault(shape, len(shapes))
-                entries.append(Entry(trace, place, listed.earlier_calls, listed.earlier_us))
+                trace, index = (
+                    trace_indexes.get((listing, listed.device), 0),
+                    shapes.setdefault(shape, len(shapes)),
+                )
+                entries.append(Entry(trace, index, listed.earlier_calls, listed.earlier_us))
         traces = tuple(
             _trace(listing.file, listing.body.devices[ordinal]) for listing, ordinal in self._traces
         )
@@ -99,31 +104,31 @@ class KernelSource:
             traces, tuple(names), tuple(shapes), tuple(entries if traces else ()), self._layout.note
         )
 
-    def _note(self, tick: Tick) -> None:
-        living = [listing for listing in self._listings.values() if listing.file.alive]
-        states = [(listing, listing.body.state, bool(listing.body.devices)) for listing in living]
-        facts = (tick.layout.gpus, tick.layout.processes, self._files.note, states)
-        if facts != self._noted:
-            self._noted = facts
+    def _update_note(self, tick: Tick) -> None:
+        alive = [listing for listing in self._listings.values() if listing.file.alive]
+        states = [(listing, listing.body.state, bool(listing.body.devices)) for listing in alive]
+        inputs = (tick.layout.gpus, tick.layout.processes, self._files.note, states)
+        if inputs != self._note_inputs:
+            self._note_inputs = inputs
             probed = {
-                it.file.pid or -it.file.inner_pid: (program_name(it.file.command), it.body) for it in living
+                it.file.pid or -it.file.inner_pid: (program_name(it.file.command), it.body) for it in alive
             }
             note = self._files.note or kernel_note(tick.layout, probed)
             self._layout = structs.replace(self._layout, note=note)
 
-    def _sample(self, most: int | None) -> KernelSample:
+    def _sample(self, max_sent: int | None) -> KernelSample:
         counts: list[int] = []
         running: list[int] = []
-        place = 0
+        index = 0
         for listing in self._listings.values() if self._traces else ():
-            counts += listing.counts(place, most)
+            counts += listing.counts(index, max_sent)
             for device in listing.body.devices.values():
-                if device.running_ns and _reports(listing) and device.running_slot in listing.listed:
+                if device.running_ns and _is_reporting(listing) and device.running_slot in listing.listed:
                     running += (
-                        place + [*listing.listed].index(device.running_slot),
+                        index + [*listing.listed].index(device.running_slot),
                         device.running_ns // 10**6,
                     )
-            place += len(listing.listed)
+            index += len(listing.listed)
         devices = [(listing, listing.body.devices[ordinal]) for listing, ordinal in self._traces]
         return KernelSample(
             "".join(_state(listing, device) for listing, device in devices),
@@ -132,7 +137,7 @@ class KernelSource:
             tuple(running),
             tuple(counts),
             tuple(n for listing, ordinal in self._traces for n in listing.unlisted(ordinal))
-            if most is None and devices
+            if max_sent is None and devices
             else None,
         )
 
@@ -155,11 +160,11 @@ def _times_ns(listing: KernelListing, device: Device) -> tuple[int, ...]:
     return listing.body.clock_ns, device.kernel_ns, device.sm_ns, device.nccl_ns, listing.body.sampled_ns
 
 
-def _reports(listing: KernelListing) -> bool:
+def _is_reporting(listing: KernelListing) -> bool:
     return listing.file.alive and listing.body.state != TAKEN
 
 
 def _state(listing: KernelListing, device: Device) -> str:
-    if not _reports(listing):
+    if not _is_reporting(listing):
         return TRACE_TAKEN if listing.file.alive else TRACE_ENDED
     return TRACE_BLIND if device.blind else TRACE_SAMPLED if listing.body.state == SAMPLED else TRACE_FULL

@@ -375,7 +375,7 @@ def test_a_damaged_file_harms_neither_collector_nor_viewer(start, watcher, seed)
     (path,) = Path(os.environ["NVTOP_PY_PROBE_DIR"]).glob("cuda-*")
     noise = random.Random(seed)
     with path.open("r+b", buffering=0) as file:
-        for size in (kernel_file.COUNTS_AT, kernel_file.SHAPES_AT, kernel_file.NAMES_AT + 4096):
+        for size in (kernel_file.COUNTS_OFFSET, kernel_file.SHAPES_OFFSET, kernel_file.NAMES_OFFSET + 4096):
             file.seek(HEADER_BYTES)
             file.write(
                 bytes(noise.choice([0] * seed * 3 + [1, 255, noise.randrange(256)]) for _ in range(size))
@@ -392,14 +392,14 @@ def test_a_damaged_file_harms_neither_collector_nor_viewer(start, watcher, seed)
 def test_pythons_offsets_are_those_of_the_header(tmp_path):
     expected = {
         "offsetof(struct cuda_body, devices)": kernel_file.HEAD.size,
-        "offsetof(struct cuda_body, counts)": kernel_file.COUNTS_AT,
-        "offsetof(struct cuda_body, shapes)": kernel_file.SHAPES_AT,
-        "offsetof(struct cuda_body, names)": kernel_file.NAMES_AT,
+        "offsetof(struct cuda_body, counts)": kernel_file.COUNTS_OFFSET,
+        "offsetof(struct cuda_body, shapes)": kernel_file.SHAPES_OFFSET,
+        "offsetof(struct cuda_body, names)": kernel_file.NAMES_OFFSET,
         "sizeof(struct cuda_device)": kernel_file.DEVICE.size,
         "sizeof(struct cuda_shape)": kernel_file.SHAPE.size,
         "CUDA_BODY_VERSION": kernel_file.BODY_VERSION,
         "CUDA_NAME_BYTES": kernel_file.NAME_BYTES,
-        "CUDA_LONGEST_NAME": kernel_file.LONGEST_NAME,
+        "CUDA_LONGEST_NAME": kernel_file.MAX_NAME_BYTES,
         **{
             f"CUDA_{state}": getattr(kernel_file, state)
             for state in ("SAMPLED", "TAKEN", "NO_CUPTI", "REFUSED")
