@@ -16,7 +16,7 @@ _COLUMN = re.compile(
     r"bytes|Size|repetitions|Iterations|Validation|defects|MB/s|Messages/s|Mbytes/sec|Msg/sec"
     r"|\w+\[[^\] ]+\]|\w[\w .-]{0,30}\([^)]+\)"
 )
-_MEANINGS = (
+_COLUMN_KINDS = (
     ("size", r"bytes|Size"),
     ("min", r"t_min\[usec\]|Min Latency ?\(us\)"),
     ("max", r"t_max\[usec\]|Max Latency ?\(us\)"),
@@ -26,7 +26,7 @@ _MEANINGS = (
 )
 _NUMBER = re.compile(r"\d{1,15}(?:[.,]\d{1,15})?")
 # Bandwidths are printed to two decimals, so a smaller one says too little about the time.
-_LEAST_MB_PER_S = 0.05
+_MIN_MB_PER_S = 0.05
 
 
 @dataclass
@@ -92,19 +92,19 @@ def benchmark_sweeps(paste: Paste) -> tuple[list[Sweep], list[str]]:
 def _columns(text: str) -> list[str]:
     # Validation holds a word, and so counts as a remark after the numbers.
     return [
-        next((meaning for meaning, pattern in _MEANINGS if re.fullmatch(pattern, column)), "other")
+        next((kind for kind, pattern in _COLUMN_KINDS if re.fullmatch(pattern, column)), "other")
         for column in _COLUMN.findall(text)
         if column != "Validation"
     ]
 
 
-def _header(line: str, place: str) -> list[str]:
+def _header(line: str, origin: str) -> list[str]:
     header = _HEADER.match(line)
     columns = _columns(header[1][:400]) if header else []
     if not {"mean", "max", "bandwidth"} & set(columns):
         return []
     if columns.count("size") > 1:
-        raise UserError(f"{place}: two tables stand side by side; paste one below the other")
+        raise UserError(f"{origin}: two tables stand side by side; paste one below the other")
     return columns
 
 
@@ -150,7 +150,7 @@ def _sweep(table: _Table, source: str) -> Sweep:
 
 
 def _megabyte(row: dict[str, float]) -> float:
-    """Older versions of IMB mean 2**20 by 'Mbytes'. A call moves a whole number of messages, which tells."""
+    """Older IMBs mean 2**20 by 'Mbytes'. We assume so if that gives 1, 2 or 4 messages per call."""
     moved = row.get("bandwidth", 0) * row.get("max", row.get("mean", 0)) / (row.get("size") or 1)
     return 2**20 if any(abs(moved * 1.048576 / messages - 1) < 0.01 for messages in (1, 2, 4)) else 1e6
 
@@ -160,7 +160,7 @@ def _timing(row: dict[str, float], megabyte: float) -> Timing:
     time_us = row.get("max", row.get("mean"))
     if time_us is None and row.get("rate"):
         time_us = 1e6 / row["rate"]
-    elif time_us is None and bandwidth and bandwidth >= _LEAST_MB_PER_S:
+    elif time_us is None and bandwidth and bandwidth >= _MIN_MB_PER_S:
         time_us = size / bandwidth
     bytes_per_s = None if bandwidth is None else round(bandwidth * megabyte)
     return Timing(size, time_us, row.get("min"), row.get("mean"), row.get("max"), bytes_per_s)

@@ -7,7 +7,7 @@ from nvtop_py.explain.sweep import Sweep
 from nvtop_py.wording import duration
 
 COLUMNS, ROWS = 66, 8
-_LABEL = 9
+_MARGIN = 9
 # A Braille cell has two dots across and four down; these are their bits.
 _DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))
 
@@ -20,7 +20,7 @@ def size_label(size_bytes: int) -> str:
 
 
 def curve(sweep: Sweep) -> list[str]:
-    """Nothing for fewer than two sizes."""
+    """The lines of the plot, which is empty for fewer than two sizes."""
     timed = sweep.timed
     if len(timed) < 2:
         return []
@@ -42,10 +42,10 @@ def curve(sweep: Sweep) -> list[str]:
     lines = []
     for row, dots in enumerate(cells):
         axis = f"{duration(math.exp(low + span * labels[row]) / 1e6)} ┤" if row in labels else "│"
-        lines.append(axis.rjust(_LABEL + 2) + "".join(chr(0x2800 + d) if d else " " for d in dots).rstrip())
+        lines.append(axis.rjust(_MARGIN + 2) + "".join(chr(0x2800 + d) if d else " " for d in dots).rstrip())
     ruler, sizes = ["─"] * COLUMNS, ""
-    for (size, _), (place, _) in zip(timed, points, strict=True):
-        column = round(place) // 2
+    for (size, _), (dot_x, _) in zip(timed, points, strict=True):
+        column = round(dot_x) // 2
         if not sizes or column > len(sizes) + 1:
             ruler[column], sizes = "┬", sizes.ljust(column) + size_label(size)
-    return [*lines, f"{'':{_LABEL}} └{''.join(ruler)}", f"{'bytes':>{_LABEL}}  {sizes}"]
+    return [*lines, f"{'':{_MARGIN}} └{''.join(ruler)}", f"{'bytes':>{_MARGIN}}  {sizes}"]

@@ -1,30 +1,31 @@
-"""An explanation as a person reads it."""
+"""Formats an explanation as text."""
 
 from itertools import groupby
 
 from nvtop_py.explain.curves import curve
-from nvtop_py.explain.explanation import Explanation, TracedKernel
+from nvtop_py.explain.explanation import Explanation
 from nvtop_py.explain.link_readings import LinkTraffic
 from nvtop_py.explain.sweep import Sweep
+from nvtop_py.explain.traced_kernels import TracedKernel
 from nvtop_py.metrics.kernel_names import short_name
 from nvtop_py.reports.plain_text import aligned, finding_lines, paragraphs
 from nvtop_py.wording import DASH, duration, number, percent, plural, rate, volume
 
-MOST_CURVES = 4  # of more tables, only those that a warning is about are drawn
-MOST_KERNELS = 30
+MAX_CURVES = 4  # with more tables, only those with a warning are drawn
+MAX_KERNELS = 30
 
 
 def explanation_sections(explanation: Explanation) -> list[list[str]]:
     sweeps, findings = explanation.benchmarks, explanation.findings
     warned = "\n".join(finding.evidence for finding in findings if finding.severity != "info")
-    drawn = [sweep for sweep in sweeps if len(sweeps) <= MOST_CURVES or f"{sweep.origin}." in warned]
-    calm = ["No cliff, inversion or implausible time."] if not warned and any(s.timed for s in sweeps) else []
+    drawn = [sweep for sweep in sweeps if len(sweeps) <= MAX_CURVES or f"{sweep.origin}." in warned]
+    all_clear = not warned and any(sweep.timed for sweep in sweeps)
     return [
         *(_links(explanation.links, counter) for counter in ("payload", "raw")),
         _sweeps(sweeps),
         *([f"{sweep.title}: {sweep.basis}", *lines] for sweep in drawn if (lines := curve(sweep))),
         *_kernels(explanation.kernels),
-        calm,
+        ["No cliff, inversion or implausible time."] if all_clear else [],
         finding_lines(findings),
         paragraphs(explanation.notes),
     ]
@@ -37,9 +38,7 @@ def _links(links: list[LinkTraffic], counter: str) -> list[str]:
         if len(counts) > 1:
             sent, received = [count[1] for count in counts], [count[2] for count in counts]
             counts.append(("sum", _total(sent), _total(received)))
-        rows += [
-            [number(gpu), link, volume(tx_bytes), volume(rx_bytes)] for link, tx_bytes, rx_bytes in counts
-        ]
+        rows += [[number(gpu), link, volume(tx), volume(rx)] for link, tx, rx in counts]
     table = aligned([["GPU", "link", "sent", "received"], *rows], ">>>>")
     return [f"NVLink, {counter} bytes between the readings", *table] if rows else []
 
@@ -83,9 +82,9 @@ def _kernels(kernels: list[TracedKernel]) -> list[list[str]]:
                 f"{percent(kernel.occupancy_pct)} ({kernel.limiter})" if kernel.limiter else DASH,
                 short_name(kernel.name),
             ]
-            for kernel in own[:MOST_KERNELS]
+            for kernel in own[:MAX_KERNELS]
         ]
-        rest = len(own) - MOST_KERNELS
+        rest = len(own) - MAX_KERNELS
         more = [f"and {plural(rest, 'shape')} with less time; --json lists all"] if rest > 0 else []
         sections.append([f"Kernels on {device or 'an unnamed GPU'}", *aligned(rows, ">>>>>>><<"), *more])
     bound = (

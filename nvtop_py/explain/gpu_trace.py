@@ -29,7 +29,7 @@ class Launch(NamedTuple):
     block: tuple[int, int, int]
     registers: int | None
     shared_bytes: int | None
-    shared_doubt_bytes: int  # how far off that can be: nsys rounds to 0.001 MB by default
+    shared_error_bytes: int  # the largest rounding error: nsys rounds to 0.001 MB by default
 
 
 Cells = dict[str, str]
@@ -41,11 +41,11 @@ def traced_launches(paste: Paste) -> tuple[dict[Launch, list[float | None]], lis
     seen: dict[tuple[str | None, ...], Launch] = {}  # a trace repeats a few shapes a million times
     cells_of: Callable[[str], Cells | None] | None = None
     units: Cells = {}
-    unread, traced = 0, False
+    unread, has_header = 0, False
     for line in paste.lines:
         if "grdx" in (lowered := line.lower()) and "blkx" in lowered:
-            (units, cells_of), seen = _layout(unicodedata.normalize("NFKC", line)), {}
-            traced = True
+            (units, cells_of), seen = _parse_header(unicodedata.normalize("NFKC", line)), {}
+            has_header = True
             continue
         if "(%)" in line or "(ns)" in line:  # the header of one of nsys's other reports
             cells_of = None
@@ -57,7 +57,7 @@ def traced_launches(paste: Paste) -> tuple[dict[Launch, list[float | None]], lis
                 launches.setdefault(seen[shape], []).append(call_s)
         except (ValueError, KeyError, csv.Error):
             unread += 1
-    if traced and not launches:
+    if has_header and not launches:
         return {}, [
             f"{paste.name} has the header of an Nsight Systems GPU trace but no whole row of a kernel; "
             "paste rows with GrdX to BlkZ filled in, each on one line"
@@ -66,7 +66,7 @@ def traced_launches(paste: Paste) -> tuple[dict[Launch, list[float | None]], lis
     return launches, [left_out] if unread else []
 
 
-def _layout(header: str) -> tuple[Cells, Callable[[str], Cells | None]]:
+def _parse_header(header: str) -> tuple[Cells, Callable[[str], Cells | None]]:
     """Each column's unit, and a function that gives a kernel's cells, or None for any other line."""
     # Pasting can drop a run of tabs as it does spaces, so only commas and semicolons count as CSV.
     separator = re.search("[,;]", header)
@@ -79,7 +79,7 @@ def _layout(header: str) -> tuple[Cells, Callable[[str], Cells | None]]:
     units = {name: unit.lower() for name, (_, unit) in zip(names, columns, strict=True)}
     if separator:
         return units, partial(_separated_cells, names, separator[0])
-    numbers = next((place for place, name in enumerate(names) if name in _AFTER_NUMBERS), len(names))
+    numbers = next((index for index, name in enumerate(names) if name in _AFTER_NUMBERS), len(names))
     return units, partial(_spaced_cells, names, numbers)
 
 
@@ -109,7 +109,7 @@ def _spaced_cells(names: list[str], numbers: int, line: str) -> Cells | None:
 
 
 def _device_and_name(rest: str, names: list[str]) -> tuple[str, str]:
-    """Between the two stand the numbers of a context, perhaps of a green context, and of a stream."""
+    """Splits the end of a row, which is: device, context, perhaps green context, stream, name."""
     device = ""
     if "Device" in names:
         # A device ends with its index in brackets, or else before the two numbers that precede the name.
@@ -119,8 +119,8 @@ def _device_and_name(rest: str, names: list[str]) -> tuple[str, str]:
     return device, re.sub(r"^(\d+( |$)){0,3}", "", rest)
 
 
-def _whole(cell: str) -> int:
-    """With any locale's separator of thousands, or the ".0" that pandas adds to a column with gaps."""
+def _integer(cell: str) -> int:
+    """Accepts any locale's thousands separator, and the ".0" that pandas adds to a column with gaps."""
     cell = cell if cell.isdecimal() else re.sub(r"[.,]00?$", "", cell)
     if cell.isdecimal() and len(cell) < 20:
         return int(cell)
@@ -130,44 +130,43 @@ def _whole(cell: str) -> int:
 
 
 def _decimal(cell: str) -> float:
-    """In a column of fractions the last separator is the point, be it a comma."""
+    """Parses a fraction. The last separator is the decimal point, even if it is a comma."""
     parts = re.fullmatch(r"([\d,.'’ ]{1,24}?)(?:[.,](\d{1,12}))?", cell)
     if not parts:
         raise ValueError(cell)
-    return float(f"{_whole(parts[1])}.{parts[2] or 0}")
+    return float(f"{_integer(parts[1])}.{parts[2] or 0}")
 
 
 def _seconds(cells: Cells, units: Cells) -> float | None:
     scale = _SECONDS.get(units.get("Duration", "")[:1])
     if scale is None:
         return None
-    return scale * (_whole(cells["Duration"]) if scale == 1e-9 else _decimal(cells["Duration"]))
+    return scale * (_integer(cells["Duration"]) if scale == 1e-9 else _decimal(cells["Duration"]))
 
 
-def _shared(cells: Cells, units: Cells) -> tuple[int | None, int]:
-    total_bytes = doubt_bytes = 0
+def _shared_memory(cells: Cells, units: Cells) -> tuple[int | None, int]:
+    total_bytes = error_bytes = 0
     for column in ("StcSMem", "DymSMem"):
         scale = _BYTES.get(units.get(column, "?"))
         if scale is None or not cells.get(column):
             return None, 0
         if scale == 1:
-            total_bytes += _whole(cells[column])
+            total_bytes += _integer(cells[column])
             continue
         value = _decimal(cells[column]) * scale
-        doubt = scale * 0.0005
+        rounding = scale * 0.0005
         # Kernels mostly ask for whole KiB, and 32 KiB taken as 0.033 MB would no longer fit twice in 64.
         whole_kib = round(value / 1024) * 1024
-        total_bytes += whole_kib if abs(whole_kib - value) <= doubt else round(value)
-        doubt_bytes += round(doubt) if value else 0
-    return total_bytes, doubt_bytes
+        total_bytes += whole_kib if abs(whole_kib - value) <= rounding else round(value)
+        error_bytes += round(rounding) if value else 0
+    return total_bytes, error_bytes
 
 
 def _launch(cells: Cells, units: Cells) -> Launch:
-    gx, gy, gz, bx, by, bz = sizes = [_whole(cells[column]) for column in (*_GRID, *_BLOCK)]
+    gx, gy, gz, bx, by, bz = sizes = [_integer(cells[column]) for column in (*_GRID, *_BLOCK)]
     if not all(sizes):
         raise ValueError(cells)
-    registers = _whole(cells["Reg/Trd"]) if cells.get("Reg/Trd") else None
+    registers = _integer(cells["Reg/Trd"]) if cells.get("Reg/Trd") else None
     device = re.sub(r" ?\(\d+\)$", "", cells.get("Device", ""))
-    return Launch(
-        cells.get("Name", ""), device, (gx, gy, gz), (bx, by, bz), registers, *_shared(cells, units)
-    )
+    shared = _shared_memory(cells, units)
+    return Launch(cells.get("Name", ""), device, (gx, gy, gz), (bx, by, bz), registers, *shared)

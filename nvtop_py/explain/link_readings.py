@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
@@ -49,7 +49,7 @@ def link_readings(paste: Paste) -> list[LinkReading]:
     readings: list[LinkReading] = []
     gpu, uuid = None, ""
     current: dict[Counter, LinkReading] = {}
-    headless: list[int] = []
+    unnamed_at: list[int] = []
     for item in _ITEM.finditer(text):
         if item["gpu"]:
             gpu, uuid, current = int(item["gpu"]), item["uuid"] or "", {}
@@ -58,14 +58,14 @@ def link_readings(paste: Paste) -> list[LinkReading]:
         key = int(item["link"]), item["way"]
         if counter in current and key in current[counter].counts_bytes:
             del current[counter]
-            headless.append(item.start())
+            unnamed_at.append(item.start())
         if counter not in current:
             current[counter] = LinkReading(paste.name, gpu, uuid, counter, {})
             readings.append(current[counter])
         current[counter].counts_bytes[key] = int(item["kib"].replace(",", "")) * 1024 if item["kib"] else None
     # Links that start again with no GPU named are its second reading only if nothing else is possible.
-    if headless and len(readings) > 2:
-        line = text.count("\n", 0, headless[0]) + 1
+    if unnamed_at and len(readings) > 2:
+        line = text.count("\n", 0, unnamed_at[0]) + 1
         raise UserError(
             f"{paste.name}, line {line}: the links start again with no 'GPU N:' line above them, "
             "so they cannot be paired; put those lines back"
@@ -100,12 +100,10 @@ def link_traffic(readings: Sequence[LinkReading]) -> tuple[list[LinkTraffic], li
                 if not rose:
                     fell.add(link)
             traffic.append(LinkTraffic(last.gpu, link, moved[0], moved[1], last.counter))
-        if lone := links[0] ^ links[1]:
-            notes.append(f"{_name(last.gpu)}, {numbered('link', lone)}: in only one reading, so left out.")
+        if single := links[0] ^ links[1]:
+            notes.append(f"{_name(last.gpu, single)}: in only one reading, so left out.")
         if fell:
-            notes.append(
-                f"{_name(last.gpu)}, {numbered('link', fell)}: a counter went down, as after a reset."
-            )
+            notes.append(f"{_name(last.gpu, fell)}: a counter went down, as after a reset.")
     if not changes:
         raise UserError(
             "the readings have no link in common; paste the same links in both"
@@ -120,8 +118,8 @@ def link_traffic(readings: Sequence[LinkReading]) -> tuple[list[LinkTraffic], li
     return traffic, notes + _pairing_notes(series)
 
 
-def _name(gpu: int | None) -> str:
-    return "The GPU" if gpu is None else f"GPU {gpu}"
+def _name(gpu: int | None, links: Iterable[int]) -> str:
+    return ("The GPU, " if gpu is None else f"GPU {gpu}, ") + numbered("link", links)
 
 
 def _by_gpu(readings: Sequence[LinkReading]) -> list[list[LinkReading]]:
@@ -140,7 +138,7 @@ def _by_gpu(readings: Sequence[LinkReading]) -> list[list[LinkReading]]:
 
 
 def _without_repeats(group: list[LinkReading]) -> list[LinkReading]:
-    """A reply quotes the readings that it answers."""
+    """Drops exact copies of a reading, which appear when a reply quotes the original mail."""
     distinct: dict[object, LinkReading] = {}
     for reading in group:
         distinct.setdefault(frozenset(reading.counts_bytes.items()), reading)
@@ -165,8 +163,8 @@ def _why_unpaired(readings: Sequence[LinkReading]) -> str:
 def _pairing_notes(series: list[list[LinkReading]]) -> list[str]:
     notes = []
     for counter in ("payload", "raw"):
-        lone = [group[0] for group in series if len(group) == 1 and group[0].counter == counter]
-        if gpus := [reading.gpu for reading in lone if reading.gpu is not None]:
+        single = [group[0] for group in series if len(group) == 1 and group[0].counter == counter]
+        if gpus := [reading.gpu for reading in single if reading.gpu is not None]:
             notes.append(f"{numbered('GPU', gpus)}: only one {counter} reading, so left out.")
     if any(len(group) > 2 for group in series):
         notes.append("Of more than two readings of a GPU, the first and the last are compared.")
@@ -174,7 +172,7 @@ def _pairing_notes(series: list[list[LinkReading]]) -> list[str]:
         notes.append("No line names the GPU; the readings are taken to be of the same one.")
     if any(len(group) > 1 and group[0].counter == "raw" for group in series):
         notes.append(
-            "Raw counters include protocol overhead: an idle link still counts about 1 MiB a second. "
+            "Raw counters include protocol overhead: an idle link idle counts about 1 MiB a second. "
             "Use -gt d to see payload alone."
         )
     return notes
@@ -182,17 +180,15 @@ def _pairing_notes(series: list[list[LinkReading]]) -> list[str]:
 
 def unused_links(traffic: Sequence[LinkTraffic]) -> list[Finding]:
     # Raw counters tick on an idle link, so payload decides wherever it was read.
-    judged = [link for link in traffic if link.counter == "payload"] or traffic
-    counts = [count for link in judged for count in (link.tx_bytes, link.rx_bytes)]
+    compared = [link for link in traffic if link.counter == "payload"] or traffic
+    counts = [count for link in compared for count in (link.tx_bytes, link.rx_bytes)]
     if any(counts) or 0 not in counts:
         return []
-    still = defaultdict(list)
-    for link in judged:
+    idle = defaultdict(list)
+    for link in compared:
         if 0 in (link.tx_bytes, link.rx_bytes):
-            still[link.gpu].append(link.link)
-    evidence = [
-        f"{_name(gpu)}, {numbered('link', links)}: the same counts in both." for gpu, links in still.items()
-    ]
+            idle[link.gpu].append(link.link)
+    evidence = [f"{_name(gpu, links)}: the same counts in both." for gpu, links in idle.items()]
     return [
         Finding(
             "nvlink-unused",
@@ -202,6 +198,6 @@ def unused_links(traffic: Sequence[LinkTraffic]) -> list[Finding]:
             "If a job used several of these GPUs meanwhile, it sent its data another way. "
             "'nvtop-py status --window 10' looks for the cause while the job runs, "
             "and 'nvtop-py bench gpu' shows whether the counters work.",
-            gpus=tuple(gpu for gpu in still if gpu is not None),
+            gpus=tuple(gpu for gpu in idle if gpu is not None),
         )
     ]

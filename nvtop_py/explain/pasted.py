@@ -1,4 +1,4 @@
-"""Text as it comes out of mail, forums and logs, made into the lines that the tool once printed."""
+"""Reads pasted text, and removes the quoting, prefixes and escape codes of mail, forums and logs."""
 
 import codecs
 import html
@@ -13,7 +13,7 @@ MAX_LINES = 1_000_000
 MAX_LINE_CHARS = 2**16  # longer lines are cut: only a templated kernel's name comes near it
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -21,7 +21,7 @@ _MARKS = (
 )
 # Escape codes, also as pagers and forums spell them once the escape byte is lost.
 _ESCAPES = re.compile(
-    r"(?=[^\w ,.]|E)(?:"  # rules most places out at once
+    r"(?=[^\w ,.]|E)(?:"  # a fast test that skips most positions
     r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b\(B"
     r"|(?:\^\[|\\033|\\x1b|\\e|\\u001b|#033|ESC|[␛�])?\[\d[\d;]{0,20}m"
     r"|[\ufeff\u200b-\u200d\u2060\x1a\0])"
@@ -57,7 +57,7 @@ def read_paste(path: str) -> Paste:
             f"{name} is past the limit of {MAX_BYTES >> 20} MiB or {MAX_LINES:,} lines; "
             "give its start, as in: head -n 100000 FILE | nvtop-py explain"
         )
-    text = _decoded(data)
+    text = _decode(data)
     # A log that was written over NFS, or cut by a crash, can hold runs of zero bytes.
     start = re.sub("\0+", "\0", text[:4096])
     if "\0" in start and len(re.findall("[\0-\x08\x0e-\x1a]", start)) > len(start) / 50:
@@ -68,8 +68,8 @@ def read_paste(path: str) -> Paste:
     return Paste(name, clean_lines(text))
 
 
-def _decoded(data: bytes) -> str:
-    for mark, encoding in _MARKS:
+def _decode(data: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
         if data.startswith(mark):
             return data.decode(encoding, "replace")
     start = data[:512]
@@ -89,10 +89,10 @@ def clean_lines(text: str) -> list[str]:
     if "=3D" in text or "=20\n" in text:  # a mail's source, in quoted-printable
         text = text.replace("=\n", "").replace("=20", " ").replace("=09", "\t").replace("=3D", "=")
     text = _SPACES.sub(" ", _ESCAPES.sub("", text))
-    return [_bare(line[:MAX_LINE_CHARS]) for line in text.split("\n")]
+    return [_strip_markup(line[:MAX_LINE_CHARS]) for line in text.split("\n")]
 
 
-def _bare(line: str) -> str:
+def _strip_markup(line: str) -> str:
     line = _PREFIX.sub("", line, count=1).rstrip()
     if line.startswith("|"):  # a Markdown table, nsys's boxed one, or an old mailer's quoting
         line = line.replace("|", " ").strip()
