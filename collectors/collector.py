@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from nvtop_py import __version__
 from nvtop_py.collectors.host_name import this_host
 from nvtop_py.collectors.source import Reading, Source, Tick, Worker
 from nvtop_py.model.messages import FORMAT, Event, Hello, Layout, Message, Sample
+from nvtop_py.model.requests import Request, SampleNow, request_name
 
 TABLES_EVERY_S = 5.0
 # How long a tick waits for a source. The first reading starts the driver, which can take seconds.
@@ -19,12 +20,16 @@ PATIENCE_S = 1.0
 FIRST_PATIENCE_S = 6.0
 
 
-def local_hello(interval_s: float, simulated: tuple[str, ...] = ()) -> Hello:
+def local_hello(
+    interval_s: float, simulated: tuple[str, ...] = (), requests: Sequence[type[Request]] = ()
+) -> Hello:
+    """`requests` are those that the collector's sources answer."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
         boot = ""
-    return Hello(FORMAT, __version__, this_host(), boot, interval_s, simulated)
+    names = tuple(map(request_name, (SampleNow, *requests)))
+    return Hello(FORMAT, __version__, this_host(), boot, interval_s, simulated, names)
 
 
 class _Round:
@@ -80,15 +85,18 @@ class Collector:
         self._tables_due_s = 0.0
         self._faults: dict[str, str] = {}
 
-    def tick(self, mono_s: float, wall_s: float, last: bool = False) -> list[Message]:
+    def tick(
+        self, mono_s: float, wall_s: float, last: bool = False, requests: Sequence[Request] = ()
+    ) -> list[Message]:
         """The messages of one tick, the `Sample` last."""
-        tables = last or self._ticks < 2 or mono_s >= self._tables_due_s
+        asked = any(isinstance(request, SampleNow) for request in requests)
+        tables = last or asked or self._ticks < 2 or mono_s >= self._tables_due_s
         if tables:
             self._tables_due_s = mono_s + TABLES_EVERY_S - self.hello.interval_s / 2
         changed: dict[str, Any] = {}
         samples: dict[str, Any] = {}
         events: list[Event] = []
-        for part, result in self._read(Tick(mono_s, wall_s, tables, self._layout)):
+        for part, result in self._read(Tick(mono_s, wall_s, tables, self._layout, tuple(requests))):
             if isinstance(result, Exception):
                 events += self._fault(part, result, wall_s)
                 continue

@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 from msgspec import Struct
 
 from nvtop_py.model.messages import Event, Layout
+from nvtop_py.model.requests import Request
 
 Question = TypeVar("Question")
 Answer = TypeVar("Answer")
@@ -18,6 +19,7 @@ class Tick(NamedTuple):
     wall_s: float
     tables: bool  # also read what changes slowly or is large
     layout: Layout  # the latest of every part, this tick's for the sources that came before
+    requests: tuple[Request, ...] = ()  # since the last tick; each source picks out its own
 
 
 class Reading(NamedTuple):

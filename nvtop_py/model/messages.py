@@ -21,6 +21,7 @@ class Hello(Struct, frozen=True, omit_defaults=True, tag="hello"):
     boot: str  # counters and monotonic times of different boots are unrelated
     interval_s: float = 1.0
     simulated: tuple[str, ...] = ()  # the parts whose data is made up
+    requests: tuple[str, ...] = ()  # the kinds of request that it answers
 
 
 class Layout(Struct, frozen=True, omit_defaults=True, tag="layout"):

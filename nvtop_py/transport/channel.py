@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from nvtop_py.collectors.options import Options
+from nvtop_py.model.requests import Request
 
 READ_BYTES = 2**18
 
@@ -30,6 +31,9 @@ class Channel(Protocol):
 
     @property
     def troubled(self) -> bool: ...
+
+    def request(self, node: str, request: Request) -> bool:
+        """Pass a request on to that node's collector. False if it cannot be sent."""
 
     def finish(self) -> None:
         """Ask for a last sample, and an end."""

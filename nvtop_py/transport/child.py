@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Protocol
 
+from nvtop_py.model.requests import Request, encode_request
 from nvtop_py.transport.channel import READ_BYTES, Outcome, Watch
 
 # How long a process may take to exit once its output has closed, and once its input has.
@@ -91,6 +92,13 @@ class Child:
         self.read(self._errors.fileno())
         return status, self.complaints.decode(errors="replace")
 
+    def write(self, data: bytes) -> bool:
+        """To its standard input. False if it has gone, or has left too much unread."""
+        try:
+            return self._socket.send(data, socket.MSG_NOSIGNAL) == len(data)
+        except OSError:
+            return False
+
     def finish(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
@@ -149,6 +157,9 @@ class ChildChannel:
     def outcomes(self) -> dict[str, Outcome]:
         words = self._child.last_words()
         return {self._node: self._explain(*words)} if words else {}
+
+    def request(self, node: str, request: Request) -> bool:
+        return self._child.write(encode_request(request))
 
     def finish(self) -> None:
         self._child.finish()

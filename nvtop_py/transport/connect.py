@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from nvtop_py.collectors.options import Options
 from nvtop_py.errors import UserError
+from nvtop_py.model.requests import Request
 from nvtop_py.transport.address import (
     GREETING,
     REFUSAL,
@@ -159,6 +160,9 @@ class SocketChannel:
 
     def outcomes(self) -> dict[str, Outcome]:
         return {self._node: self._outcome} if self._outcome else {}
+
+    def request(self, node: str, request: Request) -> bool:
+        return False  # a server takes none from its clients
 
     def finish(self) -> None:
         self._finishing = True

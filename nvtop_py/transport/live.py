@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from nvtop_py.collectors.options import Options
 from nvtop_py.errors import UserError
 from nvtop_py.model.messages import Event, Hello, Sample
+from nvtop_py.model.requests import Request, request_name
 from nvtop_py.transport.channel import Channel, Outcome, Route
 from nvtop_py.transport.child import reap
 from nvtop_py.transport.decoder import Feed
@@ -38,6 +39,7 @@ class _Peer:
         self.attempt: _Attempt | None = None
         self.feed = Feed()
         self.interval_s = 1.0
+        self.requests: tuple[str, ...] = ()  # those that its collector answers
         self.opened_s = 0.0
         self.heard_s = 0.0
         self.retry_s: float | None = 0.0  # when to try next; None once it has ended
@@ -101,6 +103,13 @@ class LiveStream:
                 arrivals, self._arrivals = self._arrivals, []
                 return arrivals
 
+    def request(self, node: str, request: Request) -> bool:
+        """Ask a node's collector. False if it is not connected, is too old for that, or is behind `serve`."""
+        peer = self._peers.get(node)
+        if peer is None or peer.attempt is None or request_name(type(request)) not in peer.requests:
+            return False
+        return peer.attempt.channel.request(peer.name, request)
+
     def restart(self, options: Options) -> None:
         """Start every collector again with other options. One behind `serve` keeps its own."""
         self.options = options
@@ -156,7 +165,7 @@ class LiveStream:
                 if isinstance(message, Sample):
                     peer.heard_s = now_s
                 elif isinstance(message, Hello):
-                    peer.interval_s = message.interval_s
+                    peer.interval_s, peer.requests = message.interval_s, message.requests
                 elif isinstance(message, Event) and message.kind == "ended":
                     # A collector also says this when its node shuts down. Only the channel can tell.
                     if self._finishing:
@@ -230,7 +239,7 @@ class LiveStream:
 
     def _detach(self, peer: _Peer) -> None:
         if attempt := peer.attempt:
-            peer.attempt = None
+            peer.attempt, peer.requests = None, ()
             del attempt.peers[peer.name]
             if not attempt.peers:
                 attempt.channel.close()

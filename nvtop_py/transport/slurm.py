@@ -7,9 +7,12 @@ import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec import structs
+
 from nvtop_py.collectors.options import Options
 from nvtop_py.errors import UserError
 from nvtop_py.model.encoding import END_MARK
+from nvtop_py.model.requests import Request, encode_request
 from nvtop_py.transport.channel import Channel, Outcome, Route, Watch
 from nvtop_py.transport.child import Child
 from nvtop_py.transport.hosts import expand, is_this_host
@@ -201,6 +204,9 @@ class StepChannel:
                 own = "\n".join(re.findall(rf"^ *{task}: (.*)", complaints, re.MULTILINE))
                 outcomes[node] = explain(node, 128 - status if 128 < status < 160 else status, own)
         return outcomes
+
+    def request(self, node: str, request: Request) -> bool:
+        return self._srun.write(encode_request(structs.replace(request, slurm_node=node)))
 
     def finish(self) -> None:
         self._srun.finish()

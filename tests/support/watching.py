@@ -8,12 +8,15 @@ import socket
 import subprocess
 import sys
 import time
+from collections import Counter
 
 import psutil
 import pytest
 
 from nvtop_py.analysis.cluster import Cluster
 from nvtop_py.cli.node_choice import add_node_arguments, open_stream
+from nvtop_py.model.messages import Sample
+from nvtop_py.model.requests import SampleNow
 
 NVTOP_PY = [sys.executable, "-m", "nvtop_py"]
 
@@ -119,3 +122,16 @@ def end_family(process):
             member.kill()
     process.kill()
     process.wait()
+
+
+def samples_after_a_request(watching, node):
+    """How many samples each node has sent once `node` has answered. The interval must be long."""
+
+    def counts():
+        return Counter(a.node for a in watching.arrivals if isinstance(a.message, Sample))
+
+    watching.until(lambda: all(counts()[name] == 2 for name in watching.stream.expected))
+    assert watching.stream.request(node, SampleNow())
+    watching.until(lambda: counts()[node] == 3)
+    watching.take(watching.stream.poll(0.5))
+    return counts()

@@ -10,6 +10,7 @@ import pytest
 from nvtop_py.cli.commands import serve
 from nvtop_py.errors import UserError
 from nvtop_py.model.messages import Event, Sample
+from nvtop_py.model.requests import SampleNow, encode_request
 from nvtop_py.transport import relay
 from nvtop_py.transport.address import Address, parse_address, read_token
 from tests.support.serving import TOKEN, make_secrets, serving
@@ -85,6 +86,20 @@ def test_one_collector_samples_for_every_viewer_and_a_latecomer_gets_the_layout(
             assert [(name, len(node.links.keys)) for name, node in second.nodes.items()] == [("sim-01", 144)]
             assert second.stream.finish(60)[-1].message.kind == "ended"
         first.until_samples()
+
+
+def test_a_server_takes_no_request_from_a_client():
+    with (
+        serving("--listen", "0", "--interval=3600") as (_, address),
+        Watching("--connect", address) as viewer,
+    ):
+        viewer.until(lambda: sample_times(viewer))
+        assert not viewer.stream.request(*viewer.nodes, SampleNow())
+        with dial(address) as client:
+            for _ in range(8):
+                client.sendall(encode_request(SampleNow()))
+                viewer.take(viewer.stream.poll(0.2))
+        assert len(sample_times(viewer)) <= 2  # the two that every collector starts with
 
 
 def test_a_unix_socket_is_private_and_goes_with_its_server_and_collector(tmp_path):

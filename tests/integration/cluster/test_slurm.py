@@ -12,7 +12,7 @@ from nvtop_py.findings.rules import judge
 from nvtop_py.model.messages import Event
 from nvtop_py.transport.slurm import gpus_by_node
 from tests.support.namespace_lab import LATE_LAST_RANK, MPIEXEC, NODES, SHARED, Lab
-from tests.support.watching import NVTOP_PY, Watching, eventually, status_json
+from tests.support.watching import NVTOP_PY, Watching, eventually, samples_after_a_request, status_json
 
 # Stands in for `nvtop-py collect`, to send what no sample would: 100 messages of 50 kB, as fast as it can.
 LONG_MESSAGES = """
@@ -62,6 +62,11 @@ def running(lab, script="sleep 300", *flags):
 
 def steps(lab):
     return lab.run("login", "squeue", "--steps", "--noheader", "--format=%j").stdout.split()
+
+
+def test_a_request_is_answered_only_by_its_node_though_srun_gives_it_to_all(lab):
+    with Watching("--interval=3600", "--job", running(lab)) as watching:
+        assert samples_after_a_request(watching, NODES[1]) == {NODES[0]: 2, NODES[1]: 3}
 
 
 def test_50_kb_messages_from_two_tasks_at_once_arrive_whole(lab):

@@ -16,6 +16,7 @@ from tests.support.watching import (
     free_port,
     gone,
     program,
+    samples_after_a_request,
     status_json,
 )
 
@@ -77,6 +78,11 @@ def test_a_range_of_hosts_is_watched_though_nvtop_py_is_on_no_path_there():
         "node01": 8,
         "node02": 8,
     }
+
+
+def test_a_request_reaches_its_node():
+    with Watching("--interval=3600", "-H", "node[01-02]") as watching:
+        assert samples_after_a_request(watching, "node02") == {"node01": 2, "node02": 3}
 
 
 def test_the_search_paths_of_a_module_and_the_probe_folder_reach_the_node(server, monkeypatch):
