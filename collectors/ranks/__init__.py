@@ -1,1 +1,1 @@
-"""Ranks, from the MPI probe or by sampling; `source.py` is the way in."""
+"""Collects the ranks of MPI jobs, from the MPI probe or by sampling. Start at `source.py`."""

@@ -1,4 +1,4 @@
-"""Whose code lies at an address of a process: MPI's, the C library's, or the program's."""
+"""Maps an address in a process to the owner of its code: MPI, the C library, or the program."""
 
 import re
 from array import array
@@ -23,12 +23,12 @@ _SYSTEM_LIBRARY = re.compile(rb"lib(c|pthread|rt|atomic)[.-]")
 _CODE_MAPPING = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) ..x. \S+ \S+ \S+ *(.*)$", re.MULTILINE)
 
 
-class Tally(NamedTuple):
+class SampleCounts(NamedTuple):
     samples: int
     in_mpi: int
     returning: int  # just back from a system call
     returning_to_mpi: int
-    unplaced: int  # in code that was loaded after the map was read
+    unmapped: int  # in code that was loaded after the map was read
 
 
 class CodeMap:
@@ -42,9 +42,9 @@ class CodeMap:
             self._bounds += (int(start, 16), int(end, 16))
             self._owners += (owner, _NO_CODE)
 
-    def tally(self, samples: "array[int]") -> Tally:
+    def classify(self, samples: "array[int]") -> SampleCounts:
         addresses = samples[ADDRESS_WORD::SAMPLE_WORDS]
-        owners = [self._owners[place] for place in map(bisect, repeat(self._bounds), addresses)]
+        owners = [self._owners[index] for index in map(bisect, repeat(self._bounds), addresses)]
         in_mpi, returning, returning_to_mpi, found = owners.count(_MPI), 0, 0, -1
         for _ in range(owners.count(_SYSTEM)):
             found = owners.index(_SYSTEM, found + 1)
@@ -59,12 +59,12 @@ class CodeMap:
             in_mpi += for_mpi
             returning += returns
             returning_to_mpi += returns and for_mpi
-        return Tally(len(owners), in_mpi, returning, returning_to_mpi, owners.count(_NO_CODE))
+        return SampleCounts(len(owners), in_mpi, returning, returning_to_mpi, owners.count(_NO_CODE))
 
     def _called_by_mpi(self, stack: Iterable[int]) -> bool:
         """Libraries keep no frame pointers, so the first word that points into code counts as the caller.
 
-        Only shallow functions can be judged so: a deep frame holds addresses that earlier calls left there.
+        This works only for small stack frames: a large one still holds addresses from earlier calls.
         """
         for word in stack:
             owner = self._owners[bisect(self._bounds, word)]

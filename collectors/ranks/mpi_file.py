@@ -1,4 +1,7 @@
-"""Reads one rank's file, as probes/mpi_file.h lays it out. Any of it may be garbage."""
+"""Reads the file that the MPI probe writes for one rank. Its contents are not trusted.
+
+probes/mpi/mpi_file.h defines the layout and explains each field.
+"""
 
 import re
 import struct
@@ -8,24 +11,24 @@ from typing import NamedTuple
 from nvtop_py.collectors.probe_files import ProbeFile
 
 VERSION = 1
-MOST_THREADS, MOST_CELLS, MOST_TEAMS, MOST_RUNS, RING_INSTANCES, NAMES_BYTES = 64, 2560, 256, 1024, 1024, 4096
+MAX_THREADS, MAX_CELLS, MAX_GROUPS, MAX_RUNS, RING_INSTANCES, NAMES_BYTES = 64, 2560, 256, 1024, 1024, 4096
 LOCAL, IO, BY_SIZE, MATCHED, POLLED = range(5)
 MIXED_SIZES = 255
 SAMPLED_FROM_US = 4000
-MOST_RANKS = 2**22
+MAX_RANKS = 2**22
 
 FACTS = struct.Struct("=4qd13q48x")
 CURRENT_CALL = struct.Struct("=4i3Q24x")
 CELL = struct.Struct("=HBB4x4Q")
-TEAM = struct.Struct("=4Q4H")
+GROUP = struct.Struct("=4Q4H")
 RUN = struct.Struct("=3i")
 INSTANCE = struct.Struct("=3Q")
 
 THREADS_AT = FACTS.size
-CELLS_AT = THREADS_AT + MOST_THREADS * CURRENT_CALL.size
-TEAMS_AT = CELLS_AT + MOST_CELLS * CELL.size
-RUNS_AT = TEAMS_AT + MOST_TEAMS * TEAM.size
-INSTANCES_AT = RUNS_AT + MOST_RUNS * RUN.size
+CELLS_AT = THREADS_AT + MAX_THREADS * CURRENT_CALL.size
+GROUPS_AT = CELLS_AT + MAX_CELLS * CELL.size
+RUNS_AT = GROUPS_AT + MAX_GROUPS * GROUP.size
+INSTANCES_AT = RUNS_AT + MAX_RUNS * RUN.size
 NAMES_AT = INSTANCES_AT + RING_INSTANCES * INSTANCE.size
 SENT_AT = NAMES_AT + NAMES_BYTES
 
@@ -34,7 +37,7 @@ _WORDS_IN_CELL = CELL.size // 8
 
 
 class BadFile(ValueError):
-    """It cannot have been written by the probe."""
+    """The file holds values that the probe cannot have written."""
 
 
 class Facts(NamedTuple):
@@ -49,7 +52,7 @@ class Facts(NamedTuple):
     ended_ns: int
     threads_used: int
     cells_used: int
-    teams_used: int
+    groups_used: int
     instances_written: int
     peak_resident_bytes: int
     peak_virtual_bytes: int
@@ -62,13 +65,13 @@ class CurrentCall(NamedTuple):
     function: int
     method: int
     peer: int
-    team: int
+    group: int
     sequence: int
     since: int
     counted_to: int
 
 
-class TeamCounts(NamedTuple):
+class GroupCounts(NamedTuple):
     id: int
     entered: int
     completed: int
@@ -86,12 +89,16 @@ class CellKind(NamedTuple):
 
 
 class MpiFile:
-    """Its attributes are as of the last `refresh`. Lists about cells share one order, and only grow."""
+    """One rank's file, as of the last `refresh`.
+
+    A cell holds the counters of one thread, function and message size. `kinds`, `calls`, `ticks` and
+    `shortest` have one item per cell, and only grow.
+    """
 
     def __init__(self, file: ProbeFile) -> None:
         self.file = file
         self.facts = Facts._make(FACTS.unpack(self._read(0, FACTS.size)))
-        if not (0 <= self.facts.rank < self.facts.size <= MOST_RANKS and 1e-3 < self.facts.ns_per_tick < 1e4):
+        if not (0 <= self.facts.rank < self.facts.size <= MAX_RANKS and 1e-3 < self.facts.ns_per_tick < 1e4):
             raise BadFile
         self.rank, self.size, self.ns_per_tick = self.facts.rank, self.facts.size, self.facts.ns_per_tick
         names = _NAMES.match(self._read(NAMES_AT, NAMES_BYTES))
@@ -99,8 +106,8 @@ class MpiFile:
             raise BadFile
         self.names = names[0].decode().split()
         self.threads: list[CurrentCall] = []
-        self.teams: list[TeamCounts] = []
-        self.team_runs: list[tuple[int, ...]] = []
+        self.groups: list[GroupCounts] = []
+        self.group_runs: list[tuple[int, ...]] = []
         self.kinds: list[CellKind] = []
         self.calls: list[int] = []
         self.ticks: list[int] = []
@@ -120,23 +127,25 @@ class MpiFile:
         for _ in range(2):
             data = self._read(0, CELLS_AT + cells * CELL.size)
             facts = Facts._make(FACTS.unpack_from(data))
-            if not len(self.kinds) <= facts.cells_used <= MOST_CELLS:
+            if not len(self.kinds) <= facts.cells_used <= MAX_CELLS:
                 raise BadFile
             if facts.cells_used <= cells:
                 break
-            cells = min(facts.cells_used + 64, MOST_CELLS)
-        if not (0 < facts.threads_used <= MOST_THREADS and len(self.teams) <= facts.teams_used <= MOST_TEAMS):
+            cells = min(facts.cells_used + 64, MAX_CELLS)
+        if not (
+            0 < facts.threads_used <= MAX_THREADS and len(self.groups) <= facts.groups_used <= MAX_GROUPS
+        ):
             raise BadFile
         self.facts = facts
         threads = data[THREADS_AT : THREADS_AT + facts.threads_used * CURRENT_CALL.size]
         self.threads = [*map(CurrentCall._make, CURRENT_CALL.iter_unpack(threads))]
-        self._take_cells(data[CELLS_AT : CELLS_AT + facts.cells_used * CELL.size])
-        self.teams = [
-            *map(TeamCounts._make, TEAM.iter_unpack(self._read(TEAMS_AT, facts.teams_used * TEAM.size)))
+        self._parse_cells(data[CELLS_AT : CELLS_AT + facts.cells_used * CELL.size])
+        self.groups = [
+            *map(GroupCounts._make, GROUP.iter_unpack(self._read(GROUPS_AT, facts.groups_used * GROUP.size)))
         ]
-        self.team_runs += map(self._runs, self.teams[len(self.team_runs) :])
+        self.group_runs += map(self._read_runs, self.groups[len(self.group_runs) :])
 
-    def _take_cells(self, data: bytes) -> None:
+    def _parse_cells(self, data: bytes) -> None:
         for function, size_class, method, *_ in CELL.iter_unpack(data[len(self.kinds) * CELL.size :]):
             if function >= len(self.names) or 64 <= size_class < MIXED_SIZES:
                 raise BadFile
@@ -146,10 +155,10 @@ class MpiFile:
         self.ticks = words[2::_WORDS_IN_CELL].tolist()
         self.shortest = words[4::_WORDS_IN_CELL].tolist()
 
-    def _runs(self, team: TeamCounts) -> tuple[int, ...]:
-        if team.first_run + team.runs > MOST_RUNS:
+    def _read_runs(self, group: GroupCounts) -> tuple[int, ...]:
+        if group.first_run + group.runs > MAX_RUNS:
             raise BadFile
-        runs = list(RUN.iter_unpack(self._read(RUNS_AT + team.first_run * RUN.size, team.runs * RUN.size)))
+        runs = list(RUN.iter_unpack(self._read(RUNS_AT + group.first_run * RUN.size, group.runs * RUN.size)))
         for first, members, stride in runs:
             last = first + (members - 1) * stride
             if members < 1 or not stride or not (0 <= first < self.size and 0 <= last < self.size):
@@ -162,7 +171,7 @@ class MpiFile:
         return self._cells[3::_WORDS_IN_CELL].tolist()
 
     def sent_bytes(self) -> dict[int, int]:
-        """By rank of the world."""
+        """Point-to-point bytes, by the receiver's rank in MPI_COMM_WORLD."""
         data = self.file.read(SENT_AT, 8 * self.size)
         sent = memoryview(data[: len(data) // 8 * 8]).cast("Q")
         return {peer: sent[peer] for peer in compress(count(), sent)}
@@ -170,7 +179,7 @@ class MpiFile:
     def new_instances(self) -> tuple[list[int], bool]:
         """The INSTANCE rows since the last call, and whether older ones were overwritten unread.
 
-        The count is read afresh, so they hold every collective that `teams` calls completed.
+        The count is read afresh, so they hold every collective that `groups` calls completed.
         """
         written = Facts._make(FACTS.unpack(self._read(0, FACTS.size))).instances_written
         if written < self._instances_read:

@@ -1,4 +1,4 @@
-"""Samples of where one thread runs, from the kernel's `perf_event_open`."""
+"""Samples the instruction pointer of one thread, with the kernel's `perf_event_open`."""
 
 import ctypes
 import errno
@@ -8,7 +8,7 @@ import struct
 from array import array
 from pathlib import Path
 
-# 99 Hz: a round rate would march in step with a job's own timers.
+# 99 Hz: a round rate could stay in phase with a job's own timers.
 PERIOD_NS = 10_101_010
 # A sample's words: header, ABI, return register, instruction pointer, and the top of the stack between its
 # two sizes. The return register is x86's RCX, where a system call keeps its way back, or Arm's link register.
@@ -49,7 +49,7 @@ def _open_event(thread: int, period_ns: int, excluded: int) -> int:
 
 
 class ThreadSampler:
-    """Interrupts a thread once per period of its CPU time, and notes where its user code stands."""
+    """Interrupts a thread once per period of its CPU time, and records where it is in user code."""
 
     def __init__(self, thread: int, period_ns: int = PERIOD_NS) -> None:
         try:
@@ -76,11 +76,11 @@ class ThreadSampler:
         if _SAMPLE_HEADERS.issuperset(words[::SAMPLE_WORDS]):
             return words
         # The kernel has put a notice of lost samples or of throttling among them.
-        samples, place = array("Q"), 0
-        while place < len(words):
-            if words[place] in _SAMPLE_HEADERS:
-                samples += words[place : place + SAMPLE_WORDS]
-            place += max(words[place] >> 51, 1)
+        samples, index = array("Q"), 0
+        while index < len(words):
+            if words[index] in _SAMPLE_HEADERS:
+                samples += words[index : index + SAMPLE_WORDS]
+            index += max(words[index] >> 51, 1)
         return samples
 
     def close(self) -> None:

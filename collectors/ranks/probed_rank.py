@@ -1,4 +1,4 @@
-"""One rank that has the probe: its state, its times and its call, in the stream's terms."""
+"""The state, times and current call of one rank that has the MPI probe."""
 
 import time
 
@@ -7,7 +7,7 @@ from nvtop_py.collectors.ranks.mpi_file import BY_SIZE, IO, MATCHED, POLLED, Cur
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.ranks import ANY_PEER, DIED, EXITED, FINALIZED, NO_PEER, RUNNING
 
-# A rank whose last poll failed this recently is still polling, and has at most lost its core for a moment.
+# A rank whose last poll failed this recently counts as still polling: it may just be off its core.
 STILL_POLLING_NS = 100_000_000
 
 
@@ -37,20 +37,20 @@ class ProbedRank:
             self.state = FINALIZED if facts.finalized else RUNNING
         else:
             self.state = EXITED if facts.finalized else DIED
-            # A process that was killed notes no end: it lived at least until it was last seen or heard.
-            last_heard_ns = max(self._ns(thread.counted_to) for thread in file.threads)
-            now_ns = max(facts.ended_ns or self._now_ns, last_heard_ns)
+            # A killed process writes no end time. It lived at least until our last read and its last call.
+            last_call_ns = max(self._ns(thread.counted_to) for thread in file.threads)
+            now_ns = max(facts.ended_ns or self._now_ns, last_call_ns)
         self._now_ns = now_ns
         self._read_calls()
         elapsed_us = max((now_ns - facts.started_ns) // 1000, self.elapsed_us)
         all_threads_us = self.us(sum(file.ticks)) + sum(us for _, us in self.in_progress)
         # Threads that are inside MPI together add up, but not to more than the time that passed.
-        most_us = elapsed_us - (self.elapsed_us - self.mpi_us if facts.threads_used > 1 else 0)
-        self.mpi_us = max(min(self.mpi_us + all_threads_us - self._all_threads_us, most_us), 0)
+        max_us = elapsed_us - (self.elapsed_us - self.mpi_us if facts.threads_used > 1 else 0)
+        self.mpi_us = max(min(self.mpi_us + all_threads_us - self._all_threads_us, max_us), 0)
         self.elapsed_us, self._all_threads_us = elapsed_us, all_threads_us
 
     def _read_calls(self) -> None:
-        """Of several threads' calls, the oldest stands for the rank."""
+        """If several threads are inside MPI, the oldest call is shown as the rank's."""
         self.unfinished_us = self.call_age_us = 0
         self.call, self.in_progress = None, []
         for call in self.file.threads:

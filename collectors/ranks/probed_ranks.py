@@ -25,28 +25,32 @@ PEERS_PER_RANK = 32
 # A finished job stays in the stream for this long, so that a viewer which missed a tick still gets its end.
 LINGER_S = 6.0
 NOT_BUILT = "the MPI probe was not built: install a C compiler, then install nvtop-py again"
-_LARGEST = 2**53
+_MAX_VALUE = 2**53
 
 
 class _Job:
+    """One job's ranks on this node."""
+
     def __init__(self, job_id: str) -> None:
         self.id = self.shown_id = job_id
         self.ranks: dict[int, ProbedRank] = {}
-        self.taken: set[int] = set()  # also the ranks whose files went bad
+        self.seen_ranks: set[int] = set()  # also the ranks whose files went bad
         self.collectives = WaitingInCollectives()
         self.by_size = WaitingBySize()
         self.ended_s: float | None = None
 
 
-class _Numbers(NamedTuple):
+class _Indexes(NamedTuple):
+    """Where each function and rank group is in the layout; samples refer to them by index."""
+
     functions: dict[str, int]
-    teams: dict[tuple[_Job, int], int]
+    groups: dict[tuple[_Job, int], int]
 
 
-def _bounded(values: list[int]) -> tuple[int, ...]:
+def _clamped(values: list[int]) -> tuple[int, ...]:
     """A garbage file must not make the whole node's sample unreadable."""
-    if values and not -_LARGEST <= min(values) <= max(values) <= _LARGEST:
-        return tuple(min(max(value, -_LARGEST), _LARGEST) for value in values)
+    if values and not -_MAX_VALUE <= min(values) <= max(values) <= _MAX_VALUE:
+        return tuple(min(max(value, -_MAX_VALUE), _MAX_VALUE) for value in values)
     return tuple(values)
 
 
@@ -55,32 +59,32 @@ class ProbedRanks:
         self._files = ProbeFiles("mpi", mpi_file.VERSION)
         self._note = None if probe_path("mpi") else NOT_BUILT
         self._jobs: dict[str, _Job] = {}
-        self._adopted: set[ProbeFile] = set()
+        self._known_files: set[ProbeFile] = set()
         self._layout = RankLayout()
-        self._numbers = _Numbers({}, {})
-        self._laid_out_for: object = None
+        self._indexes = _Indexes({}, {})
+        self._layout_key: object = None
 
     def read(self, tick: Tick) -> Reading:
         for file in self._files.scan(tick):
-            if file not in self._adopted:
-                self._adopt(file)
+            if file not in self._known_files:
+                self._add_rank(file)
         changed = [self._read_job(job, tick.mono_s) for job in list(self._jobs.values())]
         jobs = list(self._jobs.values())
-        basis = ([(*job.ranks.values(), len(job.collectives.teams)) for job in jobs], self._files.note)
-        if self._laid_out_for != (basis, tick.layout.processes):
-            self._laid_out_for = (basis, tick.layout.processes)
-            self._lay_out(jobs, tick)
-        rows = _every_tick(jobs, self._numbers)
+        key = ([(*job.ranks.values(), len(job.collectives.groups)) for job in jobs], self._files.note)
+        if self._layout_key != (key, tick.layout.processes):
+            self._layout_key = (key, tick.layout.processes)
+            self._update_layout(jobs, tick)
+        rows = _per_tick_arrays(jobs, self._indexes)
         if jobs and (tick.tables or any(changed)):
-            rows |= _tables(jobs, self._numbers)
-        sample: dict[str, Any] = {name: _bounded(values) for name, values in rows.items()}
+            rows |= _tables(jobs, self._indexes)
+        sample: dict[str, Any] = {name: _clamped(values) for name, values in rows.items()}
         states = "".join(rank.state for job in jobs for rank in job.ranks.values())
         return Reading(self._layout, RankSample(states, **sample))
 
     def close(self) -> None:
         self._files.close()
 
-    def _adopt(self, file: ProbeFile) -> None:
+    def _add_rank(self, file: ProbeFile) -> None:
         try:
             rank = ProbedRank(file)
         except BadFile:
@@ -94,14 +98,14 @@ class ProbedRanks:
         # One Slurm step, or one port, can serve several jobs.
         for job_id in (f"{name}#{number}" if number > 1 else name for number in count(1)):
             job = self._jobs.setdefault(job_id, _Job(job_id))
-            if facts.rank not in job.taken:
+            if facts.rank not in job.seen_ranks:
                 break
-        job.taken.add(facts.rank)
+        job.seen_ranks.add(facts.rank)
         job.ranks = dict(sorted([*job.ranks.items(), (facts.rank, rank)], key=itemgetter(0)))
-        self._adopted.add(file)
+        self._known_files.add(file)
 
     def _read_job(self, job: _Job, now_s: float) -> bool:
-        """Whether one of its ranks has just ended."""
+        """Read the job's ranks, and return whether one of them has just ended."""
         just_ended, bad = False, []
         for number, rank in job.ranks.items():
             try:
@@ -126,15 +130,15 @@ class ProbedRanks:
     def _release(self, job: _Job, numbers: Iterable[int]) -> None:
         for number in numbers:
             file = job.ranks.pop(number).file.file
-            self._adopted.remove(file)
+            self._known_files.remove(file)
             self._files.release(file)
 
-    def _lay_out(self, jobs: list[_Job], tick: Tick) -> None:
+    def _update_layout(self, jobs: list[_Job], tick: Tick) -> None:
         processes = tick.layout.processes.processes if tick.layout.processes else ()
         seen_from_outside = {(p.pid, p.start_ticks): p.job for p in processes if p.rank is not None}
         infos: list[RankInfo] = []
-        teams: list[Team] = []
-        self._numbers = _Numbers({}, {})
+        groups: list[Team] = []
+        self._indexes = _Indexes({}, {})
         for job in jobs:
             files = [rank.file.file for rank in job.ranks.values()]
             if job.id == files[0].job:
@@ -144,12 +148,12 @@ class ProbedRanks:
             for rank in job.ranks.values():
                 infos.append(_info(job.shown_id, rank))
                 for name in rank.file.names:
-                    self._numbers.functions.setdefault(name, len(self._numbers.functions))
-            for team in job.collectives.teams.values():
-                self._numbers.teams[job, team.id] = len(teams)
-                teams.append(structs.replace(team, job=job.shown_id, id=team.id % _LARGEST))
+                    self._indexes.functions.setdefault(name, len(self._indexes.functions))
+            for group in job.collectives.groups.values():
+                self._indexes.groups[job, group.id] = len(groups)
+                groups.append(structs.replace(group, job=job.shown_id, id=group.id % _MAX_VALUE))
         note = self._files.note or (None if infos else self._note)
-        layout = RankLayout(tuple(infos), tuple(self._numbers.functions), tuple(teams), note)
+        layout = RankLayout(tuple(infos), tuple(self._indexes.functions), tuple(groups), note)
         self._layout = self._layout if layout == self._layout else layout
 
 
@@ -165,68 +169,68 @@ def _info(job_id: str, rank: ProbedRank) -> RankInfo:
     )
 
 
-def _every_tick(jobs: list[_Job], numbers: _Numbers) -> dict[str, list[int]]:
+def _per_tick_arrays(jobs: list[_Job], indexes: _Indexes) -> dict[str, list[int]]:
     times: list[int] = []
     calls: list[int] = []
     covered: list[int] = []
     instances: list[int] = []
     paces: list[int] = []
-    first_place = 0
+    first_index = 0
     for job in jobs:
-        for team_id, after, through, least_us, worth in job.collectives.settle():
-            team = numbers.teams[job, team_id]
-            covered += team, after, through
-            for sequence, weight_us in least_us.items():
-                instances += team, sequence, weight_us, round(weight_us * worth)
+        for group_id, after, through, shortest_us, time_per_weight in job.collectives.update():
+            group = indexes.groups[job, group_id]
+            covered += group, after, through
+            for sequence, weight_us in shortest_us.items():
+                instances += group, sequence, weight_us, round(weight_us * time_per_weight)
         spans_nodes = len(job.ranks) < next(iter(job.ranks.values())).file.size
-        for function, *pace in job.by_size.settle():
-            if spans_nodes and function in numbers.functions:
-                paces += first_place, numbers.functions[function], *pace
+        for function, *pace in job.by_size.update():
+            if spans_nodes and function in indexes.functions:
+                paces += first_index, indexes.functions[function], *pace
         for number, rank in job.ranks.items():
             wait_us = int(job.collectives.wait_us(number) + job.by_size.wait_us(number)) + rank.unfinished_us
             times += rank.elapsed_us, rank.mpi_us, max(wait_us, 0)
-            calls += *_call(job, rank, numbers), sum(rank.file.calls)
-        first_place += len(job.ranks)
+            calls += *_call(job, rank, indexes), sum(rank.file.calls)
+        first_index += len(job.ranks)
     return {"times": times, "calls": calls, "covered": covered, "instances": instances, "paces": paces}
 
 
-def _call(job: _Job, rank: ProbedRank, numbers: _Numbers) -> tuple[int, int, int, int, int]:
+def _call(job: _Job, rank: ProbedRank, indexes: _Indexes) -> tuple[int, int, int, int, int]:
     call, file = rank.call, rank.file
     if call is None:
         return NO_CALL, 0, NO_PEER, NO_TEAM, 0
-    team = numbers.teams[job, file.teams[call.team].id] if 0 <= call.team < len(file.teams) else NO_TEAM
+    group = indexes.groups[job, file.groups[call.group].id] if 0 <= call.group < len(file.groups) else NO_TEAM
     return (
-        numbers.functions[file.names[call.function]],
+        indexes.functions[file.names[call.function]],
         rank.call_age_us,
         rank.peer(call),
-        team,
+        group,
         call.sequence,
     )
 
 
-def _tables(jobs: list[_Job], numbers: _Numbers) -> dict[str, list[int]]:
+def _tables(jobs: list[_Job], indexes: _Indexes) -> dict[str, list[int]]:
     tables: dict[str, list[int]] = {"functions": [], "sizes": [], "peers": [], "entered": [], "usage": []}
-    place = 0
+    index = 0
     for job in jobs:
         sizes: Counter[tuple[int, int, int]] = Counter()
-        first_place = place
+        first_index = index
         for rank in job.ranks.values():
             file = rank.file
             for name, totals in rank.function_totals().items():
-                tables["functions"] += place, numbers.functions[name], *totals
+                tables["functions"] += index, indexes.functions[name], *totals
             for kind, calls, moved in zip(file.kinds, file.calls, file.moved_bytes(), strict=True):
                 # A completion is classed by the bytes that it waits for, but moves none of its own.
                 if moved and kind.size_class != MIXED_SIZES:
-                    sizes[first_place, numbers.functions[file.names[kind.function]], kind.size_class] += calls
-            for team in file.teams:
-                if team.entered and not team.mixed:
-                    tables["entered"] += place, numbers.teams[job, team.id], team.entered
+                    sizes[first_index, indexes.functions[file.names[kind.function]], kind.size_class] += calls
+            for group in file.groups:
+                if group.entered and not group.mixed:
+                    tables["entered"] += index, indexes.groups[job, group.id], group.entered
             sent = file.sent_bytes()
             for peer in nlargest(PEERS_PER_RANK, sent, key=sent.__getitem__):
-                tables["peers"] += place, peer, sent[peer]
+                tables["peers"] += index, peer, sent[peer]
             on_node = sum(sent[peer] for peer in sent.keys() & job.ranks.keys())
             tables["usage"] += rank.io_us(), sum(sent.values()), on_node, *rank.at_exit()
-            place += 1
+            index += 1
         for key, calls in sizes.items():
             tables["sizes"] += *key, calls
     return tables

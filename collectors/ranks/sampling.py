@@ -7,11 +7,11 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 
-from nvtop_py.collectors.ranks.code_map import CodeMap, Tally
+from nvtop_py.collectors.ranks.code_map import CodeMap, SampleCounts
 from nvtop_py.collectors.ranks.perf_events import PERIOD_NS, RING_SAMPLES, ThreadSampler
 
-# The shares that describe a rank's habits forget the past over about this long.
-_MEMORY_S = 5.0
+# The time constant of the moving averages.
+_SMOOTHING_S = 5.0
 
 
 def _read_code_map(pid: int) -> CodeMap:
@@ -30,7 +30,7 @@ class MpiSampling:
         self._code = _read_code_map(pid)
         self._code_stale = False
         self._returns = self._returns_to_mpi = 0.0
-        self._began_s = mono_s
+        self._started_s = mono_s
         self._period_ns = max(PERIOD_NS, int(interval_s * 2e9 / RING_SAMPLES))
         with ExitStack() as opened:
             self._schedstat = os.open(f"/proc/{pid}/schedstat", os.O_RDONLY)
@@ -46,34 +46,35 @@ class MpiSampling:
 
     def advance(self, mono_s: float, tables: bool) -> None:
         """Count the samples since the last call. Raises OSError once the process is gone."""
-        span_s = mono_s - self._began_s - self.elapsed_s
+        span_s = mono_s - self._started_s - self.elapsed_s
         if span_s <= 0:
             return
         if tables and self._code_stale:
             self._code, self._code_stale = _read_code_map(self._pid), False
-        tally = self._code.tally(self._sampler.drain())
-        self._code_stale |= tally.unplaced > 0
+        counts = self._code.classify(self._sampler.drain())
+        self._code_stale |= counts.unmapped > 0
         ran_ns, queued_ns = self._scheduled_ns()
         ran = (ran_ns - self._ran_ns) / 1e9 / span_s
         queued = (queued_ns - self._queued_ns) / 1e9 / span_s
         self._ran_ns, self._queued_ns = ran_ns, queued_ns
         self.elapsed_s += span_s
-        weight = span_s / min(self.elapsed_s, max(_MEMORY_S, span_s))
+        weight = span_s / min(self.elapsed_s, max(_SMOOTHING_S, span_s))
         # Time in the queue for a core is shared out as the time on the core is; sleep is not.
         awake = min(ran + queued, 1.0)
-        in_mpi = awake * self._mpi_part(tally, ran * span_s, weight)
+        in_mpi = awake * self._mpi_part(counts, ran * span_s, weight)
         self.mpi_s += in_mpi * span_s
         self.mpi_share += weight * (in_mpi - self.mpi_share)
         self.asleep_share += weight * (1 - awake - self.asleep_share)
         self.queued_share += weight * (queued - self.queued_share)
 
-    def _mpi_part(self, tally: Tally, ran_s: float, weight: float) -> float:
+    def _mpi_part(self, counts: SampleCounts, ran_s: float, weight: float) -> float:
         """The part of the time on a core that went to MPI."""
-        seen = tally.in_mpi / max(tally.samples, 1)
-        self._returns += weight * (tally.returning - self._returns)
-        self._returns_to_mpi += weight * (tally.returning_to_mpi - self._returns_to_mpi)
-        due = ran_s * 1e9 / self._period_ns
-        if self._sampler.sees_kernel or due <= tally.samples or not self._returns:
+        seen = counts.in_mpi / max(counts.samples, 1)
+        self._returns += weight * (counts.returning - self._returns)
+        self._returns_to_mpi += weight * (counts.returning_to_mpi - self._returns_to_mpi)
+        expected = ran_s * 1e9 / self._period_ns
+        if self._sampler.sees_kernel or expected <= counts.samples or not self._returns:
             return seen
-        # MPICH waits in sched_yield, so half its samples are withheld. They go to whoever makes system calls.
-        return (tally.in_mpi + (due - tally.samples) * self._returns_to_mpi / self._returns) / due
+        # MPICH waits in sched_yield, and the kernel hides those samples. Credit them to whoever makes
+        # the system calls.
+        return (counts.in_mpi + (expected - counts.samples) * self._returns_to_mpi / self._returns) / expected

@@ -1,4 +1,4 @@
-"""This node's ranks: those with the probe first, then the others that their environment gives away."""
+"""This node's ranks: first those with the MPI probe, then those known only from their environment."""
 
 from msgspec import structs
 
@@ -15,13 +15,13 @@ class RankSource:
         self._probed = ProbedRanks()
         self._unprobed = UnprobedRanks(options.sampling, options.interval_s)
         self._real_processes = not options.simulate
-        self._covered: set[tuple[str | None, int | None]] = set()
+        self._probed_keys: set[tuple[str | None, int | None]] = set()
 
     def read(self, tick: Tick) -> Reading:
         reading = self._probed.read(tick)
         layout, sample = reading.layout, reading.sample or RankSample()
         assert isinstance(layout, RankLayout) and isinstance(sample, RankSample)
-        infos, times = self._unprobed.read(self._uncovered(layout, tick), tick)
+        infos, times = self._unprobed.read(self._unprobed_processes(layout, tick), tick)
         if not infos:
             return reading
         return Reading(
@@ -32,21 +32,21 @@ class RankSource:
             reading.events,
         )
 
-    def _uncovered(self, probed: RankLayout, tick: Tick) -> list[ProcessInfo]:
+    def _unprobed_processes(self, probed: RankLayout, tick: Tick) -> list[ProcessInfo]:
         listed = tick.layout.processes.processes if tick.layout.processes and self._real_processes else ()
-        # A rank stays covered after it ends: the shell around it may live on, with the same variables.
+        # Remember a probed rank after it ends: the shell around it may live on, with the same variables.
         jobs = {process.job for process in listed}
-        self._covered = {seat for seat in self._covered if seat[0] in jobs}
-        self._covered.update((info.job, info.rank) for info in probed.ranks)
+        self._probed_keys = {key for key in self._probed_keys if key[0] in jobs}
+        self._probed_keys.update((info.job, info.rank) for info in probed.ranks)
         pids = {info.pid for info in probed.ranks}
-        seats = {
+        candidates = {
             (process.job, process.rank): process
             for process in listed
             if process.rank is not None
             and process.pid not in pids
             and (process.job_certain or "mpi" in (process.libraries or ()))
         }
-        return [process for seat, process in seats.items() if seat not in self._covered]
+        return [process for key, process in candidates.items() if key not in self._probed_keys]
 
     def close(self) -> None:
         self._unprobed.close()

@@ -14,7 +14,7 @@ from nvtop_py.model.ranks import RankInfo, RankOrigin
 
 # A process that carries the probe gets this long to reach MPI_Init before it is sampled instead.
 PROBE_GRACE_S = 5.0
-# Each verdict is reached at the first share and dropped at the second, so that the layout stays still.
+# Hysteresis: a note is set at the first share and cleared at the second, so that the layout stays stable.
 HIDDEN_SHARES = (0.2, 0.1)
 SPINNING_SHARES_OF_SLEEP = (0.1, 0.2)
 
@@ -43,10 +43,10 @@ class _Rank:
     def measured(self) -> MpiSampling | None:
         return None if self.hidden_by_sleep else self.sampling
 
-    def described(self, wall_s: float) -> RankInfo:
+    def describe(self, wall_s: float) -> RankInfo:
         process = self.process
         source: RankOrigin = "sampled" if self.measured else None
-        note = "; ".join(filter(None, (_probe_fault(process, wall_s), self.note))) or None
+        note = "; ".join(filter(None, (_why_probe_is_silent(process, wall_s), self.note))) or None
         if self.info is None or (self.info.source, self.info.note) != (source, note):
             self.info = RankInfo(
                 process.job or "",
@@ -82,12 +82,12 @@ class UnprobedRanks:
                 jobs.setdefault(process.job, []).append(rank)
         _stop(earlier)
         for ranks in jobs.values():
-            _qualify(ranks)
+            _set_sampling_notes(ranks)
         times: list[int] = []
         for rank in self._ranks.values():
             seen = rank.measured
             times += (int(seen.elapsed_s * 1e6), int(seen.mpi_s * 1e6), UNKNOWN) if seen else (UNKNOWN,) * 3
-        return [rank.described(tick.wall_s) for rank in self._ranks.values()], times
+        return [rank.describe(tick.wall_s) for rank in self._ranks.values()], times
 
     def _advance(self, rank: _Rank, tick: Tick) -> None:
         process = rank.process
@@ -95,7 +95,7 @@ class UnprobedRanks:
             if rank.sampling:
                 rank.sampling.advance(tick.mono_s, tick.tables)
             elif not rank.refused:
-                rank.note = self._obstacle(process, tick)
+                rank.note = self._why_not_sampled(process, tick)
                 if rank.note is None:
                     rank.sampling = MpiSampling(process.pid, tick.mono_s, self._interval_s)
         except (ProcessLookupError, FileNotFoundError):
@@ -104,7 +104,7 @@ class UnprobedRanks:
             if not rank.sampling:
                 rank.refused, rank.note = True, refusal(error, _is_own(process.pid))
 
-    def _obstacle(self, process: ProcessInfo, tick: Tick) -> str | None:
+    def _why_not_sampled(self, process: ProcessInfo, tick: Tick) -> str | None:
         if process.libraries is None:
             return NOT_READABLE
         if "mpi" not in process.libraries:
@@ -121,7 +121,7 @@ def _is_young(process: ProcessInfo, wall_s: float) -> bool:
     return wall_s - (process.started_wall_s or 0) < PROBE_GRACE_S
 
 
-def _probe_fault(process: ProcessInfo, wall_s: float) -> str | None:
+def _why_probe_is_silent(process: ProcessInfo, wall_s: float) -> str | None:
     """Why a rank that was given the probe does not report through it."""
     if "mpi" not in (process.libraries or ()):
         return None
@@ -132,8 +132,8 @@ def _probe_fault(process: ProcessInfo, wall_s: float) -> str | None:
     return PROBE_LOCKED_OUT if process.container else PROBE_SILENT
 
 
-def _qualify(ranks: list[_Rank]) -> None:
-    """Say what sampling misses of one job. If some rank spins in MPI, sleep is not how that MPI waits."""
+def _set_sampling_notes(ranks: list[_Rank]) -> None:
+    """Note what sampling misses of one job. If any rank spins in MPI, that MPI does not sleep to wait."""
     samplings = [rank.sampling for rank in ranks if rank.sampling]
     was_hidden, note = ranks[0].hidden_by_sleep, ranks[0].note
     asleep = max(sampling.asleep_share for sampling in samplings)

@@ -1,4 +1,7 @@
-"""Waiting in calls that cannot be matched across ranks: their time beyond what their size should take."""
+"""Estimates waiting in calls that cannot be matched across ranks, such as Send and Recv.
+
+Whatever a call takes beyond the transfer time for its message size counts as waiting.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,10 +19,10 @@ COMPARED_FROM_CLASS = 13
 _Kind = tuple[str, int]  # function and size class
 
 
-class Pace(NamedTuple):
+class TransferTime(NamedTuple):
     function: str
     size_class: int
-    each_ns: int
+    per_call_ns: int
     calls: int
 
 
@@ -33,12 +36,12 @@ class _Rank:
 
 
 class WaitingBySize:
-    """For one job's ranks on this node."""
+    """The waiting time of one job's ranks on this node. `read` each rank, then `update`."""
 
     def __init__(self) -> None:
         self._ranks: dict[int, _Rank] = {}
         self._shortest_ns: dict[_Kind, float] = {}
-        self._gains: dict[_Kind, list[tuple[_Rank, int, float]]] = {}  # calls and their time in ns
+        self._new_calls: dict[_Kind, list[tuple[_Rank, int, float]]] = {}  # calls and their time in ns
 
     def read(self, file: MpiFile) -> None:
         rank = self._ranks.get(file.rank) or self._ranks.setdefault(file.rank, _Rank())
@@ -54,7 +57,7 @@ class WaitingBySize:
             rank.wait_ns += (file.ticks[cell] - ticks[cell]) * scale
         for cell, kind in rank.by_size:
             if (made := file.calls[cell] - calls[cell]) > 0:
-                self._gains.setdefault(kind, []).append(
+                self._new_calls.setdefault(kind, []).append(
                     (rank, made, (file.ticks[cell] - ticks[cell]) * scale)
                 )
                 shortest_ns = file.shortest[cell] * scale
@@ -65,17 +68,22 @@ class WaitingBySize:
     def wait_us(self, rank: int) -> float:
         return self._ranks[rank].wait_ns / 1e3
 
-    def settle(self) -> Iterator[Pace]:
-        """Transfer takes as long as it did on average for the rank that waited least, within limits."""
-        settling, self._gains = self._gains, {}
-        for (function, size_class), gains in settling.items():
-            each_ns = min([spent_ns / calls for _, calls, spent_ns in gains])
+    def update(self) -> Iterator[TransferTime]:
+        """Split the new calls into transfer and waiting, and yield what other nodes can compare with.
+
+        The transfer time is the mean time per call of the fastest rank, capped by the limits above.
+        """
+        by_kind, self._new_calls = self._new_calls, {}
+        for (function, size_class), new_calls in by_kind.items():
+            per_call_ns = min([spent_ns / calls for _, calls, spent_ns in new_calls])
             if size_class != MIXED_SIZES:
-                usual_ns = USUAL_SPREAD * self._shortest_ns.get((function, size_class), each_ns)
-                each_ns = min(each_ns, usual_ns, SLOWEST_LATENCY_NS + SLOWEST_NS_PER_BYTE * 2**size_class)
+                usual_ns = USUAL_SPREAD * self._shortest_ns.get((function, size_class), per_call_ns)
+                per_call_ns = min(
+                    per_call_ns, usual_ns, SLOWEST_LATENCY_NS + SLOWEST_NS_PER_BYTE * 2**size_class
+                )
             all_calls = 0
-            for rank, calls, spent_ns in gains:
-                rank.wait_ns += spent_ns - calls * each_ns
+            for rank, calls, spent_ns in new_calls:
+                rank.wait_ns += spent_ns - calls * per_call_ns
                 all_calls += calls
-            if COMPARED_FROM_CLASS <= size_class != MIXED_SIZES and each_ns > 0:
-                yield Pace(function, size_class, round(each_ns), all_calls)
+            if COMPARED_FROM_CLASS <= size_class != MIXED_SIZES and per_call_ns > 0:
+                yield TransferTime(function, size_class, round(per_call_ns), all_calls)

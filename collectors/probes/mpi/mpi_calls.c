@@ -8,9 +8,9 @@
 #define POLL_GAP_NS 2000
 #define CPU_READING_NS 100000
 #define ANCHOR_NS 1000000000
-#define OWN_CELLS (MOST_CELLS - 2 * FUNCTIONS) /* the rest are shared by threads and sizes */
+#define OWN_CELLS (MAX_CELLS - 2 * FUNCTIONS) /* the rest are shared by threads and sizes */
 
-_Static_assert(OWN_CELLS >= 2048, "raise MOST_CELLS");
+_Static_assert(OWN_CELLS >= 2048, "raise MAX_CELLS");
 
 __thread struct caller caller __attribute__((tls_model("initial-exec")));
 struct mpi_file *file;
@@ -46,7 +46,7 @@ bool begin_calls(void) {
     poll_gap_ticks = ticks_in(POLL_GAP_NS);
     cpu_reading_ticks = ticks_in(CPU_READING_NS);
     sampled_from_ticks = ticks_in(SAMPLED_FROM_US * 1000);
-    for (int i = 0; i < MOST_THREADS; i++)
+    for (int i = 0; i < MAX_THREADS; i++)
         file->threads[i].function = NONE;
     return pthread_key_create(&thread_end, retire_thread) == 0;
 }
@@ -58,7 +58,7 @@ struct thread *adopt_thread(void) {
         free_threads = thread->next_free;
     else if ((thread = calloc(1, sizeof *thread)))
         thread->current =
-            file->facts.threads_used < MOST_THREADS ? &file->threads[file->facts.threads_used++] : &thread->unseen;
+            file->facts.threads_used < MAX_THREADS ? &file->threads[file->facts.threads_used++] : &thread->unseen;
     pthread_mutex_unlock(&growing);
     pthread_setspecific(thread_end, thread);
     return caller.thread = thread;
@@ -99,28 +99,28 @@ void count_in_shared_cell(struct cell *cell, uint64_t ticks, uint64_t bytes) {
 }
 
 /* The collective's sequence number, or 0 if it has none. */
-uint64_t enter_team(struct team *team) {
-    if (threaded && !team->mixed && __atomic_exchange_n(&team->busy, 1, __ATOMIC_ACQUIRE))
-        team->mixed = 1;
-    return team->mixed ? 0 : ++team->entered;
+uint64_t enter_group(struct group *group) {
+    if (threaded && !group->mixed && __atomic_exchange_n(&group->busy, 1, __ATOMIC_ACQUIRE))
+        group->mixed = 1;
+    return group->mixed ? 0 : ++group->entered;
 }
 
 /* Every member draws the same bar, between 0 and SAMPLED_FROM_US, and keeps the collective if it took
  * longer. So all keep it exactly when the shortest time passes the bar, and a rank keeps at most 250 a
  * second on average, however many it makes. Multiples of the golden ratio spread more evenly than a hash. */
-void leave_team(struct team *team, uint64_t sequence, uint64_t ticks) {
-    uint64_t bar = ((team->id + sequence) * GOLDEN_RATIO >> 32) * sampled_from_ticks >> 32;
+void leave_group(struct group *group, uint64_t sequence, uint64_t ticks) {
+    uint64_t bar = ((group->id + sequence) * GOLDEN_RATIO >> 32) * sampled_from_ticks >> 32;
     if (ticks > bar) {
         uint64_t us = (uint64_t)((double)ticks * file->facts.ns_per_tick / 1000);
         pthread_mutex_lock(&growing);
         file->instances[file->facts.instances_written % RING_INSTANCES] =
-            (struct instance){(uint64_t)(team - file->teams), sequence, us > SAMPLED_FROM_US ? us : SAMPLED_FROM_US};
+            (struct instance){(uint64_t)(group - file->groups), sequence, us > SAMPLED_FROM_US ? us : SAMPLED_FROM_US};
         __atomic_fetch_add(&file->facts.instances_written, 1, __ATOMIC_RELEASE);
         pthread_mutex_unlock(&growing);
     }
-    team->ticks += ticks;
-    __atomic_store_n(&team->completed, sequence, __ATOMIC_RELEASE);
-    __atomic_store_n(&team->busy, 0, __ATOMIC_RELEASE);
+    group->ticks += ticks;
+    __atomic_store_n(&group->completed, sequence, __ATOMIC_RELEASE);
+    __atomic_store_n(&group->busy, 0, __ATOMIC_RELEASE);
 }
 
 void read_cpu_time(struct thread *thread, uint64_t now) {

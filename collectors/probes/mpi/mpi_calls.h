@@ -44,7 +44,7 @@ struct call {
     enum method method;
     int32_t peer;        /* whom it may wait for */
     int32_t destination; /* who gets the bytes */
-    struct team *team;
+    struct group *group;
     uint64_t bytes;
     uint64_t size_bytes; /* what decides how long it should take, where that is not `bytes` */
     uint64_t start, sequence;
@@ -62,8 +62,8 @@ struct thread *adopt_thread(void);
 void anchor_clock(struct thread *thread);
 struct cell *add_cell(struct thread *thread, enum function function, enum method method, unsigned size_class);
 void count_in_shared_cell(struct cell *cell, uint64_t ticks, uint64_t bytes);
-uint64_t enter_team(struct team *team);
-void leave_team(struct team *team, uint64_t sequence, uint64_t ticks);
+uint64_t enter_group(struct group *group);
+void leave_group(struct group *group, uint64_t sequence, uint64_t ticks);
 uint64_t resume_after_gap(struct thread *thread, uint64_t now);
 void read_cpu_time(struct thread *thread, uint64_t now);
 
@@ -86,7 +86,7 @@ ALWAYS_INLINE void begin_call(struct thread *thread, struct call *call) {
     struct current_call *current = thread->current;
     if (call->untimed)
         return;
-    if (call->method == MATCHED && !(call->team && (call->sequence = enter_team(call->team))))
+    if (call->method == MATCHED && !(call->group && (call->sequence = enter_group(call->group))))
         call->method = BY_SIZE;
     call->start = now_ticks();
     if (UNLIKELY(call->start > thread->anchor_due))
@@ -98,7 +98,7 @@ ALWAYS_INLINE void begin_call(struct thread *thread, struct call *call) {
         current->since = current->counted_to = call->start;
         current->method = (int32_t)call->method;
         current->peer = call->peer;
-        current->team = call->method == MATCHED ? (int32_t)(call->team - file->teams) : NONE;
+        current->group = call->method == MATCHED ? (int32_t)(call->group - file->groups) : NONE;
         current->sequence = call->sequence;
     }
     __atomic_store_n(&current->function, (int32_t)call->function, __ATOMIC_RELEASE);
@@ -143,7 +143,7 @@ ALWAYS_INLINE void end_call(struct thread *thread, struct call *call) {
         call->start = resume_polling(thread, end);
     uint64_t ticks = end > call->start ? end - call->start : 0; /* cores may disagree by a few ticks */
     if (call->method == MATCHED)
-        leave_team(call->team, call->sequence, ticks);
+        leave_group(call->group, call->sequence, ticks);
     count_call(thread, call, ticks);
     current->counted_to = end;
     if (call->method != POLLED) {

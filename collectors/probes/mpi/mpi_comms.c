@@ -55,17 +55,17 @@ bool measure_comm(word handle, struct comm *comm) {
 
 /* Whether every peer is a rank of our world. */
 static bool translate_peers(word handle, struct comm *comm) {
-    word group = 0, world = 0;
+    word members = 0, world = 0;
     int *peers = malloc(sizeof *peers * (size_t)comm->peers);
     bool translated = false;
-    if (peers && (comm->inter ? mpi.Comm_remote_group : mpi.Comm_group)(handle, &group) == 0) {
+    if (peers && (comm->inter ? mpi.Comm_remote_group : mpi.Comm_group)(handle, &members) == 0) {
         for (int peer = 0; peer < comm->peers; peer++)
             peers[peer] = peer;
         if (mpi.Comm_group(mpi.world, &world) == 0) {
-            translated = mpi.Group_translate_ranks(group, comm->peers, peers, world, comm->world_ranks) == 0;
+            translated = mpi.Group_translate_ranks(members, comm->peers, peers, world, comm->world_ranks) == 0;
             mpi.Group_free(&world);
         }
-        mpi.Group_free(&group);
+        mpi.Group_free(&members);
     }
     free(peers);
     bool all = true;
@@ -78,34 +78,34 @@ static bool translate_peers(word handle, struct comm *comm) {
     return all;
 }
 
-static struct team *add_team(uint64_t id, const int32_t *ranks, int size) {
+static struct group *add_group(uint64_t id, const int32_t *ranks, int size) {
     int runs = runs_used;
     for (int at = 0; at < size; at += file->runs[runs++].count) {
-        if (runs == MOST_RUNS)
+        if (runs == MAX_RUNS)
             return NULL;
         struct run run = {ranks[at], 1, at + 1 < size ? ranks[at + 1] - ranks[at] : 1};
         while (at + run.count < size && ranks[at + run.count] - ranks[at + run.count - 1] == run.stride)
             run.count++;
         file->runs[runs] = run;
     }
-    struct team *team = &file->teams[file->facts.teams_used];
-    *team = (struct team){.id = id, .first_run = (uint16_t)runs_used, .runs = (uint16_t)(runs - runs_used)};
+    struct group *group = &file->groups[file->facts.groups_used];
+    *group = (struct group){.id = id, .first_run = (uint16_t)runs_used, .runs = (uint16_t)(runs - runs_used)};
     runs_used = runs;
-    __atomic_fetch_add(&file->facts.teams_used, 1, __ATOMIC_RELEASE);
-    return team;
+    __atomic_fetch_add(&file->facts.groups_used, 1, __ATOMIC_RELEASE);
+    return group;
 }
 
-static struct team *team_of(const int32_t *ranks, int size) {
+static struct group *group_of(const int32_t *ranks, int size) {
     uint64_t hash = 0xcbf29ce484222325;
     for (int i = 0; i < size; i++) {
         hash = (hash ^ (uint32_t)ranks[i]) * GOLDEN_RATIO;
         hash ^= hash >> 29;
     }
     uint64_t id = hash >> 12; /* JSON readers hold 53 bits */
-    for (int i = 0; i < file->facts.teams_used; i++)
-        if (file->teams[i].id == id)
-            return &file->teams[i];
-    return file->facts.teams_used < MOST_TEAMS ? add_team(id, ranks, size) : NULL;
+    for (int i = 0; i < file->facts.groups_used; i++)
+        if (file->groups[i].id == id)
+            return &file->groups[i];
+    return file->facts.groups_used < MAX_GROUPS ? add_group(id, ranks, size) : NULL;
 }
 
 static const struct comm *describe(word handle) {
@@ -120,7 +120,7 @@ static const struct comm *describe(word handle) {
         return NULL;
     *comm = measured;
     if (translate_peers(handle, comm) && !comm->inter && comm->size > 1)
-        comm->team = team_of(comm->world_ranks, comm->size);
+        comm->group = group_of(comm->world_ranks, comm->size);
     if (mpi.Comm_set_attr(handle, attribute, comm) == 0)
         return comm;
     free(comm);

@@ -10,7 +10,7 @@ struct comm {
     int peers; /* the size of the remote group, or of its own */
     int sources, destinations; /* neighbours in its topology */
     bool inter;
-    struct team *team; /* NULL if its collectives cannot be matched across ranks */
+    struct group *group; /* NULL if its collectives cannot be matched across ranks */
     int32_t world_ranks[]; /* of the peers; NONE for those of another world */
 };
 
@@ -46,7 +46,7 @@ ALWAYS_INLINE int32_t world_rank(const struct comm *comm, int peer) {
     return peer == mpi.any_source ? ANY_PEER : NONE;
 }
 
-/* All but the team and the world ranks. False for a null handle. */
+/* All but the group and the world ranks. False for a null handle. */
 bool measure_comm(word handle, struct comm *comm);
 
 #pragma GCC visibility pop

@@ -5,10 +5,10 @@
 #include <stdint.h>
 
 #define MPI_FILE_VERSION 1
-#define MOST_THREADS 64
-#define MOST_CELLS 2560
-#define MOST_TEAMS 256
-#define MOST_RUNS 1024
+#define MAX_THREADS 64
+#define MAX_CELLS 2560
+#define MAX_GROUPS 256
+#define MAX_RUNS 1024
 #define RING_INSTANCES 1024
 #define NAMES_BYTES 4096
 
@@ -30,7 +30,7 @@ struct current_call {
     int32_t function; /* or NONE; it stays between failed polls */
     int32_t method;
     int32_t peer; /* a rank of the world, NONE or ANY_PEER */
-    int32_t team; /* or NONE */
+    int32_t group; /* or NONE */
     uint64_t sequence;
     uint64_t since;      /* the start of the call, or of a run of failed polls */
     uint64_t counted_to; /* the cells hold this thread's time up to here */
@@ -50,8 +50,8 @@ struct cell {
 };
 
 /* The communicators with the same members in the same order. Every member begins their blocking
- * collectives in the same order, so a team and a sequence number name one collective everywhere. */
-struct team {
+ * collectives in the same order, so a group and a sequence number name one collective everywhere. */
+struct group {
     uint64_t id;
     uint64_t entered; /* sequence numbers */
     uint64_t completed;
@@ -67,7 +67,7 @@ struct run {
 };
 
 struct instance {
-    uint64_t team;
+    uint64_t group;
     uint64_t sequence;
     uint64_t weight_us; /* its duration, but at least SAMPLED_FROM_US */
 };
@@ -79,7 +79,7 @@ struct rank_facts {
     double ns_per_tick;
     int64_t zero_ns; /* CLOCK_MONOTONIC at tick 0, corrected as the two drift */
     int64_t started_ns, joined_ns, ended_ns;
-    int64_t threads_used, cells_used, teams_used, instances_written;
+    int64_t threads_used, cells_used, groups_used, instances_written;
     /* Noted at the end, or -1. */
     int64_t peak_resident_bytes, peak_virtual_bytes, threads, read_bytes, written_bytes;
     int64_t padding[6];
@@ -87,10 +87,10 @@ struct rank_facts {
 
 struct mpi_file {
     struct rank_facts facts;
-    struct current_call threads[MOST_THREADS];
-    struct cell cells[MOST_CELLS];
-    struct team teams[MOST_TEAMS];
-    struct run runs[MOST_RUNS];
+    struct current_call threads[MAX_THREADS];
+    struct cell cells[MAX_CELLS];
+    struct group groups[MAX_GROUPS];
+    struct run runs[MAX_RUNS];
     struct instance instances[RING_INSTANCES];
     char names[NAMES_BYTES]; /* of the functions, each followed by a space */
     uint64_t sent_bytes[];   /* to each rank of the world */

@@ -114,8 +114,8 @@ static int finalize(enum form form) {
     note_end();
     const struct comm *world = find_comm(&thread->comms, mpi.world);
     struct call call = {.function = F_Finalize, .method = LOCAL, .peer = NONE};
-    if (world && world->team && !world->team->mixed)
-        call.method = MATCHED, call.team = world->team;
+    if (world && world->group && !world->group->mixed)
+        call.method = MATCHED, call.group = world->group;
     begin_call(thread, &call);
     int error = call_next(F_Finalize, form, 0, 0, 0, 0);
     end_call(thread, &call);

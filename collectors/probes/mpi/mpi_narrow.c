@@ -7,7 +7,7 @@
 
 #include "mpi_comms.h"
 
-#define MOST_ARGUMENTS 13
+#define MAX_ARGUMENTS 13
 #define NO_SUCH_FUNCTION 16 /* MPI_ERR_OTHER or MPI_ERR_INTERN, depending on the MPI */
 
 /* A nonblocking call needs its arrays until it completes, which it has when its handle is given out again. */
@@ -78,7 +78,7 @@ int call_absent(enum function function, enum form form, const char *counts, cons
         form & LARGE ? next_function(function, form & PROFILING) : NULL;
     if (!next || (strpbrk(counts, "CT") && !mpi.Comm_size))
         return NO_SUCH_FUNCTION;
-    word a[MOST_ARGUMENTS] = {0};
+    word a[MAX_ARGUMENTS] = {0};
     memcpy(a, arguments, (size_t)number * sizeof *a);
     struct narrowed *arrays = NULL;
     if (!narrow(counts, a, &arrays)) {

@@ -64,7 +64,7 @@ static uint64_t bytes_of_each(word counts, int entries, word datatypes, bool lar
 #define ON(i) \
     const struct comm *comm = find_comm(&thread->comms, a[i]); \
     if (!comm) break; \
-    call.team = comm->team;
+    call.group = comm->group;
 #define ROOTED(root) if (comm->inter && INT(root) < 0) break;
 #define BROADCASTS(count, root) if (!comm->inter || INT(root) != mpi.proc_null) MOVES(count)
 #define REDUCES(count, root) ROOTED(root) MOVES(count)

@@ -62,16 +62,16 @@ def test_python_reads_the_layout_that_c_writes(tmp_path):
         "rank_facts": (mpi_file.FACTS, mpi_file.Facts._fields),
         "current_call": (mpi_file.CURRENT_CALL, mpi_file.CurrentCall._fields),
         "cell": (mpi_file.CELL, (*mpi_file.CellKind._fields, "calls", "ticks", "bytes", "shortest")),
-        "team": (mpi_file.TEAM, mpi_file.TeamCounts._fields),
+        "group": (mpi_file.GROUP, mpi_file.GroupCounts._fields),
         "run": (mpi_file.RUN, ("first", "count", "stride")),
-        "instance": (mpi_file.INSTANCE, ("team", "sequence", "weight_us")),
+        "instance": (mpi_file.INSTANCE, ("group", "sequence", "weight_us")),
     }
     facts = {"MPI_FILE_VERSION": mpi_file.VERSION, "ANY_PEER": ranks.ANY_PEER, "NONE": ranks.NO_PEER}
     for name, (layout, fields) in structs.items():
         facts[f"sizeof(struct {name})"] = layout.size
         for field, offset in zip(fields, field_offsets(layout), strict=True):
             facts[f"offsetof(struct {name}, {field})"] = offset
-    for part in ("threads", "cells", "teams", "runs", "instances", "names", "sent_bytes"):
+    for part in ("threads", "cells", "groups", "runs", "instances", "names", "sent_bytes"):
         facts[f"offsetof(struct mpi_file, {part})"] = getattr(mpi_file, f"{part.split('_')[0].upper()}_AT")
     for name in ("LOCAL", "IO", "BY_SIZE", "MATCHED", "POLLED", "MIXED_SIZES", "SAMPLED_FROM_US"):
         facts[name] = getattr(mpi_file, name)
@@ -79,7 +79,9 @@ def test_python_reads_the_layout_that_c_writes(tmp_path):
         facts[f"PROBE_{name}"] = getattr(probe_files, name)
     claims = "".join(f'_Static_assert({c} == {python}, "{c}");\n' for c, python in facts.items())
     (tmp_path / "claims.c").write_text(f'#include "probe_file.h"\n#include "mpi_file.h"\n{claims}')
-    subprocess.run(["cc", "-fsyntax-only", f"-I{SOURCES}", tmp_path / "claims.c"], check=True)
+    subprocess.run(
+        ["cc", "-fsyntax-only", f"-I{SOURCES}", f"-I{SOURCES}/../shared", tmp_path / "claims.c"], check=True
+    )
 
 
 def test_the_probe_keeps_every_variable_that_names_a_job():
@@ -206,7 +208,7 @@ def damage_at(start, length):
 
 
 BODY = probe_files.HEADER_BYTES
-PARTS = ("THREADS", "CELLS", "TEAMS", "RUNS", "INSTANCES", "NAMES", "SENT")
+PARTS = ("THREADS", "CELLS", "GROUPS", "RUNS", "INSTANCES", "NAMES", "SENT")
 DAMAGE = st.lists(
     st.one_of(
         damage_at(0, 120),

@@ -205,9 +205,9 @@ def test_a_ring_that_overflowed_gives_whole_samples_again(permitted):
     samples = sampler.drain()
     sampler.close()
     with open("/proc/self/maps", "rb") as maps:
-        tally = CodeMap(maps.read()).tally(samples)
+        counts = CodeMap(maps.read()).classify(samples)
     assert len(samples) % SAMPLE_WORDS == 0
-    assert tally.samples >= 50 and tally.unplaced == 0
+    assert counts.samples >= 50 and counts.unmapped == 0
 
 
 def test_a_sample_in_the_c_library_belongs_to_its_caller():
@@ -221,7 +221,7 @@ def test_a_sample_in_the_c_library_belongs_to_its_caller():
 
     def in_mpi(address, *stack):
         words = [0] * ADDRESS_WORD + [address, 80, *stack]
-        return code.tally(array.array("Q", words + [0] * (SAMPLE_WORDS - len(words)))).in_mpi
+        return code.classify(array.array("Q", words + [0] * (SAMPLE_WORDS - len(words)))).in_mpi
 
     assert [in_mpi(0x1500), in_mpi(0x3500), in_mpi(0x6500), in_mpi(0x1500, 0x3500)] == [0, 1, 0, 0]
     assert in_mpi(0x5500, 7, 0x3500, 0x1500) == 1
