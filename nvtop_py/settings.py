@@ -17,10 +17,16 @@ CHOICES = {
 }
 
 
-class Look(NamedTuple):
+class Theme(NamedTuple):
     theme: str = "dark"
     colors: str = "full"
     glyphs: str = "unicode"
+
+
+class ScreenSettings(NamedTuple):
+    theme: Theme = Theme()
+    readonly: bool = False
+    stall_s: float | None = None
 
 
 def settings_path() -> Path:
@@ -79,11 +85,11 @@ def save_setting(path: Path, name: str, value: str) -> None:
         raise UserError(f"cannot save {path}: {error.strerror}") from None
 
 
-def chosen_look(flags: dict[str, str | None]) -> Look:
+def chosen_theme(flags: dict[str, str | None]) -> Theme:
     terminal = os.environ.get("TERM", "")
     basic = terminal in ("linux", "ansi") or terminal.startswith("vt") or terminal.endswith("-16color")
     unicode = "utf" in (getattr(sys.stdout, "encoding", None) or "utf").lower()
-    return Look(
+    return Theme(
         **{
             **({"colors": "16"} if basic else {}),
             **saved_settings(settings_path()),

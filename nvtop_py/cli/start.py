@@ -18,7 +18,7 @@ def main() -> int:
 
 def _wrap(command: list[str], record: str | None) -> None:
     """Returns only if the program cannot run; the long way round then says why."""
-    from nvtop_py.cli.commands.wrap import wrap
+    from nvtop_py.launch.wrap import wrap
 
     try:
         wrap(command, record)

@@ -1,28 +1,16 @@
 """The variables that load the probes into a job. `wrap` runs this in every rank, so it imports little."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping
 
 from nvtop_py.collectors.probes import probe_file
 from nvtop_py.collectors.probes.cupti_extra import CUPTI_VARIABLE, cupti_extra_path
 
-TYPE_CHECKING = False  # `wrap` imports this in every rank, and argparse takes milliseconds
-if TYPE_CHECKING:
-    import argparse
-
 PRELOAD = "LD_PRELOAD"
 INJECTION = "CUDA_INJECTION64_PATH"
 
 # `probe_environment` with the user's choice of probes.
 Probed = Callable[[Mapping[str, str]], dict[str, str]]
-
-
-def add_probe_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("probes")
-    group.add_argument("--no-mpi-probe", dest="mpi_probe", action="store_false", help="leave MPI calls alone")
-    group.add_argument("--no-cuda-probe", dest="cuda_probe", action="store_false", help="leave kernels alone")
 
 
 def probe_environment(environment: Mapping[str, str], mpi: bool = True, cuda: bool = True) -> dict[str, str]:

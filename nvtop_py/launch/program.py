@@ -1,4 +1,4 @@
-"""The user's command: taking it from the command line, and becoming it as a shell would."""
+"""Finds the user's program and executes it, with the errors and statuses of a shell."""
 
 from __future__ import annotations
 
@@ -9,28 +9,13 @@ from collections.abc import Mapping, Sequence
 
 from nvtop_py.errors import UserError
 
-TYPE_CHECKING = False  # `wrap` imports this in every rank, and these and `signal` take milliseconds
+TYPE_CHECKING = False  # `wrap` imports this in every rank, and `typing` and `signal` take milliseconds
 if TYPE_CHECKING:
-    import argparse
     from typing import NoReturn
 
 # A shell's statuses for these two.
 NOT_FOUND = 127
 NOT_RUNNABLE = 126
-
-
-def add_command_argument(parser: argparse.ArgumentParser, name: str) -> None:
-    import argparse
-
-    parser.usage = f"{parser.prog} [options] -- {name}..."
-    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-
-
-def command_of(args: argparse.Namespace, example: str) -> list[str]:
-    command: list[str] = args.command[1:] if args.command[:1] == ["--"] else args.command
-    if not command or not command[0]:
-        raise UserError(f"no program to run; put it after '--', as in: {example}", 2)
-    return command
 
 
 def find_program(name: str, environment: Mapping[str, str]) -> str:

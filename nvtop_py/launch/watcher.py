@@ -3,7 +3,6 @@
 This half lives in the supervisor, so it imports nothing heavy. `watching.py` is the child's half.
 """
 
-import argparse
 import contextlib
 import os
 import select
@@ -11,7 +10,9 @@ import signal
 import time
 from collections.abc import Sequence
 
+from nvtop_py.collectors.options import Options
 from nvtop_py.recording.file import RecordingFile
+from nvtop_py.transport.nodes import NodeChoice
 
 # Link and energy counters need a reading from before the job, but the job must not wait long for it.
 BASELINE_PATIENCE_S = 1.5
@@ -24,8 +25,15 @@ _OUTLIVED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signa
 class Watcher:
     """Only an unusable --record raises, and it does so before the job starts."""
 
-    def __init__(self, args: argparse.Namespace, command: Sequence[str]) -> None:
-        file = RecordingFile(args.record, args.overwrite) if args.record else None
+    def __init__(
+        self,
+        choice: NodeChoice,
+        options: Options,
+        stall_s: float | None,
+        command: Sequence[str],
+        file: RecordingFile | None,
+    ) -> None:
+        self._settings = choice, options, stall_s
         self.environment = {"NVTOP_PY_RUN": os.urandom(6).hex()}
         self._pid = 0
         self._news = self._answers = -1
@@ -34,7 +42,7 @@ class Watcher:
             self._answers, answers = os.pipe()
             self._pid = os.fork()
             if not self._pid:
-                self._be_child(args, command, file, news, answers)
+                self._be_child(command, file, news, answers)
             os.close(news)
             os.close(answers)
             select.select([self._answers], [], [], BASELINE_PATIENCE_S)
@@ -79,7 +87,6 @@ class Watcher:
 
     def _be_child(
         self,
-        args: argparse.Namespace,
         command: Sequence[str],
         file: RecordingFile | None,
         news: int,
@@ -97,7 +104,7 @@ class Watcher:
                 os.dup2(os.open(os.devnull, os.O_RDWR), standard)
             from nvtop_py.launch.watching import watch
 
-            text = watch(args, command, self.environment["NVTOP_PY_RUN"], file, news, answers)
+            text = watch(*self._settings, command, self.environment["NVTOP_PY_RUN"], file, news, answers)
         except BaseException as error:
             text = f"nvtop-py: no summary: {ascii(str(error) or type(error).__name__)[1:-1]}\n"
         with contextlib.suppress(OSError), open(answers, "wb") as answer:

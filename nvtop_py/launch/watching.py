@@ -1,6 +1,5 @@
 """The child of `run` that watches the job's nodes, records them, and writes the summary."""
 
-import argparse
 import contextlib
 import os
 import select
@@ -8,11 +7,12 @@ import shlex
 import time
 from collections.abc import Sequence
 
-from nvtop_py.cli.node_choice import open_stream
+from nvtop_py.collectors.options import Options
 from nvtop_py.model.messages import Event, Sample
 from nvtop_py.recording.file import RecordingFile
 from nvtop_py.recording.recorded_stream import RecordedStream
 from nvtop_py.transport.live import LiveStream
+from nvtop_py.transport.nodes import NodeChoice, open_stream
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.wording import printable
 
@@ -22,7 +22,9 @@ _LONGEST_COMMAND = 4096
 
 
 def watch(
-    args: argparse.Namespace,
+    choice: NodeChoice,
+    options: Options,
+    stall_s: float | None,
     command: Sequence[str],
     run: str,
     file: RecordingFile | None,
@@ -30,7 +32,7 @@ def watch(
     ready: int,
 ) -> str:
     """Watch until `news` tells of the job's exit, or closes. `ready` gets a line at the baseline."""
-    live = open_stream(args)
+    live = open_stream(choice, options)
     stream = RecordedStream(live, file) if file else live
     watch = _Watch(stream, news, run, printable(shlex.join(command))[:_LONGEST_COMMAND])
     try:
@@ -46,7 +48,7 @@ def watch(
         from nvtop_py.analysis.run.summary import summarise
         from nvtop_py.reports.summary_text import summary_lines
 
-        log = RunLog(args.stall_s)
+        log = RunLog(stall_s)
         log.take(early)
         while not watch.over:
             log.take(watch.poll())

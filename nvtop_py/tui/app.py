@@ -16,7 +16,7 @@ from textual.color import Color
 from textual.filter import LineFilter
 from textual.screen import Screen
 
-from nvtop_py.settings import CHOICES, Look, save_setting, settings_path
+from nvtop_py.settings import CHOICES, Theme, save_setting, settings_path
 from nvtop_py.tui.driver import Driver
 from nvtop_py.tui.first_frame import ENDING_SIGNALS, AlternateScreen
 from nvtop_py.tui.viewer import Viewer
@@ -48,7 +48,7 @@ class MonitorApp(App[None]):
         Binding("ctrl+z", "stop", priority=True),
     ]
 
-    def __init__(self, viewer: Viewer, look: Look, alternate: AlternateScreen | None = None) -> None:
+    def __init__(self, viewer: Viewer, look: Theme, alternate: AlternateScreen | None = None) -> None:
         self.alternate = alternate or AlternateScreen()
         super().__init__(Driver)
         self._viewer, self._look = viewer, look

@@ -10,7 +10,7 @@ from types import TracebackType
 
 from rich.color import ColorSystem
 
-from nvtop_py.settings import Look
+from nvtop_py.settings import Theme
 from nvtop_py.tui.viewer import Viewer
 from nvtop_py.widgets.base.palette import Palette
 
@@ -39,7 +39,7 @@ class AlternateScreen:
         was, self._showing = self._showing, output == _ENTER
         return was != self._showing
 
-    def paint(self, viewer: Viewer, look: Look) -> None:
+    def paint(self, viewer: Viewer, look: Theme) -> None:
         """Does nothing in the background, or if no sample comes soon."""
         if not _in_foreground() or not _await_sample(viewer):
             return

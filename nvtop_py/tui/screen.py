@@ -1,13 +1,12 @@
 """Opens the screen on a player. Textual and numpy are imported here, after the collectors have started."""
 
-import argparse
 import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from nvtop_py.cli.screen_options import look_of
+from nvtop_py.settings import ScreenSettings
 from nvtop_py.transport.live import LiveStream
 
 if TYPE_CHECKING:
@@ -35,31 +34,30 @@ def quick_imports() -> Iterator[None]:
 
 def show(
     player: "Player",
-    args: argparse.Namespace,
+    settings: ScreenSettings,
     stream: LiveStream | None = None,
     job_output: Callable[[], bytes] | None = None,
     trouble: Callable[[], str | None] = lambda: None,
 ) -> int:
     """Until the user quits. The player is the caller's to close."""
-    look = look_of(args)
     with quick_imports():
         from nvtop_py.tui.controls import Controls
         from nvtop_py.tui.first_frame import AlternateScreen
         from nvtop_py.tui.viewer import Viewer
 
-    if args.stall_s:
-        player.cluster.stall_s = args.stall_s
-    viewer = Viewer(player, Controls(stream, args.readonly), job_output, trouble)
+    if settings.stall_s:
+        player.cluster.stall_s = settings.stall_s
+    viewer = Viewer(player, Controls(stream, settings.readonly), job_output, trouble)
     # Textual holds a change back until its next frame, and its timer runs only while there is one to show.
     os.environ.setdefault("TEXTUAL_FPS", "500")
     # A full collection stops the keys for 30 ms with 128 nodes, and ticks leave next to no cycles behind.
     gc.set_threshold(10_000, 20, 100)
     with AlternateScreen() as alternate:
         if not job_output:  # under `run` the screen must not show before it has the keys, Ctrl-C among them
-            alternate.paint(viewer, look)
+            alternate.paint(viewer, settings.theme)
         with quick_imports():
             from nvtop_py.tui.app import MonitorApp
 
-        app = MonitorApp(viewer, look, alternate)
+        app = MonitorApp(viewer, settings.theme, alternate)
         app.run()
     return app.return_code or 0

@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 from nvtop_py.collectors.collector import Collector, local_hello
-from nvtop_py.collectors.options import Options
 from nvtop_py.model.encoding import decode, encode
 from nvtop_py.model.messages import Sample
 
@@ -64,13 +63,13 @@ class Watch:
 def _serve():
     import argparse
 
+    from nvtop_py.cli.options import add_collector_arguments, collector_options
     from nvtop_py.collectors.gpu.source import GpuSource
     from nvtop_py.collectors.host import HostSource
-    from nvtop_py.collectors.options import add_collector_arguments
 
     parser = argparse.ArgumentParser()
     add_collector_arguments(parser)
-    options = Options.parsed(parser.parse_args())
+    options = collector_options(parser.parse_args())
     collector = Collector(local_hello(options.interval_s), {"gpus": GpuSource(options), "host": HostSource()})
     skipped_s = 0
     for line in sys.stdin:

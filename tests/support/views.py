@@ -4,7 +4,7 @@ from msgspec import structs
 from rich.color import ColorSystem
 
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS
-from nvtop_py.settings import Look
+from nvtop_py.settings import Theme
 from nvtop_py.widgets.base.palette import Palette
 from tests.support.screens import press, viewer_of
 
@@ -30,7 +30,7 @@ def every_view(gpus, size, seconds=30):
 
 def coloured(lines, theme):
     """Each line as a terminal gets it."""
-    palette = Palette(Look(theme))
+    palette = Palette(Theme(theme))
     return [
         "".join(style.render(text, color_system=ColorSystem.TRUECOLOR) for text, style in palette.runs(line))
         for line in lines

@@ -13,7 +13,8 @@ import psutil
 import pytest
 
 from nvtop_py.analysis.cluster import Cluster
-from nvtop_py.cli.node_choice import add_node_arguments, open_stream
+from nvtop_py.cli.options import add_node_arguments, collector_options, node_choice
+from nvtop_py.transport.nodes import open_stream
 
 NVTOP_PY = [sys.executable, "-m", "nvtop_py"]
 
@@ -21,7 +22,8 @@ NVTOP_PY = [sys.executable, "-m", "nvtop_py"]
 def parsed(*flags, **settings):
     parser = argparse.ArgumentParser()
     add_node_arguments(parser)
-    return parser.parse_args(flags, argparse.Namespace(**settings))
+    args = parser.parse_args(flags, argparse.Namespace(**settings))
+    return node_choice(args), collector_options(args)
 
 
 def program(name):
@@ -71,7 +73,7 @@ class Watching:
     """Takes the flags that choose nodes, or a stream. Use it in a `with`."""
 
     def __init__(self, *flags, stream=None, simulate="healthy"):
-        self.stream = stream or open_stream(parsed("--interval=0.2", *flags, simulate=simulate))
+        self.stream = stream or open_stream(*parsed("--interval=0.2", *flags, simulate=simulate))
         self.cluster = Cluster()
         self.arrivals = []
         self.cluster.advance(self.stream.now_s())

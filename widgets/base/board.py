@@ -8,7 +8,7 @@ from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
 
-from nvtop_py.settings import Look
+from nvtop_py.settings import Theme
 from nvtop_py.widgets.base.palette import Palette
 from nvtop_py.widgets.base.text import Line
 
@@ -16,11 +16,11 @@ from nvtop_py.widgets.base.text import Line
 class Board(Widget):
     ALLOW_SELECT = False
 
-    def __init__(self, look: Look) -> None:
+    def __init__(self, look: Theme) -> None:
         super().__init__()
         self.dress(look)
 
-    def dress(self, look: Look) -> None:
+    def dress(self, look: Theme) -> None:
         self._palette = Palette(look)
         self._lines: list[Line] = []
         self._strips: list[Strip] = []

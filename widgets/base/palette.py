@@ -3,7 +3,7 @@
 from rich.cells import cell_len
 from rich.style import Style
 
-from nvtop_py.settings import Look
+from nvtop_py.settings import Theme
 from nvtop_py.widgets.base.text import Line, Role
 from nvtop_py.wording import ASCII_GLYPHS
 
@@ -47,7 +47,7 @@ def in_ascii(text: str) -> str:
 
 
 class Palette:
-    def __init__(self, look: Look) -> None:
+    def __init__(self, look: Theme) -> None:
         if look.colors in ("16", "none"):  # the terminal's own background shows
             column, ground = (4 if look.colors == "16" else 5), Style()
         else:

@@ -11,7 +11,11 @@ from typing import Any
 from msgspec import structs
 
 from nvtop_py.bench.mpi_results import BENCHMARKS, mpi_lines, mpi_remarks
-from nvtop_py.collectors.options import Options, gpu_choice, seconds
+from nvtop_py.cli.options import (
+    gpu_choice,
+    seconds,
+)
+from nvtop_py.collectors.options import Options
 from nvtop_py.errors import UserError
 from nvtop_py.explain.sweep import sweep_findings
 from nvtop_py.reports.plain_text import finding_lines, paragraphs, print_json, print_sections

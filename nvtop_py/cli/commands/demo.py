@@ -14,8 +14,10 @@ from collections.abc import Iterator
 
 import nvtop_py
 from nvtop_py.cli.commands.monitor import watch
-from nvtop_py.cli.record_options import add_record_arguments
-from nvtop_py.cli.screen_options import add_screen_arguments
+from nvtop_py.cli.options import (
+    add_record_arguments,
+    add_screen_arguments,
+)
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.probes import FOLDER_VARIABLE, probe_path
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS

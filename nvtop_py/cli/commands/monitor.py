@@ -8,9 +8,13 @@ from contextlib import ExitStack
 from functools import partial
 
 from nvtop_py.cli.commands.status import WINDOW_S, print_status
-from nvtop_py.cli.node_choice import add_node_arguments, open_stream
-from nvtop_py.cli.record_options import add_record_arguments
-from nvtop_py.cli.screen_options import add_screen_arguments, look_of
+from nvtop_py.cli.options import (
+    add_node_arguments,
+    add_record_arguments,
+    add_screen_arguments,
+    open_chosen_stream,
+    screen_settings,
+)
 from nvtop_py.errors import UserError
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.stream import Stream
@@ -29,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.record and (reason := why_no_screen()):
         raise UserError(f"{reason}; to record without a screen, use 'nvtop-py record FILE'")
-    look_of(args)  # a bad settings file is refused before anything starts
-    return watch(open_stream(args, fork=True), args)
+    screen_settings(args)  # a bad settings file is refused before anything starts
+    return watch(open_chosen_stream(args, fork=True), args)
 
 
 def watch(stream: LiveStream, args: argparse.Namespace, window_s: float = WINDOW_S) -> int:
@@ -55,7 +59,13 @@ def watch(stream: LiveStream, args: argparse.Namespace, window_s: float = WINDOW
         with quick_imports():
             from nvtop_py.playback.live_player import LivePlayer
 
-        status = show(LivePlayer(watched), args, stream, job_output, lambda: file.problem if file else None)
+        status = show(
+            LivePlayer(watched),
+            screen_settings(args),
+            stream,
+            job_output,
+            lambda: file.problem if file else None,
+        )
     if file and file.problem:
         raise UserError(file.problem)
     return status

@@ -5,9 +5,12 @@ import math
 import signal
 import sys
 
-from nvtop_py.cli.node_choice import add_node_arguments, open_stream
-from nvtop_py.cli.record_options import add_overwrite_argument
-from nvtop_py.collectors.options import seconds
+from nvtop_py.cli.options import (
+    add_node_arguments,
+    add_overwrite_argument,
+    open_chosen_stream,
+    seconds,
+)
 from nvtop_py.errors import UserError
 from nvtop_py.model.messages import Event, Sample
 from nvtop_py.recording.file import RecordingFile
@@ -62,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda number, _: stop.append(number))
     # The nodes come first, so that a mistake in them leaves no file, and overwrites none.
-    live = open_stream(args)
+    live = open_chosen_stream(args)
     try:
         file = RecordingFile(args.file, args.overwrite)
     except UserError:

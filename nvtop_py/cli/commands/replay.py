@@ -5,7 +5,7 @@ import contextlib
 import re
 import sys
 
-from nvtop_py.cli.screen_options import add_screen_arguments
+from nvtop_py.cli.options import add_screen_arguments, screen_settings
 from nvtop_py.errors import UserError
 from nvtop_py.recording.recording import Recording
 from nvtop_py.tui.screen import quick_imports, show, why_no_screen
@@ -40,7 +40,7 @@ def show_recording(recording: Recording, args: argparse.Namespace) -> int:
         from nvtop_py.playback.recording_player import RecordingPlayer
 
     with contextlib.closing(RecordingPlayer(recording, args.stall_s)) as player:
-        return show(player, args)
+        return show(player, screen_settings(args))
 
 
 def _print_ticks(recording: Recording, stall_s: float | None) -> None:

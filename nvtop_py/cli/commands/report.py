@@ -12,8 +12,7 @@ from nvtop_py.analysis.run.log import RunLog
 from nvtop_py.analysis.run.summary import Summary, summarise
 from nvtop_py.analysis.run.verdict import verdict
 from nvtop_py.cli.commands.replay import open_recording
-from nvtop_py.cli.record_options import add_overwrite_argument
-from nvtop_py.cli.screen_options import add_stall_argument
+from nvtop_py.cli.options import add_overwrite_argument, add_stall_argument
 from nvtop_py.errors import UserError
 from nvtop_py.recording.recording import Recording
 from nvtop_py.recording.ticks import ticks_of

@@ -6,23 +6,33 @@ import os
 import signal
 from collections.abc import Mapping, Sequence
 
-from nvtop_py.cli.node_choice import add_node_arguments, choose_nodes_of, node_flags, nodes_chosen
-from nvtop_py.cli.record_options import add_record_arguments
-from nvtop_py.cli.screen_options import add_screen_arguments, look_of, screen_arguments
+from nvtop_py.cli.options import (
+    add_command_argument,
+    add_node_arguments,
+    add_probe_arguments,
+    add_record_arguments,
+    add_screen_arguments,
+    collector_options,
+    command_of,
+    node_choice,
+    screen_settings,
+)
 from nvtop_py.collectors.probes import FOLDER_VARIABLE, probe_path
 from nvtop_py.collectors.processes.job_evidence import RUN_VARIABLE
 from nvtop_py.errors import UserError
 from nvtop_py.launch.children import PASSED_ON, admit_signals, say
 from nvtop_py.launch.command_words import place_of
 from nvtop_py.launch.containers import into_container
-from nvtop_py.launch.environment import add_probe_arguments, callers_environment, probe_environment
+from nvtop_py.launch.environment import callers_environment, probe_environment
 from nvtop_py.launch.other_nodes import passed_on
 from nvtop_py.launch.plain_job import run_plain
-from nvtop_py.launch.program import add_command_argument, command_of, find_program
+from nvtop_py.launch.program import find_program
 from nvtop_py.launch.supervisor import Supervisor
 from nvtop_py.launch.terminal import terminal_for_screen
 from nvtop_py.launch.watcher import Watcher
+from nvtop_py.recording.file import RecordingFile
 from nvtop_py.transport.local import own_command
+from nvtop_py.transport.nodes import NodeChoice, routes_to, with_nodes_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,20 +48,25 @@ def run(args: argparse.Namespace) -> int:
     command = command_of(args, "nvtop-py run -- mpirun -n 4 ./app")
     environment = callers_environment()
     find_program(command[0], environment)
-    look_of(args)  # a bad settings file is refused now, rather than by the screen once the job runs
+    screen_settings(args)  # a bad settings file is refused now, rather than by the screen once the job runs
+    given = node_choice(args)
+    choice = with_nodes_of(command, given)
     try:
-        choose_nodes_of(command, args)
+        if choice.job != given.job:
+            routes_to(choice)
     except UserError as error:
+        choice = given
         say(f"watching this node only: {error}")
     # Where the caller ignores SIGCHLD, the kernel would throw the job's status away.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    watcher = Watcher(args, command)
-    command, environment = _under_probes(command, {**environment, **watcher.environment}, args)
+    file = RecordingFile(args.record, args.overwrite) if args.record else None
+    watcher = Watcher(choice, collector_options(args), args.stall_s, command, file)
+    command, environment = _under_probes(command, {**environment, **watcher.environment}, choice, args)
     supervisor = None if args.no_ui else _supervisor()
     if supervisor:
         supervisor.start(command, environment)
         watcher.started()
-        supervisor.open_screen(*_screen(args, environment[RUN_VARIABLE]))
+        supervisor.open_screen(*_screen(choice, args, environment[RUN_VARIABLE]))
         status = supervisor.follow(watcher.ended)
     else:
         status = run_plain(command, environment, watcher.started)
@@ -65,12 +80,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _under_probes(
-    command: Sequence[str], plain: Mapping[str, str], args: argparse.Namespace
+    command: Sequence[str], plain: Mapping[str, str], choice: NodeChoice, args: argparse.Namespace
 ) -> tuple[list[str], dict[str, str]]:
     probed = functools.partial(probe_environment, mpi=args.mpi_probe, cuda=args.cuda_probe)
     if (args.mpi_probe or args.cuda_probe) and not (probe_path("mpi") or probe_path("cuda")):
         say("the probes are not built, so kernels and MPI calls go unseen; reinstall with a C compiler")
-    other_nodes = nodes_chosen(args) or place_of(command, ("srun", "salloc")) is not None
+    other_nodes = not choice.is_default or place_of(command, ("srun", "salloc")) is not None
     command, advice = into_container(command, plain, probed, other_nodes)
     if advice:
         # A preload that the container cannot find would be an error message from every program in it.
@@ -89,9 +104,18 @@ def _supervisor() -> Supervisor | None:
         return None
 
 
-def _screen(args: argparse.Namespace, run: str) -> tuple[list[str], dict[str, str]]:
+def _screen(choice: NodeChoice, args: argparse.Namespace, run: str) -> tuple[list[str], dict[str, str]]:
     words, folder = own_command()
     # Its flags may name files relative to here, so it cannot move to `folder`.
     start = f"import sys; sys.path[0] = {folder!r}; import nvtop_py.__main__"
     words = [words[0], "-c", start] if folder else words
-    return [*words, *node_flags(args), *screen_arguments(args)], {**os.environ, "NVTOP_PY_RUN_SHOWN": run}
+    for name, value in {
+        **choice._asdict(),
+        "theme": args.theme,
+        "colors": args.colors,
+        "stall": args.stall_s,
+    }.items():
+        flag = name.replace("_", "-").replace("hostfiles", "hostfile")
+        words += [f"--{flag}={each}" for each in (value if isinstance(value, list) else [value]) if each]
+    words += [flag for flag, on in (("--ascii", args.glyphs), ("--readonly", args.readonly)) if on]
+    return [*words, *collector_options(args).arguments()], {**os.environ, "NVTOP_PY_RUN_SHOWN": run}

@@ -10,8 +10,11 @@ import ssl
 import sys
 from collections.abc import Awaitable, Callable
 
-from nvtop_py.cli.commands.collect import add_simulation_arguments
-from nvtop_py.collectors.options import Options, add_collector_arguments
+from nvtop_py.cli.options import (
+    add_collector_arguments,
+    add_simulation_arguments,
+    collector_options,
+)
 from nvtop_py.model.messages import Event
 from nvtop_py.transport.address import PROMETHEUS_PORT, STREAM_PORT, parse_address, read_token
 from nvtop_py.transport.listener import check_guarded, listening, server_tls
@@ -57,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
         check_guarded(address, token, tls)
     with contextlib.ExitStack() as stack:
         bound = {whom: stack.enter_context(listening(address)) for whom, address in addresses.items()}
-        stream = stack.enter_context(contextlib.closing(LiveStream([local_route()], Options.parsed(args))))
+        stream = stack.enter_context(contextlib.closing(LiveStream([local_route()], collector_options(args))))
         for whom, (_, address) in bound.items():
             _say(f"listening for {whom} on {address}")
         asyncio.run(_serve(stream, [listener for listener, _ in bound.values()], token, tls))

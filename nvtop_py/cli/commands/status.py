@@ -3,9 +3,12 @@
 import argparse
 
 from nvtop_py.cli.look import look
-from nvtop_py.cli.node_choice import add_node_arguments, open_stream
-from nvtop_py.cli.screen_options import add_stall_argument
-from nvtop_py.collectors.options import seconds
+from nvtop_py.cli.options import (
+    add_node_arguments,
+    add_stall_argument,
+    open_chosen_stream,
+    seconds,
+)
 from nvtop_py.errors import UserError
 from nvtop_py.model.gpus import GpuLayout
 from nvtop_py.reports.check import add_check_arguments, check
@@ -32,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.check or args.fail_on:
-        return check(args, lambda: look(open_stream(args), args.window_s))
-    return print_status(open_stream(args), args.window_s, args.stall_s, args.json)
+        return check(args, lambda: look(open_chosen_stream(args), args.window_s))
+    return print_status(open_chosen_stream(args), args.window_s, args.stall_s, args.json)
 
 
 def _lacks_gpus(layout: GpuLayout, chosen: str | None) -> bool:

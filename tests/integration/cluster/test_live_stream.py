@@ -18,12 +18,11 @@ from tests.support.watching import Watching, collectors_below, eventually, gone
 
 TWO_NODES = ("-H", "a,b", "--via", "env NODE={host}")
 VIEWER = """
-import argparse, signal, sys
-from nvtop_py.cli.node_choice import add_node_arguments, open_stream
+import signal, sys
+from nvtop_py.collectors.options import Options
+from nvtop_py.transport.nodes import NodeChoice, open_stream
 signal.signal(signal.SIGINT, signal.SIG_IGN)
-parser = argparse.ArgumentParser()
-add_node_arguments(parser)
-stream = open_stream(parser.parse_args(["--interval=0.2"], argparse.Namespace(simulate="healthy")))
+stream = open_stream(NodeChoice(), Options(interval_s=0.2, simulate="healthy"))
 print(sorted({"numpy", "textual", "ssl", "asyncio", "ClusterShell"} & set(sys.modules)), flush=True)
 while True:
     for arrival in stream.poll(1):

@@ -2,9 +2,9 @@ import socket
 
 import pytest
 
-from nvtop_py.cli.node_choice import choose_nodes_of, node_flags, open_stream
 from nvtop_py.errors import UserError
 from nvtop_py.transport.hosts import chosen_hosts, expand, launcher_hosts, read_host_file
+from nvtop_py.transport.nodes import NodeChoice, open_stream, with_nodes_of
 from tests.support.watching import parsed
 
 HERE = socket.gethostname().split(".")[0]
@@ -112,25 +112,19 @@ def test_only_the_launchers_own_flags_name_hosts(tmp_path, command, hosts):
 @pytest.mark.parametrize(
     ("flags", "command", "allocation", "chosen"),
     [
-        ([], "mpirun -H a,b app", None, ["--hosts=a,b"]),
-        ([], "mpirun -H localhost:2 app", None, []),
-        (["-H", "c"], "mpirun -H a,b app", None, ["--hosts=c"]),
-        (["-H", "c"], "srun app", "a[1-2]", ["--hosts=c"]),
-        ([], "srun app", HERE, []),
+        ([], "mpirun -H a,b app", None, NodeChoice(hosts=["a,b"])),
+        ([], "mpirun -H localhost:2 app", None, NodeChoice()),
+        (["-H", "c"], "mpirun -H a,b app", None, NodeChoice(hosts=["c"])),
+        (["-H", "c"], "srun app", "a[1-2]", NodeChoice(hosts=["c"])),
+        ([], "srun app", HERE, NodeChoice()),
     ],
 )
 def test_run_takes_the_nodes_of_its_launcher_or_allocation(monkeypatch, flags, command, allocation, chosen):
     if allocation:
         monkeypatch.setenv("SLURM_JOB_ID", "77")
         monkeypatch.setenv("SLURM_JOB_NODELIST", allocation)
-    args = parsed(*flags)
-    choose_nodes_of(command.split(), args)
-    assert node_flags(args) == chosen
-
-
-def test_a_choice_of_nodes_survives_being_passed_on_as_flags():
-    args = parsed("-H", "a[1-2]", "-H", "b", "--via", "docker exec -i {host}", "--interval", "2", "--no-gpm")
-    assert parsed(*node_flags(args)) == args
+    choice, _ = parsed(*flags)
+    assert with_nodes_of(command.split(), choice) == chosen
 
 
 @pytest.mark.parametrize(
@@ -146,4 +140,4 @@ def test_a_choice_of_nodes_survives_being_passed_on_as_flags():
 )
 def test_a_choice_that_cannot_work_is_refused_before_anything_starts(flags, complaint):
     with pytest.raises(UserError, match=complaint):
-        open_stream(parsed(*flags))
+        open_stream(*parsed(*flags))

@@ -1,7 +1,7 @@
 import pytest
 
 from nvtop_py.errors import UserError
-from nvtop_py.settings import Look, chosen_look, save_setting, saved_settings, settings_path
+from nvtop_py.settings import Theme, chosen_theme, save_setting, saved_settings, settings_path
 from nvtop_py.widgets.base.palette import Palette
 
 
@@ -36,10 +36,10 @@ def test_saving_keeps_the_other_lines_and_a_link(tmp_path):
 def test_flags_beat_no_color_which_beats_the_file(monkeypatch):
     save_setting(settings_path(), "colors", "colorblind")
     monkeypatch.setenv("NO_COLOR", "")
-    assert chosen_look({}).colors == "colorblind"
+    assert chosen_theme({}).colors == "colorblind"
     monkeypatch.setenv("NO_COLOR", "1")
-    assert chosen_look({"colors": None}).colors == "none"
-    assert chosen_look({"colors": "16"}).colors == "16"
+    assert chosen_theme({"colors": None}).colors == "none"
+    assert chosen_theme({"colors": "16"}).colors == "16"
 
 
 def _luminance(color):
@@ -50,6 +50,6 @@ def _luminance(color):
 @pytest.mark.parametrize("theme", ["dark", "light"])
 @pytest.mark.parametrize("colors", ["full", "colorblind"])
 def test_all_but_borders_have_the_contrast_that_wcag_asks_of_graphics(theme, colors):
-    for role, style in Palette(Look(theme, colors)).styles.items():
+    for role, style in Palette(Theme(theme, colors)).styles.items():
         darker, lighter = sorted(map(_luminance, (style.color, style.bgcolor)))
         assert role == "border" or (lighter + 0.05) / (darker + 0.05) >= 3, role

@@ -1,0 +1,168 @@
+"""The flags that several commands share, and the plain settings that they are parsed into.
+
+`collect` and `wrap` import this on every node of a job, so it imports little until it is asked for nodes.
+"""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from nvtop_py.collectors.options import LONGEST_INTERVAL_S, SHORTEST_INTERVAL_S, Options
+from nvtop_py.errors import UserError
+from nvtop_py.settings import CHOICES, ScreenSettings, chosen_theme
+
+if TYPE_CHECKING:
+    from nvtop_py.transport.live import LiveStream
+    from nvtop_py.transport.nodes import NodeChoice
+
+
+def seconds(text: str, least: float = SHORTEST_INTERVAL_S, most: float = float("inf")) -> float:
+    """An argparse type for a length of time, with or without its unit."""
+    try:
+        value = float(text.removesuffix("s"))
+    except ValueError:
+        value = float("nan")
+    if not least <= value <= most or value == float("inf"):
+        limits = f"from {least:g} to {most:g}" if most < float("inf") else f"of at least {least:g}"
+        raise argparse.ArgumentTypeError(f"'{text}' is not a number of seconds {limits}")
+    return value
+
+
+def gpu_choice(text: str) -> str:
+    words = [word.strip() for word in text.split(",")]
+    for word in words:
+        first, dash, last = word.partition("-")
+        if not (word.startswith("GPU-") or (first.isdecimal() and (not dash or last.isdecimal()))):
+            raise argparse.ArgumentTypeError(f"'{word}' is no GPU index, range or UUID; try 0,2-3")
+    return ",".join(words)
+
+
+def add_collector_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("what to measure")
+    group.add_argument(
+        "--interval",
+        dest="interval_s",
+        type=lambda text: seconds(text, most=LONGEST_INTERVAL_S),
+        default=1.0,
+        metavar="SECONDS",
+        help=f"time between samples, from {SHORTEST_INTERVAL_S} (default: 1)",
+    )
+    group.add_argument("--gpus", type=gpu_choice, metavar="LIST", help="only these GPUs, as 0,2-3 or UUIDs")
+    group.add_argument(
+        "--no-gpm", dest="gpm", action="store_false", help="leave GPM alone; SM activity is then only a bound"
+    )
+    group.add_argument(
+        "--dcgm",
+        action="store_true",
+        help="before Hopper, read SM activity from dcgmi; this locks out Nsight",
+    )
+    group.add_argument(
+        "--no-sampling",
+        dest="sampling",
+        action="store_false",
+        help="do not estimate the MPI time of jobs that run without the probe",
+    )
+
+
+def add_simulation_arguments(parser: argparse.ArgumentParser) -> None:
+    from nvtop_py.collectors.simulated.scenarios import SCENARIOS
+
+    parser.add_argument("--simulate", choices=SCENARIOS, help="make up the data of a scenario of the demo")
+    parser.add_argument("--real-ranks", action="store_true", help="with --simulate, read real ranks")
+
+
+def collector_options(args: argparse.Namespace) -> Options:
+    return Options(**{name: getattr(args, name) for name in Options._fields if hasattr(args, name)})
+
+
+def add_node_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("which nodes (default: this one)")
+    group.add_argument(
+        "-H",
+        "--hosts",
+        "--host",
+        action="append",
+        metavar="HOSTS",
+        help="through ssh: node[01-08], a,b or a host file",
+    )
+    group.add_argument(
+        "--hostfile", dest="hostfiles", action="append", metavar="FILE", help="plain, Open MPI or Hydra style"
+    )
+    group.add_argument("--job", metavar="SLURM_ID", help="join a running Slurm job")
+    group.add_argument(
+        "--connect", action="append", metavar="ADDRESS", help="an 'nvtop-py serve': HOST:PORT or a socket"
+    )
+    group.add_argument("--via", metavar="'CMD {host}'", help="in place of ssh, as 'docker exec -i {host}'")
+    group.add_argument(
+        "--remote-command", metavar="CMD", help="nvtop-py on the nodes (default: the same path as here)"
+    )
+    group.add_argument(
+        "--token-file", metavar="FILE", help="for --connect: the server's token (default: $NVTOP_PY_TOKEN)"
+    )
+    group.add_argument("--tls-ca", metavar="FILE", help="for --connect: the certificate to trust")
+    add_collector_arguments(parser)
+
+
+def node_choice(args: argparse.Namespace) -> "NodeChoice":
+    from nvtop_py.transport.nodes import NodeChoice
+
+    given = {name: getattr(args, name) for name in NodeChoice._fields}
+    return NodeChoice(**{name: value for name, value in given.items() if value is not None})
+
+
+def open_chosen_stream(args: argparse.Namespace, fork: bool = False) -> "LiveStream":
+    from nvtop_py.transport.nodes import open_stream
+
+    return open_stream(node_choice(args), collector_options(args), fork)
+
+
+def add_overwrite_argument(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
+
+
+def add_record_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("recording")
+    group.add_argument("--record", metavar="FILE", help="keep the stream, for 'replay' and 'report'")
+    add_overwrite_argument(group)
+
+
+def add_stall_argument(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument(
+        "--stall",
+        dest="stall_s",
+        type=lambda text: seconds(text, least=1),
+        metavar="SECONDS",
+        help="how long ranks may stand still before that is a finding (default: 30)",
+    )
+
+
+def add_screen_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the screen")
+    group.add_argument("--theme", choices=CHOICES["theme"])
+    group.add_argument("--colors", choices=CHOICES["colors"], help="'colorblind' avoids red against green")
+    group.add_argument("--ascii", dest="glyphs", action="store_const", const="ascii", help="draw only ASCII")
+    group.add_argument("--readonly", action="store_true", help="send no signals, and leave DCGM as it is")
+    add_stall_argument(group)
+
+
+def screen_settings(args: argparse.Namespace) -> ScreenSettings:
+    """Reads the user's settings file, and raises `UserError` if that is bad."""
+    theme = chosen_theme({name: getattr(args, name) for name in CHOICES})
+    return ScreenSettings(theme, args.readonly, args.stall_s)
+
+
+def add_probe_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("probes")
+    group.add_argument("--no-mpi-probe", dest="mpi_probe", action="store_false", help="leave MPI calls alone")
+    group.add_argument("--no-cuda-probe", dest="cuda_probe", action="store_false", help="leave kernels alone")
+
+
+def add_command_argument(parser: argparse.ArgumentParser, name: str) -> None:
+    parser.usage = f"{parser.prog} [options] -- {name}..."
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def command_of(args: argparse.Namespace, example: str) -> list[str]:
+    command: list[str] = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command or not command[0]:
+        raise UserError(f"no program to run; put it after '--', as in: {example}", 2)
+    return command

@@ -1,0 +1,31 @@
+"""Loads the probes into one rank and executes its program. Every rank waits for what this imports."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+from nvtop_py.launch.command_words import CONTAINER_RUNTIMES, place_of
+from nvtop_py.launch.environment import callers_environment, probe_environment
+from nvtop_py.launch.program import become, find_program
+
+TYPE_CHECKING = False  # importing `typing` takes milliseconds
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+
+def wrap(command: list[str], record: str | None = None, mpi: bool = True, cuda: bool = True) -> NoReturn:
+    def probed(environment: Mapping[str, str]) -> dict[str, str]:
+        return probe_environment(environment, mpi, cuda)
+
+    find_program(command[0], os.environ)
+    if record:
+        from nvtop_py.launch.node_recorder import join_node_recorder
+
+        join_node_recorder(record)
+    environment = callers_environment()
+    if place_of(command, CONTAINER_RUNTIMES) is not None:
+        from nvtop_py.launch.containers import into_container
+
+        command = into_container(command, environment, probed, other_nodes=False).command
+    become(command, probed(environment))

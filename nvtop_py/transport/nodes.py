@@ -1,0 +1,96 @@
+"""Which nodes to watch, and the live stream from them."""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nvtop_py.collectors.options import Options
+from nvtop_py.transport.channel import Route
+from nvtop_py.transport.live import LiveStream
+from nvtop_py.transport.local import local_route
+
+
+class NodeChoice(NamedTuple):
+    """Each field is a flag of the command line. With none set, the choice is this node."""
+
+    hosts: Sequence[str] = ()  # each a name, a range, a list of them or a host file
+    hostfiles: Sequence[str] = ()
+    job: str | None = None
+    connect: Sequence[str] = ()
+    via: str | None = None
+    remote_command: str | None = None
+    token_file: str | None = None
+    tls_ca: str | None = None
+
+    @property
+    def names_nodes(self) -> bool:
+        return bool(self.hosts or self.hostfiles or self.connect) or self.job is not None
+
+    @property
+    def is_default(self) -> bool:
+        return not self.names_nodes and self.via is None
+
+
+def open_stream(choice: NodeChoice, options: Options, fork: bool = False) -> LiveStream:
+    """Starts the collectors at once, so call it before importing anything heavy."""
+    return LiveStream(routes_to(choice, fork), options)
+
+
+def routes_to(choice: NodeChoice, fork: bool = False) -> list[Route]:
+    """Reads and checks all that the choice refers to, but starts no collector. Each node gets one route."""
+    if choice.is_default:
+        return [local_route(fork=fork)]
+    routes = []
+    named: set[str] = set()
+    for route in (*_job_routes(choice), *_host_routes(choice), *_server_routes(choice)):
+        routes.append(route._replace(nodes=tuple(node for node in route.nodes if node not in named)))
+        named.update(route.nodes)
+    return routes
+
+
+def with_nodes_of(command: Sequence[str], choice: NodeChoice) -> NodeChoice:
+    """Unless nodes were named, choose those of a launcher's host list, or of the Slurm job around us."""
+    if choice.names_nodes:
+        return choice
+    from nvtop_py.transport.hosts import is_this_host, launcher_hosts
+
+    job, allocated = os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_JOB_NODELIST")
+    if not (job and allocated) or choice.via:
+        hosts = launcher_hosts(command, os.environ)
+        return choice if all(map(is_this_host, hosts)) else choice._replace(hosts=[",".join(hosts)])
+    # As one of many tasks of a step, each would start collectors on every node.
+    if is_this_host(allocated) or os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
+        return choice
+    return choice._replace(job=job)
+
+
+def _remote_command(choice: NodeChoice) -> str | None:
+    return choice.remote_command or os.environ.get("NVTOP_PY_REMOTE_COMMAND") or None
+
+
+def _job_routes(choice: NodeChoice) -> list[Route]:
+    if choice.job is None:
+        return []
+    from nvtop_py.transport.slurm import job_routes
+
+    return job_routes(choice.job, _remote_command(choice))
+
+
+def _host_routes(choice: NodeChoice) -> list[Route]:
+    if not choice.hosts and not choice.hostfiles and choice.via is None:
+        return []
+    from nvtop_py.transport.hosts import chosen_hosts, is_this_host
+    from nvtop_py.transport.ssh import ssh_route, via_routes
+
+    hosts, command = chosen_hosts(choice.hosts, choice.hostfiles), _remote_command(choice)
+    if choice.via is not None:
+        return via_routes(choice.via, hosts, command)
+    return [local_route(host) if is_this_host(host) else ssh_route(host, command) for host in hosts]
+
+
+def _server_routes(choice: NodeChoice) -> list[Route]:
+    if not choice.connect:
+        return []
+    from nvtop_py.transport.connect import server_routes
+
+    return server_routes(choice.connect, choice.token_file, choice.tls_ca)
