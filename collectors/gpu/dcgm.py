@@ -54,8 +54,8 @@ class Dcgm:
         threading.Thread(target=self._run, name="dcgm", daemon=True).start()
 
     def gauges(self, uuid: str) -> dict[str, float | None]:
-        heard_s, gauges = self._latest.get(uuid, (0.0, {}))
-        return gauges if time.monotonic() - heard_s < 2 * self._interval_s + 1 else {}
+        last_seen_s, gauges = self._latest.get(uuid, (0.0, {}))
+        return gauges if time.monotonic() - last_seen_s < 2 * self._interval_s + 1 else {}
 
     def _run(self) -> None:
         if not shutil.which("dcgmi"):
@@ -65,16 +65,16 @@ class Dcgm:
             listing = self._start("discovery", "-l").communicate()[0]
             uuids = {number: uuid for number, uuid in parse_discovery(listing).items() if uuid in self._uuids}
             if not uuids:
-                said = next((line for line in listing.splitlines() if line.strip()), "nothing")
+                first_line = next((line for line in listing.splitlines() if line.strip()), "nothing")
                 self.problem = (
-                    f"dcgmi does not list this GPU; is nv-hostengine running? It says: {said[:200]}"
+                    f"dcgmi does not list this GPU; is nv-hostengine running? It says: {first_line[:200]}"
                 )
                 return
             for fields in (list(FIELDS), list(FIELDS)[:_ESSENTIAL]):
-                last_words = self._follow(uuids, fields)
+                error_line = self._read_dmon(uuids, fields)
                 if self._latest:
                     break
-            self.problem = f"dcgmi dmon has stopped{last_words and ': '}{last_words[:200]}"
+            self.problem = f"dcgmi dmon has stopped{error_line and ': '}{error_line[:200]}"
         except OSError as error:
             self.problem = f"dcgmi does not start: {error}"
 
@@ -93,7 +93,7 @@ class Dcgm:
             )
             return self._process
 
-    def _follow(self, uuids: dict[int, str], fields: list[int]) -> str:
+    def _read_dmon(self, uuids: dict[int, str], fields: list[int]) -> str:
         """Read rows until dmon ends, and return the last error that it gave."""
         arguments = ("-e", ",".join(map(str, fields)), "-i", ",".join(map(str, uuids)))
         error = ""

@@ -11,7 +11,7 @@ from nvtop_py.collectors.gpu.presence import pci_address
 
 ALL_LINKS = 0xFFFF_FFFF  # as a field's scope
 
-_NEVER = {
+_UNSUPPORTED = {
     pynvml.NVML_ERROR_NOT_SUPPORTED: "this GPU does not report it",
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND: "this driver is too old to report it",
     pynvml.NVML_ERROR_NO_PERMISSION: "the driver does not let this user read it",
@@ -40,7 +40,7 @@ class Device:
         try:
             return getattr(pynvml, f"nvml{function}")(*arguments)
         except pynvml.NVMLError as error:
-            self._note(error.value)
+            self._set_status(error.value)
             return None
 
     def get(self, function: str, *arguments: Any) -> Any:
@@ -50,23 +50,23 @@ class Device:
         """A function of the library itself, where pynvml's wrapper allocates, guesses or decodes."""
         self.called_s = time.monotonic()
         function = getattr(pynvml.nvmlLib, symbol, None)
-        self._note(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND if function is None else function(*arguments))
+        self._set_status(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND if function is None else function(*arguments))
         return not self.status
 
-    def _note(self, status: int) -> None:
+    def _set_status(self, status: int) -> None:
         self.status = status
         if status in _LOST:
             raise GpuLost(_LOST[status])
 
     @property
-    def hopeless(self) -> bool:
+    def unsupported(self) -> bool:
         """The last call failed in a way that asking again will not change."""
-        return self.status in _NEVER
+        return self.status in _UNSUPPORTED
 
     @property
     def reason(self) -> str:
         """Why the last call failed."""
-        return _NEVER.get(self.status) or f"the driver answers '{pynvml.NVMLError(self.status)}'"
+        return _UNSUPPORTED.get(self.status) or f"the driver answers '{pynvml.NVMLError(self.status)}'"
 
     def name(self) -> str:
         # pynvml would raise for a name that is not UTF-8.
@@ -104,13 +104,13 @@ class Fields:
         return [mask and value & mask for mask, value in zip(masks, self._values.tolist(), strict=True)]
 
     def read_timed(self, device: Device) -> tuple[float, list[int | None]]:
-        """Also the monotonic time of the values. The driver's stamp spares us the wait for Python's lock."""
+        """The values and their monotonic time. The driver's timestamp leaves out any wait for the GIL."""
         began_s, wall_s = time.monotonic(), time.time()
         values = self.read(device)
         ended_s = time.monotonic()
         stamped_s = self._times_us[len(values) // 2] / 1e6 - wall_s + began_s if values else 0
         return stamped_s if began_s <= stamped_s <= ended_s else (began_s + ended_s) / 2, values
 
-    def modulus(self, place: int) -> int:
-        """Where the value last read at a place would wrap."""
-        return _MASKS[self._kinds[place]] + 1
+    def modulus(self, index: int) -> int:
+        """The value at which this entry wraps."""
+        return _MASKS[self._kinds[index]] + 1

@@ -9,7 +9,7 @@ import pynvml
 from nvtop_py.collectors.gpu.device import Device
 
 MIB = 2**20
-SHORTEST_SPAN_S = 0.101  # the driver refuses samples that are closer
+MIN_SPAN_S = 0.101  # the driver refuses samples that are closer
 
 _PERCENTAGES = {
     "sm_active_pct": 2,
@@ -56,10 +56,10 @@ class Gpm:
         self.link_bytes = [None] * (2 * len(links))
 
     def read(self) -> dict[str, float | None]:
-        """Nothing the first time."""
+        """The gauges since the previous call; empty on the first."""
         device, before_s, now_s = self._device, self._sampled_s, time.monotonic()
         self.link_bytes = [None] * len(self.link_bytes)
-        if before_s is not None and now_s - before_s < SHORTEST_SPAN_S:
+        if before_s is not None and now_s - before_s < MIN_SPAN_S:
             return {}
         if device.call("GpmSampleGet", device.handle, self._newer) is None:
             self.problem = f"GPM gives no sample: {device.reason}"

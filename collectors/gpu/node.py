@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING
 
 from msgspec import structs
 
-from nvtop_py.collectors.gpu.driver import Driver, without_gpus
 from nvtop_py.collectors.gpu.nvlink.links import LinkReading
-from nvtop_py.collectors.gpu.nvlink.wiring import judge_links
-from nvtop_py.collectors.gpu.presence import PresentGpu
+from nvtop_py.collectors.gpu.nvlink.wiring import classify_links
+from nvtop_py.collectors.gpu.presence import PresentGpu, hidden_note
 from nvtop_py.collectors.gpu.reader import GpuReader, GpuReading, unidentified
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.source import Reading, Tick, Worker
@@ -31,9 +30,9 @@ from nvtop_py.wording import numbered
 if TYPE_CHECKING:
     from nvtop_py.collectors.gpu.dcgm import Dcgm
 
-PATIENCE_S = 0.5
+TIMEOUT_S = 0.5
 STUCK_AFTER_S = 3.0  # in one call
-FIRST_PATIENCE_S = STUCK_AFTER_S + 0.5
+FIRST_TIMEOUT_S = STUCK_AFTER_S + 0.5
 
 
 def is_chosen(choice: str | None, gpu: GpuInfo) -> bool:
@@ -76,17 +75,21 @@ class _Gpu:
 
 
 class NodeReader:
-    def __init__(self, driver: Driver, present: Sequence[PresentGpu], options: Options) -> None:
-        self._driver, self._present, self._options = driver, present, options
-        self._gpus = [
-            _Gpu(GpuReader(index, driver.version or "", options.gpm, self._chosen))
-            for index in range(driver.gpus)
-        ]
-        self._read = self._gpus
-        self._patience_s = FIRST_PATIENCE_S
+    def __init__(
+        self,
+        count: int,
+        driver: str | None,
+        cuda: str | None,
+        present: Sequence[PresentGpu],
+        options: Options,
+    ) -> None:
+        self._driver, self._cuda, self._present, self._options = driver, cuda, present, options
+        self._gpus = [_Gpu(GpuReader(i, driver or "", options.gpm, self._chosen)) for i in range(count)]
+        self._polled = self._gpus
+        self._timeout_s = FIRST_TIMEOUT_S
         self._dcgm: Dcgm | None = None
         self._layout = GpuLayout()
-        self._basis: object = None  # what the layout was built from
+        self._layout_inputs: object = None
         self._shown: list[_Gpu | None] = []  # in the layout's order; None for one that NVML does not list
         self._link_states = ""
 
@@ -94,11 +97,11 @@ class NodeReader:
         return is_chosen(self._options.gpus, gpu)
 
     def read(self, tick: Tick) -> Reading:
-        deadline_s, self._patience_s = time.monotonic() + self._patience_s, PATIENCE_S
-        for gpu in self._read:
+        deadline_s, self._timeout_s = time.monotonic() + self._timeout_s, TIMEOUT_S
+        for gpu in self._polled:
             gpu.xids = []
             gpu.collect(0)  # an answer that came too late for the last tick
-        asked = [gpu for gpu in self._read if not gpu.worker.busy]
+        asked = [gpu for gpu in self._polled if not gpu.worker.busy]
         for gpu in asked:
             gpu.ask(tick.tables)
         for gpu in asked:
@@ -106,16 +109,16 @@ class NodeReader:
         infos = [self._with_dcgm(gpu) for gpu in self._gpus]
         states = [gpu.reading.links and gpu.reading.links.states for gpu in self._gpus]
         before = self._layout
-        if (infos, states) != self._basis:
-            self._basis = (infos, states)
-            self._arrange(
+        if (infos, states) != self._layout_inputs:
+            self._layout_inputs = (infos, states)
+            self._set_layout(
                 infos, [own or LINK_UNREAD * len(info.links) for own, info in zip(states, infos, strict=True)]
             )
         events = tuple(
             Event(
                 "xid", tick.wall_s, f"Xid {xid} on GPU {gpu.reading.info.index}", gpu.reading.info.uuid, xid
             )
-            for gpu in self._read
+            for gpu in self._polled
             for xid in gpu.xids
         )
         return Reading(self._layout, self._sample(tick, self._layout is not before), events)
@@ -140,16 +143,16 @@ class NodeReader:
         missing |= {name: reason for name in PROFILED if gauges.get(name) is None}
         return structs.replace(info, sm_source="dcgm", missing=missing)
 
-    def _arrange(self, infos: list[GpuInfo], states: list[str]) -> None:
+    def _set_layout(self, infos: list[GpuInfo], states: list[str]) -> None:
         listed = {info.pci for info in infos}
         unlisted = [gpu for gpu in self._present if gpu.pci not in listed]
         # A GPU that we may open, or that has no driver, and that NVML does not list has failed to start.
-        failed = [gpu for gpu in unlisted if gpu.standing == "ours" or gpu.driver is None]
+        failed = [gpu for gpu in unlisted if gpu.access == "ours" or gpu.driver is None]
         shown: list[tuple[_Gpu | None, GpuInfo, str]] = []
         refused = sum(gpu.reader.hidden for gpu in self._gpus)
-        kept_from_us = sum(gpu.standing == "hidden" for gpu in unlisted)
+        kept_from_us = sum(gpu.access == "hidden" for gpu in unlisted)
         del failed[: max(refused - kept_from_us, 0)]  # refused by the driver alone, not failed
-        for gpu, info, (own, note) in zip(self._gpus, infos, judge_links(infos, states), strict=True):
+        for gpu, info, (own, note) in zip(self._gpus, infos, classify_links(infos, states), strict=True):
             if gpu.reader.hidden:
                 continue
             if not info.pci and failed:  # NVML counts in the order of the bus
@@ -163,18 +166,18 @@ class NodeReader:
         hidden = max(refused, kept_from_us)
         note = None
         if not shown:
-            note = without_gpus(Driver(), [PresentGpu("", "hidden")] * hidden).note
+            note = hidden_note(hidden)
         elif not chosen:
             known = numbered("GPU", (info.index for _, info, _ in shown))
             note = f"--gpus {self._options.gpus} matches no GPU; this node has {known}."
         self._shown = [gpu for gpu, _, _ in chosen]
-        self._read = [gpu for gpu in self._gpus if gpu in self._shown or gpu.worker.busy]
+        self._polled = [gpu for gpu in self._gpus if gpu in self._shown or gpu.worker.busy]
         self._link_states = "".join(own for _, _, own in chosen)
-        gpus, driver = tuple(info for _, info, _ in chosen), self._driver
-        layout = GpuLayout(gpus, GAUGES, COUNTERS, driver.version, driver.cuda, note, hidden=hidden)
+        gpus = tuple(info for _, info, _ in chosen)
+        layout = GpuLayout(gpus, GAUGES, COUNTERS, self._driver, self._cuda, note, hidden=hidden)
         self._layout = self._layout if layout == self._layout else layout
 
-    def _sample(self, tick: Tick, rearranged: bool) -> GpuSample:
+    def _sample(self, tick: Tick, new_layout: bool) -> GpuSample:
         """A GPU with no new reading repeats its last, with the same time."""
         infos = self._layout.gpus
         readings = [
@@ -189,7 +192,7 @@ class NodeReader:
             tuple(chain.from_iterable(own.bytes for own in links)),
             tuple(chain.from_iterable(own.total_bytes for own in links)) if totals else (),
         )
-        if not (tick.tables or rearranged):
+        if not (tick.tables or new_layout):
             return sample
         users = [
             (reading.users, (None,) * len(info.users)) for reading, info in zip(readings, infos, strict=True)
@@ -222,7 +225,7 @@ class NodeReader:
 
 
 def _named(info: GpuInfo, present: PresentGpu) -> GpuInfo:
-    """A GPU that never answered, under the name that the kernel has for it."""
+    """Name a GPU that never answered from what the kernel knows of it."""
     return structs.replace(
         info, uuid=present.uuid or info.uuid, name=present.name or info.name, pci=present.pci
     )

@@ -6,16 +6,19 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from nvtop_py.collectors.host import read_text, system_root
+from nvtop_py.wording import plural
 
 _NVIDIA = "0x10de"
 _DISPLAY_CLASS = "0x03"  # NVSwitches, bridges and the audio functions of cards have other classes
 _FOR_GUESTS = ("vfio", "pci-stub", "pciback", "nvgrace")
 
+# "ours": bound to NVIDIA's driver, and we may open it. "hidden": kept from us, or given to a guest.
+Access = Literal["ours", "hidden", "driverless"]
+
 
 class PresentGpu(NamedTuple):
     pci: str
-    # "ours": bound to NVIDIA's driver, and we may open it. "hidden": kept from us, or given to a guest.
-    standing: Literal["ours", "hidden", "driverless"]
+    access: Access
     driver: str | None = None
     name: str | None = None
     uuid: str | None = None
@@ -29,6 +32,14 @@ def pci_address(domain: int, bus: int, device: int) -> str:
 def kernel_driver_version() -> str | None:
     found = re.search(r"\b\d{3}\.\d+(\.\d+)?\b", read_text(system_root() / "proc/driver/nvidia/version"))
     return found and found[0]
+
+
+def hidden_note(hidden: int) -> str:
+    return (
+        f"This node has {plural(hidden, 'GPU') if hidden else 'GPUs'}, but none is visible from here: a "
+        "cgroup, container, virtual machine or the mode of /dev/nvidia* keeps them. Run inside the job "
+        "(--job ID) or on the host."
+    )
 
 
 def _names(folder: Path) -> list[str]:
@@ -60,8 +71,6 @@ def present_gpus() -> list[PresentGpu]:
         )
         in_use = driver is not None and (driver == "nvidia" or driver.startswith(_FOR_GUESTS))
         uuid = facts.get("GPU UUID", "?")  # question marks until the GPU has started once
-        standing: Literal["ours", "hidden", "driverless"] = (
-            "ours" if ours else "hidden" if in_use else "driverless"
-        )
-        gpus.append(PresentGpu(pci, standing, driver, facts.get("Model"), None if "?" in uuid else uuid))
+        access: Access = "ours" if ours else "hidden" if in_use else "driverless"
+        gpus.append(PresentGpu(pci, access, driver, facts.get("Model"), None if "?" in uuid else uuid))
     return gpus

@@ -8,9 +8,8 @@ from typing import Any, Literal, NamedTuple
 import pynvml
 from msgspec import structs
 
-from nvtop_py.collectors.gpu import queries
+from nvtop_py.collectors.gpu import gauges
 from nvtop_py.collectors.gpu.device import Device, Fields, GpuLost
-from nvtop_py.collectors.gpu.energy import Energy
 from nvtop_py.collectors.gpu.gpm import Gpm, has_gpm
 from nvtop_py.collectors.gpu.nvlink.links import LinkReading, Links
 from nvtop_py.collectors.gpu.users import UserReading, Users
@@ -81,7 +80,7 @@ class GpuReader:
         return True
 
     def _describe(self) -> None:
-        """What never changes."""
+        """Read the properties that never change."""
         device = self.device
         capability, cores = device.get("CudaComputeCapability"), device.get("NumGpuCores")
         memory = device.memory()
@@ -90,10 +89,10 @@ class GpuReader:
         self._gpm = Gpm(device, c2c) if self._use_gpm and has_gpm(device) else None
         self._links = Links(device, self._gpm)
         self._users = Users(device, self._driver)
-        self._energy = Energy(device)
+        self._energy = gauges.Energy(device)
         self._values: dict[str, Any] = {}
         self._missing: dict[str, str] = {}
-        self._hopeless: set[queries.Query] = {queries.MEMORY} if unified else set()
+        self._unsupported: set[gauges.Query] = {gauges.MEMORY} if unified else set()
         if not self._gpm:
             switched_off = not self._use_gpm and (capability or (9, 0)) >= (9, 0)
             reason = "GPM is switched off (--no-gpm)" if switched_off else NEEDS_DCGM
@@ -128,12 +127,12 @@ class GpuReader:
         # GPM and the links go first and together, so that their times are the tick's.
         profiled = self._gpm.read() if self._gpm else {}
         links = self._links.read(tables)
-        if not self._ask(queries.EVERY_TICK) and not self.device.hopeless:
+        if not self._run_queries(gauges.EVERY_TICK) and not self.device.unsupported:
             raise GpuLost(f"fails every call: {self.device.reason}")
         if tables:
-            self._ask(queries.WITH_TABLES)
+            self._run_queries(gauges.WITH_TABLES)
         if not self._gpm and not first:  # they would hold up the first frame
-            self._ask(queries.PCIE_RATES)
+            self._run_queries(gauges.PCIE_RATES)
         self._values["energy_j"] = self._energy.read_j(self._values.get("power_w"))
         if self.info.unified_memory:
             self._values["memory_used_bytes"] = host_memory()[1]
@@ -153,35 +152,35 @@ class GpuReader:
         self.info = self.info if info == self.info else info
         return GpuReading(self.info, self._values | profiled, links, users, self._users.instance_used_bytes)
 
-    def _ask(self, asked: Iterable[queries.Query]) -> bool:
-        """True if any was answered, or none was worth asking."""
+    def _run_queries(self, queries: Iterable[gauges.Query]) -> bool:
+        """False if every query that the GPU supports failed."""
         outcomes = []
-        for query in asked:
-            if query in self._hopeless:
+        for query in queries:
+            if query in self._unsupported:
                 continue
-            answer = query.ask(self.device)
+            answer = query.call(self.device)
             outcomes.append(answer is not None)
             if answer is not None:
                 self._values.update(zip(query.names, query.values(answer), strict=True))
                 for name in query.names:
                     self._missing.pop(name, None)
                 continue
-            in_mig = self.info.mig and self.device.hopeless and query.names != ("fan_pct",)
+            in_mig = self.info.mig and self.device.unsupported and query.names != ("fan_pct",)
             reason = "the driver does not report it in MIG mode" if in_mig else self.device.reason
             self._values.update(dict.fromkeys(query.names))
             self._missing.update(dict.fromkeys(query.names, reason))
-            if self.device.hopeless:
-                self._hopeless.add(query)
+            if self.device.unsupported:
+                self._unsupported.add(query)
         return any(outcomes) or not outcomes
 
     def _read_settings(self) -> None:
-        """What an administrator can change while we run."""
+        """Read the settings that an administrator can change while we run."""
         limit_mw = self.device.get("EnforcedPowerLimit")
         # The mode cannot change under a process, and asking is slow.
         mode = (self.info.mig,) if self.info.users else self.device.get("MigMode")
         mig = bool(mode and mode[0])
         if mig != self.info.mig:
-            self._hopeless &= {queries.MEMORY} if self.info.unified_memory else set()
+            self._unsupported &= {gauges.MEMORY} if self.info.unified_memory else set()
         self._users.read_instances(mig)
         self.info = structs.replace(
             self.info,

@@ -14,7 +14,7 @@ _NOT_AVAILABLE, _NO_INSTANCE = 2**64 - 1, 2**32 - 1
 _PROCESS = struct.Struct("I4xQI")  # pid, memory, GPU instance
 _SAMPLE = struct.Struct("I12xI12x")  # pid, SM use
 _SAMPLES_SPAN_S = 5
-_SMALLEST_CONTEXT_BYTES = 64 * 2**20
+_MIN_CONTEXT_BYTES = 64 * 2**20
 
 
 class UserReading(NamedTuple):
@@ -37,7 +37,7 @@ class Users:
         self._device = device
         self._entry_bytes = process_entry_bytes(driver)
         self._buffer = ctypes.create_string_buffer(128 * _SAMPLE.size)
-        self._holders = [device]
+        self._devices = [device]
         self._computing: list[int] = []
         self._others: dict[str, dict[int, tuple[int, int]]] = {}
         self._busy_pct: dict[int, int | None] = {}
@@ -51,15 +51,15 @@ class Users:
         self.instances = tuple(
             MigInstance(
                 part.get("GpuInstanceId") or 0,
-                part.get("UUID") or f"MIG-{place}",
+                part.get("UUID") or f"MIG-{index}",
                 part.name().rpartition("MIG ")[2],
                 getattr(part.get("Attributes"), "multiprocessorCount", None),
                 memory and memory.total,
             )
-            for place, (part, memory) in enumerate(zip(parts, memories, strict=True))
+            for index, (part, memory) in enumerate(zip(parts, memories, strict=True))
         )
         self.instance_used_bytes = tuple(memory and memory.used for memory in memories)
-        self._holders = parts or [device]
+        self._devices = parts or [device]
 
     def read(self, tables: bool, busy_pct: int | None, used_bytes: int | None) -> UserReading:
         computing = self._processes("Compute")
@@ -71,7 +71,7 @@ class Users:
         # Asking for each process's use costs 2 ms. An idle GPU has the answer, and so has one with a single
         # user, if that user's memory shows that no other is hidden in another container.
         unowned_bytes = used_bytes and used_bytes - sum(used for used, _ in held.values())
-        alone = len(held) == 1 and unowned_bytes is not None and abs(unowned_bytes) < _SMALLEST_CONTEXT_BYTES
+        alone = len(held) == 1 and unowned_bytes is not None and abs(unowned_bytes) < _MIN_CONTEXT_BYTES
         if tables:
             evident = not held or busy_pct == 0 or (alone and busy_pct is not None)
             self._busy_pct = dict.fromkeys(held, busy_pct) if evident else self._read_busy(list(held))
@@ -87,31 +87,31 @@ class Users:
     def _processes(self, kind: str) -> dict[int, tuple[int, int]]:
         """Each pid's memory and GPU instance."""
         found = {}
-        for holder in self._holders:
+        for device in self._devices:
             for version in ("v3", "v2"):
-                count = self._fill(holder, f"nvmlDeviceGet{kind}RunningProcesses_{version}")
-                if holder.status != pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
+                count = self._fill(device, f"nvmlDeviceGet{kind}RunningProcesses_{version}")
+                if device.status != pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
                     break
-            for place in range(count):
-                pid, used, instance = _PROCESS.unpack_from(self._buffer, place * self._entry_bytes)
+            for index in range(count):
+                pid, used, instance = _PROCESS.unpack_from(self._buffer, index * self._entry_bytes)
                 found[pid] = (used, instance)
         return found
 
-    def _fill(self, holder: Device, symbol: str, since_us: int | None = None) -> int:
+    def _fill(self, device: Device, symbol: str, since_us: int | None = None) -> int:
         """How many entries the call put in the buffer, which has room for the longest kind of entry."""
         for _ in range(3):
-            room = len(self._buffer) // _SAMPLE.size
-            count = ctypes.c_uint(room)
+            capacity = len(self._buffer) // _SAMPLE.size
+            count = ctypes.c_uint(capacity)
             arguments = (
                 (ctypes.byref(count), self._buffer)
                 if since_us is None
                 else (self._buffer, ctypes.byref(count), ctypes.c_ulonglong(since_us))
             )
-            if holder.call_c(symbol, holder.handle, *arguments):
-                return min(count.value, room)
-            if holder.status != pynvml.NVML_ERROR_INSUFFICIENT_SIZE:
+            if device.call_c(symbol, device.handle, *arguments):
+                return min(count.value, capacity)
+            if device.status != pynvml.NVML_ERROR_INSUFFICIENT_SIZE:
                 break
-            self._buffer = ctypes.create_string_buffer(2 * max(count.value, room) * _SAMPLE.size)
+            self._buffer = ctypes.create_string_buffer(2 * max(count.value, capacity) * _SAMPLE.size)
         return 0
 
     def _read_busy(self, pids: list[int]) -> dict[int, int | None]:

@@ -126,7 +126,7 @@ def _unseen_gpus(host: str, message: Message) -> str | None:
         return f"{host}: recording no GPUs: {layout.note}"
     if not layout.hidden:
         return None
-    addresses = [gpu.pci for gpu in present_gpus() if gpu.standing == "hidden"]
+    addresses = [gpu.pci for gpu in present_gpus() if gpu.access == "hidden"]
     unseen = f" ({', '.join(addresses)})" if addresses else ""
     return (
         f"{host}: the first rank's cgroup or container hides {plural(layout.hidden, 'GPU')} from the"

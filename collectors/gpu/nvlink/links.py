@@ -4,15 +4,15 @@ from typing import Literal, NamedTuple
 
 from nvtop_py.collectors.gpu.device import ALL_LINKS, Device, Fields
 from nvtop_py.collectors.gpu.gpm import Gpm
-from nvtop_py.collectors.gpu.nvlink.errors import LinkErrors
-from nvtop_py.collectors.gpu.nvlink.traffic import (
+from nvtop_py.collectors.gpu.nvlink.counters import (
     PAYLOAD,
     RAW,
-    Meter,
-    Odometer,
+    ByteCounters,
+    LinkErrors,
+    TrafficFields,
     counts_total,
-    echoes_total,
-    working_meters,
+    repeats_total,
+    working_counters,
 )
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.gpus import (
@@ -64,15 +64,15 @@ class Links:
         self._ids = [link for link, state in enumerate(states[:end]) if state is not None and count != 0]
         self._codes = [states[link] for link in self._ids]
         self._states = ""
-        self._seen: dict[int, str] = {}  # the links that have been up or asleep, with the better of the two
+        self._seen: dict[int, str] = {}  # the best state that each link has had: up, or else asleep
         self.infos = tuple(LinkInfo(link) for link in self._ids)
-        self._take_codes(self._codes)
+        self._update_states(self._codes)
         if not self._seen:
-            self._plan()
+            self._build_batches()
 
     @property
     def counter(self) -> LinkCounter:
-        return "total" if self._echo else self._counter
+        return "total" if self._repeats_total else self._counter
 
     @property
     def note(self) -> str | None:
@@ -82,7 +82,7 @@ class Links:
             i for i, code in zip(self._ids, self._codes, strict=True) if code == _TRAFFIC_DISABLED
         ]:
             return f"the driver has disabled traffic on {numbered('link', disabled)}"
-        if self._echo:
+        if self._repeats_total:
             return "the driver answers for each link with the GPU's total"
         if self._counter == "total":
             return "the driver counts only the total over this GPU's links"
@@ -90,23 +90,25 @@ class Links:
             return "the driver has no traffic counter for this GPU's links"
         return None
 
-    def _take_codes(self, codes: list[int | None]) -> bool:
-        """True if a link has come up for the first time, so that the batches were planned anew."""
+    def _update_states(self, codes: list[int | None]) -> bool:
+        """True if a link has come up for the first time, so that the batches were rebuilt."""
         self._codes = codes
         states = {link: _STATES[code] for link, code in zip(self._ids, codes, strict=True) if code in _STATES}
-        fresh = {
+        new_links = {
             link: state for link, state in states.items() if self._seen.get(link) not in (state, LINK_UP)
         }
-        self._seen |= fresh
+        self._seen |= new_links
         self._states = "".join(
             states.get(link)
             or (LINK_UNREAD if code != _INACTIVE else LINK_DOWN if link in self._seen else LINK_UNWIRED)
             for link, code in zip(self._ids, codes, strict=True)
         )
-        if fresh:
-            self.infos = tuple(self._describe(info.id) if info.id in fresh else info for info in self.infos)
-            self._plan()
-        return bool(fresh)
+        if new_links:
+            self.infos = tuple(
+                self._describe(info.id) if info.id in new_links else info for info in self.infos
+            )
+            self._build_batches()
+        return bool(new_links)
 
     def _describe(self, link: int) -> LinkInfo:
         device = self._device
@@ -120,23 +122,23 @@ class Links:
             payload_capacity(speed) if speed else None,
         )
 
-    def _plan(self) -> None:
-        """Find out what the driver counts, and lay out one batch for a tick and one for the tables."""
+    def _build_batches(self) -> None:
+        """Find out what the driver counts, and build one batch for a tick and one for the tables."""
         device, ids, working = self._device, self._ids, sorted(self._seen)
-        meters = working_meters(device, working)
-        meter = meters[0] if meters else None
-        only_total = bool(working) and meter is None and counts_total(device)
-        from_gpm = bool(working and self._gpm) and meter is None
+        usable = working_counters(device, working)
+        fields = usable[0] if usable else None
+        only_total = bool(working) and fields is None and counts_total(device)
+        from_gpm = bool(working and self._gpm) and fields is None
         self._counter: LinkCounter = (
             "payload"
-            if meter == PAYLOAD or from_gpm
+            if fields == PAYLOAD or from_gpm
             else "raw"
-            if meter
+            if fields
             else "total"
             if only_total
             else "none"
         )
-        self._echo = False
+        self._repeats_total = False
         self._before: tuple[list[int], int] | None = None
         self._gpm_bytes = [0.0] * (2 * len(ids)) if from_gpm else None
         self._gpm_started = False
@@ -144,18 +146,20 @@ class Links:
             self._gpm.count_links(ids if from_gpm else ())
         pairs = [(_STATE, link) for link in ids] if self._state_in_fields else []
         # Overhead and a reading's own delay can take a counter past the link's capacity.
-        most = 2 * max((info.capacity_bytes_per_s or 50e9 for info in self.infos), default=0)
+        max_rate = 2 * max((info.capacity_bytes_per_s or 50e9 for info in self.infos), default=0)
 
-        def odometer(meter: Meter | None, scopes: list[int]) -> Odometer | None:
-            if meter is None:
+        def add_counters(fields: TrafficFields | None, scopes: list[int]) -> ByteCounters | None:
+            if fields is None:
                 return None
-            pairs.extend(added := meter.pairs(scopes))
-            return Odometer(meter, len(pairs) - len(added), len(added), most * len(ids) / len(scopes))
+            pairs.extend(added := fields.pairs(scopes))
+            return ByteCounters(
+                fields, len(pairs) - len(added), len(added), max_rate * len(ids) / len(scopes)
+            )
 
-        self._links = odometer(meter, ids)
-        self._total = odometer(PAYLOAD if only_total else meter, [ALL_LINKS])
+        self._links = add_counters(fields, ids)
+        self._total = add_counters(PAYLOAD if only_total else fields, [ALL_LINKS])
         self._tick_batch = Fields(pairs)
-        self._raw = odometer(RAW if RAW in meters else meters[1] if meters[1:] else None, ids)
+        self._raw = add_counters(RAW if RAW in usable else usable[1] if usable[1:] else None, ids)
         self._errors_at = len(pairs)
         self._errors = LinkErrors(device, ids, working)
         self._tables_batch = Fields(pairs + self._errors.pairs)
@@ -169,18 +173,18 @@ class Links:
             codes = values[: len(self._ids)]
         elif tables:
             codes = [self._device.get("NvLinkState", link) for link in self._ids]
-        if codes != self._codes and self._take_codes(codes):
+        if codes != self._codes and self._update_states(codes):
             return self.read(tables)
         unknown = [UNKNOWN] * (2 * len(self._ids))
         counted = self._links.bytes(batch, values, now_s) if self._links else self._from_gpm() or unknown
         total = self._total.bytes(batch, values, now_s) if self._total else [UNKNOWN, UNKNOWN]
         if self._links and UNKNOWN not in total:
-            self._check_echo(counted, sum(total))
+            self._check_for_total(counted, sum(total))
         if tables:
             own = counted if self._counter == "raw" else unknown
             self._raw_bytes = self._raw.bytes(batch, values, now_s) if self._raw else own
             self._errors.update(values[self._errors_at :])
-        counted, raw = (unknown, unknown) if self._echo else (counted, self._raw_bytes)
+        counted, raw = (unknown, unknown) if self._repeats_total else (counted, self._raw_bytes)
         return LinkReading(now_s, self._states, counted, total, raw, self._errors.counts)
 
     def _from_gpm(self) -> list[int] | None:
@@ -194,16 +198,16 @@ class Links:
             for total, more in zip(self._gpm_bytes, moved, strict=True)
         ]
 
-    def _check_echo(self, counted: list[int], total: int) -> None:
-        """The verdict changes only when the counts and their last step agree: a wrap can mislead one."""
+    def _check_for_total(self, counted: list[int], total: int) -> None:
+        """Change the verdict only if the counts and their last increase agree, since a wrap can mislead."""
         both_ways = zip(counted[::2], counted[1::2], self._states, strict=True)
         links = [tx + rx for tx, rx, state in both_ways if tx >= 0 and state in (LINK_UP, LINK_ASLEEP)]
         before, self._before = self._before, (links, total)
-        verdict = echoes_total(links, total)
-        if verdict is None or verdict == self._echo:
+        verdict = repeats_total(links, total)
+        if verdict is None or verdict == self._repeats_total:
             return
         if before is not None:
             steps = [new - old for new, old in zip(links, before[0], strict=False)]
-            if echoes_total(steps, total - before[1]) != verdict:
+            if repeats_total(steps, total - before[1]) != verdict:
                 return
-        self._echo = verdict
+        self._repeats_total = verdict
