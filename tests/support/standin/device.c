@@ -7,9 +7,12 @@
 
 #include "nvml.h"
 
+__thread double entered_s;
+
 int enter(Handle handle, const Gpu **gpu) {
     if (INDEX(handle) < 0 || INDEX(handle) >= machine()->gpus) return INVALID_ARGUMENT;
     while ((*gpu = &machine()->gpu[INDEX(handle)])->hangs) usleep(20000);
+    entered_s = now_s();
     return (int)(*gpu)->status;
 }
 

@@ -17,7 +17,7 @@ int nvmlGpmSampleFree(Sample *sample) { return free(sample), OK; }
 int nvmlGpmSampleGet(Handle handle, Sample *out) {
     ENTER;
     if (!gpu->gpm) return NOT_SUPPORTED;
-    *out = (Sample){.handle = handle, .taken_s = now_s()};
+    *out = (Sample){.handle = handle, .taken_s = entered_s};
     for (int i = 0; i < 2 * gpu->links; i++) out->bytes[i / 2][i % 2] = link_bytes(handle, gpu, i / 2, i % 2, 0);
     return OK;
 }

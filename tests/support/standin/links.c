@@ -18,7 +18,7 @@ void standin_add_link_bytes(unsigned gpu, unsigned link, u64 tx, u64 rx) {
 double link_bytes(Handle handle, const Gpu *gpu, int id, int way, int raw) {
     const Link *link = &gpu->link[id];
     const Machine *own = (const Machine *)((const char *)(gpu - INDEX(handle)) - __builtin_offsetof(Machine, gpu));
-    double since_s = now_s() - own->epoch_s, more = added[INDEX(handle)][id][way];
+    double since_s = entered_s - own->epoch_s, more = added[INDEX(handle)][id][way];
     return more + (raw ? link->raw_bytes[way] + link->raw_rate[way] * since_s : link->bytes[way] + link->rate[way] * since_s);
 }
 
@@ -59,6 +59,7 @@ int nvmlDeviceGetFieldValues(Handle handle, int count, Field *fields) {
     ENTER;
     struct timespec wall;
     clock_gettime(CLOCK_REALTIME, &wall);
+    entered_s = now_s();
     standin_field_calls[INDEX(handle)]++;
     for (Field *field = fields; field < fields + count; field++) {
         unsigned id = field->id, scope = id == 90 ? 0 : field->scope;

@@ -23,6 +23,8 @@ typedef uintptr_t Handle;
 
 /* Starts every call on a GPU: it defines `gpu`, fails for a lost one, and blocks for a hung one. */
 int enter(Handle handle, const Gpu **gpu);
+/* All values of one call belong to this instant, even if the thread loses its core halfway. */
+extern __thread double entered_s;
 #define ENTER \
     const Gpu *gpu; \
     do { int failed = enter(handle, &gpu); if (failed) return failed; } while (0)
