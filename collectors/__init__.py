@@ -1,1 +1,1 @@
-"""One source of measurements per file. Collectors count; the viewer thinks."""
+"""Reads one node's raw counters. Rates and findings are left to the viewer."""

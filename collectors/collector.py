@@ -15,8 +15,8 @@ from nvtop_py.model.messages import FORMAT, Event, Hello, Layout, Message, Sampl
 
 TABLES_EVERY_S = 5.0
 # How long a tick waits for a source. The first reading starts the driver, which can take seconds.
-PATIENCE_S = 1.0
-FIRST_PATIENCE_S = 6.0
+READ_TIMEOUT_S = 1.0
+FIRST_READ_TIMEOUT_S = 6.0
 
 
 def local_hello(interval_s: float, simulated: tuple[str, ...] = ()) -> Hello:
@@ -27,13 +27,13 @@ def local_hello(interval_s: float, simulated: tuple[str, ...] = ()) -> Hello:
     return Hello(FORMAT, __version__, this_host(), boot, interval_s, simulated)
 
 
-class _Round:
+class _Batch:
     """Some sources, read in turn on one thread: waking a thread for each would cost a sixth of a tick."""
 
     def __init__(self, sources: Mapping[str, Source], tick: Tick) -> None:
-        self.left = dict(sources)  # those not yet begun
+        self.left = dict(sources)  # those not yet started
         self.current: str | None = None
-        self.began_s = time.monotonic()  # when the current one did
+        self.began_s = time.monotonic()  # when the current one started
         self.results: dict[str, Reading | Exception] = {}
         self.lock = threading.Lock()
         self._tick = tick
@@ -51,12 +51,12 @@ class _Round:
             except Exception as error:
                 result = error
             else:
-                self._tick = self._tick._replace(layout=_with(self._tick.layout, part, result))
+                self._tick = self._tick._replace(layout=_updated_layout(self._tick.layout, part, result))
             with self.lock:
                 self.results[part], self.current = result, None
 
 
-def _with(layout: Layout, part: str, reading: Reading) -> Layout:
+def _updated_layout(layout: Layout, part: str, reading: Reading) -> Layout:
     return (
         layout
         if reading.layout is getattr(layout, part)
@@ -73,8 +73,8 @@ class Collector:
     def __init__(self, hello: Hello, sources: Mapping[str, Source]) -> None:
         self.hello = hello
         self._sources = sources
-        self._worker = Worker("sources", _Round.run)
-        self._blocked: dict[str, _Round] = {}
+        self._worker = Worker("sources", _Batch.run)
+        self._blocked: dict[str, _Batch] = {}
         self._layout = Layout()
         self._ticks = 0
         self._tables_due_s = 0.0
@@ -96,7 +96,7 @@ class Collector:
             events += result.events
             if result.layout != getattr(self._layout, part):
                 changed[part] = result.layout
-            self._layout = _with(self._layout, part, result)
+            self._layout = _updated_layout(self._layout, part, result)
         messages: list[Message] = [] if self._ticks else [self.hello]
         if changed or not self._ticks:
             messages.append(Layout(**changed))
@@ -110,30 +110,30 @@ class Collector:
                 del self._blocked[part]
                 yield part, blocked.results[part]
         while left:
-            turn = _Round(left, tick._replace(layout=self._layout))
-            self._worker.ask(turn)
-            results, left = self._await(turn, PATIENCE_S if self._ticks else FIRST_PATIENCE_S)
+            batch = _Batch(left, tick._replace(layout=self._layout))
+            self._worker.ask(batch)
+            results, left = self._await(batch, READ_TIMEOUT_S if self._ticks else FIRST_READ_TIMEOUT_S)
             yield from results.items()
 
     def _await(
-        self, turn: _Round, patience_s: float
+        self, batch: _Batch, timeout_s: float
     ) -> tuple[dict[str, Reading | Exception], dict[str, Source]]:
         """What has been read, and the sources that were waiting behind one that blocks."""
-        while not self._worker.answer(max(turn.began_s + patience_s - time.monotonic(), 0.01)):
-            with turn.lock:
-                if turn.current and time.monotonic() - turn.began_s >= patience_s:
-                    self._blocked[turn.current] = turn
+        while not self._worker.answer(max(batch.began_s + timeout_s - time.monotonic(), 0.01)):
+            with batch.lock:
+                if batch.current and time.monotonic() - batch.began_s >= timeout_s:
+                    self._blocked[batch.current] = batch
                     self._worker.close()
-                    self._worker = Worker("sources", _Round.run)
-                    left, turn.left = turn.left, {}
-                    return dict(turn.results), left
-        return turn.results, {}
+                    self._worker = Worker("sources", _Batch.run)
+                    left, batch.left = batch.left, {}
+                    return dict(batch.results), left
+        return batch.results, {}
 
     def _fault(self, part: str, error: Exception, wall_s: float) -> list[Event]:
-        """One source's bug must not cost the others their data, nor pass unseen."""
+        """Report a source's exception once, as an event. The other sources carry on."""
         fault = f"reading {part} failed: {type(error).__name__}: {ascii(str(error))[1:-1]}"
-        told, self._faults[part] = self._faults.get(part), fault
-        return [] if told == fault else [Event("fault", wall_s, fault)]
+        reported, self._faults[part] = self._faults.get(part), fault
+        return [] if reported == fault else [Event("fault", wall_s, fault)]
 
     def close(self) -> None:
         self._worker.close()

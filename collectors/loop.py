@@ -1,4 +1,4 @@
-"""Keeps a collector's pace, and ends it cleanly however it is told to."""
+"""Runs a collector at its interval until it is told to stop."""
 
 import contextlib
 import os

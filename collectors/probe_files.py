@@ -24,10 +24,10 @@ HEADER_BYTES = 4096
 KEEP_S = 60.0
 ENDED_MODE = 0o400
 
-MOST_FILES = 900  # each holds a descriptor
+MAX_FILES = 900  # each holds a descriptor
 
 _FLOCK = struct.Struct("hhqqi4x")
-_WHO_HOLDS_IT = _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0)
+_LOCK_QUERY = _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0)
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 _FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
@@ -37,9 +37,9 @@ def _words(field: bytes) -> tuple[str, ...]:
 
 
 def _writer(descriptor: int, name: str) -> int | None:
-    """The pid of a file's living writer as we number it; 0 if it lives where we cannot see."""
+    """The writer's pid in our PID namespace: 0 if it is not visible there, None if it has exited."""
     with contextlib.suppress(OSError):
-        lock, _, _, _, holder = _FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_GETLK, _WHO_HOLDS_IT))
+        lock, _, _, _, holder = _FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_GETLK, _LOCK_QUERY))
         if lock != fcntl.F_UNLCK:
             return max(int(holder), 0)
     # A program that closes descriptors it does not know has lost the lock.
@@ -68,9 +68,9 @@ class ProbeFile:
         self.command = _words(command)
         environment = dict(word.partition("=")[::2] for word in _words(variables))
         self.run = environment.get(RUN_VARIABLE)
-        place = this_host()
-        self.evidence = job_evidence(environment, _words(launcher), place)
-        self.job = self.evidence.job if self.evidence else lone_job(place, self.pid or self.inner_pid)
+        host = this_host()
+        self.evidence = job_evidence(environment, _words(launcher), host)
+        self.job = self.evidence.job if self.evidence else lone_job(host, self.pid or self.inner_pid)
 
     def read(self, offset: int, size: int) -> bytes:
         """Bytes of the body, fewer if the file is too short. Not mapped: it could shrink under us."""
@@ -95,7 +95,7 @@ class ProbeFiles:
         self._versions = (HEADER_VERSION, body_version)
         self._chosen = os.environ.get(FOLDER_VARIABLE) or None
         self._files: dict[str, ProbeFile] = {}
-        self._passed_over: set[str] = set()  # released, or never to be read
+        self._skipped: set[str] = set()  # released, or never to be read
         self._processes: object = None
         self._containers: list[int] = []
         self._boot = b""
@@ -112,7 +112,7 @@ class ProbeFiles:
                 for name in filter(self._name.fullmatch, os.listdir(folder)):
                     listed.add(name)
                     known = self._files.get(name)
-                    if not known and name not in self._passed_over:
+                    if not known and name not in self._skipped:
                         self._adopt(folder, name)
                     if tick.tables and not (known and known.alive):
                         _sweep(folder, name)
@@ -120,24 +120,24 @@ class ProbeFiles:
                 continue
             finally:
                 os.close(folder)
-        self._passed_over &= listed
-        if not self._passed_over and len(self._files) < MOST_FILES:
+        self._skipped &= listed
+        if not self._skipped and len(self._files) < MAX_FILES:
             self.note = None
         return list(self._files.values())
 
     def release(self, file: ProbeFile) -> None:
-        """Stop giving a file: its last reading has been sent, or its body makes no sense."""
+        """Stop listing a file, because its last reading has been sent or its body is invalid."""
         for name in [name for name, held in self._files.items() if held is file]:
             self._files.pop(name).close()
-            self._passed_over.add(name)
+            self._skipped.add(name)
 
     def close(self) -> None:
         while self._files:
             self._files.popitem()[1].close()
 
     def _adopt(self, folder: int, name: str) -> None:
-        if len(self._files) >= MOST_FILES:
-            self.note = f"only the first {MOST_FILES} probed processes of this node are read"
+        if len(self._files) >= MAX_FILES:
+            self.note = f"only the first {MAX_FILES} probed processes of this node are read"
             return
         with _opened(folder, name) as (descriptor, status):
             if status is None or status.st_uid not in (os.fstat(folder).st_uid, os.geteuid()):
@@ -150,9 +150,9 @@ class ProbeFiles:
                 self.note = (
                     "a job runs under the probe of another version of nvtop-py; watch it with that one"
                 )
-                self._passed_over.add(name)
+                self._skipped.add(name)
             elif boot.rstrip(b"\0") not in (self._boot, b""):  # another node's, in a folder that they share
-                self._passed_over.add(name)
+                self._skipped.add(name)
             else:
                 self._files[name] = ProbeFile(os.dup(descriptor), name, header)
 
@@ -222,7 +222,7 @@ def _opened(folder: int, name: str) -> Iterator[tuple[int, os.stat_result | None
 
 
 def _sweep(folder: int, name: str) -> None:
-    """The first to find a writer gone marks its file; whoever finds the mark a minute old removes it."""
+    """Mark the file of a writer that has exited, and remove a file that was marked a minute ago."""
     with _opened(folder, name) as (descriptor, status), contextlib.suppress(OSError):
         if status is None or status.st_uid != os.geteuid() or _writer(descriptor, name) is not None:
             return

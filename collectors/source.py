@@ -1,4 +1,4 @@
-"""What a source is, and the thread that keeps a blocked one from holding up the rest."""
+"""The interface of a source, and a worker thread for calls that may block."""
 
 import threading
 from collections.abc import Callable
@@ -50,7 +50,7 @@ class Worker(Generic[Question, Answer]):
                 self._answers.put(error)
 
     def ask(self, question: Question) -> None:
-        """Start a call, unless the answer to the last is still owed."""
+        """Start a call, unless the previous one has not been answered yet."""
         if not self.busy:
             self.busy = True
             self._questions.put((question,))

@@ -32,9 +32,9 @@ class Confinement(NamedTuple):
 
 
 def read_confinement(pid: int, environment: Mapping[str, str]) -> Confinement:
-    """Any user may read a process's cgroups, so they also serve where its environment is closed."""
+    """Any user may read a process's cgroups, so they also serve where its environment is unreadable."""
     cgroups = parse_cgroups(text_of(read(pid, "cgroup") or b""))
-    # The one that fences devices: its own hierarchy in version 1, the only one in version 2.
+    # The one that restricts devices: its own hierarchy in version 1, the only one in version 2.
     cgroup = cgroups.get("devices", cgroups.get(""))
     paths = "\n".join(cgroups.values())
     slurm = _SLURM.search(paths)
@@ -73,13 +73,13 @@ def container_of(cgroup_paths: str, environment: Mapping[str, str]) -> str | Non
 
 
 def gpus_of_slurm_task(cgroup: str, environment: Mapping[str, str]) -> int | None:
-    """Version 2 fences devices with a program that cannot be read back, so Slurm's own word must do."""
+    """Version 2 restricts devices with a program that cannot be read back, so use Slurm's variables."""
     binding = environment.get("SLURM_TRES_BIND") or environment.get("SLURM_GPU_BIND") or ""
     bound = "none" not in binding and (binding or "SLURM_GPUS_PER_TASK" in environment)
     visible = environment.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    # Behind a fence a task's GPUs are numbered from 0.
-    fenced = "/task_" in cgroup and visible == [str(index) for index in range(len(visible))]
-    return len(visible) if bound and fenced else None
+    # A task that is restricted to some GPUs sees them numbered from 0.
+    restricted = "/task_" in cgroup and visible == [str(index) for index in range(len(visible))]
+    return len(visible) if bound and restricted else None
 
 
 def _bare_container(pid: int) -> str | None:

@@ -30,15 +30,15 @@ class Evidence(NamedTuple):
     certain: bool = False  # the job's processes work together; otherwise they only started together
 
 
-def job_evidence(environment: Mapping[str, str], launcher: Sequence[str], place: str) -> Evidence | None:
-    """The innermost launcher's word, or None if there is none. Children of a rank give the same answer.
+def job_evidence(environment: Mapping[str, str], launcher: Sequence[str], host: str) -> Evidence | None:
+    """Job and rank according to the innermost launcher, or None. Children of a rank give the same answer.
 
     `launcher` is the command line of the nearest `hydra_pmi_proxy` above the process, or just its
     `--control-port` and value, or empty: MPICH leaves nothing in the environment that names the job.
-    `place` names the node. It keeps apart jobs whose own name means something only there.
+    `host` is added to job ids that are unique only within one node.
     """
-    mpi = _open_mpi(environment) or _hydra(environment, launcher, place) or _pmi(environment)
-    torch = _torch(environment, place)
+    mpi = _open_mpi(environment) or _hydra(environment, launcher, host) or _pmi(environment)
+    torch = _torch(environment, host)
     # Below mpirun or srun, torchrun starts ranks of its own; a script that merely copies their numbers
     # into RANK and WORLD_SIZE does not.
     if torch and (not mpi or "TORCHELASTIC_RUN_ID" in environment or (torch.size or 0) > (mpi.size or 0) > 0):
@@ -49,63 +49,65 @@ def job_evidence(environment: Mapping[str, str], launcher: Sequence[str], place:
     if mpi or (slurm and slurm.rank is not None):
         return mpi or slurm
     if run := environment.get(RUN_VARIABLE):
-        return Evidence(f"run:{_word(run)}")
+        return Evidence(f"run:{_printable(run)}")
     return slurm
 
 
-def lone_job(place: str, pid: int) -> str:
-    """The id of a process that shows no sign of belonging to others."""
-    return f"pid:{place}:{pid}"
+def lone_job(host: str, pid: int) -> str:
+    """The id of a process that belongs to no known job."""
+    return f"pid:{host}:{pid}"
 
 
 def hydra_job(launcher: Sequence[str]) -> str | None:
     """Every proxy of one mpiexec is told the same address to call back."""
     options = dict(pairwise(launcher))
-    return f"hydra:{_word(options['--control-port'])}" if "--control-port" in options else None
+    return f"hydra:{_printable(options['--control-port'])}" if "--control-port" in options else None
 
 
 def _open_mpi(environment: Mapping[str, str]) -> Evidence | None:
     rank, name = _number(environment, "OMPI_COMM_WORLD_RANK"), environment.get("PMIX_NAMESPACE", "")
     # Version 4 names a job by 16 bits made of host and pid, which two containers can share. Its transport
-    # key is random, and only a digest of it leaves here.
+    # key is random, and only a checksum of it is sent.
     key = environment.get("OMPI_MCA_orte_precondition_transports", "")
     if rank is None or not (name or key):
         return None
     digest = f"-{crc32(key.encode(errors='replace')) & 0xFFFF:04x}" if key and "@" not in name else ""
-    return Evidence(f"ompi:{_word(name)}{digest}", rank, _number(environment, "OMPI_COMM_WORLD_SIZE"), True)
+    return Evidence(
+        f"ompi:{_printable(name)}{digest}", rank, _number(environment, "OMPI_COMM_WORLD_SIZE"), True
+    )
 
 
-def _hydra(environment: Mapping[str, str], launcher: Sequence[str], place: str) -> Evidence | None:
+def _hydra(environment: Mapping[str, str], launcher: Sequence[str], host: str) -> Evidence | None:
     rank = _number(environment, "PMI_RANK", "PMI_ID")
     if rank is None or "MPI_LOCALNRANKS" not in environment:
         return None
     if uuid := environment.get("I_MPI_HYDRA_UUID"):
         job = f"impi:{crc32(uuid.encode(errors='replace')):08x}"
     else:
-        job = hydra_job(launcher) or f"hydra:{_word(environment.get(RUN_VARIABLE, place))}"
+        job = hydra_job(launcher) or f"hydra:{_printable(environment.get(RUN_VARIABLE, host))}"
     return Evidence(job, rank, _number(environment, "PMI_SIZE"), True)
 
 
 def _pmi(environment: Mapping[str, str]) -> Evidence | None:
-    """Ranks that a resource manager starts and wires up itself."""
+    """Ranks that a resource manager starts itself, without mpirun."""
     if (rank := _number(environment, "PALS_RANKID")) is not None and "PALS_APID" in environment:
         return Evidence(
-            f"pals:{_word(environment['PALS_APID'])}", rank, _number(environment, "PMI_SIZE"), True
+            f"pals:{_printable(environment['PALS_APID'])}", rank, _number(environment, "PMI_SIZE"), True
         )
     rank, name = _number(environment, "PMIX_RANK", "PMI_RANK"), environment.get("PMIX_NAMESPACE", "")
     if rank is None:
         return None
     if name and not name.startswith("slurm."):
-        return Evidence(f"pmix:{_word(name)}", rank, _number(environment, "PMI_SIZE"), True)
+        return Evidence(f"pmix:{_printable(name)}", rank, _number(environment, "PMI_SIZE"), True)
     step = _slurm(environment)
     return step._replace(certain=True) if step and step.rank is not None else None
 
 
-def _torch(environment: Mapping[str, str], place: str) -> Evidence | None:
+def _torch(environment: Mapping[str, str], host: str) -> Evidence | None:
     address, port = environment.get("MASTER_ADDR"), _number(environment, "MASTER_PORT")
     if not address or port is None:
         return None
-    job = f"torch:{place if address.startswith(_LOOPBACK) else _word(address)}:{port}"
+    job = f"torch:{host if address.startswith(_LOOPBACK) else _printable(address)}:{port}"
     return Evidence(job, _number(environment, "RANK"), _number(environment, "WORLD_SIZE"), True)
 
 
@@ -127,6 +129,6 @@ def _number(environment: Mapping[str, str], *names: str) -> int | None:
     return next((int(value) for value in values if value.isdecimal() and len(value) <= 10), None)
 
 
-def _word(text: str) -> str:
+def _printable(text: str) -> str:
     """Safe in an id, which reaches screens, JSON and metric labels."""
     return "".join(c if "!" <= c <= "~" else "?" for c in text[:80])

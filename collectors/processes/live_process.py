@@ -1,4 +1,4 @@
-"""One process that is being followed: what is read once, what each tick, and what now and then."""
+"""One tracked process, and what is read of it once, every tick, and with the tables."""
 
 import functools
 import os
@@ -20,12 +20,12 @@ from nvtop_py.collectors.processes.settings import nccl_files, probe_state, tuni
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.processes import USAGE, ProcessInfo
 
-_MOST_ANCESTORS = 12
+_MAX_ANCESTORS = 12
 _YOUNG_S = 10.0
 
 
 class LiveProcess:
-    """It stands for one program in one process: after an exec, `refresh` fails as it does after an exit."""
+    """One program in one process. After an exec, `refresh` returns False as it does after an exit."""
 
     def __init__(self, pid: int, stat: Stat, host: str) -> None:
         self.pid = pid
@@ -40,7 +40,7 @@ class LiveProcess:
         self._environment = proc_files.parse_environment(proc_files.read(pid, "environ"))
         self._status: proc_files.Status | None = None
         self.run = (self._environment or {}).get(RUN_VARIABLE)
-        self.evidence = job_evidence(self._environment or {}, self._hydra_proxy(), self._place())
+        self.evidence = job_evidence(self._environment or {}, self._hydra_proxy(), self._network_scope())
 
     @property
     def age_s(self) -> float:
@@ -60,7 +60,7 @@ class LiveProcess:
         self.cpu_ms = max(self.cpu_ms, proc_files.read_cpu_ms(self.pid) or stat.cpu_ms)
         return True
 
-    def glance(self) -> bool:
+    def refresh_cpu_time(self) -> bool:
         """A cheap `refresh`, which may miss an exec or a zombie."""
         cpu_ms = proc_files.read_cpu_ms(self.pid)
         if cpu_ms is None or cpu_ms < self.cpu_ms:
@@ -69,7 +69,7 @@ class LiveProcess:
         return True
 
     def measure(self) -> None:
-        """Read its memory, threads and I/O. Its libraries take milliseconds, so only after a change."""
+        """Read its memory, threads and I/O. Libraries are slow to list, so only after a change."""
         status = proc_files.read_status(self.pid)
         if status is not None:
             if self._status is None or status.library_kib != self._status.library_kib:
@@ -84,7 +84,7 @@ class LiveProcess:
             return ()
 
     def describe(self) -> ProcessInfo:
-        """All that stays the same while it runs. Call `measure` first."""
+        """The facts that do not change while it runs. Call `measure` first."""
         environment = self._environment or {}
         readable = self._environment is not None
         uid = self._status.uid if self._status else UNKNOWN
@@ -126,7 +126,7 @@ class LiveProcess:
             slurm_job=confinement.slurm_job,
         )
 
-    def _place(self) -> str:
+    def _network_scope(self) -> str:
         """Each network namespace has its own loopback address, and so its own jobs at one port."""
         network = proc_files.read_namespace(self.pid, "net")
         return self._host if network in (None, _own_network()) else f"{self._host}/{network}"
@@ -136,7 +136,7 @@ class LiveProcess:
         return next(map(proc_files.read_command, proxies), ())
 
     def _launcher_evidence(self) -> Evidence | None:
-        """Where the environment is closed, the tree of processes is still open to all."""
+        """The job according to the process tree, which is readable even where the environment is not."""
         for pid, name in self.ancestors:
             if name in MPI_LAUNCHERS:
                 job = hydra_job(self._hydra_proxy()) or f"{name}:{self._host}:{pid}"
@@ -147,7 +147,7 @@ class LiveProcess:
 def _ancestors(stat: Stat) -> tuple[tuple[int, str], ...]:
     found: list[tuple[int, str]] = []
     pid = stat.parent
-    while pid > 0 and len(found) < _MOST_ANCESTORS and (parent := proc_files.read_stat(pid)):
+    while pid > 0 and len(found) < _MAX_ANCESTORS and (parent := proc_files.read_stat(pid)):
         found.append((pid, parent.name))
         pid = parent.parent
     return tuple(found)

@@ -1,4 +1,4 @@
-"""What /proc says of one process. Each reader gives None for one that has gone or is another user's."""
+"""Readers of /proc/PID. Each returns None if the process has exited or the file is another user's."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nvtop_py.model import UNKNOWN
 
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
-MOST_COMMAND_BYTES = 4096
+MAX_COMMAND_BYTES = 4096
 _PAGE_BYTES = 4096
 
 _LIBRARIES = {
@@ -47,18 +47,18 @@ def list_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
-def read(pid: int | str, name: str, most_bytes: int = 2**24) -> bytes | None:
+def read(pid: int | str, name: str, max_bytes: int = 2**24) -> bytes | None:
     try:
         descriptor = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
     except OSError:
         return None
     try:
-        if most_bytes <= _PAGE_BYTES:  # the kernel gives that much in one go
-            return os.read(descriptor, most_bytes)
+        if max_bytes <= _PAGE_BYTES:  # the kernel gives that much in one go
+            return os.read(descriptor, max_bytes)
         chunks = []
-        while most_bytes > 0 and (chunk := os.read(descriptor, min(most_bytes, 65536))):
+        while max_bytes > 0 and (chunk := os.read(descriptor, min(max_bytes, 65536))):
             chunks.append(chunk)
-            most_bytes -= len(chunk)
+            max_bytes -= len(chunk)
         return b"".join(chunks)
     except OSError:
         return None
@@ -108,7 +108,7 @@ def read_io_bytes(pid: int) -> tuple[int, int]:
 
 
 def read_command(pid: int) -> tuple[str, ...]:
-    line = (read(pid, "cmdline", MOST_COMMAND_BYTES) or b"").rstrip(b"\0")
+    line = (read(pid, "cmdline", MAX_COMMAND_BYTES) or b"").rstrip(b"\0")
     return tuple(text_of(line).split("\0")) if line else ()
 
 

@@ -1,4 +1,4 @@
-"""Which of the processes that carry one rank's environment is the rank."""
+"""Picks the rank among processes with the same rank number: wrappers and children inherit its variables."""
 
 from collections.abc import Collection, Container, Iterable
 
@@ -9,16 +9,16 @@ from nvtop_py.collectors.processes.live_process import LiveProcess
 class RankChoice:
     def __init__(self) -> None:
         self.ranks: list[LiveProcess] = []
-        self.mains: list[LiveProcess] = []  # of each `run` that has no ranks and no GPU
+        self.mains: list[LiveProcess] = []  # the main process of each `run` that has no ranks and no GPU
         self.undecided: list[LiveProcess] = []  # wrappers that may yet exec the rank
-        self._heirs: set[LiveProcess] = set()
+        self._rank_children: set[LiveProcess] = set()
 
     def update(self, processes: Collection[LiveProcess], on_gpu: Container[int]) -> None:
-        # A rank's children stay what they are when it has ended.
-        self._heirs.intersection_update(processes)
+        # A rank's child does not become the rank when the rank exits.
+        self._rank_children.intersection_update(processes)
         claims: dict[tuple[str, int | None], list[LiveProcess]] = {}
         for process in processes:
-            if process.evidence and process not in self._heirs:
+            if process.evidence and process not in self._rank_children:
                 claims.setdefault((process.evidence.job, process.evidence.rank), []).append(process)
         launchers = _launchers(processes)
         self.ranks, self.mains, self.undecided = [], [], []
@@ -36,24 +36,24 @@ class RankChoice:
     def _choose(
         self, chosen: list[LiveProcess], group: Iterable[LiveProcess], on_gpu: Container[int]
     ) -> None:
-        """The eldest that uses MPI or a GPU; failing that, the eldest that is no known wrapper."""
-        eldest_first = sorted(group, key=lambda process: (process.stat.start_ticks, process.pid))
-        if len(eldest_first) == 1 and not is_wrapper(eldest_first[0].command):
-            chosen += eldest_first
+        """The oldest that uses MPI or a GPU; failing that, the oldest that is no known wrapper."""
+        oldest_first = sorted(group, key=lambda process: (process.stat.start_ticks, process.pid))
+        if len(oldest_first) == 1 and not is_wrapper(oldest_first[0].command):
+            chosen += oldest_first
             return
-        for process in eldest_first:
+        for process in oldest_first:
             process.measure()
             if process.pid in on_gpu or "mpi" in (process.libraries or ()):
                 chosen.append(process)
-                self._heirs.update(p for p in eldest_first if process.pid in dict(p.ancestors))
+                self._rank_children.update(p for p in oldest_first if process.pid in dict(p.ancestors))
                 return
-        programs = [process for process in eldest_first if not is_wrapper(process.command)]
+        programs = [process for process in oldest_first if not is_wrapper(process.command)]
         chosen += programs[:1]
-        self.undecided += [] if programs else eldest_first
+        self.undecided += [] if programs else oldest_first
 
 
 def _launchers(processes: Collection[LiveProcess]) -> set[int]:
-    """Those known by name, and whichever has started the ranks of another job than its own."""
+    """The pids of known launchers, and of any process that started the ranks of a different job."""
     jobs = {process.pid: process.evidence.job for process in processes if process.evidence}
     found = {process.pid for process in processes if is_launcher(process.command)}
     for process in processes:

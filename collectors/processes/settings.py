@@ -1,4 +1,4 @@
-"""The little of a process's settings that may leave it: tuning variables, and never a secret."""
+"""The settings of a process that are safe to send: tuning variables, without secrets."""
 
 import os
 import re
@@ -24,9 +24,9 @@ _SECRET_OPTION = re.compile(
     r"(?:api|access|secret|private)[-_]?key|(?<!max.)token|secret|passw(?:or)?d", re.I
 )
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
-_MOST_VARIABLES = 100
-_MOST_VALUE_CHARACTERS = 400
-_MOST_FILE_BYTES = 65536
+_MAX_VARIABLES = 100
+_MAX_VALUE_CHARACTERS = 400
+_MAX_FILE_BYTES = 65536
 
 
 def tuning_of(settings: Iterable[tuple[str, str]]) -> dict[str, str]:
@@ -34,25 +34,25 @@ def tuning_of(settings: Iterable[tuple[str, str]]) -> dict[str, str]:
         item for item in settings if _TUNING.fullmatch(item[0]) and not _SECRET_NAME.search(item[0])
     )
     return {
-        name[:100]: _without_login(value)[:_MOST_VALUE_CHARACTERS] for name, value in kept[:_MOST_VARIABLES]
+        name[:100]: _without_login(value)[:_MAX_VALUE_CHARACTERS] for name, value in kept[:_MAX_VARIABLES]
     }
 
 
 def without_secrets(command: Sequence[str]) -> tuple[str, ...]:
-    """Any user can read a command line, but recordings travel further than that."""
+    """The command line with passwords and tokens masked, since recordings are shared with others."""
     words = [_without_login(word) for word in command]
-    for place, word in enumerate(command):
+    for index, word in enumerate(command):
         name, equals, _ = word.partition("=")
         if any(match.end() == len(name) for match in _SECRET_OPTION.finditer(name)):
             if equals:
-                words[place] = f"{name}={HIDDEN}"
-            elif name.startswith("-") and place + 1 < len(words) and not words[place + 1].startswith("-"):
-                words[place + 1] = HIDDEN
+                words[index] = f"{name}={HIDDEN}"
+            elif name.startswith("-") and index + 1 < len(words) and not words[index + 1].startswith("-"):
+                words[index + 1] = HIDDEN
     return tuple(words)
 
 
 def nccl_files(pid: int, uid: int, environment: Mapping[str, str], home: str) -> dict[str, dict[str, str]]:
-    """NCCL's files as the process sees them. NCCL_CONF_FILE takes the place of the one at home."""
+    """NCCL's files as the process sees them. NCCL_CONF_FILE replaces the one in the home folder."""
     homes = dict.fromkeys(filter(None, (home, environment.get("HOME"))))
     chosen = environment.get("NCCL_CONF_FILE")
     paths = [
@@ -94,7 +94,7 @@ def _nccl_settings(path: str, uid: int) -> dict[str, str]:
         if uid not in (0, facts.st_uid) and not facts.st_mode & stat.S_IROTH:
             return {}
         with open(f"/proc/self/fd/{pinned}", "rb") as file:
-            lines = text_of(file.read(_MOST_FILE_BYTES)).removeprefix("\ufeff").splitlines()
+            lines = text_of(file.read(_MAX_FILE_BYTES)).removeprefix("\ufeff").splitlines()
     except OSError:
         return {}
     finally:

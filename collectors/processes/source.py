@@ -30,7 +30,7 @@ class ProcessSource:
         self._in_container = proc_files.read_namespace("self", "pid") != _FIRST_PID_NAMESPACE
         self._scan = ProcessScan()
         self._choice = RankChoice()
-        self._followed: dict[int, LiveProcess] = {}
+        self._tracked: dict[int, LiveProcess] = {}
         self._listed: dict[LiveProcess, ProcessInfo] = {}
         self._gpus: GpuLayout | None = None
         self._holdings: dict[int, _Holding] = {}  # by the driver's pids
@@ -41,7 +41,7 @@ class ProcessSource:
         self._layout = ProcessLayout()
 
     def read(self, tick: Tick) -> Reading:
-        changed = self._follow(tick)
+        changed = self._update_tracked(tick)
         if tick.layout.gpus is not self._gpus:
             self._gpus = tick.layout.gpus
             holdings = _holdings(self._gpus or GpuLayout())
@@ -49,7 +49,7 @@ class ProcessSource:
         tables = changed or tick.tables or any(process.young for process in self._listed)
         if tables:
             self._resolve_holders()
-            self._choice.update(self._followed.values(), self._on_gpu)
+            self._choice.update(self._tracked.values(), self._on_gpu)
             self._list(measure_all=tick.tables)
         unknown = [UNKNOWN] * len(self._unresolved)
         cpu_ms = (*(process.cpu_ms for process in self._listed), *unknown)
@@ -61,30 +61,34 @@ class ProcessSource:
     def close(self) -> None:
         pass
 
-    def _follow(self, tick: Tick) -> bool:
-        """Take up new processes and drop ended ones. True if there were any."""
-        suspects = self._scan.suspects(thorough=tick.tables)
-        checked = {*self._choice.undecided, *filter(None, map(self._followed.get, suspects))}
+    def _update_tracked(self, tick: Tick) -> bool:
+        """Track new processes and drop ended ones. True if there were any."""
+        candidates = self._scan.candidates(thorough=tick.tables)
+        checked = {*self._choice.undecided, *filter(None, map(self._tracked.get, candidates))}
         checked.update(process for process in self._listed if tick.tables or process.young)
-        stale = {p.pid for p in self._followed.values() if not (p.refresh() if p in checked else p.glance())}
+        stale = {
+            p.pid
+            for p in self._tracked.values()
+            if not (p.refresh() if p in checked else p.refresh_cpu_time())
+        }
         for pid in stale:
-            before, after = self._followed.pop(pid), self._take_up(pid)
+            before, after = self._tracked.pop(pid), self._track(pid)
             if after is None or after.stat.start_ticks != before.stat.start_ticks:
                 self._ended.add(pid)
-        new = [pid for pid in suspects if pid not in self._followed and self._take_up(pid)]
+        new = [pid for pid in candidates if pid not in self._tracked and self._track(pid)]
         return bool(stale or new)
 
-    def _take_up(self, pid: int) -> LiveProcess | None:
-        if pid not in self._followed and pid != os.getpid() and (stat := proc_files.read_stat(pid)):
-            self._followed[pid] = LiveProcess(pid, stat, self._host)
-        return self._followed.get(pid)
+    def _track(self, pid: int) -> LiveProcess | None:
+        if pid not in self._tracked and pid != os.getpid() and (stat := proc_files.read_stat(pid)):
+            self._tracked[pid] = LiveProcess(pid, stat, self._host)
+        return self._tracked.get(pid)
 
     def _resolve_holders(self) -> None:
-        """In a container the driver gives the host's pids, which here name nothing, or something else."""
+        """In a container the driver gives the host's pids, which here mean no process or a different one."""
         self._ended.intersection_update(self._holdings)
         self._on_gpu = set()
         for pid in self._holdings:
-            process = self._take_up(pid)
+            process = self._track(pid)
             if process and (not (self._in_container or pid in self._ended) or _may_use_a_gpu(process)):
                 self._on_gpu.add(pid)
         unresolved = self._holdings.keys() - self._on_gpu - self._ended
@@ -95,10 +99,10 @@ class ProcessSource:
             # A forked child has its parent's libraries, but cannot use its GPU.
             self._unnamed = {
                 pid for pid in (users if unresolved else ())
-                if (process := self._take_up(pid)) and not self._forked_from(process, users)
+                if (process := self._track(pid)) and not self._forked_from(process, users)
             }  # fmt: skip
         self._unresolved = unresolved
-        self._unnamed.intersection_update(self._followed)
+        self._unnamed.intersection_update(self._tracked)
         self._on_gpu |= self._unnamed
 
     def _forked_from(self, process: LiveProcess, parents: set[int]) -> bool:
@@ -109,7 +113,7 @@ class ProcessSource:
     def _list(self, measure_all: bool) -> None:
         ranks = set(self._choice.ranks)
         # A host's pid that is also one of ours stays the driver's: a layout has each pid once.
-        wanted = {*ranks, *self._choice.mains, *(self._followed[pid] for pid in self._on_gpu)}
+        wanted = {*ranks, *self._choice.mains, *(self._tracked[pid] for pid in self._on_gpu)}
         listed: dict[LiveProcess, ProcessInfo] = {}
         for process in sorted(wanted, key=lambda process: process.pid):
             if process.pid in self._unresolved:
@@ -119,7 +123,7 @@ class ProcessSource:
                 process.measure()
             listed[process] = self._updated(before or process.describe(), process, process in ranks)
         self._listed = listed
-        layout = ProcessLayout((*listed.values(), *map(self._stranger, sorted(self._unresolved))))
+        layout = ProcessLayout((*listed.values(), *map(self._unresolved_info, sorted(self._unresolved))))
         if layout != self._layout:
             self._layout = layout
 
@@ -134,7 +138,7 @@ class ProcessSource:
             mps=info.mps or holding.mps,
         )
 
-    def _stranger(self, pid: int) -> ProcessInfo:
+    def _unresolved_info(self, pid: int) -> ProcessInfo:
         holding = self._holdings[pid]
         job = lone_job(self._host, pid)
         return ProcessInfo(pid, resolved=False, job=job, gpus_held=holding.uuids, mps=holding.mps)

@@ -19,7 +19,7 @@ from nvtop_py.collectors.ranks.waiting_by_size import WaitingBySize
 from nvtop_py.collectors.ranks.waiting_in_collectives import WaitingInCollectives
 from nvtop_py.collectors.source import Reading, Tick
 from nvtop_py.model.programs import program_name
-from nvtop_py.model.ranks import NO_CALL, NO_PEER, NO_TEAM, RankInfo, RankLayout, RankSample, Team
+from nvtop_py.model.ranks import NO_CALL, NO_GROUP, NO_PEER, RankGroup, RankInfo, RankLayout, RankSample
 
 PEERS_PER_RANK = 32
 # A finished job stays in the stream for this long, so that a viewer which missed a tick still gets its end.
@@ -137,7 +137,7 @@ class ProbedRanks:
         processes = tick.layout.processes.processes if tick.layout.processes else ()
         seen_from_outside = {(p.pid, p.start_ticks): p.job for p in processes if p.rank is not None}
         infos: list[RankInfo] = []
-        groups: list[Team] = []
+        groups: list[RankGroup] = []
         self._indexes = _Indexes({}, {})
         for job in jobs:
             files = [rank.file.file for rank in job.ranks.values()]
@@ -197,8 +197,10 @@ def _per_tick_arrays(jobs: list[_Job], indexes: _Indexes) -> dict[str, list[int]
 def _call(job: _Job, rank: ProbedRank, indexes: _Indexes) -> tuple[int, int, int, int, int]:
     call, file = rank.call, rank.file
     if call is None:
-        return NO_CALL, 0, NO_PEER, NO_TEAM, 0
-    group = indexes.groups[job, file.groups[call.group].id] if 0 <= call.group < len(file.groups) else NO_TEAM
+        return NO_CALL, 0, NO_PEER, NO_GROUP, 0
+    group = (
+        indexes.groups[job, file.groups[call.group].id] if 0 <= call.group < len(file.groups) else NO_GROUP
+    )
     return (
         indexes.functions[file.names[call.function]],
         rank.call_age_us,

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nvtop_py.collectors.ranks.mpi_file import RING_INSTANCES, SAMPLED_FROM_US, MpiFile
-from nvtop_py.model.ranks import Team
+from nvtop_py.model.ranks import RankGroup
 
 _MAX_PENDING = 4 * RING_INSTANCES
 
@@ -53,7 +53,7 @@ class WaitingInCollectives:
     """The waiting time of one job's ranks on this node. `read` each rank, then `update`."""
 
     def __init__(self) -> None:
-        self.groups: dict[int, Team] = {}
+        self.groups: dict[int, RankGroup] = {}
         self._members: dict[int, dict[int, _Member]] = {}  # by rank, then group
         self._local_ranks: dict[int, list[int]] = {}  # by group: its ranks on this node
         self._done_through: dict[int, int] = {}
@@ -66,7 +66,7 @@ class WaitingInCollectives:
         for counts, runs in zip(file.groups, file.group_runs, strict=True):
             if counts.id not in own:
                 own[counts.id] = _Member()
-                self.groups.setdefault(counts.id, Team(id=counts.id, runs=runs))
+                self.groups.setdefault(counts.id, RankGroup(id=counts.id, runs=runs))
             member = own[counts.id]
             member.completed, member.mixed = counts.completed, bool(counts.mixed)
             member.total_us = counts.ticks * file.ns_per_tick / 1e3

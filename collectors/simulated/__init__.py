@@ -1,1 +1,1 @@
-"""Sources that make their data up, for the demo, tests and benchmarks. `Hello.simulated` names them."""
+"""Sources of simulated data, for the demo, tests and benchmarks. `Hello.simulated` names them."""

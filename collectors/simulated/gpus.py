@@ -132,8 +132,8 @@ class SimulatedGpus:
         sample = GpuSample(
             *head,
             link_raw_bytes=tuple(
-                int(moved * RAW_PER_PAYLOAD) + idle_bytes * (self._states[place // 2] == LINK_UP)
-                for place, moved in enumerate(link_bytes)
+                int(moved * RAW_PER_PAYLOAD) + idle_bytes * (self._states[index // 2] == LINK_UP)
+                for index, moved in enumerate(link_bytes)
             ),
             link_errors=(0,) * (len(self._states) * len(LINK_ERRORS)),
             counters=tuple(int(j) if name == "energy_j" else 0 for j in self._energy_j for name in COUNTERS),

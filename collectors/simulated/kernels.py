@@ -100,7 +100,7 @@ class SimulatedKernels:
             for kernels in self._kernels
             for kernel in kernels
         }
-        places = {key: place for place, key in enumerate(shapes)}
+        indices = {key: index for index, key in enumerate(shapes)}
         self._layout = KernelLayout(
             tuple(
                 Trace(
@@ -114,8 +114,8 @@ class SimulatedKernels:
                 for rank in ranks
             ),
             tuple(key[0] for key in shapes),
-            tuple(structs.replace(shape, name=place) for place, shape in enumerate(shapes.values())),
-            tuple(Entry(rank, places[kernel[:5]]) for rank in ranks for kernel in self._kernels[rank]),
+            tuple(structs.replace(shape, name=index) for index, shape in enumerate(shapes.values())),
+            tuple(Entry(rank, indices[kernel[:5]]) for rank in ranks for kernel in self._kernels[rank]),
             None if ranks else "this node has no GPU",
         )
 
@@ -124,14 +124,14 @@ class SimulatedKernels:
             self._started_s = tick.mono_s
         scenario, clock_s = self._scenario, tick.mono_s - self._started_s
         working_s = clock_s if scenario.absent_rank is None else min(clock_s, HANG_AFTER_S)
-        # The ranks of one GPU share its time. The wobble is too small to turn a counter back.
+        # The ranks of one GPU share its time. The noise is too small to make a counter decrease.
         each_s = max(working_s - self._random.random() * 0.02 * (working_s == clock_s), 0)
         each_s /= max(scenario.ranks // max(scenario.gpus, 1), 1)
         counters: list[int] = []
         counts: list[int] = []
         running: list[int] = []
         quiet_ms: list[int] = []
-        place = 0
+        index = 0
         for rank, kernels in enumerate(self._kernels):
             absent = scenario.node * scenario.ranks + rank == scenario.absent_rank
             stuck_s = 0 if absent else clock_s - working_s
@@ -141,12 +141,12 @@ class SimulatedKernels:
                 calls = int(time_us / 1e6 / kernel.mean_s)
                 if kernel.name == _ALLREDUCE.name:
                     nccl_us = time_us = time_us + int(stuck_s * 1e6)
-                    running += (place, int(stuck_s * 1e3)) if stuck_s else ()
+                    running += (index, int(stuck_s * 1e3)) if stuck_s else ()
                 kernel_us += time_us
                 sm_us += time_us * min(kernel.grid[0] * kernel.grid[1] * kernel.grid[2], self._sm_count)
                 if tick.tables or (order < SENT_EVERY_TICK and rank < scenario.gpus):
-                    counts += (place, calls, time_us, int(kernel.mean_s * 1.4e9))
-                place += 1
+                    counts += (index, calls, time_us, int(kernel.mean_s * 1.4e9))
+                index += 1
             counters += (int(clock_s * 1e6), kernel_us, sm_us // self._sm_count, nccl_us, 0)
             quiet_ms.append(int((clock_s - working_s) * 1e3) if absent else 0)
         traces = len(self._kernels)

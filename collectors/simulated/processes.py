@@ -11,47 +11,49 @@ _GIB = 2**30
 
 class SimulatedProcesses:
     def __init__(self, scenario: Scenario, as_ranks: bool = True) -> None:
-        """Beside real ranks, these must not pass for ranks too."""
+        """`as_ranks` is False when real ranks are shown too, so that these are not counted as ranks."""
         self._scenario = scenario
         self._as_ranks = as_ranks
         self._layout: ProcessLayout | None = None
         self._began_s = 0.0
 
     def read(self, tick: Tick) -> Reading:
-        places = range(self._scenario.ranks)
+        indices = range(self._scenario.ranks)
         first = self._layout is None
         if self._layout is None:
             self._began_s = tick.mono_s
-            self._layout = ProcessLayout(tuple(self._process(n, round(tick.wall_s) - _AGE_S) for n in places))
+            self._layout = ProcessLayout(
+                tuple(self._process(n, round(tick.wall_s) - _AGE_S) for n in indices)
+            )
         age_s = _AGE_S + tick.mono_s - self._began_s
-        # Waiting ranks spin, so every rank keeps a core busy whatever the story.
-        cpu_ms = tuple(int(age_s * (1000 + 7 * (n % 5))) for n in places)
-        usage = tuple(value for n in places for value in _usage(n, age_s)) if tick.tables or first else None
+        # Waiting ranks spin, so every rank keeps a core busy in every scenario.
+        cpu_ms = tuple(int(age_s * (1000 + 7 * (n % 5))) for n in indices)
+        usage = tuple(value for n in indices for value in _usage(n, age_s)) if tick.tables or first else None
         return Reading(self._layout, ProcessSample(cpu_ms, usage))
 
     def close(self) -> None:
         pass
 
-    def _process(self, place: int, started_wall_s: float) -> ProcessInfo:
+    def _process(self, index: int, started_wall_s: float) -> ProcessInfo:
         scenario = self._scenario
         python = scenario.program[0].startswith("python")
         return ProcessInfo(
-            pid=FIRST_PID + place,
-            start_ticks=100_000 + place,
+            pid=FIRST_PID + index,
+            start_ticks=100_000 + index,
             user="demo",
             command=scenario.program,
             started_wall_s=started_wall_s,
             ancestors=((FIRST_PID - 1, "slurmstepd"),),
             job=JOB,
             job_certain=True,
-            rank=scenario.node * scenario.ranks + place if self._as_ranks else None,
+            rank=scenario.node * scenario.ranks + index if self._as_ranks else None,
             size=scenario.nodes * scenario.ranks,
-            cores=tuple(range(place * _CORES_PER_RANK, (place + 1) * _CORES_PER_RANK)),
+            cores=tuple(range(index * _CORES_PER_RANK, (index + 1) * _CORES_PER_RANK)),
             tuning=scenario.tuning,
             libraries=("mpi", "nccl", "cuda") if python else ("mpi", "uct_cuda", "cuda"),
             mpi_probe="ours",
             cuda_probe="ours",
-            gpus_held=(scenario.gpu_uuid(place % scenario.gpus),) if scenario.gpus else (),
+            gpus_held=(scenario.gpu_uuid(index % scenario.gpus),) if scenario.gpus else (),
             cgroup="/slurm/job_4417/step_0",
             gpus_allowed=scenario.gpus,
             ipc_namespace="4026531839",
@@ -61,7 +63,7 @@ class SimulatedProcesses:
         )
 
 
-def _usage(place: int, age_s: float) -> tuple[int, ...]:
-    resident, virtual = 6 * _GIB + place % 8 * 2**26, 96 * _GIB
-    written = 0 if place else int(age_s) * 2_000_000
+def _usage(index: int, age_s: float) -> tuple[int, ...]:
+    resident, virtual = 6 * _GIB + index % 8 * 2**26, 96 * _GIB
+    written = 0 if index else int(age_s) * 2_000_000
     return 12, resident, resident + 2**28, virtual, virtual, int(age_s) * 40_000_000, written

@@ -11,13 +11,13 @@ from nvtop_py.collectors.source import Reading, Tick
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.ranks import (
     NO_CALL,
+    NO_GROUP,
     NO_PEER,
-    NO_TEAM,
     RUNNING,
+    RankGroup,
     RankInfo,
     RankLayout,
     RankSample,
-    Team,
     size_class,
 )
 
@@ -61,7 +61,7 @@ class SimulatedRanks:
                 for n, rank in enumerate(self._ranks)
             ),
             tuple(function.name for function in _FUNCTIONS),
-            (Team(JOB, 1, (0, self._size, 1)),),
+            (RankGroup(JOB, 1, (0, self._size, 1)),),
         )
         self._began_s: float | None = None
         self._age_s = 0.0
@@ -86,18 +86,18 @@ class SimulatedRanks:
         made = steps * sum(function.calls_per_step for function in _FUNCTIONS)
         times: list[int] = []
         calls: list[int] = []
-        for place, rank in enumerate(self._ranks):
+        for local, rank in enumerate(self._ranks):
             share = self._wait_share(rank) if absent is None else 0.0
-            self._waited_s[place] += share * span_s
+            self._waited_s[local] += share * span_s
             stuck_s = 0.0 if rank == absent else hung_s
-            wait_us = int((self._waited_s[place] + stuck_s) * 1e6)
+            wait_us = int((self._waited_s[local] + stuck_s) * 1e6)
             times += (int((ran_s + hung_s) * 1e6), wait_us + int(ran_s * TRANSFER_SHARE * 1e6), wait_us)
             # The ranks are all seen at one moment of a step, and wait at its end.
             inside_s = stuck_s or (share - self._age_s * 0.37 % 0.5) / STEPS_PER_S
             if inside_s > 0:
                 calls += (0, int(inside_s * 1e6), NO_PEER, 0, 2 * steps + 1, made)
             else:
-                calls += (NO_CALL, 0, NO_PEER, NO_TEAM, 0, made)
+                calls += (NO_CALL, 0, NO_PEER, NO_GROUP, 0, made)
         sample = RankSample(RUNNING * len(self._ranks), tuple(times), tuple(calls))
         tables = self._tables(ran_s, steps) if tick.tables else {}
         return Reading(self._layout, structs.replace(sample, **tables))
@@ -108,11 +108,11 @@ class SimulatedRanks:
         entered: list[int] = []
         usage: list[int] = []
         halo_bytes = steps * _ISEND.calls_per_step * _ISEND.message_bytes
-        for place, rank in enumerate(self._ranks):
+        for local, rank in enumerate(self._ranks):
             for index, (_, per_step, message_bytes, part) in enumerate(_FUNCTIONS):
-                time_s = ran_s * TRANSFER_SHARE * part + (0 if index else self._waited_s[place])
+                time_s = ran_s * TRANSFER_SHARE * part + (0 if index else self._waited_s[local])
                 functions += (
-                    place,
+                    local,
                     index,
                     steps * per_step,
                     int(time_s * 1e6),
@@ -122,8 +122,8 @@ class SimulatedRanks:
             for away, part in _NEIGHBOURS:
                 peer = (rank + away) % self._size
                 sent[peer] = sent.get(peer, 0) + int(halo_bytes * part)
-            peers += (value for peer, sent_bytes in sent.items() for value in (place, peer, sent_bytes))
-            entered += (place, 0, 2 * steps + (self._scenario.absent_rank not in (None, rank)))
+            peers += (value for peer, sent_bytes in sent.items() for value in (local, peer, sent_bytes))
+            entered += (local, 0, 2 * steps + (self._scenario.absent_rank not in (None, rank)))
             on_node = sum(sent_bytes for peer, sent_bytes in sent.items() if peer in self._ranks)
             usage += (0, sum(sent.values()), on_node, *(UNKNOWN,) * 5)
         sizes = [

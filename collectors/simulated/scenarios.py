@@ -1,4 +1,4 @@
-"""The stories that a simulated node can tell."""
+"""The situations that a simulated node can show."""
 
 from msgspec import Struct
 

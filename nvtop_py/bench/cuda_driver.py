@@ -1,4 +1,4 @@
-"""As much of CUDA's driver API as copying takes. It needs no toolkit: libcuda comes with the driver."""
+"""The part of CUDA's driver API that copying needs. It needs no toolkit: libcuda comes with the driver."""
 
 import ctypes
 import uuid
@@ -29,7 +29,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuMemcpyPeer": (_Address, _Context, _Address, _Context, c_size_t),
 }
 _PORTABLE = 1  # pinned for every context, not only the current one
-_WAYS_OUT = {
+_FIXES = {
     2: "try a smaller --size",
     34: "that libcuda is the toolkit's stub: take its folder out of LD_LIBRARY_PATH",
     46: "the GPU is in exclusive mode and taken",
@@ -40,7 +40,7 @@ _WAYS_OUT = {
 
 
 class Cuda:
-    """Memory and contexts are left to the end of the process, which follows at once."""
+    """Memory and contexts are not freed, since the process exits right after the benchmark."""
 
     def __init__(self) -> None:
         try:
@@ -61,11 +61,11 @@ class Cuda:
             text = c_char_p()
             self._library.cuGetErrorString(status, byref(text))
             said = (text.value or b"unknown error").decode(errors="replace")
-            way_out = _WAYS_OUT.get(status, "see dmesg and 'nvtop-py status --check'")
-            raise UserError(f"{name} failed with CUDA error {status} ({said}); {way_out}")
+            fix = _FIXES.get(status, "see dmesg and 'nvtop-py status --check'")
+            raise UserError(f"{name} failed with CUDA error {status} ({said}); {fix}")
 
-    def answer(self, kind: Any, name: str, *arguments: object) -> int:
-        """What a function writes through its first argument."""
+    def query(self, kind: Any, name: str, *arguments: object) -> int:
+        """Call a function that returns its result through its first argument."""
         result = kind()
         self.call(name, byref(result), *arguments)
         return int(result.value or 0)
@@ -73,15 +73,15 @@ class Cuda:
     def devices(self) -> dict[str, int]:
         """By UUID as NVML spells it, since the two number their GPUs differently."""
         devices = {}
-        for ordinal in range(self.answer(c_int, "cuDeviceGetCount")):
-            device, identity = self.answer(c_int, "cuDeviceGet", ordinal), ctypes.create_string_buffer(16)
+        for ordinal in range(self.query(c_int, "cuDeviceGetCount")):
+            device, identity = self.query(c_int, "cuDeviceGet", ordinal), ctypes.create_string_buffer(16)
             self.call("cuDeviceGetUuid_v2", identity, device)
             devices[f"GPU-{uuid.UUID(bytes=identity.raw)}"] = device
         return devices
 
     def pinned(self, size_bytes: int) -> int:
         """The address of host memory that a GPU can reach directly. Some context must be current."""
-        return self.answer(c_void_p, "cuMemHostAlloc", size_bytes, _PORTABLE)
+        return self.query(c_void_p, "cuMemHostAlloc", size_bytes, _PORTABLE)
 
 
 class GpuBuffer:
@@ -89,9 +89,9 @@ class GpuBuffer:
 
     def __init__(self, cuda: Cuda, device: int, size_bytes: int) -> None:
         self._cuda, self._device, self._size_bytes = cuda, device, size_bytes
-        self._context = cuda.answer(_Context, "cuDevicePrimaryCtxRetain", device)
+        self._context = cuda.query(_Context, "cuDevicePrimaryCtxRetain", device)
         cuda.call("cuCtxSetCurrent", self._context)
-        self._address = cuda.answer(_Address, "cuMemAlloc_v2", size_bytes)
+        self._address = cuda.query(_Address, "cuMemAlloc_v2", size_bytes)
 
     def _do(self, name: str, *arguments: object) -> None:
         self._cuda.call("cuCtxSetCurrent", self._context)
@@ -122,12 +122,12 @@ class GpuBuffer:
     def wait(self) -> None:
         self._do("cuCtxSynchronize")
 
-    def reaches(self, peer: "GpuBuffer") -> bool:
-        return bool(self._cuda.answer(c_int, "cuDeviceCanAccessPeer", self._device, peer._device))
+    def can_access(self, peer: "GpuBuffer") -> bool:
+        return bool(self._cuda.query(c_int, "cuDeviceCanAccessPeer", self._device, peer._device))
 
-    def open_to(self, peer: "GpuBuffer") -> None:
+    def enable_peer_access(self, peer: "GpuBuffer") -> None:
         self._do("cuCtxEnablePeerAccess", peer._context, 0)
 
-    def close_to(self, peer: "GpuBuffer") -> None:
+    def disable_peer_access(self, peer: "GpuBuffer") -> None:
         """Without a switch a GPU can have only eight peers at a time."""
         self._do("cuCtxDisablePeerAccess", peer._context)

@@ -141,9 +141,9 @@ class _Experiment:
 
     def _between(self, first: int, second: int) -> list[Copy]:
         ways = [(a, b, self._buffers[a], self._buffers[b]) for a, b in ((first, second), (second, first))]
-        direct = all(source.reaches(target) for _, _, source, target in ways)
+        direct = all(source.can_access(target) for _, _, source, target in ways)
         for _, _, source, target in ways if direct else ():
-            source.open_to(target)
+            source.enable_peer_access(target)
         copies = []
         for a, b, source, target in ways:
             source.fill(_SENT)
@@ -154,7 +154,7 @@ class _Experiment:
                 )
             )
         for _, _, source, target in ways if direct else ():
-            source.close_to(target)
+            source.disable_peer_access(target)
         return copies
 
     def _measure(
@@ -194,7 +194,7 @@ class _Experiment:
         )
 
     def _gpu_bytes(self, path: str) -> dict[tuple[int, int], float]:
-        """By GPU, and by 0 for sent or 1 for received. Before Hopper, PCIe has only a glimpse of its rate."""
+        """By GPU, and by 0 for sent or 1 for received. Before Hopper, PCIe's rate is only sampled."""
         node = self._watch.node
         if path == "nvlink":
             counts = node.links.gpu_totals().tolist()

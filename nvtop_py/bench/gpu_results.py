@@ -1,4 +1,4 @@
-"""What `bench gpu` found, what follows from it, and its text."""
+"""The results of `bench gpu`, their interpretation, and their text."""
 
 from typing import Literal
 
@@ -10,9 +10,9 @@ from nvtop_py.wording import DASH, memory, number, numbered, plural, rate, volum
 Verdict = Literal["corrupt", "counted", "not counted", "miscounted", "no counter", "no link"]
 
 # Counts may be off by a little traffic of the driver's own. Raw ones include about 40 % of overhead.
-AGREEMENT = 0.1
-MOST_RAW_OVERHEAD = 2.0
-SMI_AGREEMENT = 0.01
+TOLERANCE = 0.1
+MAX_RAW_OVERHEAD = 2.0
+SMI_TOLERANCE = 0.01
 SMI_SLACK_BYTES = 10e6  # raw counters tick on between our reading and nvidia-smi's
 FASTEST_PCIE_BYTES_PER_S = 64e9  # generation 5, 16 lanes
 
@@ -35,7 +35,7 @@ class LinkComparison(LinkCount, frozen=True):
         both = [(ours, theirs) for ours, theirs in ways if ours is not None and theirs is not None]
         if not both:
             return None
-        return all(abs(ours - theirs) <= SMI_AGREEMENT * theirs + SMI_SLACK_BYTES for ours, theirs in both)
+        return all(abs(ours - theirs) <= SMI_TOLERANCE * theirs + SMI_SLACK_BYTES for ours, theirs in both)
 
 
 class Copy(Struct, frozen=True):
@@ -61,17 +61,17 @@ class Copy(Struct, frozen=True):
 
     @property
     def verdict(self) -> Verdict | None:
-        """On the NVLink counters, so None for a sound copy to or from the host."""
+        """Whether the NVLink counters saw the copy. None for a correct copy to or from the host."""
         if not self.intact:
             return "corrupt"
         if self.source is None or self.target is None:
             return None
         counts = [count for count in (self.nvlink_tx_bytes, self.nvlink_rx_bytes) if count is not None]
         shares = [count / self.copied_bytes for count in counts]
-        if max(shares, default=0) < AGREEMENT:
+        if max(shares, default=0) < TOLERANCE:
             return "no link" if not self.wired_links else "not counted" if counts else "no counter"
-        most = MOST_RAW_OVERHEAD if self.raw else 1 + AGREEMENT
-        return "counted" if all(1 - AGREEMENT <= share <= most for share in shares) else "miscounted"
+        max_share = MAX_RAW_OVERHEAD if self.raw else 1 + TOLERANCE
+        return "counted" if all(1 - TOLERANCE <= share <= max_share for share in shares) else "miscounted"
 
 
 class GpuResults(Struct, frozen=True):
@@ -107,7 +107,7 @@ def gpu_sections(results: GpuResults) -> list[list[str]]:
         [title],
         aligned(rows, "<>>>>>><"),
         _per_link(results.copies),
-        _beside_smi(results),
+        _smi_comparison(results),
         paragraphs([*conclusions(results), *results.notes]),
     ]
 
@@ -128,7 +128,7 @@ def _per_link(copies: tuple[Copy, ...]) -> list[str]:
     return ["GB that each link of the sending GPU counted", *table] if ids else []
 
 
-def _beside_smi(results: GpuResults) -> list[str]:
+def _smi_comparison(results: GpuResults) -> list[str]:
     rows = [["GPU", "link", "sent: ours", "nvidia-smi", "received: ours", "nvidia-smi", ""]]
     for row in results.comparison:
         counts = (row.tx_bytes, row.smi_tx_bytes, row.rx_bytes, row.smi_rx_bytes)
@@ -155,7 +155,7 @@ def conclusions(results: GpuResults) -> list[str]:
     elif agreements:
         lines.append(
             f"nvidia-smi agrees on all {len(agreements)} links that both count, "
-            f"within {SMI_AGREEMENT:.0%} and {volume(SMI_SLACK_BYTES)}."
+            f"within {SMI_TOLERANCE:.0%} and {volume(SMI_SLACK_BYTES)}."
         )
     return lines
 

@@ -15,14 +15,14 @@ from nvtop_py.collectors.collector import local_hello
 from nvtop_py.explain.sweep import Sweep, Timing
 
 BATCHES = 7
-MOST_REPETITIONS = 1000  # in a batch
+MAX_REPETITIONS = 1000  # in a batch
 POISON = 255  # no byte that is sent has this value, and no sum is made of it
 
 Progress = Callable[[str, int, int], None]  # a benchmark, the sizes done, and how many there are
 Bytes = NDArray[np.uint8]
 
 
-class _Place(NamedTuple):
+class _Location(NamedTuple):
     node: int  # the lowest rank that shares memory with this one
     host: str
     boot: str
@@ -45,8 +45,8 @@ class MpiBench:
         self._wrong: list[tuple[str, int]] = []
 
     def run(self, benchmarks: Sequence[str]) -> MpiResults:
-        places = self._places()
-        pairs = _pairs(places) if "PingPong" in benchmarks else []
+        locations = self._locations()
+        pairs = _pairs(locations) if "PingPong" in benchmarks else []
         sweeps = [self._ping_pong(pair) for pair in pairs]
         collectives = {
             "Bcast": self._bcast,
@@ -57,20 +57,20 @@ class MpiBench:
         library = MPI.Get_library_version().strip("\0").splitlines()[0].split(",")[0]
         return MpiResults(
             library=" ".join(library.split()),
-            ranks=len(places),
-            nodes=len({place.node for place in places}),
+            ranks=len(locations),
+            nodes=len({location.node for location in locations}),
             python_floor_us=self._python_floor_us(),
             pairs=tuple(pairs),
             sweeps=tuple(sweeps),
             wrong=tuple(sorted({case for cases in self._world.allgather(self._wrong) for case in cases})),
-            notes=tuple(_placement_notes(places, pairs)),
+            notes=tuple(_placement_notes(locations, pairs)),
         )
 
-    def _places(self) -> list[_Place]:
+    def _locations(self) -> list[_Location]:
         node = self._world.Split_type(MPI.COMM_TYPE_SHARED)
         first = node.allreduce(self._world.rank, MPI.MIN)
         node.Free()
-        here = _Place(
+        here = _Location(
             first, MPI.Get_processor_name(), local_hello(1).boot, frozenset(os.sched_getaffinity(0))
         )
         return list(self._world.allgather(here))
@@ -78,7 +78,7 @@ class MpiBench:
     def _python_floor_us(self) -> float:
         """What one send and one receive cost when they do nothing."""
         with self._round_trips(self._world, MPI.PROC_NULL, 1) as one_way_us:
-            return round(2 * min(one_way_us(MOST_REPETITIONS) for _ in range(BATCHES)), 3)
+            return round(2 * min(one_way_us(MAX_REPETITIONS) for _ in range(BATCHES)), 3)
 
     @contextmanager
     def _round_trips(self, comm: Any, peer: int, size: int) -> Iterator[Callable[[int], float]]:
@@ -106,7 +106,7 @@ class MpiBench:
         start_s = time.perf_counter()
         batch(3)
         each_s = comm.allreduce((time.perf_counter() - start_s) / 3, MPI.MAX)
-        return int(min(max(self._batch_s / each_s, 1), MOST_REPETITIONS))
+        return int(min(max(self._batch_s / each_s, 1), MAX_REPETITIONS))
 
     def _ping_pong(self, pair: Pair) -> Sweep:
         comm = self._world.Split(0 if self._world.rank in pair.ranks else MPI.UNDEFINED)
@@ -134,18 +134,18 @@ class MpiBench:
             one_way_us(1)
         if not np.array_equal(self._received[:size], _pattern(size, peer)):
             self._wrong.append((title, size))
-        least, mean, most = _spread(times_us)
-        return Timing(size, least, least, mean, most, round(size / mean * 1e6))
+        low, mean, high = _spread(times_us)
+        return Timing(size, low, low, mean, high, round(size / mean * 1e6))
 
     def _collective(self, name: str, make: Callable[[int], _Operation]) -> Sweep:
         # Sums are of 4-byte floats, and Reduce_scatter starts where every rank gets one.
-        least_bytes = {"Allreduce": 4, "Reduce_scatter": 4 * self._world.size}.get(name, 1)
-        sizes, timings = [size for size in self._sizes if size >= least_bytes], []
+        min_bytes = {"Allreduce": 4, "Reduce_scatter": 4 * self._world.size}.get(name, 1)
+        sizes, timings = [size for size in self._sizes if size >= min_bytes], []
         for done, size in enumerate(sizes):
             self._progress(name, done, len(sizes))
             operation = make(size)
-            least, mean, most = _spread(self._world.allgather(self._typical_us(operation)))
-            timings.append(Timing(size, most, least, mean, most))
+            low, mean, high = _spread(self._world.allgather(self._typical_us(operation)))
+            timings.append(Timing(size, high, low, mean, high))
             self._received[:size] = POISON
             if not operation.correct():
                 self._wrong.append((name, size))
@@ -186,9 +186,9 @@ class MpiBench:
     def _addends(self, size: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """This rank's floats, and their sum over all ranks: whole numbers, so any order adds up alike."""
         ranks, addends = self._world.size, self._sent[:size].view(np.float32)
-        places = (np.arange(size // 4) % 7).astype(np.float32)
-        addends[:] = places + self._world.rank % 5
-        return addends, places * ranks + sum(rank % 5 for rank in range(ranks))
+        pattern = (np.arange(size // 4) % 7).astype(np.float32)
+        addends[:] = pattern + self._world.rank % 5
+        return addends, pattern * ranks + sum(rank % 5 for rank in range(ranks))
 
     def _allreduce(self, size: int) -> _Operation:
         addends, sums = self._addends(size)
@@ -222,33 +222,37 @@ def _spread(times_us: Sequence[float]) -> tuple[float, float, float]:
     return round(min(times_us), 3), round(sum(times_us) / len(times_us), 3), round(max(times_us), 3)
 
 
-def _pairs(places: list[_Place]) -> list[Pair]:
+def _pairs(locations: list[_Location]) -> list[Pair]:
     def pair(first: int, second: int, placement: Literal["same node", "different nodes"]) -> Pair:
-        return Pair((first, second), (places[first].host, places[second].host), placement)
+        return Pair((first, second), (locations[first].host, locations[second].host), placement)
 
-    near = [pair(place.node, rank, "same node") for rank, place in enumerate(places) if place.node != rank]
-    far = [pair(0, rank, "different nodes") for rank, place in enumerate(places) if place.node != 0]
+    near = [
+        pair(location.node, rank, "same node")
+        for rank, location in enumerate(locations)
+        if location.node != rank
+    ]
+    far = [pair(0, rank, "different nodes") for rank, location in enumerate(locations) if location.node != 0]
     return near[:1] + far[:1]
 
 
-def _placement_notes(places: list[_Place], pairs: list[Pair]) -> list[str]:
+def _placement_notes(locations: list[_Location], pairs: list[Pair]) -> list[str]:
     notes = []
     if [pair.placement for pair in pairs] == ["same node"]:
         notes.append("All ranks share one node, so the network was not measured. Start ranks on two nodes.")
     elif len(pairs) == 1:
         notes.append("No two ranks share a node, so shared memory was not measured. Start two on one node.")
     for pair in pairs:
-        first, second = (places[rank] for rank in pair.ranks)
+        first, second = (locations[rank] for rank in pair.ranks)
         if pair.placement == "different nodes" and first.boot and first.boot == second.boot:
             notes.append(
                 f"MPI takes ranks {pair.ranks[0]} and {pair.ranks[1]} for different nodes, but they run on "
                 "one machine, as separate containers do. Their messages crossed no cable."
             )
-    machines: dict[str, list[_Place]] = {}
-    for place in places:
-        machines.setdefault(place.boot or place.host, []).append(place)
+    machines: dict[str, list[_Location]] = {}
+    for location in locations:
+        machines.setdefault(location.boot or location.host, []).append(location)
     for sharing in machines.values():
-        cores = frozenset().union(*(place.cores for place in sharing))
+        cores = frozenset().union(*(location.cores for location in sharing))
         if len(sharing) > len(cores):
             notes.append(
                 f"{sharing[0].host} has more ranks ({len(sharing)}) than cores ({len(cores)}) for them, "

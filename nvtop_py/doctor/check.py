@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-# "note" is a fact that needs no mending.
+# "note" is a fact that needs no fix.
 State = Literal["ok", "note", "limited", "missing"]
 
 

@@ -1,4 +1,4 @@
-"""The NVIDIA driver, and what it tells of GPUs and links."""
+"""The NVIDIA driver, its GPUs and their links."""
 
 import os
 import re
@@ -22,7 +22,7 @@ _COUNTERS = {
 }
 
 
-def _alike(gpus: Iterable[GpuInfo], trait: Callable[[GpuInfo], object]) -> Iterator[tuple[str, GpuInfo]]:
+def _grouped_by(gpus: Iterable[GpuInfo], trait: Callable[[GpuInfo], object]) -> Iterator[tuple[str, GpuInfo]]:
     """The name of each group of GPUs that share a trait, and its first GPU."""
     groups: dict[object, list[GpuInfo]] = {}
     for gpu in gpus:
@@ -50,7 +50,7 @@ def driver_checks(layout: GpuLayout) -> list[Check]:
         reason, _, fix = (layout.note or "NVML gave no answer. See dmesg and nvidia-smi.").partition(". ")
         return [Check("driver", "missing", f"{reason}{f' ({found})' if found else ''}", fix or None)]
     checks = [Check("driver", "ok", found)]
-    for name, gpu in _alike(layout.gpus, lambda gpu: (gpu.name, gpu.error, gpu.mig)):
+    for name, gpu in _grouped_by(layout.gpus, lambda gpu: (gpu.name, gpu.error, gpu.mig)):
         if gpu.error:
             fix = "'nvtop-py status --check' and dmesg say more; a lost GPU usually needs a reboot."
             checks.append(Check("GPUs", "limited", f"{name}: {gpu.error}", fix))
@@ -64,7 +64,7 @@ def driver_checks(layout: GpuLayout) -> list[Check]:
 def link_checks(layout: GpuLayout) -> list[Check]:
     working = [gpu for gpu in layout.gpus if not gpu.error]
     checks = []
-    for name, gpu in _alike(working, lambda gpu: (len(gpu.links), gpu.link_counter, gpu.link_note)):
+    for name, gpu in _grouped_by(working, lambda gpu: (len(gpu.links), gpu.link_counter, gpu.link_note)):
         if not gpu.links:
             checks.append(Check("links", "note", f"{name}: {gpu.link_note or 'no NVLink'}"))
             continue
@@ -74,7 +74,7 @@ def link_checks(layout: GpuLayout) -> list[Check]:
         else:
             fix = "No setting adds them; 'nvtop-py bench gpu' shows by bandwidth whether links work."
             checks.append(Check("links", "limited", detail, fix))
-    for name, gpu in _alike(working, lambda gpu: gpu.fabric):
+    for name, gpu in _grouped_by(working, lambda gpu: gpu.fabric):
         if gpu.fabric not in (None, "done"):
             fix = "As root: systemctl start nvidia-fabricmanager, in the version of the driver."
             checks.append(
@@ -86,7 +86,7 @@ def link_checks(layout: GpuLayout) -> list[Check]:
 def activity_checks(layout: GpuLayout) -> list[Check]:
     working = [gpu for gpu in layout.gpus if not gpu.error]
     checks = []
-    for name, gpu in _alike(working, lambda gpu: (gpu.sm_source, gpu.missing.get("sm_active_pct"))):
+    for name, gpu in _grouped_by(working, lambda gpu: (gpu.sm_source, gpu.missing.get("sm_active_pct"))):
         reason = gpu.missing.get("sm_active_pct")
         if gpu.sm_source == "gpm" and not reason:
             checks.append(Check("GPM", "ok", f"{name}: SM activity, occupancy and pipes are measured"))
@@ -100,7 +100,7 @@ def activity_checks(layout: GpuLayout) -> list[Check]:
 
 
 def _dcgm(needed: bool) -> Check:
-    """It is not asked for a metric, since that would lock out Nsight."""
+    """Only looks for DCGM: reading a metric would lock out Nsight."""
     spare = "" if needed else "; only GPUs without GPM need it"
     program = shutil.which("dcgmi")
     if not program:

@@ -47,7 +47,7 @@ def mpi_checks(has_gpus: bool) -> list[Check]:
     ]
 
 
-def _beside(launcher: str, tool: str, *arguments: str) -> str:
+def _sibling_tool_output(launcher: str, tool: str, *arguments: str) -> str:
     """What a tool of the same install prints. Debian keeps several installs in one folder, under suffixes."""
     paths = (os.path.join(os.path.dirname(path), tool) for path in (os.path.realpath(launcher), launcher))
     path = next(filter(os.path.exists, paths), None)
@@ -62,16 +62,17 @@ def _cuda_awareness(vendor: str, launcher: str) -> Check:
         return Check(name, "limited", f"not without I_MPI_OFFLOAD: {_STAGED}", "export I_MPI_OFFLOAD=1")
     if vendor == "Open MPI":
         built = re.search(
-            r"mpi_built_with_cuda_support:value:(\w+)", _beside(launcher, "ompi_info", "-a", "--parsable")
+            r"mpi_built_with_cuda_support:value:(\w+)",
+            _sibling_tool_output(launcher, "ompi_info", "-a", "--parsable"),
         )
-        aware, witness = built and built[1] == "true", "ompi_info"
+        aware, tool = built and built[1] == "true", "ompi_info"
     else:
-        built = re.search(r"configure\s*:(.*)", _beside(launcher, "mpichversion"))
-        aware, witness = built and re.search(r"--(with|enable)-cuda(?!=no)", built[1]), "mpichversion"
+        built = re.search(r"configure\s*:(.*)", _sibling_tool_output(launcher, "mpichversion"))
+        aware, tool = built and re.search(r"--(with|enable)-cuda(?!=no)", built[1]), "mpichversion"
     if not built:
-        return Check(name, "note", f"unknown: no {witness} beside the launcher says how it was built")
+        return Check(name, "note", f"unknown: no {tool} beside the launcher says how it was built")
     if aware:
-        return Check(name, "ok", f"yes, says {witness}")
+        return Check(name, "ok", f"yes, says {tool}")
     # MPICH's configure can also find CUDA unasked.
     answer = (
         "no, says ompi_info" if vendor == "Open MPI" else "probably not, as it was not configured --with-cuda"

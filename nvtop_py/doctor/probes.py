@@ -1,4 +1,4 @@
-"""Loads the probes and CUPTI, each in a process of its own, so that a crash is only a finding."""
+"""Loads the probes and CUPTI, each in a process of its own, so that a crash can be reported."""
 
 import os
 import sys
@@ -35,7 +35,7 @@ def mpi_probe_checks() -> list[Check]:
     path = probe_path("mpi")
     if path is None:
         return [_unbuilt("MPI probe")]
-    # Preloaded as `run` does it. The loader only warns if that fails, so the symbol must tell.
+    # Preloaded as `run` does it. The loader only warns if that fails, so look for the symbol.
     loaded = _python(
         _FIND_SYMBOL, "", "MPI_Init", **probe_environment({**os.environ, PRELOAD: ""}, cuda=False)
     )
@@ -76,7 +76,7 @@ def cupti_checks(driver_cuda: str | None) -> list[Check]:
             continue
         loaded = _python(_CUPTI_VERSION, candidate)
         if loaded.succeeded and "answers with error" in loaded.last_line:
-            return [_erring_cupti(loaded.last_line, driver_cuda)]
+            return [_failing_cupti(loaded.last_line, driver_cuda)]
         # From CUDA 13 on, the version is 130000 and up.
         if loaded.succeeded and int(loaded.last_line.split()[-1]) // 10_000 <= newest:
             return [Check("CUPTI", "ok", loaded.last_line)]
@@ -86,7 +86,7 @@ def cupti_checks(driver_cuda: str | None) -> list[Check]:
     return [Check("CUPTI", "limited", detail, f"pip install {_wheel(newest)}")]
 
 
-def _erring_cupti(detail: str, driver_cuda: str | None) -> Check:
+def _failing_cupti(detail: str, driver_cuda: str | None) -> Check:
     if driver_cuda is None:
         return Check("CUPTI", "note", f"{detail}; there is no driver to try it with")
     wheel = _wheel(int(driver_cuda.split(".")[0]))

@@ -14,7 +14,7 @@ from nvtop_py.doctor.check import Check
 from nvtop_py.doctor.programs import output_of
 from nvtop_py.doctor.system import counters_need_root
 
-# Each tool, and the command-line one whose version it shares. Asking a window for its version opens it.
+# Each tool, and the command-line one whose version it shares. A GUI would open if asked for its version.
 TOOLS = {"nsys": "nsys", "nsys-ui": "nsys", "nsight-sys": "nsys", "ncu": "ncu", "ncu-ui": "ncu", "nvvp": None}
 _PARENTS = ("usr/local", "usr/lib", "usr/lib/*-linux-gnu", "opt", "opt/nvidia", "opt/nvidia/hpc_sdk/*/*")
 _HOMES = ("", ".local", "opt", "nvidia", "*conda*", "miniforge3")
@@ -49,9 +49,9 @@ def _folders() -> list[str]:
     found = [
         folder
         for install in installs
-        for place in sorted(glob.glob(install))
+        for match in sorted(glob.glob(install))
         for inside in _INSIDE
-        for folder in sorted(glob.glob(os.path.join(glob.escape(place), inside)))
+        for folder in sorted(glob.glob(os.path.join(glob.escape(match), inside)))
     ]
     return [os.path.abspath(folder) for folder in (*os.get_exec_path(), *found, os.path.expanduser("~/bin"))]
 
@@ -76,7 +76,7 @@ def _described(tool: str, path: str) -> Profiler:
         return Profiler(tool, path, toolkit and f"of CUDA {toolkit[1]}", on_path)
     by_folder = next(iter(_RELEASE.findall(real)), None)
     sibling = os.path.join(os.path.dirname(path), asked)
-    # Finding a file is no reason to run it, if the user's PATH does not and another user put it there.
+    # Do not run a file that is off the user's PATH and belongs to another user.
     trusted = os.path.isfile(sibling) and (on_path or os.stat(sibling).st_uid in (0, os.geteuid()))
     if not trusted or (by_folder and tool != asked):
         return Profiler(tool, path, by_folder, on_path)

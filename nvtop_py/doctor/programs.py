@@ -1,4 +1,4 @@
-"""Asks another program a short question, without waiting on it for good."""
+"""Runs another program with a timeout, and returns its output."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-PATIENCE_S = 20.0
+TIMEOUT_S = 20.0
 
 
 class Output(NamedTuple):
@@ -42,7 +42,7 @@ def output_of(
                 start_new_session=True,
             )
             try:
-                status = process.wait(PATIENCE_S)
+                status = process.wait(TIMEOUT_S)
             finally:
                 if process.returncode is None:
                     with contextlib.suppress(OSError):
@@ -50,7 +50,7 @@ def output_of(
             printed.seek(0)
             text = printed.read(2**22).decode(errors="replace")
     except subprocess.TimeoutExpired:
-        return Output(False, f"it gave no answer in {PATIENCE_S:g} s")
+        return Output(False, f"it gave no answer in {TIMEOUT_S:g} s")
     except OSError as error:
         return Output(False, f"it does not start: {error.strerror}")
     return Output(status == 0, f"{text}\nit was killed by signal {-status}" if status < 0 else text)

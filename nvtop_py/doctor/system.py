@@ -14,9 +14,9 @@ from nvtop_py.doctor.check import Check
 from nvtop_py.model.gpus import GpuLayout
 from nvtop_py.wording import memory, plural
 
-ROOM_FOR_PROBES_BYTES = 16 * 2**20
+MIN_FREE_BYTES = 16 * 2**20
 # Docker's default is 64 MiB, of which NCCL and MPI soon run out.
-ROOM_FOR_JOBS_BYTES = 512 * 2**20
+MIN_BYTES_FOR_JOBS = 512 * 2**20
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel gives the first one this number
 
 
@@ -39,11 +39,11 @@ def shared_memory_checks() -> list[Check]:
         return [Check(name, "missing", f"{folder} is a link, or belongs to another user", fix)]
     usage = shutil.disk_usage(nearest)
     detail = f"the probes write to {folder}, where {memory(usage.free)} of {memory(usage.total)} are free"
-    if usage.free < ROOM_FOR_PROBES_BYTES:
+    if usage.free < MIN_FREE_BYTES:
         return [
             Check(name, "missing", f"{detail}: they stay off without room", f"Free some, or {elsewhere}.")
         ]
-    if usage.total < ROOM_FOR_JOBS_BYTES:
+    if usage.total < MIN_BYTES_FOR_JOBS:
         return [
             Check(
                 name, "note", f"{detail}: little for NCCL or MPI", "docker run --ipc=host, or --shm-size=8g"

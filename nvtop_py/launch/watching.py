@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from nvtop_py.collectors.options import Options
 from nvtop_py.model.messages import Event, Sample
 from nvtop_py.recording.file import RecordingFile
-from nvtop_py.recording.recorded_stream import RecordedStream
+from nvtop_py.recording.recorder import RecordedStream
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.nodes import NodeChoice, open_stream
 from nvtop_py.transport.stream import Arrival

@@ -1,4 +1,4 @@
-"""The messages between collector and viewer. docs/format.md has the rules that they follow."""
+"""The messages between collector and viewer. docs/format.md describes them."""
 
 # Stands for "not measured" in arrays of integer counters. Arrays of gauges use None.
 UNKNOWN = -1

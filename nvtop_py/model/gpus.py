@@ -121,7 +121,7 @@ class GpuInfo(Struct, frozen=True, omit_defaults=True):
     slowdown_temperature_c: int | None = None
     pcie_max_generation: int | None = None  # the best that the GPU and its slot can do together
     pcie_max_width: int | None = None
-    pcie_sampled: bool = False  # its PCIe rates are a 20 ms look each tick, not the mean over the tick
+    pcie_sampled: bool = False  # its PCIe rates are a 20 ms sample each tick, not the mean over the tick
     c2c: bool = False  # it has a chip-to-chip link to the CPU
     missing: dict[str, str] = {}  # why a gauge or counter is unknown, by its name
 
@@ -138,14 +138,14 @@ class GpuLayout(Struct, frozen=True, omit_defaults=True):
     cuda: str | None = None  # the newest CUDA that the driver runs
     note: str | None = None  # why there are no GPUs, and what to do
     broken: bool = False  # a driver, or NVIDIA hardware, is there but does not work
-    hidden: int = 0  # GPUs of this node that a cgroup or container keeps from the collector
-    starting: bool = False  # the driver has not answered yet; within a minute it has, or counts as broken
+    hidden: int = 0  # GPUs of this node that a cgroup or container hides from the collector
+    starting: bool = False  # the driver has not answered yet; after a minute it counts as broken
 
 
 class GpuSample(Struct, frozen=True, omit_defaults=True):
     """Per-link arrays run over the GPUs in order, and over each GPU's `links` in order."""
 
-    mono_s: tuple[float, ...] = ()  # when each GPU was read; it stands still for one that does not answer
+    mono_s: tuple[float, ...] = ()  # when each GPU was read; it stays the same for one that does not answer
     gauges: tuple[float | None, ...] = ()  # per GPU, in the order of `GpuLayout.gauges`
     link_states: str = ""
     link_bytes: tuple[int, ...] = ()  # per link: sent, received

@@ -9,7 +9,7 @@ TRACE_BLIND = "b"  # its launches stopped between two windows, so a last one may
 TRACE_TAKEN = "t"  # another tool has taken CUPTI's records
 TRACE_ENDED = "e"
 
-# `clock_us` is the probe's own time: rates over it are not blurred by when the collector looked.
+# `clock_us` is the probe's own time: rates over it do not depend on when the collector read it.
 # `sm_us` weighs each kernel's time by the share of the SMs that its grid could cover.
 TRACE_COUNTERS = ("clock_us", "kernel_us", "sm_us", "nccl_us", "sampled_us")
 
@@ -30,7 +30,7 @@ class Trace(Struct, frozen=True, omit_defaults=True):
 
 
 class Shape(Struct, frozen=True, array_like=True):
-    name: int = 0  # a place in `KernelLayout.names`
+    name: int = 0  # an index into `KernelLayout.names`
     grid: Triple = (1, 1, 1)
     block: Triple = (1, 1, 1)
     registers: int = 0  # per thread
@@ -39,7 +39,7 @@ class Shape(Struct, frozen=True, array_like=True):
 
 
 class Entry(Struct, frozen=True, array_like=True):
-    """One shape in one trace, with what it had counted before the tick in which it was listed."""
+    """One launch shape in one trace, with its counts from before it was added to the layout."""
 
     trace: int = 0
     shape: int = 0
@@ -62,7 +62,7 @@ class KernelSample(Struct, frozen=True, omit_defaults=True):
     counters: tuple[int, ...] = ()  # per trace, in the order of TRACE_COUNTERS
     quiet_ms: tuple[int, ...] = ()  # per trace: since a kernel was last seen to run
     running: tuple[int, ...] = ()  # per kernel that is taking long: its entry, and its age in ms
-    # Per entry that is sent: its place, calls, time in µs, and longest call in ns.
+    # Per entry that is sent: its index, calls, time in µs, and longest call in ns.
     # A tick carries those with the most time unsent, and a tick with tables carries all.
     counts: tuple[int, ...] = ()
     # Tables.

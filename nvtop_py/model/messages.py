@@ -24,7 +24,7 @@ class Hello(Struct, frozen=True, omit_defaults=True, tag="hello"):
 
 
 class Layout(Struct, frozen=True, omit_defaults=True, tag="layout"):
-    """The names behind the arrays of a `Sample`. A part that is left out is unchanged."""
+    """Describes what the arrays of a `Sample` hold. A part that is left out is unchanged."""
 
     gpus: GpuLayout | None = None
     processes: ProcessLayout | None = None

@@ -1,4 +1,4 @@
-"""The processes that hold a GPU or are ranks, and what their surroundings say about them."""
+"""The processes that hold a GPU or are ranks, with their job, settings and container."""
 
 from typing import Literal
 

@@ -16,19 +16,19 @@ RankOrigin = Literal["probe", "sampled", "nccl"] | None
 NO_CALL = -1
 NO_PEER = -1
 ANY_PEER = -2
-NO_TEAM = -1
+NO_GROUP = -1
 
-# The columns of the arrays of a `RankSample`. A `place` is an index into `RankLayout.ranks`, a `function`
-# one into `RankLayout.functions`, a `team` one into `RankLayout.teams`; a `peer` is a rank of the world.
+# The columns of the arrays of a `RankSample`. `index` points into `RankLayout.ranks`, `function` into
+# `RankLayout.functions` and `group` into `RankLayout.teams`. `peer` is a rank in MPI_COMM_WORLD.
 TIMES = ("elapsed_us", "mpi_us", "wait_us")
-CALL = ("function", "age_us", "peer", "team", "sequence", "calls_made")
-COVERED = ("team", "after", "through")
-INSTANCE = ("team", "sequence", "least_us", "worth_us")
-PACE = ("place", "function", "size_class", "each_ns", "calls")
-FUNCTION = ("place", "function", "calls", "time_us", "bytes")
-SIZE = ("place", "function", "size_class", "calls")
-PEER = ("place", "peer", "bytes")
-ENTERED = ("place", "team", "sequence")
+CALL = ("function", "age_us", "peer", "group", "sequence", "calls_made")
+COVERED = ("group", "after", "through")
+INSTANCE = ("group", "sequence", "min_us", "worth_us")
+PACE = ("index", "function", "size_class", "each_ns", "calls")
+FUNCTION = ("index", "function", "calls", "time_us", "bytes")
+SIZE = ("index", "function", "size_class", "calls")
+PEER = ("index", "peer", "bytes")
+ENTERED = ("index", "group", "sequence")
 USAGE = (
     "io_us",  # inside MPI-IO
     "sent_bytes",  # point to point
@@ -56,17 +56,17 @@ class RankInfo(Struct, frozen=True, omit_defaults=True):
     start_ticks: int = 0
     program: str = ""
     source: RankOrigin = None
-    run: str | None = None  # the mark that `nvtop-py run` gave its job
+    run: str | None = None  # the token of the `nvtop-py run` that started it
     joined_s: float | None = None  # the node's monotonic time when MPI_Init returned
     note: str | None = None  # what is missing for this rank, and why
 
 
-class Team(Struct, frozen=True, omit_defaults=True):
+class RankGroup(Struct, frozen=True, omit_defaults=True):
     """The communicators that have the same ranks in the same order. They share one count of collectives."""
 
     job: str = ""
     id: int = 0  # the same on every node
-    runs: tuple[int, ...] = ()  # its ranks of the world, as: first, count, stride
+    runs: tuple[int, ...] = ()  # its world ranks, as triples of first, count, stride
 
     @property
     def size(self) -> int:
@@ -83,25 +83,25 @@ class Team(Struct, frozen=True, omit_defaults=True):
 class RankLayout(Struct, frozen=True, omit_defaults=True):
     ranks: tuple[RankInfo, ...] = ()
     functions: tuple[str, ...] = ()  # such as "Allreduce"
-    teams: tuple[Team, ...] = ()
+    teams: tuple[RankGroup, ...] = ()
     note: str | None = None  # why nothing reports, and what to do
 
 
 class RankSample(Struct, frozen=True, omit_defaults=True):
     states: str = ""
-    # TIMES per rank, cumulative, or UNKNOWN. MPI time holds start-up and the call in progress. Waiting is
-    # what this node alone can tell, and holds the call in progress too, so it can fall when that call ends.
+    # TIMES per rank, cumulative, or UNKNOWN. MPI time includes start-up and the call in progress. Waiting is
+    # this node's own estimate. It includes the call in progress too, so it can fall when that call ends.
     times: tuple[int, ...] = ()
     # CALL per rank with the probe; those come first in the layout. A run of failed polls counts as one call.
-    # `sequence` numbers a team's blocking collectives from 1.
+    # `sequence` numbers a group's blocking collectives from 1.
     calls: tuple[int, ...] = ()
-    # For jobs that span nodes, since the sample before; analysis/ranks/waiting.py compares them across nodes.
-    covered: tuple[int, ...] = ()  # COVERED rows: the range of each team's collectives that was looked at
+    # For jobs that span nodes, since the sample before; the viewer compares them across nodes.
+    covered: tuple[int, ...] = ()  # COVERED rows: the range of each group's collectives that was examined
     instances: tuple[int, ...] = ()  # INSTANCE rows: sampled collectives, and their shortest time here
-    paces: tuple[int, ...] = ()  # PACE rows: the time per call that passed for transfer; place: as in SIZE
+    paces: tuple[int, ...] = ()  # PACE rows: the time per call that was counted as transfer; index as in SIZE
     # Tables, cumulative. They also come on the tick in which a rank ends.
     functions: tuple[int, ...] | None = None  # FUNCTION rows
-    sizes: tuple[int, ...] | None = None  # SIZE rows, summed over a job's ranks here; place: any of them
-    peers: tuple[int, ...] | None = None  # PEER rows: whom each rank sent the most
-    entered: tuple[int, ...] | None = None  # ENTERED rows: the last collective that a rank began in a team
+    sizes: tuple[int, ...] | None = None  # SIZE rows, summed over a job's ranks here; index is any of them
+    peers: tuple[int, ...] | None = None  # PEER rows: the peers to which each rank sent the most bytes
+    entered: tuple[int, ...] | None = None  # ENTERED rows: the last collective that a rank began in a group
     usage: tuple[int, ...] | None = None  # USAGE per rank with the probe

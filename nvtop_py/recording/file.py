@@ -5,7 +5,7 @@ import stat
 from collections import deque
 
 from nvtop_py.errors import UserError
-from nvtop_py.recording.index import CHAPTERS_LISTED, Chapter, index_frame
+from nvtop_py.recording.index import CHUNKS_PER_INDEX, Chunk, index_frame
 
 SUFFIX = ".jsonl.zst"
 
@@ -38,12 +38,12 @@ class RecordingFile:
         self.problem: str | None = None
         self.size_bytes = 0
         self.descriptor = _create(path, overwrite)
-        self._chapters: deque[Chapter] = deque(maxlen=CHAPTERS_LISTED)
+        self._chunks: deque[Chunk] = deque(maxlen=CHUNKS_PER_INDEX)
 
-    def begin_chapter(self, at_s: float) -> None:
+    def begin_chunk(self, at_s: float) -> None:
         if self.size_bytes:
-            self._chapters.append(Chapter(at_s, self.size_bytes))
-            self.append(index_frame(self._chapters))
+            self._chunks.append(Chunk(at_s, self.size_bytes))
+            self.append(index_frame(self._chunks))
 
     def append(self, data: bytes) -> None:
         try:

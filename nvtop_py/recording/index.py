@@ -1,7 +1,7 @@
-"""Where each chapter of a recording starts.
+"""Where each chunk of a recording starts.
 
-A chapter is a zstd frame that can be read alone. Before every chapter but the first stands a skippable
-frame, which zstd passes over, that lists that chapter and the hour before it. Nothing is written at the
+A chunk is a zstd frame that can be read alone. Before every chunk but the first is a skippable
+frame, which zstd ignores, that lists that chunk and the hour before it. Nothing is written at the
 end, so the file of a killed recorder seeks like any other.
 """
 
@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-CHAPTERS_LISTED = 61
+CHUNKS_PER_INDEX = 61
 
 _MAGIC = 0x184D2A5E
 _HEADER = struct.Struct("<II")  # magic, length of the rest
@@ -21,44 +21,44 @@ _SEARCH_BYTES = 2**20
 ReadAt = Callable[[int, int], bytes]  # offset, length
 
 
-class Chapter(NamedTuple):
+class Chunk(NamedTuple):
     at_s: float
     offset: int  # of its index frame
 
 
-def index_frame(chapters: Sequence[Chapter]) -> bytes:
-    body = _SIGNATURE + b"".join(_ENTRY.pack(*chapter) for chapter in chapters)
+def index_frame(chunks: Sequence[Chunk]) -> bytes:
+    body = _SIGNATURE + b"".join(_ENTRY.pack(*chunk) for chunk in chunks)
     return _HEADER.pack(_MAGIC, len(body)) + body
 
 
-def indexed_chapters(read_at: ReadAt, size: int) -> list[Chapter]:
-    """Every chapter but the first, in order. A day takes 24 small reads after the search for the last."""
-    chapters = _last_index(read_at, size)
-    while chapters and len(earlier := _index_at(read_at, chapters[0].offset)) > 1:
-        chapters = earlier[:-1] + chapters
-    return chapters
+def indexed_chunks(read_at: ReadAt, size: int) -> list[Chunk]:
+    """Every chunk but the first, in order. A day takes 24 small reads after the search for the last."""
+    chunks = _last_index(read_at, size)
+    while chunks and len(earlier := _index_at(read_at, chunks[0].offset)) > 1:
+        chunks = earlier[:-1] + chunks
+    return chunks
 
 
-def _last_index(read_at: ReadAt, size: int) -> list[Chapter]:
+def _last_index(read_at: ReadAt, size: int) -> list[Chunk]:
     for start in reversed(range(0, size, _SEARCH_BYTES)):
         block = read_at(start, _SEARCH_BYTES + len(_SIGNATURE) - 1)
         found = len(block)
         while (found := block.rfind(_SIGNATURE, 0, found)) >= 0:
-            if chapters := _index_at(read_at, max(start + found - _HEADER.size, 0)):
-                return chapters
+            if chunks := _index_at(read_at, max(start + found - _HEADER.size, 0)):
+                return chunks
     return []
 
 
-def _index_at(read_at: ReadAt, offset: int) -> list[Chapter]:
-    """Empty unless a whole index stands there that names its own place."""
+def _index_at(read_at: ReadAt, offset: int) -> list[Chunk]:
+    """Empty unless there is a complete index at `offset` whose last entry is `offset`."""
     first_entry = _HEADER.size + len(_SIGNATURE)
-    data = read_at(offset, first_entry + CHAPTERS_LISTED * _ENTRY.size)
+    data = read_at(offset, first_entry + CHUNKS_PER_INDEX * _ENTRY.size)
     if data[_HEADER.size : first_entry] != _SIGNATURE:
         return []
     magic, length = _HEADER.unpack_from(data)
     entries = data[first_entry : _HEADER.size + length]
     if magic != _MAGIC or len(entries) != length - len(_SIGNATURE) or len(entries) % _ENTRY.size:
         return []
-    chapters = [Chapter(*entry) for entry in _ENTRY.iter_unpack(entries)]
-    ordered = all(a.at_s < b.at_s and a.offset < b.offset for a, b in pairwise(chapters))
-    return chapters if chapters and ordered and chapters[-1].offset == offset else []
+    chunks = [Chunk(*entry) for entry in _ENTRY.iter_unpack(entries)]
+    ordered = all(a.at_s < b.at_s and a.offset < b.offset for a, b in pairwise(chunks))
+    return chunks if chunks and ordered and chunks[-1].offset == offset else []

@@ -1,6 +1,7 @@
-"""Turns arrivals into the chapters of a recording. docs/format.md describes what it writes."""
+"""Writes arrivals as the chunks of a recording. docs/format.md describes the format."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 import msgspec
@@ -8,32 +9,34 @@ import zstandard
 
 from nvtop_py.model.encoding import encode
 from nvtop_py.model.messages import Event, Hello, Layout, Message, Sample
+from nvtop_py.recording.file import RecordingFile
+from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.stream import Arrival
 
-CHAPTER_S = 60.0
-# Many nodes fill a chapter sooner, so that a seek never has much to read past.
-CHAPTER_BYTES = 4 * 2**20
+CHUNK_S = 60.0
+# Many nodes fill a chunk sooner, so that a seek never has much to read past.
+CHUNK_BYTES = 4 * 2**20
 
 
 class Sink(Protocol):
-    def begin_chapter(self, at_s: float) -> None: ...
+    def begin_chunk(self, at_s: float) -> None: ...
 
     def append(self, data: bytes) -> None: ...
 
 
 class Recorder:
-    """Times are the arrivals' plus `offset_s`. No two arrivals share one, so a time names a place."""
+    """Times are the arrivals' plus `offset_s`. Each is unique, so a time identifies one arrival."""
 
     def __init__(self, sink: Sink, offset_s: float = 0.0) -> None:
         self._sink = sink
         self._offset_s = offset_s
         self._at_us = -1
         self._frame: zstandard.ZstdCompressionObj | None = None
-        self._chapter_ends_s = 0.0
-        self._room_bytes = 0
+        self._chunk_ends_s = 0.0
+        self._bytes_left = 0
         self._hellos: dict[str, Hello] = {}
         self._layouts: dict[str, Layout] = {}
-        self._silences: dict[str, Event] = {}
+        self._stream_ends: dict[str, Event] = {}
 
     @property
     def end_s(self) -> float:
@@ -44,9 +47,9 @@ class Recorder:
         lines: list[bytes] = []
         for node, message, viewer_s in arrivals:
             self._at_us = max(round((viewer_s + self._offset_s) * 1e6), self._at_us + 1)
-            if self._frame is None or self.end_s >= self._chapter_ends_s or self._room_bytes < 0:
+            if self._frame is None or self.end_s >= self._chunk_ends_s or self._bytes_left < 0:
                 self._flush(lines, zstandard.COMPRESSOBJ_FLUSH_FINISH)
-                self._begin_chapter()
+                self._begin_chunk()
                 lines = []
             self._remember(node, message)
             lines.append(self._line(node, message))
@@ -63,34 +66,81 @@ class Recorder:
 
     def _remember(self, node: str, message: Message) -> None:
         if isinstance(message, Sample):
-            self._silences.pop(node, None)
+            self._stream_ends.pop(node, None)
         elif isinstance(message, Layout):
             self._layouts[node] = self._layouts.get(node, Layout()).updated(message)
         elif isinstance(message, Hello):
             self._hellos[node] = message
         elif message.kind in ("lost", "ended"):
-            self._silences[node] = message
+            self._stream_ends[node] = message
 
-    def _begin_chapter(self) -> None:
+    def _begin_chunk(self) -> None:
         # The window must reach back to the same node's last tables. A folder's reader holds one per file.
         settings = zstandard.ZstdCompressionParameters.from_level(
             3, window_log=19 if len(self._hellos) < 4 else 22, write_checksum=True
         )
         self._frame = zstandard.ZstdCompressor(compression_params=settings).compressobj()
-        self._chapter_ends_s = self.end_s + CHAPTER_S
-        self._sink.begin_chapter(self.end_s)
+        self._chunk_ends_s = self.end_s + CHUNK_S
+        self._sink.begin_chunk(self.end_s)
         restated: list[tuple[str, Message]] = [
             *self._hellos.items(),
             *self._layouts.items(),
-            *self._silences.items(),
+            *self._stream_ends.items(),
         ]
         opening_bytes = self._flush([self._line(*entry, b',"again":true') for entry in restated])
-        self._room_bytes = max(CHAPTER_BYTES, 20 * opening_bytes)
+        self._bytes_left = max(CHUNK_BYTES, 20 * opening_bytes)
 
     def _flush(self, lines: list[bytes], mode: int = zstandard.COMPRESSOBJ_FLUSH_BLOCK) -> int:
         if self._frame is None:
             return 0
         data = self._frame.compress(b"".join(lines)) + self._frame.flush(mode)
         self._sink.append(data)
-        self._room_bytes -= len(data)
+        self._bytes_left -= len(data)
         return len(data)
+
+
+_CLOSE_TIMEOUT_S = 1.0
+
+
+class RecordedStream:
+    """A live stream that records whatever is read from it."""
+
+    def __init__(self, stream: LiveStream, file: RecordingFile) -> None:
+        self._stream = stream
+        self._file = file
+        self._recorder = Recorder(file, time.time() - stream.now_s())
+        self._finished = False
+
+    @property
+    def problem(self) -> str | None:
+        return self._file.problem
+
+    @property
+    def expected(self) -> Sequence[str]:
+        return self._stream.expected
+
+    def now_s(self) -> float:
+        return self._stream.now_s()
+
+    def fileno(self) -> int:
+        return self._stream.fileno()
+
+    def poll(self, timeout_s: float) -> list[Arrival]:
+        return self.keep(self._stream.poll(timeout_s))
+
+    def keep(self, arrivals: list[Arrival]) -> list[Arrival]:
+        if not self.problem:
+            self._recorder.write(arrivals)
+        return arrivals
+
+    def finish(self, timeout_s: float = 5.0) -> list[Arrival]:
+        self._finished = True
+        return self.keep(self._stream.finish(timeout_s))
+
+    def close(self) -> None:
+        """Takes the collectors' last samples first, which makes the totals exact."""
+        if not self._finished:
+            self.finish(_CLOSE_TIMEOUT_S)
+        self._recorder.close()
+        self._file.close()
+        self._stream.close()

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from nvtop_py.model.messages import Hello, Sample
 from nvtop_py.transport.stream import Arrival
 
-_MOST_WAITING = 256
+_MAX_WAITING = 256
 
 
 def ticks_of(arrivals: Iterable[Arrival]) -> Iterator[list[Arrival]]:
@@ -19,7 +19,7 @@ def ticks_of(arrivals: Iterable[Arrival]) -> Iterator[list[Arrival]]:
         if not isinstance(arrival.message, Sample):
             interval_s = arrival.message.interval_s if isinstance(arrival.message, Hello) else interval_s
             waiting.append(arrival)
-            if len(waiting) > _MOST_WAITING:
+            if len(waiting) > _MAX_WAITING:
                 yield tick + waiting
                 tick, waiting, sampled = [], [], set()
             continue

@@ -47,7 +47,7 @@ def _misfit_tables(layout: Layout, sample: Sample) -> Iterator[str]:
             yield f"{part}.{table}"
     if layout.ranks and sample.ranks and sample.ranks.functions is not None:
         own = layout.ranks
-        limits = {"place": len(own.ranks), "function": len(own.functions), "team": len(own.teams)}
+        limits = {"index": len(own.ranks), "function": len(own.functions), "group": len(own.teams)}
         for table, columns in ranks.TABLES.items():
             values = getattr(sample.ranks, table) or ()
             if len(values) % len(columns):

@@ -5,7 +5,7 @@ from nvtop_py.analysis.ranks.rows import job_rows
 from nvtop_py.findings.rules import judge
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.messages import Layout, Sample
-from nvtop_py.model.ranks import NO_CALL, NO_PEER, NO_TEAM, RankInfo, RankLayout, RankSample, Team
+from nvtop_py.model.ranks import NO_CALL, NO_GROUP, NO_PEER, RankGroup, RankInfo, RankLayout, RankSample
 
 FUNCTIONS = ("Allreduce", "Barrier", "Recv", "Send", "Sendrecv", "Irecv", "Isend", "Waitall", "Test", "Init")
 COLLECTIVES = FUNCTIONS[:2]
@@ -32,7 +32,7 @@ class JobStory:
                 RankInfo(job, r, size or len(ranks), 100 + r, 0, programs[r] if programs else "app", source)
                 for r in own
             )
-            layout = RankLayout(tuple(infos), FUNCTIONS, (Team(job, 1, (0, size or len(ranks), 1)),))
+            layout = RankLayout(tuple(infos), FUNCTIONS, (RankGroup(job, 1, (0, size or len(ranks), 1)),))
             self.cluster.take(host, Layout(ranks=layout), self.now_s)
         self._send()
 
@@ -60,9 +60,9 @@ class JobStory:
 
     def _call(self, rank):
         if rank not in self._stuck:
-            return NO_CALL, 0, NO_PEER, NO_TEAM, 0, 0
+            return NO_CALL, 0, NO_PEER, NO_GROUP, 0, 0
         name, since_s, peer = self._stuck[rank]
-        team = (0, 9) if name in COLLECTIVES else (NO_TEAM, 0)
+        team = (0, 9) if name in COLLECTIVES else (NO_GROUP, 0)
         return FUNCTIONS.index(name), int((self.now_s - since_s) * 1e6), peer, *team, 0
 
     def _sample(self, own):

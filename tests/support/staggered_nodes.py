@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nvtop_py.analysis.cluster import Cluster
 from nvtop_py.model.messages import FORMAT, Hello, Layout, Sample
-from nvtop_py.model.ranks import NO_CALL, NO_PEER, NO_TEAM, RankInfo, RankLayout, RankSample, Team
+from nvtop_py.model.ranks import NO_CALL, NO_GROUP, NO_PEER, RankGroup, RankInfo, RankLayout, RankSample
 from nvtop_py.transport.stream import Arrival
 
 CALLS_PER_S = 100
@@ -24,7 +24,7 @@ class Job(NamedTuple):
         """What one collector sends in its life."""
         size, name = 2 * len(self.mpi), f"n{node}"
         infos = tuple(RankInfo("job", 2 * node + n, size, 100 + n, 0, "app", "probe") for n in (0, 1))
-        layout = RankLayout(infos, (self.call,), (Team("job", 7, (0, size, 1)),))
+        layout = RankLayout(infos, (self.call,), (RankGroup("job", 7, (0, size, 1)),))
         yield Arrival(name, Hello(FORMAT, "0", name, "boot", interval_s), start_s)
         yield Arrival(name, Layout(ranks=layout), start_s)
         told, at_s, span_s = 0, start_s, SECOND_TICK_S
@@ -35,7 +35,7 @@ class Job(NamedTuple):
 
     def _sample(self, node, at_s, told, made):
         times = (round(at_s * 1e6), round(at_s * 1e6 * self.mpi[node]), 0) * 2
-        calls = (NO_CALL, 0, NO_PEER, NO_TEAM, 0, made) * 2
+        calls = (NO_CALL, 0, NO_PEER, NO_GROUP, 0, made) * 2
         each_us = round(1e6 * self.mpi[node] / CALLS_PER_S)
         if self.call == "Sendrecv":
             pace = (0, 0, MEBIBYTE_CLASS, 1000 * each_us, 2 * (made - told))

@@ -45,7 +45,7 @@ def test_a_source_sees_this_ticks_layouts_and_only_changes_are_sent_again():
 
 
 def test_a_source_that_blocks_costs_only_its_own_part_and_its_late_reading_is_kept(monkeypatch):
-    monkeypatch.setattr(collector, "PATIENCE_S", 0.3)
+    monkeypatch.setattr(collector, "READ_TIMEOUT_S", 0.3)
     node, sources = three_sources()
     node.tick(1, 1)
     released = threading.Event()

@@ -8,7 +8,7 @@ from nvtop_py.analysis.ranks.job_history import JobHistory
 from nvtop_py.analysis.ranks.roles import POLL
 from nvtop_py.analysis.ranks.rows import JobRow
 from nvtop_py.analysis.ring import Flags, Ints
-from nvtop_py.model.ranks import ANY_PEER, DIED, NO_TEAM
+from nvtop_py.model.ranks import ANY_PEER, DIED, NO_GROUP
 
 # A launcher that ends a job takes its ranks down one by one. A death matters once others go on waiting.
 MOURNING_S = 2.0
@@ -100,7 +100,7 @@ def _other_threads_call(history: JobHistory) -> Flags:
 def _edges(history: JobHistory, live: Flags, stuck: Flags) -> _Edges:
     calls, places = history.calls(), np.flatnonzero(stuck)
     meetings: dict[tuple[int, int], list[int]] = {}
-    for place in places[calls.team[places] != NO_TEAM].tolist():
+    for place in places[calls.team[places] != NO_GROUP].tolist():
         meetings.setdefault((int(calls.team[place]), int(calls.sequence[place])), []).append(place)
     lacking: dict[int, Ints] = {}
     mismatched = False

@@ -15,7 +15,7 @@ from nvtop_py.model.ranks import (
     FUNCTION,
     INSTANCE,
     NO_CALL,
-    NO_TEAM,
+    NO_GROUP,
     PACE,
     PEER,
     SIZE,
@@ -100,7 +100,7 @@ class RankHistory:
                 self._function_names.append(name)
         functions = np.array([*(self._function_numbers[name] for name in layout.functions), NO_CALL])
         ranks = np.array([info.rank for info in layout.ranks], np.int64)
-        teams, part_of_team = np.full(len(layout.teams) + 1, NO_TEAM), np.full(len(layout.teams), -1)
+        teams, part_of_team = np.full(len(layout.teams) + 1, NO_GROUP), np.full(len(layout.teams), -1)
         numbering = _Numbering([], functions, teams, ranks, part_of_team, np.zeros_like(ranks))
         places_by_job: dict[str, list[int]] = {}
         for place, info in enumerate(layout.ranks):

@@ -18,17 +18,17 @@ from nvtop_py.model.ranks import (
     EXITED,
     FINALIZED,
     NO_CALL,
+    NO_GROUP,
     NO_PEER,
-    NO_TEAM,
     RUNNING,
     USAGE,
+    RankGroup,
     RankInfo,
     RankOrigin,
-    Team,
 )
 
 ROUNDS = 200
-_IDLE = (NO_CALL, 0, NO_PEER, NO_TEAM, 0, 0)
+_IDLE = (NO_CALL, 0, NO_PEER, NO_GROUP, 0, 0)
 _SOURCES: tuple[RankOrigin, ...] = ("probe", "nccl", "sampled")
 
 
@@ -38,7 +38,7 @@ class Calls(NamedTuple):
     function: Ints  # into `JobHistory.function_names`, or NO_CALL
     age_s: Floats
     peer: Ints
-    team: Ints  # into `JobHistory.teams`, or NO_TEAM
+    team: Ints  # into `JobHistory.teams`, or NO_GROUP
     sequence: Ints
     calls_made: Floats  # while it was watched
 
@@ -49,7 +49,7 @@ class JobHistory:
     def __init__(self, job: str, function_names: list[str]) -> None:
         self.id = job
         self.function_names = function_names
-        self.teams: list[Team] = []
+        self.teams: list[RankGroup] = []
         self.tables = RankTables(function_names)
         self.collectives = CollectivesAcrossNodes()
         self.paces = PacesAcrossNodes()
@@ -152,7 +152,7 @@ class JobHistory:
         )
 
     def arrange(
-        self, host: str, infos: Sequence[RankInfo], teams: Sequence[Team]
+        self, host: str, infos: Sequence[RankInfo], teams: Sequence[RankGroup]
     ) -> tuple[int, Ints, list[int]]:
         """Gives this history's numbers for the node, the ranks and the teams. Ranks left out have ended."""
         if not infos:  # while its ranks still have their seats

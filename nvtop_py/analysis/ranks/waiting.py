@@ -14,7 +14,7 @@ import numpy as np
 
 from nvtop_py.analysis.ranks.attendance import Attendance
 from nvtop_py.analysis.ring import Flags, Floats, Ints
-from nvtop_py.model.ranks import Team
+from nvtop_py.model.ranks import RankGroup
 
 # A node that needs this many times as long as the quickest for the same message is waiting. Less can
 # be the difference between shared memory and the network.
@@ -111,7 +111,7 @@ class CollectivesAcrossNodes:
         self._known_from_s: Floats = np.zeros(0)
         self._ledger = _Ledger(4)
 
-    def seat(self, node: int, seats: Sequence[tuple[int, int]], teams: Sequence[Team]) -> None:
+    def seat(self, node: int, seats: Sequence[tuple[int, int]], teams: Sequence[RankGroup]) -> None:
         """`seats` pairs each team with each of its ranks on this node."""
         self._seats_by_node[node] = seats
         self.__dict__.pop("_seats", None)

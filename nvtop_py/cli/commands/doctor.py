@@ -2,7 +2,7 @@
 
 import argparse
 
-from nvtop_py.doctor.examination import examination_sections, examine
+from nvtop_py.doctor.diagnosis import diagnose, diagnosis_sections
 from nvtop_py.reports.plain_text import print_json, print_sections
 
 
@@ -11,9 +11,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    examination = examine()
+    diagnosis = diagnose()
     if args.json:
-        print_json(examination)
+        print_json(diagnosis)
     else:
-        print_sections(examination_sections(examination))
+        print_sections(diagnosis_sections(diagnosis))
     return 0

@@ -48,7 +48,7 @@ def watch(stream: LiveStream, args: argparse.Namespace, window_s: float = WINDOW
         file = None
         if args.record:
             from nvtop_py.recording.file import RecordingFile
-            from nvtop_py.recording.recorded_stream import RecordedStream
+            from nvtop_py.recording.recorder import RecordedStream
 
             file = RecordingFile(args.record, args.overwrite)
             watched = RecordedStream(stream, file)

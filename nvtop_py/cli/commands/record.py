@@ -14,7 +14,7 @@ from nvtop_py.cli.options import (
 from nvtop_py.errors import UserError
 from nvtop_py.model.messages import Event, Sample
 from nvtop_py.recording.file import RecordingFile
-from nvtop_py.recording.recorded_stream import RecordedStream
+from nvtop_py.recording.recorder import RecordedStream
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.wording import clock, plural, printable, volume
 

@@ -218,14 +218,14 @@ def test_a_process_that_is_slow_to_exit_is_not_listed_again_as_a_stranger(watch)
 
 def test_a_rank_comes_and_goes_between_tables_and_its_threads_are_no_processes(watch):
     scan = ProcessScan()
-    scan.suspects(thorough=True)
+    scan.candidates(thorough=True)
     watch.look()
     code = (
         "import threading, time\nthreading.Thread(target=time.sleep, args=(300,)).start()\nprint(flush=True)"
     )
     rank = python(watch, code, RANK)
     assert [process.pid for process in watch.look(tables=False)] == [rank.pid]
-    assert set(scan.suspects(False)) & set(map(int, os.listdir(f"/proc/{rank.pid}/task"))) == {rank.pid}
+    assert set(scan.candidates(False)) & set(map(int, os.listdir(f"/proc/{rank.pid}/task"))) == {rank.pid}
     rank.kill()
     rank.wait()
     assert watch.look(tables=False) == []

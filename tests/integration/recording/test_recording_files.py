@@ -110,8 +110,8 @@ def test_a_cut_anywhere_keeps_every_sample_that_was_written_whole(tmp_path):
         sizes += [file.size_bytes] * isinstance(arrival.message, Sample)
     recorder.close()
     data = (tmp_path / "whole").read_bytes()
-    around_chapters = [*range(sizes[59], sizes[60] + 1), *range(sizes[-1], len(data))]
-    for size in around_chapters + random.Random(1).sample(range(sizes[0], len(data)), 100):
+    around_chunks = [*range(sizes[59], sizes[60] + 1), *range(sizes[-1], len(data))]
+    for size in around_chunks + random.Random(1).sample(range(sizes[0], len(data)), 100):
         (tmp_path / "cut").write_bytes(data[:size])
         recording = Recording(tmp_path / "cut")
         recording.verify()

@@ -142,7 +142,7 @@ def test_every_profiler_is_found_with_its_version_and_path_picks_one(root):
 
 
 def test_a_profiler_that_fails_or_hangs_is_reported(root, monkeypatch):
-    monkeypatch.setattr(programs, "PATIENCE_S", 2)
+    monkeypatch.setattr(programs, "TIMEOUT_S", 2)
     script(root / "usr/local/bin/nsys", "echo Error: Nsight Systems has not been installed; exit 1")
     script(root / "usr/local/bin/ncu", "exec /bin/sleep 100")
     problems = [profiler.problem for profiler in find_profilers()]

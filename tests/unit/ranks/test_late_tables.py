@@ -5,7 +5,7 @@ import pytest
 from nvtop_py.analysis.cluster import Cluster
 from nvtop_py.findings.rules import judge
 from nvtop_py.model.messages import Layout, Sample
-from nvtop_py.model.ranks import NO_PEER, NO_TEAM, RankInfo, RankLayout, RankSample
+from nvtop_py.model.ranks import NO_GROUP, NO_PEER, RankInfo, RankLayout, RankSample
 
 ALLREDUCE, RECV = range(2)
 
@@ -17,7 +17,7 @@ def join(cluster, node, rank):
 
 def tell(cluster, node, second, made, tables, call=(-1, 0, NO_PEER)):
     functions = (0, ALLREDUCE, made, 1000 * made, 0) if tables else None
-    sample = RankSample("r", (second * 10**6, 0, 0), (*call, NO_TEAM, 0, made), functions=functions)
+    sample = RankSample("r", (second * 10**6, 0, 0), (*call, NO_GROUP, 0, made), functions=functions)
     cluster.take(node, Sample(second, second, ranks=sample), second)
     assert cluster.nodes[node].problem is None
 

@@ -8,14 +8,14 @@ from nvtop_py.analysis.ranks import history as rank_history
 from nvtop_py.analysis.ranks.balance import Shares, load_balance, mean_pct, straggler
 from nvtop_py.analysis.ranks.history import RankHistory
 from nvtop_py.model import UNKNOWN
-from nvtop_py.model.ranks import RankInfo, RankLayout, RankSample, Team
+from nvtop_py.model.ranks import RankGroup, RankInfo, RankLayout, RankSample
 
 NAN = float("nan")
 
 
 def layout(*ranks, job="job", pid=100, source="probe"):
     infos = tuple(RankInfo(job, rank, 4, pid + rank, source=source) for rank in ranks)
-    return RankLayout(infos, ("Allreduce", "Sendrecv"), (Team(job, 7, (0, 4, 1)),))
+    return RankLayout(infos, ("Allreduce", "Sendrecv"), (RankGroup(job, 7, (0, 4, 1)),))
 
 
 def report(history, node, second, *seconds_of_ranks, state="r", **more):

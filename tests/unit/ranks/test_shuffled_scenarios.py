@@ -11,7 +11,7 @@ from nvtop_py.analysis.run.summary import summarise
 from nvtop_py.collectors.simulated.scenarios import Scenario
 from nvtop_py.findings.rules import judge
 from nvtop_py.model.messages import Layout, Sample
-from nvtop_py.model.ranks import RankInfo, RankLayout, RankSample, Team
+from nvtop_py.model.ranks import RankGroup, RankInfo, RankLayout, RankSample
 from nvtop_py.recording.ticks import ticks_of
 from tests.support.simulation import START_S, arrivals
 from tests.support.staggered_nodes import in_order, taken
@@ -66,7 +66,7 @@ def test_a_job_that_ends_within_its_first_tick_is_reported_alike_in_any_order(se
     for rank, spent_us in enumerate((400_000, 400_000, 50_000, 400_000)):
         node, at_s = f"n{rank}", chance.random()
         infos = (RankInfo("job", rank, 4, 100, source="probe"),)
-        layout = Layout(ranks=RankLayout(infos, ("Barrier",), (Team("job", 7, (0, 4, 1)),)))
+        layout = Layout(ranks=RankLayout(infos, ("Barrier",), (RankGroup("job", 7, (0, 4, 1)),)))
         ranks = RankSample("e", (500_000, spent_us, 0), (), (0, 0, 1), (0, 1, spent_us, spent_us))
         log.take([(node, Sample(at_s, 1), 0)])
         heard.append([(node, message, 1 + at_s) for message in (layout, Sample(1 + at_s, 2, ranks=ranks))])

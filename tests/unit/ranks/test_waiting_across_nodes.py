@@ -12,7 +12,7 @@ from msgspec import structs
 from nvtop_py.analysis.moment import Moment
 from nvtop_py.analysis.ranks.history import RankHistory
 from nvtop_py.model import UNKNOWN
-from nvtop_py.model.ranks import RankInfo, RankLayout, RankSample, Team
+from nvtop_py.model.ranks import RankGroup, RankInfo, RankLayout, RankSample
 
 RANKS = {"a": (0, 1), "b": (2, 3), "c": (4, 5)}
 SPENT_US = {"a": 900_000, "b": 200_000, "c": 200_000}
@@ -30,7 +30,7 @@ class Job:
 
     def layout(self, node, source="probe"):
         infos = tuple(RankInfo("job", rank, self.size, 100 + rank, source=source) for rank in RANKS[node])
-        return RankLayout(infos, ("Allreduce",), (Team("job", 7, (0, self.size, 1)),))
+        return RankLayout(infos, ("Allreduce",), (RankGroup("job", 7, (0, self.size, 1)),))
 
     def found_without_probe(self, node):
         self.ranks.arrange(node, structs.replace(self.layout(node, None), teams=()))

@@ -19,14 +19,14 @@ from nvtop_py.reports.plain_text import paragraphs
 _PACKAGES = ("nvidia-ml-py", "textual", "numpy", "msgspec", "psutil")
 
 
-class Examination(Struct, frozen=True):
+class Diagnosis(Struct, frozen=True):
     platform: dict[str, str | None]
     panes: list[Check]
     checks: dict[str, list[Check]]  # by topic
     profilers: list[Profiler]
 
 
-def examine() -> Examination:
+def diagnose() -> Diagnosis:
     with ThreadPoolExecutor() as pool:
         found = pool.submit(find_profilers)
         mpi_probe, cuda_probe = pool.submit(probes.mpi_probe_checks), pool.submit(probes.cuda_probe_checks)
@@ -51,7 +51,7 @@ def examine() -> Examination:
     lacking = {
         check.name for own in checks.values() for check in own if check.state in ("limited", "missing")
     }
-    return Examination(_platform(), _panes(layout, lacking), checks, found.result())
+    return Diagnosis(_platform(), _panes(layout, lacking), checks, found.result())
 
 
 def _platform() -> dict[str, str | None]:
@@ -118,10 +118,10 @@ def _panes(layout: GpuLayout, lacking: set[str]) -> list[Check]:
     ]
 
 
-def examination_sections(examination: Examination) -> list[list[str]]:
-    versions = ", ".join(f"{name} {version}" for name, version in examination.platform.items() if version)
+def diagnosis_sections(diagnosis: Diagnosis) -> list[list[str]]:
+    versions = ", ".join(f"{name} {version}" for name, version in diagnosis.platform.items() if version)
     sections = [paragraphs([f"nvtop-py {__version__}, {versions}"])]
-    for topic, checks in {"What each pane can measure here": examination.panes, **examination.checks}.items():
+    for topic, checks in {"What each pane can measure here": diagnosis.panes, **diagnosis.checks}.items():
         width = max(len(check.name) for check in checks)
         lines = [topic]
         for check in checks:

@@ -12,9 +12,18 @@ from nvtop_py import __version__
 from nvtop_py.errors import UserError
 from nvtop_py.model.encoding import BadMessage
 from nvtop_py.model.messages import FORMAT
-from nvtop_py.recording.entries import Entry, NewerFormat, arrivals_of, entries_of
-from nvtop_py.recording.index import Chapter, indexed_chapters
-from nvtop_py.recording.lines import CutOff, as_utf8, decompressed, is_compressed, lines_of
+from nvtop_py.recording.index import Chunk, indexed_chunks
+from nvtop_py.recording.parsing import (
+    CutOff,
+    NewerFormat,
+    Record,
+    arrivals_of,
+    as_utf8,
+    decompressed,
+    is_compressed,
+    lines_of,
+    records_of,
+)
 from nvtop_py.transport.stream import Arrival
 
 _BLOCK_BYTES = 2**16
@@ -22,48 +31,48 @@ _MAKE_ONE = "'nvtop-py record FILE' makes one"
 
 
 class NoRecording(UserError):
-    """The file is empty, or something else. In a folder, such a file is passed over."""
+    """The file is empty, or something else. In a folder, such a file is skipped."""
 
 
-class Track:
-    """Opening reads the first sample and the last chapter. Times are the file's own."""
+class FileReader:
+    """Opening reads the first sample and the last chunk. Times are the file's own."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._size = self._regular_size()
         self._head = self._read_at(0, 4)
-        self._chapters = [Chapter(0.0, 0)]
+        self._chunks = [Chunk(0.0, 0)]
         self._reached_s = 0.0
-        self.start_s, self.node = self._opening()
+        self.start_s, self.node = self._read_start()
         if is_compressed(self._head):
-            self._chapters += indexed_chapters(self._read_at, self._size)
-        self.end_s, self.cut = self._ending()
+            self._chunks += indexed_chunks(self._read_at, self._size)
+        self.end_s, self.cut = self._read_end()
 
     def read(self, from_s: float, origin_s: float) -> Iterator[Arrival]:
-        """From the chapter that holds `from_s`, without the samples before. Times count from `origin_s`."""
-        with self._explained(), contextlib.suppress(CutOff):
-            yield from arrivals_of(self._entries(self._chapter_at(from_s + origin_s)), from_s, origin_s)
+        """From the chunk that holds `from_s`, without the samples before. Times count from `origin_s`."""
+        with self._as_user_error(), contextlib.suppress(CutOff):
+            yield from arrivals_of(self._records(self._chunk_at(from_s + origin_s)), from_s, origin_s)
 
     def verify(self) -> None:
         """Check the frames' checksums, which come only after a minute of data that may already be wrong."""
-        for chapter, following in zip(self._chapters, self._chapters[1:], strict=False):
-            self._reached_s = chapter.at_s
-            with self._explained():
+        for chunk, following in zip(self._chunks, self._chunks[1:], strict=False):
+            self._reached_s = chunk.at_s
+            with self._as_user_error():
                 try:
-                    for _ in decompressed(self._blocks(chapter.offset, following.offset)):
+                    for _ in decompressed(self._blocks(chunk.offset, following.offset)):
                         pass
                 except CutOff:
                     raise BadMessage("a frame does not end") from None
 
-    def _opening(self) -> tuple[float, str]:
+    def _read_start(self) -> tuple[float, str]:
         start_s = 0.0
         recognised = False
-        with self._explained(), contextlib.suppress(CutOff):
+        with self._as_user_error(), contextlib.suppress(CutOff):
             try:
-                for entry in self._entries(self._chapters[0]):
-                    start_s, recognised = start_s or entry.at_s, True
-                    if entry.type == "sample":
-                        return start_s, entry.node
+                for record in self._records(self._chunks[0]):
+                    start_s, recognised = start_s or record.at_s, True
+                    if record.type == "sample":
+                        return start_s, record.node
             except BadMessage as error:
                 if recognised:
                     raise
@@ -74,28 +83,26 @@ class Track:
         state = "ends before its first sample" if self._size else "is empty"
         raise NoRecording(f"{self.path} {state}; record for longer, and see that the disk has room")
 
-    def _ending(self) -> tuple[float, bool]:
-        end_s, closed = max(self.start_s, self._chapters[-1].at_s), False
-        with self._explained():
+    def _read_end(self) -> tuple[float, bool]:
+        end_s, closed = max(self.start_s, self._chunks[-1].at_s), False
+        with self._as_user_error():
             try:
-                for entry in self._entries(self._chapters[-1]):
-                    end_s, closed = entry.at_s, entry.type == "end"
+                for record in self._records(self._chunks[-1]):
+                    end_s, closed = record.at_s, record.type == "end"
             except CutOff:
                 closed = False
         return end_s, not closed
 
-    def _chapter_at(self, at_s: float) -> Chapter:
-        return self._chapters[
-            max(bisect_right(self._chapters, at_s, key=lambda chapter: chapter.at_s) - 1, 0)
-        ]
+    def _chunk_at(self, at_s: float) -> Chunk:
+        return self._chunks[max(bisect_right(self._chunks, at_s, key=lambda chunk: chunk.at_s) - 1, 0)]
 
-    def _entries(self, chapter: Chapter) -> Iterator[Entry]:
-        self._reached_s = chapter.at_s
-        blocks = self._blocks(chapter.offset, self._size)
+    def _records(self, chunk: Chunk) -> Iterator[Record]:
+        self._reached_s = chunk.at_s
+        blocks = self._blocks(chunk.offset, self._size)
         pieces = decompressed(blocks) if is_compressed(self._head) else as_utf8(blocks, self._head)
-        for entry in entries_of(lines_of(pieces)):
-            self._reached_s = entry.at_s
-            yield entry
+        for record in records_of(lines_of(pieces)):
+            self._reached_s = record.at_s
+            yield record
 
     def _blocks(self, start: int, end: int) -> Iterator[bytes]:
         for offset in range(start, end, _BLOCK_BYTES):
@@ -103,11 +110,11 @@ class Track:
 
     def _read_at(self, offset: int, length: int) -> bytes:
         # No descriptor is kept: a folder may hold more files than a process may have open.
-        with self._explained(), self.path.open("rb", buffering=0) as file:
+        with self._as_user_error(), self.path.open("rb", buffering=0) as file:
             return os.pread(file.fileno(), length, offset)
 
     def _regular_size(self) -> int:
-        with self._explained():
+        with self._as_user_error():
             status = self.path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise NoRecording(
@@ -116,7 +123,7 @@ class Track:
         return status.st_size
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_user_error(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -127,7 +134,7 @@ class Track:
                 f" up to {FORMAT}; upgrade nvtop-py"
             ) from None
         except BadMessage as error:
-            good_bytes = self._chapter_at(self._reached_s).offset
+            good_bytes = self._chunk_at(self._reached_s).offset
             remedy = (
                 f"`head -c {good_bytes} {shlex.quote(str(self.path))} > part.zst` saves the minutes before"
                 if good_bytes
