@@ -1,5 +1,7 @@
 """The file that a recorder writes. `run` opens it before the job starts, so this imports nothing heavy."""
 
+import contextlib
+import fcntl
 import os
 import stat
 from collections import deque
@@ -10,34 +12,47 @@ from nvtop_py.recording.index import CHUNKS_PER_INDEX, Chunk, index_frame
 SUFFIX = ".jsonl.zst"
 
 
-def _create(path: str, overwrite: bool) -> int:
+def _open(path: str, overwrite: bool) -> int:
     """A descriptor for writing. A pipe or device loses nothing by that, so it needs no `overwrite`."""
+    special = os.path.exists(path) and not os.path.isfile(path)
+    # Without O_NONBLOCK, a pipe that nobody reads would keep the job from starting.
+    flags = os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK
     try:
-        kind = stat.S_IFMT(os.stat(path).st_mode)
-    except OSError:
-        kind = stat.S_IFREG
-    fresh = kind == stat.S_IFREG and not overwrite
-    try:
-        # Without O_NONBLOCK, a pipe that nobody reads would keep the job from starting.
-        file = os.open(
-            path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK | (os.O_EXCL if fresh else os.O_TRUNC), 0o666
-        )
+        descriptor = os.open(path, flags if overwrite or special else flags | os.O_EXCL, 0o666)
     except FileExistsError:
         raise UserError(f"{path} exists; choose another name, or add --overwrite") from None
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}; name a file in a folder of yours") from None
-    os.set_blocking(file, True)
-    return file
+    os.set_blocking(descriptor, True)
+    return descriptor
+
+
+def _lock(path: str, descriptor: int) -> None:
+    """The lock passes to a forked child, and ends when the last process closes the file or is killed."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise UserError(f"another recorder is writing {path}; choose another name, or stop it") from None
+    except OSError:
+        pass  # Lustre and NFS can be mounted without locks
 
 
 class RecordingFile:
-    """A full disk ends the writing and sets `problem`. It raises nothing, since the watching goes on."""
+    """Opening checks and locks the file. An old one is emptied only by the first `append`.
+
+    A full disk ends the writing and sets `problem`. It raises nothing, since the monitoring goes on.
+    """
 
     def __init__(self, path: str, overwrite: bool = False) -> None:
         self.path = path
         self.problem: str | None = None
         self.size_bytes = 0
-        self.descriptor = _create(path, overwrite)
+        self._created = not os.path.lexists(path)
+        self.descriptor = _open(path, overwrite)
+        self._regular = stat.S_ISREG(os.fstat(self.descriptor).st_mode)
+        if self._regular:
+            _lock(path, self.descriptor)
         self._chunks: deque[Chunk] = deque(maxlen=CHUNKS_PER_INDEX)
 
     def begin_chunk(self, at_s: float) -> None:
@@ -47,6 +62,8 @@ class RecordingFile:
 
     def append(self, data: bytes) -> None:
         try:
+            if data and self._regular and not self.size_bytes:
+                os.ftruncate(self.descriptor, 0)
             while data and not self.problem:
                 written = os.write(self.descriptor, data)
                 self.size_bytes += written
@@ -59,6 +76,13 @@ class RecordingFile:
             os.close(self.descriptor)  # NFS may report a full quota only now
         except OSError as error:
             self._stop(error)
+
+    def discard(self) -> None:
+        """Close a file that was not used after all, and remove it if it was created here."""
+        if self._created and not self.size_bytes:
+            with contextlib.suppress(OSError):
+                os.unlink(self.path)
+        self.close()
 
     def _stop(self, error: OSError) -> None:
         self.problem = self.problem or (

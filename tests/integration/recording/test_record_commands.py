@@ -73,6 +73,24 @@ def test_an_existing_file_stays_unless_overwriting_is_asked_for(tmp_path, comman
     assert messages_in(path, Sample)
 
 
+def test_a_second_recorder_of_one_file_is_refused_and_the_first_is_not_disturbed(tmp_path):
+    path, mark = tmp_path / "r", tmp_path / "job ran"
+    (tmp_path / "link").symlink_to(path)
+    with start("record", path, "--overwrite", "--interval", 0.2) as first:
+        try:
+            seen = wait_until(lambda: messages_in(path, Sample))
+            for second in (
+                ["record", path, "--overwrite", "--duration", 0.2],
+                ["run", "--record", tmp_path / "link", "--overwrite", "--", "touch", mark],
+            ):
+                assert "another recorder is writing" in nvtop_py(*second, status=1).stderr
+        finally:
+            first.terminate()
+    Recording(path).verify()
+    assert messages_in(path, Sample)[: len(seen)] == seen
+    assert (Recording(path).warnings, mark.exists()) == ([], False)
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda n: n.name)
 def test_a_recorder_that_is_killed_keeps_its_samples_and_one_that_is_asked_closes_the_file(tmp_path, number):
     path = tmp_path / "r"

@@ -102,6 +102,19 @@ def test_a_seek_in_a_day_reads_only_the_minute_it_needs(tmp_path, closed):
     assert bool(recording.warnings) != closed
 
 
+def test_an_old_file_is_emptied_by_the_first_write_and_not_by_opening(tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    old.write_text("last night's run")
+    for path in (old, new):
+        RecordingFile(str(path), overwrite=True).discard()
+    assert (old.read_text(), new.exists()) == ("last night's run", False)
+    file = RecordingFile(str(old), overwrite=True)
+    file.append(b"to")
+    file.append(b"day")
+    file.close()
+    assert old.read_text() == "today"
+
+
 def test_a_cut_anywhere_keeps_every_sample_that_was_written_whole(tmp_path):
     file = RecordingFile(str(tmp_path / "whole"))
     recorder, sizes = Recorder(file, 1e9), []
