@@ -7,7 +7,7 @@ import re
 import stat
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from nvtop_py.collectors.host_name import this_host
@@ -43,16 +43,23 @@ def _writer(descriptor: int, name: str) -> int | None:
         if lock != fcntl.F_UNLCK:
             return max(int(holder), 0)
     # A program that closes descriptors it does not know has lost the lock.
-    _, namespace, pid, start_ticks = name.split("-")
-    process = read_stat(int(pid)) if namespace == read_namespace("self", "pid") else None
-    return int(pid) if process and process.start_ticks == int(start_ticks) else None
+    return pid_in_name(name)
+
+
+def pid_in_name(name: str) -> int | None:
+    """The pid that a file is named after, if that process lives in our PID namespace."""
+    identity = re.fullmatch(r"\w+-([0-9]{1,20})-([0-9]{1,20})-([0-9]{1,20})", name)
+    if not identity or identity[1] != read_namespace("self", "pid"):
+        return None
+    process = read_stat(int(identity[2]))
+    return int(identity[2]) if process and process.start_ticks == int(identity[3]) else None
 
 
 class ProbeFile:
     """One process's file. It stays readable after the process has ended and the file has been removed."""
 
     def __init__(self, descriptor: int, name: str, header: bytes) -> None:
-        self._descriptor, self._name = descriptor, name
+        self._descriptor, self.name = descriptor, name
         self.inner_pid: int
         self.start_ticks: int
         *_, self.inner_pid, namespace, self.start_ticks, _, command, launcher, variables = HEADER.unpack(
@@ -80,16 +87,20 @@ class ProbeFile:
             return b""
 
     def check_writer(self) -> None:
-        self.alive = self.alive and _writer(self._descriptor, self._name) is not None
+        self.alive = self.alive and _writer(self._descriptor, self.name) is not None
 
     def close(self) -> None:
         os.close(self._descriptor)
 
 
 class ProbeFiles:
-    """`kind` and `body_version` are those that the probe gave to `probe_file_create`."""
+    """`kind` and `body_version` are those that the probe gave to `probe_file_create`.
 
-    def __init__(self, kind: str, body_version: int) -> None:
+    `on_folder` is called with the descriptor of each folder, before every listing.
+    """
+
+    def __init__(self, kind: str, body_version: int, on_folder: Callable[[int], None] | None = None) -> None:
+        self._on_folder = on_folder
         self.note: str | None = None  # why some file is not read
         self._name = re.compile(rf"{kind}(-[0-9]{{1,20}}){{3}}")
         self._versions = (HEADER_VERSION, body_version)
@@ -109,6 +120,8 @@ class ProbeFiles:
         listed = set()
         for folder in self._folders(tick):
             try:
+                if self._on_folder:
+                    self._on_folder(folder)
                 for name in filter(self._name.fullmatch, os.listdir(folder)):
                     listed.add(name)
                     known = self._files.get(name)

@@ -17,7 +17,7 @@ MIXED_SIZES = 255
 SAMPLED_FROM_US = 4000
 MAX_RANKS = 2**22
 
-FACTS = struct.Struct("=4qd13q48x")
+FACTS = struct.Struct("=4qd15q32x")
 CURRENT_CALL = struct.Struct("=4i3Q24x")
 CELL = struct.Struct("=HBB4x4Q")
 GROUP = struct.Struct("=4Q4H")
@@ -59,6 +59,8 @@ class Facts(NamedTuple):
     threads: int
     read_bytes: int
     written_bytes: int
+    aborted_ns: int
+    abort_code: int
 
 
 class CurrentCall(NamedTuple):

@@ -1,8 +1,11 @@
 """The state, times and current call of one rank that has the MPI probe."""
 
+import os
 import time
+from typing import NamedTuple
 
 from nvtop_py.collectors.probe_files import ProbeFile
+from nvtop_py.collectors.ranks.exit_watcher import ExitWatcher
 from nvtop_py.collectors.ranks.mpi_file import BY_SIZE, IO, MATCHED, POLLED, CurrentCall, MpiFile
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.ranks import ANY_PEER, DIED, EXITED, FINALIZED, NO_PEER, RUNNING
@@ -11,10 +14,20 @@ from nvtop_py.model.ranks import ANY_PEER, DIED, EXITED, FINALIZED, NO_PEER, RUN
 STILL_POLLING_NS = 100_000_000
 
 
+class Ending(NamedTuple):
+    """How a rank ended. `RankInfo` explains the fields."""
+
+    mono_s: float | None = None
+    signal: int | None = None
+    exit_code: int | None = None
+    abort_code: int | None = None
+
+
 class ProbedRank:
     def __init__(self, file: ProbeFile) -> None:
         self.file = MpiFile(file)
         self.state = RUNNING
+        self.ending = Ending()
         self.elapsed_us = 0
         self.mpi_us = 0
         self.unfinished_us = 0  # in the calls in progress, if they can wait
@@ -48,6 +61,20 @@ class ProbedRank:
         max_us = elapsed_us - (self.elapsed_us - self.mpi_us if facts.threads_used > 1 else 0)
         self.mpi_us = max(min(self.mpi_us + all_threads_us - self._all_threads_us, max_us), 0)
         self.elapsed_us, self._all_threads_us = elapsed_us, all_threads_us
+
+    def read_ending(self, exits: ExitWatcher) -> None:
+        """The kernel may have the time and the status only a tick after the rank's file shows its end."""
+        mono_s, status = exits.ending(self.file.file.name)
+        facts = self.file.facts
+        signal = exit_code = abort_code = None
+        if status is not None and os.WIFSIGNALED(status):
+            signal = os.WTERMSIG(status)
+        elif status is not None:
+            exit_code = os.WEXITSTATUS(status)
+        # The launcher kills all ranks at an abort, and the one that called it need not go first.
+        if facts.aborted_ns > 0 and -(2**31) <= facts.abort_code < 2**31:
+            mono_s, abort_code = facts.aborted_ns / 1e9, facts.abort_code
+        self.ending = Ending(mono_s, signal, exit_code, abort_code)
 
     def _read_calls(self) -> None:
         """If several threads are inside MPI, the oldest call is shown as the rank's."""

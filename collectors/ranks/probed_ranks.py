@@ -1,5 +1,6 @@
 """The ranks on this node that run under the MPI probe."""
 
+import time
 from collections import Counter
 from collections.abc import Iterable
 from heapq import nlargest
@@ -13,6 +14,7 @@ from nvtop_py.collectors.probe_files import ProbeFile, ProbeFiles
 from nvtop_py.collectors.probes import probe_path
 from nvtop_py.collectors.processes.settings import without_secrets
 from nvtop_py.collectors.ranks import mpi_file
+from nvtop_py.collectors.ranks.exit_watcher import ExitWatcher
 from nvtop_py.collectors.ranks.mpi_file import MIXED_SIZES, BadFile
 from nvtop_py.collectors.ranks.probed_rank import ProbedRank
 from nvtop_py.collectors.ranks.waiting_by_size import WaitingBySize
@@ -38,6 +40,7 @@ class _Job:
         self.collectives = WaitingInCollectives()
         self.by_size = WaitingBySize()
         self.ended_s: float | None = None
+        self.wall_offset_s = time.time() - time.monotonic()  # taken once, so that the ranks keep their order
 
 
 class _Indexes(NamedTuple):
@@ -56,7 +59,8 @@ def _clamped(values: list[int]) -> tuple[int, ...]:
 
 class ProbedRanks:
     def __init__(self) -> None:
-        self._files = ProbeFiles("mpi", mpi_file.VERSION)
+        self._exits = ExitWatcher("mpi-")
+        self._files = ProbeFiles("mpi", mpi_file.VERSION, on_folder=self._exits.watch_folder)
         self._note = None if probe_path("mpi") else NOT_BUILT
         self._jobs: dict[str, _Job] = {}
         self._known_files: set[ProbeFile] = set()
@@ -70,7 +74,10 @@ class ProbedRanks:
                 self._add_rank(file)
         changed = [self._read_job(job, tick.mono_s) for job in list(self._jobs.values())]
         jobs = list(self._jobs.values())
-        key = ([(*job.ranks.values(), len(job.collectives.groups)) for job in jobs], self._files.note)
+        if tick.tables:
+            self._exits.keep_only({file.name for file in self._known_files})
+        ranks = [(rank, rank.ending) for job in jobs for rank in job.ranks.values()]
+        key = (ranks, [len(job.collectives.groups) for job in jobs], self._files.note)
         if self._layout_key != (key, tick.layout.processes):
             self._layout_key = (key, tick.layout.processes)
             self._update_layout(jobs, tick)
@@ -83,6 +90,7 @@ class ProbedRanks:
 
     def close(self) -> None:
         self._files.close()
+        self._exits.close()
 
     def _add_rank(self, file: ProbeFile) -> None:
         try:
@@ -90,6 +98,8 @@ class ProbedRanks:
         except BadFile:
             self._files.release(file)
             return
+        if file.alive:
+            self._exits.follow(file.name, file.pid)
         facts = rank.file.facts
         name = file.job
         if not file.evidence and facts.size > 1:  # a launcher that we do not know
@@ -114,6 +124,8 @@ class ProbedRanks:
                     job.collectives.read(rank.file)
                     job.by_size.read(rank.file)
                     just_ended |= rank.ended
+                if rank.ended:
+                    rank.read_ending(self._exits)
             except BadFile:
                 bad.append(number)
         self._release(job, bad)
@@ -146,7 +158,7 @@ class ProbedRanks:
                 known = (seen_from_outside.get((file.pid, file.start_ticks)) for file in files)
                 job.shown_id = next(filter(None, known), job.shown_id)
             for rank in job.ranks.values():
-                infos.append(_info(job.shown_id, rank))
+                infos.append(_info(job, rank))
                 for name in rank.file.names:
                     self._indexes.functions.setdefault(name, len(self._indexes.functions))
             for group in job.collectives.groups.values():
@@ -161,11 +173,22 @@ def _program(file: ProbeFile) -> str:
     return program_name(without_secrets(file.command))[:80] if file.command else ""
 
 
-def _info(job_id: str, rank: ProbedRank) -> RankInfo:
-    body, file = rank.file, rank.file.file
-    joined_s = round(body.facts.joined_ns / 1e9, 4)
+def _info(job: _Job, rank: ProbedRank) -> RankInfo:
+    body, file, ending = rank.file, rank.file.file, rank.ending
     return RankInfo(
-        job_id, body.rank, body.size, file.pid, file.start_ticks, _program(file), "probe", file.run, joined_s
+        job=job.shown_id,
+        rank=body.rank,
+        size=body.size,
+        pid=file.pid,
+        start_ticks=file.start_ticks,
+        program=_program(file),
+        source="probe",
+        run=file.run,
+        joined_s=round(body.facts.joined_ns / 1e9, 4),
+        ended_wall_s=None if ending.mono_s is None else round(ending.mono_s + job.wall_offset_s, 6),
+        signal=ending.signal,
+        exit_code=ending.exit_code,
+        abort_code=ending.abort_code,
     )
 
 

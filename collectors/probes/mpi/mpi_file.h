@@ -82,7 +82,8 @@ struct rank_facts {
     int64_t threads_used, cells_used, groups_used, instances_written;
     /* Noted at the end, or -1. */
     int64_t peak_resident_bytes, peak_virtual_bytes, threads, read_bytes, written_bytes;
-    int64_t padding[6];
+    int64_t aborted_ns, abort_code; /* of its call of MPI_Abort, or 0 */
+    int64_t padding[4];
 };
 
 struct mpi_file {

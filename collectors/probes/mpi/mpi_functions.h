@@ -10,6 +10,8 @@
  *
  * Only MPI 3.1 belongs here. mpi4py calls whatever it finds, so an export that the MPI lacks must fall back. */
 
+ONE(Abort, 2, LOCAL, ABORTS(1))
+
 /* Point to point */
 TWO(Send, 6, BY_SIZE, ".n", SENDS(1, 3, 5))
 TWO(Bsend, 6, BY_SIZE, ".n", SENDS(1, 3, 5))

@@ -58,6 +58,7 @@ static uint64_t bytes_of_each(word counts, int entries, word datatypes, bool lar
 #define FREES(request) if (a[request]) drop_persistent(handle_at(a[request], 0));
 #define COMPLETES after.completes = true;
 #define AWAITS(count, requests) COMPLETES if (!call.untimed) call.peer = peer_of_requests(count, a[requests]);
+#define ABORTS(code) file->facts.abort_code = INT(code); file->facts.aborted_ns = (int64_t)probe_monotonic_ns();
 #define FLAG(i) after.found = (const int *)a[i];
 
 /* What follows ON runs only for a real communicator, and what follows ROOTED only where data moves. */

@@ -19,8 +19,15 @@ from tests.support.mpi_installs import (
 )
 from tests.support.rank_watching import Watch, counts, finished_jobs
 
-# These need a second job, or stand in for Init.
-NOT_IN_EVERY_CALL = {"Init_thread", "Comm_spawn", "Comm_spawn_multiple", "Comm_accept", "Comm_connect"}
+# These need a second job, or stand in for Init or Finalize.
+NOT_IN_EVERY_CALL = {
+    "Abort",
+    "Init_thread",
+    "Comm_spawn",
+    "Comm_spawn_multiple",
+    "Comm_accept",
+    "Comm_connect",
+}
 LARGE_COUNTS = [(mpi, ("-DLARGE",)) for mpi in (MPICH_5, MPI_5_ABI, INTEL_MPI, MPICH_4)]
 
 
