@@ -28,6 +28,11 @@ class GpuLost(Exception):
     """The message continues a sentence that starts with 'GPU 3'."""
 
 
+def handle_address(handle: Any) -> int | None:
+    """Handles are pointers, which ctypes does not compare by value."""
+    return ctypes.cast(handle, ctypes.c_void_p).value
+
+
 class Device:
     def __init__(self, handle: Any = None) -> None:
         self.handle = handle

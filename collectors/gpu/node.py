@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from msgspec import structs
 
+from nvtop_py.collectors.gpu.device import handle_address
 from nvtop_py.collectors.gpu.nvlink.links import LinkReading
-from nvtop_py.collectors.gpu.nvlink.wiring import classify_links
 from nvtop_py.collectors.gpu.presence import PresentGpu, hidden_note
-from nvtop_py.collectors.gpu.reader import GpuReader, GpuReading, unidentified
+from nvtop_py.collectors.gpu.reader import GpuReader, GpuReading, Xid, unidentified
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.source import Reading, Tick, Worker
 from nvtop_py.model import UNKNOWN
@@ -25,6 +25,7 @@ from nvtop_py.model.gpus import (
     GpuSample,
 )
 from nvtop_py.model.messages import Event
+from nvtop_py.model.wiring import classify_links
 from nvtop_py.wording import numbered
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ class _Gpu:
         self.reader = reader
         self.worker = Worker(f"gpu{reader.info.index}", reader.read)
         self.reading = GpuReading(reader.info)
-        self.xids: list[int] = []
+        self.xids: list[Xid] = []
 
     def ask(self, tables: bool) -> None:
         self.reader.device.called_s = time.monotonic()  # or a thread that is late to wake would seem stuck
@@ -114,14 +115,24 @@ class NodeReader:
             self._set_layout(
                 infos, [own or LINK_UNREAD * len(info.links) for own, info in zip(states, infos, strict=True)]
             )
-        events = tuple(
+        return Reading(self._layout, self._sample(tick, self._layout is not before), self._events(tick))
+
+    def _events(self, tick: Tick) -> tuple[Event, ...]:
+        """Each Xid once, under the GPU that the driver names in it."""
+        xids = [(gpu, xid) for gpu in self._polled for xid in gpu.xids]
+        if not xids:
+            return ()
+        by_handle = {
+            handle_address(gpu.reader.device.handle): gpu for gpu in self._gpus if gpu.reader.device.handle
+        }
+        owned = dict.fromkeys((by_handle.get(xid.handle, gpu), xid.code) for gpu, xid in xids)
+        return tuple(
             Event(
-                "xid", tick.wall_s, f"Xid {xid} on GPU {gpu.reading.info.index}", gpu.reading.info.uuid, xid
+                "xid", tick.wall_s, f"Xid {code} on GPU {gpu.reading.info.index}", gpu.reading.info.uuid, code
             )
-            for gpu in self._polled
-            for xid in gpu.xids
+            for gpu, code in owned
+            if gpu in self._shown
         )
-        return Reading(self._layout, self._sample(tick, self._layout is not before), events)
 
     def _with_dcgm(self, gpu: _Gpu) -> GpuInfo:
         """Put DCGM's figures into the reading of a GPU without GPM, and return its description."""

@@ -3,14 +3,15 @@
 import ctypes
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import pynvml
 from msgspec import structs
 
 from nvtop_py.collectors.gpu import gauges
-from nvtop_py.collectors.gpu.device import Device, Fields, GpuLost
+from nvtop_py.collectors.gpu.device import Device, Fields, GpuLost, handle_address
 from nvtop_py.collectors.gpu.gpm import Gpm, has_gpm
+from nvtop_py.collectors.gpu.nvlink.fabric import read_bandwidth_mode, read_fabric
 from nvtop_py.collectors.gpu.nvlink.links import LinkReading, Links
 from nvtop_py.collectors.gpu.users import UserReading, Users
 from nvtop_py.collectors.host import host_memory
@@ -18,12 +19,12 @@ from nvtop_py.model.gpus import NEEDS_DCGM, PROFILED, GpuInfo
 
 _C2C_LINK_COUNT = 170
 _UNIFIED = re.compile(r"\b(GB10|Thor|Orin)\b")  # these report no memory, or figures that mean nothing
-_FABRIC: dict[int, Literal["not started", "in progress", "done"]] = {
-    1: "not started",
-    2: "in progress",
-    3: "done",
-}
 _XIDS_PER_TICK = 16
+
+
+class Xid(NamedTuple):
+    handle: int | None  # of the GPU that the driver names, which need not be the one that was asked
+    code: int
 
 
 class GpuReading(NamedTuple):
@@ -34,7 +35,7 @@ class GpuReading(NamedTuple):
     links: LinkReading | None = None
     users: UserReading = UserReading()
     mig_used_bytes: tuple[int | None, ...] = ()
-    xids: tuple[int, ...] = ()
+    xids: tuple[Xid, ...] = ()
 
 
 def unidentified(index: int) -> GpuInfo:
@@ -87,7 +88,7 @@ class GpuReader:
         unified = device.status == pynvml.NVML_ERROR_NOT_SUPPORTED or bool(_UNIFIED.search(self.info.name))
         c2c = bool(Fields([(_C2C_LINK_COUNT, 0)]).read(device)[0])
         self._gpm = Gpm(device, c2c) if self._use_gpm and has_gpm(device) else None
-        self._links = Links(device, self._gpm)
+        self._links = Links(device, self._gpm, self._driver)
         self._users = Users(device, self._driver)
         self._energy = gauges.Energy(device)
         self._values: dict[str, Any] = {}
@@ -182,33 +183,26 @@ class GpuReader:
         if mig != self.info.mig:
             self._unsupported &= {gauges.MEMORY} if self.info.unified_memory else set()
         self._users.read_instances(mig)
+        fabric, fabric_faults = read_fabric(self.device) if self._links.infos else (None, ())
         self.info = structs.replace(
             self.info,
             mig=mig,
             mig_instances=self._users.instances,
             power_limit_w=limit_mw / 1000 if limit_mw else None,
-            fabric=self._fabric() if self._links.infos else None,
+            fabric=fabric,
+            fabric_faults=fabric_faults,
+            link_bandwidth_mode=read_bandwidth_mode(self.device) if self._links.infos else None,
         )
 
-    def _fabric(self) -> Literal["not started", "in progress", "done", "failed"] | None:
-        for function, info in (
-            ("GpuFabricInfoV", pynvml.c_nvmlGpuFabricInfoV_t()),
-            ("GpuFabricInfo", pynvml.c_nvmlGpuFabricInfo_t()),
-        ):
-            if self.device.get(function, ctypes.byref(info)) is not None:
-                state = _FABRIC.get(info.state & 0xFF)  # one byte in the header, four in pynvml
-                return "failed" if state == "done" and info.status else state
-        return None
-
-    def _read_xids(self) -> tuple[int, ...]:
-        xids: list[int] = []
+    def _read_xids(self) -> tuple[Xid, ...]:
+        xids: list[Xid] = []
         try:
             while (
                 self._events
                 and len(xids) < _XIDS_PER_TICK
                 and self.device.call_c("nvmlEventSetWait_v2", self._events, ctypes.byref(self._event), 0)
             ):
-                xids.append(self._event.eventData)
+                xids.append(Xid(handle_address(self._event.device), self._event.eventData))
         except GpuLost:
             pass  # the calls that follow say so
-        return tuple(dict.fromkeys(xids))
+        return tuple(xids)

@@ -1,5 +1,6 @@
 """GPUs and their NVLinks."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -12,6 +13,9 @@ LINK_UNWIRED = "n"
 LINK_UNREAD = "?"
 
 LINK_ERRORS = ("replay", "recovery", "crc", "other")
+FEW_LINK_ERRORS = 10
+
+FabricState = Literal["not started", "in progress", "done", "failed"]
 
 # What the link counters of a GPU hold: each link's payload, each link's bytes with protocol overhead,
 # only the sum over its links, or nothing.
@@ -69,7 +73,19 @@ THROTTLE_REASONS = {
     0x040: "too hot (hardware)",
     0x080: "power brake",
     0x100: "display clock",
+    0x200: "board limit",
+    0x400: "reliability",
 }
+
+
+def link_errors_are_serious(counts: Sequence[float], nvlink5: bool) -> bool:
+    """Judge one link's new errors, given in the order of LINK_ERRORS.
+
+    Up to NVLink 4, a healthy link corrects a flipped bit now and then, but does not retrain. NVLink 5 counts
+    only what its error correction could not repair, so DCGM fails a GPU for a single one.
+    """
+    total = sum(count for count in counts if count > 0)
+    return total >= (1 if nvlink5 else FEW_LINK_ERRORS) or counts[LINK_ERRORS.index("recovery")] > 0
 
 
 class LinkInfo(Struct, frozen=True, omit_defaults=True):
@@ -110,7 +126,7 @@ class GpuInfo(Struct, frozen=True, omit_defaults=True):
     links: tuple[LinkInfo, ...] = ()
     link_counter: LinkCounter = "none"
     link_note: str | None = None  # why there are no links, or no per-link counts
-    fabric: Literal["not started", "in progress", "done", "failed"] | None = None
+    fabric: FabricState | None = None  # None without NVSwitches, and before Hopper
     users: tuple[GpuUser, ...] = ()
     error: str | None = None  # set while the GPU is lost or does not answer
     minor: int | None = None  # the N of /dev/nvidiaN
@@ -124,6 +140,8 @@ class GpuInfo(Struct, frozen=True, omit_defaults=True):
     pcie_sampled: bool = False  # its PCIe rates are a 20 ms sample each tick, not the mean over the tick
     c2c: bool = False  # it has a chip-to-chip link to the CPU
     missing: dict[str, str] = {}  # why a gauge or counter is unknown, by its name
+    fabric_faults: tuple[str, ...] = ()  # what the fabric reports as wrong, such as "bandwidth is degraded"
+    link_bandwidth_mode: str | None = None  # set if reduced: "off", "half", "8 links" and the like
 
     @property
     def mps(self) -> bool:

@@ -112,7 +112,8 @@ class StandIn:
 
     def _write(self):
         machine = self.machine
-        head = _numbers(self._epoch_s, machine.init_status, machine.init_s, machine.process_entry_bytes)
+        quirks = (machine.process_entry_bytes, machine.xids_reach_every_set)
+        head = _numbers(self._epoch_s, machine.init_status, machine.init_s, *quirks)
         lines = [f"machine {head}", f"driver {machine.driver}"]
         lines += [line for gpu in machine.gpus for line in _lines(gpu)]
         partial = self._file.with_suffix(".partial")

@@ -101,6 +101,8 @@ class Gpu:
     mig: bool | None = False
     fabric_state: int = 0  # 0 unsupported, 1 not started, 2 in progress, 3 done
     fabric_status: int = 0
+    fabric_health: int = 0xAA  # the mask of nvml.h; this one answers "no" to each of four faults
+    bandwidth_mode: int = 0  # 0 full, 1 off, 3 half; 5 + 8 * n for n links
     link_count: int | None = None  # field 91; `machine` fills it in
     link_speed_mbps: int = 26562
     link_version: int = 6
@@ -111,6 +113,7 @@ class Gpu:
     total_only: bool = False  # only the scope of all links answers
     counter_bits: int = 64
     error_counters: int = BY_HOPPER_FIELDS
+    other_error_field: int = 208  # the field in which Blackwell counts a link's "other" errors
     status: int = 0  # what every call on it returns
     hangs: bool = False  # its calls block for as long as this is set
     links: list = field(default_factory=list)
@@ -143,6 +146,7 @@ class Machine:
     init_status: int = 0
     init_s: float = 0  # how long the driver takes to start
     process_entry_bytes: int = 24
+    xids_reach_every_set: bool = False  # an event set also gets the Xids of GPUs that it did not ask for
     old_driver: bool = False  # it lacks the functions that came after driver 470
     hidden: int = 0  # further GPUs that the kernel has and a cgroup hides
     unlisted: int = 0  # further GPUs that we may open, but that failed to start
@@ -172,6 +176,7 @@ _B200 = {
     "port_fields": True, "error_counters": BY_BLACKWELL_FIELDS, "fabric_state": 3,
 }  # fmt: skip
 _GB200 = _B200 | {"name": "NVIDIA GB200", "c2c_tx_bytes_per_s": 0, "c2c_rx_bytes_per_s": 0, "pcie_width": 1}
+_GH200 = {"name": "NVIDIA GH200 120GB", "c2c_tx_bytes_per_s": 0, "c2c_rx_bytes_per_s": 0, "pcie_width": 1}
 _GB10 = {
     "name": "NVIDIA GB10",
     "cc_major": 12,
@@ -223,6 +228,7 @@ MACHINES = {
     "a100x4": lambda: _machine(_all_to_all(4, 4), **_A100),
     "a100-pcie-no-bridge": lambda: _machine(["-" * 12] * 2, **_A100 | {"name": "NVIDIA A100-PCIE-40GB"}),
     "dgx1-v100": lambda: _machine(_DGX1, **_V100),
+    "gh200x4": lambda: _machine(_all_to_all(4, 6), **_GH200),
     "b200": lambda: _machine(["s" * 18] * 8, **_B200),
     "gb200": lambda: _machine(["s" * 18] * 4, **_GB200),
     "a6000-pair-plus-one": lambda: _machine(["1111", "0000", "----"], **_A6000),

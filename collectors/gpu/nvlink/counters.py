@@ -22,19 +22,23 @@ PORT = TrafficFields((202, 204), 1)  # from NVLink 5: every byte through the por
 
 # What is summed into each of LINK_ERRORS. Blackwell's 220 and 222 are bit error rates, not counts,
 # and 213 and 214 are the parts of 215.
-_BLACKWELL_FIELDS = ((), (215,), (219, 221), (206, 207, 208, 211))
+_BLACKWELL_FIELDS = ((), (215,), (219, 221), (206, 207, 208, 209, 210, 211))
 _HOPPER_FIELDS = ((161,), (162,), (163,), ())
 _OLDER_COUNTERS = ((0,), (1,), (2, 3), (4,))  # each takes a call of its own
 
 
-def working_counters(device: Device, links: Sequence[int]) -> list[TrafficFields]:
-    """The traffic counters that work on these links, best first."""
-    counts = {counter: Fields(counter.pairs(links)).read(device) for counter in (PAYLOAD, PORT, RAW)}
-    working = [counter for counter, values in counts.items() if any(value is not None for value in values)]
-    if any(counts[PORT]) and not any(counts[PAYLOAD]):
-        # Nobody has confirmed that Blackwell fills the payload fields; zeros there may mean nothing.
-        working = [counter for counter in working if counter != PAYLOAD]
-    return working
+def working_counters(device: Device, links: Sequence[int]) -> tuple[list[TrafficFields], Fields | None]:
+    """The traffic counters that work on these links, best first, and any payload fields that may yet work.
+
+    Nobody has confirmed that Blackwell fills the payload fields. So while they are 0 and the port's are not,
+    they are passed over.
+    """
+    batches = {fields: Fields(fields.pairs(links)) for fields in (PAYLOAD, PORT, RAW)}
+    counts = {fields: batch.read(device) for fields, batch in batches.items()}
+    working = [fields for fields, values in counts.items() if any(value is not None for value in values)]
+    if PAYLOAD in working and any(counts[PORT]) and not any(counts[PAYLOAD]):
+        return working[1:], batches[PAYLOAD]
+    return working, None
 
 
 def counts_total(device: Device) -> bool:

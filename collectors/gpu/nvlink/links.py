@@ -31,6 +31,8 @@ _COUNT, _STATE, _SPEED, _COMMON_SPEED, _VERSION = 91, 165, 164, 90, 166
 _INACTIVE, _TRAFFIC_DISABLED = 0, 3
 _STATES = {1: LINK_UP, 2: LINK_ASLEEP, _TRAFFIC_DISABLED: LINK_UP}
 _VERSIONS = dict(enumerate(("1.0", "2.0", "2.2", "3.0", "3.1", "4.0", "5.0", "6.0"), 1))
+# Older drivers pass on the kernel module's numbers, which skip 3.
+_VERSIONS_BEFORE_565 = {number + 1 if number > 2 else number: name for number, name in _VERSIONS.items()}
 _PEERS: dict[int, Literal["gpu", "cpu", "switch"]] = {0: "gpu", 1: "cpu", 2: "switch"}
 
 
@@ -53,8 +55,10 @@ def payload_capacity(speed_mb_per_s: int) -> float:
 
 
 class Links:
-    def __init__(self, device: Device, gpm: Gpm | None) -> None:
+    def __init__(self, device: Device, gpm: Gpm | None, driver: str) -> None:
         self._device, self._gpm = device, gpm
+        major = driver.partition(".")[0]
+        self._versions = _VERSIONS_BEFORE_565 if major.isdecimal() and int(major) < 565 else _VERSIONS
         count, *states = Fields([(_COUNT, 0), *((_STATE, link) for link in range(MAX_LINKS))]).read(device)
         self._state_in_fields = any(state is not None for state in states)
         if not self._state_in_fields and count != 0:
@@ -118,14 +122,14 @@ class Links:
             link,
             _PEERS.get(device.get("NvLinkRemoteDeviceType", link)),
             device.pci("NvLinkRemotePciInfo", link),
-            _VERSIONS.get(version or device.get("NvLinkVersion", link)),
+            self._versions.get(version or device.get("NvLinkVersion", link)),
             payload_capacity(speed) if speed else None,
         )
 
     def _build_batches(self) -> None:
         """Find out what the driver counts, and build one batch for a tick and one for the tables."""
         device, ids, working = self._device, self._ids, sorted(self._seen)
-        usable = working_counters(device, working)
+        usable, self._unproven_payload = working_counters(device, working)
         fields = usable[0] if usable else None
         only_total = bool(working) and fields is None and counts_total(device)
         from_gpm = bool(working and self._gpm) and fields is None
@@ -166,6 +170,8 @@ class Links:
         self._raw_bytes = [UNKNOWN] * (2 * len(ids))
 
     def read(self, tables: bool) -> LinkReading:
+        if tables and self._unproven_payload and any(self._unproven_payload.read(self._device)):
+            self._build_batches()
         batch = self._tables_batch if tables else self._tick_batch
         now_s, values = batch.read_timed(self._device)
         codes = self._codes

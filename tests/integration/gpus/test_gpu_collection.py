@@ -285,6 +285,18 @@ def test_an_xid_arrives_once_even_from_a_gpu_that_it_took_off_the_bus(tmp_path):
     assert "Xid 79" in judge(watch.cluster, RULES)[0].evidence
 
 
+def test_an_xid_belongs_to_the_gpu_that_the_driver_names_in_it(tmp_path):
+    described = machine("a100x4")
+    described.xids_reach_every_set = True
+    driver = StandIn(tmp_path, described)
+    with Watch(driver.environment, "--gpus", "0-2") as watch:
+        watch.tick()
+        with driver.changing():
+            described.gpus[1].xids, described.gpus[3].xids = [48], [63]
+        watch.tick().tick()
+    assert [(event.code, event.gpu) for event in watch.node.events] == [(48, described.gpus[1].uuid)]
+
+
 def test_the_collector_ends_though_a_call_never_returns(tmp_path):
     driver = StandIn(tmp_path, "a100x4")
     with Watch(driver.environment) as watch:

@@ -132,12 +132,18 @@ def test_rates_that_only_gpm_gives_arrive_as_counters(tmp_path):
     np.testing.assert_allclose(watch.node.links.rates.mean(), planted(driver.machine), rtol=0.02)
 
 
-def test_blackwell_payload_fields_that_stay_at_zero_are_passed_over(tmp_path):
+def test_blackwell_payload_fields_are_passed_over_until_they_move(tmp_path):
     described = changed("b200", payload_fields=True)
     for gpu in described.gpus:
         gpu.links[0].raw_bytes = [1e12, 1e12]
-    with Watch(StandIn(tmp_path, described).environment) as watch:
-        assert watch.tick().gpus[0].link_counter == "raw"
+    driver = StandIn(tmp_path, described)
+    with Watch(driver.environment) as watch:
+        assert watch.tick().tick().gpus[0].link_counter == "raw"
+        with driver.changing():
+            with_traffic(described)
+        watch.tick().tick(0.4)
+    assert watch.gpus[0].link_counter == "payload"
+    np.testing.assert_allclose(watch.node.links.rates.latest, planted(described), rtol=0.01)
 
 
 @pytest.mark.parametrize("quirk", ["echo_total", "total_only"])
@@ -217,6 +223,7 @@ def test_links_sleep_wake_and_fail_while_watched(tmp_path):
         ("dgx-h100", [(2, link) for link in range(18)], None),
         ("h800", [(4, 7)], None),
         ("a100x4", [(0, 0), (1, 0)], None),
+        ("gh200x4", [(0, 3), (1, 3)], None),
         ("dgx1-v100", [(0, 0), (1, 0)], None),
         ("h100-pcie-bridged", [(0, 7), (1, 7)], None),
         ("a6000-pair-plus-one", [(0, 2), (1, 2)], None),
@@ -292,6 +299,57 @@ def test_link_errors_come_from_whichever_counters_the_generation_has(tmp_path, n
     with Watch(StandIn(tmp_path, described).environment) as watch:
         errors = watch.tick().sample.gpus.link_errors
     assert list(errors[:8]) == [min(count, 0) for count in expected] + expected
+
+
+@pytest.mark.parametrize("field", [209, 210])
+def test_blackwells_remote_and_general_receive_errors_are_counted(tmp_path, field):
+    described = changed("gb200", other_error_field=field)
+    described.gpus[0].links[0].errors = [0, 0, 0, 11]
+    with Watch(StandIn(tmp_path, described).environment) as watch:
+        assert list(watch.tick().sample.gpus.link_errors[:4]) == [-1, 0, 0, 11]
+
+
+def first_gpus(tmp_path, described):
+    with Watch(StandIn(tmp_path, described).environment) as watch:
+        return watch.tick().gpus
+
+
+@pytest.mark.parametrize(("name", "version"), [("a100x4", "3.0"), ("gh200x4", "4.0"), ("dgx1-v100", "2.0")])
+def test_a_driver_before_565_numbers_link_versions_differently(tmp_path, name, version):
+    described = machine(name)
+    described.driver = "550.54.15"
+    assert first_gpus(tmp_path, described)[0].links[0].version == version
+
+
+@pytest.mark.parametrize("driver", ["525.85.12", "580.65.06"])
+def test_the_fabrics_state_is_read_with_old_and_new_drivers(tmp_path, driver):
+    described = machine("dgx-h100")
+    described.driver = driver
+    for gpu, (state, status) in zip(described.gpus, [(0, 0), (1, 0), (2, 0), (3, 999)], strict=False):
+        gpu.fabric_state, gpu.fabric_status = state, status
+    found = [gpu.fabric for gpu in first_gpus(tmp_path, described)]
+    assert found == [None, "not started", "in progress", "failed", *["done"] * 4]
+
+
+def test_the_fabrics_health_mask_is_read_as_the_header_lays_it_out(tmp_path):
+    masks = {
+        0x000: (),
+        0x1AA: (),
+        0x001: ("bandwidth is degraded",),
+        0x196: ("a route is being recovered", "a route is unhealthy"),
+        0x56A: ("it is recovering from an access timeout", "it is misconfigured (too few NVLinks)"),
+    }
+    described = machine("b200")
+    for gpu, mask in zip(described.gpus, masks, strict=False):
+        gpu.fabric_health = mask
+    assert [gpu.fabric_faults for gpu in first_gpus(tmp_path, described)[:5]] == list(masks.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "words"), [("gb200", 0, None), ("gb200", 0x45, "8 links"), ("gh200x4", 3, "half")]
+)
+def test_a_reduced_bandwidth_mode_is_read(tmp_path, name, mode, words):
+    assert first_gpus(tmp_path, changed(name, bandwidth_mode=mode))[0].link_bandwidth_mode == words
 
 
 COUNT_BATCHES = """

@@ -178,7 +178,13 @@ typedef struct { int next[MAX_GPUS]; } EventSet;
 typedef struct { Handle device; u64 type, data; unsigned gpu_instance, compute_instance; } Event;
 
 int nvmlEventSetCreate(EventSet **out) { return *out = calloc(1, sizeof **out), OK; }
-int nvmlDeviceRegisterEvents(Handle handle, u64 types, EventSet *set) { ENTER; return set->next[INDEX(handle)] = gpu->xids + 1, OK; }
+int nvmlDeviceRegisterEvents(Handle handle, u64 types, EventSet *set) {
+    ENTER;
+    const Machine *now = machine();
+    for (int index = 0; index < now->gpus; index++)
+        if (index == INDEX(handle) || now->xids_reach_every_set) set->next[index] = now->gpu[index].xids + 1;
+    return OK;
+}
 
 int nvmlEventSetWait_v2(EventSet *set, Event *out, unsigned timeout_ms) {
     const Machine *now = machine();

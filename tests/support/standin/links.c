@@ -1,4 +1,5 @@
 /* NVLink: field values, the older calls for each link, and the fabric. */
+#include <stdlib.h>
 #include <time.h>
 
 #include "nvml.h"
@@ -30,6 +31,9 @@ static double traffic(Handle handle, const Gpu *gpu, unsigned scope, int way, in
     return total;
 }
 
+/* Before driver 565 the number is the kernel module's, which skips 3. */
+static double link_version(const Gpu *gpu) { return gpu->link_version + (atoi(machine()->driver) < 565 && gpu->link_version > 2); }
+
 static double link_field(Handle handle, const Gpu *gpu, unsigned id, unsigned scope) {
     switch (id) {
     case 138: case 139: return gpu->payload_fields ? traffic(handle, gpu, scope, id - 138, 0) / 1024 : NAN;
@@ -44,12 +48,12 @@ static double link_field(Handle handle, const Gpu *gpu, unsigned id, unsigned sc
     switch (id) {
     case 90: return gpu->cc_major < 10 ? gpu->link_speed_mbps : NAN;
     case 164: return recent ? gpu->link_speed_mbps : NAN;
-    case 166: return recent ? gpu->link_version : NAN;
+    case 166: return recent ? link_version(gpu) : NAN;
     case 161: case 162: case 163: return hopper ? link->errors[id - 161] : NAN;
     }
     if (gpu->error_counters != BY_BLACKWELL_FIELDS || id < 206 || id > 222) return NAN;
     /* 220 and 222 are bit error rates, and never zero. */
-    return id == 213 || id == 215 ? link->errors[1] : id == 221 ? link->errors[2] : id == 208 ? link->errors[3]
+    return id == 213 || id == 215 ? link->errors[1] : id == 221 ? link->errors[2] : id == gpu->other_error_field ? link->errors[3]
            : id == 220 || id == 222 ? 0xFFF : 0;
 }
 
@@ -83,7 +87,7 @@ int nvmlDeviceGetFieldValues(Handle handle, int count, Field *fields) {
 #define ENTER_ACTIVE_LINK ENTER_LINK; if (!link->state) return NOT_SUPPORTED
 
 int nvmlDeviceGetNvLinkState(Handle handle, unsigned id, unsigned *out) { ENTER_LINK; return *out = link->state == 1, OK; }
-int nvmlDeviceGetNvLinkVersion(Handle handle, unsigned id, unsigned *out) { ENTER_ACTIVE_LINK; return *out = gpu->link_version, OK; }
+int nvmlDeviceGetNvLinkVersion(Handle handle, unsigned id, unsigned *out) { ENTER_ACTIVE_LINK; return *out = link_version(gpu), OK; }
 int nvmlDeviceGetNvLinkRemoteDeviceType(Handle handle, unsigned id, unsigned *out) { ENTER_ACTIVE_LINK; return *out = link->peer_type, OK; }
 int nvmlDeviceGetNvLinkRemotePciInfo_v2(Handle handle, unsigned id, PciInfo *out) { ENTER_ACTIVE_LINK; return fill_pci(out, link->peer_bus), OK; }
 
@@ -95,12 +99,36 @@ int nvmlDeviceGetNvLinkErrorCounter(Handle handle, unsigned id, unsigned counter
 }
 
 #ifndef OLD_DRIVER
-typedef struct { unsigned version; unsigned char cluster[16]; unsigned status, clique; unsigned char state; unsigned health; } Fabric;
+typedef struct { unsigned char cluster[16]; unsigned status, clique; unsigned char state; } Fabric;
+typedef struct { unsigned version; unsigned char cluster[16]; unsigned status, clique; unsigned char state; unsigned health; } FabricV2;
 
-int nvmlDeviceGetGpuFabricInfoV(Handle handle, Fabric *out) {
+int nvmlDeviceGetGpuFabricInfo(Handle handle, Fabric *out) {
+    ENTER;
+    out->status = gpu->fabric_status;
+    return out->state = gpu->fabric_state, OK;
+}
+
+int nvmlDeviceGetGpuFabricInfoV(Handle handle, FabricV2 *out) {
+    if (atoi(machine()->driver) < 550) return FUNCTION_NOT_FOUND;
     ENTER;
     if (out->version != (sizeof *out | 2 << 24)) return VERSION_MISMATCH;
     out->status = gpu->fabric_status;
+    out->health = gpu->fabric_health;
     return out->state = gpu->fabric_state, OK;
+}
+
+typedef struct { unsigned version, is_best; unsigned char mode; } BandwidthMode;
+
+int nvmlDeviceGetNvlinkBwMode(Handle handle, BandwidthMode *out) {
+    ENTER;
+    if (gpu->cc_major < 10) return NOT_SUPPORTED;
+    if (out->version != (sizeof *out | 1 << 24)) return VERSION_MISMATCH;
+    out->is_best = !gpu->bandwidth_mode;
+    return out->mode = gpu->bandwidth_mode, OK;
+}
+
+int nvmlSystemGetNvlinkBwMode(unsigned *out) {
+    const Gpu *first = machine()->gpu;
+    return first->cc_major < 9 ? NOT_SUPPORTED : (*out = first->bandwidth_mode, OK);
 }
 #endif

@@ -45,7 +45,7 @@ static Machine *parse(FILE *file) {
             PROPERTIES(CLEAR)
         } else if (read->gpus) take_for_gpu(&read->gpu[read->gpus - 1], line, value);
         else if (!strcmp(line, "driver")) snprintf(read->driver, sizeof read->driver, "%s", value);
-        else if (!strcmp(line, "machine")) numbers(value, read, 4 * sizeof(double));
+        else if (!strcmp(line, "machine")) numbers(value, read, 5 * sizeof(double));
     }
     return read;
 }

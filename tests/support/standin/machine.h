@@ -18,7 +18,8 @@
     X(pcie_max_width) X(pcie_replays) X(c2c_tx_bytes_per_s) X(c2c_rx_bytes_per_s) X(ecc_corrected)          \
     X(ecc_uncorrected) X(rows_remapped) X(remap_pending) X(remap_failed) X(gpm) X(mig) X(fabric_state)      \
     X(fabric_status) X(link_count) X(link_speed_mbps) X(link_version) X(payload_fields) X(raw_fields)       \
-    X(port_fields) X(echo_total) X(total_only) X(counter_bits) X(error_counters) X(status) X(hangs)
+    X(port_fields) X(echo_total) X(total_only) X(counter_bits) X(error_counters) X(status) X(hangs)       \
+    X(fabric_health) X(bandwidth_mode) X(other_error_field)
 
 typedef struct {
     double state, peer_type, peer_bus;
@@ -44,7 +45,7 @@ typedef struct {
 } Gpu;
 
 typedef struct {
-    double epoch_s, init_status, init_s, process_entry_bytes;
+    double epoch_s, init_status, init_s, process_entry_bytes, xids_reach_every_set;
     char driver[96];
     int gpus;
     Gpu gpu[MAX_GPUS];

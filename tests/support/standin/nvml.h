@@ -11,7 +11,7 @@ typedef unsigned long long u64;
 
 enum {
     OK, INVALID_ARGUMENT = 2, NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND = 6, INSUFFICIENT_SIZE, TIMEOUT = 10,
-    VERSION_MISMATCH = 25,
+    FUNCTION_NOT_FOUND = 13, VERSION_MISMATCH = 25,
 };
 
 typedef struct { char legacy[16]; unsigned domain, bus, device, device_id, subsystem_id; char id[32]; } PciInfo;
