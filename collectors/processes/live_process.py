@@ -32,12 +32,20 @@ class LiveProcess:
         self.stat = stat
         self.cpu_ms = proc_files.read_cpu_ms(pid) or stat.cpu_ms
         self.command = proc_files.read_command(pid)
+        environment = proc_files.read(pid, "environ")
+        # During an exec the kernel gives both short or empty. Some sandboxes never set `loaded`.
+        after = proc_files.read_stat(pid)
+        self._read_during_exec = (
+            after is None
+            or after.image != stat.image
+            or (not after.loaded and (not self.command or environment == b""))
+        )
         self.ancestors = _ancestors(stat)
         self.libraries: tuple[str, ...] | None = None
         self.usage: tuple[int, ...] = (UNKNOWN,) * len(USAGE)
         self._host = host
         self._young_until_s = time.monotonic() + _YOUNG_S - self.age_s
-        self._environment = proc_files.parse_environment(proc_files.read(pid, "environ"))
+        self._environment = None if self._read_during_exec else proc_files.parse_environment(environment)
         self._status: proc_files.Status | None = None
         self.run = (self._environment or {}).get(RUN_VARIABLE)
         self.evidence = job_evidence(self._environment or {}, self._hydra_proxy(), self._network_scope())
@@ -52,7 +60,10 @@ class LiveProcess:
         return time.monotonic() < self._young_until_s
 
     def refresh(self) -> bool:
-        """Read its CPU time; False if it has ended or become another program."""
+        """Read its CPU time; False if it has ended or become another program, or must be read anew."""
+        # Of another user's process, an empty command is the only sign that it was read during an exec.
+        if self._read_during_exec or (not self.command and proc_files.read_command(self.pid)):
+            return False
         stat = proc_files.read_stat(self.pid)
         if stat is None or (stat.start_ticks, stat.image) != (self.stat.start_ticks, self.stat.image):
             return False
@@ -63,7 +74,7 @@ class LiveProcess:
     def refresh_cpu_time(self) -> bool:
         """A cheap `refresh`, which may miss an exec or a zombie."""
         cpu_ms = proc_files.read_cpu_ms(self.pid)
-        if cpu_ms is None or cpu_ms < self.cpu_ms:
+        if cpu_ms is None or cpu_ms < self.cpu_ms or self._read_during_exec:
             return self.refresh()
         self.cpu_ms = cpu_ms
         return True

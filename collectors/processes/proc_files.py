@@ -29,6 +29,7 @@ class Stat(NamedTuple):
     cpu_ms: int
     start_ticks: int
     image: bytes  # changes with each exec: where the code and the stack were put
+    loaded: bool  # its code has an address, which is the last step of an exec
 
 
 class Status(NamedTuple):
@@ -77,7 +78,15 @@ def read_stat(pid: int) -> Stat | None:
     cpu_ms = (int(fields[11]) + int(fields[12])) * 1000 // TICKS_PER_S
     # Another user's addresses read as 0. The name must do then, though a process can also change it itself.
     image = name if fields[25] == b"0" else b" ".join(fields[23:26])
-    return Stat(text_of(name), fields[0] == b"T", int(fields[1]), cpu_ms, int(fields[19]), image)
+    return Stat(
+        name=text_of(name),
+        stopped=fields[0] == b"T",
+        parent=int(fields[1]),
+        cpu_ms=cpu_ms,
+        start_ticks=int(fields[19]),
+        image=image,
+        loaded=fields[23] != b"0",
+    )
 
 
 def read_cpu_ms(pid: int) -> int | None:

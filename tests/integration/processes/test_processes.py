@@ -9,6 +9,8 @@ import time
 import pytest
 
 from nvtop_py.collectors.processes.confinement import container_of, gpus_of_slurm_task
+from nvtop_py.collectors.processes.live_process import LiveProcess
+from nvtop_py.collectors.processes.proc_files import read_stat
 from nvtop_py.collectors.processes.scan import ProcessScan
 from nvtop_py.collectors.processes.settings import without_secrets
 from nvtop_py.launch.environment import probe_environment
@@ -66,6 +68,14 @@ def test_a_wrapper_is_not_the_rank_and_the_program_that_it_execs_is_seen_at_the_
     shell.stdin.close()
     seen = watch.until(bool)
     assert [(process.pid, process.command) for process in seen] == [(shell.pid, ("sleep", "300"))]
+
+
+def test_a_process_that_is_read_during_an_exec_is_read_again_and_is_no_rank_until_then(watch):
+    script = 'exec sh -c "$0" "$0"'
+    pid = watch.start(["sh", "-c", script, script], RANK).pid
+    readings = [LiveProcess(pid, stat, "node") for _ in range(3000) if (stat := read_stat(pid))]
+    assert {process.command for process in readings if process.evidence} == {("sh", "-c", script, script)}
+    assert not any(process.refresh_cpu_time() for process in readings if not process.evidence)
 
 
 def test_a_launcher_that_is_itself_a_slurm_task_is_no_rank(watch):
