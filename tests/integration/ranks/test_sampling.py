@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 
 from nvtop_py.collectors.ranks import perf_events
@@ -19,7 +20,7 @@ from tests.support.job_watching import watching
 from tests.support.mpi_installs import INTEL_MPI, MPICH_4, MPICH_5, OPEN_MPI_4, OPEN_MPI_5
 from tests.support.simulation import drawn
 
-WINDOW_S = 4.0
+WINDOW_CPU_S = 10.0  # of both ranks together: about 500 samples of each
 
 
 @pytest.fixture
@@ -42,12 +43,13 @@ def refuse(monkeypatch, refused, number=errno.EACCES):
     monkeypatch.setattr(perf_events, "_open_event", opened)
 
 
-def start_steady(watch, mpi, tmp_path, *work_ms, probed=False):
+def start_steady(watch, mpi, tmp_path, *work_ms, probed=False, prefix=()):
+    """Returns a reader of the job's own timers: for each rank, its CPU time inside MPI and in all."""
     timers = tmp_path / "timers"
-    timers.write_bytes(bytes(8 * len(work_ms)))
-    watch.start(mpi, len(work_ms), mpi.compile("steady.c"), timers, *work_ms, probed=probed)
-    watch.until(lambda: all(array.array("d", timers.read_bytes())) and watch.jobs())
-    return lambda: array.array("d", timers.read_bytes())
+    timers.write_bytes(bytes(16 * len(work_ms)))
+    watch.start(mpi, len(work_ms), *prefix, mpi.compile("steady.c"), timers, *work_ms, probed=probed)
+    watch.until(lambda: np.fromfile(timers).all() and watch.jobs())
+    return lambda: np.fromfile(timers).reshape(-1, 2)
 
 
 def shown(watch, width=300):
@@ -71,22 +73,21 @@ def shown(watch, width=300):
 def test_sampled_shares_are_within_five_points_of_the_ranks_own_timers(
     mpi, privileged, permitted, tmp_path, monkeypatch
 ):
+    """Samples are taken only while a rank is on a core, so its timers count CPU time.
+
+    On a quiet machine that is also the share of wall time. On a busy one the window just takes longer.
+    """
     if not privileged:
         refuse(monkeypatch, lambda excluded: not excluded)
     with watching() as watch:
-        own_s = start_steady(watch, mpi, tmp_path, 13, 37)
+        timers_s = start_steady(watch, mpi, tmp_path, 13, 37)
         watch.until(lambda: watch.jobs()[0].source == "sampled" and watch.jobs()[0].live.sum() == 2)
-        # Ranks that other work keeps from their cores are sampled badly, so wait for a quiet spell.
-        for _ in range(15):
-            watch.tick()
-            before_s, began_s = own_s(), time.monotonic()
-            watch.until(lambda began_s=began_s: time.monotonic() - began_s >= WINDOW_S)
-            span_s = time.monotonic() - began_s
-            truth = [100 * (now - then) / span_s for now, then in zip(own_s(), before_s, strict=True)]
-            job = watch.jobs(span_s)[0].json()
-            sampled = [rank["mpi_pct"] for rank in job["ranks"]]
-            if sampled == pytest.approx(truth, abs=5):
-                break
+        before_s, began_s = timers_s(), time.monotonic()
+        watch.until(lambda: (timers_s() - before_s)[:, 1].sum() >= WINDOW_CPU_S)
+        mpi_s, cpu_s = (timers_s() - before_s).T
+        truth = (100 * mpi_s / cpu_s).tolist()
+        job = watch.jobs(time.monotonic() - began_s)[0].json()
+        sampled = [rank["mpi_pct"] for rank in job["ranks"]]
         print(mpi, "own timers", truth, "sampled", sampled)
         assert sampled == pytest.approx(truth, abs=5)
         assert (job["source"], job["straggler"], job["imbalance_pct"]) == ("sampled", 1, None)
@@ -182,10 +183,7 @@ def test_status_samples_a_job_without_any_privilege(permitted, tmp_path):
     # Root without its capabilities is held to perf_event_paranoid like anyone else.
     plain = ["setpriv", "--bounding-set=-all"] if os.geteuid() == 0 and shutil.which("setpriv") else []
     with watching() as watch:
-        timers = tmp_path / "timers"
-        timers.write_bytes(bytes(16))
-        watch.start(MPICH_5, 2, *plain, MPICH_5.compile("steady.c"), timers, 2, 40, probed=False)
-        watch.until(lambda: all(array.array("d", timers.read_bytes())) and watch.jobs())
+        start_steady(watch, MPICH_5, tmp_path, 2, 40, prefix=plain)
         command = [*plain, sys.executable, "-m", "nvtop_py", "status", "--json", "--window", "3"]
         status = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
         (job,) = (job for job in status["jobs"] if job["id"] == watch.jobs()[0].id)

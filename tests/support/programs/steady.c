@@ -1,15 +1,15 @@
 /* steady FILE WORK_MS...: each rank computes for its time, then joins an Allreduce, for ever.
-   FILE holds each rank's seconds in MPI so far, by its own timer. */
+   FILE holds two doubles for each rank: its CPU seconds inside MPI so far, and its CPU seconds in all. */
 #include <fcntl.h>
 #include <mpi.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <time.h>
 
-static double now_s(void)
+static double clock_s(clockid_t clock)
 {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return now.tv_sec + now.tv_nsec / 1e9;
 }
 
@@ -19,13 +19,14 @@ int main(int argc, char **argv)
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
-    double *mpi_s = mmap(NULL, size * sizeof(double), PROT_WRITE, MAP_SHARED, open(argv[1], O_RDWR), 0);
+    double(*timers)[2] = mmap(NULL, size * sizeof *timers, PROT_WRITE, MAP_SHARED, open(argv[1], O_RDWR), 0);
     for (;;) {
-        double until_s = now_s() + atof(argv[2 + rank]) / 1e3;
-        while (now_s() < until_s)
+        double until_s = clock_s(CLOCK_MONOTONIC) + atof(argv[2 + rank]) / 1e3;
+        while (clock_s(CLOCK_MONOTONIC) < until_s)
             ;
-        double began_s = now_s();
+        double began_s = clock_s(CLOCK_THREAD_CPUTIME_ID);
         MPI_Allreduce(&value, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
-        mpi_s[rank] += now_s() - began_s;
+        timers[rank][1] = clock_s(CLOCK_THREAD_CPUTIME_ID);
+        timers[rank][0] += timers[rank][1] - began_s;
     }
 }
