@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.requirements import skip_summary
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -25,6 +27,15 @@ def private_folders(tmp_path_factory, monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not os.path.exists("/dev/nvidiactl"):
         pytest.skip("needs a real NVIDIA GPU")
+
+
+def pytest_unconfigure(config):
+    """The last line of the output."""
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    if reporter and reporter.stats:
+        skipped = reporter.stats.get("skipped", [])
+        reasons = [report.longrepr[2].removeprefix("Skipped: ") for report in skipped]
+        reporter.write_line(skip_summary(reasons))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -5,18 +5,18 @@ import hashlib
 import os
 import subprocess
 import time
-from pathlib import Path
 
-from tests.support.watching import NVTOP_PY, end_family, status_json
+from tests.support.commands import NVTOP_PY, status_json
+from tests.support.paths import BUILD, SUPPORT
+from tests.support.processes import terminate_tree
 
-PROGRAMS = Path(__file__).parent / "gpu_programs"
-BUILD = Path(__file__).parents[2] / "build" / "gpu_programs"
+PROGRAMS = SUPPORT / "gpu_programs"
 
 
 def kernels_program():
     """Built once for each state of the source."""
     source = PROGRAMS / "kernels.cu"
-    program = BUILD / hashlib.sha256(source.read_bytes()).hexdigest()[:12] / "kernels"
+    program = BUILD / "gpu_programs" / hashlib.sha256(source.read_bytes()).hexdigest()[:12] / "kernels"
     if not program.exists():
         program.parent.mkdir(parents=True, exist_ok=True)
         partial = program.with_name(f"partial-{os.getpid()}")
@@ -63,4 +63,4 @@ def running(*command, flags=()):
     try:
         yield GpuJob(process)
     finally:
-        end_family(process)
+        terminate_tree(process)

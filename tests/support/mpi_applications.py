@@ -1,14 +1,12 @@
 """Real MPI programs from Debian and Intel, with small inputs. Each run gives its results and its own time."""
 
 import re
-import shutil
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-import pytest
-
 from tests.support.mpi_installs import INTEL_MPI, INTEL_VENV, OPEN_MPI_4
+from tests.support.requirements import require_programs
 
 # Debian's hpcc, LAMMPS and GROMACS are built against its Open MPI.
 DEBIAN = OPEN_MPI_4
@@ -57,20 +55,15 @@ class Run(NamedTuple):
     seconds: float | None = None
 
 
-def _require(program, package):
-    if not shutil.which(program):
-        pytest.skip(f"needs {program}: apt-get install {package}")
-
-
 def lammps(folder: Path, cells=8, steps=100, **how):
-    _require("lmp", "lammps")
+    require_programs("lmp")
     (folder / "in.lj").write_text(LENNARD_JONES.format(cells=cells, steps=steps))
     output = DEBIAN.run(2, "lmp", "-in", "in.lj", cwd=folder, OMP_NUM_THREADS=1, **how)
     return Run((folder / "final.dump").read_text(), float(re.search(r"Loop time of (\S+)", output)[1]))
 
 
 def gromacs(folder: Path, box_nm=2.5, steps=50, **how):
-    _require("gmx_mpi", "gromacs")
+    require_programs("gmx", "gmx_mpi")
     if not (folder / "topol.tpr").exists():
         (folder / "topol.top").write_text(WATER_TOPOLOGY)
         (folder / "grompp.mdp").write_text(WATER_RUN.format(steps=steps))
@@ -82,7 +75,7 @@ def gromacs(folder: Path, box_nm=2.5, steps=50, **how):
 
 
 def hpcc(folder: Path, order=200, **how):
-    _require("hpcc", "hpcc")
+    require_programs("hpcc")
     (folder / "hpccinf.txt").write_text(HPCC_INPUT.format(order=order).replace(",", "\n") + "\n")
     (folder / "hpccoutf.txt").unlink(missing_ok=True)
     DEBIAN.run(2, "hpcc", cwd=folder, OMP_NUM_THREADS=1, **how)

@@ -9,7 +9,6 @@ import functools
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,10 +16,9 @@ from pathlib import Path
 import pytest
 
 from nvtop_py.collectors.probes import probe_path
+from tests.support.paths import PROGRAMS, ROOT, VENV
+from tests.support.requirements import require_programs
 
-ROOT = Path(__file__).parents[2]
-PROGRAMS = ROOT / "tests" / "support" / "programs"
-VENV = Path(sys.prefix)
 OPEN_MPI_VENV = ROOT / ".mpi" / "openmpi"
 INTEL_VENV = ROOT / ".mpi" / "impi-rt"
 
@@ -53,6 +51,7 @@ class Mpi:
         return self.name
 
     def require(self, program=None):
+        """Skip without its launcher, or without another program of its own."""
         if not shutil.which(program or self.launcher[0]):
             pytest.skip(f"needs {self.name}: {self.remedy}")
 
@@ -63,6 +62,8 @@ class Mpi:
         compiler = self.c_compiler if source.suffix == ".c" else (self.fortran_compiler,)
         self.require()
         self.require(compiler[0])
+        if source.suffix != ".c":
+            require_programs("gfortran")
         program = Path(tempfile.mkdtemp(dir=_build_folder().name)) / source.stem
         command = [*compiler, "-O1", "-pthread", *flags, source, "-o", program, *self.libraries]
         built = subprocess.run(command, capture_output=True, text=True, cwd=program.parent)
@@ -138,14 +139,14 @@ INTEL_MPI = Mpi(
 )
 OPEN_MPI_4 = Mpi(
     "openmpi-4",
-    "apt-get install libopenmpi-dev gfortran",
+    "apt-get install openmpi-bin libopenmpi-dev",
     ("mpiexec.openmpi", *OPEN_MPI_OPTIONS),
     ("mpicc.openmpi",),
     "mpifort.openmpi",
     settings=OPEN_MPI_SETTINGS,
 )
 MPICH_4 = Mpi(
-    "mpich-4", "apt-get install libmpich-dev gfortran", ("mpiexec.mpich",), ("mpicc.mpich",), "mpifort.mpich"
+    "mpich-4", "apt-get install mpich libmpich-dev", ("mpiexec.mpich",), ("mpicc.mpich",), "mpifort.mpich"
 )
 
 EVERY_MPI = (MPICH_5, MPI_5_ABI, OPEN_MPI_5, INTEL_MPI, OPEN_MPI_4, MPICH_4)

@@ -6,19 +6,20 @@ Each has its own name, processes, monotonic clock, /run and /dev/shm. All see th
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.support.paths import PROGRAMS, VENV
+from tests.support.processes import eventually
+from tests.support.requirements import program, require_programs, require_root
 from tests.support.ssh_server import client_settings, make_keys, server_settings, write_command
-from tests.support.watching import eventually, program
 
 SHARED = "/run/lab"
 ADDRESSES = {"login": "10.77.0.1", "node1": "10.77.0.11", "node2": "10.77.0.12"}
 NODES = ("node1", "node2")
-MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
-LATE_LAST_RANK = [sys.executable, str(Path(__file__).parent / "programs/late_last_rank.py")]
+MPIEXEC = str(VENV / "bin/mpiexec")
+LATE_LAST_RANK = [sys.executable, str(PROGRAMS / "late_last_rank.py")]
 _BOOT = """
 set -e
 hostname {name}
@@ -37,10 +38,8 @@ cat
 
 class Lab:
     def __init__(self, folder):
-        if os.geteuid():
-            pytest.skip("needs root, for namespaces")
-        for name in ("ip", "nsenter", "unshare", "sshd"):
-            program(name)
+        require_root()
+        require_programs("ip", "nsenter", "unshare", "ssh", "sshd")
         self.folder = folder
         self._started = []
         self._hosts = {}
@@ -51,8 +50,8 @@ class Lab:
         (self.folder / "hosts").write_text("127.0.0.1 localhost\n" + names)
         (self.folder / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
         try:
-            for place, name in enumerate(ADDRESSES):
-                self._boot(name, clock_ahead_s=600 * place)
+            for index, name in enumerate(ADDRESSES):
+                self._boot(name, clock_ahead_s=600 * index)
             self._wire()
             self._start_ssh()
         except BaseException:
@@ -156,8 +155,7 @@ class Lab:
 
     def start_slurm(self):
         """Two nodes with two stand-in GPUs each, where every job has a private /dev/shm."""
-        for name in ("munged", "slurmctld", "slurmd", "srun"):
-            program(name)
+        require_programs("munged", "slurmctld", "slurmd", "srun")
         (self.folder / "munge.key").write_bytes(os.urandom(128))
         (self.folder / "munge.key").chmod(0o600)
         (self.folder / "slurm.conf").write_text(_SLURM)

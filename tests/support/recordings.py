@@ -1,14 +1,12 @@
-"""Recordings for tests and benchmarks, and the command that reads them."""
-
-import json
-import subprocess
+"""Recordings for tests and benchmarks."""
 
 import zstandard
 
 from nvtop_py.recording.file import RecordingFile
 from nvtop_py.recording.recorder import Recorder
+from tests.support.commands import nvtop_py as nvtop_py
+from tests.support.commands import report as report
 from tests.support.simulation import START_S, WALL_S, arrivals
-from tests.support.terminal import NVTOP_PY
 
 
 def write_recording(path, heard, closed=True, offset_s=WALL_S - START_S):
@@ -30,16 +28,3 @@ def simulated_recording(path, scenario, seconds):
 def text_of(path):
     with zstandard.ZstdDecompressor().stream_reader(path.read_bytes(), read_across_frames=True) as reader:
         return reader.read()
-
-
-def nvtop_py(*words, status=0, **options):
-    result = subprocess.run(
-        [*NVTOP_PY, *map(str, words)], capture_output=True, text=True, timeout=200, **options
-    )
-    assert result.returncode == status, result.stderr
-    assert "Traceback" not in result.stderr
-    return result
-
-
-def report(path, *flags):
-    return json.loads(nvtop_py("report", path, "--json", *flags).stdout)

@@ -3,7 +3,8 @@
 import contextlib
 import subprocess
 
-from tests.support.watching import NVTOP_PY, program
+from tests.support.commands import NVTOP_PY
+from tests.support.requirements import program
 
 TOKEN = "a-token-made-for-this-test"
 

@@ -3,7 +3,7 @@
 import shlex
 import subprocess
 
-from tests.support.watching import program
+from tests.support.requirements import program
 
 
 def make_keys(folder):

@@ -3,11 +3,11 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
+from tests.support.paths import SUPPORT
 from tests.support.standin_machines import ACTIVE, TO_SWITCH
 
-SOURCE = Path(__file__).parent / "standin_libcuda" / "copies.c"
+SOURCE = SUPPORT / "standin_libcuda" / "copies.c"
 
 # It sums the ledger that libcuda keeps, so it shares no code or state with NVML's counters.
 NVIDIA_SMI = """\

@@ -8,13 +8,13 @@ import select
 import signal
 import struct
 import subprocess
-import sys
 import termios
 import time
 
 import pyte
 
-NVTOP_PY = [sys.executable, "-m", "nvtop_py"]
+from tests.support.commands import NVTOP_PY as NVTOP_PY
+
 KEYS = {
     "up": "\x1b[A", "down": "\x1b[B", "right": "\x1b[C", "left": "\x1b[D", "pagedown": "\x1b[6~",
     "end": "\x1b[F", "enter": "\r", "escape": "\x1b", "space": " ", "tab": "\t",

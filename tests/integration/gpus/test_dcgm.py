@@ -1,17 +1,15 @@
 """SM activity from dcgmi, which a script stands in for."""
 
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
 from nvtop_py.analysis.gpus.rows import gpu_rows
 from nvtop_py.collectors.gpu.dcgm import parse_row
+from tests.support.requirements import capture
 from tests.support.standin_driver import StandIn
 from tests.support.standin_watch import Watch
-
-CAPTURE = Path(__file__).parents[4] / "shared" / "captures" / "dcgmi_dmon_1002_mig.txt"
 
 # DCGM numbers the two GPUs 5 and 4, as it does outside a cgroup that shows only those.
 DCGMI = """#!{python}
@@ -74,7 +72,5 @@ def test_a_dcgmi_that_fails_or_is_missing_is_the_reason_for_the_dash(tmp_path, r
 
 
 def test_of_real_dmon_output_only_the_whole_gpus_row_is_taken():
-    if not CAPTURE.exists():
-        pytest.skip("needs the captures")
-    rows = filter(None, map(parse_row, CAPTURE.read_text().splitlines()))
+    rows = filter(None, map(parse_row, capture("dcgmi_dmon_1002_mig.txt").read_text().splitlines()))
     assert list(rows) == [(0, [42.9, 42.9, 36.4, 1.1, 40.0])]

@@ -12,10 +12,10 @@ import pytest
 
 from nvtop_py.launch.containers import into_container
 from nvtop_py.launch.environment import probe_environment
-from tests.integration.processes.test_process_namespaces import namespaces  # noqa: F401
+from tests.support.paths import ROOT
+from tests.support.requirements import require_user_namespaces
 from tests.support.terminal import NVTOP_PY
 
-ROOT = Path(__file__).parents[3]
 STARTS = {"docker": "run --rm --gpus all", "apptainer": "exec", "enroot": "start"}
 MAPS = ["some/image", "cat", "/proc/self/maps"]
 
@@ -23,6 +23,7 @@ MAPS = ["some/image", "cat", "/proc/self/maps"]
 @pytest.fixture
 def launch(tmp_path):
     """Runs a copy of nvtop-py, whose probes the containers do not have unless they are mounted."""
+    require_user_namespaces()
     shutil.copytree(ROOT / "nvtop_py", tmp_path / "nvtop_py")
     (tmp_path / "bin").mkdir()
     for runtime in STARTS:
@@ -78,6 +79,7 @@ def test_the_programs_own_arguments_are_not_taken_for_the_runtimes(launch, runti
 
 
 def test_a_preload_that_is_passed_by_name_alone_has_the_probes_path_inside(tmp_path):
+    require_user_namespaces()
     shutil.copytree(ROOT / "nvtop_py", tmp_path / "my tools/nvtop_py")
     (tmp_path / "docker").symlink_to("/bin/echo")
     command = [*NVTOP_PY, "wrap", tmp_path / "docker", "run", "-e", "LD_PRELOAD", "image"]
@@ -118,6 +120,7 @@ def test_across_nodes_the_flags_are_only_printed_and_they_work_as_printed(launch
 
 
 def test_a_probe_in_a_folder_with_a_space_gets_a_name_inside_that_ld_preload_can_hold(tmp_path):
+    require_user_namespaces()
     shutil.copytree(ROOT / "nvtop_py", tmp_path / "my tools/nvtop_py")
     (tmp_path / "docker").symlink_to("/bin/echo")
     command = [*NVTOP_PY, "wrap", tmp_path / "docker", "run", "image"]

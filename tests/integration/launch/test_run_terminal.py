@@ -10,10 +10,11 @@ import sys
 import psutil
 import pytest
 
-from tests.integration.launch.test_run import JOB
+from tests.support.paths import PROGRAMS
 from tests.support.terminal import NVTOP_PY, Terminal
 from tests.support.watching import eventually
 
+JOB = [sys.executable, str(PROGRAMS / "obliging_job.py")]
 RUN = [*NVTOP_PY, "run", "--"]
 LEFT_SCREEN = b"\x1b[?1049l"
 

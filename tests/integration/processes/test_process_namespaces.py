@@ -1,42 +1,29 @@
 """Processes in real namespaces and of other users, seen from outside and from inside."""
 
 import json
-import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.support.paths import ROOT
 from tests.support.process_watch import ProcessWatch
-from tests.support.watching import eventually
+from tests.support.processes import eventually
+from tests.support.requirements import UNSHARE, require_root, require_user_namespaces
 
-CONTAINER = [
-    "unshare",
-    "--user",
-    "--map-root-user",
-    "--pid",
-    "--fork",
-    "--kill-child",
-    "--mount-proc",
-    "--ipc",
-]
-ROOT = Path(__file__).parents[3]
 REPORT = "\nimport msgspec; print(msgspec.json.encode(watch.look()).decode())"
 
 
 @pytest.fixture(autouse=True)
 def namespaces():
-    if not shutil.which("unshare") or subprocess.run([*CONTAINER, "true"], check=False).returncode:
-        pytest.skip("needs unshare and user namespaces")
+    require_user_namespaces()
 
 
 def contained_rank(watch, rank, *flags, devices=""):
     variables = {"MASTER_ADDR": "localhost", "MASTER_PORT": "29511", "RANK": str(rank), "WORLD_SIZE": "2"}
     script = f"mount -t tmpfs none /dev; mkdir /dev/shm; cd /dev; >nvidiactl {devices} true; exec sleep 300"
-    return watch.start([*CONTAINER, *flags, "sh", "-c", script], variables)
+    return watch.start([*UNSHARE, *flags, "sh", "-c", script], variables)
 
 
 def asleep(count):
@@ -63,7 +50,7 @@ def test_containers_with_networks_of_their_own_do_not_meet_at_a_loopback_port():
 
 def test_processes_that_only_share_a_container_are_one_uncertain_job():
     with ProcessWatch() as watch:
-        top = psutil.Process(watch.start([*CONTAINER, "sh", "-c", "sleep 300 & sleep 300 & wait"]).pid)
+        top = psutil.Process(watch.start([*UNSHARE, "sh", "-c", "sleep 300 & sleep 300 & wait"]).pid)
 
         def sleepers():
             return [child for child in top.children(recursive=True) if child.name() == "sleep"]
@@ -86,15 +73,15 @@ user = watch.start(["sh", "-c", "echo; read x"], {{"LD_PRELOAD": {str(library)!r
 user.stdout.readline()
 watch.gpus = gpus_held_by(bystander.pid, 91234)
 """
-    output = subprocess.check_output([*CONTAINER, sys.executable, "-c", code + REPORT], cwd=ROOT)
+    output = subprocess.check_output([*UNSHARE, sys.executable, "-c", code + REPORT], cwd=ROOT)
     user, collides, missing = json.loads(output)
     assert (user["command"][0], user.get("resolved", True)) == ("sh", True)
     assert (collides["pid"], collides["resolved"], collides.get("command")) == (user["pid"] - 1, False, None)
     assert (missing["pid"], missing["resolved"]) == (91234, False)
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to become another user")
 def test_another_users_ranks_are_unreadable_but_still_one_job_by_their_launcher(tmp_path):
+    require_root()
     (tmp_path / "mpirun").symlink_to("/bin/sh")
     with ProcessWatch() as watch:
         script = "sleep 300 & a=$!; sleep 300 & echo $a, $!; wait"

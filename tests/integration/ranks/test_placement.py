@@ -12,6 +12,7 @@ from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout
 from tests.support.job_watching import watching
 from tests.support.mpi_installs import MPICH_5
+from tests.support.requirements import require_two_cores
 
 
 def summaries(held=(), cores=(), gpus=4, seconds=12, jobs=None, mig=False, **fields):
@@ -93,8 +94,8 @@ def test_two_jobs_that_both_bind_from_core_0_get_a_warning():
     ]
 
 
-@pytest.mark.skipif(os.cpu_count() < 2, reason="needs two cores")
 def test_real_ranks_pinned_to_one_core_get_a_warning():
+    require_two_cores()
     core = min(os.sched_getaffinity(0))
     with watching() as watch:
         watch.start(MPICH_5, 2, "taskset", "-c", core, MPICH_5.compile("stories.c"), "none")

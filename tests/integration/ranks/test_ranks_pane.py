@@ -15,6 +15,7 @@ from nvtop_py.widgets.panes.ranks.pane import RanksPane
 from tests.support.job_stories import JobStory
 from tests.support.job_watching import watching
 from tests.support.mpi_installs import MPICH_5, OPEN_MPI_4
+from tests.support.requirements import require_programs
 from tests.support.simulation import drawn, simulate
 
 
@@ -134,7 +135,7 @@ def test_no_size_view_or_key_breaks_it(straggling, large):
 def test_gromacs_pme_ranks_are_a_group_of_their_own(tmp_path):
     from screenshots.gromacs_report import SETTINGS, TOPOLOGY
 
-    OPEN_MPI_4.require("gmx_mpi")
+    require_programs("gmx", "gmx_mpi")
     (tmp_path / "topol.top").write_text(TOPOLOGY)
     (tmp_path / "grompp.mdp").write_text(SETTINGS.format(steps=10**6))
     for command in ("gmx solvate -cs spc216.gro -box 3.73 3.73 3.73 -o conf.gro -p topol.top", "gmx grompp"):

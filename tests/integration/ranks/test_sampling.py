@@ -28,7 +28,7 @@ def permitted():
     try:
         ThreadSampler(os.getpid()).close()
     except OSError as error:
-        pytest.skip(perf_events.refusal(error, own_process=True))
+        pytest.skip(f"needs the right to sample: {perf_events.refusal(error, own_process=True)}")
 
 
 def refuse(monkeypatch, refused, number=errno.EACCES):

@@ -6,7 +6,6 @@ import resource
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
@@ -15,7 +14,9 @@ from nvtop_py.errors import UserError
 from nvtop_py.model.messages import Event, Hello, Sample
 from nvtop_py.recording.recording import Recording
 from tests.support.mpi_installs import MPICH_5, OPEN_MPI_5, PROGRAMS
+from tests.support.processes import eventually
 from tests.support.recordings import nvtop_py, report
+from tests.support.requirements import require_two_cores
 from tests.support.standin_driver import StandIn
 from tests.support.standin_machines import machine
 from tests.support.terminal import NVTOP_PY, Terminal
@@ -28,14 +29,6 @@ def messages_in(path, kind):
         return [arrival.message for arrival in Recording(path).read() if isinstance(arrival.message, kind)]
     except UserError:
         return []
-
-
-def wait_until(condition):
-    deadline_s = time.monotonic() + 60
-    while not (result := condition()):
-        assert time.monotonic() < deadline_s
-        time.sleep(0.1)
-    return result
 
 
 def start(*words, **options):
@@ -77,7 +70,7 @@ def test_an_existing_file_stays_unless_overwriting_is_asked_for(tmp_path, comman
 def test_a_recorder_that_is_killed_keeps_its_samples_and_one_that_is_asked_closes_the_file(tmp_path, number):
     path = tmp_path / "r"
     with start("record", path, "--interval", 0.2) as recorder:
-        seen = wait_until(lambda: messages_in(path, Sample)[3:])
+        seen = eventually(lambda: messages_in(path, Sample)[3:])
         recorder.send_signal(number)
     assert messages_in(path, Sample)[3 : 3 + len(seen)] == seen
     assert ("cut off" in nvtop_py("report", path).stderr) == (number == signal.SIGKILL)
@@ -106,7 +99,7 @@ def test_a_full_disk_costs_a_job_neither_its_output_nor_its_status_nor_its_summa
 def test_a_job_outlives_its_watcher(tmp_path):
     job = [sys.executable, "-c", "input(); print('done')"]
     with start("run", "--record", tmp_path / "r", "--", *job, stdin=-1, stdout=-1) as run:
-        wait_until(lambda: messages_in(tmp_path / "r", Event))
+        eventually(lambda: messages_in(tmp_path / "r", Event))
         (watcher,) = [child for child in psutil.Process(run.pid).children() if "--record" in child.cmdline()]
         watcher.kill()
         output, errors = run.communicate("\n", 60)
@@ -156,7 +149,7 @@ def test_wrap_starts_one_recorder_whose_file_is_whole_when_the_launcher_returns(
     (job,) = report(folder)["jobs"]
     calls = {function["name"]: function["calls"] for function in job["functions"]}
     assert (calls["Allreduce"], calls["Finalize"], len(job["ranks"]), job["straggler"]) == (60, 3, 3, 2)
-    wait_until(lambda: not recorder_of(folder))
+    eventually(lambda: not recorder_of(folder))
 
 
 def test_the_recorder_stays_until_the_last_rank_and_a_later_step_gets_a_file_of_its_own(tmp_path):
@@ -167,8 +160,8 @@ def test_the_recorder_stays_until_the_last_rank_and_a_later_step_gets_a_file_of_
             last.stdout.readline()
             first.communicate("", 60)
             samples = len(messages_in(tmp_path, Sample))
-            wait_until(lambda: len(messages_in(tmp_path, Sample)) > samples + 1)
-    wait_until(lambda: not recorder_of(tmp_path))
+            eventually(lambda: len(messages_in(tmp_path, Sample)) > samples + 1)
+    eventually(lambda: not recorder_of(tmp_path))
     (path,) = tmp_path.iterdir()
     kept = path.read_bytes()
     nvtop_py(*wrap, input="")
@@ -177,17 +170,16 @@ def test_the_recorder_stays_until_the_last_rank_and_a_later_step_gets_a_file_of_
 
 
 def test_the_recorder_leaves_the_ranks_core_and_flushes_on_sigterm_while_the_rank_goes_on(tmp_path):
+    require_two_cores()
     cores = os.sched_getaffinity(0)
-    if len(cores) < 2:
-        pytest.skip("needs two cores")
     pinned = {"preexec_fn": lambda: os.sched_setaffinity(0, {min(cores)})}
     with start("wrap", "--record", tmp_path, "--", "cat", stdin=-1, stdout=-1, **pinned) as rank:
-        wait_until(lambda: messages_in(tmp_path, Sample))
+        eventually(lambda: messages_in(tmp_path, Sample))
         recorder = recorder_of(tmp_path)
         assert min(cores) not in recorder.cpu_affinity()
         assert (psutil.Process(rank.pid).children(), os.sched_getaffinity(rank.pid)) == ([], {min(cores)})
         recorder.terminate()
-        wait_until(lambda: not recorder_of(tmp_path))
+        eventually(lambda: not recorder_of(tmp_path))
         assert Recording(tmp_path).warnings == []
         assert rank.communicate("alive", 60) == ("alive", "")
 

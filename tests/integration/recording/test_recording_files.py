@@ -4,7 +4,6 @@ import codecs
 import json
 import random
 import re
-import shutil
 import subprocess
 import tracemalloc
 
@@ -23,6 +22,7 @@ from nvtop_py.recording.recorder import Recorder
 from nvtop_py.recording.recording import Recording
 from nvtop_py.transport.stream import Arrival
 from tests.support.recordings import nvtop_py, text_of, write_recording
+from tests.support.requirements import program
 from tests.support.simulation import arrivals
 
 
@@ -65,9 +65,8 @@ def test_every_message_comes_back_once_from_its_node_at_its_time(tmp_path):
     assert recording.warnings == []
 
 
-@pytest.mark.skipif(not shutil.which("zstd"), reason="needs zstd")
 def test_the_zstd_command_gives_json_lines_that_begin_with_the_format(five_minutes):
-    text = subprocess.run(["zstd", "-dc", five_minutes], capture_output=True, check=True).stdout
+    text = subprocess.run([program("zstd"), "-dc", five_minutes], capture_output=True, check=True).stdout
     lines = [json.loads(line) for line in text.splitlines()]
     assert (lines[0]["type"], lines[0]["format"], lines[0]["node"]) == ("hello", 1, "a")
     assert [line["mono_s"] for line in lines if line["type"] == "sample"] == list(range(301))

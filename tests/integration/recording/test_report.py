@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 
 import numpy as np
 import pytest
@@ -17,6 +16,7 @@ from nvtop_py.model.messages import Event, Hello, Layout, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout, ProcessSample
 from nvtop_py.transport.stream import Arrival
 from tests.support.recordings import nvtop_py, report, simulated_recording, write_recording
+from tests.support.requirements import program
 from tests.support.simulation import SCENARIOS, START_S, WALL_S, arrivals
 from tests.support.terminal import NVTOP_PY, Terminal
 
@@ -191,10 +191,9 @@ def test_a_page_replaces_no_file_unasked(folder):
 
 @pytest.fixture(scope="module")
 def browser():
-    if not shutil.which("chromium"):
-        pytest.skip("needs chromium")
+    chromium = program("chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        yield playwright.chromium.launch(executable_path=chromium)
 
 
 def opened(browser, path, width=1200):

@@ -7,8 +7,9 @@ import sys
 import pytest
 
 from screenshots.gromacs_report import record_gromacs
-from tests.support.mpi_installs import MPICH_5, OPEN_MPI_4, PROGRAMS
+from tests.support.mpi_installs import MPICH_5, PROGRAMS
 from tests.support.recordings import nvtop_py, report
+from tests.support.requirements import require_programs
 from tests.support.standin_driver import StandIn
 
 MIB = 2**20
@@ -141,7 +142,7 @@ def test_a_program_without_mpi_or_gpus_gets_a_summary_that_invents_nothing(tmp_p
 
 
 def test_gromacs_gives_the_full_report(tmp_path):
-    OPEN_MPI_4.require("gmx_mpi")
+    require_programs("gmx", "gmx_mpi")
     summary = report(record_gromacs(tmp_path, steps=200))
     (job,) = summary["jobs"]
     wall_s = float((tmp_path / "md.log").read_text().split("Time:")[-1].split()[1])
