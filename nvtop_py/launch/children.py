@@ -1,4 +1,4 @@
-"""Forking the job and those around it, with no signal lost or misdelivered on the way."""
+"""Forks the job and the other children of `run`, so that no signal is lost or misdelivered."""
 
 import contextlib
 import os
@@ -44,6 +44,8 @@ def fork(child: Callable[[], NoReturn]) -> int:
     except (UserError, OSError) as error:
         say(str(error))
         status = error.status if isinstance(error, UserError) else 1
+    except Exception:
+        sys.excepthook(*sys.exc_info())
     finally:
         os._exit(status)
 

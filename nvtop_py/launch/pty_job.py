@@ -17,6 +17,7 @@ from nvtop_py.collectors.processes.proc_files import read_stat
 from nvtop_py.launch.children import admit_signals, fork, signal_if_alive
 from nvtop_py.launch.program import become, shell_status
 from nvtop_py.launch.terminal import Terminal
+from nvtop_py.transport.forked import close_all_but
 
 # The leader reports the job's pid, and then each status that `wait` gives it.
 _REPORT = struct.Struct("i")
@@ -73,13 +74,7 @@ class PtyJob:
             os.dup2(self._slave, standard)
         job = fork(lambda: self._be_job(command, environment))
         # Keep nothing else: whoever is at the other end of the job's pipes must see them close.
-        low, high = sorted((self._slave, self._report))
-        for first, after in (
-            (0, low),
-            (low + 1, high),
-            (high + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1),
-        ):
-            os.closerange(first, after)
+        close_all_but({self._slave, self._report})
         # If `run` is killed the terminal hangs up, this leader dies, and the kernel tells the job.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
         os.write(self._report, _REPORT.pack(job))

@@ -13,7 +13,7 @@ from nvtop_py.errors import UserError
 from nvtop_py.launch.children import PASSED_ON, TERMINAL_SIGNALS, admit_signals, fork, say
 from nvtop_py.launch.program import become
 from nvtop_py.launch.pty_job import PtyJob
-from nvtop_py.launch.screen_child import ScreenChild
+from nvtop_py.launch.screen_child import Screen, ScreenChild
 from nvtop_py.launch.spool import Spool
 from nvtop_py.launch.terminal import Terminal
 from nvtop_py.wording import memory
@@ -43,9 +43,9 @@ class Supervisor:
             signal.signal(number, self._on_signal)
         admit_signals()
 
-    def open_screen(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+    def open_screen(self, screen: Screen) -> None:
         try:
-            self._screen = ScreenChild(command, environment, self._terminal, self._spool)
+            self._screen = ScreenChild(screen, self._terminal, self._spool)
         except UserError as error:
             say(f"no screen: {error}")
 

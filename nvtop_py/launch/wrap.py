@@ -20,7 +20,7 @@ def wrap(command: list[str], record: str | None = None, mpi: bool = True, cuda: 
 
     find_program(command[0], os.environ)
     if record:
-        from nvtop_py.launch.node_recorder import join_node_recorder
+        from nvtop_py.launch.recorder_election import join_node_recorder
 
         join_node_recorder(record)
     environment = callers_environment()

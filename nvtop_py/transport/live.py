@@ -54,7 +54,7 @@ class _Attempt:
 
 
 class LiveStream:
-    """A `Stream` that starts its collectors at once, and starts them again when they fail."""
+    """A `CollectorStream` that starts its collectors at once, and starts them again when they fail."""
 
     def __init__(self, routes: Sequence[Route], options: Options) -> None:
         self.options = options
@@ -75,7 +75,6 @@ class LiveStream:
         return [peer.shown for peer in self._peers.values()]
 
     def is_local(self, node: str) -> bool:
-        """Whether that node's pids are this machine's."""
         return node in self._peers and node in self._peers[node].route.local
 
     def now_s(self) -> float:
@@ -102,7 +101,6 @@ class LiveStream:
                 return arrivals
 
     def restart(self, options: Options) -> None:
-        """Start every collector again with other options. One behind `serve` keeps its own."""
         self.options = options
         for peer in self._peers.values():
             self._detach(peer)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from nvtop_py.collectors.options import Options
 from nvtop_py.model.messages import Message
 
 
@@ -27,3 +28,15 @@ class Stream(Protocol):
         """What has arrived, waiting at most so long for the first of it. Call it at least once a second."""
 
     def close(self) -> None: ...
+
+
+class CollectorStream(Stream, Protocol):
+    """A stream from collectors that are running now."""
+
+    options: Options
+
+    def is_local(self, node: str) -> bool:
+        """Whether that node's pids are this machine's."""
+
+    def restart(self, options: Options) -> None:
+        """Start every collector again with other options. One behind `serve` keeps its own."""

@@ -4,17 +4,17 @@ import signal
 
 from nvtop_py.analysis.cluster import Node
 from nvtop_py.errors import UserError
-from nvtop_py.transport.live import LiveStream
+from nvtop_py.transport.stream import CollectorStream
 
 
 class Controls:
     """`stream` is None for a recording. Each check raises `UserError` with the reason for a refusal."""
 
-    def __init__(self, stream: LiveStream | None = None, readonly: bool = False) -> None:
+    def __init__(self, stream: CollectorStream | None = None, readonly: bool = False) -> None:
         self._stream = stream
         self._readonly = readonly
 
-    def _live_stream(self, node: Node) -> LiveStream:
+    def _live_stream(self, node: Node) -> CollectorStream:
         if self._stream is None:
             raise UserError("This is a recording.")
         if node.simulated:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from nvtop_py.settings import ScreenSettings
-from nvtop_py.transport.live import LiveStream
+from nvtop_py.transport.stream import CollectorStream
 
 if TYPE_CHECKING:
     from nvtop_py.playback.player import Player
@@ -35,7 +35,7 @@ def quick_imports() -> Iterator[None]:
 def show(
     player: "Player",
     settings: ScreenSettings,
-    stream: LiveStream | None = None,
+    stream: CollectorStream | None = None,
     job_output: Callable[[], bytes] | None = None,
     trouble: Callable[[], str | None] = lambda: None,
 ) -> int:

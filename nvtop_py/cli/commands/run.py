@@ -4,7 +4,8 @@ import argparse
 import functools
 import os
 import signal
-from collections.abc import Mapping, Sequence
+import socket
+from collections.abc import Callable, Mapping, Sequence
 
 from nvtop_py.cli.options import (
     add_command_argument,
@@ -27,11 +28,13 @@ from nvtop_py.launch.environment import callers_environment, probe_environment
 from nvtop_py.launch.other_nodes import passed_on
 from nvtop_py.launch.plain_job import run_plain
 from nvtop_py.launch.program import find_program
+from nvtop_py.launch.recorder_process import RecorderProcess, RunSettings
+from nvtop_py.launch.screen_child import Screen
 from nvtop_py.launch.supervisor import Supervisor
 from nvtop_py.launch.terminal import terminal_for_screen
-from nvtop_py.launch.watcher import Watcher
 from nvtop_py.recording.file import RecordingFile
-from nvtop_py.transport.local import own_command
+from nvtop_py.settings import ScreenSettings
+from nvtop_py.transport.channel import Route
 from nvtop_py.transport.nodes import NodeChoice, routes_to, with_nodes_of
 
 
@@ -48,35 +51,47 @@ def run(args: argparse.Namespace) -> int:
     command = command_of(args, "nvtop-py run -- mpirun -n 4 ./app")
     environment = callers_environment()
     find_program(command[0], environment)
-    screen_settings(args)  # a bad settings file is refused now, rather than by the screen once the job runs
-    given = node_choice(args)
-    choice = with_nodes_of(command, given)
-    try:
-        if choice.job != given.job:
-            routes_to(choice)
-    except UserError as error:
-        choice = given
-        say(f"watching this node only: {error}")
+    settings = screen_settings(args)
+    choice, routes = _nodes(command, node_choice(args))
     # Where the caller ignores SIGCHLD, the kernel would throw the job's status away.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    run_id = environment[RUN_VARIABLE] = os.urandom(6).hex()
     file = RecordingFile(args.record, args.overwrite) if args.record else None
-    watcher = Watcher(choice, collector_options(args), args.stall_s, command, file)
-    command, environment = _under_probes(command, {**environment, **watcher.environment}, choice, args)
+    recorder = RecorderProcess(
+        RunSettings(command, run_id, routes, collector_options(args), args.stall_s, file)
+    )
+    command, environment = _under_probes(command, environment, choice, args)
     supervisor = None if args.no_ui else _supervisor()
     if supervisor:
         supervisor.start(command, environment)
-        watcher.started()
-        supervisor.open_screen(*_screen(choice, args, environment[RUN_VARIABLE]))
-        status = supervisor.follow(watcher.ended)
+        recorder.job_started()
+        with recorder.screen_socket as connection:
+            show = functools.partial(_show_job, connection, run_id, settings)
+            supervisor.open_screen(Screen(show, connection.fileno()))
+        status = supervisor.follow(recorder.job_ended)
     else:
-        status = run_plain(command, environment, watcher.started)
-        watcher.ended(status)
+        recorder.screen_socket.close()
+        status = run_plain(command, environment, recorder.job_started)
+        recorder.job_ended(status)
     # The signal that ended the job may come again, and must cost neither the summary nor the status.
     for number in PASSED_ON:
         signal.signal(number, signal.SIG_IGN)
     admit_signals()
-    watcher.finish()
+    recorder.print_summary()
     return status
+
+
+def _nodes(command: Sequence[str], given: NodeChoice) -> tuple[NodeChoice, list[Route]]:
+    """A bad choice of the user's is refused. If our own guess fails, the job still runs."""
+    guessed = with_nodes_of(command, given)
+    if guessed != given:
+        try:
+            return guessed, routes_to(guessed)
+        except UserError as error:
+            routes = routes_to(given)
+            say(f"watching this node only: {error}")
+            return given, routes
+    return given, routes_to(given)
 
 
 def _under_probes(
@@ -104,18 +119,16 @@ def _supervisor() -> Supervisor | None:
         return None
 
 
-def _screen(choice: NodeChoice, args: argparse.Namespace, run: str) -> tuple[list[str], dict[str, str]]:
-    words, folder = own_command()
-    # Its flags may name files relative to here, so it cannot move to `folder`.
-    start = f"import sys; sys.path[0] = {folder!r}; import nvtop_py.__main__"
-    words = [words[0], "-c", start] if folder else words
-    for name, value in {
-        **choice._asdict(),
-        "theme": args.theme,
-        "colors": args.colors,
-        "stall": args.stall_s,
-    }.items():
-        flag = name.replace("_", "-").replace("hostfiles", "hostfile")
-        words += [f"--{flag}={each}" for each in (value if isinstance(value, list) else [value]) if each]
-    words += [flag for flag, on in (("--ascii", args.glyphs), ("--readonly", args.readonly)) if on]
-    return [*words, *collector_options(args).arguments()], {**os.environ, "NVTOP_PY_RUN_SHOWN": run}
+def _show_job(
+    connection: socket.socket, run_id: str, settings: ScreenSettings, job_output: Callable[[], bytes]
+) -> int:
+    """Runs in the screen's own process."""
+    from nvtop_py.transport.shared import SharedStream
+    from nvtop_py.tui.screen import quick_imports, show
+
+    with quick_imports():
+        from nvtop_py.playback.live_player import LivePlayer
+
+    os.environ["NVTOP_PY_RUN_SHOWN"] = run_id
+    stream = SharedStream(connection)
+    return show(LivePlayer(stream), settings, stream, job_output)

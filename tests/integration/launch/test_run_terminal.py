@@ -1,16 +1,20 @@
 """`run` on a real terminal: whatever happens to the screen, the job keeps its output, input and status."""
 
+import contextlib
 import os
 import re
 import resource
 import shlex
 import signal
+import subprocess
 import sys
 
 import psutil
 import pytest
 
 from tests.support.paths import PROGRAMS
+from tests.support.standin_driver import StandIn
+from tests.support.standin_machines import machine
 from tests.support.terminal import NVTOP_PY, Terminal
 from tests.support.watching import eventually
 
@@ -34,9 +38,24 @@ def await_screen(terminal):
     return int(re.search(r"ready as (\d+)\.", shown)[1])
 
 
-def screen_of(terminal):
+def processes_of(terminal, name):
     below = psutil.Process(terminal.process.pid).children(recursive=True)
-    return next(p for p in below if p.status() != psutil.STATUS_ZOMBIE and "--job-output" in p.cmdline())
+    return [p for p in below if p.status() != psutil.STATUS_ZOMBIE and p.name() == name]
+
+
+def screen_of(terminal):
+    (screen,) = processes_of(terminal, "nvtop-screen")
+    return screen
+
+
+def collectors_of(terminal):
+    below = psutil.Process(terminal.process.pid).children(recursive=True)
+    found = []
+    for process in below:
+        with contextlib.suppress(psutil.Error):
+            if "collect" in process.cmdline() or process.name() == "nvtop-collector":
+                found.append(process)
+    return found
 
 
 def stopped(pid):
@@ -79,6 +98,42 @@ def test_a_killed_screen_leaves_a_working_terminal_and_the_job_running():
         assert "the job carries on" in after_screen(terminal)
         terminal.press("\x04")
         assert (terminal.wait_exit(), terminal.restored) == (0, True)
+        assert "exit status 0" in after_screen(terminal)
+
+
+def test_the_screen_shows_every_node_from_the_recorders_collectors_and_starts_none(tmp_path):
+    way = tmp_path / "way"
+    way.write_text('#!/bin/sh\n[ $1 = down ] && { echo no route there >&2; exit 1; }\nshift; exec "$@"\n')
+    way.chmod(0o755)
+    flags = ["-H", "a,b,down", "--via", f"{way} {{host}}"]
+    with Terminal([*RUN[:-1], *flags, "--", *JOB], size=(160, 50)) as terminal:
+        terminal.wait_for(lambda text: "no route there" in text and "a (of 3 nodes)" in text)
+        (recorder,) = processes_of(terminal, "nvtop-recorder")
+        assert [collector.ppid() for collector in collectors_of(terminal)] == [recorder.pid] * 2
+        recorder.kill()
+        terminal.wait_for("the process that records the job has ended")
+
+
+def test_the_screen_can_turn_dcgm_on_and_signal_a_process(tmp_path):
+    with subprocess.Popen(["sleep", "987"]) as victim, contextlib.ExitStack() as stack:
+        stack.callback(victim.kill)
+        node = machine("a100x4")
+        node.gpus[0].work(victim.pid)
+        terminal = stack.enter_context(Terminal([*RUN, *JOB], env=StandIn(tmp_path, node).variables))
+        terminal.wait_for("sleep 987")
+        terminal.press("2", "d")
+        terminal.wait_for("Turn it on?")
+        terminal.press("y")
+        terminal.wait_for(lambda _: ["--dcgm" in p.cmdline() for p in collectors_of(terminal)] == [True])
+        terminal.press("p", "/", *"sleep 987", "enter", "k", "enter")
+        terminal.wait_for(f"Send SIGTERM to process {victim.pid}")
+        terminal.press("y")
+        terminal.wait_for(lambda _: victim.poll() == -signal.SIGTERM)
+        terminal.press("q")
+        await_printed(terminal, "ready as")
+        terminal.press("exit 3", "enter")
+        assert terminal.wait_exit() == 3
+        assert "exit status 3" in after_screen(terminal)
 
 
 def test_a_frozen_screen_holds_up_neither_the_job_nor_its_output():
@@ -87,7 +142,7 @@ def test_a_frozen_screen_holds_up_neither_the_job_nor_its_output():
         screen_of(terminal).suspend()
         os.kill(job, signal.SIGKILL)
         assert (terminal.wait_exit(), terminal.restored) == (137, True)
-        assert "ready as" in after_screen(terminal)
+        assert "obliging_job.py" in after_screen(terminal).partition("ready as")[2]  # the summary
 
 
 def test_a_job_that_ends_before_the_screen_is_up_loses_nothing():

@@ -37,7 +37,7 @@ def start(*words, **options):
 
 def recorder_of(folder):
     commands = psutil.process_iter(["cmdline"])
-    wanted = {"nvtop_py.launch.node_recording", str(folder)}
+    wanted = {"nvtop_py.launch.wrap_recorder", str(folder)}
     return next((process for process in commands if wanted <= set(process.info["cmdline"] or ())), None)
 
 
@@ -96,12 +96,14 @@ def test_a_full_disk_costs_a_job_neither_its_output_nor_its_status_nor_its_summa
     assert "No space left on device" in result.stderr
 
 
-def test_a_job_outlives_its_watcher(tmp_path):
+def test_a_job_outlives_its_recorder(tmp_path):
     job = [sys.executable, "-c", "input(); print('done')"]
     with start("run", "--record", tmp_path / "r", "--", *job, stdin=-1, stdout=-1) as run:
         eventually(lambda: messages_in(tmp_path / "r", Event))
-        (watcher,) = [child for child in psutil.Process(run.pid).children() if "--record" in child.cmdline()]
-        watcher.kill()
+        (recorder,) = [
+            child for child in psutil.Process(run.pid).children() if child.name() == "nvtop-recorder"
+        ]
+        recorder.kill()
         output, errors = run.communicate("\n", 60)
     assert (run.returncode, output, errors.count("\n"), "no summary" in errors) == (0, "done\n", 1, True)
 

@@ -80,7 +80,7 @@ def _become_recorder(folder: str, listener: int, rank: int, run: str) -> None:
     home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     os.chdir(home if sys.path[0] == home else "/")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_RANK_VARIABLES)}
-    words = [sys.executable, "-m", "nvtop_py.launch.node_recording", folder, str(rank), run]
+    words = [sys.executable, "-m", "nvtop_py.launch.wrap_recorder", folder, str(rank), run]
     os.execve(sys.executable, words, environment)
 
 

@@ -1,0 +1,106 @@
+"""Starts and ends the child of `run` that owns the collectors. Its failure costs the job nothing.
+
+`run_recorder.py` is what that child does. This half runs before the job starts, so it imports nothing heavy.
+"""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import time
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
+
+from nvtop_py.collectors.options import Options
+from nvtop_py.launch.children import signal_if_alive
+from nvtop_py.recording.file import RecordingFile
+from nvtop_py.transport.channel import Route
+from nvtop_py.transport.forked import close_all_but, set_process_name
+
+# Link and energy counters need a reading from before the job, but the job must not wait long for it.
+BASELINE_TIMEOUT_S = 1.5
+SUMMARY_TIMEOUT_S = 20.0
+
+# A scheduler sends these to every process of a job, and then the summary is wanted most.
+_SURVIVED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class RunSettings(NamedTuple):
+    command: Sequence[str]
+    run_id: str  # the NVTOP_PY_RUN that marks the job's processes
+    routes: Sequence[Route]
+    options: Options
+    stall_s: float | None
+    file: RecordingFile | None
+
+
+class RecorderProcess:
+    """The child is told of the job's start and exit, one line each.
+
+    It sends an empty line once every node has sent a sample, and at the end the summary and a NUL.
+    """
+
+    def __init__(self, settings: RunSettings) -> None:
+        self._pid = 0
+        self._control, control = socket.socketpair()
+        self.screen_socket, screen = socket.socketpair()  # for a `SharedStream`
+        with control, screen, contextlib.suppress(OSError):
+            self._pid = os.fork()
+            if not self._pid:
+                _be_recorder(settings, control, screen)
+        if settings.file:
+            settings.file.close()
+        select.select([self._control], [], [], BASELINE_TIMEOUT_S)
+
+    def job_started(self) -> None:
+        self._tell(f"start {time.monotonic()} 0\n")
+
+    def job_ended(self, status: int) -> None:
+        self._tell(f"exit {time.monotonic()} {status}\n")
+
+    def print_summary(self) -> None:
+        """Waits until the recording is whole."""
+        summary = self._answer().lstrip(b"\n") if self._pid else b""
+        if not summary.endswith(b"\0"):
+            summary = b"nvtop-py: no summary, since the process that records the job died or hangs\n"
+        self._control.close()
+        with contextlib.suppress(OSError), open(2, "wb", closefd=False) as errors:
+            errors.write(summary.rstrip(b"\0"))
+
+    def _answer(self) -> bytes:
+        answer = b""
+        deadline_s = time.monotonic() + SUMMARY_TIMEOUT_S
+        with contextlib.suppress(OSError):
+            while select.select([self._control], [], [], max(deadline_s - time.monotonic(), 0))[0]:
+                if not (data := self._control.recv(2**16)):
+                    os.waitpid(self._pid, 0)
+                    return answer
+                answer += data
+            signal_if_alive(self._pid, signal.SIGKILL)
+        return answer
+
+    def _tell(self, line: str) -> None:
+        with contextlib.suppress(OSError):
+            self._control.send(line.encode(), socket.MSG_NOSIGNAL)
+
+
+def _be_recorder(settings: RunSettings, control: socket.socket, screen: socket.socket) -> NoReturn:
+    try:
+        os.setsid()
+        set_process_name("nvtop-recorder")
+        for number in _SURVIVED_SIGNALS:
+            signal.signal(number, lambda *_: None)
+        # Whoever reads the job's output waits for every holder of the pipe.
+        kept = {control.fileno(), screen.fileno(), settings.file.descriptor if settings.file else -1}
+        close_all_but(kept)
+        for standard in sorted({0, 1, 2} - kept):
+            os.dup2(os.open(os.devnull, os.O_RDWR), standard)
+        from nvtop_py.launch.run_recorder import record_run
+
+        text = record_run(settings, control, screen)
+    except BaseException as error:
+        text = f"nvtop-py: no summary: {ascii(str(error) or type(error).__name__)[1:-1]}\n"
+    with contextlib.suppress(OSError):
+        control.sendall(text.encode(errors="replace") + b"\0")
+    os._exit(0)

@@ -1,0 +1,113 @@
+"""The child of `run` that owns the collectors: it records, feeds the screen and writes the summary."""
+
+import contextlib
+import os
+import select
+import shlex
+import socket
+import time
+from collections.abc import Sequence
+
+from nvtop_py.launch.recorder_process import RunSettings
+from nvtop_py.model.messages import Event, Sample
+from nvtop_py.recording.recorder import RecordedStream
+from nvtop_py.transport.live import LiveStream
+from nvtop_py.transport.shared import StreamOwner
+from nvtop_py.transport.stream import Arrival
+from nvtop_py.wording import printable
+
+# A job can be over before a remote collector, or a cold driver, has started.
+FIRST_SAMPLE_TIMEOUT_S = 8.0
+_MAX_COMMAND_LENGTH = 4096
+
+
+def record_run(settings: RunSettings, control: socket.socket, screen: socket.socket) -> str:
+    """Returns the summary, once `control` has told of the job's exit or has closed."""
+    live, file = LiveStream(settings.routes, settings.options), settings.file
+    stream = RecordedStream(live, file) if file else live
+    job = _JobStream(stream, settings, control, StreamOwner(live, screen))
+    try:
+        early: list[Arrival] = []
+        deadline_s = stream.now_s() + FIRST_SAMPLE_TIMEOUT_S
+        while _silent_nodes(stream.expected, early) and stream.now_s() < deadline_s:
+            early += job.poll()
+        with contextlib.suppress(OSError):
+            control.sendall(b"\n")
+
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or numpy starts a thread on each of the job's cores
+        from nvtop_py.analysis.run.log import RunLog
+        from nvtop_py.analysis.run.summary import summarise
+        from nvtop_py.reports.summary_text import summary_lines
+
+        log = RunLog(settings.stall_s)
+        log.take(early)
+        while not job.over:
+            log.take(job.poll())
+        log.take(stream.finish())
+    finally:
+        while not job.over:  # a fault in the analysis must cost neither the recording nor the screen
+            job.poll()
+        stream.close()
+    if not job.started:
+        return ""
+    remarks = [f"nvtop-py: {printable(file.problem)}"] if file and file.problem else []
+    return "".join(f"{line}\n" for line in [*summary_lines(summarise(log)), *remarks])
+
+
+def _silent_nodes(expected: Sequence[str], arrivals: list[Arrival]) -> set[str]:
+    return set(expected) - {
+        node
+        for node, message, _ in arrivals
+        if isinstance(message, Sample) or (isinstance(message, Event) and message.kind in ("lost", "ended"))
+    }
+
+
+class _JobStream:
+    """The nodes' stream with the job's start and exit put into it. The screen gets a copy."""
+
+    def __init__(
+        self,
+        stream: LiveStream | RecordedStream,
+        settings: RunSettings,
+        control: socket.socket,
+        screen: StreamOwner,
+    ) -> None:
+        self.started = self.over = False
+        self._stream = stream
+        self._settings = settings
+        self._control = control
+        self._screen = screen
+        self._wall_offset_s = time.time() - time.monotonic()
+
+    def poll(self) -> list[Arrival]:
+        watched = [self._stream.fileno()]
+        if not self.over:
+            watched.append(self._control.fileno())
+        if self._screen.connected:
+            watched.append(self._screen.fileno())
+        readable = select.select(watched, [], [], 0.5)[0]
+        if self._screen.fileno() in readable:
+            self._screen.take_commands()
+        arrivals = self._stream.poll(0)
+        if self._control.fileno() in readable:
+            events = self._job_events()
+            arrivals += self._stream.keep(events) if isinstance(self._stream, RecordedStream) else events
+        self._screen.send(arrivals)
+        return arrivals
+
+    def _job_events(self) -> list[Arrival]:
+        try:
+            lines = self._control.recv(4096).decode().splitlines()
+        except ConnectionError:  # `run` was killed
+            lines = []
+        self.over = not lines or lines[-1].startswith("exit")
+        node = self._stream.expected[0]
+        return [Arrival(node, self._event(*line.split()), self._stream.now_s()) for line in lines]
+
+    def _event(self, kind: str, mono_s: str, status: str) -> Event:
+        wall_s, run_id = round(float(mono_s) + self._wall_offset_s, 6), self._settings.run_id
+        if kind == "exit":
+            return Event("exit", wall_s, code=int(status), run=run_id)
+        self.started = True
+        command = printable(shlex.join(self._settings.command))[:_MAX_COMMAND_LENGTH]
+        return Event("start", wall_s, command, run=run_id)

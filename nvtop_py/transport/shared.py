@@ -1,0 +1,168 @@
+"""A live stream that one process owns and another reads, over a private socket.
+
+Under `run` the recorder owns the collectors and the screen only reads. The owner sends one `_Nodes` line and
+then one line for each arrival. The reader sends commands back. Both use the same monotonic clock.
+"""
+
+import contextlib
+import queue
+import select
+import socket
+import threading
+import time
+from collections.abc import Sequence
+
+import msgspec
+
+from nvtop_py.collectors.options import Options
+from nvtop_py.errors import UserError
+from nvtop_py.model.encoding import LineSplitter
+from nvtop_py.model.messages import Event, Hello, Layout, Sample
+from nvtop_py.transport.channel import READ_BYTES
+from nvtop_py.transport.live import LiveStream
+from nvtop_py.transport.stream import Arrival
+
+MAX_BACKLOG_BYTES = 16 * 2**20
+OWNER_TIMEOUT_S = 10.0
+# The socket holds less than one tick of a large cluster, so the reader waits briefly for the rest of a line.
+_REST_OF_LINE_TIMEOUT_S = 0.01
+_MAX_READS_PER_POLL = 32
+
+
+class _Nodes(msgspec.Struct):
+    expected: Sequence[str]
+    local: frozenset[str]
+    options: Options
+
+
+class _Restart(msgspec.Struct, tag="restart"):
+    options: Options
+
+
+_encoder = msgspec.json.Encoder()
+_arrival_decoder = msgspec.json.Decoder(Arrival)
+_command_decoder = msgspec.json.Decoder(_Restart)
+
+
+class StreamOwner:
+    """Never waits for the reader. One that falls far behind misses samples, but no change of state."""
+
+    def __init__(self, stream: LiveStream, connection: socket.socket) -> None:
+        self.connected = True
+        self._stream = stream
+        self._connection = connection
+        self._commands = LineSplitter()
+        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._queued_bytes = self._sent_bytes = 0
+        self._missed: dict[tuple[str, object], Arrival] = {}  # the latest of each node and kind, in order
+        local = frozenset(filter(stream.is_local, stream.expected))
+        self._queue([_Nodes(stream.expected, local, stream.options)])
+        threading.Thread(target=self._send_queued, name="share the stream", daemon=True).start()
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def send(self, arrivals: Sequence[Arrival]) -> None:
+        if not self.connected:
+            return
+        if self._queued_bytes - self._sent_bytes > MAX_BACKLOG_BYTES:
+            for arrival in arrivals:
+                self._keep_for_later(arrival)
+        elif self._missed or arrivals:
+            self._queue([*self._missed.values(), *arrivals])
+            self._missed.clear()
+
+    def take_commands(self) -> None:
+        """Call it when the descriptor is readable."""
+        try:
+            data = self._connection.recv(READ_BYTES)
+        except ConnectionError:
+            data = b""
+        self.connected = bool(data)
+        for line in self._commands.feed(data):
+            self._stream.restart(_command_decoder.decode(line).options)
+
+    def _keep_for_later(self, arrival: Arrival) -> None:
+        node, message, _ = arrival
+        if isinstance(message, Sample):
+            return
+        if isinstance(message, Hello):
+            self._missed.pop((node, Layout), None)
+        key = node, message.kind if isinstance(message, Event) else type(message)
+        earlier = self._missed.pop(key, None)
+        if earlier and isinstance(earlier.message, Layout) and isinstance(message, Layout):
+            arrival = arrival._replace(message=earlier.message.updated(message))
+        self._missed[key] = arrival
+
+    def _queue(self, items: Sequence[object]) -> None:
+        data = _encoder.encode_lines(items)
+        self._queued_bytes += len(data)
+        self._outbox.put(data)
+
+    def _send_queued(self) -> None:
+        with contextlib.suppress(OSError):
+            while data := self._outbox.get():
+                self._connection.sendall(data, socket.MSG_NOSIGNAL)
+                self._sent_bytes += len(data)
+
+
+class SharedStream:
+    """The reader's side: a `CollectorStream` whose collectors belong to a `StreamOwner`."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._partial = b""
+        self._epoll = select.epoll()  # unlike the socket, it is not readable for ever once the owner has gone
+        self._epoll.register(connection, select.EPOLLIN)
+        self._lines: list[bytes] = []
+        while not self._lines:
+            if not self._epoll.poll(OWNER_TIMEOUT_S) or not self._receive():
+                raise UserError("the process that records the job does not answer")
+        nodes = msgspec.json.decode(self._lines.pop(0), type=_Nodes)
+        self.expected, self.options, self._local = nodes.expected, nodes.options, nodes.local
+
+    def is_local(self, node: str) -> bool:
+        return node in self._local
+
+    def now_s(self) -> float:
+        return time.monotonic()
+
+    def fileno(self) -> int:
+        return self._epoll.fileno()
+
+    def poll(self, timeout_s: float) -> list[Arrival]:
+        lost: list[Arrival] = []
+        wait_s = 0.0 if self._lines else timeout_s
+        for _ in range(_MAX_READS_PER_POLL):
+            if not self._epoll.poll(wait_s):
+                break
+            if not self._receive():
+                self._epoll.unregister(self._connection)
+                event = Event("lost", time.time(), "the process that records the job has ended")
+                lost = [Arrival(node, event, self.now_s()) for node in self.expected]
+                break
+            wait_s = _REST_OF_LINE_TIMEOUT_S if self._partial else 0.0
+        lines, self._lines = self._lines, []
+        return [*map(_arrival_decoder.decode, lines), *lost]
+
+    def restart(self, options: Options) -> None:
+        self.options = options
+        self._command(_Restart(options))
+
+    def close(self) -> None:
+        self._epoll.close()
+        self._connection.close()
+
+    def _receive(self) -> bool:
+        """False once the owner has gone."""
+        try:
+            data = self._connection.recv(READ_BYTES)
+        except ConnectionError:
+            return False
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        self._lines += lines
+        return bool(data)
+
+    def _command(self, command: _Restart) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.send(_encoder.encode_lines([command]), socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
