@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-SHORTEST_INTERVAL_S = 0.2
-LONGEST_INTERVAL_S = 3600.0
+MIN_INTERVAL_S = 0.2
+MAX_INTERVAL_S = 3600.0
 
 
 class Options(NamedTuple):

@@ -43,9 +43,9 @@ def _lines(path: Path) -> list[str]:
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}; mend or remove it") from None
+        raise UserError(f"cannot read {path}: {error.strerror}; fix or remove it") from None
     if len(data) > MAX_FILE_BYTES:
-        raise UserError(f"{path} is larger than {MAX_FILE_BYTES >> 10} KiB; mend or remove it")
+        raise UserError(f"{path} is larger than {MAX_FILE_BYTES >> 10} KiB; fix or remove it")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return data.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines()
 

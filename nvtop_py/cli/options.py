@@ -6,7 +6,7 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from nvtop_py.collectors.options import LONGEST_INTERVAL_S, SHORTEST_INTERVAL_S, Options
+from nvtop_py.collectors.options import MAX_INTERVAL_S, MIN_INTERVAL_S, Options
 from nvtop_py.errors import UserError
 from nvtop_py.settings import CHOICES, ScreenSettings, chosen_theme
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from nvtop_py.transport.nodes import NodeChoice
 
 
-def seconds(text: str, least: float = SHORTEST_INTERVAL_S, most: float = float("inf")) -> float:
+def seconds(text: str, least: float = MIN_INTERVAL_S, most: float = float("inf")) -> float:
     """An argparse type for a length of time, with or without its unit."""
     try:
         value = float(text.removesuffix("s"))
@@ -41,10 +41,10 @@ def add_collector_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--interval",
         dest="interval_s",
-        type=lambda text: seconds(text, most=LONGEST_INTERVAL_S),
+        type=lambda text: seconds(text, most=MAX_INTERVAL_S),
         default=1.0,
         metavar="SECONDS",
-        help=f"time between samples, from {SHORTEST_INTERVAL_S} (default: 1)",
+        help=f"time between samples, from {MIN_INTERVAL_S} (default: 1)",
     )
     group.add_argument("--gpus", type=gpu_choice, metavar="LIST", help="only these GPUs, as 0,2-3 or UUIDs")
     group.add_argument(

@@ -24,7 +24,7 @@ def say(text: str) -> None:
 
 
 def fork(child: Callable[[], NoReturn]) -> int:
-    """The child starts with the passed-on signals blocked and without our handlers; see `admit_signals`."""
+    """The child starts with the passed-on signals blocked and without our handlers; see `unblock_signals`."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
     try:
         pid = os.fork()
@@ -50,7 +50,7 @@ def fork(child: Callable[[], NoReturn]) -> int:
         os._exit(status)
 
 
-def admit_signals() -> None:
+def unblock_signals() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, (*PASSED_ON, signal.SIGCHLD))
 
 

@@ -27,6 +27,6 @@ def name_of(word: str) -> str:
     return name if variant in ("", "openmpi", "mpich", "hydra") else os.path.basename(word)
 
 
-def place_of(command: Sequence[str], names: Container[str]) -> int | None:
+def index_of(command: Sequence[str], names: Container[str]) -> int | None:
     searched = command if name_of(command[0]) in (*_PREFIXES, *MPI_LAUNCHERS) else command[:1]
-    return next((place for place, word in enumerate(searched) if name_of(word) in names), None)
+    return next((index for index, word in enumerate(searched) if name_of(word) in names), None)

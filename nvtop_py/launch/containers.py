@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nvtop_py.collectors.probes import FOLDER_VARIABLE, probe_folder, probe_path
 from nvtop_py.collectors.probes.cupti_extra import CUPTI_VARIABLE
 from nvtop_py.collectors.processes.job_evidence import RUN_VARIABLE
-from nvtop_py.launch.command_words import CONTAINER_RUNTIMES, name_of, place_of
+from nvtop_py.launch.command_words import CONTAINER_RUNTIMES, index_of, name_of
 from nvtop_py.launch.docker_settings import docker_settings
 from nvtop_py.launch.environment import INJECTION, PRELOAD, Probed
 
@@ -47,16 +47,16 @@ def into_container(
         str(library.parent),
         *filter(None, [os.path.dirname(probed(environment).get(CUPTI_VARIABLE, ""))]),
     ]
-    if place_of(words, ("srun",)) is not None and any(word.startswith("--container-image") for word in words):
+    if index_of(words, ("srun",)) is not None and any(word.startswith("--container-image") for word in words):
         return Contained(words, _pyxis_advice(words, folders, [*probed({}), RUN_VARIABLE]))
-    place = place_of(words, CONTAINER_RUNTIMES)
-    if place is None:
+    index = index_of(words, CONTAINER_RUNTIMES)
+    if index is None:
         return Contained(words)
-    runtime = _RUNTIMES[name_of(words[place])]
-    verb = next((at for at in range(place + 1, len(words)) if words[at] in runtime.verbs), None)
-    if verb is None or not _only_options(words[place + 1 : verb]):
+    runtime = _RUNTIMES[name_of(words[index])]
+    verb = next((at for at in range(index + 1, len(words)) if words[at] in runtime.verbs), None)
+    if verb is None or not _only_options(words[index + 1 : verb]):
         return Contained(words)
-    start = shlex.join(words[place : verb + 1])
+    start = shlex.join(words[index : verb + 1])
     if any(":" in folder or "," in folder for folder in folders):
         return Contained(words, f"'{start}' cannot mount {folders[0]}; install nvtop-py in a plainer path")
     mounts = dict.fromkeys(folders, "ro")
@@ -129,7 +129,7 @@ def _with_settings(
 ) -> list[str]:
     """The user's own --env comes after ours and wins, so it must hold the probe as well."""
     changed = list(options)
-    for place, (before, word) in enumerate(zip(["", *options], options, strict=False)):
+    for index, (before, word) in enumerate(zip(["", *options], options, strict=False)):
         if not word.startswith("-") and not _may_take_a_value(before):
             break  # the image or the program: the rest is not the runtime's
         flag = next((flag for flag in ("--env=", "-e=", "-e") if word.startswith(flag)), "")
@@ -137,7 +137,7 @@ def _with_settings(
         if name in (PRELOAD, INJECTION) and (flag or before in ("-e", "--env")):
             # A name alone stands for the caller's value.
             value = value if equals else outer.get(name, "")
-            changed[place] = f"{flag}{name}={inside(name, value).get(name, value)}"
+            changed[index] = f"{flag}{name}={inside(name, value).get(name, value)}"
     return changed
 
 

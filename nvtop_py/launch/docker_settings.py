@@ -17,7 +17,7 @@ _SWITCHES = (
     "--env-host", "--http-proxy", "--no-hosts", "--passwd", "--read-only-tmpfs", "--replace", "--rmi",
     "--rootfs", "--tls-verify", "--unsetenv-all",
 )  # fmt: skip
-_PATIENCE_S = 3
+_TIMEOUT_S = 3
 
 
 def docker_settings(client: Sequence[str], options: Sequence[str]) -> dict[str, str]:
@@ -48,7 +48,7 @@ def _image_settings(client: Sequence[str], image: str) -> list[str]:
             [*(word for word in client if word != "container"), *question],
             stdin=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            timeout=_PATIENCE_S,
+            timeout=_TIMEOUT_S,
         )
         return [str(setting) for setting in json.loads(answer)]
     except (OSError, ValueError, TypeError, subprocess.SubprocessError):

@@ -42,7 +42,7 @@ def probe_environment(environment: Mapping[str, str], mpi: bool = True, cuda: bo
 
 
 def callers_environment() -> dict[str, str]:
-    """Ours as it was given. In the C locale Python sets LC_CTYPE, which would change how a job reads text."""
+    """Our environment without the LC_CTYPE that Python sets in the C locale, which the job would inherit."""
     environment = dict(os.environ)
     try:
         with open("/proc/self/environ", "rb") as file:

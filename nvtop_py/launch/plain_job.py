@@ -5,16 +5,16 @@ import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
-from nvtop_py.launch.children import PASSED_ON, admit_signals, fork, signal_if_alive
-from nvtop_py.launch.program import become, shell_status
+from nvtop_py.launch.children import PASSED_ON, fork, signal_if_alive, unblock_signals
+from nvtop_py.launch.program import exec_program, shell_status
 
 _SI_KERNEL = 0x80
 
 
 def run_plain(command: Sequence[str], environment: Mapping[str, str], started: Callable[[], object]) -> int:
     def be_job() -> NoReturn:
-        admit_signals()
-        become(command, environment)
+        unblock_signals()
+        exec_program(command, environment)
 
     awaited = (*PASSED_ON, signal.SIGCHLD)
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)

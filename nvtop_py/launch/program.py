@@ -39,7 +39,7 @@ def find_program(name: str, environment: Mapping[str, str]) -> str:
     raise UserError(f"cannot run '{name}': {cause}", NOT_FOUND)
 
 
-def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+def exec_program(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
     path = find_program(command[0], environment)
     # Python ignores these two for its own sake, and an ignored signal stays so across exec.
     _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""A job on a terminal of its own, below a small session leader that stands where a shell would.
+"""A job on a terminal of its own, under a small session leader that does what a shell would.
 
 The terminal must be the job's controlling one, or Open MPI passes no input on to rank 0. And the job must
 not lead the session itself: Ctrl-Z could not stop it, and its exit would hang up on its children.
@@ -14,8 +14,8 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from nvtop_py.collectors.processes.proc_files import read_stat
-from nvtop_py.launch.children import admit_signals, fork, signal_if_alive
-from nvtop_py.launch.program import become, shell_status
+from nvtop_py.launch.children import fork, signal_if_alive, unblock_signals
+from nvtop_py.launch.program import exec_program, shell_status
 from nvtop_py.launch.terminal import Terminal
 from nvtop_py.transport.forked import close_all_but
 
@@ -88,8 +88,8 @@ class PtyJob:
     def _be_job(self, command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
         os.setpgid(0, 0)
         self._take_foreground()
-        admit_signals()
-        become(command, environment)
+        unblock_signals()
+        exec_program(command, environment)
 
     def _take_foreground(self) -> None:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])

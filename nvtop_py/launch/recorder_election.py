@@ -1,7 +1,7 @@
 """`wrap --record DIR` in each rank: join this node's recorder, or start it.
 
-Every rank pays for what this imports. The meeting point is an abstract Unix socket: binding it elects
-one rank, connecting to it tells the recorder a rank's pid, and it leaves no file behind.
+Every rank pays for what this imports. The ranks meet at an abstract Unix socket, which leaves no file behind.
+The one that binds it starts the recorder. The others connect, which tells the recorder their pids.
 """
 
 import _socket
@@ -14,7 +14,7 @@ _RANK_VARIABLES = (
     "OMPI_", "PMI", "MPI_", "MPIR_", "MV2_", "HYDRA_", "HYDI_", "PALS_", "SLURM_", "TORCHELASTIC_", "MASTER_",
     "RANK", "LOCAL_RANK", "WORLD_SIZE", "LD_PRELOAD", "CUDA_INJECTION64_PATH", "NVTOP_PY_RUN",
 )  # fmt: skip
-_MOST_RANKS = 4096
+_MAX_RANKS = 4096
 
 
 def join_node_recorder(folder: str) -> None:
@@ -44,7 +44,7 @@ def _join(folder: str) -> None:
                     return
                 os.sched_yield()
             else:
-                meeting.listen(_MOST_RANKS)
+                meeting.listen(_MAX_RANKS)
                 _start(folder, meeting.fileno(), _mark(os.getpid()))
                 return
     finally:

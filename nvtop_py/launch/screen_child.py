@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from nvtop_py.collectors.processes.proc_files import read_stat
-from nvtop_py.launch.children import admit_signals, fork, signal_if_alive
+from nvtop_py.launch.children import fork, signal_if_alive, unblock_signals
 from nvtop_py.launch.program import shell_status
 from nvtop_py.launch.spool import Spool
 from nvtop_py.launch.terminal import Terminal
@@ -33,7 +33,7 @@ class ScreenChild:
             close_all_but({0, 1, 2, screen.descriptor, spool.descriptor})
             # Until the screen has taken over the keys, a Ctrl-C for the job comes here as well.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
-            admit_signals()
+            unblock_signals()
             os._exit(screen.show(spool.read_new))
 
         self._pid = fork(be_screen)

@@ -1,4 +1,4 @@
-"""Stands between the terminal and a job: first spooling its output behind the screen, then passing it on."""
+"""Relays between the terminal and a job. While the screen is up, the job's output goes to a spool."""
 
 import contextlib
 import os
@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from nvtop_py.errors import UserError
-from nvtop_py.launch.children import PASSED_ON, TERMINAL_SIGNALS, admit_signals, fork, say
-from nvtop_py.launch.program import become
+from nvtop_py.launch.children import PASSED_ON, TERMINAL_SIGNALS, fork, say, unblock_signals
+from nvtop_py.launch.program import exec_program
 from nvtop_py.launch.pty_job import PtyJob
 from nvtop_py.launch.screen_child import Screen, ScreenChild
 from nvtop_py.launch.spool import Spool
@@ -41,7 +41,7 @@ class Supervisor:
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
         for number in (*PASSED_ON, signal.SIGTSTP, signal.SIGWINCH, signal.SIGCHLD, signal.SIGCONT):
             signal.signal(number, self._on_signal)
-        admit_signals()
+        unblock_signals()
 
     def open_screen(self, screen: Screen) -> None:
         try:
@@ -214,8 +214,8 @@ class Supervisor:
             for standard, source in enumerate((self._job.master, self._terminal.descriptor)):
                 os.dup2(source, standard)
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-            admit_signals()
-            become(["cat"], os.environ)
+            unblock_signals()
+            exec_program(["cat"], os.environ)
 
         with contextlib.suppress(UserError):
             fork(be_relay)

@@ -1,4 +1,4 @@
-"""The user's terminal, while `run` stands between it and the job."""
+"""The user's terminal, while `run` relays between it and the job."""
 
 import contextlib
 import fcntl
@@ -17,7 +17,7 @@ _RESET = (
 
 
 class Terminal:
-    """Whatever is done to a terminal that has hung up is dropped."""
+    """Errors are ignored, since the terminal may hang up at any time."""
 
     def __init__(self, standard: int) -> None:
         writable = fcntl.fcntl(standard, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDWR

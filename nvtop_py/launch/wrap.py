@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from nvtop_py.launch.command_words import CONTAINER_RUNTIMES, place_of
+from nvtop_py.launch.command_words import CONTAINER_RUNTIMES, index_of
 from nvtop_py.launch.environment import callers_environment, probe_environment
-from nvtop_py.launch.program import become, find_program
+from nvtop_py.launch.program import exec_program, find_program
 
 TYPE_CHECKING = False  # importing `typing` takes milliseconds
 if TYPE_CHECKING:
@@ -24,8 +24,8 @@ def wrap(command: list[str], record: str | None = None, mpi: bool = True, cuda: 
 
         join_node_recorder(record)
     environment = callers_environment()
-    if place_of(command, CONTAINER_RUNTIMES) is not None:
+    if index_of(command, CONTAINER_RUNTIMES) is not None:
         from nvtop_py.launch.containers import into_container
 
         command = into_container(command, environment, probed, other_nodes=False).command
-    become(command, probed(environment))
+    exec_program(command, probed(environment))

@@ -25,8 +25,8 @@ from nvtop_py.wording import plural, printable
 
 # A launcher waits for a rank's standard error to close. Holding it a little longer than the rank has the
 # file whole by the time the launcher returns; holding it for long could hold up the job.
-HOLD_ERRORS_S = 3.0
-LAST_SAMPLE_PATIENCE_S = 15
+HOLD_STDERR_S = 3.0
+LAST_SAMPLE_TIMEOUT_S = 15
 _CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
 
 
@@ -35,7 +35,7 @@ def _say(text: str) -> None:
         os.write(2, f"nvtop-py: {printable(text)}\n".encode())
 
 
-def _let_go_of_errors() -> None:
+def _release_stderr() -> None:
     os.dup2(1, 2)
 
 
@@ -46,7 +46,7 @@ def _alive(pid: int) -> bool:
         return False
 
 
-def _newcomers(listener: socket.socket) -> set[int]:
+def _new_ranks(listener: socket.socket) -> set[int]:
     pids = set()
     with contextlib.suppress(BlockingIOError):
         while True:
@@ -71,14 +71,14 @@ def _await_exit(pid: int) -> None:
 
 def _outlive_ranks(listener: socket.socket, first: int, lifeline: int) -> None:
     _await_exit(first)
-    holder = threading.Timer(HOLD_ERRORS_S, _let_go_of_errors)
+    holder = threading.Timer(HOLD_STDERR_S, _release_stderr)
     holder.daemon = True
     holder.start()
-    while ranks := _newcomers(listener):
+    while ranks := _new_ranks(listener):
         for pid in ranks:
             _await_exit(pid)
     listener.close()
-    signal.alarm(LAST_SAMPLE_PATIENCE_S)  # a file system that hangs must not keep this process on the node
+    signal.alarm(LAST_SAMPLE_TIMEOUT_S)  # a file system that hangs must not keep this process on the node
     os.close(lifeline)
 
 

@@ -11,8 +11,8 @@ from nvtop_py.errors import UserError
 STREAM_PORT = 7841
 PROMETHEUS_PORT = 9841
 TOKEN_VARIABLE = "NVTOP_PY_TOKEN"
-SHORTEST_TOKEN = 16
-LONGEST_TOKEN = 512
+MIN_TOKEN_LENGTH = 16
+MAX_TOKEN_LENGTH = 512
 # A viewer says one line, this and its token, and nothing after it. A server that refuses says why.
 GREETING = b"nvtop-py "
 REFUSAL = b"refused: "
@@ -74,14 +74,14 @@ def read_token(path: str | None) -> bytes | None:
     if path is not None:
         try:
             with open(os.path.expanduser(path), "rb") as file:
-                source, data, mode = path, file.read(8 * LONGEST_TOKEN), os.fstat(file.fileno()).st_mode
+                source, data, mode = path, file.read(8 * MAX_TOKEN_LENGTH), os.fstat(file.fileno()).st_mode
         except OSError as error:
             raise UserError(f"cannot read the token file {path}: {error.strerror}", 2) from None
         if stat.S_ISREG(mode) and mode & stat.S_IROTH:
             raise UserError(f"every user can read the token in {path}; run 'chmod o-r {path}'", 2)
     wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
     token = data.decode("utf-16" if wide else "utf-8-sig", errors="replace").strip()
-    if not re.fullmatch(rf"[!-~]{{{SHORTEST_TOKEN},{LONGEST_TOKEN}}}", token):
-        rule = f"one word of {SHORTEST_TOKEN} to {LONGEST_TOKEN} ASCII characters"
+    if not re.fullmatch(rf"[!-~]{{{MIN_TOKEN_LENGTH},{MAX_TOKEN_LENGTH}}}", token):
+        rule = f"one word of {MIN_TOKEN_LENGTH} to {MAX_TOKEN_LENGTH} ASCII characters"
         raise UserError(f"the token in {source} must be {rule}; {_MAKE_A_TOKEN}", 2)
     return token.encode()

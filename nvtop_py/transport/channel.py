@@ -20,16 +20,17 @@ class Outcome(NamedTuple):
 
 
 class Channel(Protocol):
-    """One attempt at hearing one or more nodes."""
+    """One connection to the collectors of one or more nodes."""
 
     def receive(self, descriptor: int) -> list[tuple[str, bytes]]:
         """The bytes that have come, by node."""
 
     def outcomes(self) -> dict[str, Outcome]:
-        """The nodes that have stopped on this channel. Asked at every poll while it is `troubled`."""
+        """The nodes that have stopped on this channel. Asked at every poll while it is `failing`."""
 
     @property
-    def troubled(self) -> bool: ...
+    def failing(self) -> bool:
+        """Whether a node has stopped, though the reason may not be known yet."""
 
     def finish(self) -> None:
         """Ask for a last sample, and an end."""
@@ -38,6 +39,8 @@ class Channel(Protocol):
 
 
 class Route(NamedTuple):
+    """How to open a channel to some nodes."""
+
     nodes: tuple[str, ...]  # tried together at first, and each alone after a fault
     open: Callable[[Sequence[str], Options, Watch], Channel]  # may raise OSError
     local: tuple[str, ...] = ()  # the nodes whose pids are this machine's

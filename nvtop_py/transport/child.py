@@ -13,7 +13,7 @@ from typing import IO, Protocol
 from nvtop_py.transport.channel import READ_BYTES, Outcome, Watch
 
 # How long a process may take to exit once its output has closed, and once its input has.
-EXIT_PATIENCE_S = 1.0
+EXIT_TIMEOUT_S = 1.0
 
 
 class Process(Protocol):
@@ -26,11 +26,12 @@ class Process(Protocol):
     def poll(self) -> int | None: ...
 
 
+# Children that were closed but have not exited yet, each with the time at which it is killed.
 _leaving: list[tuple[Process, float]] = []
 
 
 class Child:
-    """Its standard input is a lifeline: that closes when this process ends, however it ends."""
+    """Its standard input closes when this process ends, however it ends, and that ends the collector."""
 
     def __init__(
         self,
@@ -40,7 +41,7 @@ class Child:
         environment: Mapping[str, str] | None = None,
     ) -> None:
         """In place of a command, a function may start the process on the descriptor that it is given."""
-        self.complaints = b""  # the end of its standard error
+        self.stderr_tail = b""  # the end of its standard error
         self.closed_s: float | None = None  # when its output closed
         self._watch = watch
         self._socket, theirs = socket.socketpair()
@@ -65,7 +66,7 @@ class Child:
         return descriptor in (self._socket.fileno(), self._errors.fileno())
 
     def read(self, descriptor: int) -> bytes:
-        """What it wrote to its output. What it wrote to standard error goes to `complaints`."""
+        """What it wrote to its output. What it wrote to standard error goes to `stderr_tail`."""
         try:
             data = os.read(descriptor, READ_BYTES)
         except BlockingIOError:
@@ -75,32 +76,32 @@ class Child:
         if not data:
             self._watch(descriptor, 0)
         if descriptor != self._socket.fileno():
-            self.complaints = (self.complaints + data)[-(2**14) :]
+            self.stderr_tail = (self.stderr_tail + data)[-(2**14) :]
             return b""
         if not data:
             self.closed_s = time.monotonic()
         return data
 
-    def last_words(self) -> tuple[int | None, str] | None:
-        """Its exit status and standard error; None while it may still say more."""
+    def exit_report(self) -> tuple[int | None, str] | None:
+        """Its exit status and the end of its standard error; None while it may still write more."""
         if self.closed_s is None:
             return None
         status = self._process.poll()
-        if status is None and time.monotonic() - self.closed_s < EXIT_PATIENCE_S:
+        if status is None and time.monotonic() - self.closed_s < EXIT_TIMEOUT_S:
             return None
         self.read(self._errors.fileno())
-        return status, self.complaints.decode(errors="replace")
+        return status, self.stderr_tail.decode(errors="replace")
 
     def finish(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
 
     def close(self, gently: bool = False) -> None:
-        """`gently` leaves it to notice that its lifeline has closed."""
+        """`gently` only closes its input, and sends no SIGTERM."""
         for end in (self._socket, self._errors):
             self._watch(end.fileno(), 0)
             end.close()
-        _leaving.append((self._process, time.monotonic() + EXIT_PATIENCE_S))
+        _leaving.append((self._process, time.monotonic() + EXIT_TIMEOUT_S))
         if not gently:
             _signal(self._process, signal.SIGTERM)
 
@@ -120,8 +121,8 @@ def reap() -> bool:
     return len(overdue) < len(_leaving)
 
 
-def how_it_ended(status: int | None, complaints: str) -> Outcome:
-    lines = [line.strip() for line in complaints.splitlines() if line.strip()]
+def how_it_ended(status: int | None, stderr: str) -> Outcome:
+    lines = [line.strip() for line in stderr.splitlines() if line.strip()]
     if status is not None and status < 0:
         return Outcome(f"its collector was killed ({signal.strsignal(-status)})")
     if status and lines:
@@ -130,7 +131,7 @@ def how_it_ended(status: int | None, complaints: str) -> Outcome:
 
 
 class ChildChannel:
-    """The channel of a child that speaks for one node."""
+    """A channel to one node, through a child process."""
 
     def __init__(
         self, node: str, child: Child, explain: Callable[[int | None, str], Outcome] = how_it_ended
@@ -140,15 +141,15 @@ class ChildChannel:
         self._explain = explain
 
     @property
-    def troubled(self) -> bool:
+    def failing(self) -> bool:
         return self._child.closed_s is not None
 
     def receive(self, descriptor: int) -> list[tuple[str, bytes]]:
         return [(self._node, self._child.read(descriptor))]
 
     def outcomes(self) -> dict[str, Outcome]:
-        words = self._child.last_words()
-        return {self._node: self._explain(*words)} if words else {}
+        report = self._child.exit_report()
+        return {self._node: self._explain(*report)} if report else {}
 
     def finish(self) -> None:
         self._child.finish()

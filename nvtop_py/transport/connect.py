@@ -20,7 +20,7 @@ from nvtop_py.transport.address import (
 from nvtop_py.transport.channel import READ_BYTES, Channel, Outcome, Route, Watch
 from nvtop_py.transport.hosts import expand_ranges
 
-CONNECT_PATIENCE_S = 10.0
+CONNECT_TIMEOUT_S = 10.0
 
 
 def server_routes(texts: Sequence[str], token_file: str | None, tls_ca: str | None) -> list[Route]:
@@ -59,9 +59,9 @@ def _dial(address: Address, token: bytes, tls: ssl.SSLContext | None) -> socket.
     if address.port is None:
         connection = socket.socket(socket.AF_UNIX)
     else:
-        connection = socket.create_connection((address.host, address.port), CONNECT_PATIENCE_S)
+        connection = socket.create_connection((address.host, address.port), CONNECT_TIMEOUT_S)
     try:
-        connection.settimeout(CONNECT_PATIENCE_S)
+        connection.settimeout(CONNECT_TIMEOUT_S)
         if address.port is None:
             connection.connect(address.host)
         if tls:
@@ -85,7 +85,7 @@ def _why_not(address: Address, error: OSError) -> str:
 
 
 class SocketChannel:
-    """Looking a name up can only block, so a thread dials and then hands the socket over."""
+    """A DNS lookup blocks, so a thread connects and then hands the socket over."""
 
     def __init__(
         self, node: str, address: Address, token: bytes, tls: ssl.SSLContext | None, watch: Watch
@@ -113,7 +113,7 @@ class SocketChannel:
         threading.Thread(target=dial, name=f"dial {address}", daemon=True).start()
 
     @property
-    def troubled(self) -> bool:
+    def failing(self) -> bool:
         return self._outcome is not None
 
     def receive(self, descriptor: int) -> list[tuple[str, bytes]]:

@@ -14,22 +14,22 @@ from nvtop_py.transport.decoder import Feed
 from nvtop_py.transport.stream import Arrival
 
 FIRST_RETRY_S = 1.0
-LONGEST_RETRY_S = 30.0
+MAX_RETRY_S = 30.0
 REFUSED_RETRY_S = 300.0
 # Silence beyond a node's interval, after which its channel is given up and a new one tried.
 GIVE_UP_AFTER_S = 30.0
 # A server that has not said hello by then goes by its address.
-NAMING_PATIENCE_S = 1.0
+NAMING_TIMEOUT_S = 1.0
 # Starting a process takes a millisecond or two, and keys must be answered in between.
 OPENING_BUDGET_S = 0.03
 # Likewise for reading. The kernel takes the waiting descriptors in turn.
-READS_AT_ONCE = 160
-_CHORES_EVERY_S = 0.25
-_HURRIED_S = 0.01
+MAX_READS_PER_POLL = 160
+_MAINTAIN_EVERY_S = 0.25
+_FAILING_POLL_S = 0.01
 
 
 class _Peer:
-    """A node, and where the attempts to hear it stand."""
+    """A node and the state of its connection."""
 
     def __init__(self, name: str, route: Route) -> None:
         self.name = name  # as its route knows it
@@ -39,13 +39,13 @@ class _Peer:
         self.feed = Feed()
         self.interval_s = 1.0
         self.opened_s = 0.0
-        self.heard_s = 0.0
+        self.last_seen_s = 0.0
         self.retry_s: float | None = 0.0  # when to try next; None once it has ended
         self.failures = 0
 
 
 class _Attempt:
-    """A channel, and the nodes that are still heard through it."""
+    """An open channel, and the nodes that still send through it."""
 
     channel: Channel
 
@@ -62,12 +62,12 @@ class LiveStream:
         _allow_descriptors(len(routes))
         self._epoll = select.epoll()
         self._attempts: dict[int, _Attempt] = {}  # by descriptor
-        self._troubled: set[_Attempt] = set()
+        self._failing: set[_Attempt] = set()
         self._arrivals: list[Arrival] = []
         self._finishing = False
         self._caught_up = True
-        self._chores_s = 0.0
-        self._do_chores()
+        self._maintain_at_s = 0.0
+        self._maintain()
         self._learn_names()
 
     @property
@@ -86,16 +86,16 @@ class LiveStream:
     def poll(self, timeout_s: float) -> list[Arrival]:
         deadline_s = self.now_s() + timeout_s
         while True:
-            wait_s = 0.0 if self._arrivals else min(deadline_s, self._chores_s) - self.now_s()
-            wait_s = min(wait_s, _HURRIED_S) if self._troubled else wait_s
-            ready = self._epoll.poll(max(wait_s, 0), READS_AT_ONCE)
-            self._caught_up = len(ready) < READS_AT_ONCE
+            wait_s = 0.0 if self._arrivals else min(deadline_s, self._maintain_at_s) - self.now_s()
+            wait_s = min(wait_s, _FAILING_POLL_S) if self._failing else wait_s
+            ready = self._epoll.poll(max(wait_s, 0), MAX_READS_PER_POLL)
+            self._caught_up = len(ready) < MAX_READS_PER_POLL
             for descriptor, attempt in [(number, self._attempts[number]) for number, _ in ready]:
                 if self._attempts.get(descriptor) is attempt:  # it may have been closed in this very round
                     self._receive(attempt, descriptor)
-            self._settle_troubled()
-            if self.now_s() >= self._chores_s:
-                self._do_chores()
+            self._drop_failed()
+            if self.now_s() >= self._maintain_at_s:
+                self._maintain()
             if self._arrivals or self.now_s() >= deadline_s:
                 arrivals, self._arrivals = self._arrivals, []
                 return arrivals
@@ -106,7 +106,7 @@ class LiveStream:
             self._detach(peer)
             peer.failures = 0
             peer.retry_s = None if peer.retry_s is None else 0.0
-        self._do_chores()
+        self._maintain()
 
     def finish(self, timeout_s: float = 5.0) -> list[Arrival]:
         """Ask every collector to end; returns all that was still to come, their last samples included."""
@@ -116,7 +116,7 @@ class LiveStream:
         deadline_s = self.now_s() + timeout_s
         arrivals = self.poll(0)
         while any(peer.attempt for peer in self._peers.values()) and self.now_s() < deadline_s:
-            arrivals += self.poll(min(deadline_s - self.now_s(), _CHORES_EVERY_S))
+            arrivals += self.poll(min(deadline_s - self.now_s(), _MAINTAIN_EVERY_S))
         return arrivals
 
     def close(self) -> None:
@@ -127,10 +127,10 @@ class LiveStream:
             time.sleep(0.005)
 
     def _learn_names(self) -> None:
-        """Names must be settled before anyone asks for them, since histories are kept by name."""
+        """Waits briefly for servers to say their host names. A node cannot be renamed later."""
         unnamed = {name for name, peer in self._peers.items() if peer.route.names_itself}
         taken = set(self._peers)
-        deadline_s = self.now_s() + NAMING_PATIENCE_S
+        deadline_s = self.now_s() + NAMING_TIMEOUT_S
         early: list[Arrival] = []
         while unnamed and self.now_s() < deadline_s:
             early += (arrivals := self.poll(deadline_s - self.now_s()))
@@ -152,7 +152,7 @@ class LiveStream:
                 continue
             for message in peer.feed.take(data):
                 if isinstance(message, Sample):
-                    peer.heard_s = now_s
+                    peer.last_seen_s = now_s
                 elif isinstance(message, Hello):
                     peer.interval_s = message.interval_s
                 elif isinstance(message, Event) and message.kind == "ended":
@@ -164,35 +164,36 @@ class LiveStream:
                 self._arrivals.append(Arrival(peer.shown, message, now_s))
             if peer.attempt and peer.feed.fault:
                 self._drop(peer, Outcome(peer.feed.fault))
-        if attempt.peers and attempt.channel.troubled:
-            self._troubled.add(attempt)
+        if attempt.peers and attempt.channel.failing:
+            self._failing.add(attempt)
 
-    def _settle_troubled(self) -> None:
-        for attempt in list(self._troubled):
+    def _drop_failed(self) -> None:
+        for attempt in list(self._failing):
             for name, outcome in attempt.channel.outcomes().items():
                 if peer := attempt.peers.get(name):
                     self._drop(peer, outcome)
-            if not attempt.peers or not attempt.channel.troubled:
-                self._troubled.discard(attempt)
+            if not attempt.peers or not attempt.channel.failing:
+                self._failing.discard(attempt)
 
-    def _do_chores(self) -> None:
+    def _maintain(self) -> None:
+        """Gives up on silent nodes, and connects to those that are due."""
         now_s = self.now_s()
-        self._chores_s = now_s + _CHORES_EVERY_S
+        self._maintain_at_s = now_s + _MAINTAIN_EVERY_S
         reap()
         for peer in self._peers.values():
             if peer.attempt:
-                if self._caught_up and now_s - peer.heard_s > peer.interval_s + GIVE_UP_AFTER_S:
+                if self._caught_up and now_s - peer.last_seen_s > peer.interval_s + GIVE_UP_AFTER_S:
                     noise = f"; its last words were {peer.feed.noise!r}" if peer.feed.noise else ""
                     self._drop(peer, Outcome(f"stopped answering{noise}"))
             elif peer.retry_s is not None and peer.retry_s <= now_s and not self._finishing:
                 if self.now_s() - now_s > OPENING_BUDGET_S:
-                    self._chores_s = now_s
+                    self._maintain_at_s = now_s
                     return
                 self._open(peer)
 
     def _open(self, first: _Peer) -> None:
-        company = [] if first.failures else [self._peers[name] for name in first.route.nodes]
-        attempt = _Attempt([peer for peer in company if peer.retry_s == 0 and not peer.attempt] or [first])
+        together = [] if first.failures else [self._peers[name] for name in first.route.nodes]
+        attempt = _Attempt([peer for peer in together if peer.retry_s == 0 and not peer.attempt] or [first])
 
         def watch(descriptor: int, events: int) -> None:
             if self._attempts.pop(descriptor, None):
@@ -203,7 +204,7 @@ class LiveStream:
 
         for peer in attempt.peers.values():
             peer.feed, peer.interval_s = Feed(), self.options.interval_s
-            peer.opened_s = peer.heard_s = self.now_s()
+            peer.opened_s = peer.last_seen_s = self.now_s()
         try:
             attempt.channel = first.route.open(list(attempt.peers), self.options, watch)
         except OSError as error:
@@ -218,8 +219,8 @@ class LiveStream:
         self._detach(peer)
         now_s = self.now_s()
         # Only a connection that lasted resets the back-off, or one that breaks at once would be hammered.
-        peer.failures = 1 if peer.heard_s - peer.opened_s > LONGEST_RETRY_S else peer.failures + 1
-        wait_s = min(FIRST_RETRY_S * 2 ** min(peer.failures - 1, 16), LONGEST_RETRY_S)
+        peer.failures = 1 if peer.last_seen_s - peer.opened_s > MAX_RETRY_S else peer.failures + 1
+        wait_s = min(FIRST_RETRY_S * 2 ** min(peer.failures - 1, 16), MAX_RETRY_S)
         wait_s = REFUSED_RETRY_S if outcome.refused else wait_s
         # Nodes that failed together come back spread out.
         peer.retry_s = None if outcome.ended else now_s + wait_s * (1 - hash(peer.name) % 64 / 256)
@@ -232,7 +233,7 @@ class LiveStream:
             del attempt.peers[peer.name]
             if not attempt.peers:
                 attempt.channel.close()
-                self._troubled.discard(attempt)
+                self._failing.discard(attempt)
 
 
 def _allow_descriptors(channels: int) -> None:

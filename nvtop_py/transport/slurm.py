@@ -15,7 +15,7 @@ from nvtop_py.transport.child import Child
 from nvtop_py.transport.hosts import expand, is_this_host
 from nvtop_py.transport.ssh import collector_line, explain
 
-CONTROLLER_PATIENCE_S = 15.0
+CONTROLLER_TIMEOUT_S = 15.0
 # The step shares every CPU, byte and GPU of the job, holds none, and outlives any one of its tasks.
 SRUN_OPTIONS = (
     "--overlap", "--whole", "--mem=0", "--ntasks-per-node=1", "--cpu-bind=none", "--mpi=none",
@@ -54,7 +54,7 @@ def _ask(command: list[str]) -> str:
     try:
         answer = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace",
-            env=_environment(), timeout=CONTROLLER_PATIENCE_S,
+            env=_environment(), timeout=CONTROLLER_TIMEOUT_S,
         )  # fmt: skip
     except OSError as error:
         raise UserError(
@@ -128,7 +128,7 @@ class StepChannel:
         self._nodes: dict[int, str] = {}  # by task
         self._partial = b""
         self._stopped: dict[str, tuple[int, int] | None] = {}  # task and exit status, if it got to say them
-        self._inquiry: Child | None = None
+        self._squeue: Child | None = None
         self._answer = b""
         shape = [f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", f"--nodelist={','.join(nodes)}"]
         if step.gpus:
@@ -138,12 +138,12 @@ class StepChannel:
         self._srun = Child(command, watch, environment=_environment())
 
     @property
-    def troubled(self) -> bool:
+    def failing(self) -> bool:
         return bool(self._stopped) or self._srun.closed_s is not None
 
     def receive(self, descriptor: int) -> list[tuple[str, bytes]]:
-        if self._inquiry and self._inquiry.owns(descriptor):
-            self._answer += self._inquiry.read(descriptor)
+        if self._squeue and self._squeue.owns(descriptor):
+            self._answer += self._squeue.read(descriptor)
             return []
         *lines, rest = (self._partial + self._srun.read(descriptor)).split(b"\n")
         self._partial = rest[-4096:]
@@ -165,40 +165,40 @@ class StepChannel:
 
     def outcomes(self) -> dict[str, Outcome]:
         """Only the controller can tell the end of the job from the loss of a collector."""
-        if self._srun.last_words():
+        if self._srun.exit_report():
             self._stopped |= dict.fromkeys(self._running)
             self._running.clear()
         if not self._stopped:
             return {}
-        if self._inquiry is None:
+        if self._squeue is None:
             try:
-                self._inquiry = Child(_squeue(self._job), self._watch, environment=_environment())
+                self._squeue = Child(_squeue(self._job), self._watch, environment=_environment())
             except OSError:
-                return self._verdicts(None)
-        if (words := self._inquiry.last_words()) is None:
+                return self._outcomes_in(None)
+        if (report := self._squeue.exit_report()) is None:
             return {}
         rows = [row for line in self._answer.decode(errors="replace").splitlines() if (row := line.split())]
         states = [row[2] for row in rows if len(row) > 2 and row[1] == self._job]
-        self._inquiry.close()
-        self._inquiry, self._answer = None, b""
-        return self._verdicts(
-            states[0] if states else "GONE" if _NO_SUCH_JOB in words[1] or words[0] == 0 else None
+        self._squeue.close()
+        self._squeue, self._answer = None, b""
+        return self._outcomes_in(
+            states[0] if states else "GONE" if _NO_SUCH_JOB in report[1] or report[0] == 0 else None
         )
 
-    def _verdicts(self, state: str | None) -> dict[str, Outcome]:
+    def _outcomes_in(self, state: str | None) -> dict[str, Outcome]:
         stopped, self._stopped = self._stopped, {}
         if state and state not in _ALIVE:
             how = "" if state in ("GONE", "COMPLETING", "COMPLETED") else f" ({state.lower()})"
             return dict.fromkeys(stopped, Outcome(f"job {self._job} has ended{how}", ended=True))
-        complaints = self._srun.complaints.decode(errors="replace")
-        errors = re.findall(r"^srun: error: (.*)", complaints, re.MULTILINE)
+        stderr = self._srun.stderr_tail.decode(errors="replace")
+        errors = re.findall(r"^srun: error: (.*)", stderr, re.MULTILINE)
         if self._alone and errors and re.search(r"gres|generic resource", errors[0], re.IGNORECASE):
             self._step.gpus = 0
         outcomes = dict.fromkeys(stopped, Outcome(f"srun: {errors[0][:300] if errors else 'its step ended'}"))
         for node, ending in stopped.items():
             if ending:
                 task, status = ending
-                own = "\n".join(re.findall(rf"^ *{task}: (.*)", complaints, re.MULTILINE))
+                own = "\n".join(re.findall(rf"^ *{task}: (.*)", stderr, re.MULTILINE))
                 outcomes[node] = explain(node, 128 - status if 128 < status < 160 else status, own)
         return outcomes
 
@@ -208,5 +208,5 @@ class StepChannel:
     def close(self) -> None:
         # SIGTERM would make srun kill its tasks, and leave a cancelled step in the job's accounting.
         self._srun.close(gently=True)
-        if self._inquiry:
-            self._inquiry.close()
+        if self._squeue:
+            self._squeue.close()

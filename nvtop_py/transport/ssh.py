@@ -71,9 +71,9 @@ def via_routes(template: str, hosts: Sequence[str], remote_command: str | None) 
     return [_route(host, [word.replace("{host}", host) for word in words], remote_command) for host in hosts]
 
 
-def _route(host: str, way: list[str], remote_command: str | None) -> Route:
+def _route(host: str, prefix: list[str], remote_command: str | None) -> Route:
     # ssh joins its words and hands them to a shell. Others, such as docker exec, run them as they are.
-    by_shell = any(os.path.basename(word) in ("ssh", "rsh", "autossh") for word in way)
+    by_shell = any(os.path.basename(word) in ("ssh", "rsh", "autossh") for word in prefix)
     if remote_command and not by_shell:
         _words(remote_command, "--remote-command")
 
@@ -85,27 +85,27 @@ def _route(host: str, way: list[str], remote_command: str | None) -> Route:
         else:
             line = [f"exec {shlex.join(collector_line(options, None))}"]
         # With DISPLAY set and no terminal, ssh would ask for a password in a window.
-        child = Child([*way, *line], watch, environment={**os.environ, "SSH_ASKPASS_REQUIRE": "never"})
-        return ChildChannel(host, child, lambda status, complaints: explain(host, status, complaints))
+        child = Child([*prefix, *line], watch, environment={**os.environ, "SSH_ASKPASS_REQUIRE": "never"})
+        return ChildChannel(host, child, lambda status, stderr: explain(host, status, stderr))
 
     return Route((host,), open_channel)
 
 
-def explain(host: str, status: int | None, complaints: str) -> Outcome:
-    """The cause and the way out, from what ssh or the node's shell said."""
-    lines = [line.strip() for line in complaints.splitlines() if line.strip()]
+def explain(host: str, status: int | None, stderr: str) -> Outcome:
+    """The cause and a remedy, from what ssh or the node's shell printed."""
+    lines = [line.strip() for line in stderr.splitlines() if line.strip()]
     last = lines[-1] if lines else ""
     if status == 255:
         if "Permission denied (" in last and ("password" in last or "keyboard-interactive" in last):
-            way_out = f"add a key with 'ssh-copy-id {host}', or log in first with ssh's ControlMaster"
-            return Outcome(f"ssh would prompt for a password; {way_out}", refused=True)
-        if "Permission denied" in last or "Too many authentication failures" in complaints:
+            remedy = f"add a key with 'ssh-copy-id {host}', or log in first with ssh's ControlMaster"
+            return Outcome(f"ssh would prompt for a password; {remedy}", refused=True)
+        if "Permission denied" in last or "Too many authentication failures" in stderr:
             return Outcome(f"ssh key refused; check that 'ssh {host}' works, and ssh-add -l", refused=True)
-        if "pam_slurm_adopt" in complaints:
+        if "pam_slurm_adopt" in stderr:
             return Outcome("ssh is allowed only while you have a job on that node; try --job", refused=True)
-        if "IDENTIFICATION HAS CHANGED" in complaints:
+        if "IDENTIFICATION HAS CHANGED" in stderr:
             return Outcome(f"its ssh host key has changed; 'ssh {host}' says more", refused=True)
-        if "Host key verification failed" in complaints:
+        if "Host key verification failed" in stderr:
             return Outcome(f"its ssh host key is not known; run 'ssh {host}' once to accept it")
         return Outcome(
             last[:300] if last.startswith("ssh") else "the connection or its collector was cut off"
@@ -116,4 +116,4 @@ def explain(host: str, status: int | None, complaints: str) -> Outcome:
     if status == 2 and "unrecognized arguments" in last:
         unknown = last.partition("arguments: ")[2].partition(";")[0]
         return Outcome(f"its nvtop-py does not know {unknown[:100]}; update nvtop-py on that node")
-    return how_it_ended(status, complaints)
+    return how_it_ended(status, stderr)

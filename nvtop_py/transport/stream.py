@@ -16,7 +16,7 @@ class Arrival(NamedTuple):
 class Stream(Protocol):
     @property
     def expected(self) -> Sequence[str]:
-        """The names of the nodes that should speak, known before any has."""
+        """The names of the nodes, known before any has sent a message."""
 
     def now_s(self) -> float:
         """The clock of `Arrival.viewer_s`."""

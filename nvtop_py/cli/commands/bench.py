@@ -21,7 +21,7 @@ from nvtop_py.explain.sweep import sweep_findings
 from nvtop_py.reports.plain_text import finding_lines, paragraphs, print_json, print_sections
 from nvtop_py.wording import plural
 
-LARGEST_BYTES = 2**30  # counts are C ints
+MAX_BYTES = 2**30  # counts are C ints
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 
 
@@ -72,7 +72,7 @@ def _bytes(text: str) -> int:
 
 
 def _size(text: str, least: str = "4") -> int:
-    if not _bytes(least) <= _bytes(text) <= LARGEST_BYTES:
+    if not _bytes(least) <= _bytes(text) <= MAX_BYTES:
         raise argparse.ArgumentTypeError(f"'{text}' is no number of bytes from {least} to 1G; try 4M")
     return _bytes(text)
 

@@ -29,10 +29,10 @@ from nvtop_py.tui.screen import why_no_screen
 
 RECORDED = {"h100": "a recording of two CuPy and mpi4py ranks on a real H100"}
 RANKS = 4
-START_PATIENCE_S = 20.0
-LOOK_S = 10.0  # without a terminal: long enough for the findings
+START_TIMEOUT_S = 20.0
+STATUS_WINDOW_S = 10.0  # without a terminal: long enough for the findings
 # Open MPI refuses root, and more ranks than cores, unless told. Other MPIs ignore these.
-_LENIENCE = {
+_OPEN_MPI_SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
                 print(f"nvtop-py: the ranks are simulated too: {obstacle}", file=sys.stderr)
             real_ranks = not obstacle
         options = Options(simulate=args.scenario, real_ranks=real_ranks)
-        return watch(LiveStream([local_route("sim-01")], options), args, LOOK_S)
+        return watch(LiveStream([local_route("sim-01")], options), args, STATUS_WINDOW_S)
 
 
 def _replay(path: str, args: argparse.Namespace) -> int:
@@ -93,7 +93,7 @@ def _mpi_job() -> Iterator[str | None]:
     (*python, _), folder = own_command()
     job = subprocess.Popen(
         [launcher, "-n", str(RANKS), *python, "nvtop_py.demo.job", str(os.getpid())],
-        env=probe_environment({**_LENIENCE, **os.environ, "PATH": folders}, cuda=False),
+        env=probe_environment({**_OPEN_MPI_SETTINGS, **os.environ, "PATH": folders}, cuda=False),
         cwd=folder,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
@@ -112,7 +112,7 @@ def _mpi_job() -> Iterator[str | None]:
 
 
 def _started(job: "subprocess.Popen[bytes]") -> bool:
-    deadline_s = time.monotonic() + START_PATIENCE_S
+    deadline_s = time.monotonic() + START_TIMEOUT_S
     while job.poll() is None and time.monotonic() < deadline_s:
         if len(os.listdir(os.environ[FOLDER_VARIABLE])) >= RANKS:
             return True

@@ -21,11 +21,11 @@ from nvtop_py.cli.options import (
 from nvtop_py.collectors.probes import FOLDER_VARIABLE, probe_path
 from nvtop_py.collectors.processes.job_evidence import RUN_VARIABLE
 from nvtop_py.errors import UserError
-from nvtop_py.launch.children import PASSED_ON, admit_signals, say
-from nvtop_py.launch.command_words import place_of
+from nvtop_py.launch.children import PASSED_ON, say, unblock_signals
+from nvtop_py.launch.command_words import index_of
 from nvtop_py.launch.containers import into_container
 from nvtop_py.launch.environment import callers_environment, probe_environment
-from nvtop_py.launch.other_nodes import passed_on
+from nvtop_py.launch.launchers import export_to_ranks
 from nvtop_py.launch.plain_job import run_plain
 from nvtop_py.launch.program import find_program
 from nvtop_py.launch.recorder_process import RecorderProcess, RunSettings
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
     # The signal that ended the job may come again, and must cost neither the summary nor the status.
     for number in PASSED_ON:
         signal.signal(number, signal.SIG_IGN)
-    admit_signals()
+    unblock_signals()
     recorder.print_summary()
     return status
 
@@ -100,14 +100,14 @@ def _under_probes(
     probed = functools.partial(probe_environment, mpi=args.mpi_probe, cuda=args.cuda_probe)
     if (args.mpi_probe or args.cuda_probe) and not (probe_path("mpi") or probe_path("cuda")):
         say("the probes are not built, so kernels and MPI calls go unseen; reinstall with a C compiler")
-    other_nodes = not choice.is_default or place_of(command, ("srun", "salloc")) is not None
+    other_nodes = not choice.is_default or index_of(command, ("srun", "salloc")) is not None
     command, advice = into_container(command, plain, probed, other_nodes)
     if advice:
         # A preload that the container cannot find would be an error message from every program in it.
         say(f"the probes stay outside the container; {advice}")
     environment = dict(plain) if advice else probed(plain)
     ours = [*probed({}), RUN_VARIABLE, FOLDER_VARIABLE]
-    return passed_on(command, environment, [name for name in ours if name in environment], probed)
+    return export_to_ranks(command, environment, [name for name in ours if name in environment], probed)
 
 
 def _supervisor() -> Supervisor | None:

@@ -8,7 +8,7 @@ import pytest
 
 from nvtop_py.collectors.probes import probe_path
 from nvtop_py.launch.environment import probe_environment
-from nvtop_py.launch.other_nodes import passed_on
+from nvtop_py.launch.launchers import export_to_ranks
 from tests.support.mpi_installs import EVERY_MPI, MPI_5_ABI, MPICH_5, OPEN_MPI_4, OPEN_MPI_5, WITH_MPI4PY
 from tests.support.namespace_lab import SHARED, Lab
 from tests.support.process_watch import ProcessWatch
@@ -103,7 +103,7 @@ def test_slurm_carries_the_probes_to_another_node_whatever_is_exported(lab):
 def test_a_command_that_needs_nothing_stays_as_it_is(line, tmp_path):
     (tmp_path / "srun").symlink_to("/bin/true")
     environment = probe_environment({"PATH": f"{tmp_path}:{os.environ['PATH']}"})
-    assert passed_on(shlex.split(line), environment, ["LD_PRELOAD"], probe_environment) == (
+    assert export_to_ranks(shlex.split(line), environment, ["LD_PRELOAD"], probe_environment) == (
         line.split(),
         environment,
     )

@@ -1,10 +1,10 @@
-"""Has a launcher pass our variables on to the ranks that it starts on other nodes."""
+"""Makes a launcher pass our variables on to the ranks that it starts on other nodes."""
 
 import os
 from collections.abc import Mapping, Sequence
 
 from nvtop_py.errors import UserError
-from nvtop_py.launch.command_words import MPI_LAUNCHERS, name_of, place_of
+from nvtop_py.launch.command_words import MPI_LAUNCHERS, index_of, name_of
 from nvtop_py.launch.environment import INJECTION, PRELOAD, Probed
 from nvtop_py.launch.program import find_program
 
@@ -13,7 +13,7 @@ _HYDRA_RESTRICTIONS = ("genvnone", "envnone", "genvlist", "envlist")
 _OPEN_MPI_FILES = ("~/.openmpi/mca-params.conf", "/etc/openmpi/openmpi-mca-params.conf")
 
 
-def passed_on(
+def export_to_ranks(
     command: Sequence[str], environment: Mapping[str, str], names: Sequence[str], probed: Probed
 ) -> tuple[list[str], dict[str, str]]:
     """The command and environment with which `names` reach every rank.
@@ -23,21 +23,21 @@ def passed_on(
     words, changed = list(command), dict(environment)
     if exported := _exported(changed.get("SLURM_EXPORT_ENV", "ALL"), names, probed):
         changed["SLURM_EXPORT_ENV"] = exported
-    place = place_of(words, (*MPI_LAUNCHERS, "srun"))
-    if place is None:
+    index = index_of(words, (*MPI_LAUNCHERS, "srun"))
+    if index is None:
         return words, changed
     try:
-        path = os.path.realpath(find_program(words[place], environment))
+        path = os.path.realpath(find_program(words[index], environment))
     except UserError:
         return words, changed
-    rest = words[place + 1 :]
-    if name_of(words[place]) == "srun":
+    rest = words[index + 1 :]
+    if name_of(words[index]) == "srun":
         rest = _for_slurm(rest, names, probed)
     elif _is_open_mpi(path):
         rest = _for_open_mpi(rest, changed, names, probed, path)
     elif _is_hydra(path):
         rest = _for_hydra(rest, {name: changed[name] for name in names}, probed)
-    return [*words[: place + 1], *rest], changed
+    return [*words[: index + 1], *rest], changed
 
 
 def _is_hydra(path: str) -> bool:
@@ -76,8 +76,8 @@ def _for_open_mpi(
     """It passes on only what it is told to: by -x, or by one list. Version 4 refuses to start with both."""
     separator = environment.get(f"OMPI_MCA_{_ENV_LIST}_delimiter", ";")
     if _ENV_LIST in words[:-1]:
-        place = words.index(_ENV_LIST) + 1
-        return [*words[:place], _joined(words[place], separator, names, probed), *words[place + 1 :]]
+        index = words.index(_ENV_LIST) + 1
+        return [*words[:index], _joined(words[index], separator, names, probed), *words[index + 1 :]]
     listed = environment.get(f"OMPI_MCA_{_ENV_LIST}") or _list_in_files(path)
     if listed:
         environment[f"OMPI_MCA_{_ENV_LIST}"] = _joined(listed, separator, names, probed)
@@ -108,14 +108,14 @@ def _list_in_files(launcher: str) -> str | None:
 def _for_hydra(words: list[str], values: Mapping[str, str], probed: Probed) -> list[str]:
     """It passes on everything, unless told not to."""
     changed, missing = list(words), dict(values)
-    for place, flag in enumerate(words[:-2]):
+    for index, flag in enumerate(words[:-2]):
         if flag.lstrip("-") in ("genv", "env") and flag.startswith("-"):
-            name, equals, _ = words[place + 1].partition("=")
+            name, equals, _ = words[index + 1].partition("=")
             missing.pop(name, None)
             if equals:
-                changed[place + 1] = _with_probe(words[place + 1], probed)
+                changed[index + 1] = _with_probe(words[index + 1], probed)
             else:
-                changed[place + 2] = _with_probe(f"{name}={words[place + 2]}", probed).partition("=")[2]
+                changed[index + 2] = _with_probe(f"{name}={words[index + 2]}", probed).partition("=")[2]
     if not any(word.startswith("-") and word.lstrip("-") in _HYDRA_RESTRICTIONS for word in words):
         return changed
     return [word for name, value in missing.items() for word in ("-genv", name, value)] + changed
@@ -124,15 +124,15 @@ def _for_hydra(words: list[str], values: Mapping[str, str], probed: Probed) -> l
 def _for_slurm(words: list[str], names: Sequence[str], probed: Probed) -> list[str]:
     """It passes on everything, unless --export says otherwise."""
     changed = list(words)
-    for place, word in enumerate(words):
+    for index, word in enumerate(words):
         if not word.startswith("-") and (
-            not place or not words[place - 1].startswith("-") or "=" in words[place - 1]
+            not index or not words[index - 1].startswith("-") or "=" in words[index - 1]
         ):
             break  # the program, whose own --export is not srun's
         if word.startswith("--export=") and (exported := _exported(word[len("--export=") :], names, probed)):
-            changed[place] = f"--export={exported}"
-        elif place and words[place - 1] == "--export":
-            changed[place] = _exported(word, names, probed) or word
+            changed[index] = f"--export={exported}"
+        elif index and words[index - 1] == "--export":
+            changed[index] = _exported(word, names, probed) or word
     return changed
 
 
