@@ -1,4 +1,4 @@
-"""Forking the job and those around it, with no signal lost or misdelivered on the way."""
+"""Forks the job and the other children of `run`, so that no signal is lost or misdelivered."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ def say(text: str) -> None:
 
 
 def fork(child: Callable[[], NoReturn]) -> int:
-    """The child starts with the passed-on signals blocked and without our handlers; see `admit_signals`."""
+    """The child starts with the passed-on signals blocked and without our handlers; see `unblock_signals`."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
     try:
         pid = os.fork()
@@ -44,11 +44,13 @@ def fork(child: Callable[[], NoReturn]) -> int:
     except (UserError, OSError) as error:
         say(str(error))
         status = error.status if isinstance(error, UserError) else 1
+    except Exception:
+        sys.excepthook(*sys.exc_info())
     finally:
         os._exit(status)
 
 
-def admit_signals() -> None:
+def unblock_signals() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, (*PASSED_ON, signal.SIGCHLD))
 
 
