@@ -30,7 +30,12 @@ def kernel_note(layout: Layout, probed: Mapping[int, tuple[str, Body]]) -> str |
         )
     gpu_pids = sorted({user.pid for gpu in gpus for user in gpu.users if not user.graphics})
     processes = {process.pid: process for process in layout.processes.processes} if layout.processes else {}
-    silent = [processes.get(pid) or ProcessInfo(pid, resolved=False) for pid in gpu_pids if pid not in probed]
+    # The list of processes leaves out only those that have just ended.
+    silent = [
+        processes.get(pid) or ProcessInfo(pid, resolved=False, exited=layout.processes is not None)
+        for pid in gpu_pids
+        if pid not in probed
+    ]
     # Seen from a container, the driver's pids are the host's, so they match no probe's.
     if len(gpu_pids) <= len(probed):
         silent = [process for process in silent if process.resolved]
@@ -58,6 +63,8 @@ def _probe_problem(body: Body) -> str | None:
 
 
 def _why_silent(process: ProcessInfo) -> str:
+    if process.exited:
+        return "has exited, and still holds GPU memory"
     if not process.resolved:
         return f"runs outside this container or PID namespace; watch from where it runs, and {RUN_ADVICE}"
     if process.cuda_probe is None:

@@ -16,7 +16,14 @@ from nvtop_py.collectors.processes.job_evidence import (
 )
 from nvtop_py.collectors.processes.launchers import MPI_LAUNCHERS
 from nvtop_py.collectors.processes.proc_files import Stat
-from nvtop_py.collectors.processes.settings import nccl_files, probe_state, tuning_of, without_secrets
+from nvtop_py.collectors.processes.settings import (
+    host_name_of,
+    nccl_files,
+    probe_state,
+    tuning_of,
+    ucx_files,
+    without_secrets,
+)
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.processes import USAGE, ProcessInfo
 
@@ -42,6 +49,7 @@ class LiveProcess:
         )
         self.ancestors = _ancestors(stat)
         self.libraries: tuple[str, ...] | None = None
+        self.ucx_files: dict[str, dict[str, str]] = {}
         self.usage: tuple[int, ...] = (UNKNOWN,) * len(USAGE)
         self._host = host
         self._young_until_s = time.monotonic() + _YOUNG_S - self.age_s
@@ -85,6 +93,8 @@ class LiveProcess:
         if status is not None:
             if self._status is None or status.library_kib != self._status.library_kib:
                 self.libraries = proc_files.read_libraries(self.pid)
+                if "ucx" in (self.libraries or ()):
+                    self.ucx_files = ucx_files(self.pid, status.uid, self._environment or {})
             self._status = status
             self.usage = (*status.usage, *proc_files.read_io_bytes(self.pid))
 
@@ -132,6 +142,8 @@ class LiveProcess:
             cgroup=confinement.cgroup,
             gpus_allowed=confinement.gpus_allowed,
             ipc_namespace=confinement.ipc_namespace,
+            pid_namespace=proc_files.read_namespace(self.pid, "pid"),
+            host_name=host_name_of(self.pid, uid),
             shm_device=confinement.shm_device,
             container=confinement.container,
             slurm_job=confinement.slurm_job,

@@ -18,6 +18,13 @@ _LIBRARIES = {
     "uct_cuda": re.compile(rb"/libuct_cuda"),
     "smcuda": re.compile(rb"btl_smcuda"),
     "cuda": re.compile(rb"/libcuda\.so|/dev/nvidia\d"),
+    "ucx": re.compile(rb"/libucp[.-]"),
+    "torch": re.compile(rb"/libtorch_cuda"),  # some builds have NCCL inside
+    # Which MPI it is, where a file or folder says so.
+    "openmpi": re.compile(rb"/libopen-pal[.-]"),
+    "cray_mpi": re.compile(rb"/libmpi_(?:cray|gnu|intel|nvidia|aocc|amd)"),
+    "cray_gtl": re.compile(rb"/libmpi_gtl_cuda"),
+    "mvapich": re.compile(rb"/(?:mvapich|MVAPICH)"),
 }
 _STATUS = (b"\nThreads:", b"\nVmRSS:", b"\nVmHWM:", b"\nVmSize:", b"\nVmPeak:")
 
@@ -89,6 +96,13 @@ def read_stat(pid: int) -> Stat | None:
     )
 
 
+def has_exited(pid: int, in_container: bool) -> bool:
+    """Whether a pid that the driver names has ended. In a container, an absent pid may be the host's."""
+    if read(pid, "stat", _PAGE_BYTES):
+        return read_stat(pid) is None
+    return not in_container and read_cpu_ms(pid) is None  # the clock also answers where /proc hides it
+
+
 def read_cpu_ms(pid: int) -> int | None:
     """From its CPU clock, which anyone may read, at a tenth of the cost of its stat file."""
     try:
@@ -132,6 +146,11 @@ def parse_environment(data: bytes | None) -> dict[str, str] | None:
 def read_libraries(pid: int) -> tuple[str, ...] | None:
     maps = read(pid, "maps")
     return tuple(name for name, pattern in _LIBRARIES.items() if pattern.search(maps)) if maps else None
+
+
+def read_library_folder(pid: int, name: bytes) -> str | None:
+    found = re.search(rb" (/.*)/" + re.escape(name), read(pid, "maps") or b"")
+    return os.fsdecode(found[1]) if found else None
 
 
 def read_namespace(pid: int | str, kind: str) -> str | None:

@@ -1,12 +1,14 @@
 """The settings of a process that are safe to send: tuning variables, without secrets."""
 
+import configparser
+import contextlib
 import os
 import re
 import stat
 from collections.abc import Iterable, Mapping, Sequence
 
 from nvtop_py.collectors.probes import probe_file
-from nvtop_py.collectors.processes.proc_files import text_of
+from nvtop_py.collectors.processes.proc_files import read_library_folder, read_namespace, text_of
 from nvtop_py.model.processes import ProbeState
 
 HIDDEN = "***"
@@ -16,7 +18,7 @@ _TUNING = re.compile(
     r"|OMPI_MCA_(btl|pml|mtl|osc|coll|opal_cuda|mpi_yield)\w*"
     r"|CUDA_(VISIBLE_DEVICES|DEVICE_ORDER|LAUNCH_BLOCKING)|NVIDIA_VISIBLE_DEVICES"
     r"|OMP_(NUM_THREADS|PROC_BIND|PLACES)|I_MPI_(FABRICS|OFFLOAD|PIN_DOMAIN|WAIT_MODE)"
-    r"|MPIR_CVAR_ENABLE_GPU|MV2_USE_CUDA|SLURM_(GPUS_PER_TASK|GPU_BIND|TRES_BIND)",
+    r"|MPIR_CVAR_ENABLE_GPU|MV2_(USE_CUDA|CUDA_IPC)|SLURM_(GPUS_PER_TASK|GPU_BIND|TRES_BIND)",
     re.ASCII,
 )
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|AUTH|CRED|COOKIE|PRIVATE", re.IGNORECASE)
@@ -24,6 +26,7 @@ _SECRET_OPTION = re.compile(
     r"(?:api|access|secret|private)[-_]?key|(?<!max.)token|secret|passw(?:or)?d", re.I
 )
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+_UCX_FILTERS = {"CPU vendor", "CPU model", "Product name"}
 _MAX_VARIABLES = 100
 _MAX_VALUE_CHARACTERS = 400
 _MAX_FILE_BYTES = 65536
@@ -59,8 +62,31 @@ def nccl_files(pid: int, uid: int, environment: Mapping[str, str], home: str) ->
         *([chosen] if chosen else [os.path.join(home, ".nccl.conf") for home in homes]),
         "/etc/nccl.conf",
     ]
-    found = {path: _nccl_settings(_as_seen_by(pid, path), uid) for path in paths}
+    found = {path: _nccl_settings(_read_file(pid, uid, path)) for path in paths}
     return {path: settings for path, settings in found.items() if settings}
+
+
+def ucx_files(pid: int, uid: int, environment: Mapping[str, str]) -> dict[str, dict[str, str]]:
+    """UCX's files as the process sees them. One that comes earlier here overrides the later ones."""
+    library_folder = read_library_folder(pid, b"libucs.so")
+    folders = (
+        ".",
+        environment.get("UCX_CONFIG_DIR"),
+        environment.get("HOME"),
+        library_folder and os.path.normpath(f"{library_folder}/../etc/ucx"),
+        "/etc/ucx",
+    )
+    paths = (os.path.join(folder, "ucx.conf") for folder in folders if folder)
+    found = {text_of(os.fsencode(path)): _ucx_settings(_read_file(pid, uid, path)) for path in paths}
+    return {path: settings for path, settings in found.items() if settings}
+
+
+def host_name_of(pid: int, uid: int) -> str | None:
+    """Its host name, if a container gives it another than ours. Engines write that to /etc/hostname."""
+    if read_namespace(pid, "uts") in (None, read_namespace("self", "uts")):
+        return None
+    name = _read_file(pid, uid, "/etc/hostname").strip()[:64]
+    return name if name and name.partition(".")[0] != os.uname().nodename.partition(".")[0] else None
 
 
 def probe_state(pid: int, kind: str, entries: Sequence[str]) -> ProbeState:
@@ -80,25 +106,40 @@ def _as_seen_by(pid: int, path: str) -> str:
     return f"/proc/{pid}/root{path}" if path.startswith("/") else f"/proc/{pid}/cwd/{path}"
 
 
-def _nccl_settings(path: str, uid: int) -> dict[str, str]:
+def _read_file(pid: int, uid: int, path: str) -> str:
     # The job chooses the path and the collector may be root: open no device or pipe, and no private file
     # of another user. O_PATH pins the file without opening it.
     try:
-        pinned = os.open(path, os.O_PATH)
+        pinned = os.open(_as_seen_by(pid, path), os.O_PATH)
     except (OSError, ValueError):
-        return {}
+        return ""
     try:
         facts = os.fstat(pinned)
         if not stat.S_ISREG(facts.st_mode) or not facts.st_size:
-            return {}
+            return ""
         if uid not in (0, facts.st_uid) and not facts.st_mode & stat.S_IROTH:
-            return {}
+            return ""
         with open(f"/proc/self/fd/{pinned}", "rb") as file:
-            lines = text_of(file.read(_MAX_FILE_BYTES)).removeprefix("\ufeff").splitlines()
+            return file.read(_MAX_FILE_BYTES).decode("utf-8-sig", "backslashreplace")
     except OSError:
-        return {}
+        return ""
     finally:
         os.close(pinned)
-    entries = (line.partition("=") for line in lines if line.startswith("NCCL_"))
+
+
+def _nccl_settings(text: str) -> dict[str, str]:
+    entries = (line.partition("=") for line in text.splitlines() if line.startswith("NCCL_"))
     # NCCL never replaces a value that it has, so the first line for a name counts.
     return tuning_of({name: value.strip() for name, equals, value in list(entries)[::-1] if equals}.items())
+
+
+def _ucx_settings(text: str) -> dict[str, str]:
+    """An INI file, in which the last value counts. Sections for certain machines only are left out."""
+    parser = configparser.RawConfigParser(strict=False, allow_no_value=True, inline_comment_prefixes=";")
+    parser.optionxform = str  # type: ignore[assignment, method-assign]  # keep the names' case
+    with contextlib.suppress(configparser.Error):  # like UCX, keep the lines that made sense
+        parser.read_file(["[all]", *map(str.strip, text.splitlines())])
+    sections = (section for section in parser.values() if not _UCX_FILTERS & section.keys())
+    return tuning_of(
+        {name: value for section in sections for name, value in section.items() if value}.items()
+    )

@@ -17,6 +17,7 @@ from nvtop_py.model.gpus import GpuLayout
 from nvtop_py.model.processes import USAGE, ProcessInfo, ProcessLayout, ProcessSample
 
 _FIRST_PID_NAMESPACE = "4026531836"  # a constant of the kernel
+_RELEASE_TIMEOUT_S = 10.0  # freeing a GPU takes an exiting process some seconds
 
 
 class _Holding(NamedTuple):
@@ -36,7 +37,8 @@ class ProcessSource:
         self._holdings: dict[int, _Holding] = {}  # by the driver's pids
         self._on_gpu: set[int] = set()  # by ours
         self._unresolved: set[int] = set()
-        self._ended: set[int] = set()  # gone, though the driver's list still has them
+        self._ended_s: dict[int, float] = {}  # when we saw each end, while the driver still lists it
+        self._exited: set[int] = set()  # the unresolved pids that are known to have ended
         self._unnamed: set[int] = set()  # in a container: on a GPU, but known to the driver by another pid
         self._layout = ProcessLayout()
 
@@ -48,7 +50,7 @@ class ProcessSource:
             changed, self._holdings = changed or holdings != self._holdings, holdings
         tables = changed or tick.tables or any(process.young for process in self._listed)
         if tables:
-            self._resolve_holders()
+            self._resolve_holders(tick.mono_s)
             self._choice.update(self._tracked.values(), self._on_gpu)
             self._list(measure_all=tick.tables)
         unknown = [UNKNOWN] * len(self._unresolved)
@@ -74,7 +76,7 @@ class ProcessSource:
         for pid in stale:
             before, after = self._tracked.pop(pid), self._track(pid)
             if after is None or after.stat.start_ticks != before.stat.start_ticks:
-                self._ended.add(pid)
+                self._ended_s[pid] = tick.mono_s
         new = [pid for pid in candidates if pid not in self._tracked and self._track(pid)]
         return bool(stale or new)
 
@@ -83,22 +85,28 @@ class ProcessSource:
             self._tracked[pid] = LiveProcess(pid, stat, self._host)
         return self._tracked.get(pid)
 
-    def _resolve_holders(self) -> None:
+    def _resolve_holders(self, now_s: float) -> None:
         """In a container the driver gives the host's pids, which here mean no process or a different one."""
-        self._ended.intersection_update(self._holdings)
+        self._ended_s = {pid: at_s for pid, at_s in self._ended_s.items() if pid in self._holdings}
         self._on_gpu = set()
         for pid in self._holdings:
             process = self._track(pid)
-            if process and (not (self._in_container or pid in self._ended) or _may_use_a_gpu(process)):
+            if process and (not (self._in_container or pid in self._ended_s) or _may_use_a_gpu(process)):
                 self._on_gpu.add(pid)
-        unresolved = self._holdings.keys() - self._on_gpu - self._ended
+        exiting = {pid for pid, at_s in self._ended_s.items() if now_s - at_s < _RELEASE_TIMEOUT_S}
+        unresolved = self._holdings.keys() - self._on_gpu - exiting
+        self._exited = {
+            pid
+            for pid in unresolved
+            if pid in self._ended_s or proc_files.has_exited(pid, self._in_container)
+        }
         if self._in_container and unresolved != self._unresolved:
             users = {
                 pid for pid in proc_files.list_pids() if "cuda" in (proc_files.read_libraries(pid) or ())
             }
             # A forked child has its parent's libraries, but cannot use its GPU.
             self._unnamed = {
-                pid for pid in (users if unresolved else ())
+                pid for pid in (users if unresolved - self._exited else ())
                 if (process := self._track(pid)) and not self._forked_from(process, users)
             }  # fmt: skip
         self._unresolved = unresolved
@@ -134,6 +142,7 @@ class ProcessSource:
             rank=process.evidence.rank if is_rank and process.evidence else None,
             cores=process.cores() or info.cores,
             libraries=info.libraries if process.libraries is None else process.libraries,
+            ucx_files=process.ucx_files,
             gpus_held=tuple(dict.fromkeys((*info.gpus_held, *holding.uuids))),
             mps=info.mps or holding.mps,
         )
@@ -141,7 +150,9 @@ class ProcessSource:
     def _unresolved_info(self, pid: int) -> ProcessInfo:
         holding = self._holdings[pid]
         job = lone_job(self._host, pid)
-        return ProcessInfo(pid, resolved=False, job=job, gpus_held=holding.uuids, mps=holding.mps)
+        return ProcessInfo(
+            pid, resolved=False, exited=pid in self._exited, job=job, gpus_held=holding.uuids, mps=holding.mps
+        )
 
 
 def _holdings(layout: GpuLayout) -> dict[int, _Holding]:

@@ -39,7 +39,9 @@ class ProcessInfo(Struct, frozen=True, omit_defaults=True):
     # None where it could not be read, which is what another user's process gives.
     tuning: dict[str, str] | None = None  # NCCL_*, UCX_*, HPL_*, CUDA_VISIBLE_DEVICES and the like
     nccl_files: dict[str, dict[str, str]] = {}  # path to settings, in NCCL's order of precedence
-    libraries: tuple[str, ...] | None = None  # which of mpi, nccl, nvshmem, uct_cuda, smcuda, cuda are mapped
+    libraries: tuple[str, ...] | None = (
+        None  # those mapped, by the names in collectors/processes/proc_files.py
+    )
     mpi_probe: ProbeState | None = None  # from LD_PRELOAD
     cuda_probe: ProbeState | None = None  # from CUDA_INJECTION64_PATH
     cuda_tool: str | None = None  # the file name of the other tool's injection library
@@ -51,6 +53,10 @@ class ProcessInfo(Struct, frozen=True, omit_defaults=True):
     shm_device: str | None = None  # tells one /dev/shm from another
     container: str | None = None
     slurm_job: str | None = None
+    exited: bool = False  # not resolved because it has ended, though the driver still lists it
+    ucx_files: dict[str, dict[str, str]] = {}  # path to settings, in UCX's order of precedence
+    pid_namespace: str | None = None
+    host_name: str | None = None  # only if its container gives it another than the node's
 
 
 class ProcessLayout(Struct, frozen=True, omit_defaults=True):

@@ -45,8 +45,9 @@ class ProcessWatch:
         self.children.append(subprocess.Popen(command, env=environment, start_new_session=True, **popen))
         return self.children[-1]
 
-    def look(self, tables=True):
-        self.reading = self.source.read(Tick(time.monotonic(), time.time(), tables, Layout(gpus=self.gpus)))
+    def look(self, tables=True, later_s=0):
+        tick = Tick(time.monotonic() + later_s, time.time(), tables, Layout(gpus=self.gpus))
+        self.reading = self.source.read(tick)
         layout = decode(encode(Layout(processes=self.reading.layout))).processes
         return [
             p for p in layout.processes if p.gpus_held or (p.tuning or {}).get("UCX_TEST_OF") == str(id(self))

@@ -1,6 +1,7 @@
 """Processes in real namespaces and of other users, seen from outside and from inside."""
 
 import json
+import socket
 import subprocess
 import sys
 
@@ -37,8 +38,17 @@ def test_one_container_per_rank_is_one_job_whose_ranks_share_no_memory():
         first, second = sorted(watch.until(asleep(2)), key=lambda process: process.rank)
     assert (first.job, first.job_certain) == (second.job, True)
     assert [(p.rank, p.inner_pid, p.gpus_allowed) for p in (first, second)] == [(0, 1, 1), (1, 1, 2)]
-    for fact in ("ipc_namespace", "shm_device", "container"):
+    for fact in ("ipc_namespace", "pid_namespace", "shm_device", "container"):
         assert len({getattr(first, fact), getattr(second, fact), None}) == 3
+
+
+def test_a_container_with_a_host_name_of_its_own_says_so(tmp_path):
+    with ProcessWatch() as watch:
+        for rank, name in enumerate(["box7", socket.gethostname()]):
+            (tmp_path / name).write_text(f"{name}\n")
+            contained_rank(watch, rank, "--uts", devices=f"mount --bind {tmp_path / name} /etc/hostname;")
+        ranks = sorted(watch.until(asleep(2)), key=lambda process: process.rank)
+    assert [process.host_name for process in ranks] == ["box7", None]
 
 
 def test_containers_with_networks_of_their_own_do_not_meet_at_a_loopback_port():

@@ -10,7 +10,7 @@ import pytest
 
 from nvtop_py.collectors.processes.confinement import container_of, gpus_of_slurm_task
 from nvtop_py.collectors.processes.live_process import LiveProcess
-from nvtop_py.collectors.processes.proc_files import read_stat
+from nvtop_py.collectors.processes.proc_files import has_exited, read_stat
 from nvtop_py.collectors.processes.scan import ProcessScan
 from nvtop_py.collectors.processes.settings import without_secrets
 from nvtop_py.launch.environment import probe_environment
@@ -158,6 +158,36 @@ def test_nccl_files_are_read_as_the_job_sees_them(watch, tmp_path, start):
     ]
 
 
+@pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf"])
+def test_ucx_files_are_read_in_ucxs_order_once_it_is_loaded(watch, tmp_path, start):
+    files = {
+        "home/ucx.conf": b"UCX_TLS=all\r\n# old\r\n  UCX_TLS = tcp,self ; why\r\nnonsense\r\n=1\r\n",
+        "chosen/ucx.conf": b"[Other]\nCPU model=Other\nUCX_TLS=rc\n[Every]\nUCX_LOG_LEVEL=info\n",
+        "ucx/etc/ucx/ucx.conf": b"UCX_TLS=sm\nPASSWORD=x\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_bytes(start + text)
+    (tmp_path / "ucx/lib").mkdir()
+    libraries = [str(tmp_path / f"ucx/lib/{name}.so.0") for name in ("libucp", "libucs")]
+    for library in libraries:
+        subprocess.run(
+            ["cc", "-shared", "-x", "c", "-o", library, "-"], input=b"int f(){return 0;}", check=True
+        )
+    variables = {"HOME": str(tmp_path / "home"), "UCX_CONFIG_DIR": str(tmp_path / "chosen")}
+    child = python(
+        watch, f"import ctypes\ninput('\\n')\n[*map(ctypes.CDLL, {libraries})]\ninput('\\n')", variables
+    )
+    assert watch.on_gpus(child)[0].ucx_files == {}
+    os.write(child.stdin.fileno(), b"\n")
+    child.stdout.readline()
+    assert list(watch.look()[0].ucx_files.items())[:3] == [
+        (f"{tmp_path}/chosen/ucx.conf", {"UCX_LOG_LEVEL": "info"}),
+        (f"{tmp_path}/home/ucx.conf", {"UCX_TLS": "tcp,self"}),
+        (f"{tmp_path}/ucx/etc/ucx/ucx.conf", {"UCX_TLS": "sm"}),
+    ]
+
+
 def test_a_pipe_or_device_named_as_nccl_file_is_not_read(watch, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     children = [
@@ -215,6 +245,25 @@ def test_a_process_that_has_ended_leaves_though_the_driver_still_names_it(watch)
     assert watch.until(lambda seen: not seen) == []  # a zombie
     child.wait()
     assert watch.look() == []
+
+
+def test_a_dead_process_that_the_driver_keeps_listing_has_exited_and_holds_memory(watch):
+    child = watch.start(SLEEP)
+    watch.on_gpus(child)
+    child.kill()
+    child.wait()
+    assert watch.look() == []
+    [process] = watch.look(later_s=11)
+    assert (process.resolved, process.exited, process.gpus_held) == (False, True, ("GPU-0",))
+
+
+def test_a_process_that_was_defunct_before_we_started_has_exited(watch):
+    child = watch.start(["true"])
+    os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+    assert [process.exited for process in watch.on_gpus(child)] == [True]
+    child.wait()
+    assert [has_exited(child.pid, in_container) for in_container in (False, True)] == [True, False]
+    assert not has_exited(os.getpid(), in_container=False)
 
 
 def test_a_process_that_is_slow_to_exit_is_not_listed_again_as_a_stranger(watch):

@@ -204,6 +204,7 @@ def test_profiler_commands_name_the_kernel_and_start_the_job_as_it_was_started(
         ({"cuda_probe": "ours"}, "/dev/shm"),
         ({"user": "hpc"}, "watch as hpc"),
         ({"resolved": False}, "outside this container"),
+        ({"resolved": False, "exited": True}, "has exited, and still holds GPU memory"),
     ],
 )
 def test_a_process_without_kernels_is_told_why(facts, says):

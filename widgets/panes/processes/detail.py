@@ -6,6 +6,7 @@ from nvtop_py.analysis.processes.history import ProcessUsage
 from nvtop_py.wording import DASH, clock, memory, number, ranges, volume
 
 FACT_CELLS = 12
+EXITED = "has exited, and still holds GPU memory"
 UNRESOLVED = "not visible here: the driver's pid is from outside this container, or hidden"
 _PROBE_STATES = {
     "ours": "set to load",
@@ -28,6 +29,11 @@ def age(seconds: float | None) -> str:
 
 def process_details(usage: ProcessUsage) -> str:
     process = usage.process
+    if process.exited:
+        return (
+            f"Process {process.pid} {EXITED}.\nEnd any child that keeps the GPU open (fuser -v /dev/nvidia*);"
+            " if there is none, reset the GPU."
+        )
     if not process.resolved:
         return f"Process {process.pid} is {UNRESOLVED}.\nRun nvtop-py on the host to see it."
     rank = "" if process.rank is None else f", rank {process.rank} of {number(process.size)}"
@@ -56,7 +62,8 @@ def process_details(usage: ProcessUsage) -> str:
         return "\n".join(
             [*lines, "", "Its environment cannot be read: it is another user's, or was overwritten."]
         )
-    for place, settings in {"its environment at the start": process.tuning, **process.nccl_files}.items():
+    files = process.nccl_files | process.ucx_files
+    for place, settings in {"its environment at the start": process.tuning, **files}.items():
         lines += ["", f"Tuning variables in {place}:"]
         lines += [f"  {name}={value}".replace("\n", "\\n") for name, value in settings.items()] or ["  none"]
     return "\n".join(lines)

@@ -8,7 +8,7 @@ from nvtop_py.model.processes import ProcessInfo
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
 from nvtop_py.widgets.base.table import Column, Table
 from nvtop_py.widgets.base.text import Line, joined, wrapped
-from nvtop_py.widgets.panes.processes.detail import FACT_CELLS, UNRESOLVED, age, process_details
+from nvtop_py.widgets.panes.processes.detail import EXITED, FACT_CELLS, UNRESOLVED, age, process_details
 from nvtop_py.wording import memory, percent, plural, ranges
 
 LEAST_DETAIL_LINES = 6
@@ -129,7 +129,7 @@ class ProcessesPane(Pane):
 
     def _command(self, row: ProcessRow, _: int) -> Line:
         if not row.process.resolved:
-            return [(UNRESOLVED, "dim")]
+            return [(EXITED if row.process.exited else UNRESOLVED, "dim")]
         program, *arguments = row.process.command or ("",)
         program = program.rpartition("/")[2] if program.startswith("/") else program
         branch = self._table.branches.get(row.process.pid, "")
