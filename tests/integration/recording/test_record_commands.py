@@ -71,7 +71,7 @@ def test_a_second_recorder_of_one_file_is_refused_and_the_first_is_not_disturbed
     (tmp_path / "link").symlink_to(path)
     with start("record", path, "--overwrite", "--interval", 0.2) as first:
         try:
-            seen = wait_until(lambda: messages_in(path, Sample))
+            seen = eventually(lambda: messages_in(path, Sample))
             for second in (
                 ["record", path, "--overwrite", "--duration", 0.2],
                 ["run", "--record", tmp_path / "link", "--overwrite", "--", "touch", mark],
