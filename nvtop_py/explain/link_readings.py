@@ -172,7 +172,7 @@ def _pairing_notes(series: list[list[LinkReading]]) -> list[str]:
         notes.append("No line names the GPU; the readings are taken to be of the same one.")
     if any(len(group) > 1 and group[0].counter == "raw" for group in series):
         notes.append(
-            "Raw counters include protocol overhead: an idle link idle counts about 1 MiB a second. "
+            "Raw counters include protocol overhead: an idle link still counts about 1 MiB a second. "
             "Use -gt d to see payload alone."
         )
     return notes

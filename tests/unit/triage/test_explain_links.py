@@ -74,7 +74,7 @@ def test_a_count_that_the_paste_cut_short_is_unknown(explain):
 
 def test_raw_readings_say_that_idle_links_count_too(explain):
     report = explain(reading(1, kind="Raw"), reading(900, kind="Raw"))
-    assert report["links"][0]["counter"] == "raw" and "idle link" in report["notes"][0]
+    assert report["links"][0]["counter"] == "raw" and "idle link still counts" in report["notes"][0]
 
 
 def test_payload_decides_when_both_kinds_were_read_twice(explain):
