@@ -42,7 +42,6 @@ class MpiBench:
         self._progress = progress if self._world.rank == 0 else lambda *_: None
         # As IMB does: some libraries give memory from here that they can copy between ranks faster.
         self._sent, self._received = (np.asarray(MPI.Alloc_mem(largest_bytes), np.uint8) for _ in range(2))
-        self._wrong: list[tuple[str, int]] = []
 
     def run(self, benchmarks: Sequence[str]) -> MpiResults:
         locations = self._locations()
@@ -54,6 +53,12 @@ class MpiBench:
             "Reduce_scatter": self._reduce_scatter,
         }
         sweeps += [self._collective(name, make) for name, make in collectives.items() if name in benchmarks]
+        wrong = [
+            (sweep.title if sweep.placement else sweep.benchmark, row.size_bytes)
+            for sweep in sweeps
+            for row in sweep.timings
+            if not row.correct
+        ]
         library = MPI.Get_library_version().strip("\0").splitlines()[0].split(",")[0]
         return MpiResults(
             library=" ".join(library.split()),
@@ -62,7 +67,7 @@ class MpiBench:
             python_floor_us=self._python_floor_us(),
             pairs=tuple(pairs),
             sweeps=tuple(sweeps),
-            wrong=tuple(sorted({case for cases in self._world.allgather(self._wrong) for case in cases})),
+            wrong=tuple(sorted(wrong)),
             notes=tuple(_placement_notes(locations, pairs)),
         )
 
@@ -114,7 +119,7 @@ class MpiBench:
         if comm != MPI.COMM_NULL:
             for done, size in enumerate(self._sizes):
                 self._progress(title, done, len(self._sizes))
-                timings.append(self._bounce(comm, title, size))
+                timings.append(self._bounce(comm, size))
             comm.Free()
         # A rank in a plain barrier would spin, and take a core or memory bandwidth from the pair.
         finished = self._world.Ibarrier()
@@ -124,7 +129,7 @@ class MpiBench:
         timings = self._world.bcast(timings, root=pair.ranks[0])
         return Sweep("PingPong", "the fastest batch", tuple(timings), 2, None, pair.placement, "batches")
 
-    def _bounce(self, comm: Any, title: str, size: int) -> Timing:
+    def _bounce(self, comm: Any, size: int) -> Timing:
         self._sent[:size] = _pattern(size, comm.rank)
         peer = 1 - comm.rank
         with self._round_trips(comm, peer, size) as one_way_us:
@@ -132,10 +137,9 @@ class MpiBench:
             times_us = [one_way_us(repetitions) for _ in range(BATCHES)]
             self._received[:size] = POISON
             one_way_us(1)
-        if not np.array_equal(self._received[:size], _pattern(size, peer)):
-            self._wrong.append((title, size))
+        correct = all(comm.allgather(np.array_equal(self._received[:size], _pattern(size, peer))))
         low, mean, high = _spread(times_us)
-        return Timing(size, low, low, mean, high, round(size / mean * 1e6))
+        return Timing(size, low, low, mean, high, round(size / mean * 1e6), correct)
 
     def _collective(self, name: str, make: Callable[[int], _Operation]) -> Sweep:
         # Sums are of 4-byte floats, and Reduce_scatter starts where every rank gets one.
@@ -145,10 +149,9 @@ class MpiBench:
             self._progress(name, done, len(sizes))
             operation = make(size)
             low, mean, high = _spread(self._world.allgather(self._typical_us(operation)))
-            timings.append(Timing(size, high, low, mean, high))
             self._received[:size] = POISON
-            if not operation.correct():
-                self._wrong.append((name, size))
+            correct = all(self._world.allgather(operation.correct()))
+            timings.append(Timing(size, high, low, mean, high, correct=correct))
         self._progress(name, len(sizes), len(sizes))
         return Sweep(name, "the slowest rank's time", tuple(timings), self._world.size)
 

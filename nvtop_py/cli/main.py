@@ -26,7 +26,7 @@ COMMANDS = {
     "serve": "offer this node's stream on a socket",
     "doctor": "say what can be measured here, and how to get the rest",
     "bench": "measure MPI latency or GPU copies",
-    "explain": "make sense of pasted nvidia-smi, IMB, OSU or Nsight Systems output",
+    "explain": "make sense of pasted nvidia-smi, dmesg, NCCL, IMB, OSU or Nsight output",
 }
 
 

@@ -4,16 +4,16 @@ import re
 from dataclasses import dataclass, field
 
 from nvtop_py.errors import UserError
-from nvtop_py.explain.pasted import Paste
+from nvtop_py.explain.pasted import Paste, incomplete_rows
 from nvtop_py.explain.sweep import Sweep, Timing
 
 # Markdown swallows a leading '#', so none is required.
-_TITLE = re.compile(r"[#\\ ]*(?:Benchmarking (\S+)$|(OSU .{1,80}? Test)(?: v?\d[\w.-]*)?$)")
+_TITLE = re.compile(r"[#\\ ]*(?:Benchmarking (\S+)$|(OSU .{1,80}? Test)(?: v?\d[\w.-]*| \(Version .*\))?$)")
 _RANKS = re.compile(r"[#\\ ]*processes ?= ?(\d{1,9})")
 _IDLE = re.compile(r"[#\\ ]*\( ?(\d{1,9}) additional process")
 _HEADER = re.compile(r"[#\\ ]*((?:bytes [#\\]*)?repetitions\b.*|Size .*|Avg Latency ?\(us\).*)")
 _COLUMN = re.compile(
-    r"bytes|Size|repetitions|Iterations|Validation|defects|MB/s|Messages/s|Mbytes/sec|Msg/sec"
+    r"bytes|Transmit Size|Size|repetitions|Iterations|Validation|defects|MB/s|Messages/s|Mbytes/sec|Msg/sec"
     r"|\w+\[[^\] ]+\]|\w[\w .-]{0,30}\([^)]+\)"
 )
 _COLUMN_KINDS = (
@@ -23,8 +23,11 @@ _COLUMN_KINDS = (
     ("mean", r"t(_avg|_pure)?\[usec\]|(Avg |Average )?Latency ?\(us\)|Pure Comm\.? ?\(us\)"),
     ("bandwidth", r"Mbytes/sec|MB/s|.*Bandwidth ?\(MB/s\)"),
     ("rate", r"Msg/sec|Messages/s"),
+    ("defects", r"defects|Validation"),  # of IMB built with -DCHECK, and of OSU run with -c
 )
 _NUMBER = re.compile(r"\d{1,15}(?:[.,]\d{1,15})?")
+_DEFECTS = {"Pass": "0", "Fail": "1"}
+_VALIDATION_ERROR = re.compile(r"DATA VALIDATION ERROR.{0,200}")
 # Bandwidths are printed to two decimals, so a smaller one says too little about the time.
 _MIN_MB_PER_S = 0.05
 
@@ -37,6 +40,7 @@ class _Table:
     idle_ranks: int | None = None
     columns: list[str] = field(default_factory=list)
     rows: list[dict[str, float]] = field(default_factory=list)
+    check_failure: str | None = None
 
 
 def benchmark_sweeps(paste: Paste) -> tuple[list[Sweep], list[str]]:
@@ -46,8 +50,8 @@ def benchmark_sweeps(paste: Paste) -> tuple[list[Sweep], list[str]]:
     tables = [_Table(0)]
     unread: list[int] = []
     wrapped: list[str] = []  # the start of a row that a mailer may have broken in two
-    for number, spaced in enumerate(paste.lines, 1):
-        line, table = " ".join(spaced.split()), tables[-1]
+    for number, line in paste.numbered():
+        table = tables[-1]
         if title := _TITLE.match(line):
             tables.append(_Table(number, title[1] or title[2]))
         elif ranks := _RANKS.match(line):
@@ -56,6 +60,8 @@ def benchmark_sweeps(paste: Paste) -> tuple[list[Sweep], list[str]]:
             tables[-1].ranks = int(ranks[1])
         elif idle := _IDLE.match(line):
             table.idle_ranks = int(idle[1])
+        elif failure := _VALIDATION_ERROR.match(line):
+            table.check_failure = failure[0]
         elif columns := _header(line, f"{paste.name}, line {number}"):
             if table.rows or not table.line:
                 tables.append(_Table(number, table.benchmark, table.ranks, table.idle_ranks))
@@ -63,7 +69,9 @@ def benchmark_sweeps(paste: Paste) -> tuple[list[Sweep], list[str]]:
         elif table.columns and not table.rows and line and all(map(_COLUMN.fullmatch, line.split())):
             table.columns += _columns(line)
         elif table.columns and line[:1].isdecimal():
-            words = line.split()
+            words = [
+                _DEFECTS.get(word, word) if "defects" in table.columns else word for word in line.split()
+            ]
             if wrapped and len(wrapped) + len(words) == len(table.columns):
                 words = wrapped + words
                 unread.pop()
@@ -75,7 +83,7 @@ def benchmark_sweeps(paste: Paste) -> tuple[list[Sweep], list[str]]:
             elif _looks_like_row(words, table):
                 unread.append(number)
                 wrapped = words
-    sweeps = [_sweep(table, paste.name) for table in tables if table.rows]
+    sweeps = [_sweep(table, paste) for table in tables if table.rows]
     empty = [table for table in tables if not table.rows and (table.columns or table.benchmark)]
     if not sweeps and any(table.columns for table in empty):
         return [], [
@@ -83,18 +91,13 @@ def benchmark_sweeps(paste: Paste) -> tuple[list[Sweep], list[str]]:
             "paste the lines of sizes and times too, or see why the run ended before them"
         ]
     notes = [f"{paste.name}, line {t.line}: {t.benchmark or 'a table'} has no rows." for t in empty]
-    if unread:
-        lines = ", ".join(map(str, unread[:8])) + (" and more" if len(unread) > 8 else "")
-        notes.append(f"{paste.name}: incomplete rows are left out (line {lines}).")
-    return sweeps, notes if sweeps else []
+    return sweeps, notes + incomplete_rows(paste, unread) if sweeps else []
 
 
 def _columns(text: str) -> list[str]:
-    # Validation holds a word, and so counts as a remark after the numbers.
     return [
         next((kind for kind, pattern in _COLUMN_KINDS if re.fullmatch(pattern, column)), "other")
         for column in _COLUMN.findall(text)
-        if column != "Validation"
     ]
 
 
@@ -120,7 +123,7 @@ def _row(words: list[str], table: _Table) -> dict[str, float] | None:
     # Two numbers can also start a sentence, or be a row that was cut off before its decimals.
     if len(cells) == 2:
         expected = row["size"] == (max(table.rows[-1]["size"] * 2, 1) if table.rows else 1)
-        prose = remark and remark[0][0].isalnum() and remark[0] not in ("Pass", "Fail")
+        prose = remark and remark[0][0].isalnum()
         if cells[1].isdecimal() or (prose and not expected):
             return None
     return row
@@ -134,7 +137,7 @@ def _looks_like_row(words: list[str], table: _Table) -> bool:
     return later and (len(words) == 1 or not words[1].isalpha())
 
 
-def _sweep(table: _Table, source: str) -> Sweep:
+def _sweep(table: _Table, paste: Paste) -> Sweep:
     if "max" in table.columns:
         basis = "the slowest rank's time"
     else:
@@ -145,7 +148,9 @@ def _sweep(table: _Table, source: str) -> Sweep:
         tuple(_timing(row, _megabyte(table.rows[-1])) for row in table.rows),
         table.ranks,
         table.idle_ranks,
-        origin=f"{source}, line {table.line}",
+        origin=f"{paste.name}, line {table.line}",
+        host=paste.host,
+        check_failure=table.check_failure,
     )
 
 
@@ -163,4 +168,5 @@ def _timing(row: dict[str, float], megabyte: float) -> Timing:
     elif time_us is None and bandwidth and bandwidth >= _MIN_MB_PER_S:
         time_us = size / bandwidth
     bytes_per_s = None if bandwidth is None else round(bandwidth * megabyte)
-    return Timing(size, time_us, row.get("min"), row.get("mean"), row.get("max"), bytes_per_s)
+    correct = row["defects"] == 0 if "defects" in row else None
+    return Timing(size, time_us, row.get("min"), row.get("mean"), row.get("max"), bytes_per_s, correct)

@@ -16,7 +16,8 @@ _AFTER_NUMBERS = ("Bytes", "Throughput", "Thru", "SrcMemKd", "DstMemKd", "Device
 _SHAPE = (*_GRID, *_BLOCK, "Reg/Trd", "StcSMem", "DymSMem", "Device", "Name")
 _SPELLINGS = {name.lower(): name for name in ("Duration", *_SHAPE, *_AFTER_NUMBERS)}
 _COLUMN = re.compile(r"([^\s(]+) ?(?:\(([^)]*)\))?")
-_NUMBER = re.compile(r"\d[\d,.'’]{0,30}")
+_SCIENTIFIC = re.compile(r"\d(?:[.,]\d{1,20})?[eE][+-]?\d\d?")  # as a spreadsheet saves 0.017: 1.7E-02
+_NUMBER = re.compile(rf"\d[\d,.'’]{{0,30}}|{_SCIENTIFIC.pattern}")
 # By the first letter of the unit, which older versions spell "nsec" or "sec".
 _SECONDS = {"n": 1e-9, "u": 1e-6, "μ": 1e-6, "m": 1e-3, "s": 1}
 _BYTES = {"": 1, "b": 1, "kb": 1e3, "kib": 2**10, "mb": 1e6, "mib": 2**20}
@@ -121,6 +122,8 @@ def _device_and_name(rest: str, names: list[str]) -> tuple[str, str]:
 
 def _integer(cell: str) -> int:
     """Accepts any locale's thousands separator, and the ".0" that pandas adds to a column with gaps."""
+    if _SCIENTIFIC.fullmatch(cell):
+        return round(_decimal(cell))
     cell = cell if cell.isdecimal() else re.sub(r"[.,]00?$", "", cell)
     if cell.isdecimal() and len(cell) < 20:
         return int(cell)
@@ -131,6 +134,8 @@ def _integer(cell: str) -> int:
 
 def _decimal(cell: str) -> float:
     """Parses a fraction. The last separator is the decimal point, even if it is a comma."""
+    if _SCIENTIFIC.fullmatch(cell):
+        return float(cell.replace(",", "."))
     parts = re.fullmatch(r"([\d,.'’ ]{1,24}?)(?:[.,](\d{1,12}))?", cell)
     if not parts:
         raise ValueError(cell)

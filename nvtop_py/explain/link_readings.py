@@ -9,43 +9,49 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from nvtop_py.errors import UserError
-from nvtop_py.explain.pasted import Paste
+from nvtop_py.explain.pasted import Paste, of_host, unnamed_node
 from nvtop_py.findings.rule import Finding
 from nvtop_py.wording import numbered, plural
 
 Counter = Literal["payload", "raw"]
 
+# The line above each GPU's links, in all of 'nvidia-smi nvlink'. People often cut its UUID off.
+GPU_HEADER = (
+    r"\bGPU (?P<gpu>\d{1,4}):(?=(?P<name>[^(:\n]{0,80}))"
+    r"(?:[^(:]{0,80}\(UUID:\s*(?P<uuid>[^)\s]*)|$| (?=NVIDIA|Tesla|[A-Z]+\d))"
+)
 _ITEM = re.compile(
-    r"\bGPU (?P<gpu>\d{1,4}):(?:[^(:]{0,80}\(UUID:\s*(?P<uuid>[^)\s]*)|$| (?=NVIDIA|Tesla|[A-Z]+\d))"
-    r"|\bLink\s+(?P<link>\d{1,3}):\s*(?P<counter>Data|Raw)\s+(?P<way>Tx|Rx):\s*"
+    GPU_HEADER + r"|\bLink\s+(?P<link>\d{1,3}):\s*(?P<counter>Data|Raw)\s+(?P<way>Tx|Rx):\s*"
     r"(?:(?P<kib>\d[\d,]{0,26})\s*KiB|N/A)",
     re.MULTILINE,
 )
-_UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+WHOLE_UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class LinkReading(NamedTuple):
     """One GPU's counters at one moment."""
 
     source: str
+    host: str | None
     gpu: int | None  # None where the line that names the GPU was left out
     uuid: str
     counter: Counter
     counts_bytes: dict[tuple[int, str], int | None]  # by link and "Tx" or "Rx"
 
 
-class LinkTraffic(Struct, frozen=True):
+class LinkTraffic(Struct, frozen=True, omit_defaults=True):
     gpu: int | None
     link: int
     tx_bytes: int | None
     rx_bytes: int | None
     counter: Counter
+    host: str | None = None
 
 
 def link_readings(paste: Paste) -> list[LinkReading]:
     if not any("Link" in line and "x:" in line for line in paste.lines):
         return []
-    text = "\n".join(" ".join(line.split()) for line in paste.lines)
+    text = "\n".join(line for _, line in paste.numbered())
     readings: list[LinkReading] = []
     gpu, uuid = None, ""
     current: dict[Counter, LinkReading] = {}
@@ -60,12 +66,12 @@ def link_readings(paste: Paste) -> list[LinkReading]:
             del current[counter]
             unnamed_at.append(item.start())
         if counter not in current:
-            current[counter] = LinkReading(paste.name, gpu, uuid, counter, {})
+            current[counter] = LinkReading(paste.name, paste.host, gpu, uuid, counter, {})
             readings.append(current[counter])
         current[counter].counts_bytes[key] = int(item["kib"].replace(",", "")) * 1024 if item["kib"] else None
     # Links that start again with no GPU named are its second reading only if nothing else is possible.
     if unnamed_at and len(readings) > 2:
-        line = text.count("\n", 0, unnamed_at[0]) + 1
+        line = paste.line_numbers[text.count("\n", 0, unnamed_at[0])]
         raise UserError(
             f"{paste.name}, line {line}: the links start again with no 'GPU N:' line above them, "
             "so they cannot be paired; put those lines back"
@@ -99,11 +105,11 @@ def link_traffic(readings: Sequence[LinkReading]) -> tuple[list[LinkTraffic], li
                 moved.append(after - before if rose else None)
                 if not rose:
                     fell.add(link)
-            traffic.append(LinkTraffic(last.gpu, link, moved[0], moved[1], last.counter))
+            traffic.append(LinkTraffic(last.gpu, link, moved[0], moved[1], last.counter, last.host))
         if single := links[0] ^ links[1]:
-            notes.append(f"{_name(last.gpu, single)}: in only one reading, so left out.")
+            notes.append(f"{_name(last.host, last.gpu, single)}: in only one reading, so left out.")
         if fell:
-            notes.append(f"{_name(last.gpu, fell)}: a counter went down, as after a reset.")
+            notes.append(f"{_name(last.host, last.gpu, fell)}: a counter went down, as after a reset.")
     if not changes:
         raise UserError(
             "the readings have no link in common; paste the same links in both"
@@ -118,23 +124,38 @@ def link_traffic(readings: Sequence[LinkReading]) -> tuple[list[LinkTraffic], li
     return traffic, notes + _pairing_notes(series)
 
 
-def _name(gpu: int | None, links: Iterable[int]) -> str:
-    return ("The GPU, " if gpu is None else f"GPU {gpu}, ") + numbered("link", links)
+def _name(host: str | None, gpu: int | None, links: Iterable[int]) -> str:
+    return f"{'The GPU' if gpu is None else f'GPU {gpu}'}{of_host(host)}, {numbered('link', links)}"
 
 
 def _by_gpu(readings: Sequence[LinkReading]) -> list[list[LinkReading]]:
     # A container renumbers GPUs, so the UUID is the better key; but people blank it, or mask all alike.
     indices = defaultdict(set)
     for reading in readings:
-        indices[reading.source, reading.uuid].add(reading.gpu)
-    by_uuid = all(_UUID.fullmatch(uuid) and len(gpus) == 1 for (_, uuid), gpus in indices.items())
+        indices[reading.source, reading.uuid].add((reading.host, reading.gpu))
+    by_uuid = all(WHOLE_UUID.fullmatch(uuid) and len(gpus) == 1 for (_, uuid), gpus in indices.items())
     named = {reading.gpu for reading in readings} - {None}
     only_gpu = named.pop() if len(named) == 1 else None
     groups: dict[object, list[LinkReading]] = defaultdict(list)
     for reading in readings:
         reading = reading._replace(gpu=only_gpu) if reading.gpu is None else reading
-        groups[reading.uuid if by_uuid else reading.gpu, reading.counter].append(reading)
-    return [_without_repeats(group) for group in groups.values()]
+        groups[reading.uuid if by_uuid else (reading.host, reading.gpu), reading.counter].append(reading)
+    return _with_hosts([_without_repeats(group) for group in groups.values()])
+
+
+def _with_hosts(series: list[list[LinkReading]]) -> list[list[LinkReading]]:
+    """Gives all readings of a GPU its host. Different GPUs with one index are on different nodes."""
+    same_index = defaultdict(list)
+    for group in series:
+        if host := next((reading.host for reading in group if reading.host), None):
+            group[:] = [reading._replace(host=host) for reading in group]
+        elif len(group) > 1:
+            same_index[group[-1].gpu, group[0].counter].append(group)
+    if any(len(groups) > 1 for groups in same_index.values()):
+        for groups in same_index.values():
+            for number, group in enumerate(groups, 1):
+                group[:] = [reading._replace(host=unnamed_node(number)) for reading in group]
+    return series
 
 
 def _without_repeats(group: list[LinkReading]) -> list[LinkReading]:
@@ -151,7 +172,7 @@ def _why_unpaired(readings: Sequence[LinkReading]) -> str:
             "a payload reading (-gt d) cannot be paired with a raw one (-gt r), "
             "which also counts protocol overhead; take both with the same flag"
         )
-    if len({r.source for r in readings}) > 1 or len({r.gpu for r in readings}) < len(readings):
+    if len({r.source for r in readings}) > 1 or len({(r.host, r.gpu) for r in readings}) < len(readings):
         return "the NVLink readings are of different GPUs; take both on the same node, for the same GPUs"
     flag = "d" if readings[0].counter == "payload" else "r"
     return (
@@ -161,11 +182,14 @@ def _why_unpaired(readings: Sequence[LinkReading]) -> str:
 
 
 def _pairing_notes(series: list[list[LinkReading]]) -> list[str]:
-    notes = []
-    for counter in ("payload", "raw"):
-        single = [group[0] for group in series if len(group) == 1 and group[0].counter == counter]
-        if gpus := [reading.gpu for reading in single if reading.gpu is not None]:
-            notes.append(f"{numbered('GPU', gpus)}: only one {counter} reading, so left out.")
+    single = defaultdict(list)
+    for first, *later in series:
+        if not later and first.gpu is not None:
+            single[first.host, first.counter].append(first.gpu)
+    notes = [
+        f"{numbered('GPU', gpus)}{of_host(host)}: only one {counter} reading, so left out."
+        for (host, counter), gpus in single.items()
+    ]
     if any(len(group) > 2 for group in series):
         notes.append("Of more than two readings of a GPU, the first and the last are compared.")
     if any(group[0].gpu is None for group in series):
@@ -179,6 +203,13 @@ def _pairing_notes(series: list[list[LinkReading]]) -> list[str]:
 
 
 def unused_links(traffic: Sequence[LinkTraffic]) -> list[Finding]:
+    by_host = defaultdict(list)
+    for link in traffic:
+        by_host[link.host].append(link)
+    return [finding for host, links in by_host.items() for finding in _unused_on(host, links)]
+
+
+def _unused_on(host: str | None, traffic: list[LinkTraffic]) -> list[Finding]:
     # Raw counters tick on an idle link, so payload decides wherever it was read.
     compared = [link for link in traffic if link.counter == "payload"] or traffic
     counts = [count for link in compared for count in (link.tx_bytes, link.rx_bytes)]
@@ -188,7 +219,7 @@ def unused_links(traffic: Sequence[LinkTraffic]) -> list[Finding]:
     for link in compared:
         if 0 in (link.tx_bytes, link.rx_bytes):
             idle[link.gpu].append(link.link)
-    evidence = [f"{_name(gpu, links)}: the same counts in both." for gpu, links in idle.items()]
+    evidence = [f"{_name(host, gpu, links)}: the same counts in both." for gpu, links in idle.items()]
     return [
         Finding(
             "nvlink-unused",
@@ -198,6 +229,7 @@ def unused_links(traffic: Sequence[LinkTraffic]) -> list[Finding]:
             "If a job used several of these GPUs meanwhile, it sent its data another way. "
             "'nvtop-py status --window 10' looks for the cause while the job runs, "
             "and 'nvtop-py bench gpu' shows whether the counters work.",
+            host=host,
             gpus=tuple(gpu for gpu in idle if gpu is not None),
         )
     ]

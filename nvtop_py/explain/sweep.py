@@ -1,11 +1,11 @@
 """A benchmark's times over message sizes, and the rules that check them, for `explain` and `bench mpi`."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from nvtop_py.findings.rule import SEVERITIES, Finding
 from nvtop_py.wording import number, plural, rate
@@ -14,6 +14,7 @@ from nvtop_py.wording import number, plural, rate
 # healthy tables, and makes a larger message up to 1.2 times faster.
 CLIFF_FACTOR = 2.5
 INVERSION_FACTOR = 2.0
+SAG_FACTOR = 2.0
 # Ranks leave a collective at different times, but within a few steps of its algorithm.
 MAX_RANK_SPREAD = 10.0
 MAX_BYTES_PER_S = 10e12  # beyond any GPU's own memory
@@ -30,6 +31,8 @@ class Timing(Struct, frozen=True):
     mean_us: float | None = None
     max_us: float | None = None
     bytes_per_s: float | None = None
+    correct: bool | None = None  # whether the right data arrived; None if the benchmark did not check
+    bus_bytes_per_s: float | None = None  # nccl-tests' busbw; `bytes_per_s` is then its algbw
 
 
 class Sweep(Struct, frozen=True):
@@ -41,6 +44,8 @@ class Sweep(Struct, frozen=True):
     placement: Literal["same node", "different nodes"] | None = None
     spread: Literal["ranks", "batches"] = "ranks"  # what minimum, mean and maximum run over
     origin: str | None = None  # the file and line of its header
+    host: str | None = None
+    check_failure: str | None = None  # the benchmark's own message that its data was wrong
 
     @property
     def title(self) -> str:
@@ -55,9 +60,22 @@ class Sweep(Struct, frozen=True):
 
 
 def sweep_findings(sweeps: Iterable[Sweep]) -> list[Finding]:
-    rules = (_cliffs, _inversions, _implausible, _placement)
-    findings = [finding for sweep in sweeps for rule in rules for finding in rule(sweep)]
+    rules = (_corruption, _cliffs, _inversions, _implausible, _sag, _placement)
+    findings = [
+        structs.replace(finding, host=sweep.host)
+        for sweep in sweeps
+        for rule in rules
+        for finding in rule(sweep)
+    ]
     return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+
+
+def all_clear(sweeps: Sequence[Sweep]) -> list[str]:
+    """The line that says that the rules found nothing, if they had something to compare."""
+    compared = any(sweep.timed for sweep in sweeps)
+    if compared and all(finding.id == "placement-unknown" for finding in sweep_findings(sweeps)):
+        return ["No cliff, inversion or implausible time."]
+    return []
 
 
 def _us(time_us: float | None) -> str:
@@ -74,10 +92,31 @@ def _step_evidence(sweep: Sweep, small: tuple[int, float], large: tuple[int, flo
     return _evidence(sweep, f"{steps} ({sweep.basis}).")
 
 
+def _corruption(sweep: Sweep) -> Iterator[Finding]:
+    wrong = [row for row in sweep.timings if row.correct is False]
+    if not wrong and not sweep.check_failure:
+        return
+    sizes = f" at {_sizes(wrong)}" if wrong else ""
+    facts = [f"its own check of the data failed{sizes}.", *filter(None, [sweep.check_failure])]
+    yield Finding(
+        "data-corrupt",
+        "critical",
+        f"{sweep.title} received wrong data{sizes}.",
+        _evidence(sweep, *facts),
+        "Do not trust results from this library or these nodes until you know why. Repeat the run on other "
+        "nodes, and with another transport (UCX_TLS=tcp, NCCL_P2P_DISABLE=1), to see which the fault "
+        "follows. 'nvtop-py status --check' looks for memory and link errors.",
+    )
+
+
+def _is_cliff(small: tuple[int, float], large: tuple[int, float]) -> bool:
+    return large[1] / small[1] >= CLIFF_FACTOR * large[0] / small[0]
+
+
 def _cliffs(sweep: Sweep) -> Iterator[Finding]:
     for small, large in pairwise(sweep.timed):
-        slower, larger = large[1] / small[1], large[0] / small[0]
-        if slower >= CLIFF_FACTOR * larger:
+        if _is_cliff(small, large):
+            slower = large[1] / small[1]
             yield Finding(
                 "latency-cliff",
                 "warning",
@@ -86,7 +125,8 @@ def _cliffs(sweep: Sweep) -> Iterator[Finding]:
                 "Repeat the run to rule out noise. A cliff that stays is usually the size at which the "
                 "library changes algorithm or protocol, or at which switches begin to drop packets. Move "
                 "the eager limit or force another algorithm (Open MPI: coll_tuned_*; MPICH: "
-                "MPIR_CVAR_*_INTRA_ALGORITHM; Intel MPI: I_MPI_ADJUST_*), and look for retransmissions.",
+                "MPIR_CVAR_*_INTRA_ALGORITHM; Intel MPI: I_MPI_ADJUST_*; NCCL: NCCL_ALGO and NCCL_PROTO), "
+                "and look for retransmissions.",
             )
 
 
@@ -101,8 +141,31 @@ def _inversions(sweep: Sweep) -> Iterator[Finding]:
                 _step_evidence(sweep, small, large),
                 f"Repeat the run to rule out noise. If it stays, the algorithm or protocol that serves "
                 f"{large[0]} bytes is the better one here: lower the threshold at which the library turns "
-                "to it (UCX_RNDV_THRESH, the eager limit, or the collective's tuning).",
+                "to it (UCX_RNDV_THRESH, the eager limit, NCCL_PROTO, or the collective's tuning).",
             )
+
+
+def _sag(sweep: Sweep) -> Iterator[Finding]:
+    timed = sweep.timed
+    if not timed:
+        return
+    peak, last = max(timed, key=_bytes_per_us), timed[-1]
+    factor = _bytes_per_us(peak) / _bytes_per_us(last)
+    # A fall in one step is reported as a cliff.
+    if factor >= SAG_FACTOR and not any(_is_cliff(*step) for step in pairwise(timed[timed.index(peak) :])):
+        yield Finding(
+            "bandwidth-sag",
+            "info",
+            f"{sweep.title} ends {factor:.1f} times below its peak bandwidth, which is at {peak[0]} bytes.",
+            _step_evidence(sweep, peak, last),
+            f"This is harmless if the buffers outgrow a cache beyond {peak[0]} bytes, as they often do "
+            "within a node: compare with the cache sizes in lscpu. Between nodes, look for congestion, "
+            "or for memory that is registered again for each message.",
+        )
+
+
+def _bytes_per_us(point: tuple[int, float]) -> float:
+    return point[0] / point[1]
 
 
 def _implausible(sweep: Sweep) -> Iterator[Finding]:
@@ -161,7 +224,7 @@ def _placement(sweep: Sweep) -> Iterator[Finding]:
     if sweep.placement or not sweep.timed or not _PING_PONG.fullmatch(sweep.benchmark):
         return
     size, time_us = sweep.timed[0]
-    peak_size, peak_us = max(sweep.timed, key=lambda point: point[0] / point[1])
+    peak_size, peak_us = max(sweep.timed, key=_bytes_per_us)
     facts = [
         f"{_us(time_us)} at {plural(size, 'byte').replace(',', '')}, "
         f"and at best {rate(peak_size / peak_us * 1e6)} at {peak_size} bytes.",

@@ -36,6 +36,52 @@ def link_reading(kib, gpus=(0,), links=(0, 1), kind="Data", uuid=uuid):
     return "\n".join(lines) + "\n"
 
 
+def link_status(states, name="NVIDIA A100-SXM4-80GB", uuid=uuid):
+    """`nvlink -s`. Each GPU has a string with u for a link that is up and n for one that is inactive."""
+    lines = []
+    for gpu, own in enumerate(states):
+        lines.append(f"GPU {gpu}: {name} (UUID: {uuid(gpu)})")
+        if "u" not in own:
+            lines.append("NVML: Unable to retrieve NVLink information as all links are inActive")
+            continue
+        lines += [f"\t Link {n}: {'25 GB/s' if s == 'u' else '<inactive>'}" for n, s in enumerate(own)]
+    return "\n".join(lines) + "\n"
+
+
+def link_errors(counts, counters=("Replay Errors", "Recovery Errors", "CRC Errors")):
+    """`nvlink -e` for two GPUs with four links. `counts` is by GPU, link and counter."""
+    lines = []
+    for gpu in range(2):
+        lines.append(f"GPU {gpu}: NVIDIA A100-SXM4-80GB (UUID: {uuid(gpu)})")
+        for link in range(4):
+            lines += [*(f"\t Link {link}: {c}: {counts.get((gpu, link, c), 0)}" for c in counters), ""]
+    return "\n".join(lines)
+
+
+def topology(gpus, nvlinks):
+    """`topo -m`. `nvlinks(a, b)` is the number of links between GPU a and a later GPU b."""
+
+    def cell(a, b):
+        count = a != b and nvlinks(min(a, b), max(a, b))
+        return " X " if a == b else f"NV{count}" if count else "SYS"
+
+    names = [f"GPU{gpu}" for gpu in range(gpus)]
+    rows = [
+        [names[a], *(cell(a, b) for b in range(gpus)), "PXB", "0-31", "0", "", "N/A"] for a in range(gpus)
+    ]
+    header = ["", *names, "NIC0", "CPU Affinity", "NUMA Affinity", "GPU NUMA ID"]
+    table = "\n".join(map("\t".join, [header, *rows, ["NIC0", *["PXB"] * gpus, " X "]]))
+    return f"{table}\n\nLegend:\n\n  X    = Self\n  NV#  = bonded NVLinks\n\nNIC Legend:\n\n  NIC0: mlx5_0\n"
+
+
+def xid_line(code, bus="3b", prefix="[ 812.004211] "):
+    return f"{prefix}NVRM: Xid (PCI:0000:{bus}:00): {code}, pid=77, name=train, Ch 00000008\n"
+
+
+def nccl_log(*texts, host="node01"):
+    return "".join(f"{host}:310:322 [0] NCCL INFO {text}\n" for text in texts)
+
+
 def smooth_us(size):
     return 2 + size / 5000
 
@@ -59,6 +105,26 @@ def osu_table(name, columns, cells):
     return "\n".join(
         [f"# OSU MPI {name} Test v7.3", "# Datatype: MPI_CHAR.", f"# Size   {columns}", *rows, ""]
     )
+
+
+def nccl_table(time_us=smooth_us, wrong=lambda size: 0, sizes=SIZES[3:], kind="float     sum"):
+    """all_reduce_perf on four ranks, whose bus bandwidth is 1.5 times the algorithm's."""
+    lines = [
+        "# Collective test starting: all_reduce_perf",
+        "# nThread 1 nGpus 4 minBytes 8 maxBytes 1048576 step: 2(factor) warmup iters: 5 validation: 1",
+        *(
+            f"#  Rank  {n} Group  0 Pid  310 on  node01 device  {n} [0000:0{n}:00] NVIDIA A100"
+            for n in range(4)
+        ),
+        "#      size     count   type   redop   root" + "     time   algbw   busbw  #wrong" * 2,
+        "#       (B)  (elements)                    " + "     (us)  (GB/s)  (GB/s)        " * 2,
+    ]
+    for size in sizes:
+        algbw = size / time_us(size) / 1000
+        figures = f"  {time_us(size):7.2f}  {algbw:6.2f}  {1.5 * algbw:6.2f}"
+        lines.append(f"{size:12}  {size // 4:12}  {kind}      -1{figures}       0{figures}  {wrong(size):>6}")
+    failed = any(wrong(size) not in (0, "N/A") for size in sizes)
+    return "\n".join([*lines, f"# Out of bounds values : {'1 FAILED' if failed else '0 OK'}", ""])
 
 
 TRACE_HEADER = [
@@ -113,7 +179,7 @@ def trace_csv(rows=None, separator=","):
     return "\n".join(["Processing [report1.sqlite] with [cuda_gpu_trace.py]...", *lines, ""])
 
 
-def _each_line(form):
+def each_line(form):
     return lambda text: "".join(form.format(line) for line in text.splitlines())
 
 
@@ -121,25 +187,27 @@ _LOG = "[1700000000.123456] [node1:4242:0]  ucp_worker.c:1783 UCX  INFO  ep_cfg[
 _PROSE = "2 nodes gave 3.5 times that on GPU 1: see below."
 # What happens to a text on its way through mail, forums, logs and Windows.
 MANGLINGS = {
-    "quoted": _each_line("> {}\n"),
-    "quoted twice": _each_line("> >{}\n"),
-    "quoted in HTML": _each_line("&gt; {}\n"),
-    "quoted-printable": lambda text: _each_line("{}=20\n")(text.replace("=", "=3D")),
+    "quoted": each_line("> {}\n"),
+    "quoted twice": each_line("> >{}\n"),
+    "quoted in HTML": each_line("&gt; {}\n"),
+    "quoted-printable": lambda text: each_line("{}=20\n")(text.replace("=", "=3D")),
     "collapsed": lambda text: re.sub(r"[ \t]+", " ", text),
     "tabs": lambda text: re.sub(r"  +", "\t", text),
     "no-break spaces": lambda text: text.replace(" ", "\xa0"),
     "no hash marks": lambda text: text.replace("#", ""),
     "fenced": lambda text: f"Hello all,\n```text\n{text}```\nAny idea?",
-    "double spaced": _each_line("{}\n\n"),
-    "prose between": _each_line(f"{{}}\n{_PROSE}\n"),
-    "log lines between": _each_line(f"{{}}\n{_LOG}\n"),
-    "coloured": _each_line("\x1b[1;32m{}\x1b[0m\x1b[K\n"),
-    "colour codes spelled out": _each_line("^[[32m{}^[[0m\n"),
-    "srun --label": _each_line(" 0: {}\n"),
-    "mpirun --tag-output": _each_line("[1,0]<stdout>:{}\n"),
-    "time stamps": _each_line("2025-03-04T05:06:07.1234567Z {}\n"),
-    "CRLF": _each_line("{}\r\n"),
-    "CR": _each_line("{}\r"),
+    "double spaced": each_line("{}\n\n"),
+    "prose between": each_line(f"{{}}\n{_PROSE}\n"),
+    "log lines between": each_line(f"{{}}\n{_LOG}\n"),
+    "coloured": each_line("\x1b[1;32m{}\x1b[0m\x1b[K\n"),
+    "colour codes spelled out": each_line("^[[32m{}^[[0m\n"),
+    "srun --label": each_line(" 0: {}\n"),
+    "pdsh": each_line("node01: {}\n"),
+    "dshbak": lambda text: f"{'-' * 16}\nnode01\n{'-' * 16}\n{text}",
+    "mpirun --tag-output": each_line("[1,0]<stdout>:{}\n"),
+    "time stamps": each_line("2025-03-04T05:06:07.1234567Z {}\n"),
+    "CRLF": each_line("{}\r\n"),
+    "CR": each_line("{}\r"),
     "zero bytes": lambda text: text.replace("\n", "\n" + "\0" * 50, 1),
     "BOM": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: text.encode("utf-16"),

@@ -17,7 +17,7 @@ from nvtop_py.cli.options import (
 )
 from nvtop_py.collectors.options import Options
 from nvtop_py.errors import UserError
-from nvtop_py.explain.sweep import sweep_findings
+from nvtop_py.explain.sweep import all_clear, sweep_findings
 from nvtop_py.reports.plain_text import finding_lines, paragraphs, print_json, print_sections
 from nvtop_py.wording import plural
 
@@ -148,10 +148,8 @@ def _mpi(args: argparse.Namespace) -> int:
     if args.json:
         print_json({**structs.asdict(results), "findings": findings})
     else:
-        calm = ["No cliff, inversion or implausible time."]
-        print_sections(
-            [mpi_lines(results), finding_lines(findings) or calm, paragraphs(mpi_remarks(results))]
-        )
+        verdict = finding_lines(findings) or all_clear(results.sweeps)
+        print_sections([mpi_lines(results), verdict, paragraphs(mpi_remarks(results))])
     if results.wrong:
         name, size_bytes = results.wrong[0]
         raise UserError(

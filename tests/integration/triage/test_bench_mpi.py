@@ -81,6 +81,7 @@ def test_one_wrong_number_on_one_rank_fails_the_run():
     done = bench(2, "Allreduce", program=[sys.executable, "-c", FAULTY])
     assert done.returncode == 1 and "in Allreduce at 16 bytes (1 in all)" in done.stderr
     assert "is correct" not in done.stdout
+    assert "critical data-corrupt: Allreduce on 2 ranks received wrong data at 16 bytes." in done.stdout
 
 
 def test_a_planted_delay_is_timed_and_found():

@@ -24,14 +24,22 @@ SAMPLES = {
     "OSU": osu_table("Latency", "Latency (us)", lambda size: [f"{smooth_us(size):.2f}"]),
     "trace": pastes.trace_table(),
     "CSV": pastes.trace_csv(),
+    "status": pastes.link_status(["u" * 12, "uunuuuuuuuuu"]),
+    "errors": pastes.link_errors({}) + pastes.link_errors({(1, 2, "Recovery Errors"): 3}),
+    "topology": pastes.topology(4, lambda a, b: 10 if b == 3 else 12),
+    "Xids": pastes.xid_line(79) + pastes.xid_line(13, "5e"),
+    "nccl-tests": pastes.nccl_table(wrong=lambda size: 2 * (size == 64)),
+    "NCCL log": pastes.nccl_log("Channel 00 : 0[0] -> 1[1] via SHM/direct/direct"),
 }
 
 
 def substance(report):
-    """All but the line numbers."""
+    """All but the line numbers and hosts."""
     tables = [(table["benchmark"], table["ranks"], table["timings"]) for table in report["benchmarks"]]
     summaries = [finding["summary"] for finding in report["findings"]]
-    return report["links"], report["kernels"], tables, summaries, report["notes"]
+    links = [link | {"host": None} for link in report["links"]]
+    gpus = [node["gpus"] for node in report["nodes"]]
+    return links, report["kernels"], tables, gpus, report["transports"], summaries, report["notes"]
 
 
 @pytest.mark.parametrize("mangling", MANGLINGS)
@@ -49,9 +57,15 @@ def test_empty_lines_count_in_line_numbers_with_any_line_ending(ending):
 
 def test_one_paste_can_hold_every_kind(tmp_path, capsys):
     report = explained(tmp_path, capsys, "\n".join(SAMPLES.values()))
-    assert [len(report[key]) for key in ("links", "benchmarks", "kernels")] == [4, 3, 2]
-    assert [len(table["timings"]) for table in report["benchmarks"]] == [22, 22, 21]
-    assert report["notes"] == []
+    assert [len(report[key]) for key in ("links", "benchmarks", "kernels", "nodes", "transports")] == [
+        4,
+        4,
+        2,
+        1,
+        1,
+    ]
+    assert [len(table["timings"]) for table in report["benchmarks"]] == [22, 22, 21, 18]
+    assert [note[:13] for note in report["notes"]] == ["An Xid may be"]
 
 
 def test_standard_input_is_read_when_no_file_is_given():
@@ -70,7 +84,10 @@ def test_standard_input_is_read_when_no_file_is_given():
     ("content", "said"),
     [
         ("", "is empty; expected two readings"),
-        ("GPU 0: NVIDIA A100 (UUID: )\n Link 0: 25 GB/s\n", "expected two readings"),
+        ("GPU 0: NVIDIA A100 (UUID: )\n Link 0, P2P is supported: true\n", "expected two readings"),
+        ("\tGPU0\tGPU1\nGPU0\tX\tOK\nGPU1\tOK\tX\n", "expected two readings"),
+        ("Link 4: <inactive>\nLink 4: <inactive>\n", "no 'GPU N:' line"),
+        (pastes.nccl_table(sizes=()), "header of nccl-tests but no rows"),
         (b"\x1f\x8b\x08\x00\x00\x00\x07\x03", "is not text"),
     ],
 )
@@ -153,6 +170,13 @@ def test_each_capture_gives_its_findings(captured, name, tables, ids):
 def test_evidence_from_the_captures_names_benchmark_and_sizes(captured, name, place, words):
     evidence = captured(name)["findings"][place]["evidence"]
     assert [word for word in words if word not in evidence] == []
+
+
+def test_no_capture_of_healthy_hardware_gets_a_finding(captured):
+    names = [path.stem for glob in ("topo_*", "nvlink_[se]_*") for path in CAPTURES.glob(glob)]
+    assert len(names) == 14
+    for report in map(captured, names):
+        assert report["nodes"][0]["gpus"] and report["findings"] == []
 
 
 def test_the_captured_link_readings_pair_or_are_refused(captured):

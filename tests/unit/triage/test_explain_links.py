@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 
 from nvtop_py.cli.main import main
-from tests.support.pastes import explained, link_reading, uuid
+from tests.support.pastes import each_line, explained, link_reading, uuid
 
 
 @pytest.fixture
@@ -107,3 +107,27 @@ def test_a_file_is_not_compared_with_itself(tmp_path, capsys):
     (path := tmp_path / "once.txt").write_text(reading(1))
     assert main(["explain", str(path), str(path)]) == 1
     assert "given twice" in capsys.readouterr().err
+
+
+def two_nodes(first_kib, second_kib, labels, second_uuid):
+    first, second = reading(first_kib), reading(second_kib, uuid=lambda gpu: second_uuid)
+    return each_line(labels[0] + "{}\n")(first) + each_line(labels[1] + "{}\n")(second)
+
+
+@pytest.mark.parametrize(
+    ("labels", "second_uuid", "hosts"),
+    [
+        (("n1: ", "n2: "), uuid(9), ["n1", "n2"]),
+        (("n1: ", "n2: "), uuid(0), ["n1", "n2"]),  # masked alike
+        (("", ""), uuid(9), ["unnamed node 1", "unnamed node 2"]),
+    ],
+)
+def test_gpu_0_of_two_nodes_is_two_gpus(explain, labels, second_uuid, hosts):
+    texts = two_nodes(1, 5, labels, second_uuid), two_nodes(1001, 5, labels, second_uuid)
+    report = explain(*texts)
+    sent_bytes = [(link["host"], link["tx_bytes"]) for link in report["links"]]
+    assert sent_bytes == [(hosts[0], 1024000)] * 2 + [(hosts[1], 0)] * 2
+    assert [(finding["id"], finding["host"]) for finding in report["findings"]] == [
+        ("nvlink-unused", hosts[1])
+    ]
+    assert explain(*texts, flags=()).count(" sum ") == 2

@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from tests.support.pastes import SIZES, explained, imb_table, osu_table, smooth_us
+from tests.support.pastes import SIZES, explained, imb_table, nccl_table, osu_table, smooth_us
 
 
 @pytest.fixture
@@ -130,3 +130,79 @@ def test_the_curve_of_a_rising_table_runs_from_bottom_left_to_top_right(explain)
     lines = explain(imb_table("Bcast", lambda size: size or 1), flags=()).splitlines()
     columns = [re.search("[⠁-⣿]", line).start() for line in lines if re.search("[│┤]", line)]
     assert len(columns) == 8 and columns == sorted(set(columns), reverse=True)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        osu_table(
+            "Bcast Latency", "Avg Latency(us)  Validation", lambda n: ["2.00", "Fail" if n == 16 else "Pass"]
+        ),
+        osu_table(
+            "Bandwidth",
+            "Bandwidth (MB/s)  Validation  P50 Tail BW(MB/s)",
+            lambda n: [f"{n:.2f}", "Fail" if n == 16 else "Pass", f"{n:.2f}"],
+        ),
+        "#bytes #repetitions t[usec] Mbytes/sec defects\n8 1 2.00 4.00 0.00\n16 1 2.00 8.00 1.00\n",
+        nccl_table(wrong=lambda size: 3 if size == 16 else 0),
+        nccl_table(wrong=lambda size: "1.2e+06" if size == 16 else 0),
+    ],
+)
+def test_a_failed_check_of_the_data_is_critical_in_every_benchmark(explain, table):
+    (finding,) = explain(table)["findings"]
+    assert (finding["id"], finding["severity"]) == ("data-corrupt", "critical")
+    assert finding["summary"].endswith("wrong data at 16 bytes.")
+    assert "No cliff" not in explain(table, flags=())
+
+
+def test_a_validation_error_counts_without_its_row(explain):
+    table = osu_table("Bcast Latency", "Avg Latency(us)", lambda _: ["2.00"])
+    assert ids(explain(table + "DATA VALIDATION ERROR: osu_bcast exited with status 1")) == ["data-corrupt"]
+
+
+def test_data_that_was_not_checked_is_neither_right_nor_wrong(explain):
+    (table,) = explain(nccl_table(wrong=lambda _: "N/A").replace("       0", "     N/A"))["benchmarks"]
+    assert {row["correct"] for row in table["timings"]} == {None}
+
+
+@pytest.mark.parametrize(("last_us", "found"), [(790, []), (800, ["bandwidth-sag"])])
+def test_a_table_that_ends_at_half_its_peak_bandwidth_sags(explain, last_us, found):
+    times_us = {2**17: 60, 2**18: 100, 2**19: 300, 2**20: last_us}
+    report = explain(imb_table("Sendrecv", times_us.get, sizes=times_us))
+    assert ids(report) == found
+    for finding in report["findings"]:
+        assert finding["severity"] == "info" and "cache" in finding["advice"]
+        assert "2.0 times below its peak bandwidth, which is at 262144 bytes" in finding["summary"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "cells"),
+    [
+        ("Avg Latency(us)  Transmit Size", ["1.50", 2]),
+        ("Avg Latency(us)  Validation  P50 Tail Lat(us)  P99 Tail Lat(us)", ["1.50", "Pass", "1.40", "9.00"]),
+    ],
+)
+def test_further_osu_columns_do_not_change_the_time(explain, columns, cells):
+    (table,) = explain(osu_table("Latency", columns, lambda _: cells))["benchmarks"]
+    assert [(row["size_bytes"], row["time_us"]) for row in table["timings"]] == [(n, 1.5) for n in SIZES]
+
+
+def test_an_old_osu_title_names_its_table(explain):
+    report = explain(
+        osu_table("Latency", "Latency (us)", lambda _: ["3.00"]).replace("v7.3", "(Version 2.1)")
+    )
+    assert (report["benchmarks"][0]["benchmark"], ids(report)) == (
+        "OSU MPI Latency Test",
+        ["placement-unknown"],
+    )
+
+
+def test_the_interleaved_tables_of_two_hosts_stay_apart(explain):
+    tables = imb_table("Bcast").splitlines(), imb_table("Bcast", slower(9, SIZES[10:])).splitlines()
+    report = explain("".join(f"n1: {a}\nn2: {b}\n" for a, b in zip(*tables, strict=True)))
+    assert [(table["host"], len(table["timings"])) for table in report["benchmarks"]] == [
+        ("n1", 22),
+        ("n2", 22),
+    ]
+    (finding,) = report["findings"]
+    assert (finding["id"], finding["host"]) == ("latency-cliff", "n2") and "line 4." in finding["evidence"]

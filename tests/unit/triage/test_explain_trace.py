@@ -139,3 +139,12 @@ def test_impossible_limits_are_refused(explain, flag):
 )
 def test_a_name_gives_only_the_limits_that_it_settles(name, model):
     assert gpu_model(name) == model
+
+
+@pytest.mark.parametrize(("separator", "point"), [(",", "."), (";", ",")])
+def test_numbers_with_an_exponent_are_read(tmp_path, capsys, separator, point):
+    text = (
+        trace_csv(separator=separator).replace("0.049", f"1{point}6E-02").replace("1500000", f"1{point}5E+06")
+    )
+    stencil = explained(tmp_path, capsys, text)["kernels"][1]
+    assert (stencil["shared_bytes"], stencil["time_s"]) == (16 * 1024, 0.0015)
