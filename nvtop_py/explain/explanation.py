@@ -57,14 +57,15 @@ class _Parsed:
         nccl_sweeps, nccl_notes = nccl_test_sweeps(paste)
         listings, listing_notes = gpu_listings(paste)
         matrices, matrix_notes = topologies(paste)
-        hardware: list[Record] = [*listings, *matrices, *xids(paste)]
+        errors, xid_notes = xids(paste)
+        hardware: list[Record] = [*listings, *matrices, *errors]
         self.nccl_log += log
         self.readings += readings
         self.sweeps += mpi_sweeps + nccl_sweeps
         self.hardware += hardware
         for launch, calls_s in launches.items():
             self.launches.setdefault(launch, []).extend(calls_s)
-        self.notes += trace_notes + mpi_notes + nccl_notes + listing_notes + matrix_notes
+        self.notes += trace_notes + mpi_notes + nccl_notes + listing_notes + matrix_notes + xid_notes
         return any((log, readings, launches, mpi_sweeps, nccl_sweeps, hardware))
 
 

@@ -35,9 +35,9 @@ _LINK_ITEM = re.compile(
 )
 _TOPOLOGY_ROW = re.compile(r"GPU(\d{1,2}) ((?:X|NV\d+|SYS|SOC|NODE|PHB|PXB|PIX)\b.*)")
 _PATH = re.compile(r"X|NV\d{1,2}|SYS|SOC|NODE|PHB|PXB|PIX")
-_PCI = r"(?:PCI:)?(?P<pci>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})"
-_XID = re.compile(rf"\b(?P<switch>S)?Xid \({_PCI}[^)]{{0,40}}\): ?(?P<code>\d{{1,6}})\b.{{0,200}}")
-_XID_GPU = re.compile(rf"GPU at {_PCI}: (?P<uuid>GPU-[\w-]+)")
+_PCI = r"(?:PCI:)?(?P<pci>[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2})"
+_XID = re.compile(rf"(?i)\b(?P<switch>S)?Xid \({_PCI}[^)]{{0,40}}\): ?(?P<code>\d{{1,6}})\b.{{0,200}}")
+_XID_GPU = re.compile(rf"(?i)GPU at {_PCI}: (?P<uuid>GPU-[\w-]+)")
 _SYSLOG_HOST = re.compile(rf"(?:^|\d )({HOST}) kernel: ")
 
 
@@ -134,14 +134,13 @@ def _nvlinks(rows: dict[int, list[str]]) -> dict[int, dict[int, int]]:
     return nvlinks
 
 
-def xids(paste: Paste) -> list[Xid]:
+def xids(paste: Paste) -> tuple[list[Xid], list[str]]:
     """From dmesg, journalctl or syslog. Before a GPU's first Xid, the driver logs its UUID."""
-    found = []
+    found, unread = [], []
     uuids: dict[tuple[str | None, str], str] = {}
-    for line in paste.lines:
-        if "Xid" not in line and "GPU at" not in line:
+    for number, line in paste.numbered():
+        if "xid" not in line.lower() and "GPU at" not in line:
             continue
-        line = " ".join(line.split())
         syslog = _SYSLOG_HOST.search(line)
         host = paste.host or (syslog[1] if syslog else None)
         if gpu := _XID_GPU.search(line):
@@ -151,4 +150,6 @@ def xids(paste: Paste) -> list[Xid]:
             found.append(
                 Xid(host, pci, uuids.get((host, pci)), int(xid["code"]), xid[0], bool(xid["switch"]))
             )
-    return found
+        elif "NVRM: Xid" in line:
+            unread.append(number)
+    return found, incomplete_rows(paste, unread)

@@ -141,12 +141,18 @@ def test_an_xid_names_its_gpu_by_address_and_makes_up_no_index_or_time(explain):
         (xid_line(48, prefix="gpu-17: [Tue Mar  4 05:06:07 2025] "), "gpu-17"),
         (xid_line(48, prefix="kernel: ") * 2, None),
         (xid_line(48, prefix="") * 2, None),
+        (xid_line(48).lower(), None),
         ("NVRM: Xid (0000:3B:00): 48, An uncorrectable double bit error", None),
         ("NVRM: Xid (PCI:0000:3b:00 GPU-I:05): 48, pid='<unknown>'", None),
     ],
 )
 def test_xids_are_read_from_every_kind_of_kernel_log(explain, line, host):
     assert found(explain(line)) == [("gpu-errors", "critical", host, [])]
+
+
+def test_an_xid_line_that_was_cut_is_named(explain):
+    report = explain(xid_line(13) + xid_line(79)[:40])
+    assert len(report["findings"]) == 1 and "left out (line 2)" in report["notes"][0]
 
 
 def test_an_xid_gets_its_gpus_index_from_another_paste(explain):
