@@ -1,6 +1,8 @@
 """Host names from ranges, host files and launchers' command lines."""
 
 import codecs
+import functools
+import ipaddress
 import os
 import re
 import shutil
@@ -14,10 +16,21 @@ MAX_HOSTS = 8192
 MAX_FILE_BYTES = 2**24
 
 _NAME = re.compile(r"(\w[\w.-]*@)?(\w[\w./-]*|[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*(%\w+)?)", re.ASCII)
-# Outside brackets, commas and blanks part the hosts.
+# Outside brackets, commas and blanks separate the hosts.
 _WORD = re.compile(r"(?:\[[^\[\]]*\]|[^,\s])+")
-# Hydra's host:4 and host:4:ifhn=ib0, and Open MPI's host:*.
-_SLOTS = re.compile(r"(?<=[^:]):(\d+|\*|[\w-]+=[^:]*)(:[\w-]+=.*)?:?$|(?<=[^:]):$")
+_ADAPTER = r"(?:mlx|mthca|qib|hfi)\w+"
+_SLOTS = re.compile(
+    rf"""(?<=[^:])(?:
+        :(?:\d+|\*|[\w-]+=[^:]*)(?::[\w-]+=.*)?:? | :  # Hydra's n1:4 and n1:4:ifhn=ib0, Open MPI's n1:*
+        | (?::\d+)?:{_ADAPTER}(?::\d+)?                 # MVAPICH's n1:2:mlx5_0:1
+        | \*\d+                                         # Slurm's n1*4
+    )$""",
+    re.VERBOSE,
+)
+_PBS_SLOTS = re.compile(r"([A-Za-z][\w.-]*)/\d+(?:-\d+)?(?:\*\d+)?")  # n1/0, n1/0-3, n1/0*4
+_SETTING = re.compile(r"[\w-]+=[^,]*(?:,\d[^,]*)*,?")
+# Words that head a column of sinfo, kubectl or a spreadsheet. "node" and "host" could be hosts.
+_HEADING = re.compile(r"(?i:nodelist|nodes|hosts|(?:host|node)_?names?|slots)|N(?i:ame)|Host|HOST|Node|NODE")
 _LAUNCHERS = ("mpirun", "mpiexec", "orterun", "prterun", "oshrun", "horovodrun", "deepspeed")
 _LIST_FLAGS = ("H", "host", "hosts", "hostlist")
 _FILE_FLAGS = ("hostfile", "machinefile", "machine", "default-hostfile", "f")
@@ -29,8 +42,7 @@ _NAMES_A_PROGRAM = re.compile(
 
 
 def is_this_host(name: str) -> bool:
-    own = socket.gethostname()
-    return name in (own, own.split(".")[0])
+    return name in (this_host(), socket.gethostname())
 
 
 def chosen_hosts(lists: Iterable[str], files: Iterable[str]) -> list[str]:
@@ -52,7 +64,7 @@ def expand(text: str) -> list[str]:
     for word in _WORD.findall(text):
         word = word if "::" in word or re.fullmatch(r"(\w{1,4}:){7}\w{1,4}", word) else _SLOTS.sub("", word)
         for host in _range(word) if "[" in word else [word]:
-            if len(host) > 255 or not _NAME.fullmatch(host):
+            if (len(host) > 255 or not _NAME.fullmatch(host)) and not is_this_host(host):
                 raise UserError(f"'{host[:60]}' is no host name; write hosts as node1,node[02-08]", 2)
             hosts[host] = None
         _check_count(len(hosts))
@@ -94,10 +106,26 @@ def _distinct(hosts: Iterable[str]) -> list[str]:
     return distinct
 
 
-def _as_launchers_mean(hosts: Iterable[str]) -> list[str]:
-    """To a launcher 'localhost' is this machine, reached without ssh."""
-    own = this_host()
-    return _distinct(own if host == "localhost" or is_this_host(host) else host for host in hosts)
+def _with_this_host_by_name(hosts: Iterable[str]) -> list[str]:
+    """A launcher starts ranks on 'localhost' or on this machine's own addresses without ssh."""
+    return _distinct(this_host() if _is_local(host) else host for host in hosts)
+
+
+def _is_local(host: str) -> bool:
+    if host in ("localhost", "localhost.localdomain") or is_this_host(host):
+        return True
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.startswith(f"{this_host()}.") and host == socket.getfqdn()
+    return address.is_loopback or str(address) in _own_addresses()
+
+
+@functools.cache
+def _own_addresses() -> set[str]:
+    import psutil
+
+    return {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
 
 
 def read_host_file(path: str) -> list[str]:
@@ -111,29 +139,52 @@ def read_host_file(path: str) -> list[str]:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     hosts: dict[str, None] = {}
-    for number, line in enumerate(text.splitlines(), 1):
+    lines = text.splitlines()
+    for line in dict.fromkeys(lines):  # PBS and LSF repeat a host for each of its cores
         try:
-            hosts |= dict.fromkeys(expand(_hosts_of_line(line)))
+            hosts |= dict.fromkeys(_hosts_of_line(line))
             _check_count(len(hosts))
         except UserError as error:
-            raise UserError(f"{path}, line {number}: {error}", 2) from None
+            raise UserError(f"{path}, line {lines.index(line) + 1}: {error}", 2) from None
     if not hosts:
         raise UserError(f"{path} names no host; write one to a line", 2)
-    return _as_launchers_mean(hosts)
+    return _with_this_host_by_name(hosts)
 
 
-def _hosts_of_line(line: str) -> str:
-    """Without comments, settings such as 'slots = 4', and the counts of Grid Engine and LSF."""
+def _hosts_of_line(line: str) -> list[str]:
+    """Without comments, settings such as 'slots = 4', and counts. A line that could be misread is refused."""
     line = re.split(r"#|(?:^|\s)//", line.replace("\ufeff", "").replace("\x1a", ""), maxsplit=1)[0]
-    line = re.sub(r"\s?:\s(?=\d)|\s:(?=\d)", ":", re.sub(r"\s+", " ", line).strip())
-    if placed := re.match(r"rank \d+ ?= ?(\S+)", line):  # a line of Open MPI's rank file
-        return placed[1]
-    return re.split(r" (?:[\w-]+ ?=|\d+(?: |$))", line, maxsplit=1)[0]
+    line = re.sub(r" ?= ?", "=", re.sub(r" ?: ?(?=\d)", ":", " ".join(line.split())))
+    if rank := re.match(r"rank \d+=(\S+)", line):  # Open MPI's rank file
+        return expand(rank[1])
+    if queue := re.fullmatch(r"([\w-]+)(\S*) \d+ \S+@\1\b\S*( \S+)?", line):  # Grid Engine's PE_HOSTFILE
+        return expand(queue[1] + queue[2])
+    fields = line.split()
+    while len(fields) > 1 and _SETTING.fullmatch(fields[-1]):
+        fields.pop()
+    words = _WORD.findall(" ".join(fields))
+    if any(map(_HEADING.fullmatch, words)):
+        raise UserError(f"'{line[:60]}' is a table's heading; list only hosts, as `sinfo -Nho %N` does")
+    names = [pbs[1] if (pbs := _PBS_SLOTS.fullmatch(word)) else word for word in words if not word.isdigit()]
+    hosts = expand(",".join(names))
+    if not _are_all_hosts(words, hosts, by_commas=all(field.endswith(",") for field in fields[:-1])):
+        raise UserError(f"cannot tell which words of '{line[:60]}' are hosts; write one host to a line")
+    return hosts
+
+
+def _are_all_hosts(words: Sequence[str], hosts: Sequence[str], by_commas: bool) -> bool:
+    """A word after a host could also be its alias, partition or feature, as in 'n1 ib bigmem'."""
+    if any(re.fullmatch(r"[\d.]+/\d+", word) for word in words):  # a network, such as 10.0.0.0/24
+        return False
+    numbers = [word.isdigit() for word in words]
+    if any(numbers):  # LSF's 'n1 4 n2 4', or '4 n1' from `uniq -c`
+        return numbers in ([False, True] * (len(words) // 2), [True, False])
+    return by_commas or len({re.sub(r"\d+", "0", host) for host in hosts}) <= 1
 
 
 def launcher_hosts(command: Sequence[str], environment: Mapping[str, str]) -> list[str]:
     """The hosts that an mpirun or mpiexec in this command is told to use; none if that cannot be read."""
-    starts = [place for place, word in enumerate(command) if os.path.basename(word).startswith(_LAUNCHERS)]
+    starts = [index for index, word in enumerate(command) if os.path.basename(word).startswith(_LAUNCHERS)]
     if not starts:
         return []
     hosts: list[str] = []
@@ -146,13 +197,13 @@ def launcher_hosts(command: Sequence[str], environment: Mapping[str, str]) -> li
         for variable in ("HYDRA_HOST_FILE", "I_MPI_HYDRA_HOST_FILE", "PBS_NODEFILE", "LSB_DJOB_HOSTFILE"):
             if not hosts and os.path.isfile(environment.get(variable, "")):
                 hosts = read_host_file(environment[variable])
-        return _as_launchers_mean(hosts)
+        return _with_this_host_by_name(hosts)
     except UserError:
         return []  # the launcher will say what is wrong with it
 
 
 def _launcher_flags(words: Sequence[str]) -> list[tuple[str, str]]:
-    """Each flag before the program, or before each of several that colons part, with the word after it."""
+    """The flags before the program, or before each colon-separated program, each with its next word."""
     flags: list[tuple[str, str]] = []
     values_left = 0
     in_program = False

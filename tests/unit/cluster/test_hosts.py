@@ -62,6 +62,14 @@ def test_a_range_past_the_limit_is_refused_without_being_written_out(text):
         "rank 0=a1 slot=0\nrank 1=a2 slot=0:1-2\n",
         "a[1-2] slots=8\n",
         "a1, a2,\n",
+        "a1 a2\n",
+        "a1 4 a2 4\n",
+        "a1,4\na2,4\n",
+        "      4 a1\n     12 a2\n",
+        "a1*4\na2*4\n",
+        "a1/0\na1/1\na2/0*4\n",
+        "a1:2:mlx5_0\na2:2:mlx5_0:1\n",
+        "a1 binding=user:0,1\na2:mlx5_1\n",
         "a1\u00a0slots=2\ra2\r",
     ],
 )
@@ -73,9 +81,38 @@ def test_host_files_read_alike_however_they_are_typed_and_saved(tmp_path, text, 
     assert chosen_hosts([str(tmp_path / "hosts")], []) == ["a1", "a2"]
 
 
-def test_localhost_in_a_host_file_is_this_machine(tmp_path):
-    (tmp_path / "hosts").write_text(f"localhost slots=2\n{HERE}\na1\n")
-    assert read_host_file(str(tmp_path / "hosts")) == [HERE, "a1"]
+@pytest.mark.parametrize("name", ["localhost slots=2", "127.0.0.1:2", "::1", "192.0.2.7", HERE])
+def test_this_machine_in_a_host_file_has_its_own_name_however_it_is_written(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("nvtop_py.transport.hosts._own_addresses", lambda: {"192.0.2.7"})
+    (tmp_path / "hosts").write_text(f"{name}\n192.0.2.8\n")
+    assert read_host_file(str(tmp_path / "hosts")) == [HERE, "192.0.2.8"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "n1 ib bigmem",
+        "n1 np=8 ib",
+        "n1 slots=4 n2 slots=4",
+        "n1 slots=4,n2 slots=4",
+        "n1 4 n2",
+        "n1:4:n2:4",
+        "4",
+        "NODELIST   NODES PARTITION STATE",
+        "HOSTNAMES",
+        "host,slots",
+        "n1 1 batch* idle",
+        "n1 1 batch idle",
+        "127.0.0.1\tlocalhost",
+        "10.0.0.1 n1.lab n1",
+        "10.0.0.0/24",
+        "Host n1",
+    ],
+)
+def test_a_line_that_could_be_misread_is_refused_by_its_number(tmp_path, line):
+    (tmp_path / "hosts").write_text(f"a1\na1\n{line}\na2\n")
+    with pytest.raises(UserError, match="hosts, line 3: "):
+        read_host_file(str(tmp_path / "hosts"))
 
 
 @pytest.mark.parametrize(
