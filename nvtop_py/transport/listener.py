@@ -1,15 +1,24 @@
-"""Listening sockets: private by default, and beyond loopback only with a token and TLS."""
+"""Listens and accepts clients: privately by default, and beyond loopback only with a token and TLS."""
 
+import asyncio
 import contextlib
 import errno
 import os
+import resource
 import socket
 import ssl
 import stat
-from collections.abc import Iterator
+import time
+from collections.abc import Awaitable, Callable, Iterator
 
 from nvtop_py.errors import UserError
 from nvtop_py.transport.address import TOKEN_VARIABLE, Address
+from nvtop_py.transport.relay import GREETING_TIMEOUT_S, MAX_CLIENT_BYTES
+
+ClientHandler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+
+_BACKLOG = 1024
+_WARN_EVERY_S = 60.0
 
 
 def server_tls(certificate: str | None, key: str | None) -> ssl.SSLContext | None:
@@ -76,3 +85,54 @@ def _unix_listener(path: str) -> socket.socket:
         return socket.create_server(path, family=socket.AF_UNIX)
     finally:
         os.umask(mask)
+
+
+async def accept_clients(
+    listener: socket.socket,
+    handle: ClientHandler,
+    tls: ssl.SSLContext | None,
+    descriptor_share: float,
+    warn: Callable[[str], None],
+) -> None:
+    """Until cancelled. Clients get only a share of the descriptors, so that the collector can restart.
+
+    asyncio's own server would use them all, and then print a traceback for every attempt to accept.
+    """
+    loop = asyncio.get_running_loop()
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    tls = None if listener.family == socket.AF_UNIX else tls
+    clients: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
+    warn_from_s = 0.0
+    listener.setblocking(False)
+    listener.listen(_BACKLOG)
+    while True:
+        try:
+            connection, _ = await loop.sock_accept(listener)
+            if connection.fileno() >= limit * descriptor_share:  # a new descriptor is the lowest free one
+                connection.close()
+                raise OSError(errno.EMFILE, f"too many clients for {limit} open files; raise `ulimit -n`")
+        except OSError as error:
+            if time.monotonic() >= warn_from_s:
+                warn_from_s = time.monotonic() + _WARN_EVERY_S
+                warn(f"turning clients away: {error.strerror}")
+            await asyncio.sleep(0.01)
+            continue
+        client = asyncio.create_task(_serve_client(connection, handle, tls))
+        clients.add(client)
+        client.add_done_callback(clients.discard)
+        await asyncio.sleep(0)  # `sock_accept` does not yield while connections are waiting
+
+
+async def _serve_client(connection: socket.socket, handle: ClientHandler, tls: ssl.SSLContext | None) -> None:
+    loop = asyncio.get_running_loop()
+    reader = asyncio.StreamReader(MAX_CLIENT_BYTES)
+    try:
+        transport, protocol = await loop.connect_accepted_socket(
+            lambda: asyncio.StreamReaderProtocol(reader),
+            connection,
+            ssl=tls,
+            ssl_handshake_timeout=GREETING_TIMEOUT_S if tls else None,
+        )
+    except OSError:  # it failed the TLS handshake
+        return
+    await handle(reader, asyncio.StreamWriter(transport, protocol, reader, loop))

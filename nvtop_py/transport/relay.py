@@ -11,7 +11,7 @@ from nvtop_py.model.messages import Event, Hello, Layout, Message, Sample
 from nvtop_py.transport.address import GREETING, REFUSAL
 
 # How long a client has for its token, and how much it may ever send.
-GREETING_PATIENCE_S = 5.0
+GREETING_TIMEOUT_S = 5.0
 MAX_CLIENT_BYTES = 2**13
 # A viewer is dropped once it has this much unread, or has been behind for this long.
 MAX_BACKLOG_BYTES = 2**23
@@ -41,43 +41,43 @@ class Relay:
             elif message.kind == "lost":
                 self._problem, self._sample = message, b""
         data = b"".join(lines)
-        for viewer, level_s in list(self._viewers.items()):
+        for viewer, caught_up_s in list(self._viewers.items()):
             backlog = viewer.transport.get_write_buffer_size()
             if (
                 viewer.is_closing()
                 or backlog > MAX_BACKLOG_BYTES
-                or (backlog and now_s - level_s > MAX_BEHIND_S)
+                or (backlog and now_s - caught_up_s > MAX_BEHIND_S)
             ):
                 del self._viewers[viewer]
                 viewer.transport.abort()
             else:
-                self._viewers[viewer] = level_s if backlog else now_s
+                self._viewers[viewer] = caught_up_s if backlog else now_s
                 viewer.write(data)
 
-    def _opening(self) -> bytes:
-        """What a newcomer needs to follow the stream from here."""
+    def _first_messages(self) -> bytes:
+        """What a new viewer needs to follow the stream from here."""
         if self._hello is None:
             return b""
         fresh = time.monotonic() - self._sample_s < 2 * self._hello.interval_s
         latest = encode(self._problem) if self._problem else self._sample if fresh else b""
         return encode(self._hello) + encode(self._layout) + latest
 
-    async def attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def serve_viewer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.suppress(OSError, ValueError, asyncio.TimeoutError):
             if self._token:
-                line = await asyncio.wait_for(reader.readline(), GREETING_PATIENCE_S)
+                line = await asyncio.wait_for(reader.readline(), GREETING_TIMEOUT_S)
                 if not hmac.compare_digest(line.strip(), GREETING + self._token):
                     why = b"its token is missing or wrong; give it with --token-file or $NVTOP_PY_TOKEN"
                     writer.write(REFUSAL + why + b"\n")
                     writer.close()
                     return
-            writer.write(self._opening())
+            writer.write(self._first_messages())
             self._viewers[writer] = time.monotonic()
-            heard = 0
-            while heard <= MAX_CLIENT_BYTES:
+            received_bytes = 0
+            while received_bytes <= MAX_CLIENT_BYTES:
                 if not (data := await reader.read(MAX_CLIENT_BYTES)):
                     return  # it may have closed only its own side; a write that fails will tell
-                heard += len(data)
+                received_bytes += len(data)
         self._viewers.pop(writer, None)
         writer.transport.abort()
 

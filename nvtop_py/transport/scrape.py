@@ -5,7 +5,7 @@ import contextlib
 import hmac
 from collections.abc import Callable
 
-from nvtop_py.transport.relay import GREETING_PATIENCE_S
+from nvtop_py.transport.relay import GREETING_TIMEOUT_S
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -18,10 +18,10 @@ async def answer_scrape(
 ) -> None:
     gone = (OSError, asyncio.TimeoutError, asyncio.IncompleteReadError, asyncio.LimitOverrunError)
     with contextlib.suppress(*gone):
-        head = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), GREETING_PATIENCE_S)
+        head = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), GREETING_TIMEOUT_S)
         writer.write(_response(head, metrics, token))
         writer.close()
-        await asyncio.wait_for(writer.wait_closed(), GREETING_PATIENCE_S)
+        await asyncio.wait_for(writer.wait_closed(), GREETING_TIMEOUT_S)
         return
     writer.transport.abort()
 

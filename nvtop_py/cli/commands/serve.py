@@ -8,7 +8,6 @@ import signal
 import socket
 import ssl
 import sys
-from collections.abc import Awaitable, Callable
 
 from nvtop_py.cli.options import (
     add_collector_arguments,
@@ -17,14 +16,16 @@ from nvtop_py.cli.options import (
 )
 from nvtop_py.model.messages import Event
 from nvtop_py.transport.address import PROMETHEUS_PORT, STREAM_PORT, parse_address, read_token
-from nvtop_py.transport.listener import check_guarded, listening, server_tls
+from nvtop_py.transport.listener import accept_clients, check_guarded, listening, server_tls
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.local import local_route
-from nvtop_py.transport.relay import GREETING_PATIENCE_S, MAX_CLIENT_BYTES, Relay
+from nvtop_py.transport.relay import Relay
 from nvtop_py.transport.scrape import answer_scrape
 from nvtop_py.wording import printable
 
-Attendant = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+# The shares of the open-file limit that clients may fill. Scrapes still work when viewers have used theirs.
+VIEWERS_SHARE = 0.75
+SCRAPES_SHARE = 0.85
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,14 +82,15 @@ async def _serve(
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             loop.add_signal_handler(number, stopped.set)
     relay = Relay(token)
-    attendants: list[Attendant] = [relay.attend]
+    acceptors = [loop.create_task(accept_clients(listeners[0], relay.serve_viewer, tls, VIEWERS_SHARE, _say))]
     cluster = None
     if len(listeners) > 1:
         from nvtop_py.analysis.cluster import Cluster
         from nvtop_py.reports.prometheus import exposition
 
         cluster = Cluster()
-        attendants.append(functools.partial(answer_scrape, functools.partial(exposition, cluster), token))
+        answer = functools.partial(answer_scrape, functools.partial(exposition, cluster), token)
+        acceptors.append(loop.create_task(accept_clients(listeners[1], answer, tls, SCRAPES_SHARE, _say)))
 
     def pass_on() -> None:
         arrivals = stream.poll(0)
@@ -101,27 +103,12 @@ async def _serve(
         if cluster:
             cluster.advance(stream.now_s())
 
-    servers = [
-        await _start(attend, listener, tls) for attend, listener in zip(attendants, listeners, strict=True)
-    ]
     loop.add_reader(stream.fileno(), pass_on)
     while not stopped.is_set():
         pass_on()
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(stopped.wait(), 1)
     loop.remove_reader(stream.fileno())
-    for server in servers:
-        server.close()
+    for acceptor in acceptors:
+        acceptor.cancel()
     relay.close()
-
-
-async def _start(attend: Attendant, listener: socket.socket, tls: ssl.SSLContext | None) -> asyncio.Server:
-    async def attend_until_stopped(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.suppress(asyncio.CancelledError):  # or asyncio prints a traceback for each client
-            await attend(reader, writer)
-
-    tls = None if listener.family == socket.AF_UNIX else tls
-    return await asyncio.start_server(
-        attend_until_stopped, sock=listener, limit=MAX_CLIENT_BYTES, backlog=1024,
-        ssl=tls, ssl_handshake_timeout=GREETING_PATIENCE_S if tls else None,
-    )  # fmt: skip

@@ -181,6 +181,25 @@ def test_silent_and_oversized_clients_are_dropped_while_a_viewer_goes_on(tmp_pat
         assert not watching.events(*watching.nodes, "lost")
 
 
+def test_more_clients_than_descriptors_cost_one_line_and_neither_the_viewers_nor_the_scrapes():
+    limited = ["sh", "-c", 'ulimit -n 140 && exec "$@"', "sh"]
+    with serving("--listen", "0", "--prometheus", "0", inside=limited) as (server, address, metrics):
+        with Watching("--connect", address) as watching, contextlib.ExitStack() as crowd:
+            watching.until_samples()
+            clients = [crowd.enter_context(dial(address)) for _ in range(160)]
+            assert read_to_the_end(clients[-1]) == b""
+            with dial(metrics) as scraper:
+                scraper.sendall(b"GET /metrics HTTP/1.1\r\n\r\n")
+                assert read_to_the_end(scraper).startswith(b"HTTP/1.1 200")
+            watching.until_samples()
+            assert not watching.events(address, "lost")
+        with Watching("--connect", address) as watching:
+            watching.until_samples()
+        server.terminate()
+        (line,) = server.stderr
+    assert "too many clients for 140 open files" in line
+
+
 def test_a_client_that_keeps_talking_is_dropped_by_an_open_server_too():
     with serving("--listen", "0") as (_, address), dial(address) as client, pytest.raises(ConnectionError):
         for _ in range(4096):
@@ -198,7 +217,7 @@ def test_a_client_that_does_not_read_is_dropped_and_the_other_misses_nothing(
 
         async def attend(reader, writer):
             joined.release()
-            await hub.attend(reader, writer)
+            await hub.serve_viewer(reader, writer)
 
         async with await asyncio.start_unix_server(attend, tmp_path / "s"):
             with socket.socket(socket.AF_UNIX) as slow:
