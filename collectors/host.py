@@ -49,11 +49,20 @@ def _counter_files() -> dict[Adapter, tuple[str, str, int]]:
     classes = system_root() / "sys/class"
     files = {}
     for port in sorted(classes.glob("infiniband/*/ports/*")):
-        if "ACTIVE" in read_text(port / "state") and (port / "counters/port_xmit_data").exists():
-            # RDMA over Ethernet bypasses the network device, so only the port counts it.
+        if "ACTIVE" not in read_text(port / "state"):
+            continue
+        # RDMA over Ethernet bypasses the network device, so only the port counts it. So does AWS's EFA.
+        name = f"{port.parts[-3]}:{port.name}"
+        if (port / "counters/port_xmit_data").exists():
             over_ethernet = read_text(port / "link_layer") == "Ethernet"
-            adapter = Adapter(f"{port.parts[-3]}:{port.name}", "ethernet" if over_ethernet else "infiniband")
+            adapter = Adapter(name, "ethernet" if over_ethernet else "infiniband")
             files[adapter] = (f"{port}/counters/port_xmit_data", f"{port}/counters/port_rcv_data", 4)
+        elif (port / "hw_counters/tx_bytes").exists():
+            files[Adapter(name, "ethernet")] = (
+                f"{port}/hw_counters/tx_bytes",
+                f"{port}/hw_counters/rx_bytes",
+                1,
+            )
     devices = [
         device
         for device in sorted(classes.glob("net/*"))

@@ -14,7 +14,9 @@ _ENGINES = (
     ("podman", re.compile(r"libpod-([0-9a-f]{64})")),
     ("lxc", re.compile(r"/lxc(?:\.payload\.|/)([^/]+)")),
 )
-_SLURM = re.compile(r"slurm.*/job_(\d+)(?:/step_(\d+))?")
+# From 26.05 on, Slurm names a job's cgroup by its SLUID, from which the job's number cannot be derived.
+_SLURM = re.compile(r"slurm.*/(?:job_(?P<job>\d+)|(?P<sluid>s[0-9A-Z]{13})\b)(?:/step_(?P<step>\d+))?")
+_STEPD_TITLE = re.compile(r"slurmstepd: \[(\d+)[.\]]")
 # Major 195 is NVIDIA's; its minors 254 and 255 are not GPUs.
 _ALLOWED_GPU = re.compile(r"^c 195:(?!25[45] )(\d+) ", re.MULTILINE)
 _GPU_NODE = re.compile(r"nvidia\d+")
@@ -31,25 +33,22 @@ class Confinement(NamedTuple):
     shm_device: str | None
 
 
-def read_confinement(pid: int, environment: Mapping[str, str]) -> Confinement:
+def read_confinement(pid: int, environment: Mapping[str, str], stepd_title: str = "") -> Confinement:
     """Any user may read a process's cgroups, so they also serve where its environment is unreadable."""
     cgroups = parse_cgroups(text_of(read(pid, "cgroup") or b""))
     # The one that restricts devices: its own hierarchy in version 1, the only one in version 2.
     cgroup = cgroups.get("devices", cgroups.get(""))
     paths = "\n".join(cgroups.values())
-    slurm = _SLURM.search(paths)
     container = container_of(paths, environment) or _bare_container(pid)
     allowed = [
         _gpus_in_device_list(cgroups.get("devices")),
         _gpu_nodes(pid) if container else None,
         gpus_of_slurm_task(cgroup or "", environment),
     ]
-    job = environment.get("SLURM_JOB_ID", "")
     return Confinement(
         cgroup,
         container,
-        slurm[1] if slurm else job[:12] if job.isdecimal() else None,
-        slurm[2] if slurm else None,
+        *slurm_job_and_step(paths, environment, stepd_title),
         min((count for count in allowed if count is not None), default=None),
         read_namespace(pid, "ipc"),
         _shm_device(pid),
@@ -60,6 +59,19 @@ def parse_cgroups(text: str) -> dict[str, str]:
     """Controller to path. Version 2 has the empty name."""
     rows = (line.split(":", 2) for line in text.splitlines())
     return {controller: row[2] for row in rows if len(row) == 3 for controller in row[1].split(",")}
+
+
+def slurm_job_and_step(
+    cgroup_paths: str, environment: Mapping[str, str], stepd_title: str
+) -> tuple[str | None, str | None]:
+    """`stepd_title` is the command line of the slurmstepd above the process, which any user may read."""
+    cgroup = _SLURM.search(cgroup_paths)
+    job = environment.get("SLURM_JOB_ID", "")
+    if not cgroup:
+        return job[:12] if job.isdecimal() else None, None
+    if not job.isdecimal():
+        job = title[1] if (title := _STEPD_TITLE.match(stepd_title)) else ""
+    return cgroup["job"] or job[:12] or cgroup["sluid"], cgroup["step"]
 
 
 def container_of(cgroup_paths: str, environment: Mapping[str, str]) -> str | None:

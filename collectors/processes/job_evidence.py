@@ -13,6 +13,7 @@ JOB_VARIABLES = (
     "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_MCA_orte_precondition_transports",
     "PMIX_NAMESPACE", "PMIX_RANK",
     "PMI_RANK", "PMI_ID", "PMI_SIZE", "MPI_LOCALNRANKS", "I_MPI_HYDRA_UUID",
+    "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MPIRUN_ID",
     "PALS_APID", "PALS_RANKID",
     "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS",
     "MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID",
@@ -37,7 +38,12 @@ def job_evidence(environment: Mapping[str, str], launcher: Sequence[str], host: 
     `--control-port` and value, or empty: MPICH leaves nothing in the environment that names the job.
     `host` is added to job ids that are unique only within one node.
     """
-    mpi = _open_mpi(environment) or _hydra(environment, launcher, host) or _pmi(environment)
+    mpi = (
+        _open_mpi(environment)
+        or _hydra(environment, launcher, host)
+        or _pmi(environment)
+        or _mvapich(environment, host)
+    )
     torch = _torch(environment, host)
     # Below mpirun or srun, torchrun starts ranks of its own; a script that merely copies their numbers
     # into RANK and WORLD_SIZE does not.
@@ -90,7 +96,10 @@ def _hydra(environment: Mapping[str, str], launcher: Sequence[str], host: str) -
 
 def _pmi(environment: Mapping[str, str]) -> Evidence | None:
     """Ranks that a resource manager starts itself, without mpirun."""
+    step = _slurm(environment)
     if (rank := _number(environment, "PALS_RANKID")) is not None and "PALS_APID" in environment:
+        if step and step.job == f"slurm:{environment['PALS_APID']}":  # Slurm's cray_shasta plugin set them
+            return Evidence(step.job, rank, step.size or _number(environment, "PMI_SIZE"), True)
         return Evidence(
             f"pals:{_printable(environment['PALS_APID'])}", rank, _number(environment, "PMI_SIZE"), True
         )
@@ -99,8 +108,18 @@ def _pmi(environment: Mapping[str, str]) -> Evidence | None:
         return None
     if name and not name.startswith("slurm."):
         return Evidence(f"pmix:{_printable(name)}", rank, _number(environment, "PMI_SIZE"), True)
-    step = _slurm(environment)
     return step._replace(certain=True) if step and step.rank is not None else None
+
+
+def _mvapich(environment: Mapping[str, str], host: str) -> Evidence | None:
+    """MVAPICH2's mpirun_rsh, whose pid is in MPIRUN_ID on every node."""
+    rank, name = _number(environment, "MV2_COMM_WORLD_RANK"), environment.get("MPIRUN_ID")
+    if rank is None:
+        return None
+    if not name and (step := _slurm(environment)) and step.rank is not None:
+        return step._replace(certain=True)
+    job = f"mvapich:{_printable(name or environment.get(RUN_VARIABLE, host))}"
+    return Evidence(job, rank, _number(environment, "MV2_COMM_WORLD_SIZE"), True)
 
 
 def _torch(environment: Mapping[str, str], host: str) -> Evidence | None:

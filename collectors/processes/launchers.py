@@ -8,13 +8,13 @@ from nvtop_py.model.programs import program_name
 # As the kernel names them, cut to 15 characters. The children of each are the ranks of one job.
 MPI_LAUNCHERS = frozenset((
     "mpirun", "mpiexec", "mpirun.openmpi", "mpiexec.openmpi", "orterun", "orted", "prterun", "prted",
-    "hydra_pmi_proxy", "torchrun", "pt_elastic",
+    "hydra_pmi_proxy", "mpispawn", "torchrun", "pt_elastic",
 ))  # fmt: skip
 
 _LAUNCHERS = MPI_LAUNCHERS | {
     "mpirun.mpich", "mpiexec.mpich", "mpiexec.hydra", "hydra_bstrap_proxy", "pmi_proxy", "prte", "palsd",
     "srun", "salloc", "sbatch", "slurmstepd", "torch.distributed.run", "torch.distributed.launch",
-    "deepspeed", "deepspeed.launcher.launch", "accelerate", "horovodrun",
+    "mpirun_rsh", "deepspeed", "deepspeed.launcher.launch", "accelerate", "horovodrun",
 }  # fmt: skip
 
 _WRAPPERS = frozenset((

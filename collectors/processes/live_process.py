@@ -110,7 +110,7 @@ class LiveProcess:
         readable = self._environment is not None
         uid = self._status.uid if self._status else UNKNOWN
         user, home = _account(uid)
-        confinement = read_confinement(self.pid, environment)
+        confinement = read_confinement(self.pid, environment, " ".join(self._command_above("slurmstepd")))
         evidence = self.evidence or self._launcher_evidence()
         if evidence is None and confinement.slurm_job:
             step = f".{confinement.slurm_step}" if confinement.slurm_step else ""
@@ -154,9 +154,13 @@ class LiveProcess:
         network = proc_files.read_namespace(self.pid, "net")
         return self._host if network in (None, _own_network()) else f"{self._host}/{network}"
 
+    def _command_above(self, program: str) -> tuple[str, ...]:
+        """The command line of the nearest ancestor with this name."""
+        pids = (pid for pid, name in self.ancestors if name == program)
+        return next(map(proc_files.read_command, pids), ())
+
     def _hydra_proxy(self) -> tuple[str, ...]:
-        proxies = (pid for pid, name in self.ancestors if name == "hydra_pmi_proxy")
-        return next(map(proc_files.read_command, proxies), ())
+        return self._command_above("hydra_pmi_proxy")
 
     def _launcher_evidence(self) -> Evidence | None:
         """The job according to the process tree, which is readable even where the environment is not."""

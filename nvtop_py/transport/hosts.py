@@ -28,6 +28,7 @@ _SLOTS = re.compile(
     re.VERBOSE,
 )
 _PBS_SLOTS = re.compile(r"([A-Za-z][\w.-]*)/\d+(?:-\d+)?(?:\*\d+)?")  # n1/0, n1/0-3, n1/0*4
+_NUMBER = re.compile(r"\d+(?:\.\d+)?")
 _SETTING = re.compile(r"[\w-]+=[^,]*(?:,\d[^,]*)*,?")
 # Words that head a column of sinfo, kubectl or a spreadsheet. "node" and "host" could be hosts.
 _HEADING = re.compile(r"(?i:nodelist|nodes|hosts|(?:host|node)_?names?|slots)|N(?i:ame)|Host|HOST|Node|NODE")
@@ -165,7 +166,11 @@ def _hosts_of_line(line: str) -> list[str]:
     words = _WORD.findall(" ".join(fields))
     if any(map(_HEADING.fullmatch, words)):
         raise UserError(f"'{line[:60]}' is a table's heading; list only hosts, as `sinfo -Nho %N` does")
-    names = [pbs[1] if (pbs := _PBS_SLOTS.fullmatch(word)) else word for word in words if not word.isdigit()]
+    names = [
+        pbs[1] if (pbs := _PBS_SLOTS.fullmatch(word)) else word
+        for word in words
+        if not _NUMBER.fullmatch(word)
+    ]
     hosts = expand(",".join(names))
     if not _are_all_hosts(words, hosts, by_commas=all(field.endswith(",") for field in fields[:-1])):
         raise UserError(f"cannot tell which words of '{line[:60]}' are hosts; write one host to a line")
@@ -176,7 +181,7 @@ def _are_all_hosts(words: Sequence[str], hosts: Sequence[str], by_commas: bool) 
     """A word after a host could also be its alias, partition or feature, as in 'n1 ib bigmem'."""
     if any(re.fullmatch(r"[\d.]+/\d+", word) for word in words):  # a network, such as 10.0.0.0/24
         return False
-    numbers = [word.isdigit() for word in words]
+    numbers = [bool(_NUMBER.fullmatch(word)) for word in words]
     if any(numbers):  # LSF's 'n1 4 n2 4', or '4 n1' from `uniq -c`
         return numbers in ([False, True] * (len(words) // 2), [True, False])
     return by_commas or len({re.sub(r"\d+", "0", host) for host in hosts}) <= 1

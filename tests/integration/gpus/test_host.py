@@ -60,6 +60,19 @@ def test_infiniband_counts_four_byte_words_and_nothing_is_counted_twice(host_aft
     assert (host.mean("infiniband_tx_bytes_per_s"), host.mean("ethernet_rx_bytes_per_s")) == (3000, 40)
 
 
+def test_aws_efa_is_counted_from_its_hardware_counters_and_no_other_port_is_counted_twice(host_after):
+    def files(step):
+        efa = {"state": "4: ACTIVE", "link_layer": "Unknown"}
+        efa |= {"hw_counters/tx_bytes": 9000 * step, "hw_counters/rx_bytes": 70 * step}
+        return (
+            {f"sys/class/infiniband/rdmap16s27/ports/1/{file}": text for file, text in efa.items()}
+            | port("bnxt_re0", 25 * step, 0, layer="Ethernet")
+            | {"sys/class/infiniband/bnxt_re0/ports/1/hw_counters/tx_bytes": 100 * step}
+        )
+
+    assert host_after(files(1), files(2)).network_bytes == {"ethernet": [9100, 70]}
+
+
 def test_a_container_counts_its_virtual_interface_and_has_no_infiniband(host_after):
     host = host_after(interface("eth0", 0, 0, physical=False), interface("eth0", 50, 0, physical=False))
     assert (host.mean("ethernet_tx_bytes_per_s"), host.has("infiniband")) == (25, False)

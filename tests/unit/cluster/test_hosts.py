@@ -64,7 +64,7 @@ def test_a_range_past_the_limit_is_refused_without_being_written_out(text):
         "a1, a2,\n",
         "a1 a2\n",
         "a1 4 a2 4\n",
-        "a1,4\na2,4\n",
+        "a1,4\na2,4.0\n",
         "      4 a1\n     12 a2\n",
         "a1*4\na2*4\n",
         "a1/0\na1/1\na2/0*4\n",

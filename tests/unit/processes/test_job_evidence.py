@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nvtop_py.collectors.processes.confinement import slurm_job_and_step
 from nvtop_py.collectors.processes.job_evidence import JOB_VARIABLES, Evidence, job_evidence
 from nvtop_py.model.programs import program_name
 
@@ -33,6 +34,10 @@ def hydra(rank, **more):
     return {"PMI_RANK": str(rank), "PMI_SIZE": "16", "MPI_LOCALNRANKS": "8", **more}
 
 
+def mvapich(rank, **more):
+    return {"MV2_COMM_WORLD_RANK": str(rank), "MV2_COMM_WORLD_SIZE": "16", "PMI_ID": str(rank), **more}
+
+
 def torch(rank, address="node01", size=16, **more):
     return {
         "MASTER_ADDR": address,
@@ -51,6 +56,8 @@ def torch(rank, address="node01", size=16, **more):
         (hydra(0, I_MPI_HYDRA_UUID="fa2d-66cd"), hydra(9, I_MPI_HYDRA_UUID="fa2d-66cd")),
         (torch(0, **step(3, 0, 2)), torch(9, **step(3, 1, 2))),
         ({**step(3, 0, 16), "PMI_RANK": "0"}, {**step(3, 9, 16), "PMI_RANK": "9"}),
+        (mvapich(0, MPIRUN_ID="812", **ALLOCATION), mvapich(9, MPIRUN_ID="812")),
+        (mvapich(0, **step(3, 0, 16)), mvapich(9, **step(3, 9, 16))),
     ],
 )
 def test_ranks_on_two_nodes_name_the_same_job(first, second):
@@ -105,6 +112,32 @@ def test_torchrun_below_mpirun_gives_the_ranks_but_a_script_that_copies_numbers_
 )
 def test_sharing_a_step_or_a_run_is_no_proof_of_ranks(environment, expected):
     assert job_evidence(environment, [], "n") == expected
+
+
+@pytest.mark.parametrize(("application", "job"), [("4417.2", "slurm:4417.2"), ("a7c1", "pals:a7c1")])
+def test_the_variables_of_pals_name_a_slurm_step_if_slurm_set_them(application, job):
+    environment = {**step(2, 5, 8), "PALS_APID": application, "PALS_RANKID": "5", "PMI_SIZE": "8"}
+    assert job_evidence(environment, [], "n") == Evidence(job, 5, 8, certain=True)
+
+
+SCOPE = "/system.slice/slurmstepd.scope"
+BY_SLUID = f"{SCOPE}/sEKNKTV3WPV500/step_0/user/task_1"
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "environment", "stepd_title", "expected"),
+    [
+        ("/slurm/uid_1000/job_7/step_3/task_0", {}, "", ("7", "3")),
+        (f"{SCOPE}/job_7/step_batch/user/task_0", {"SLURM_JOB_ID": "8"}, "", ("7", None)),
+        (BY_SLUID, {"SLURM_JOB_ID": "7"}, "", ("7", "0")),
+        (BY_SLUID, {}, "slurmstepd: [7.0]", ("7", "0")),
+        (BY_SLUID, {}, "", ("sEKNKTV3WPV500", "0")),
+        (f"{SCOPE}/system", {}, "", (None, None)),
+        ("/user.slice", {"SLURM_JOB_ID": "7"}, "", ("7", None)),
+    ],
+)
+def test_a_slurm_job_and_step_are_found_in_each_layout_of_cgroups(cgroup, environment, stepd_title, expected):
+    assert slurm_job_and_step(cgroup, environment, stepd_title) == expected
 
 
 @given(
