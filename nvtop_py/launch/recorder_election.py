@@ -53,7 +53,8 @@ def _join(folder: str) -> None:
 
 def _mark(first_rank: int) -> str:
     """The report tells these ranks from the node's other jobs by it."""
-    return os.environ.setdefault("NVTOP_PY_RUN", f"wrap-{os.uname().nodename[:40]}-{first_rank}")
+    host = os.uname().nodename[:40].encode(errors="replace").decode()  # it goes into JSON
+    return os.environ.setdefault("NVTOP_PY_RUN", f"wrap-{host}-{first_rank}")
 
 
 def _start(folder: str, listener: int, run: str) -> None:

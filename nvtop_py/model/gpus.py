@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from nvtop_py.model.times import Seconds
+
 # One character per link in `GpuSample.link_states`.
 LINK_UP = "u"
 LINK_ASLEEP = "s"
@@ -163,7 +165,7 @@ class GpuLayout(Struct, frozen=True, omit_defaults=True):
 class GpuSample(Struct, frozen=True, omit_defaults=True):
     """Per-link arrays run over the GPUs in order, and over each GPU's `links` in order."""
 
-    mono_s: tuple[float, ...] = ()  # when each GPU was read; it stays the same for one that does not answer
+    mono_s: tuple[Seconds, ...] = ()  # when each GPU was read; it stays the same for one that does not answer
     gauges: tuple[float | None, ...] = ()  # per GPU, in the order of `GpuLayout.gauges`
     link_states: str = ""
     link_bytes: tuple[int, ...] = ()  # per link: sent, received

@@ -9,6 +9,7 @@ from nvtop_py.model.host import HostLayout, HostSample
 from nvtop_py.model.kernels import KernelLayout, KernelSample
 from nvtop_py.model.processes import ProcessLayout, ProcessSample
 from nvtop_py.model.ranks import RankLayout, RankSample
+from nvtop_py.model.times import Seconds
 
 # Raised only when an older reader would misread the stream; added fields leave it alone.
 FORMAT = 1
@@ -19,7 +20,7 @@ class Hello(Struct, frozen=True, omit_defaults=True, tag="hello"):
     version: str
     host: str
     boot: str  # counters and monotonic times of different boots are unrelated
-    interval_s: float = 1.0
+    interval_s: Seconds = 1.0
     simulated: tuple[str, ...] = ()  # the parts whose data is made up
     requests: tuple[str, ...] = ()  # the kinds of request that it answers
 
@@ -41,8 +42,8 @@ class Layout(Struct, frozen=True, omit_defaults=True, tag="layout"):
 class Sample(Struct, frozen=True, omit_defaults=True, tag="sample"):
     """One tick. A part that is left out has no new reading."""
 
-    mono_s: float
-    wall_s: float
+    mono_s: Seconds
+    wall_s: Seconds
     gpus: GpuSample | None = None
     processes: ProcessSample | None = None
     ranks: RankSample | None = None
@@ -59,7 +60,7 @@ class Event(Struct, frozen=True, omit_defaults=True, tag="event"):
     """
 
     kind: Literal["xid", "start", "exit", "fault", "lost", "ended"]
-    wall_s: float
+    wall_s: Seconds
     text: str = ""
     gpu: str | None = None  # a UUID
     code: int | None = None

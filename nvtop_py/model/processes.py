@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from nvtop_py.model.times import Seconds
+
 # Per process, the order of `ProcessSample.usage`. Reads and writes are those of every system call, so they
 # count network file systems and the page cache, and pipes as well.
 USAGE = (
@@ -27,7 +29,7 @@ class ProcessInfo(Struct, frozen=True, omit_defaults=True):
     resolved: bool = True  # False: the driver named this pid, but /proc has no such process, or another
     user: str = ""
     command: tuple[str, ...] = ()
-    started_wall_s: float | None = None
+    started_wall_s: Seconds | None = None
     ancestors: tuple[tuple[int, str], ...] = ()  # pid and name, the parent first
     inner_pid: int | None = None  # its pid in its own PID namespace, if that is not the collector's
     job: str | None = None  # the same on every node of a job

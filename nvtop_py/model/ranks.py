@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from nvtop_py.model.times import Seconds
+
 # One character per rank in `RankSample.states`.
 RUNNING = "r"
 FINALIZED = "f"  # past MPI_Finalize, but the process is still there
@@ -57,10 +59,10 @@ class RankInfo(Struct, frozen=True, omit_defaults=True):
     program: str = ""
     source: RankOrigin = None
     run: str | None = None  # the token of the `nvtop-py run` that started it
-    joined_s: float | None = None  # the node's monotonic time when MPI_Init returned
+    joined_s: Seconds | None = None  # the node's monotonic time when MPI_Init returned
     note: str | None = None  # what is missing for this rank, and why
     # How a rank with the probe ended. Each is None while it runs, and where the collector could not see it.
-    ended_wall_s: float | None = None  # no two of a node's ranks have the same, so it gives their order
+    ended_wall_s: Seconds | None = None  # no two of a node's ranks have the same, so it gives their order
     signal: int | None = None  # the one that killed it
     exit_code: int | None = None  # if it was not killed
     abort_code: int | None = None  # it called MPI_Abort; `ended_wall_s` is then the time of that call

@@ -26,6 +26,10 @@ from nvtop_py.recording.parsing import (
 )
 from nvtop_py.transport.stream import Arrival
 
+# A hello packs into one byte, and each node costs the viewer tens of kilobytes.
+MAX_NODES = 8192
+MAX_NAME_CHARACTERS = 1024
+
 _BLOCK_BYTES = 2**16
 _MAKE_ONE = "'nvtop-py record FILE' makes one"
 
@@ -35,10 +39,14 @@ class NoRecording(UserError):
 
 
 class FileReader:
-    """Opening reads the first sample and the last chunk. Times are the file's own."""
+    """Opening reads the first sample and the last chunk. Times are the file's own.
 
-    def __init__(self, path: Path) -> None:
+    `nodes` gathers the names that have been read. The files of a folder share it, and so share the limit.
+    """
+
+    def __init__(self, path: Path, nodes: set[str]) -> None:
         self.path = path
+        self._nodes = nodes
         self._size = self._regular_size()
         self._head = self._read_at(0, 4)
         self._chunks = [Chunk(0.0, 0)]
@@ -100,9 +108,21 @@ class FileReader:
         self._reached_s = chunk.at_s
         blocks = self._blocks(chunk.offset, self._size)
         pieces = decompressed(blocks) if is_compressed(self._head) else as_utf8(blocks, self._head)
-        for record in records_of(lines_of(pieces)):
+        for number, record in enumerate(records_of(lines_of(pieces))):
+            # An index has no checksum, and a wrong time in it would skip a chunk unnoticed.
+            if number == 0 and chunk.offset and abs(record.at_s - chunk.at_s) > 0.001:
+                raise BadMessage("its index has a wrong time")
             self._reached_s = record.at_s
+            if record.node not in self._nodes:
+                self._add_node(record.node)
             yield record
+
+    def _add_node(self, name: str) -> None:
+        if len(name) > MAX_NAME_CHARACTERS:
+            raise BadMessage(f"a node's name is longer than the limit of {MAX_NAME_CHARACTERS:,} characters")
+        if len(self._nodes) >= MAX_NODES:
+            raise UserError(f"{self.path} passes the limit of {MAX_NODES:,} nodes in one recording")
+        self._nodes.add(name)
 
     def _blocks(self, start: int, end: int) -> Iterator[bytes]:
         for offset in range(start, end, _BLOCK_BYTES):

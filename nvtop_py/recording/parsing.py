@@ -9,6 +9,7 @@ import zstandard
 
 from nvtop_py.model.encoding import BadMessage, LineSplitter, decode
 from nvtop_py.model.messages import FORMAT, Event
+from nvtop_py.model.times import MAX_TIME_S
 from nvtop_py.transport.stream import Arrival
 
 # zstd's decompressor takes no limit on its output, but a kilobyte yields 32 MiB at most.
@@ -69,7 +70,6 @@ def lines_of(pieces: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
 
 _MESSAGE_TYPES = ("hello", "layout", "sample", "event")
 _EVENT_KINDS = get_args(get_type_hints(Event)["kind"])
-_MAX_TIME_S = 1e11  # the year 5138
 
 
 class NewerFormat(Exception):
@@ -123,7 +123,7 @@ def records_of(lines: Iterable[tuple[bytes, bool]]) -> Iterator[Record]:
             raise BadMessage("it does not begin with a hello")
         time_s = envelope.wall_s if envelope.at_s is None else envelope.at_s
         if isinstance(time_s, int | float):
-            if abs(time_s) > _MAX_TIME_S:
+            if abs(time_s) > MAX_TIME_S:
                 raise BadMessage("a time is out of range")
             at_s = max(at_s, time_s)
         if envelope.type in _MESSAGE_TYPES and (envelope.type != "event" or envelope.kind in _EVENT_KINDS):

@@ -21,7 +21,8 @@ class Recording:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.warnings: list[str] = []
-        self._readers = self._folder() if self.path.is_dir() else [FileReader(self.path)]
+        self._nodes: set[str] = set()
+        self._readers = self._folder() if self.path.is_dir() else [FileReader(self.path, self._nodes)]
         self._names = self._distinct_names()
         ahead_s = self._clocks_ahead_s()
         self.wall_s = min(reader.start_s - ahead_s[reader] for reader in self._readers)  # at time 0
@@ -58,7 +59,7 @@ class Recording:
         readers = []
         for path in paths:
             try:
-                readers.append(FileReader(path))
+                readers.append(FileReader(path, self._nodes))
             except NoRecording as error:
                 if path.name.endswith(SUFFIX):
                     self.warnings.append(f"left out: {error}")

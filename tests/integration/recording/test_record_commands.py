@@ -13,10 +13,11 @@ import pytest
 from nvtop_py.errors import UserError
 from nvtop_py.model.messages import Event, Hello, Sample
 from nvtop_py.recording.recording import Recording
+from tests.support.commands import status_json
 from tests.support.mpi_installs import MPICH_5, OPEN_MPI_5, PROGRAMS
 from tests.support.processes import eventually
 from tests.support.recordings import nvtop_py, report
-from tests.support.requirements import require_two_cores
+from tests.support.requirements import require_two_cores, require_user_namespaces
 from tests.support.standin_driver import StandIn
 from tests.support.standin_machines import machine
 from tests.support.terminal import NVTOP_PY, Terminal
@@ -211,6 +212,17 @@ def test_the_recorder_names_the_gpus_that_it_cannot_see(tmp_path):
     errors = nvtop_py("wrap", "--record", folder, "--", "sleep", 3, env=environment).stderr
     assert "hides 3 GPUs from the recorder (0000:" in errors
     assert "3 GPUs" in report(folder)["warnings"][0]
+
+
+def test_a_host_name_that_is_not_utf8_is_escaped_in_a_status_and_in_recordings(tmp_path):
+    require_user_namespaces()
+    rename = "import os, socket, sys; socket.sethostname(b'caf\\xe9'); os.execv(sys.argv[1], sys.argv[1:])"
+    inside = ["unshare", "--map-root-user", "--uts", sys.executable, "-c", rename]
+    assert status_json(inside=inside)["nodes"][0]["host"] == r"caf\xe9"
+    for verb, path in (("run", tmp_path / "file"), ("wrap", tmp_path / "folder")):
+        command = [*inside, *NVTOP_PY, verb, "--record", path, "--", "sleep", "1"]
+        subprocess.run(command, check=True, capture_output=True)
+        assert [hello.host for hello in messages_in(path, Hello)] == [r"caf\xe9"]
 
 
 def test_a_folder_that_cannot_be_made_costs_the_rank_one_line(tmp_path):

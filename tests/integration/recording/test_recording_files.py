@@ -4,6 +4,7 @@ import codecs
 import json
 import random
 import re
+import struct
 import subprocess
 import tracemalloc
 
@@ -17,6 +18,7 @@ from nvtop_py.model.encoding import encode
 from nvtop_py.model.gpus import GpuLayout
 from nvtop_py.model.host import HostLayout
 from nvtop_py.model.messages import Event, Hello, Layout, Sample
+from nvtop_py.model.processes import ProcessInfo, ProcessLayout
 from nvtop_py.recording.file import RecordingFile
 from nvtop_py.recording.recorder import Recorder
 from nvtop_py.recording.recording import Recording
@@ -197,6 +199,46 @@ def test_a_small_file_that_unpacks_to_gigabytes_is_refused_in_little_memory(tmp_
     assert peak_bytes < 100 * 2**20
 
 
+def hellos(names):
+    start = b"".join(encode(arrival.message) for arrival in ticking(1))
+    return zstandard.compress(start + b"".join(encode(Hello(1, "0", name, "")) for name in names))
+
+
+def test_a_small_file_of_countless_nodes_is_refused_when_it_is_opened(tmp_path):
+    (tmp_path / "crowd").write_bytes(hellos(f"n{number}" for number in range(100_000)))
+    with pytest.raises(UserError, match="limit of 8,192 nodes"):
+        Recording(tmp_path / "crowd")
+
+
+def test_the_files_of_a_folder_share_the_limit_on_nodes(tmp_path):
+    (tmp_path / "first").write_bytes(hellos(f"n{number}" for number in range(8191)))
+    assert Recording(tmp_path).end_s == 1
+    (tmp_path / "second").write_bytes(hellos(["one-more"]))
+    with pytest.raises(UserError, match="limit of 8,192 nodes"):
+        Recording(tmp_path)
+
+
+def test_a_huge_node_name_is_refused(tmp_path):
+    (tmp_path / "long").write_bytes(hellos(["n" * 2**20]))
+    assert "limit of 1,024 characters" in refusal(tmp_path / "long")
+
+
+@pytest.mark.parametrize("time_s", [1e300, -1e300])
+@pytest.mark.parametrize(
+    "message",
+    [
+        lambda time_s: Sample(time_s, 1e9),
+        lambda time_s: Sample(2, time_s),
+        lambda time_s: Event("xid", time_s),
+        lambda time_s: Hello(1, "0", "a", "boot", time_s),
+        lambda time_s: Layout(processes=ProcessLayout((ProcessInfo(1, started_wall_s=time_s),))),
+    ],
+)
+def test_a_time_that_no_calendar_holds_is_refused_with_its_field(tmp_path, message, time_s):
+    path = write_recording(tmp_path / "r", [*ticking(1), Arrival("a", message(time_s), 2)])
+    assert re.search(r"is damaged .*\$\.\S*_s`", refusal(path))
+
+
 def test_damage_is_named_with_a_command_that_saves_what_came_before(five_minutes, tmp_path):
     data = bytearray(five_minutes.read_bytes())
     fourth_minute = [found.start() for found in re.finditer(b"nvtop-py index", data)][2]
@@ -206,6 +248,12 @@ def test_damage_is_named_with_a_command_that_saves_what_came_before(five_minutes
     assert "is damaged" in error
     subprocess.run(error.split("`")[1], shell=True, check=True, cwd=tmp_path)
     assert seconds_in(Recording(tmp_path / "part.zst")) == list(range(180))
+
+
+def test_a_wrong_time_in_the_index_does_not_hide_the_first_minute(five_minutes, tmp_path):
+    second_chunk_s = struct.pack("<d", Recording(five_minutes).wall_s + 60)
+    (tmp_path / "bad").write_bytes(five_minutes.read_bytes().replace(second_chunk_s, struct.pack("<d", 1)))
+    assert "index has a wrong time" in refusal(tmp_path / "bad")
 
 
 @settings(max_examples=300)
