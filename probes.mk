@@ -1,7 +1,7 @@
-# The two probes, built in place without pip, and the checks that they load on old and other machines.
+# The probes, built in place without pip, and the checks that they load on old and other machines.
 
 PROBE_SOURCES := collectors/probes
-PROBE_KINDS := mpi cuda
+PROBE_KINDS := mpi cuda nccl
 PROBES := $(PROBE_KINDS:%=$(PROBE_SOURCES)/libnvtop_py_%.so)
 PROBE_FLAGS := $(shell cat $(PROBE_SOURCES)/compile.flags)
 PROBE_LINK := $(shell cat $(PROBE_SOURCES)/link.flags)
@@ -32,7 +32,7 @@ probes-old-glibc: $(PROBES) | $(OLD_ROOT)
 	$(CC) --sysroot=$(OLD_ROOT) -B$(OLD_ROOT)/usr/lib64 -L$(OLD_ROOT)/lib64 -L$(OLD_ROOT)/usr/lib64 \
 	    tests/support/programs/load_probe.c -ldl -o build/load_probe
 	$(OLD_ROOT)/lib64/ld-linux-x86-64.so.2 --inhibit-cache --library-path $(OLD_ROOT)/lib64 build/load_probe 2.28 \
-	    $(word 1,$(PROBES)) MPI_Init $(word 2,$(PROBES)) InitializeInjection
+	    $(word 1,$(PROBES)) MPI_Init $(word 2,$(PROBES)) InitializeInjection $(word 3,$(PROBES)) ncclProfiler_v5
 
 probes-aarch64: $(PROBE_KINDS:%=probes-aarch64-%)
 $(PROBE_KINDS:%=probes-aarch64-%): probes-aarch64-%:

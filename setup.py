@@ -44,6 +44,6 @@ def probe(kind: str) -> Extension:
 
 
 setup(
-    ext_modules=[probe("mpi"), probe("cuda")],
+    ext_modules=[probe("mpi"), probe("cuda"), probe("nccl")],
     cmdclass={"build_ext": BuildProbes, "bdist_wheel": AnyPythonWheel},
 )

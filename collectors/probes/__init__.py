@@ -12,7 +12,7 @@ FOLDER_PREFIX = "nvtop-py-"
 
 
 def probe_file(kind: str) -> str | None:
-    """The "mpi" or "cuda" probe, or None if the install had no C compiler to build it with."""
+    """The "mpi", "cuda" or "nccl" probe, or None if the install had no C compiler to build it with."""
     path = os.path.join(os.path.dirname(os.path.realpath(__file__)), f"libnvtop_py_{kind}.so")
     return path if os.path.isfile(path) else None
 

@@ -105,16 +105,12 @@ uint64_t enter_group(struct group *group) {
     return group->mixed ? 0 : ++group->entered;
 }
 
-/* Every member draws the same bar, between 0 and SAMPLED_FROM_US, and keeps the collective if it took
- * longer. So all keep it exactly when the shortest time passes the bar, and a rank keeps at most 250 a
- * second on average, however many it makes. Multiples of the golden ratio spread more evenly than a hash. */
 void leave_group(struct group *group, uint64_t sequence, uint64_t ticks) {
-    uint64_t bar = ((group->id + sequence) * GOLDEN_RATIO >> 32) * sampled_from_ticks >> 32;
-    if (ticks > bar) {
+    if (is_sampled(group->id, sequence, ticks, sampled_from_ticks)) {
         uint64_t us = (uint64_t)((double)ticks * file->facts.ns_per_tick / 1000);
         pthread_mutex_lock(&growing);
         file->instances[file->facts.instances_written % RING_INSTANCES] =
-            (struct instance){(uint64_t)(group - file->groups), sequence, us > SAMPLED_FROM_US ? us : SAMPLED_FROM_US};
+            (struct instance){(uint64_t)(group - file->groups), sequence, sample_weight_us(us)};
         __atomic_fetch_add(&file->facts.instances_written, 1, __ATOMIC_RELEASE);
         pthread_mutex_unlock(&growing);
     }

@@ -6,7 +6,6 @@
 
 #pragma GCC visibility push(hidden)
 
-#define GOLDEN_RATIO 0x9e3779b97f4a7c15
 #define SIZE_CLASSES 64
 #define LONG_RUN_OF_POLLS 32
 #define UNTIMED_POLLS(failed) ((failed) < 256 ? 16u : 64u)

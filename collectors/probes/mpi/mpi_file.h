@@ -4,6 +4,8 @@
 
 #include <stdint.h>
 
+#include "../shared/collective_sampling.h"
+
 #define MPI_FILE_VERSION 1
 #define MAX_THREADS 64
 #define MAX_CELLS 2560
@@ -15,7 +17,6 @@
 #define NONE (-1)
 #define ANY_PEER (-2)
 #define MIXED_SIZES 255
-#define SAMPLED_FROM_US 4000
 
 /* How the collector splits a call's time into waiting and transfer. */
 enum method {

@@ -154,7 +154,8 @@ static bool writer_lives(int file, const char *identity, uint64_t own_namespace)
 
 static bool is_probe_name(const char *name) {
     const char *identity = strchr(name, '-');
-    return (!strncmp(name, "mpi-", 4) || !strncmp(name, "cuda-", 5)) && !identity[strspn(identity, "-0123456789")];
+    bool known_kind = !strncmp(name, "mpi-", 4) || !strncmp(name, "cuda-", 5) || !strncmp(name, "nccl-", 5);
+    return known_kind && !identity[strspn(identity, "-0123456789")];
 }
 
 static void sweep(int folder, const char *own_identity, uint64_t own_namespace) {

@@ -1,0 +1,90 @@
+/* The body of the NCCL probe's file. collectors/nccl/file.py reads it, and a test holds its offsets to these.
+ * A call is one kernel launch: what a program puts between ncclGroupStart and ncclGroupEnd counts once. */
+#pragma once
+
+#include <stdint.h>
+
+#define NCCL_FILE_VERSION 1
+#define MAX_COMMUNICATORS 256
+#define MAX_SERIES 1024
+#define MAX_PEERS 1024
+#define RECENT_CALLS 32
+#define RING_INSTANCES 1024
+
+#define NO_FUNCTION (-1)
+#define NO_PEER (-1)
+
+enum function { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST, REDUCE, OTHER, SEND, RECV, SEND_RECV, FUNCTIONS };
+
+/* What the probe does. Once it has started, this only ever rises. */
+enum mode {
+    UNKNOWN_INTERFACE, /* NCCL has loaded the probe, but not started it */
+    TIMING_ALL,
+    TIMING_WINDOWS,
+    /* Calls are counted, but NCCL's times can no longer be believed. */
+    COUNTING_AFTER_SELF_SEND,
+    COUNTING_AFTER_OLD_TIMES,
+    /* It has stepped aside. */
+    OFF_FOR_GRAPH,
+    OFF_FOR_SEVERAL_GPUS,
+    OFF_FOR_LACK_OF_ROOM,
+    OFF_FOR_OTHER_PLUGIN,
+};
+
+struct nccl_facts {
+    int64_t mode;
+    int64_t version;             /* as ncclGetVersion gives it, or 0 */
+    int64_t newest_interface;    /* that NCCL has asked for */
+    int64_t started_ns, ended_ns; /* CLOCK_MONOTONIC */
+    int64_t communicators_used, series_used, peers_used, instances_written; /* rows that are taken */
+    char other_plugin[184];
+};
+
+struct communicator {
+    uint64_t id; /* the same on every member */
+    int32_t rank;
+    int32_t size; /* written last */
+    uint64_t destroyed;
+    uint64_t entered;    /* collectives launched */
+    uint64_t entered_ns; /* when the last was */
+    /* The call whose kernel is running. */
+    int32_t function; /* or NO_FUNCTION */
+    int32_t peer;     /* a rank of this communicator, or NO_PEER */
+    uint64_t sequence; /* of a collective; otherwise 0 */
+    uint64_t bytes;
+    uint64_t since_ns;
+    /* The last collectives by sequence number, each in one word so that a reader never gets half of one:
+     * 44 bits of bytes, the low 16 of the sequence number, and 4 of the function. */
+    uint64_t recent[RECENT_CALLS];
+};
+
+/* One communicator's calls of one function in one size class. */
+struct series {
+    uint64_t id; /* the same on every member; written last, and never 0 */
+    uint16_t communicator;
+    uint8_t function;
+    uint8_t size_class; /* the bit length of the bytes */
+    char algorithm[28]; /* of its first call */
+    uint64_t calls, bytes;
+    uint64_t timed_calls, timed_ns, shortest_ns;
+};
+
+struct peer {
+    uint32_t communicator, rank;
+    uint64_t sent_bytes;
+};
+
+struct instance {
+    uint64_t number; /* from 1 in the order of writing; written last */
+    uint64_t series;
+    uint64_t sequence; /* among the timed calls of its series */
+    uint64_t weight_us;
+};
+
+struct nccl_file {
+    struct nccl_facts facts;
+    struct communicator communicators[MAX_COMMUNICATORS];
+    struct series series[MAX_SERIES];
+    struct peer peers[MAX_PEERS];
+    struct instance instances[RING_INSTANCES];
+};

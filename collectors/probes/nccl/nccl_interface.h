@@ -1,0 +1,84 @@
+/* As much of version 5 of NCCL's profiler interface as the probe uses. NCCL has it from 2.28 on. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define INTERFACE_VERSION 5
+#define MAX_INTERFACE 12 /* the newest version that can be handed over to another plugin */
+
+/* Kinds of event, and the bits with which a plugin asks for them. */
+enum {
+    EVENT_GROUP = 1 << 0,          /* one kernel launch, which holds one or more of the next two */
+    EVENT_COLLECTIVE = 1 << 1,     /* its stop means "enqueued" */
+    EVENT_SEND_OR_RECV = 1 << 2,
+    EVENT_KERNEL_CHANNEL = 1 << 6, /* one channel's work on the GPU, told by NCCL's proxy thread */
+    EVENT_COLLECTIVE_CALL = 1 << 9, /* the program's own call; the only events while a graph is captured */
+    EVENT_SEND_OR_RECV_CALL = 1 << 10,
+};
+
+#define STATE_KERNEL_CHANNEL_STOP 22
+
+struct event {
+    uint64_t type;
+    void *parent; /* of a kernel channel: the handle of its collective, Send or Recv */
+    int rank;
+    union {
+        struct {
+            const char *function;
+            size_t count;
+            const char *datatype;
+            int root;
+            void *stream;
+            bool captured;
+        } collective_call;
+        struct {
+            const char *function;
+            size_t count;
+            const char *datatype;
+            void *stream;
+            bool captured;
+        } send_or_recv_call;
+        struct {
+            uint64_t sequence; /* per function, and so of no use for telling whether ranks agree */
+            const char *function;
+            const void *send_buffer;
+            void *receive_buffer;
+            size_t count;
+            int root;
+            const char *datatype;
+            uint8_t channels, warps;
+            const char *algorithm, *protocol;
+            void *group;
+        } collective;
+        struct {
+            const char *function;
+            void *buffer;
+            const char *datatype;
+            size_t count;
+            int peer;
+            uint8_t channels;
+            void *group;
+        } send_or_recv;
+        struct {
+            uint8_t channel;
+            uint64_t start_ns; /* by the GPU's clock */
+        } kernel_channel;
+    };
+};
+
+struct event_state {
+    uint64_t stop_ns; /* of a kernel channel */
+};
+
+/* Each function returns 0 for success. `events` is one mask for the whole process. */
+struct profiler {
+    const char *name;
+    int (*init)(void **context, uint64_t id, int *events, const char *name, int nodes, int size, int rank,
+                void *logger);
+    int (*start_event)(void *context, void **handle, struct event *event);
+    int (*stop_event)(void *handle);
+    int (*record_state)(void *handle, int state, struct event_state *details);
+    int (*finalize)(void *context);
+};
