@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
 FOLDER_VARIABLE = "NVTOP_PY_PROBE_DIR"
+NCCL_VARIABLE = "NCCL_PROFILER_PLUGIN"
 SHARED_MEMORY = "/dev/shm"
 FOLDER_PREFIX = "nvtop-py-"
 

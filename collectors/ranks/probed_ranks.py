@@ -50,7 +50,7 @@ class _Indexes(NamedTuple):
     groups: dict[tuple[_Job, int], int]
 
 
-def _clamped(values: list[int]) -> tuple[int, ...]:
+def clamped(values: list[int]) -> tuple[int, ...]:
     """A garbage file must not make the whole node's sample unreadable."""
     if values and not -_MAX_VALUE <= min(values) <= max(values) <= _MAX_VALUE:
         return tuple(min(max(value, -_MAX_VALUE), _MAX_VALUE) for value in values)
@@ -84,7 +84,7 @@ class ProbedRanks:
         rows = _per_tick_arrays(jobs, self._indexes)
         if jobs and (tick.tables or any(changed)):
             rows |= _tables(jobs, self._indexes)
-        sample: dict[str, Any] = {name: _clamped(values) for name, values in rows.items()}
+        sample: dict[str, Any] = {name: clamped(values) for name, values in rows.items()}
         states = "".join(rank.state for job in jobs for rank in job.ranks.values())
         return Reading(self._layout, RankSample(states, **sample))
 
@@ -103,7 +103,7 @@ class ProbedRanks:
         facts = rank.file.facts
         name = file.job
         if not file.evidence and facts.size > 1:  # a launcher that we do not know
-            name = f"mpi:{_program(file)}:{facts.size}"
+            name = f"mpi:{program_of(file)}:{facts.size}"
         name += "+spawned" if facts.spawned else ""
         # One Slurm step, or one port, can serve several jobs.
         for job_id in (f"{name}#{number}" if number > 1 else name for number in count(1)):
@@ -169,7 +169,7 @@ class ProbedRanks:
         self._layout = self._layout if layout == self._layout else layout
 
 
-def _program(file: ProbeFile) -> str:
+def program_of(file: ProbeFile) -> str:
     return program_name(without_secrets(file.command))[:80] if file.command else ""
 
 
@@ -181,7 +181,7 @@ def _info(job: _Job, rank: ProbedRank) -> RankInfo:
         size=body.size,
         pid=file.pid,
         start_ticks=file.start_ticks,
-        program=_program(file),
+        program=program_of(file),
         source="probe",
         run=file.run,
         joined_s=round(body.facts.joined_ns / 1e9, 4),

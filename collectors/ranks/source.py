@@ -1,7 +1,8 @@
-"""This node's ranks: first those with the MPI probe, then those known only from their environment."""
+"""This node's ranks: first those with the MPI or NCCL probe, then those known only from their environment."""
 
 from msgspec import structs
 
+from nvtop_py.collectors.nccl.source import NcclRanks
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.ranks.probed_ranks import ProbedRanks
 from nvtop_py.collectors.ranks.unprobed_ranks import UnprobedRanks
@@ -13,12 +14,13 @@ from nvtop_py.model.ranks import RUNNING, RankLayout, RankSample
 class RankSource:
     def __init__(self, options: Options) -> None:
         self._probed = ProbedRanks()
+        self._nccl = NcclRanks()
         self._unprobed = UnprobedRanks(options.sampling, options.interval_s)
         self._real_processes = not options.simulate
         self._probed_keys: set[tuple[str | None, int | None]] = set()
 
     def read(self, tick: Tick) -> Reading:
-        reading = self._probed.read(tick)
+        reading = self._nccl.add_to(self._probed.read(tick), tick)
         layout, sample = reading.layout, reading.sample or RankSample()
         assert isinstance(layout, RankLayout) and isinstance(sample, RankSample)
         infos, times = self._unprobed.read(self._unprobed_processes(layout, tick), tick)
@@ -50,4 +52,5 @@ class RankSource:
 
     def close(self) -> None:
         self._unprobed.close()
+        self._nccl.close()
         self._probed.close()

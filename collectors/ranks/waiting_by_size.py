@@ -26,22 +26,25 @@ class TransferTime(NamedTuple):
     calls: int
 
 
-class _Rank:
+class Waiter:
+    wait_ns = 0.0
+
+
+class _Rank(Waiter):
     def __init__(self) -> None:
         self.by_size: list[tuple[int, _Kind]] = []
         self.polled: list[int] = []
         self.calls: list[int] = []
         self.ticks: list[int] = []
-        self.wait_ns = 0.0
 
 
 class WaitingBySize:
-    """The waiting time of one job's ranks on this node. `read` each rank, then `update`."""
+    """The waiting time of one job's ranks on this node. `read` or `add` each rank, then `update`."""
 
     def __init__(self) -> None:
         self._ranks: dict[int, _Rank] = {}
         self._shortest_ns: dict[_Kind, float] = {}
-        self._new_calls: dict[_Kind, list[tuple[_Rank, int, float]]] = {}  # calls and their time in ns
+        self._new_calls: dict[_Kind, list[tuple[Waiter, int, float]]] = {}  # calls and their time in ns
 
     def read(self, file: MpiFile) -> None:
         rank = self._ranks.get(file.rank) or self._ranks.setdefault(file.rank, _Rank())
@@ -57,13 +60,15 @@ class WaitingBySize:
             rank.wait_ns += (file.ticks[cell] - ticks[cell]) * scale
         for cell, kind in rank.by_size:
             if (made := file.calls[cell] - calls[cell]) > 0:
-                self._new_calls.setdefault(kind, []).append(
-                    (rank, made, (file.ticks[cell] - ticks[cell]) * scale)
-                )
-                shortest_ns = file.shortest[cell] * scale
-                if shortest_ns < self._shortest_ns.get(kind, 1e18):
-                    self._shortest_ns[kind] = shortest_ns
+                spent_ns = (file.ticks[cell] - ticks[cell]) * scale
+                self.add(rank, kind, made, spent_ns, file.shortest[cell] * scale)
         rank.calls, rank.ticks = file.calls, file.ticks
+
+    def add(self, waiter: Waiter, kind: _Kind, calls: int, spent_ns: float, shortest_ns: float) -> None:
+        """New calls, whose waiting `update` adds to `waiter`. `shortest_ns` is that of all such calls."""
+        self._new_calls.setdefault(kind, []).append((waiter, calls, spent_ns))
+        if shortest_ns < self._shortest_ns.get(kind, 1e18):
+            self._shortest_ns[kind] = shortest_ns
 
     def wait_us(self, rank: int) -> float:
         return self._ranks[rank].wait_ns / 1e3
@@ -82,8 +87,8 @@ class WaitingBySize:
                     per_call_ns, usual_ns, SLOWEST_LATENCY_NS + SLOWEST_NS_PER_BYTE * 2**size_class
                 )
             all_calls = 0
-            for rank, calls, spent_ns in new_calls:
-                rank.wait_ns += spent_ns - calls * per_call_ns
+            for waiter, calls, spent_ns in new_calls:
+                waiter.wait_ns += spent_ns - calls * per_call_ns
                 all_calls += calls
             if COMPARED_FROM_CLASS <= size_class != MIXED_SIZES and per_call_ns > 0:
                 yield TransferTime(function, size_class, round(per_call_ns), all_calls)

@@ -25,6 +25,15 @@ class NodeShortestTimes(NamedTuple):
     time_per_weight: float  # the time that a microsecond of weight stands for
 
 
+class Progress(NamedTuple):
+    """How far one rank has come in one group's collectives."""
+
+    group_id: int
+    completed: int
+    total_us: float
+    mixed: bool = False  # threads have overlapped them, so their order is lost
+
+
 class _Member:
     """One rank's collectives in one group."""
 
@@ -50,7 +59,7 @@ class _Member:
 
 
 class WaitingInCollectives:
-    """The waiting time of one job's ranks on this node. `read` each rank, then `update`."""
+    """The waiting time of one job's ranks on this node. `read` or `add` each rank, then `update`."""
 
     def __init__(self) -> None:
         self.groups: dict[int, RankGroup] = {}
@@ -59,24 +68,36 @@ class WaitingInCollectives:
         self._done_through: dict[int, int] = {}
 
     def read(self, file: MpiFile) -> None:
-        if file.rank not in self._members:
-            self._local_ranks.clear()
-        own = self._members.setdefault(file.rank, {})
-        members = []
+        progress = []
         for counts, runs in zip(file.groups, file.group_runs, strict=True):
-            if counts.id not in own:
-                own[counts.id] = _Member()
-                self.groups.setdefault(counts.id, RankGroup(id=counts.id, runs=runs))
-            member = own[counts.id]
-            member.completed, member.mixed = counts.completed, bool(counts.mixed)
-            member.total_us = counts.ticks * file.ns_per_tick / 1e3
+            if counts.id not in self.groups:
+                self.set_group(RankGroup(id=counts.id, runs=runs))
+            total_us = counts.ticks * file.ns_per_tick / 1e3
+            progress.append(Progress(counts.id, counts.completed, total_us, bool(counts.mixed)))
+        self.add(file.rank, progress, *(file.new_instances() if progress else ([], False)))
+
+    def set_group(self, group: RankGroup) -> None:
+        self.groups[group.id] = group
+        self._local_ranks.pop(group.id, None)
+
+    def add(self, rank: int, progress: Sequence[Progress], instances: list[int], lost: bool) -> None:
+        """`instances` are the new samples, as rows of an index into `progress`, sequence and weight."""
+        if rank not in self._members:
+            self._local_ranks.clear()
+        own = self._members.setdefault(rank, {})
+        members = []
+        for group_id, completed, total_us, mixed in progress:
+            member = own.get(group_id) or own.setdefault(group_id, _Member())
+            member.completed, member.total_us, member.mixed = completed, total_us, mixed
             members.append(member)
-        if members:
-            _distribute_samples(*file.new_instances(), members)
+        _distribute_samples(instances, lost, members)
 
     def wait_us(self, rank: int) -> float:
-        members = self._members[rank].values()
-        return sum(member.wait_us + (member.pending_us() if member.weights_us else 0) for member in members)
+        return sum(self.wait_in_group_us(rank, group_id) for group_id in self._members[rank])
+
+    def wait_in_group_us(self, rank: int, group_id: int) -> float:
+        member = self._members[rank][group_id]
+        return member.wait_us + (member.pending_us() if member.weights_us else 0)
 
     def update(self) -> Iterator[NodeShortestTimes]:
         for group_id, group in self.groups.items():

@@ -1,4 +1,4 @@
-"""The ranks of MPI jobs. Arrays run over `RankLayout.ranks` in order, and times are whole microseconds."""
+"""The ranks of MPI and NCCL jobs. Arrays run over `RankLayout.ranks` in order; times are in microseconds."""
 
 from typing import Literal
 
@@ -44,6 +44,15 @@ USAGE = (
 )
 TABLES = {"functions": FUNCTION, "sizes": SIZE, "peers": PEER, "entered": ENTERED, "usage": USAGE}
 
+# For ranks with the NCCL probe. `group` is a communicator, and `member` a rank within that, or NO_PEER.
+RUNNING_KERNEL = ("index", "group", "member", "bytes")
+SERIES_TOTAL = ("index", "series", "calls", "bytes", "time_us", "wait_us")
+SENT = ("index", "group", "member", "bytes")
+LAUNCH = ("index", "group", "sequence", "function", "bytes", "age_us")
+NCCL_TABLES = {"series": SERIES_TOTAL, "sent": SENT, "launched": LAUNCH, "mismatched": LAUNCH}
+# A job that has both probes travels as two. The id of its NCCL side ends in this.
+NCCL_SIDE = "+nccl"
+
 
 def size_class(message_bytes: int) -> int:
     """0 for no bytes; class n holds the sizes from 2**(n-1) up to, but not including, 2**n."""
@@ -61,6 +70,7 @@ class RankInfo(Struct, frozen=True, omit_defaults=True):
     run: str | None = None  # the token of the `nvtop-py run` that started it
     joined_s: Seconds | None = None  # the node's monotonic time when MPI_Init returned
     note: str | None = None  # what is missing for this rank, and why
+    estimated: bool = False  # the NCCL probe times only some calls, and the times are scaled up
     # How a rank with the probe ended. Each is None while it runs, and where the collector could not see it.
     ended_wall_s: Seconds | None = None  # no two of a node's ranks have the same, so it gives their order
     signal: int | None = None  # the one that killed it
@@ -74,10 +84,13 @@ class RankGroup(Struct, frozen=True, omit_defaults=True):
     job: str = ""
     id: int = 0  # the same on every node
     runs: tuple[int, ...] = ()  # its world ranks, as triples of first, count, stride
+    # A node does not know an NCCL communicator's members on other nodes. `runs` then has only its own.
+    full_size: int = 0
+    positions: tuple[int, ...] = ()  # the ranks that those have within the communicator
 
     @property
     def size(self) -> int:
-        return sum(self.runs[1::3])
+        return self.full_size or sum(self.runs[1::3])
 
     def ranges(self) -> list[range]:
         triples = zip(self.runs[::3], self.runs[1::3], self.runs[2::3], strict=False)
@@ -87,11 +100,23 @@ class RankGroup(Struct, frozen=True, omit_defaults=True):
         return [rank for run in self.ranges() for rank in run]
 
 
+class Series(Struct, frozen=True, omit_defaults=True):
+    """One NCCL communicator's calls of one function in one size class."""
+
+    group: int = 0  # the communicator
+    function: int = 0
+    size_class: int = 0
+    algorithm: str = ""  # such as "RING/LL128"
+    compared_as: int = NO_GROUP  # its own group in `covered` and `instances`, if it spans nodes
+
+
 class RankLayout(Struct, frozen=True, omit_defaults=True):
     ranks: tuple[RankInfo, ...] = ()
     functions: tuple[str, ...] = ()  # such as "Allreduce"
     teams: tuple[RankGroup, ...] = ()
     note: str | None = None  # why nothing reports, and what to do
+    series: tuple[Series, ...] = ()
+    nccl_notes: tuple[tuple[str, str], ...] = ()  # a job, and why the NCCL probe does not time it
 
 
 class RankSample(Struct, frozen=True, omit_defaults=True):
@@ -112,3 +137,9 @@ class RankSample(Struct, frozen=True, omit_defaults=True):
     peers: tuple[int, ...] | None = None  # PEER rows: the peers to which each rank sent the most bytes
     entered: tuple[int, ...] | None = None  # ENTERED rows: the last collective that a rank began in a group
     usage: tuple[int, ...] | None = None  # USAGE per rank with the probe
+    # Only of ranks with the NCCL probe. All but the first are tables.
+    kernels: tuple[int, ...] = ()  # RUNNING_KERNEL rows: more about the calls in `calls`
+    series: tuple[int, ...] | None = None  # SERIES_TOTAL rows; the times are UNKNOWN if nothing was timed
+    sent: tuple[int, ...] | None = None  # SENT rows: the members to which each rank sent the most bytes
+    launched: tuple[int, ...] | None = None  # LAUNCH rows: each rank's last collective in each communicator
+    mismatched: tuple[int, ...] | None = None  # LAUNCH rows: a collective in which this node's ranks differed

@@ -1,0 +1,48 @@
+"""Why the NCCL probe does not time a process, in words for the Ranks pane."""
+
+import os
+
+from nvtop_py.collectors.nccl.file import Facts, Mode, text_of
+from nvtop_py.collectors.probes import NCCL_VARIABLE, probe_file
+from nvtop_py.model.processes import ProcessInfo
+
+INTERFACE_VERSION = 5
+
+_BY_MODE = {
+    Mode.TIMING_ALL: "these NCCL kernels report no times, as with symmetric memory",
+    Mode.TIMING_WINDOWS: "the NCCL probe has not had its first window yet",
+    Mode.COUNTING_AFTER_SELF_SEND: "NCCL reports wrong times after an all-to-all or a Send to oneself",
+    Mode.COUNTING_AFTER_OLD_TIMES: "NCCL repeats old times, as when graph replays and ordinary calls mix",
+    Mode.OFF_FOR_GRAPH: "the NCCL probe stays out of this job's CUDA graphs",
+    Mode.OFF_FOR_SEVERAL_GPUS: "the NCCL probe does not time a process that drives several GPUs",
+    Mode.OFF_FOR_LACK_OF_ROOM: "the job has more communicators or peers than the NCCL probe has room for",
+}
+
+
+def note_of_file(facts: Facts) -> str:
+    if facts.mode == Mode.OFF_FOR_OTHER_PLUGIN:
+        return _other_plugin(text_of(facts.other_plugin))
+    if facts.mode != Mode.UNKNOWN_INTERFACE:
+        return _BY_MODE[Mode(facts.mode)]
+    if facts.newest_interface < INTERFACE_VERSION:
+        return "the NCCL probe needs NCCL 2.28 or later"
+    return f"the NCCL probe does not know version {facts.newest_interface} of NCCL's profiler interface"
+
+
+def note_of_process(process: ProcessInfo) -> str:
+    """For a process that has loaded NCCL, but has no file."""
+    ours = probe_file("nccl")
+    named = os.path.basename((process.tuning or {}).get(NCCL_VARIABLE, ""))
+    if not ours:
+        return "the NCCL probe was not built: install a C compiler, then install nvtop-py again"
+    if not named:
+        return "the NCCL probe is not loaded: start the job with run or wrap, and without --no-nccl-probe"
+    if named != os.path.basename(ours):
+        return _other_plugin(named)
+    return "NCCL has not loaded the probe: it is older than 2.28, or cannot reach the probe or /dev/shm"
+
+
+def _other_plugin(name: str) -> str:
+    if name.lower() == "none":
+        return f"{NCCL_VARIABLE} is set to none"
+    return f"NCCL takes one profiler plugin, and has {name}"

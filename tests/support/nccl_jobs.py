@@ -1,0 +1,122 @@
+"""Jobs on a stand-in NCCL, under the real probe. Their times are planted, so the truth is known."""
+
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from nvtop_py.collectors.probes import probe_file
+
+ROOT = Path(__file__).parents[2]
+STANDIN = Path(__file__).parent / "standin_nccl" / "nccl.c"
+PROBE_SOURCES = ROOT / "collectors" / "probes"
+COMPILE = ["cc", "-O1", "-pthread", "-Wall", "-Werror", f"-I{PROBE_SOURCES / 'nccl'}"]
+MB = 2**20
+
+
+@functools.cache
+def _build_folder():
+    folder = tempfile.TemporaryDirectory(prefix="standin-nccl-")
+    subprocess.run([*COMPILE, "-shared", "-fPIC", STANDIN, "-o", f"{folder.name}/libnccl.so.2"], check=True)
+    return folder
+
+
+def rank_command(before=""):
+    """Python loads the stand-in privately, as PyTorch loads NCCL."""
+    library = f"{_build_folder().name}/libnccl.so.2"
+    return [sys.executable, "-c", f"{before}\nimport ctypes; ctypes.CDLL({library!r}).main()"]
+
+
+class Plan:
+    """What each rank calls, and when. A collective starts when a rank arrives, and ends for all at once."""
+
+    def __init__(self, size):
+        self.size = size
+        self.lines = [[] for _ in range(size)]
+        self.now_us = [0] * size
+        self.wait_us = [0] * size
+        self.nccl_us = [0] * size
+        self._members = []
+        self.world = self.communicator(range(size))
+
+    def communicator(self, members, thread=0):
+        number, members = len(self._members), list(members)
+        self._members.append((members, thread))
+        for position, rank in enumerate(members):
+            hashed = (number + 1) * 0x9E3779B97F4A7C15 % 2**64
+            self.lines[rank].append(f"{thread} init {number} {hashed} {len(members)} {position}")
+        return number
+
+    def work(self, us, ranks=None):
+        for rank in range(self.size) if ranks is None else ranks:
+            self.now_us[rank] += us
+
+    def collective(self, communicator=0, function="AllReduce", floats=MB, transfer_us=1000, verb="call"):
+        members, _ = self._members[communicator]
+        self._meet(communicator, dict.fromkeys(members, f"{function} {floats} ncclFloat32 -1"), transfer_us, verb)
+
+    def send(self, communicator, sender, receiver, floats=MB, transfer_us=1000):
+        members, _ = self._members[communicator]
+        tasks = {
+            sender: f"Send {floats} ncclFloat32 {members.index(receiver)}",
+            receiver: f"Recv {floats} ncclFloat32 {members.index(sender)}",
+        }
+        self._meet(communicator, tasks, transfer_us, "call")
+
+    def call(self, rank, tasks, communicator=0, start_us=None, stop_us=-1, verb="call"):
+        """One line of a rank's script. By default the call never ends."""
+        start_us = self.now_us[rank] if start_us is None else start_us
+        thread = self._members[communicator][1]
+        self.lines[rank].append(f"{thread} {verb} {communicator} {start_us} {stop_us} {tasks}")
+
+    def _meet(self, communicator, tasks, transfer_us, verb):
+        last_us = max(self.now_us[rank] for rank in tasks)
+        for rank, task in tasks.items():
+            self.call(rank, task, communicator, stop_us=last_us + transfer_us, verb=verb)
+            self.wait_us[rank] += last_us - self.now_us[rank]
+            self.nccl_us[rank] += last_us + transfer_us - self.now_us[rank]
+            self.now_us[rank] = last_us + transfer_us
+
+    def write(self, folder):
+        """The variables with which a rank finds its script."""
+        for rank, lines in enumerate(self.lines):
+            (folder / str(rank)).write_text("\n".join(lines) + "\n")
+        return {"STANDIN_NCCL_SCRIPTS": str(folder)}
+
+    def variables(self, rank):
+        """As torchrun sets them."""
+        return {"MASTER_ADDR": "head", "MASTER_PORT": "29500", "RANK": str(rank), "WORLD_SIZE": str(self.size)}
+
+
+class Job:
+    def __init__(self, processes):
+        self.processes = processes
+
+    def played(self):
+        """Wait for the scripts' ends. Gives each rank's plugin, and how many of its calls NCCL timed."""
+        answers = [process.stdout.readline().split() for process in self.processes]
+        return [(name, int(timed)) for name, timed in answers]
+
+    def end(self):
+        for process in self.processes:
+            process.stdin.close()
+        return [process.wait(60) for process in self.processes]
+
+
+@contextlib.contextmanager
+def started(plan, folder, nodes=None, command=None, per_rank=None, **variables):
+    """`nodes` are probe folders that stand for nodes; the ranks fill them in equal blocks."""
+    shared = os.environ | {"NCCL_PROFILER_PLUGIN": probe_file("nccl")} | plan.write(folder) | variables
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for rank in range(plan.size):
+            environment = shared | (per_rank or plan.variables)(rank)
+            if nodes:
+                environment["NVTOP_PY_PROBE_DIR"] = str(nodes[rank * len(nodes) // plan.size])
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            processes.append(stack.enter_context(subprocess.Popen(command or rank_command(), env=environment, **pipes)))
+            stack.callback(processes[-1].kill)
+        yield Job(processes)
