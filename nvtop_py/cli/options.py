@@ -154,6 +154,7 @@ def add_probe_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("probes")
     group.add_argument("--no-mpi-probe", dest="mpi_probe", action="store_false", help="leave MPI calls alone")
     group.add_argument("--no-cuda-probe", dest="cuda_probe", action="store_false", help="leave kernels alone")
+    group.add_argument("--no-nccl-probe", dest="nccl_probe", action="store_false", help="leave NCCL alone")
 
 
 def add_command_argument(parser: argparse.ArgumentParser, name: str) -> None:

@@ -11,7 +11,7 @@ from nvtop_py.collectors.probes.cupti_extra import CUPTI_VARIABLE
 from nvtop_py.collectors.processes.job_evidence import RUN_VARIABLE
 from nvtop_py.launch.command_words import CONTAINER_RUNTIMES, index_of, name_of
 from nvtop_py.launch.docker_settings import docker_settings
-from nvtop_py.launch.environment import INJECTION, PRELOAD, Probed
+from nvtop_py.launch.environment import PRELOAD, PROBE_VARIABLES, Probed
 
 
 class Runtime(NamedTuple):
@@ -61,9 +61,7 @@ def into_container(
         return Contained(words, f"'{start}' cannot mount {folders[0]}; install nvtop-py in a plainer path")
     mounts = dict.fromkeys(folders, "ro")
     options = words[verb + 1 :]
-    inner = {
-        name: environment[name] for name in (PRELOAD, INJECTION) if runtime.inherits and name in environment
-    }
+    inner = {name: environment[name] for name in PROBE_VARIABLES if runtime.inherits and name in environment}
     if runtime is _DOCKER and not other_nodes:
         inner = docker_settings(words[:verb], options)
     values = _inside(inner, environment, probed, folders)
@@ -134,7 +132,7 @@ def _with_settings(
             break  # the image or the program: the rest is not the runtime's
         flag = next((flag for flag in ("--env=", "-e=", "-e") if word.startswith(flag)), "")
         name, equals, value = word.removeprefix(flag).partition("=")
-        if name in (PRELOAD, INJECTION) and (flag or before in ("-e", "--env")):
+        if name in PROBE_VARIABLES and (flag or before in ("-e", "--env")):
             # A name alone stands for the caller's value.
             value = value if equals else outer.get(name, "")
             changed[index] = f"{flag}{name}={inside(name, value).get(name, value)}"

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Sequence
 
 from nvtop_py.launch.command_words import CONTAINER_RUNTIMES, name_of
-from nvtop_py.launch.environment import INJECTION, PRELOAD
+from nvtop_py.launch.environment import PROBE_VARIABLES
 
 # Docker's long flags that take no value, then Podman's own; the short ones are -d, -i, -q, -t and -P.
 _SWITCHES = (
@@ -35,7 +35,7 @@ def docker_settings(client: Sequence[str], options: Sequence[str]) -> dict[str, 
             with contextlib.suppress(OSError), open(value, encoding="utf-8-sig", errors="replace") as file:
                 settings += map(str.strip, file)
     pairs = (setting.partition("=") for setting in settings)
-    return {name: value for name, _, value in pairs if name in (PRELOAD, INJECTION) and value}
+    return {name: value for name, _, value in pairs if name in PROBE_VARIABLES and value}
 
 
 def _image_settings(client: Sequence[str], image: str) -> list[str]:

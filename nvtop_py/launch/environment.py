@@ -3,21 +3,26 @@
 import os
 from collections.abc import Callable, Mapping
 
-from nvtop_py.collectors.probes import probe_file
+from nvtop_py.collectors.probes import NCCL_VARIABLE, probe_file
 from nvtop_py.collectors.probes.cupti_extra import CUPTI_VARIABLE, cupti_extra_path
 
 PRELOAD = "LD_PRELOAD"
 INJECTION = "CUDA_INJECTION64_PATH"
+# The variables that name a probe. A job may have its own value for each.
+PROBE_VARIABLES = (PRELOAD, INJECTION, NCCL_VARIABLE)
 
 # `probe_environment` with the user's choice of probes.
 Probed = Callable[[Mapping[str, str]], dict[str, str]]
 
 
-def probe_environment(environment: Mapping[str, str], mpi: bool = True, cuda: bool = True) -> dict[str, str]:
+def probe_environment(
+    environment: Mapping[str, str], mpi: bool = True, cuda: bool = True, nccl: bool = True
+) -> dict[str, str]:
     """A copy of `environment` that loads the chosen probes, as far as they are built, and no other of ours.
 
     Other tools keep their place. Ours is preloaded last: a sanitizer insists on coming first, and another
-    MPI tool reaches ours through `PMPI_`. The driver takes one injection library only.
+    MPI tool reaches ours through `PMPI_`. The driver takes only one injection library, and NCCL only one
+    profiler plugin.
     """
     changed = dict(environment)
     if mpi_path := probe_file("mpi"):
@@ -33,12 +38,18 @@ def probe_environment(environment: Mapping[str, str], mpi: bool = True, cuda: bo
             preloads.append(mpi_path)
         if preloads != given:
             _put(changed, PRELOAD, ":".join(preloads))
-    cuda_path = probe_file("cuda")
-    if cuda_path and os.path.basename(environment.get(INJECTION, "")) in ("", os.path.basename(cuda_path)):
+    if (cuda_path := probe_file("cuda")) and _is_free(environment.get(INJECTION, ""), cuda_path):
         _put(changed, INJECTION, cuda_path if cuda else "")
         if cuda and CUPTI_VARIABLE not in environment:
             _put(changed, CUPTI_VARIABLE, cupti_extra_path() or "")
+    if (nccl_path := probe_file("nccl")) and _is_free(environment.get(NCCL_VARIABLE, ""), nccl_path):
+        _put(changed, NCCL_VARIABLE, nccl_path if nccl else "")
     return changed
+
+
+def _is_free(value: str, our_path: str) -> bool:
+    """Whether a variable names no library, or only some installation's copy of ours."""
+    return os.path.basename(value) in ("", os.path.basename(our_path))
 
 
 def callers_environment() -> dict[str, str]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from nvtop_py.errors import UserError
 from nvtop_py.launch.command_words import MPI_LAUNCHERS, index_of, name_of
-from nvtop_py.launch.environment import INJECTION, PRELOAD, Probed
+from nvtop_py.launch.environment import PROBE_VARIABLES, Probed
 from nvtop_py.launch.program import find_program
 
 _ENV_LIST = "mca_base_env_list"
@@ -58,9 +58,7 @@ def _beside(path: str, name: str) -> bool:
 def _with_probe(setting: str, probed: Probed) -> str:
     name, equals, value = setting.partition("=")
     return (
-        f"{name}={probed({name: value}).get(name, value)}"
-        if equals and name in (PRELOAD, INJECTION)
-        else setting
+        f"{name}={probed({name: value}).get(name, value)}" if equals and name in PROBE_VARIABLES else setting
     )
 
 

@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from typing import NoReturn
 
 
-def wrap(command: list[str], record: str | None = None, mpi: bool = True, cuda: bool = True) -> NoReturn:
+def wrap(
+    command: list[str], record: str | None = None, mpi: bool = True, cuda: bool = True, nccl: bool = True
+) -> NoReturn:
     def probed(environment: Mapping[str, str]) -> dict[str, str]:
-        return probe_environment(environment, mpi, cuda)
+        return probe_environment(environment, mpi, cuda, nccl)
 
     find_program(command[0], os.environ)
     if record:

@@ -56,7 +56,9 @@ class Plan:
 
     def collective(self, communicator=0, function="AllReduce", floats=MB, transfer_us=1000, verb="call"):
         members, _ = self._members[communicator]
-        self._meet(communicator, dict.fromkeys(members, f"{function} {floats} ncclFloat32 -1"), transfer_us, verb)
+        self._meet(
+            communicator, dict.fromkeys(members, f"{function} {floats} ncclFloat32 -1"), transfer_us, verb
+        )
 
     def send(self, communicator, sender, receiver, floats=MB, transfer_us=1000):
         members, _ = self._members[communicator]
@@ -88,7 +90,12 @@ class Plan:
 
     def variables(self, rank):
         """As torchrun sets them."""
-        return {"MASTER_ADDR": "head", "MASTER_PORT": "29500", "RANK": str(rank), "WORLD_SIZE": str(self.size)}
+        return {
+            "MASTER_ADDR": "head",
+            "MASTER_PORT": "29500",
+            "RANK": str(rank),
+            "WORLD_SIZE": str(self.size),
+        }
 
 
 class Job:
@@ -117,6 +124,8 @@ def started(plan, folder, nodes=None, command=None, per_rank=None, **variables):
             if nodes:
                 environment["NVTOP_PY_PROBE_DIR"] = str(nodes[rank * len(nodes) // plan.size])
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            processes.append(stack.enter_context(subprocess.Popen(command or rank_command(), env=environment, **pipes)))
+            processes.append(
+                stack.enter_context(subprocess.Popen(command or rank_command(), env=environment, **pipes))
+            )
             stack.callback(processes[-1].kill)
         yield Job(processes)

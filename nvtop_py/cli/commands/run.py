@@ -97,7 +97,9 @@ def _nodes(command: Sequence[str], given: NodeChoice) -> tuple[NodeChoice, list[
 def _under_probes(
     command: Sequence[str], plain: Mapping[str, str], choice: NodeChoice, args: argparse.Namespace
 ) -> tuple[list[str], dict[str, str]]:
-    probed = functools.partial(probe_environment, mpi=args.mpi_probe, cuda=args.cuda_probe)
+    probed = functools.partial(
+        probe_environment, mpi=args.mpi_probe, cuda=args.cuda_probe, nccl=args.nccl_probe
+    )
     if (args.mpi_probe or args.cuda_probe) and not (probe_path("mpi") or probe_path("cuda")):
         say("the probes are not built, so kernels and MPI calls go unseen; reinstall with a C compiler")
     other_nodes = not choice.is_default or index_of(command, ("srun", "salloc")) is not None

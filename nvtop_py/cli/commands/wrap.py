@@ -17,4 +17,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> NoReturn:
     command = command_of(args, "mpirun -n 4 nvtop-py wrap -- ./app")
-    wrap(command, args.record, args.mpi_probe, args.cuda_probe)
+    wrap(command, args.record, mpi=args.mpi_probe, cuda=args.cuda_probe, nccl=args.nccl_probe)

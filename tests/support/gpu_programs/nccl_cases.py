@@ -1,0 +1,177 @@
+"""NCCL ranks on one GPU that play planted cases: torchrun --nproc-per-node N nccl_cases.py [CASE...]
+
+Without arguments, each line of the input names a case. After a case, rank 0 prints a line of JSON. For a case
+with a late rank, that has each rank's waiting by the host's clock. Each such case has its own message size.
+With NCCL_CASES_LOCK, jobs that name the same file take turns on the GPU.
+"""
+
+import fcntl
+import json
+import os
+import sys
+import time
+
+rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+# NCCL refuses two ranks on one GPU unless it takes them for different hosts.
+os.environ |= {"NCCL_HOSTID": f"host{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+import torch  # noqa: E402
+import torch.distributed as dist  # noqa: E402
+
+LATE_S = 0.1
+STEPS = 32
+
+
+def floats(kib):
+    return torch.zeros(kib * 256, device="cuda")
+
+
+def on_all_hosts(value):
+    """Every rank's value. It does not go through NCCL."""
+    values = [None] * size
+    dist.all_gather_object(values, value, group=host_group)
+    return values
+
+
+def planted(step, is_late):
+    arrivals = []
+    on_all_hosts(None)
+    for number in range(STEPS):
+        if is_late(number):
+            time.sleep(LATE_S)
+        arrivals.append(time.monotonic())
+        step()
+        torch.cuda.synchronize()
+    everyones = on_all_hosts(arrivals)
+    last = list(map(max, *everyones))
+    return {"wait_s": [sum(last) - sum(own) for own in everyones]}
+
+
+def fixed():
+    x = floats(4)
+    return planted(lambda: dist.all_reduce(x), lambda _: rank == 1)
+
+
+def rotating():
+    x = floats(8)
+    return planted(lambda: dist.all_reduce(x), lambda number: number % size == rank)
+
+
+def groups():
+    """Pairs of neighbours, and then across the pairs: rank 0 never meets the late rank 3."""
+    x = floats(16)
+
+    def step():
+        dist.all_reduce(x, group=neighbours)
+        dist.all_reduce(x, group=across)
+
+    return planted(step, lambda _: rank == 3)
+
+
+def pipeline():
+    """A message goes round the ranks, and rank 1 holds it up."""
+    x = floats(32)
+
+    def step():
+        if rank:
+            dist.recv(x, rank - 1)
+            torch.cuda.synchronize()
+        time.sleep(LATE_S if rank == 1 else 0)
+        dist.send(x, (rank + 1) % size)
+        if not rank:
+            dist.recv(x, size - 1)
+
+    planted(step, lambda _: False)
+
+
+def captured(x):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(x)
+    return graph
+
+
+def graph():
+    x = floats(64)
+    return planted(captured(x).replay, lambda _: rank == 1)
+
+
+def graph_and_calls():
+    x = floats(128)
+    replay = captured(x).replay
+    return planted(lambda: (replay(), dist.all_reduce(x)), lambda _: rank == 1)
+
+
+def all_to_all():
+    x, y = floats(256), floats(256)
+    return planted(lambda: dist.all_to_all_single(y, x), lambda _: rank == 1)
+
+
+def train():
+    torch.nn.functional.mse_loss(model(batch), batch).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def ddp():
+    return planted(train, lambda _: rank == 1)
+
+
+def missing():
+    x = floats(2048)
+    time.sleep(8 if rank == size - 1 else 0)
+    dist.all_reduce(x)
+
+
+def mismatch():
+    """It ends the job, since NCCL cannot go on."""
+    dist.all_reduce(floats(4 if rank else 8))
+    time.sleep(7)
+    os._exit(0)
+
+
+def timed(step, steps):
+    on_all_hosts(None)
+    start_s = time.perf_counter()
+    for _ in range(steps):
+        step()
+    torch.cuda.synchronize()
+    return {"step_s": (time.perf_counter() - start_s) / steps}
+
+
+def time_training():
+    return timed(train, 10)
+
+
+def time_loop():
+    x = floats(1)
+    return timed(lambda: dist.all_reduce(x), 100)
+
+
+dist.init_process_group("nccl", device_id=torch.device("cuda:0"))
+host_group = dist.new_group(backend="gloo")
+if size == 4:
+    neighbours = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])[0]
+    across = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])[0]
+layers = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(8))).cuda()
+model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=2)
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
+batch = torch.ones(32768, 512, device="cuda")
+# NCCL connects its ranks at their first call of a kind, which is no part of any case.
+for _ in range(3):
+    train()
+    for group in (None, neighbours, across) if size == 4 else (None,):
+        dist.all_reduce(floats(1), group=group)
+torch.cuda.synchronize()
+
+for case in sys.argv[1:] or iter(lambda: on_all_hosts(None if rank else sys.stdin.readline().strip())[0], ""):
+    with open(os.environ.get("NCCL_CASES_LOCK", __file__)) as lock:
+        if not rank and "NCCL_CASES_LOCK" in os.environ:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        on_all_hosts(None)
+        result = globals()[case]()
+        torch.cuda.synchronize()
+        on_all_hosts(None)
+    if not rank:
+        print(json.dumps({"case": case} | (result or {})), flush=True)
+dist.destroy_process_group()
