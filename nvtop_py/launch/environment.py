@@ -42,8 +42,6 @@ def probe_environment(
         _put(changed, INJECTION, cuda_path if cuda else "")
         if cuda and CUPTI_VARIABLE not in environment:
             _put(changed, CUPTI_VARIABLE, cupti_extra_path() or "")
-    if (nccl_path := probe_file("nccl")) and _is_free(environment.get(NCCL_VARIABLE, ""), nccl_path):
-        _put(changed, NCCL_VARIABLE, nccl_path if nccl else "")
     return changed
 
 

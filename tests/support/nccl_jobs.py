@@ -6,12 +6,18 @@ import os
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
+import time
 
+from nvtop_py.collectors.collector import Collector, local_hello
+from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.probes import probe_file
+from nvtop_py.collectors.processes.source import ProcessSource
+from nvtop_py.collectors.ranks.source import RankSource
+from nvtop_py.model.encoding import decode, encode
+from nvtop_py.model.messages import Event, Layout
+from tests.support.paths import ROOT, SUPPORT
 
-ROOT = Path(__file__).parents[2]
-STANDIN = Path(__file__).parent / "standin_nccl" / "nccl.c"
+STANDIN = SUPPORT / "standin_nccl" / "nccl.c"
 PROBE_SOURCES = ROOT / "collectors" / "probes"
 COMPILE = ["cc", "-O1", "-pthread", "-Wall", "-Werror", f"-I{PROBE_SOURCES / 'nccl'}"]
 MB = 2**20
@@ -129,3 +135,20 @@ def started(plan, folder, nodes=None, command=None, per_rank=None, **variables):
             )
             stack.callback(processes[-1].kill)
         yield Job(processes)
+
+
+def node_collector(with_processes=False):
+    sources = {"processes": ProcessSource()} if with_processes else {}
+    return Collector(local_hello(1.0), sources | {"ranks": RankSource(Options(sampling=False))})
+
+
+def collected(with_processes=False):
+    """The layout and sample of the ranks, from a collector that starts only now."""
+    with contextlib.closing(node_collector(with_processes)) as collector:
+        messages = [decode(encode(each)) for each in collector.tick(time.monotonic(), time.time(), last=True)]
+    assert not any(isinstance(message, Event) for message in messages), messages
+    return next(each.ranks for each in messages if isinstance(each, Layout)), messages[-1].ranks
+
+
+def rows(values, columns):
+    return [dict(zip(columns, values[at:], strict=False)) for at in range(0, len(values), len(columns))]

@@ -55,7 +55,6 @@ def test_the_environment_gains_the_probes_and_nothing_else(verb):
         **given,
         "LD_PRELOAD": str(probe_path("mpi")),
         "CUDA_INJECTION64_PATH": str(probe_path("cuda")),
-        "NCCL_PROFILER_PLUGIN": str(probe_path("nccl")),
     }
 
 

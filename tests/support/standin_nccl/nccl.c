@@ -5,6 +5,7 @@
  *   THREAD call    COMMUNICATOR START_US STOP_US [FUNCTION COUNT DATATYPE PEER]...
  *   THREAD capture ...    as call, but into a graph: nothing is launched
  *   THREAD replay  ...    as call, but with the events that the last capture asked for
+ *   THREAD sync    COMMUNICATOR    waits for its kernels
  *
  * Times count from the start of the script, and events wait for them. A kernel whose STOP_US is -1 never ends.
  * When the script is over it prints the plugin's name and the number of timed calls, and ends with its input. */
@@ -34,7 +35,7 @@ struct kernel {
 
 static struct communicator {
     void *context;
-    int rank;
+    int rank, unfinished;
     bool started, closing;
     pthread_t proxy;
     pthread_mutex_t lock;
@@ -100,12 +101,14 @@ static void *proxy(void *argument) {
             return NULL;
         report_kernel(communicator, kernel);
         free(kernel);
+        __atomic_fetch_sub(&communicator->unfinished, 1, __ATOMIC_RELEASE);
     }
 }
 
 static void hand_to_proxy(struct communicator *communicator, struct kernel kernel) {
     struct kernel *queued = malloc(sizeof kernel);
     *queued = kernel;
+    __atomic_fetch_add(&communicator->unfinished, 1, __ATOMIC_RELAXED);
     pthread_mutex_lock(&communicator->lock);
     *communicator->last = queued;
     communicator->last = &queued->next;
@@ -183,6 +186,9 @@ static void *play(void *own_number) {
             continue;
         if (!strcmp(verb, "init"))
             init(&communicators[index], line + used);
+        else if (!strcmp(verb, "sync"))
+            while (__atomic_load_n(&communicators[index].unfinished, __ATOMIC_ACQUIRE))
+                usleep(100);
         else
             call(&communicators[index], verb, line + used);
     }
