@@ -188,23 +188,20 @@ def _are_all_hosts(words: Sequence[str], hosts: Sequence[str], by_commas: bool) 
 
 
 def launcher_hosts(command: Sequence[str], environment: Mapping[str, str]) -> list[str]:
-    """The hosts that an mpirun or mpiexec in this command is told to use; none if that cannot be read."""
+    """The hosts that an mpirun or mpiexec in this command is told to use, if any."""
     starts = [index for index, word in enumerate(command) if os.path.basename(word).startswith(_LAUNCHERS)]
     if not starts:
         return []
     hosts: list[str] = []
-    try:
-        for flag, value in _launcher_flags(command[starts[0] + 1 :]):
-            if flag in _LIST_FLAGS or flag in _FILE_FLAGS:
-                # Reading a pipe, as in --hostfile <(...), would take the list from the launcher.
-                hosts += read_host_file(value) if os.path.isfile(value) else []
-                hosts += expand(value) if flag in _LIST_FLAGS and not os.path.isfile(value) else []
-        for variable in ("HYDRA_HOST_FILE", "I_MPI_HYDRA_HOST_FILE", "PBS_NODEFILE", "LSB_DJOB_HOSTFILE"):
-            if not hosts and os.path.isfile(environment.get(variable, "")):
-                hosts = read_host_file(environment[variable])
-        return _with_this_host_by_name(hosts)
-    except UserError:
-        return []  # the launcher will say what is wrong with it
+    for flag, value in _launcher_flags(command[starts[0] + 1 :]):
+        if flag in _LIST_FLAGS or flag in _FILE_FLAGS:
+            # Reading a pipe, as in --hostfile <(...), would take the list from the launcher.
+            hosts += read_host_file(value) if os.path.isfile(value) else []
+            hosts += expand(value) if flag in _LIST_FLAGS and not os.path.isfile(value) else []
+    for variable in ("HYDRA_HOST_FILE", "I_MPI_HYDRA_HOST_FILE", "PBS_NODEFILE", "LSB_DJOB_HOSTFILE"):
+        if not hosts and os.path.isfile(environment.get(variable, "")):
+            hosts = read_host_file(environment[variable])
+    return _with_this_host_by_name(hosts)
 
 
 def _launcher_flags(words: Sequence[str]) -> list[tuple[str, str]]:

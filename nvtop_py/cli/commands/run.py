@@ -83,15 +83,15 @@ def run(args: argparse.Namespace) -> int:
 
 def _nodes(command: Sequence[str], given: NodeChoice) -> tuple[NodeChoice, list[Route]]:
     """A bad choice of the user's is refused. If our own guess fails, the job still runs."""
-    guessed = with_nodes_of(command, given)
-    if guessed != given:
-        try:
-            return guessed, routes_to(guessed)
-        except UserError as error:
-            routes = routes_to(given)
-            say(f"watching this node only: {error}")
-            return given, routes
-    return given, routes_to(given)
+    if given.names_nodes:
+        return given, routes_to(given)
+    try:
+        guessed = with_nodes_of(command, given)
+        return guessed, routes_to(guessed)
+    except UserError as error:
+        routes = routes_to(given)
+        say(f"watching this node only: {error}")
+        return given, routes
 
 
 def _under_probes(

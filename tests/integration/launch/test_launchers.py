@@ -3,14 +3,17 @@
 import os
 import shlex
 import subprocess
+import sys
 
 import pytest
 
 from nvtop_py.collectors.probes import probe_path
 from nvtop_py.launch.environment import probe_environment
 from nvtop_py.launch.launchers import export_to_ranks
+from tests.support.commands import nvtop_py, report
 from tests.support.mpi_installs import EVERY_MPI, MPI_5_ABI, MPICH_5, OPEN_MPI_4, OPEN_MPI_5, WITH_MPI4PY
 from tests.support.namespace_lab import SHARED, Lab
+from tests.support.paths import VENV
 from tests.support.process_watch import ProcessWatch
 from tests.support.terminal import NVTOP_PY
 
@@ -107,3 +110,18 @@ def test_a_command_that_needs_nothing_stays_as_it_is(line, tmp_path):
         line.split(),
         environment,
     )
+
+
+def test_a_job_whose_host_file_has_this_machines_address_is_measured_without_ssh(tmp_path):
+    (tmp_path / "hosts").write_text("127.0.0.1:2\n")
+    job = [VENV / "bin/mpiexec", "-f", "hosts", "-n", 2, sys.executable, "-c", "from mpi4py import MPI"]
+    nvtop_py("run", "--record", "r", "--", *job, cwd=tmp_path)
+    assert [(job["source"], len(job["ranks"])) for job in report(tmp_path / "r")["jobs"]] == [("probe", 2)]
+
+
+def test_an_unclear_line_in_the_launchers_host_file_is_named_and_the_job_still_runs(tmp_path):
+    (tmp_path / "hosts").write_text("n1 ib bigmem\n")
+    (tmp_path / "mpirun").symlink_to("/bin/echo")
+    result = nvtop_py("run", "--", "./mpirun", "--hostfile", "hosts", cwd=tmp_path)
+    assert result.stdout == "--hostfile hosts\n"
+    assert "watching this node only: hosts, line 1: cannot tell" in result.stderr
