@@ -95,8 +95,9 @@ def test_a_real_prometheus_scrapes_over_tls_and_finds_the_planted_link_rate(tmp_
         ) as prometheus:
             try:
                 # A sample is up to an interval older than its scrape, which a longer range evens out.
-                link = 'rate(nvtop_py_nvlink_transmit_bytes_total{gpu="0",link="3"}[5s])'
-                assert eventually(lambda: query(link) == [pytest.approx(5e9, rel=0.05)])
+                sent = 'nvtop_py_nvlink_transmit_bytes_total{gpu="0",link="3"}'
+                eventually(lambda: query(f"{sent} offset 10s"))
+                assert query(f"rate({sent}[10s])") == [pytest.approx(5e9, rel=0.05)]
                 assert query("count(nvtop_py_nvlink_up == 1)") == [8 * 12]
             finally:
                 prometheus.kill()
