@@ -1,4 +1,4 @@
-"""What a collector can be told when it starts, on this node or another. It takes no commands later."""
+"""What a collector can be told when it starts, on this node or another."""
 
 from typing import NamedTuple
 

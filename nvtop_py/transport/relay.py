@@ -6,6 +6,8 @@ import hmac
 import time
 from collections.abc import Sequence
 
+from msgspec import structs
+
 from nvtop_py.model.encoding import encode
 from nvtop_py.model.messages import Event, Hello, Layout, Message, Sample
 from nvtop_py.transport.address import GREETING, REFUSAL
@@ -29,6 +31,8 @@ class Relay:
         self._problem: Event | None = None
 
     def send(self, messages: Sequence[Message]) -> None:
+        # The collector takes requests from us, but we take none from viewers.
+        messages = [structs.replace(m, requests=()) if isinstance(m, Hello) else m for m in messages]
         lines = [encode(message) for message in messages]
         now_s = time.monotonic()
         for message, line in zip(messages, lines, strict=True):

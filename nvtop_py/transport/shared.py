@@ -18,6 +18,7 @@ from nvtop_py.collectors.options import Options
 from nvtop_py.errors import UserError
 from nvtop_py.model.encoding import LineSplitter
 from nvtop_py.model.messages import Event, Hello, Layout, Sample
+from nvtop_py.model.requests import Request, request_name
 from nvtop_py.transport.channel import READ_BYTES
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.stream import Arrival
@@ -39,9 +40,14 @@ class _Restart(msgspec.Struct, tag="restart"):
     options: Options
 
 
+class _Forward(msgspec.Struct, tag="forward"):
+    node: str
+    request: Request
+
+
 _encoder = msgspec.json.Encoder()
 _arrival_decoder = msgspec.json.Decoder(Arrival)
-_command_decoder = msgspec.json.Decoder(_Restart)
+_command_decoder: msgspec.json.Decoder[_Restart | _Forward] = msgspec.json.Decoder(_Restart | _Forward)
 
 
 class StreamOwner:
@@ -79,8 +85,11 @@ class StreamOwner:
         except ConnectionError:
             data = b""
         self.connected = bool(data)
-        for line in self._commands.feed(data):
-            self._stream.restart(_command_decoder.decode(line).options)
+        for command in map(_command_decoder.decode, self._commands.feed(data)):
+            if isinstance(command, _Restart):
+                self._stream.restart(command.options)
+            else:
+                self._stream.request(command.node, command.request)
 
     def _keep_for_later(self, arrival: Arrival) -> None:
         node, message, _ = arrival
@@ -115,6 +124,7 @@ class SharedStream:
         self._epoll = select.epoll()  # unlike the socket, it is not readable for ever once the owner has gone
         self._epoll.register(connection, select.EPOLLIN)
         self._lines: list[bytes] = []
+        self._requests: dict[str, Sequence[str]] = {}  # what each connected collector answers
         while not self._lines:
             if not self._epoll.poll(OWNER_TIMEOUT_S) or not self._receive():
                 raise UserError("the process that records the job does not answer")
@@ -143,7 +153,17 @@ class SharedStream:
                 break
             wait_s = _REST_OF_LINE_TIMEOUT_S if self._partial else 0.0
         lines, self._lines = self._lines, []
-        return [*map(_arrival_decoder.decode, lines), *lost]
+        arrivals = [*map(_arrival_decoder.decode, lines), *lost]
+        for node, message, _ in arrivals:
+            if isinstance(message, Hello):
+                self._requests[node] = message.requests
+            elif isinstance(message, Event) and message.kind in ("lost", "ended"):
+                self._requests.pop(node, None)
+        return arrivals
+
+    def request(self, node: str, request: Request) -> bool:
+        answered = request_name(type(request)) in self._requests.get(node, ())
+        return answered and self._command(_Forward(node, request))
 
     def restart(self, options: Options) -> None:
         self.options = options
@@ -163,6 +183,10 @@ class SharedStream:
         self._lines += lines
         return bool(data)
 
-    def _command(self, command: _Restart) -> None:
-        with contextlib.suppress(OSError):
+    def _command(self, command: _Restart | _Forward) -> bool:
+        """False if the owner has gone, or has left too many commands unread."""
+        try:
             self._connection.send(_encoder.encode_lines([command]), socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+        except OSError:
+            return False
+        return True

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from nvtop_py.collectors.options import Options
 from nvtop_py.model.messages import Message
+from nvtop_py.model.requests import Request
 
 
 class Arrival(NamedTuple):
@@ -37,6 +38,9 @@ class CollectorStream(Stream, Protocol):
 
     def is_local(self, node: str) -> bool:
         """Whether that node's pids are this machine's."""
+
+    def request(self, node: str, request: Request) -> bool:
+        """Ask a node's collector. False if it is not connected, is too old for that, or is behind `serve`."""
 
     def restart(self, options: Options) -> None:
         """Start every collector again with other options. One behind `serve` keeps its own."""

@@ -1,5 +1,6 @@
 """One process owns the collectors, and another reads their stream without ever holding it up."""
 
+import contextlib
 import select
 import socket
 from types import SimpleNamespace
@@ -11,9 +12,13 @@ from nvtop_py.errors import UserError
 from nvtop_py.model.gpus import GpuLayout
 from nvtop_py.model.messages import Event, Hello, Layout, Sample
 from nvtop_py.model.ranks import RankLayout
+from nvtop_py.model.requests import SampleNow
 from nvtop_py.transport import shared
+from nvtop_py.transport.live import LiveStream
+from nvtop_py.transport.local import local_route
 from nvtop_py.transport.shared import SharedStream, StreamOwner
 from nvtop_py.transport.stream import Arrival
+from tests.support.processes import eventually
 
 
 @pytest.fixture
@@ -70,3 +75,21 @@ def test_an_owner_that_died_before_it_spoke_is_an_error(sockets):
     sockets[0].close()
     with pytest.raises(UserError, match="does not answer"):
         SharedStream(sockets[1])
+
+
+def test_a_request_reaches_the_owners_collector_and_the_answer_comes_back(sockets):
+    options = Options(interval_s=3600, simulate="healthy")
+    with contextlib.closing(LiveStream([local_route("a")], options)) as live:
+        owner, reader = StreamOwner(live, sockets[0]), SharedStream(sockets[1])
+        samples = []
+
+        def count_samples():
+            owner.send(live.poll(0.05))
+            samples.extend(a for a in reader.poll(0) if isinstance(a.message, Sample))
+            return len(samples)
+
+        assert not reader.request("a", SampleNow())  # it has not said hello yet
+        eventually(lambda: count_samples() == 2)  # the second comes early, and the third in an hour
+        assert (reader.request("b", SampleNow()), reader.request("a", SampleNow())) == (False, True)
+        owner.take_commands()
+        eventually(lambda: count_samples() == 3)
