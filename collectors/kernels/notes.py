@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from nvtop_py.collectors.kernels.file import FULL, NO_CUPTI, REFUSED, SAMPLED, TAKEN, Body
-from nvtop_py.collectors.probes import probe_path
+from nvtop_py.collectors.probes import other_folder_note, probe_path
 from nvtop_py.model.messages import Layout
 from nvtop_py.model.processes import ProcessInfo
 from nvtop_py.model.programs import program_name
@@ -71,8 +71,10 @@ def _why_silent(process: ProcessInfo) -> str:
         return f"cannot be read by this user; watch as {process.user or 'its owner'} or as root"
     if process.cuda_probe == "other":
         return f"has another tool in CUDA_INJECTION64_PATH ({process.cuda_tool}), so the CUDA probe stays off"
+    if process.cuda_probe == "ours" and process.probe_folder:
+        return f"has the CUDA probe, but that {other_folder_note(process.probe_folder)}"
     if process.cuda_probe == "ours":
-        return "has the CUDA probe, but no file from it; check that /dev/shm has room, and NVTOP_PY_PROBE_DIR"
+        return "has the CUDA probe, but no file from it; check that /dev/shm has room"
     if process.container:
         return (
             "runs in a container that lacks the CUDA probe; `nvtop-py run -- docker run …` brings it inside"

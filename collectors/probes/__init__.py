@@ -30,3 +30,19 @@ def probe_folder() -> "Path":
     from pathlib import Path
 
     return Path(os.environ.get(FOLDER_VARIABLE) or f"{SHARED_MEMORY}/{FOLDER_PREFIX}{os.geteuid()}")
+
+
+def make_probe_folder() -> str | None:
+    """Returns what is wrong, if anything. Collectors catch an early crash only in a folder that exists."""
+    folder = probe_folder()
+    try:
+        folder.mkdir(0o700, exist_ok=True)
+    except OSError as error:
+        return (
+            f"the probes cannot write to {folder} ({error.strerror}); set {FOLDER_VARIABLE} to a local folder"
+        )
+    return None
+
+
+def other_folder_note(folder: str) -> str:
+    return f"writes to {folder}, which is not read here; watch with {FOLDER_VARIABLE}={folder}"

@@ -22,6 +22,7 @@ from nvtop_py.collectors.processes.settings import (
     probe_state,
     tuning_of,
     ucx_files,
+    unread_probe_folder,
     without_secrets,
 )
 from nvtop_py.model import UNKNOWN
@@ -138,6 +139,9 @@ class LiveProcess:
             mpi_probe=probe_state(self.pid, "mpi", preloads) if readable else None,
             cuda_probe=cuda_probe,
             cuda_tool=os.path.basename(injection)[:80] if injection and cuda_probe == "other" else None,
+            probe_folder=unread_probe_folder(environment, uid)
+            if readable and not confinement.container
+            else None,
             mps="CUDA_MPS_PIPE_DIRECTORY" in environment,
             cgroup=confinement.cgroup,
             gpus_allowed=confinement.gpus_allowed,

@@ -7,7 +7,7 @@ import re
 import stat
 from collections.abc import Iterable, Mapping, Sequence
 
-from nvtop_py.collectors.probes import probe_file
+from nvtop_py.collectors.probes import FOLDER_PREFIX, FOLDER_VARIABLE, SHARED_MEMORY, probe_file
 from nvtop_py.collectors.processes.proc_files import read_library_folder, read_namespace, text_of
 from nvtop_py.model.processes import ProbeState
 
@@ -96,6 +96,17 @@ def probe_state(pid: int, kind: str, entries: Sequence[str]) -> ProbeState:
         if ours and os.path.basename(entry) == os.path.basename(ours):
             return "missing" if "/" in entry and not os.path.exists(_as_seen_by(pid, entry)) else "ours"
     return "other" if entries else "absent"
+
+
+def unread_probe_folder(environment: Mapping[str, str], uid: int) -> str | None:
+    """Where the probes of a process with this environment write, if this collector does not look there."""
+    theirs = environment.get(FOLDER_VARIABLE) or f"{SHARED_MEMORY}/{FOLDER_PREFIX}{uid}"
+    parent, name = os.path.split(os.path.normpath(theirs))
+    if ours := os.environ.get(FOLDER_VARIABLE):
+        is_read = os.path.normpath(theirs) == os.path.normpath(ours)
+    else:
+        is_read = parent == SHARED_MEMORY and name.startswith(FOLDER_PREFIX)
+    return None if is_read else theirs[:_MAX_VALUE_CHARACTERS]
 
 
 def _without_login(text: str) -> str:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nvtop_py.collectors.probes import other_folder_note
 from nvtop_py.collectors.ranks.perf_events import refusal
 from nvtop_py.collectors.ranks.sampling import MpiSampling
 from nvtop_py.collectors.source import Tick
@@ -109,7 +110,7 @@ class UnprobedRanks:
             return NOT_READABLE
         if "mpi" not in process.libraries:
             return NO_MPI
-        if process.mpi_probe == "ours" and _is_young(process, tick.wall_s):
+        if process.mpi_probe == "ours" and _may_yet_report(process, tick.wall_s):
             return STARTING
         return None if self._sampling else SWITCHED_OFF
 
@@ -117,8 +118,8 @@ class UnprobedRanks:
         _stop(self._ranks)
 
 
-def _is_young(process: ProcessInfo, wall_s: float) -> bool:
-    return wall_s - (process.started_wall_s or 0) < PROBE_GRACE_S
+def _may_yet_report(process: ProcessInfo, wall_s: float) -> bool:
+    return not process.probe_folder and wall_s - (process.started_wall_s or 0) < PROBE_GRACE_S
 
 
 def _why_probe_is_silent(process: ProcessInfo, wall_s: float) -> str | None:
@@ -127,8 +128,10 @@ def _why_probe_is_silent(process: ProcessInfo, wall_s: float) -> str | None:
         return None
     if process.mpi_probe == "missing":
         return PROBE_MISSING
-    if process.mpi_probe != "ours" or _is_young(process, wall_s):
+    if process.mpi_probe != "ours" or _may_yet_report(process, wall_s):
         return None
+    if process.probe_folder:
+        return f"the MPI probe {other_folder_note(process.probe_folder)}"
     return PROBE_LOCKED_OUT if process.container else PROBE_SILENT
 
 

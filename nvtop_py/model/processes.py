@@ -47,6 +47,7 @@ class ProcessInfo(Struct, frozen=True, omit_defaults=True):
     mpi_probe: ProbeState | None = None  # from LD_PRELOAD
     cuda_probe: ProbeState | None = None  # from CUDA_INJECTION64_PATH
     cuda_tool: str | None = None  # the file name of the other tool's injection library
+    probe_folder: str | None = None  # where its probes write, if the collector does not look there
     gpus_held: tuple[str, ...] = ()  # the UUIDs of the GPUs that it holds or has held
     mps: bool = False  # it shares GPUs through NVIDIA's Multi-Process Service
     cgroup: str | None = None
