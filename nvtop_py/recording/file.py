@@ -53,6 +53,7 @@ class RecordingFile:
         self._regular = stat.S_ISREG(os.fstat(self.descriptor).st_mode)
         if self._regular:
             _lock(path, self.descriptor)
+        self.replaces_old = self._regular and os.fstat(self.descriptor).st_size > 0
         self._chunks: deque[Chunk] = deque(maxlen=CHUNKS_PER_INDEX)
 
     def begin_chunk(self, at_s: float) -> None:

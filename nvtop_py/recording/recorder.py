@@ -110,6 +110,8 @@ class RecordedStream:
         self._file = file
         self._recorder = Recorder(file, time.time() - stream.now_s())
         self._finished = False
+        # An old file is replaced only once a node answers. Until then, this holds the latest events.
+        self._held: dict[tuple[str, str], Arrival] | None = {} if file.replaces_old else None
 
     @property
     def problem(self) -> str | None:
@@ -129,6 +131,13 @@ class RecordedStream:
         return self.keep(self._stream.poll(timeout_s))
 
     def keep(self, arrivals: list[Arrival]) -> list[Arrival]:
+        if self._held is not None:
+            events = [((a.node, a.message.kind), a) for a in arrivals if isinstance(a.message, Event)]
+            if len(events) == len(arrivals):
+                self._held.update(events)
+                return arrivals
+            self._recorder.write(sorted(self._held.values(), key=lambda arrival: arrival.viewer_s))
+            self._held = None
         if not self.problem:
             self._recorder.write(arrivals)
         return arrivals
@@ -141,6 +150,8 @@ class RecordedStream:
         """Takes the collectors' last samples first, which makes the totals exact."""
         if not self._finished:
             self.finish(_CLOSE_TIMEOUT_S)
+        if self._held is not None:
+            self._file.problem = f"no node answered, so {self._file.path} was left as it was"
         self._recorder.close()
         self._file.close()
         self._stream.close()
