@@ -85,14 +85,14 @@ def save_setting(path: Path, name: str, value: str) -> None:
         raise UserError(f"cannot save {path}: {error.strerror}") from None
 
 
-def chosen_theme(flags: dict[str, str | None]) -> Theme:
+def chosen_theme(flags: dict[str, str | None], saved: bool = True) -> Theme:
     terminal = os.environ.get("TERM", "")
     basic = terminal in ("linux", "ansi") or terminal.startswith("vt") or terminal.endswith("-16color")
     unicode = "utf" in (getattr(sys.stdout, "encoding", None) or "utf").lower()
     return Theme(
         **{
             **({"colors": "16"} if basic else {}),
-            **saved_settings(settings_path()),
+            **(saved_settings(settings_path()) if saved else {}),
             **({"colors": "none"} if os.environ.get("NO_COLOR") else {}),
             **({} if unicode else {"glyphs": "ascii"}),
             **{name: value for name, value in flags.items() if value},

@@ -144,9 +144,9 @@ def add_screen_arguments(parser: argparse.ArgumentParser) -> None:
     add_stall_argument(group)
 
 
-def screen_settings(args: argparse.Namespace) -> ScreenSettings:
-    """Reads the user's settings file, and raises `UserError` if that is bad."""
-    theme = chosen_theme({name: getattr(args, name) for name in CHOICES})
+def screen_settings(args: argparse.Namespace, saved: bool = True) -> ScreenSettings:
+    """With `saved` it reads the user's settings file, and raises `UserError` if that is bad."""
+    theme = chosen_theme({name: getattr(args, name) for name in CHOICES}, saved)
     return ScreenSettings(theme, args.readonly, args.stall_s)
 
 

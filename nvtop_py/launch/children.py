@@ -4,16 +4,34 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from nvtop_py.errors import UserError
+from nvtop_py.launch.program import exec_program, ignored_by_caller
 from nvtop_py.wording import printable
 
 # What a terminal sends to its whole foreground group, and what people and schedulers send to one pid.
 TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
 PROCESS_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU)
 PASSED_ON = (*TERMINAL_SIGNALS, *PROCESS_SIGNALS)
+
+
+class CallerSignals:
+    """The signals that `run` found blocked or ignored, which the job must find the same.
+
+    Create it before `run` changes any.
+    """
+
+    def __init__(self) -> None:
+        self._blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        self._ignored = ignored_by_caller()
+        if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
+            self._ignored.append(signal.SIGCHLD)
+
+    def exec_job(self, command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._blocked)
+        exec_program(command, environment, self._ignored)
 
 
 def say(text: str) -> None:
@@ -51,7 +69,7 @@ def fork(child: Callable[[], NoReturn]) -> int:
 
 
 def unblock_signals() -> None:
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, (*PASSED_ON, signal.SIGCHLD))
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
 def signal_if_alive(pid: int, number: int) -> None:

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from nvtop_py.collectors.probes import FOLDER_VARIABLE, probe_folder, probe_path
+from nvtop_py.collectors.probes import FOLDER_VARIABLE, make_probe_folder, probe_folder, probe_path
 from nvtop_py.collectors.probes.cupti_extra import CUPTI_VARIABLE
 from nvtop_py.collectors.processes.job_evidence import RUN_VARIABLE
 from nvtop_py.launch.command_words import CONTAINER_RUNTIMES, index_of, name_of
@@ -141,11 +141,9 @@ def _with_settings(
 
 def _own_probe_folder() -> str | None:
     folder = os.path.abspath(probe_folder())
-    try:
-        os.makedirs(folder, 0o700, exist_ok=True)
-        facts = os.lstat(folder)
-    except OSError:
+    if make_probe_folder() is not None:
         return None
+    facts = os.lstat(folder)
     # Anyone can make a link of that name in /dev/shm before we do.
     usable = stat.S_ISDIR(facts.st_mode) and facts.st_uid == os.geteuid() and not {":", ","} & set(folder)
     return folder if usable else None

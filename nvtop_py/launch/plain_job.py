@@ -2,30 +2,31 @@
 
 import os
 import signal
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import NoReturn
 
-from nvtop_py.launch.children import PASSED_ON, fork, signal_if_alive, unblock_signals
-from nvtop_py.launch.program import exec_program, shell_status
+from nvtop_py.launch.children import PASSED_ON, fork, signal_if_alive
+from nvtop_py.launch.program import shell_status
+from nvtop_py.launch.recorder_process import RecorderProcess
 
 _SI_KERNEL = 0x80
 
 
-def run_plain(command: Sequence[str], environment: Mapping[str, str], started: Callable[[], object]) -> int:
-    def be_job() -> NoReturn:
-        unblock_signals()
-        exec_program(command, environment)
-
+def run_plain(exec_job: Callable[[], NoReturn], recorder: RecorderProcess) -> int:
     awaited = (*PASSED_ON, signal.SIGCHLD)
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    job = fork(be_job)
-    started()
+    job = fork(exec_job)
+    recorder.job_started()
     while True:
         ended, status = os.waitpid(job, os.WNOHANG)
         if ended:
+            recorder.job_ended(shell_status(status))
             return shell_status(status)
         arrived = signal.sigwaitinfo(awaited)
-        if arrived.si_signo != signal.SIGCHLD and not _job_has_it_too(arrived, job):
+        if arrived.si_signo == signal.SIGCHLD:
+            continue
+        recorder.got_signal(arrived.si_signo)
+        if not _job_has_it_too(arrived, job):
             signal_if_alive(job, arrived.si_signo)
 
 

@@ -10,12 +10,12 @@ import os
 import signal
 import struct
 import termios
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from typing import NoReturn
 
 from nvtop_py.collectors.processes.proc_files import read_stat
-from nvtop_py.launch.children import fork, signal_if_alive, unblock_signals
-from nvtop_py.launch.program import exec_program, shell_status
+from nvtop_py.launch.children import fork, signal_if_alive
+from nvtop_py.launch.program import shell_status
 from nvtop_py.launch.terminal import Terminal
 from nvtop_py.transport.forked import close_all_but
 
@@ -35,8 +35,8 @@ class PtyJob:
         terminal.copy_size(self._slave)
         os.set_blocking(self.master, False)
 
-    def start(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
-        self._leader = fork(lambda: self._lead(command, environment))
+    def start(self, exec_job: Callable[[], NoReturn]) -> None:
+        self._leader = fork(lambda: self._lead(exec_job))
         os.close(self._slave)
         os.close(self._report)
         self._pid = self._next_report() or self._leader
@@ -67,12 +67,12 @@ class PtyJob:
         data = os.read(self.reports, _REPORT.size)
         return int(_REPORT.unpack(data)[0]) if data else None
 
-    def _lead(self, command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    def _lead(self, exec_job: Callable[[], NoReturn]) -> NoReturn:
         os.setsid()
         fcntl.ioctl(self._slave, termios.TIOCSCTTY, 0)
         for standard in self._streams:
             os.dup2(self._slave, standard)
-        job = fork(lambda: self._be_job(command, environment))
+        job = fork(lambda: self._be_job(exec_job))
         # Keep nothing else: whoever is at the other end of the job's pipes must see them close.
         close_all_but({self._slave, self._report})
         # If `run` is killed the terminal hangs up, this leader dies, and the kernel tells the job.
@@ -85,11 +85,10 @@ class PtyJob:
         os.write(self._report, _REPORT.pack(status))
         os._exit(0)
 
-    def _be_job(self, command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    def _be_job(self, exec_job: Callable[[], NoReturn]) -> NoReturn:
         os.setpgid(0, 0)
         self._take_foreground()
-        unblock_signals()
-        exec_program(command, environment)
+        exec_job()
 
     def _take_foreground(self) -> None:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])

@@ -60,7 +60,10 @@ def _mark(first_rank: int) -> str:
 def _start(folder: str, listener: int, run: str) -> None:
     rank = os.getpid()
     if child := os.fork():
-        os.waitpid(child, 0)
+        try:  # noqa: SIM105
+            os.waitpid(child, 0)
+        except ChildProcessError:  # the rank ignores SIGCHLD; importing contextlib would take milliseconds
+            pass
         return
     try:
         # Forked twice, it is no child of the rank, whose own wait() would find it.
@@ -81,7 +84,7 @@ def _become_recorder(folder: str, listener: int, rank: int, run: str) -> None:
     home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     os.chdir(home if sys.path[0] == home else "/")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_RANK_VARIABLES)}
-    words = [sys.executable, "-m", "nvtop_py.launch.wrap_recorder", folder, str(rank), run]
+    words = [sys.executable, "-m", "nvtop_py.launch.wrap_helper", folder, str(rank), run]
     os.execve(sys.executable, words, environment)
 
 

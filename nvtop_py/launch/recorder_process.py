@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 from nvtop_py.collectors.options import Options
-from nvtop_py.launch.children import signal_if_alive
+from nvtop_py.launch.children import signal_if_alive, unblock_signals
 from nvtop_py.recording.file import RecordingFile
 from nvtop_py.transport.channel import Route
 from nvtop_py.transport.forked import close_all_but, set_process_name
@@ -36,7 +36,7 @@ class RunSettings(NamedTuple):
 
 
 class RecorderProcess:
-    """The child is told of the job's start and exit, one line each.
+    """The child is told of the job's start, of signals and of the job's exit, one line each.
 
     It sends an empty line once every node has sent a sample, and at the end the summary and a NUL.
     """
@@ -56,8 +56,15 @@ class RecorderProcess:
     def job_started(self) -> None:
         self._tell(f"start {time.monotonic()} 0\n")
 
+    def got_signal(self, number: int) -> None:
+        self._tell(f"signal {time.monotonic()} {int(number)}\n")
+
     def job_ended(self, status: int) -> None:
         self._tell(f"exit {time.monotonic()} {status}\n")
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_WR)
+        if self._pid:
+            signal_if_alive(self._pid, signal.SIGCONT)  # in case somebody has stopped it
 
     def print_summary(self) -> None:
         """Waits until the recording is whole."""
@@ -82,7 +89,7 @@ class RecorderProcess:
 
     def _tell(self, line: str) -> None:
         with contextlib.suppress(OSError):
-            self._control.send(line.encode(), socket.MSG_NOSIGNAL)
+            self._control.send(line.encode(), socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 
 
 def _be_recorder(settings: RunSettings, control: socket.socket, screen: socket.socket) -> NoReturn:
@@ -91,6 +98,7 @@ def _be_recorder(settings: RunSettings, control: socket.socket, screen: socket.s
         set_process_name("nvtop-recorder")
         for number in _SURVIVED_SIGNALS:
             signal.signal(number, lambda *_: None)
+        unblock_signals()
         # Whoever reads the job's output waits for every holder of the pipe.
         kept = {control.fileno(), screen.fileno(), settings.file.descriptor if settings.file else -1}
         close_all_but(kept)

@@ -63,7 +63,7 @@ def _silent_nodes(expected: Sequence[str], arrivals: list[Arrival]) -> set[str]:
 
 
 class _JobStream:
-    """The nodes' stream with the job's start and exit put into it. The screen gets a copy."""
+    """The nodes' stream with the job's start, signals and exit put into it. The screen gets a copy."""
 
     def __init__(
         self,
@@ -97,17 +97,19 @@ class _JobStream:
 
     def _job_events(self) -> list[Arrival]:
         try:
-            lines = self._control.recv(4096).decode().splitlines()
+            lines = self._control.recv(2**16).decode().splitlines()
         except ConnectionError:  # `run` was killed
             lines = []
         self.over = not lines or lines[-1].startswith("exit")
         node = self._stream.expected[0]
         return [Arrival(node, self._event(*line.split()), self._stream.now_s()) for line in lines]
 
-    def _event(self, kind: str, mono_s: str, status: str) -> Event:
+    def _event(self, kind: str, mono_s: str, code: str) -> Event:
         wall_s, run_id = round(float(mono_s) + self._wall_offset_s, 6), self._settings.run_id
+        if kind == "signal":
+            return Event("signal", wall_s, code=int(code), run=run_id)
         if kind == "exit":
-            return Event("exit", wall_s, code=int(status), run=run_id)
+            return Event("exit", wall_s, code=int(code), run=run_id)
         self.started = True
         command = printable(shlex.join(self._settings.command))[:_MAX_COMMAND_LENGTH]
         return Event("start", wall_s, command, run=run_id)

@@ -1,15 +1,27 @@
 """The job's output that has not reached the terminal yet."""
 
+import contextlib
 import os
+import select
+import signal
+import socket
 import tempfile
+from typing import NoReturn
+
+from nvtop_py.launch.children import fork, signal_if_alive
+from nvtop_py.transport.forked import close_all_but, set_process_name
 
 # Past this the screen closes: the temporary folder may be in memory, and all of it is printed in the end.
 MAX_BYTES = 256 * 2**20
+_CHUNK_BYTES = 16384
 _MAX_SHOWN_BYTES = 128 * 1024
 
 
 class Spool:
-    """A file without a name, so nothing is left behind however `run` ends. The screen follows its end."""
+    """A file without a name, so nothing is left behind however `run` ends. The screen follows its end.
+
+    A process of its own fills it, so that the job can go on printing while `run` is stopped.
+    """
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(prefix="nvtop-py-", buffering=0)  # noqa: SIM115
@@ -17,13 +29,56 @@ class Spool:
         self.problem: str | None = None  # why it can take no more
         self._written = self._delivered = self._shown = 0
         self._overflow = b""  # what comes after the file
+        self._filler: tuple[int, socket.socket] | None = None  # its pid, and a socket whose end stops it
 
     def __len__(self) -> int:
         return self._written - self._delivered + len(self._overflow)
 
-    def keep(self, data: bytes) -> None:
+    def start_filling(self, source: int) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._filler = fork(lambda: self._fill(source, theirs)), ours
+
+    def filler_has_ended(self) -> bool:
+        """It ends by itself only if the spool can take no more, or if it is killed."""
+        return self._filler is not None and bool(select.select([self._filler[1]], [], [], 0)[0])
+
+    def stop_filling(self) -> None:
+        """From now on the caller reads the source."""
+        if self._filler is None:
+            return
+        (pid, connection), self._filler = self._filler, None
+        with connection, connection.makefile("rb") as answer:
+            connection.shutdown(socket.SHUT_WR)
+            signal_if_alive(pid, signal.SIGCONT)
+            problem, answered, self._overflow = answer.read().partition(b"\0")
+        os.waitpid(pid, 0)
+        if not answered:
+            self.problem = "the process that keeps the job's output died"
+        elif problem:
+            self.problem = os.fsdecode(problem)
+        self._written = os.fstat(self.descriptor).st_size
+
+    def _fill(self, source: int, connection: socket.socket) -> NoReturn:
+        """At the end it sends why the spool can take no more, a NUL, and the output that did not fit."""
+        os.setsid()
+        set_process_name("nvtop-spooler")
+        close_all_but({source, self.descriptor, connection.fileno()})
+        watched = [connection.fileno(), source]
+        while not self.problem and connection.fileno() not in select.select(watched, [], [])[0]:
+            try:
+                self._keep(os.read(source, _CHUNK_BYTES))
+            except BlockingIOError:
+                continue
+            except OSError:  # the last holder of the job's terminal has closed it
+                watched.remove(source)
+        with contextlib.suppress(OSError):
+            connection.sendall(os.fsencode(self.problem or "") + b"\0" + self._overflow)
+        os._exit(0)
+
+    def _keep(self, data: bytes) -> None:
         try:
-            while data and not self.problem:
+            while data:
                 count = os.pwrite(self.descriptor, data, self._written)
                 self._written, data = self._written + count, data[count:]
         except OSError as error:

@@ -1,4 +1,4 @@
-"""Relays between the terminal and a job. While the screen is up, the job's output goes to a spool."""
+"""Relays between the terminal and a job. While the screen is up, the job's output goes to the spool."""
 
 import contextlib
 import os
@@ -6,13 +6,14 @@ import select
 import signal
 import termios
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 from nvtop_py.errors import UserError
 from nvtop_py.launch.children import PASSED_ON, TERMINAL_SIGNALS, fork, say, unblock_signals
 from nvtop_py.launch.program import exec_program
 from nvtop_py.launch.pty_job import PtyJob
+from nvtop_py.launch.recorder_process import RecorderProcess
 from nvtop_py.launch.screen_child import Screen, ScreenChild
 from nvtop_py.launch.spool import Spool
 from nvtop_py.launch.terminal import Terminal
@@ -24,9 +25,10 @@ _TAIL_BYTES = 2**20  # Ctrl-C, once the job has ended, skips all of a long backl
 
 
 class Supervisor:
-    def __init__(self, terminal: Terminal) -> None:
+    def __init__(self, terminal: Terminal, recorder: RecorderProcess) -> None:
         """Takes a terminal for the job and a spool, or raises OSError."""
         self._terminal = terminal
+        self._recorder = recorder
         self._spool = Spool()
         self._job = PtyJob(terminal)
         self._woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -35,9 +37,10 @@ class Supervisor:
         self._job_writes = self._terminal_reads = True
         self._suspension_asked = False
 
-    def start(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+    def start(self, exec_job: Callable[[], NoReturn]) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
-        self._job.start(command, environment)
+        self._job.start(exec_job)
+        self._recorder.job_started()
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
         for number in (*PASSED_ON, signal.SIGTSTP, signal.SIGWINCH, signal.SIGCHLD, signal.SIGCONT):
             signal.signal(number, self._on_signal)
@@ -45,16 +48,18 @@ class Supervisor:
 
     def open_screen(self, screen: Screen) -> None:
         try:
+            self._spool.start_filling(self._job.master)
             self._screen = ScreenChild(screen, self._terminal, self._spool)
-        except UserError as error:
+        except (UserError, OSError) as error:
+            self._spool.stop_filling()
             say(f"no screen: {error}")
 
-    def follow(self, ended: Callable[[int], object]) -> int:
+    def follow(self) -> int:
         """Until the job has ended and all its output is on the terminal."""
         try:
             while self._job.status is None:
                 self._step()
-            ended(self._job.status)
+            self._recorder.job_ended(self._job.status)
             self._close_screen()
             self._take_last_output()
             while self._spool:
@@ -67,6 +72,8 @@ class Supervisor:
         return self._job.status
 
     def _on_signal(self, number: int, _: object) -> None:
+        if number in PASSED_ON:
+            self._recorder.got_signal(number)
         # Passed on here rather than in the loop, which a terminal that does not read can hold up.
         if number in TERMINAL_SIGNALS:
             self._job.signal_group(number)
@@ -84,7 +91,7 @@ class Supervisor:
         if self._suspension_asked:
             job.signal_group(signal.SIGTSTP)
             self._suspend()
-        if self._screen and (self._spool.problem or self._screen.status() is not None):
+        if self._screen and (self._spool.filler_has_ended() or self._screen.status() is not None):
             self._close_screen()
         relaying = self._screen is None
         attended = relaying and self._terminal_reads and terminal.foreground
@@ -94,7 +101,7 @@ class Supervisor:
         reads = {
             self._woken: True,
             job.reports: running,
-            job.master: running and self._job_writes and not (relaying and self._spool),
+            job.master: running and self._job_writes and relaying and not self._spool,
             terminal.descriptor: attended and not (running and self._typed),
         }
         writes = {
@@ -127,10 +134,7 @@ class Supervisor:
         except OSError:  # the last holder of the job's terminal has closed it
             data = b""
         self._job_writes = bool(data)
-        if self._screen:
-            self._spool.keep(data)
-        else:
-            self._spool.hold(data)
+        self._spool.hold(data)
 
     def _take_last_output(self) -> None:
         deadline_s = time.monotonic() + _LINGER_S
@@ -154,12 +158,11 @@ class Supervisor:
         except OSError:
             self._typed = b""
         self._terminal_reads = bool(self._typed)
-        skipped = len(self._spool) - _TAIL_BYTES
-        if (
-            self._job.status is not None
-            and self._terminal.modes[6][termios.VINTR] in self._typed
-            and skipped > 0
-        ):
+        if self._terminal.modes[6][termios.VINTR] not in self._typed:
+            return
+        if self._job.status is None:
+            self._recorder.got_signal(signal.SIGINT)
+        elif (skipped := len(self._spool) - _TAIL_BYTES) > 0:
             self._spool.drop(skipped)
             self._spool.hold(f"\r\nnvtop-py: Ctrl-C skipped {memory(skipped)} of output\r\n".encode())
 
@@ -177,6 +180,7 @@ class Supervisor:
             return
         died = screen.status()
         screen.close(gently)
+        self._spool.stop_filling()
         if screen.status() != 0 and self._terminal.foreground:
             self._terminal.clear_up_after_screen()
         self._terminal.restore()

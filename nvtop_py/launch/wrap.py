@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from nvtop_py.launch.command_words import CONTAINER_RUNTIMES, index_of
 from nvtop_py.launch.environment import callers_environment, probe_environment
-from nvtop_py.launch.program import exec_program, find_program
+from nvtop_py.launch.program import exec_program, find_program, ignored_by_caller
 
 TYPE_CHECKING = False  # importing `typing` takes milliseconds
 if TYPE_CHECKING:
@@ -30,4 +30,4 @@ def wrap(
         from nvtop_py.launch.containers import into_container
 
         command = into_container(command, environment, probed, other_nodes=False).command
-    exec_program(command, probed(environment))
+    exec_program(command, probed(environment), ignored_by_caller())

@@ -7,7 +7,6 @@ import select
 import signal
 import socket
 import struct
-import sys
 import threading
 import time
 from pathlib import Path
@@ -15,35 +14,18 @@ from pathlib import Path
 from nvtop_py.collectors.gpu.presence import present_gpus
 from nvtop_py.collectors.loop import run_collector
 from nvtop_py.collectors.options import Options
+from nvtop_py.collectors.probes import make_probe_folder
+from nvtop_py.collectors.processes.proc_files import read_stat
 from nvtop_py.collectors.sources import build_collector
-from nvtop_py.errors import UserError
+from nvtop_py.launch.children import say
 from nvtop_py.model.messages import Event, Hello, Layout, Message
 from nvtop_py.recording.file import SUFFIX, RecordingFile
 from nvtop_py.recording.recorder import Recorder
 from nvtop_py.transport.stream import Arrival
-from nvtop_py.wording import plural, printable
+from nvtop_py.wording import plural
 
-# A launcher waits for a rank's standard error to close. Holding it a little longer than the rank has the
-# file whole by the time the launcher returns; holding it for long could hold up the job.
-HOLD_STDERR_S = 3.0
 LAST_SAMPLE_TIMEOUT_S = 15
 _CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
-
-
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError):
-        os.write(2, f"nvtop-py: {printable(text)}\n".encode())
-
-
-def _release_stderr() -> None:
-    os.dup2(1, 2)
-
-
-def _alive(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] not in b"ZX"
-    except OSError:
-        return False
 
 
 def _new_ranks(listener: socket.socket) -> set[int]:
@@ -62,7 +44,7 @@ def _await_exit(pid: int) -> None:
     try:
         process = os.pidfd_open(pid)
     except (OSError, AttributeError):  # it is gone, or Linux is older than 5.3
-        while _alive(pid):
+        while read_stat(pid):
             time.sleep(0.1)
     else:
         select.select([process], [], [])
@@ -71,9 +53,6 @@ def _await_exit(pid: int) -> None:
 
 def _outlive_ranks(listener: socket.socket, first: int, lifeline: int) -> None:
     _await_exit(first)
-    holder = threading.Timer(HOLD_STDERR_S, _release_stderr)
-    holder.daemon = True
-    holder.start()
     while ranks := _new_ranks(listener):
         for pid in ranks:
             _await_exit(pid)
@@ -91,11 +70,12 @@ def _new_file(folder: Path, host: str) -> RecordingFile:
     return RecordingFile(str(path))
 
 
-def _record(folder: Path, first_rank: int, run: str) -> None:
+def record_node(folder: Path, first_rank: int, run: str) -> None:
     listener = socket.socket(fileno=0)
     listener.setblocking(False)
     lifeline, held = os.pipe()
     threading.Thread(target=_outlive_ranks, args=(listener, first_rank, held), daemon=True).start()
+    make_probe_folder()
     collector = build_collector(Options())
     host = collector.hello.host
     file = _new_file(folder, host)
@@ -109,7 +89,7 @@ def _record(folder: Path, first_rank: int, run: str) -> None:
         for remark in {file.problem, *(_unseen_gpus(host, message) for message in messages)} - said:
             if remark:
                 said.add(remark)
-                _say(remark)
+                say(remark)
 
     run_collector(collector, send, lifeline, finished=lambda: file.problem is not None)
     recorder.close()
@@ -132,12 +112,3 @@ def _unseen_gpus(host: str, message: Message) -> str | None:
         f"{host}: the first rank's cgroup or container hides {plural(layout.hidden, 'GPU')} from the"
         f" recorder{unseen}; with Slurm, use --gpus-per-node or --gpu-bind=none"
     )
-
-
-if __name__ == "__main__":
-    for number in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's warning to the job
-        signal.signal(number, signal.SIG_IGN)
-    try:
-        _record(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
-    except UserError as error:
-        _say(f"not recording: {error}")

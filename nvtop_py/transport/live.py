@@ -103,7 +103,6 @@ class LiveStream:
                 return arrivals
 
     def request(self, node: str, request: Request) -> bool:
-        """Ask a node's collector. False if it is not connected, is too old for that, or is behind `serve`."""
         peer = self._peers.get(node)
         if peer is None or peer.attempt is None or request_name(type(request)) not in peer.requests:
             return False
@@ -245,11 +244,18 @@ class LiveStream:
                 self._failing.discard(attempt)
 
 
-def _allow_descriptors(channels: int) -> None:
-    """The usual soft limit of 1,024 open files is too low for some hundreds of nodes."""
+def check_descriptor_limit(channels: int) -> int:
+    """Returns how many open files they need."""
     needed = 3 * channels + 128
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if needed > hard:
         raise UserError(f"{channels:,} nodes need {needed:,} open files; raise 'ulimit -Hn' from {hard:,}")
+    return needed
+
+
+def _allow_descriptors(channels: int) -> None:
+    """The usual soft limit of 1,024 open files is too low for some hundreds of nodes."""
+    needed = check_descriptor_limit(channels)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if needed > soft:
         resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nvtop_py.collectors.options import Options
 from nvtop_py.transport.channel import Route
-from nvtop_py.transport.live import LiveStream
+from nvtop_py.transport.live import LiveStream, check_descriptor_limit
 from nvtop_py.transport.local import local_route
 
 
@@ -38,6 +38,7 @@ def open_stream(choice: NodeChoice, options: Options, fork: bool = False) -> Liv
 
 def routes_to(choice: NodeChoice, fork: bool = False) -> list[Route]:
     """Reads and checks all that the choice refers to, but starts no collector. Each node gets one route."""
+    _check_credentials(choice)
     if choice.is_default:
         return [local_route(fork=fork)]
     routes = []
@@ -45,6 +46,7 @@ def routes_to(choice: NodeChoice, fork: bool = False) -> list[Route]:
     for route in (*_job_routes(choice), *_host_routes(choice), *_server_routes(choice)):
         routes.append(route._replace(nodes=tuple(node for node in route.nodes if node not in named)))
         named.update(route.nodes)
+    check_descriptor_limit(len(routes))
     return routes
 
 
@@ -62,6 +64,14 @@ def with_nodes_of(command: Sequence[str], choice: NodeChoice) -> NodeChoice:
     if is_this_host(allocated) or os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
         return choice
     return choice._replace(job=job)
+
+
+def _check_credentials(choice: NodeChoice) -> None:
+    """Also without --connect, where a missing file would otherwise go unnoticed."""
+    if not choice.connect and (choice.token_file is not None or choice.tls_ca is not None):
+        from nvtop_py.transport.connect import server_routes
+
+        server_routes((), choice.token_file, choice.tls_ca)
 
 
 def _remote_command(choice: NodeChoice) -> str | None:

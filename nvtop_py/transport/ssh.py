@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import sys
 from collections.abc import Sequence
 
@@ -55,6 +56,12 @@ def _words(text: str, flag: str) -> list[str]:
 
 def ssh_route(host: str, remote_command: str | None) -> Route:
     return _route(host, ["ssh", *SSH_OPTIONS, "--", host], remote_command)
+
+
+def check_via_program(template: str) -> None:
+    program = _words(template, "--via")[0]
+    if "{host}" not in program and not shutil.which(program):
+        raise UserError(f"--via: cannot run '{program}'; it is not on PATH, or not executable", 2)
 
 
 def via_routes(template: str, hosts: Sequence[str], remote_command: str | None) -> list[Route]:

@@ -14,10 +14,7 @@ from collections.abc import Iterator
 
 import nvtop_py
 from nvtop_py.cli.commands.monitor import watch
-from nvtop_py.cli.options import (
-    add_record_arguments,
-    add_screen_arguments,
-)
+from nvtop_py.cli.options import add_record_arguments, add_screen_arguments, screen_settings
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.probes import FOLDER_VARIABLE, probe_path
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS
@@ -52,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.scenario in RECORDED:
         return _replay(os.path.join(nvtop_py.__path__[0], "demo", f"{args.scenario}.jsonl.zst"), args)
+    screen_settings(args)  # a bad settings file is refused before anything starts
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     with contextlib.ExitStack() as stack:

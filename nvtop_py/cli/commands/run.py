@@ -18,24 +18,24 @@ from nvtop_py.cli.options import (
     node_choice,
     screen_settings,
 )
-from nvtop_py.collectors.probes import FOLDER_VARIABLE, probe_path
+from nvtop_py.collectors.probes import FOLDER_VARIABLE, make_probe_folder, probe_path
 from nvtop_py.collectors.processes.job_evidence import RUN_VARIABLE
 from nvtop_py.errors import UserError
-from nvtop_py.launch.children import PASSED_ON, say, unblock_signals
+from nvtop_py.launch.children import PASSED_ON, CallerSignals, say, unblock_signals
 from nvtop_py.launch.command_words import index_of
 from nvtop_py.launch.containers import into_container
 from nvtop_py.launch.environment import callers_environment, probe_environment
 from nvtop_py.launch.launchers import export_to_ranks
 from nvtop_py.launch.plain_job import run_plain
-from nvtop_py.launch.program import find_program
+from nvtop_py.launch.program import check_interpreter, find_program
 from nvtop_py.launch.recorder_process import RecorderProcess, RunSettings
 from nvtop_py.launch.screen_child import Screen
 from nvtop_py.launch.supervisor import Supervisor
 from nvtop_py.launch.terminal import terminal_for_screen
 from nvtop_py.recording.file import RecordingFile
-from nvtop_py.settings import ScreenSettings
 from nvtop_py.transport.channel import Route
 from nvtop_py.transport.nodes import NodeChoice, routes_to, with_nodes_of
+from nvtop_py.transport.ssh import check_via_program
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,29 +50,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     command = command_of(args, "nvtop-py run -- mpirun -n 4 ./app")
     environment = callers_environment()
-    find_program(command[0], environment)
-    settings = screen_settings(args)
+    caller_signals = CallerSignals()
+    check_interpreter(find_program(command[0], environment))
     choice, routes = _nodes(command, node_choice(args))
     # Where the caller ignores SIGCHLD, the kernel would throw the job's status away.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     run_id = environment[RUN_VARIABLE] = os.urandom(6).hex()
     file = RecordingFile(args.record, args.overwrite) if args.record else None
+    if (args.mpi_probe or args.cuda_probe) and (problem := make_probe_folder()):
+        say(problem)
     recorder = RecorderProcess(
         RunSettings(command, run_id, routes, collector_options(args), args.stall_s, file)
     )
     command, environment = _under_probes(command, environment, choice, args)
-    supervisor = None if args.no_ui else _supervisor()
+    supervisor = None if args.no_ui else _supervisor(recorder)
+    exec_job = functools.partial(caller_signals.exec_job, command, environment)
     if supervisor:
-        supervisor.start(command, environment)
-        recorder.job_started()
+        supervisor.start(exec_job)
         with recorder.screen_socket as connection:
-            show = functools.partial(_show_job, connection, run_id, settings)
+            show = functools.partial(_show_job, connection, run_id, args)
             supervisor.open_screen(Screen(show, connection.fileno()))
-        status = supervisor.follow(recorder.job_ended)
+        status = supervisor.follow()
     else:
         recorder.screen_socket.close()
-        status = run_plain(command, environment, recorder.job_started)
-        recorder.job_ended(status)
+        status = run_plain(exec_job, recorder)
     # The signal that ended the job may come again, and must cost neither the summary nor the status.
     for number in PASSED_ON:
         signal.signal(number, signal.SIG_IGN)
@@ -83,6 +84,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _nodes(command: Sequence[str], given: NodeChoice) -> tuple[NodeChoice, list[Route]]:
     """A bad choice of the user's is refused. If our own guess fails, the job still runs."""
+    if given.via is not None:
+        check_via_program(given.via)
     if given.names_nodes:
         return given, routes_to(given)
     try:
@@ -112,25 +115,30 @@ def _under_probes(
     return export_to_ranks(command, environment, [name for name in ours if name in environment], probed)
 
 
-def _supervisor() -> Supervisor | None:
+def _supervisor(recorder: RecorderProcess) -> Supervisor | None:
     terminal = terminal_for_screen()
     try:
-        return Supervisor(terminal) if terminal else None
+        return Supervisor(terminal, recorder) if terminal else None
     except OSError as error:
         say(f"no screen, since the job cannot have a terminal and a spool of its own: {error}")
         return None
 
 
 def _show_job(
-    connection: socket.socket, run_id: str, settings: ScreenSettings, job_output: Callable[[], bytes]
+    connection: socket.socket, run_id: str, args: argparse.Namespace, job_output: Callable[[], bytes]
 ) -> int:
-    """Runs in the screen's own process."""
+    """Runs in the screen's own process, where nothing that goes wrong can stop the job."""
     from nvtop_py.transport.shared import SharedStream
     from nvtop_py.tui.screen import quick_imports, show
 
     with quick_imports():
         from nvtop_py.playback.live_player import LivePlayer
 
+    try:
+        settings = screen_settings(args)
+    except UserError as error:
+        say(f"ignoring the saved settings: {error}")
+        settings = screen_settings(args, saved=False)
     os.environ["NVTOP_PY_RUN_SHOWN"] = run_id
     stream = SharedStream(connection)
     return show(LivePlayer(stream), settings, stream, job_output)

@@ -8,9 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from nvtop_py.collectors.probes import probe_path
+from tests.support.commands import status_json
+from tests.support.paths import VENV
+from tests.support.processes import terminate_tree
 from tests.support.terminal import NVTOP_PY
 
 JOB = [sys.executable, str(Path(__file__).parents[2] / "support/programs/obliging_job.py")]
@@ -38,11 +42,32 @@ def test_streams_descriptors_arguments_and_status_are_the_jobs_own(verb, tmp_pat
     assert (tmp_path / "extra").read_text() == "more\n"
 
 
-@BOTH
-def test_the_job_has_the_signal_settings_and_descriptors_that_it_would_have_had(verb):
+def unusual_signals():
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGCHLD):
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(
+        signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1, signal.SIGCHLD, signal.SIGRTMIN]
+    )
+
+
+@pytest.mark.parametrize("words", [["run"], ["wrap"], ["wrap", "--record", "."]], ids=" ".join)
+def test_the_job_has_the_signal_settings_and_descriptors_that_it_would_have_had(words, tmp_path):
     for command in (["grep", "^Sig[BI]", "/proc/self/status"], ["ls", "/proc/self/fd"]):
-        options = {"preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN), "input": b""}
-        assert launch(verb, *command, **options).stdout == subprocess.check_output(command, **options)
+        options = {"preexec_fn": unusual_signals, "input": b"", "cwd": tmp_path}
+        done = launch(words[0], *command, flags=words[1:], **options)
+        assert done.stdout == subprocess.check_output(command, **options)
+        assert b"not recording" not in done.stderr
+
+
+@BOTH
+@pytest.mark.parametrize(("trap", "status"), [("", 141), ("trap '' PIPE XFSZ;", 1)])
+def test_a_shell_that_ignores_sigpipe_passes_that_on(verb, trap, status):
+    script = trap + '"$@" grep ^SigIgn /proc/self/status; "$@" yes | head -1; echo ${PIPESTATUS[0]}'
+    bare, ours = (
+        subprocess.check_output(["bash", "-c", script, "bash", *words], text=True)
+        for words in ([], [*NVTOP_PY, verb, "--"])
+    )
+    assert (ours, ours.split()[-1]) == (bare, str(status))
 
 
 @BOTH
@@ -141,6 +166,65 @@ def test_a_missing_program_leaves_no_recording_and_a_recording_that_exists_start
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("b", "kept")]
 
 
+@pytest.mark.parametrize(
+    ("command", "flags", "cause"),
+    [
+        (["run", "--record"], ["--hostfile", "nosuch"], "cannot read the host file"),
+        (["run", "--record"], ["-H", "a[1-"], "no host range"),
+        (["run", "--record"], ["--job", "12;3"], "no Slurm job id"),
+        (["run", "--record"], ["--token-file", "nosuch"], "cannot read the token file"),
+        (["run", "--record"], ["--connect", "./s.sock", "--tls-ca", "nosuch"], "cannot read the certificate"),
+        (["run", "--record"], ["--via", "no-such-kubectl exec"], "cannot run 'no-such-kubectl'"),
+        (["run", "--record"], ["--", "./windows.sh"], "Windows line ending"),
+        (["record"], ["--hostfile", "nosuch"], "cannot read the host file"),
+        (["record"], ["--duration", "0.2", "--connect", "./s.sock"], "no node answered"),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+)
+def test_a_mistake_starts_no_job_and_leaves_the_old_recording(tmp_path, command, flags, cause):
+    (tmp_path / "old").write_text("last night")
+    (tmp_path / "windows.sh").write_bytes(b"#!/bin/sh\r\ntouch ran\r\n")
+    (tmp_path / "windows.sh").chmod(0o755)
+    job = ["touch", "ran"] if command[0] == "run" else []
+    words = [*NVTOP_PY, *command, "old", "--overwrite", *flags, *job]
+    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert done.returncode != 0
+    assert cause in done.stderr
+    assert ((tmp_path / "old").read_text(), (tmp_path / "ran").exists()) == ("last night", False)
+
+
+def test_a_node_that_never_answers_costs_neither_the_job_nor_the_old_recording(tmp_path):
+    (tmp_path / "old").write_text("last night")
+    flags = ["--record", "old", "--overwrite", "--via", "false"]
+    done = launch("run", "echo", "ran", flags=flags, cwd=tmp_path)
+    assert (done.returncode, done.stdout, (tmp_path / "old").read_text()) == (0, b"ran\n", "last night")
+    assert b"no node answered, so old was left as it was" in done.stderr
+
+
+def test_a_bad_settings_file_does_not_concern_a_run_without_a_screen(tmp_path):
+    (tmp_path / "nvtop-py").mkdir()
+    (tmp_path / "nvtop-py/settings.conf").write_text("colours = none\n")
+    done = launch(
+        "run", "echo", "ran", flags=["--no-ui"], env={**os.environ, "XDG_CONFIG_HOME": str(tmp_path)}
+    )
+    assert (done.returncode, done.stdout, b"settings" in done.stderr) == (0, b"ran\n", False)
+
+
+def test_a_probe_folder_that_cannot_be_made_is_named_and_the_job_runs():
+    done = launch("run", "echo", "ran", env={**os.environ, "NVTOP_PY_PROBE_DIR": "/dev/null/probes"})
+    assert (done.returncode, done.stdout) == (0, b"ran\n")
+    assert done.stderr.startswith(b"nvtop-py: the probes cannot write to /dev/null/probes")
+
+
+def test_a_stopped_recorder_delays_neither_the_job_nor_its_summary():
+    with subprocess.Popen([*NVTOP_PY, "run", *JOB], stdin=-1, stdout=-1, stderr=-1, text=True) as run:
+        run.stdout.readline()
+        (recorder,) = [p for p in psutil.Process(run.pid).children() if p.name() == "nvtop-recorder"]
+        recorder.suspend()
+        _, summary = run.communicate("exit 5\n", timeout=60)
+    assert (run.returncode, "exit status 5" in summary) == (5, True)
+
+
 @pytest.mark.parametrize("record", [[], ["--record", "/dev/null/none"]])
 def test_the_installed_commands_wrap_imports_nothing_heavy_and_still_words_its_errors(record):
     def start(*command):
@@ -169,3 +253,17 @@ def test_a_second_terminal_sees_the_job_of_a_run():
         finally:
             run.terminate()
     assert [job["source"] for job in jobs if {rank["pid"] for rank in job["ranks"]} == pids] == ["probe"]
+
+
+def test_a_job_under_another_probe_folder_is_told_which(tmp_path):
+    code = "from mpi4py import MPI; import os, time; os.write(1, b'%d\\n' % os.getpid()); time.sleep(200)"
+    command = [VENV / "bin/mpiexec", "-n", "1", *NVTOP_PY, "wrap", "--", sys.executable, "-c", code]
+    environment = {**os.environ, "NVTOP_PY_PROBE_DIR": str(tmp_path)}
+    with subprocess.Popen(command, stdin=-1, stdout=-1, env=environment) as job:
+        try:
+            pid = int(job.stdout.readline())
+            jobs = status_json()["jobs"]
+        finally:
+            terminate_tree(job)
+    (ours,) = [job for job in jobs if pid in {rank["pid"] for rank in job["ranks"]}]
+    assert f"watch with NVTOP_PY_PROBE_DIR={tmp_path}" in json.dumps(ours)

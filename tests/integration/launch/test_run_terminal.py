@@ -106,7 +106,7 @@ def test_the_screen_shows_every_node_from_the_recorders_collectors_and_starts_no
     way.write_text('#!/bin/sh\n[ $1 = down ] && { echo no route there >&2; exit 1; }\nshift; exec "$@"\n')
     way.chmod(0o755)
     flags = ["-H", "a,b,down", "--via", f"{way} {{host}}"]
-    with Terminal([*RUN[:-1], *flags, "--", *JOB], size=(160, 50)) as terminal:
+    with Terminal([*RUN[:-1], *flags, "--", "sleep", "300"], size=(160, 50)) as terminal:
         terminal.wait_for(lambda text: "no route there" in text and "a (of 3 nodes)" in text)
         (recorder,) = processes_of(terminal, "nvtop-recorder")
         assert [collector.ppid() for collector in collectors_of(terminal)] == [recorder.pid] * 2
@@ -145,6 +145,50 @@ def test_a_frozen_screen_holds_up_neither_the_job_nor_its_output():
         assert "obliging_job.py" in after_screen(terminal).partition("ready as")[2]  # the summary
 
 
+def test_the_job_goes_on_printing_while_run_is_stopped_behind_its_screen(tmp_path):
+    script = "echo ready as 1.; until [ -e go ]; do sleep 0.1; done; seq 100000; touch done"
+    with Terminal([*RUN, "sh", "-c", script], cwd=tmp_path) as terminal:
+        await_screen(terminal)
+        terminal._stream.feed = lambda data: None  # pyte would take minutes
+        os.killpg(terminal.process.pid, signal.SIGSTOP)
+        try:
+            (tmp_path / "go").touch()
+            eventually((tmp_path / "done").exists)
+        finally:
+            os.killpg(terminal.process.pid, signal.SIGCONT)
+        assert (terminal.wait_exit(), terminal.restored) == (0, True)
+    assert "".join(f"{number}\r\n" for number in range(1, 100_001)) in after_screen(terminal)
+
+
+def test_a_killed_spooler_closes_the_screen_and_loses_no_output():
+    with Terminal([*RUN, *JOB]) as terminal:
+        await_screen(terminal)
+        processes_of(terminal, "nvtop-spooler")[0].kill()
+        await_printed(terminal, "ready as")
+        terminal.press("exit 2", "enter")
+        assert (terminal.wait_exit(), terminal.restored) == (2, True)
+        assert "the job carries on" in after_screen(terminal)
+
+
+def test_a_bad_settings_file_costs_a_warning_but_neither_job_nor_screen(tmp_path):
+    (tmp_path / "nvtop-py").mkdir()
+    (tmp_path / "nvtop-py/settings.conf").write_text("colours = none\n")
+    with Terminal([*RUN, *JOB], env={"XDG_CONFIG_HOME": str(tmp_path)}) as terminal:
+        os.kill(await_screen(terminal), signal.SIGKILL)
+        assert terminal.wait_exit() == 137
+    assert f"ignoring the saved settings: {tmp_path}/nvtop-py/settings.conf:1".encode() in terminal.output
+
+
+def test_behind_the_screen_the_job_has_the_signal_settings_that_it_would_have_had():
+    def shown(*words):
+        script = f"trap '' PIPE USR1; {shlex.join(words)} grep ^Sig[BI] /proc/self/status; exit"
+        with Terminal(["bash", "-c", script]) as terminal:
+            terminal.wait_exit()
+        return re.findall(r"Sig\w+:\t\w+", after_screen(terminal))
+
+    assert shown(*RUN) == shown() != []
+
+
 def test_a_job_that_ends_before_the_screen_is_up_loses_nothing():
     with Terminal([*RUN, "sh", "-c", "echo out; printf err >&2; exit 3"]) as terminal:
         assert (terminal.wait_exit(), terminal.restored) == (3, True)
@@ -156,7 +200,8 @@ def test_every_line_of_a_flood_arrives_once_and_in_order_even_if_the_spool_is_fu
     script = f"echo ready as 1.; until [ -e {tmp_path}/go ]; do sleep 0.1; done; seq 300000"
     with Terminal([*RUN, "sh", "-c", script], env={"TMPDIR": str(tmp_path)}) as terminal:
         await_screen(terminal)
-        resource.prlimit(terminal.process.pid, resource.RLIMIT_FSIZE, (spool_bytes, spool_bytes))
+        (spooler,) = processes_of(terminal, "nvtop-spooler")
+        resource.prlimit(spooler.pid, resource.RLIMIT_FSIZE, (spool_bytes, spool_bytes))
         terminal._stream.feed = lambda data: None  # pyte would take minutes
         (tmp_path / "go").touch()
         assert (terminal.wait_exit(), terminal.restored) == (0, True)

@@ -15,6 +15,7 @@ from nvtop_py.model.messages import Event, Hello, Sample
 from nvtop_py.recording.recording import Recording
 from tests.support.commands import status_json
 from tests.support.mpi_installs import MPICH_5, OPEN_MPI_5, PROGRAMS
+from tests.support.paths import VENV
 from tests.support.processes import eventually
 from tests.support.recordings import nvtop_py, report
 from tests.support.requirements import require_two_cores, require_user_namespaces
@@ -36,10 +37,11 @@ def start(*words, **options):
     return subprocess.Popen([*NVTOP_PY, *map(str, words)], stderr=subprocess.PIPE, text=True, **options)
 
 
-def recorder_of(folder):
-    commands = psutil.process_iter(["cmdline"])
-    wanted = {"nvtop_py.launch.wrap_recorder", str(folder)}
-    return next((process for process in commands if wanted <= set(process.info["cmdline"] or ())), None)
+def recorder_of(folder, name="nvtop-recorder"):
+    for process in psutil.process_iter(["name", "cmdline"]):
+        if process.info["name"] == name and str(folder) in (process.info["cmdline"] or ()):
+            return process
+    return None
 
 
 def test_record_lasts_its_duration_and_replay_prints_the_status_of_each_tick(tmp_path):
@@ -203,6 +205,24 @@ def test_the_recorder_leaves_the_ranks_core_and_flushes_on_sigterm_while_the_ran
         eventually(lambda: not recorder_of(tmp_path))
         assert Recording(tmp_path).warnings == []
         assert rank.communicate("alive", 60) == ("alive", "")
+
+
+@pytest.mark.parametrize("names", [["nvtop-recorder"], ["nvtop-recorder", "nvtop-stderr"]], ids=" ".join)
+def test_a_stopped_recorder_does_not_hold_up_the_launcher(tmp_path, names):
+    command = [VENV / "bin/mpiexec", "-n", "1", *NVTOP_PY, "wrap", "--record", tmp_path, "--", "head", "-1"]
+    with subprocess.Popen(command, stdin=-1, stdout=-1, stderr=-1, text=True) as launcher:
+        eventually(lambda: messages_in(tmp_path, Sample))
+        helpers = [recorder_of(tmp_path, name) for name in names]
+        try:
+            for helper in helpers:
+                helper.suspend()
+            assert launcher.communicate("done\n", 30) == ("done\n", "")
+            assert helpers[0].status() == psutil.STATUS_STOPPED
+        finally:
+            helpers[0].resume()
+    assert launcher.returncode == 0
+    eventually(lambda: not recorder_of(tmp_path))
+    assert Recording(tmp_path).warnings == []
 
 
 def test_the_recorder_names_the_gpus_that_it_cannot_see(tmp_path):
