@@ -15,6 +15,7 @@ from nvtop_py.collectors.ranks.source import RankSource
 from nvtop_py.collectors.simulated.gpus import SimulatedGpus
 from nvtop_py.collectors.simulated.host import SimulatedHost
 from nvtop_py.collectors.simulated.kernels import SimulatedKernels
+from nvtop_py.collectors.simulated.nccl import SimulatedNccl
 from nvtop_py.collectors.simulated.processes import SimulatedProcesses
 from nvtop_py.collectors.simulated.ranks import SimulatedRanks
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS, Scenario
@@ -31,7 +32,7 @@ class SourceRow(NamedTuple):
 SOURCES = (
     SourceRow("gpus", GpuSource, SimulatedGpus),
     SourceRow("processes", lambda _: ProcessSource(), SimulatedProcesses),
-    SourceRow("ranks", RankSource, SimulatedRanks),
+    SourceRow("ranks", RankSource, lambda each: SimulatedNccl(each) if each.nccl else SimulatedRanks(each)),
     SourceRow("kernels", lambda _: KernelSource(), SimulatedKernels),
     SourceRow("host", lambda _: HostSource(), SimulatedHost),
 )

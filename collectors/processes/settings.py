@@ -6,6 +6,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Mapping, Sequence
+from typing import BinaryIO
 
 from nvtop_py.collectors.probes import FOLDER_PREFIX, FOLDER_VARIABLE, SHARED_MEMORY, probe_file
 from nvtop_py.collectors.processes.proc_files import read_library_folder, read_namespace, text_of
@@ -117,25 +118,32 @@ def _as_seen_by(pid: int, path: str) -> str:
     return f"/proc/{pid}/root{path}" if path.startswith("/") else f"/proc/{pid}/cwd/{path}"
 
 
-def _read_file(pid: int, uid: int, path: str) -> str:
+def open_file_of(pid: int, uid: int, path: str) -> BinaryIO | None:
+    """A file that a process has named, as it sees it; None if that is missing, empty or not to be read."""
     # The job chooses the path and the collector may be root: open no device or pipe, and no private file
     # of another user. O_PATH pins the file without opening it.
     try:
         pinned = os.open(_as_seen_by(pid, path), os.O_PATH)
     except (OSError, ValueError):
-        return ""
+        return None
     try:
         facts = os.fstat(pinned)
         if not stat.S_ISREG(facts.st_mode) or not facts.st_size:
-            return ""
+            return None
         if uid not in (0, facts.st_uid) and not facts.st_mode & stat.S_IROTH:
-            return ""
-        with open(f"/proc/self/fd/{pinned}", "rb") as file:
-            return file.read(_MAX_FILE_BYTES).decode("utf-8-sig", "backslashreplace")
+            return None
+        return open(f"/proc/self/fd/{pinned}", "rb")
     except OSError:
-        return ""
+        return None
     finally:
         os.close(pinned)
+
+
+def _read_file(pid: int, uid: int, path: str) -> str:
+    if file := open_file_of(pid, uid, path):
+        with file, contextlib.suppress(OSError):
+            return file.read(_MAX_FILE_BYTES).decode("utf-8-sig", "backslashreplace")
+    return ""
 
 
 def _nccl_settings(text: str) -> dict[str, str]:

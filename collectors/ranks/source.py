@@ -2,6 +2,7 @@
 
 from msgspec import structs
 
+from nvtop_py.collectors.nccl.logs import NcclLogs
 from nvtop_py.collectors.nccl.source import NcclRanks
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.ranks.probed_ranks import ProbedRanks
@@ -15,6 +16,7 @@ class RankSource:
     def __init__(self, options: Options) -> None:
         self._probed = ProbedRanks()
         self._nccl = NcclRanks()
+        self._logs = NcclLogs()
         self._unprobed = UnprobedRanks(options.sampling, options.interval_s)
         self._real_processes = not options.simulate
         self._probed_keys: set[tuple[str | None, int | None]] = set()
@@ -24,10 +26,11 @@ class RankSource:
         layout, sample = reading.layout, reading.sample or RankSample()
         assert isinstance(layout, RankLayout) and isinstance(sample, RankSample)
         infos, times = self._unprobed.read(self._unprobed_processes(layout, tick), tick)
-        if not infos:
+        logs = self._logs.read(layout.ranks, tick) if self._real_processes else ()
+        if not (infos or logs):
             return reading
         return Reading(
-            structs.replace(layout, ranks=(*layout.ranks, *infos)),
+            structs.replace(layout, ranks=(*layout.ranks, *infos), nccl_logs=logs),
             structs.replace(
                 sample, states=sample.states + RUNNING * len(infos), times=(*sample.times, *times)
             ),
@@ -52,5 +55,6 @@ class RankSource:
 
     def close(self) -> None:
         self._unprobed.close()
+        self._logs.close()
         self._nccl.close()
         self._probed.close()

@@ -19,6 +19,7 @@ class Scenario(Struct, frozen=True):
     underfilled_gpu: int | None = None
     slow_rank: int | None = None
     absent_rank: int | None = None  # it stops arriving at collectives, so the job hangs
+    nccl: bool = False  # the ranks call NCCL, and no MPI
     tuning: dict[str, str] = {}
     container: str | None = None
 
@@ -44,4 +45,6 @@ SCENARIOS = {
     "failed-link": Scenario("one NVLink is down", failed_link=(1, 3)),
     "straggler": Scenario("seven ranks wait for the eighth", slow_rank=5),
     "hang": Scenario("one rank never reaches an Allreduce", absent_rank=6),
+    "nccl": Scenario("tensor- and data-parallel NCCL groups with one slow rank", slow_rank=5, nccl=True),
+    "nccl-hang": Scenario("one rank never enters an NCCL AllReduce", absent_rank=6, nccl=True),
 }

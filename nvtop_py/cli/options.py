@@ -155,6 +155,11 @@ def add_probe_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--no-mpi-probe", dest="mpi_probe", action="store_false", help="leave MPI calls alone")
     group.add_argument("--no-cuda-probe", dest="cuda_probe", action="store_false", help="leave kernels alone")
     group.add_argument("--no-nccl-probe", dest="nccl_probe", action="store_false", help="leave NCCL alone")
+    group.add_argument(
+        "--nccl-log",
+        action="store_true",
+        help="have NCCL log which path each pair of GPUs uses, and its warnings",
+    )
 
 
 def add_command_argument(parser: argparse.ArgumentParser, name: str) -> None:

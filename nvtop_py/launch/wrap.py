@@ -15,7 +15,12 @@ if TYPE_CHECKING:
 
 
 def wrap(
-    command: list[str], record: str | None = None, mpi: bool = True, cuda: bool = True, nccl: bool = True
+    command: list[str],
+    record: str | None = None,
+    mpi: bool = True,
+    cuda: bool = True,
+    nccl: bool = True,
+    nccl_log: bool = False,
 ) -> NoReturn:
     def probed(environment: Mapping[str, str]) -> dict[str, str]:
         return probe_environment(environment, mpi, cuda, nccl)
@@ -26,6 +31,10 @@ def wrap(
 
         join_node_recorder(record)
     environment = callers_environment()
+    if nccl_log:
+        from nvtop_py.launch.nccl_log import log_variables
+
+        environment |= log_variables(command, environment)
     if index_of(command, CONTAINER_RUNTIMES) is not None:
         from nvtop_py.launch.containers import into_container
 

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from nvtop_py.model.nccl_log import Via
 from nvtop_py.model.times import Seconds
 
 # One character per rank in `RankSample.states`.
@@ -110,6 +111,25 @@ class Series(Struct, frozen=True, omit_defaults=True):
     compared_as: int = NO_GROUP  # its own group in `covered` and `instances`, if it spans nodes
 
 
+class Transport(Struct, frozen=True, omit_defaults=True):
+    """How a rank reaches one peer, according to NCCL's log."""
+
+    via: Via
+    peer: int | None = None  # a world rank; None if the log does not tell which
+    gpu: int | None = None  # as nvidia-smi numbers them
+    peer_gpu: int | None = None  # only if that is on the same node
+
+
+class NcclLog(Struct, frozen=True, omit_defaults=True):
+    """What one process has written to NCCL_DEBUG_FILE so far."""
+
+    job: str = ""  # as `ProcessInfo.job`
+    pid: int = 0
+    rank: int | None = None
+    transports: tuple[Transport, ...] = ()
+    warnings: tuple[str, ...] = ()  # its first different WARN lines
+
+
 class RankLayout(Struct, frozen=True, omit_defaults=True):
     ranks: tuple[RankInfo, ...] = ()
     functions: tuple[str, ...] = ()  # such as "Allreduce"
@@ -117,6 +137,7 @@ class RankLayout(Struct, frozen=True, omit_defaults=True):
     note: str | None = None  # why nothing reports, and what to do
     series: tuple[Series, ...] = ()
     nccl_notes: tuple[tuple[str, str], ...] = ()  # a job, and why the NCCL probe does not time it
+    nccl_logs: tuple[NcclLog, ...] = ()
 
 
 class RankSample(Struct, frozen=True, omit_defaults=True):

@@ -26,6 +26,7 @@ from nvtop_py.launch.command_words import index_of
 from nvtop_py.launch.containers import into_container
 from nvtop_py.launch.environment import callers_environment, probe_environment
 from nvtop_py.launch.launchers import export_to_ranks
+from nvtop_py.launch.nccl_log import log_variables
 from nvtop_py.launch.plain_job import run_plain
 from nvtop_py.launch.program import check_interpreter, find_program
 from nvtop_py.launch.recorder_process import RecorderProcess, RunSettings
@@ -106,12 +107,13 @@ def _under_probes(
     if (args.mpi_probe or args.cuda_probe) and not (probe_path("mpi") or probe_path("cuda")):
         say("the probes are not built, so kernels and MPI calls go unseen; reinstall with a C compiler")
     other_nodes = not choice.is_default or index_of(command, ("srun", "salloc")) is not None
+    log = log_variables(command, plain) if args.nccl_log else {}
     command, advice = into_container(command, plain, probed, other_nodes)
     if advice:
         # A preload that the container cannot find would be an error message from every program in it.
         say(f"the probes stay outside the container; {advice}")
-    environment = dict(plain) if advice else probed(plain)
-    ours = [*probed({}), RUN_VARIABLE, FOLDER_VARIABLE]
+    environment = (dict(plain) if advice else probed(plain)) | log
+    ours = [*probed({}), *log, RUN_VARIABLE, FOLDER_VARIABLE]
     return export_to_ranks(command, environment, [name for name in ours if name in environment], probed)
 
 

@@ -17,4 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> NoReturn:
     command = command_of(args, "mpirun -n 4 nvtop-py wrap -- ./app")
-    wrap(command, args.record, mpi=args.mpi_probe, cuda=args.cuda_probe, nccl=args.nccl_probe)
+    wrap(
+        command,
+        args.record,
+        mpi=args.mpi_probe,
+        cuda=args.cuda_probe,
+        nccl=args.nccl_probe,
+        nccl_log=args.nccl_log,
+    )

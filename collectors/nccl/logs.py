@@ -1,0 +1,148 @@
+"""Follows the files that NCCL logs to, for the path between each pair of ranks and for warnings."""
+
+import contextlib
+import os
+import re
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from typing import BinaryIO
+
+from nvtop_py.collectors.processes.settings import open_file_of
+from nvtop_py.collectors.ranks.probed_ranks import LINGER_S
+from nvtop_py.collectors.source import Tick
+from nvtop_py.model.nccl_log import Connection, parse_connection, parse_line
+from nvtop_py.model.processes import ProcessInfo
+from nvtop_py.model.ranks import NcclLog, RankInfo, Transport
+
+BYTES_PER_TICK = 2**20
+MAX_CONNECTIONS = 256
+MAX_WARNINGS = 5
+MAX_WARNING_CHARACTERS = 300
+_MAX_LINE_BYTES = 4096
+_COMMUNICATOR = re.compile(r"\bcomm \w+ rank (\d{1,9}) n[Rr]anks (\d{1,9})")
+_OF_USE = re.compile(rb" via |WARN|anks ")
+
+
+def log_path(process: ProcessInfo) -> str | None:
+    """NCCL_DEBUG_FILE, with %h and %p filled in as NCCL does. The environment comes before NCCL's files."""
+    pattern = ChainMap(process.tuning or {}, *process.nccl_files.values()).get("NCCL_DEBUG_FILE")
+    host = (process.host_name or os.uname().nodename).partition(".")[0]
+    values = {"%%": "%", "%h": host, "%p": str(process.inner_pid or process.pid)}
+    return re.sub("%[%hp]", lambda found: values[found[0]], pattern) if pattern else None
+
+
+class _Log:
+    """One process's lines. NCCL connects ranks when they first need it, so there may always be more."""
+
+    def __init__(self, process: ProcessInfo, path: str) -> None:
+        self.process, self._path = process, path
+        self.rank, self.size = process.rank, process.size
+        self.seen_s = 0.0
+        self.gpu: int | None = None
+        self.connections: dict[tuple[int, int, str, int | None], Connection] = {}
+        self.warnings: dict[str, None] = {}
+        self._communicators: set[tuple[int, int]] = set()  # its rank in each, and the size
+        self._file: BinaryIO | None = None
+        self._unfinished_line = b""
+
+    def read(self) -> None:
+        with contextlib.suppress(OSError):
+            pid = self.process.pid
+            self._file = self._file or open_file_of(pid, os.stat(f"/proc/{pid}").st_uid, self._path)
+            if not self._file:
+                return
+            # NCCL empties an older file of the same name.
+            if os.fstat(self._file.fileno()).st_size < self._file.tell():
+                self._file.seek(0)
+                self._unfinished_line = b""
+            *lines, rest = (self._unfinished_line + self._file.read(BYTES_PER_TICK)).split(b"\n")
+            self._unfinished_line = rest[-_MAX_LINE_BYTES:]
+            for line in filter(_OF_USE.search, lines):
+                self._add_line(line[-_MAX_LINE_BYTES:].decode(errors="replace"))
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def _add_line(self, text: str) -> None:
+        """Several processes may share one file."""
+        line = parse_line(text)
+        if not line or line.pid != (self.process.inner_pid or self.process.pid):
+            return
+        if line.level == "WARN":
+            if len(self.warnings) < MAX_WARNINGS:
+                self.warnings[line.text[:MAX_WARNING_CHARACTERS]] = None
+        elif found := _COMMUNICATOR.search(line.text):
+            if len(self._communicators) < MAX_CONNECTIONS:
+                self._communicators.add((int(found[1]), int(found[2])))
+        elif (connection := parse_connection(line)) and len(self.connections) < MAX_CONNECTIONS:
+            self.connections[connection.rank, connection.peer, connection.via, connection.peer_gpu] = (
+                connection
+            )
+            self.gpu = connection.gpu
+
+    def is_in_world(self, connection: Connection) -> bool:
+        """The line does not name its communicator. True if only one of the whole job fits its numbers."""
+        sizes = {
+            size for rank, size in self._communicators if rank == connection.rank and size > connection.peer
+        }
+        return connection.rank == self.rank and sizes == {self.size}
+
+
+class NcclLogs:
+    def __init__(self) -> None:
+        self._logs: dict[tuple[int, int], _Log] = {}
+
+    def read(self, probed: Sequence[RankInfo], tick: Tick) -> tuple[NcclLog, ...]:
+        """A log is read for a moment after its process has ended, since the last lines may say why."""
+        for process in tick.layout.processes.processes if tick.layout.processes else ():
+            key = process.pid, process.start_ticks
+            if key not in self._logs and (path := log_path(process)):
+                self._logs[key] = _Log(process, path)
+            if log := self._logs.get(key):
+                log.seen_s = tick.mono_s
+                log.rank, log.size = process.rank, process.size
+        for info in probed:
+            if log := self._logs.get((info.pid, info.start_ticks)):
+                log.rank, log.size = info.rank, info.size
+        jobs: dict[str, list[_Log]] = {}
+        for key, log in list(self._logs.items()):
+            if tick.mono_s - log.seen_s > LINGER_S:
+                self._logs.pop(key).close()
+                continue
+            log.read()
+            if log.connections or log.warnings:
+                jobs.setdefault(log.process.job or "", []).append(log)
+        return tuple(entry for job, logs in jobs.items() for entry in _entries(job, logs))
+
+    def close(self) -> None:
+        for log in self._logs.values():
+            log.close()
+
+
+def _entries(job: str, logs: list[_Log]) -> list[NcclLog]:
+    rank_by_gpu: dict[int | None, int | None] = {None: None}
+    for log in logs:
+        rank_by_gpu[log.gpu] = None if log.gpu in rank_by_gpu else log.rank
+    local_ranks = {log.rank for log in logs} - {None}
+    entries = []
+    for log in logs:
+        transports = (_transport(log, each, rank_by_gpu, local_ranks) for each in log.connections.values())
+        entries.append(
+            NcclLog(job, log.process.pid, log.rank, tuple(dict.fromkeys(transports)), tuple(log.warnings))
+        )
+    return entries
+
+
+def _transport(
+    log: _Log,
+    connection: Connection,
+    rank_by_gpu: Mapping[int | None, int | None],
+    local_ranks: set[int | None],
+) -> Transport:
+    """The log counts ranks within their communicator. On this node, the GPU tells which rank is meant."""
+    peer = connection.peer if log.is_in_world(connection) else None
+    on_node = peer in local_ranks or not (connection.via == "net" or "MNNVL" in connection.transport)
+    if on_node and peer is None:
+        peer = rank_by_gpu.get(connection.peer_gpu)
+    return Transport(connection.via, peer, connection.gpu, connection.peer_gpu if on_node else None)
