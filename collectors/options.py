@@ -12,6 +12,7 @@ class Options(NamedTuple):
     gpm: bool = True
     dcgm: bool = False
     sampling: bool = True
+    stacks: bool = True
     simulate: str | None = None  # a scenario of the demo
     real_ranks: bool = False  # with `simulate`: read the ranks of real jobs beside the made-up GPUs
 
@@ -23,6 +24,7 @@ class Options(NamedTuple):
             *([] if self.gpm else ["--no-gpm"]),
             *(["--dcgm"] if self.dcgm else []),
             *([] if self.sampling else ["--no-sampling"]),
+            *([] if self.stacks else ["--no-stacks"]),
             *(["--simulate", self.simulate] if self.simulate else []),
             *(["--real-ranks"] if self.real_ranks else []),
         ]

@@ -20,12 +20,14 @@ from nvtop_py.collectors.simulated.processes import SimulatedProcesses
 from nvtop_py.collectors.simulated.ranks import SimulatedRanks
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS, Scenario
 from nvtop_py.collectors.source import Source
+from nvtop_py.collectors.stacks.source import StackSource
+from nvtop_py.model.requests import TakeStacks
 
 
 class SourceRow(NamedTuple):
     part: str  # its field in `Layout` and in `Sample`
     real: Callable[[Options], Source]
-    simulated: Callable[[Scenario], Source]
+    simulated: Callable[[Scenario], Source] | None
 
 
 # They are read in this order, and each sees the layouts of those above it.
@@ -35,17 +37,19 @@ SOURCES = (
     SourceRow("ranks", RankSource, lambda each: SimulatedNccl(each) if each.nccl else SimulatedRanks(each)),
     SourceRow("kernels", lambda _: KernelSource(), SimulatedKernels),
     SourceRow("host", lambda _: HostSource(), SimulatedHost),
+    SourceRow("stacks", StackSource, None),
 )
 
 
 def build_collector(options: Options) -> Collector:
     if options.simulate:
         return simulated_collector(SCENARIOS[options.simulate], options)
-    return Collector(local_hello(options.interval_s), {row.part: row.real(options) for row in SOURCES})
+    hello = local_hello(options.interval_s, requests=[TakeStacks] if options.stacks else [])
+    return Collector(hello, {row.part: row.real(options) for row in SOURCES})
 
 
 def simulated_collector(scenario: Scenario, options: Options) -> Collector:
-    sources = {row.part: row.simulated(scenario) for row in SOURCES}
+    sources = {row.part: row.simulated(scenario) for row in SOURCES if row.simulated}
     simulated = tuple(sources)
     if options.real_ranks:
         sources["processes"] = SimulatedProcesses(scenario, as_ranks=False)

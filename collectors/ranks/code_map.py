@@ -14,7 +14,7 @@ _X86 = MACHINE == "x86_64"
 _WRAPPER_BYTES = 32  # how far the C library's code runs on after a system call
 
 # MPI itself and the transports under it. Not libmpir, which is arithmetic.
-_MPI_LIBRARY = re.compile(
+MPI_LIBRARY = re.compile(
     rb"libmpi([._-]|ch|cxx|fort)|libopen-(pal|rte)|(lib)?mca_|libpmix?[.2]|libu(cp|ct|cs|cm|cc)[._-]|libfabric"
     rb"|lib\w+-fi\.so|libpsm|libhcoll|libibverbs|libmlx5|libefa|libcxi|libxpmem|libevent"
 )
@@ -38,7 +38,7 @@ class CodeMap:
         self._owners = [_NO_CODE]  # of the addresses below each bound, and of those above the last
         for start, end, path in _CODE_MAPPING.findall(maps):
             name = path.rpartition(b"/")[2]
-            owner = _MPI if _MPI_LIBRARY.match(name) else _SYSTEM if _SYSTEM_LIBRARY.match(name) else _PROGRAM
+            owner = _MPI if MPI_LIBRARY.match(name) else _SYSTEM if _SYSTEM_LIBRARY.match(name) else _PROGRAM
             self._bounds += (int(start, 16), int(end, 16))
             self._owners += (owner, _NO_CODE)
 

@@ -7,6 +7,7 @@ import os
 import struct
 from array import array
 from pathlib import Path
+from typing import NamedTuple
 
 # 99 Hz: a round rate could stay in phase with a job's own timers.
 PERIOD_NS = 10_101_010
@@ -17,30 +18,39 @@ RING_BYTES = max(32 * 1024, mmap.PAGESIZE)
 RING_SAMPLES = RING_BYTES // (8 * SAMPLE_WORDS)
 
 MACHINE = os.uname().machine
-# The system call's number, and the mask of those two registers.
-_MACHINES = {"x86_64": (298, 1 << 2 | 1 << 8), "aarch64": (241, 1 << 30 | 1 << 32)}
+_CALL_NUMBERS = {"x86_64": 298, "aarch64": 241}
 _ATTRIBUTES = struct.Struct("IIQQQQQ32xQI4x")  # perf_event_attr, as far as `sample_stack_user`
 _TYPE_SOFTWARE, _CPU_CLOCK = 1, 0
 _SAMPLE_REGS_USER, _SAMPLE_STACK_USER = 1 << 12, 1 << 13
 _EXCLUDE_KERNEL, _EXCLUDE_HYPERVISOR = 1 << 5, 1 << 6
 _CLOSE_ON_EXEC = 8
 _HEAD_AT, _TAIL_AT = 1024, 1032  # in perf_event_mmap_page
-# Size, mode (kernel or user) and PERF_RECORD_SAMPLE.
-_SAMPLE_HEADERS = {8 * SAMPLE_WORDS << 48 | mode << 32 | 9 for mode in (1, 2)}
 _WORD = struct.Struct("Q")
 
 
-def _open_event(thread: int, period_ns: int, excluded: int) -> int:
-    if MACHINE not in _MACHINES:
+class SampleShape(NamedTuple):
+    registers: int  # a mask of perf's register numbers
+    stack_bytes: int
+    ring_bytes: int
+
+    @property
+    def words(self) -> int:
+        return 4 + self.registers.bit_count() + self.stack_bytes // 8
+
+
+_SHALLOW = SampleShape(1 << 2 | 1 << 8 if MACHINE == "x86_64" else 1 << 30 | 1 << 32, 80, RING_BYTES)
+
+
+def _open_event(thread: int, period_ns: int, shape: SampleShape, excluded: int) -> int:
+    if MACHINE not in _CALL_NUMBERS:
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
-    call, registers = _MACHINES[MACHINE]
     attributes = _ATTRIBUTES.pack(
         _TYPE_SOFTWARE, _ATTRIBUTES.size, _CPU_CLOCK, period_ns, _SAMPLE_REGS_USER | _SAMPLE_STACK_USER, 0,
-        excluded | _EXCLUDE_HYPERVISOR, registers, 8 * (SAMPLE_WORDS - 6),
+        excluded | _EXCLUDE_HYPERVISOR, shape.registers, shape.stack_bytes,
     )  # fmt: skip
     any_cpu = no_group = ctypes.c_long(-1)
     descriptor: int = ctypes.CDLL(None, use_errno=True).syscall(
-        ctypes.c_long(call), ctypes.create_string_buffer(attributes), ctypes.c_long(thread),
+        ctypes.c_long(_CALL_NUMBERS[MACHINE]), ctypes.create_string_buffer(attributes), ctypes.c_long(thread),
         any_cpu, no_group, ctypes.c_long(_CLOSE_ON_EXEC),
     )  # fmt: skip
     if descriptor < 0:
@@ -51,13 +61,16 @@ def _open_event(thread: int, period_ns: int, excluded: int) -> int:
 class ThreadSampler:
     """Interrupts a thread once per period of its CPU time, and records where it is in user code."""
 
-    def __init__(self, thread: int, period_ns: int = PERIOD_NS) -> None:
+    def __init__(self, thread: int, period_ns: int = PERIOD_NS, shape: SampleShape = _SHALLOW) -> None:
+        self._shape = shape
+        # Size, mode (kernel or user) and PERF_RECORD_SAMPLE.
+        self._headers = {8 * shape.words << 48 | mode << 32 | 9 for mode in (1, 2)}
         try:
-            descriptor, self.sees_kernel = _open_event(thread, period_ns, 0), True
+            descriptor, self.sees_kernel = _open_event(thread, period_ns, shape, 0), True
         except PermissionError:  # at perf_event_paranoid 2, only root gets samples during system calls
-            descriptor, self.sees_kernel = _open_event(thread, period_ns, _EXCLUDE_KERNEL), False
+            descriptor, self.sees_kernel = _open_event(thread, period_ns, shape, _EXCLUDE_KERNEL), False
         try:
-            self._ring = mmap.mmap(descriptor, mmap.PAGESIZE + RING_BYTES)
+            self._ring = mmap.mmap(descriptor, mmap.PAGESIZE + shape.ring_bytes)
         except PermissionError:  # the ring counts as locked memory
             raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM)) from None
         finally:
@@ -65,21 +78,21 @@ class ThreadSampler:
         self._tail = 0
 
     def drain(self) -> "array[int]":
-        """The samples since the last call, `SAMPLE_WORDS` words each."""
+        """The samples since the last call, each of its shape's `words`."""
         (head,) = _WORD.unpack_from(self._ring, _HEAD_AT)
-        start = mmap.PAGESIZE + self._tail % RING_BYTES
+        start = mmap.PAGESIZE + self._tail % self._shape.ring_bytes
         data = self._ring[start : start + head - self._tail]
         data += self._ring[mmap.PAGESIZE : mmap.PAGESIZE + head - self._tail - len(data)]
         self._tail = head
         _WORD.pack_into(self._ring, _TAIL_AT, head)
         words = array("Q", data)
-        if _SAMPLE_HEADERS.issuperset(words[::SAMPLE_WORDS]):
+        if self._headers.issuperset(words[:: self._shape.words]):
             return words
         # The kernel has put a notice of lost samples or of throttling among them.
         samples, index = array("Q"), 0
         while index < len(words):
-            if words[index] in _SAMPLE_HEADERS:
-                samples += words[index : index + SAMPLE_WORDS]
+            if words[index] in self._headers:
+                samples += words[index : index + self._shape.words]
             index += max(words[index] >> 51, 1)
         return samples
 

@@ -19,6 +19,7 @@ COMMANDS = {
     "wrap": "load the probes into one rank; goes before the program inside mpirun or srun",
     "demo": "take a tour that needs no GPU",
     "status": "take one look, with findings",
+    "stacks": "show where every rank is now",
     "record": "keep the stream in a file, without a screen",
     "replay": "watch a recording",
     "report": "sum up a recording",

@@ -61,6 +61,7 @@ def add_collector_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="do not estimate the MPI time of jobs that run without the probe",
     )
+    group.add_argument("--no-stacks", dest="stacks", action="store_false", help="never look into a process")
 
 
 def add_simulation_arguments(parser: argparse.ArgumentParser) -> None:

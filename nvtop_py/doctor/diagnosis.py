@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from nvtop_py import __version__
 from nvtop_py.collectors.options import Options
-from nvtop_py.doctor import driver, mpi, probes, system
+from nvtop_py.doctor import driver, mpi, probes, stacks, system
 from nvtop_py.doctor.check import Check
 from nvtop_py.doctor.gpu_watch import GpuWatch
 from nvtop_py.doctor.profilers import Profiler, find_profilers, profiler_checks
@@ -43,6 +43,7 @@ def diagnose() -> Diagnosis:
             + mpi_probe.result()
             + system.shared_memory_checks(),
             "MPI": libraries.result(),
+            "Stacks": stacks.stack_checks(),
             "Permissions": system.container_checks(layout)
             + system.sampling_checks()
             + system.profiling_checks(),

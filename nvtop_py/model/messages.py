@@ -9,6 +9,7 @@ from nvtop_py.model.host import HostLayout, HostSample
 from nvtop_py.model.kernels import KernelLayout, KernelSample
 from nvtop_py.model.processes import ProcessLayout, ProcessSample
 from nvtop_py.model.ranks import RankLayout, RankSample
+from nvtop_py.model.stacks import StackLayout, StackSample
 from nvtop_py.model.times import Seconds
 
 # Raised only when an older reader would misread the stream; added fields leave it alone.
@@ -33,6 +34,7 @@ class Layout(Struct, frozen=True, omit_defaults=True, tag="layout"):
     ranks: RankLayout | None = None
     kernels: KernelLayout | None = None
     host: HostLayout | None = None
+    stacks: StackLayout | None = None
 
     def updated(self, newer: "Layout") -> "Layout":
         parts = {name: part for name, part in structs.asdict(newer).items() if part is not None}
@@ -49,6 +51,7 @@ class Sample(Struct, frozen=True, omit_defaults=True, tag="sample"):
     ranks: RankSample | None = None
     kernels: KernelSample | None = None
     host: HostSample | None = None
+    stacks: StackSample | None = None
 
 
 class Event(Struct, frozen=True, omit_defaults=True, tag="event"):

@@ -18,7 +18,7 @@ class TakeStacks(_Request, frozen=True, tag="stacks"):
 
     id: int  # comes back with the answer
     pids: tuple[int, ...]
-    seconds: float = 0.0  # how long to sample them; 0 takes one stack of each
+    seconds: float = 1.0  # how long to sample them
     pause: bool = False  # a debugger may pause them for their native stacks
     by_user: bool = False  # the user asked, so root may look into another user's processes
 

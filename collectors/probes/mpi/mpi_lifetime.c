@@ -25,6 +25,7 @@ static struct traffic traffic_so_far(void) {
 __attribute__((constructor)) static void note_start(void) {
     loaded_ns = probe_monotonic_ns();
     loaded_in = getpid();
+    probe_allow_tracer();
 }
 
 static void write_names(void) {

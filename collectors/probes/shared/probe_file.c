@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -84,6 +85,20 @@ static int64_t stat_field(const char *process, int field) {
     for (int passed = 2; at && passed < field; passed++)
         at = strchr(at + 1, ' ');
     return at ? probe_number_after(at, "") : -1;
+}
+
+/* PID:START_TICKS, since a launcher may pass the variable on to a node where that pid is somebody else. */
+void probe_allow_tracer(void) {
+    const char *tracer = getenv("NVTOP_PY_TRACER");
+    if (!tracer)
+        return;
+    int callers_errno = errno;
+    int64_t pid = probe_number_after(tracer, ""), start_ticks = probe_number_after(tracer, ":");
+    char process[24];
+    snprintf(process, sizeof process, "%lld", (long long)pid);
+    if (pid > 1 && start_ticks >= 0 && stat_field(process, STAT_START) == start_ticks)
+        prctl(PR_SET_PTRACER, (unsigned long)pid, 0UL, 0UL, 0UL);
+    errno = callers_errno;
 }
 
 static void note_launcher(struct probe_header *facts) {

@@ -40,6 +40,10 @@ bool probe_file_is_mine(void);
 /* Starts the minute for which the file outlives its writer. The mapping stays valid. */
 void probe_file_end(void);
 
+/* Lets the collector that `run` names in NVTOP_PY_TRACER read this process's stacks in spite of Yama.
+ * Call it only at load: MPI libraries set the same slot for their copies between ranks, and theirs must win. */
+void probe_allow_tracer(void);
+
 /* Reads a small file, such as one in /proc, and ends it with a zero byte. Gives its length; 0 on failure. */
 size_t probe_read_text(const char *path, char *text, size_t capacity);
 

@@ -35,10 +35,10 @@ def refuse(monkeypatch, refused, number=errno.EACCES):
     """The kernel as it answers other users, or under other settings."""
     real = perf_events._open_event
 
-    def opened(thread, period_ns, excluded):
+    def opened(thread, period_ns, shape, excluded):
         if refused(excluded):
             raise OSError(number, os.strerror(number))
-        return real(thread, period_ns, excluded)
+        return real(thread, period_ns, shape, excluded)
 
     monkeypatch.setattr(perf_events, "_open_event", opened)
 

@@ -1,0 +1,113 @@
+"""Samples the native stack of a main thread without pausing it.
+
+While it runs, the kernel copies the top of its stack into each sample. While it sleeps, the stack holds still
+and can be read from its memory.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from nvtop_py.collectors.ranks import perf_events
+from nvtop_py.collectors.stacks.libdw import ThreadState
+from nvtop_py.collectors.stacks.native_frames import NativeCode
+from nvtop_py.collectors.stacks.refusals import debugging_refusal
+from nvtop_py.collectors.stacks.scheduling import is_own
+from nvtop_py.collectors.stacks.system_calls import activity_of, sleeping_call
+from nvtop_py.model.stacks import Activity, Stack
+
+STACK_BYTES = 16 * 1024
+_X86 = perf_events.MACHINE == "x86_64"
+# perf's number for each register that unwinding needs, and DWARF's. The address comes last.
+_REGISTERS = {2: 2, 6: 6, 7: 7, 8: 16} if _X86 else {29: 29, 30: 30, 31: 31, 32: 32}
+_STACK_POINTER, _RCX = 7 if _X86 else 31, 2
+_SHAPE = perf_events.SampleShape(sum(1 << number for number in _REGISTERS), STACK_BYTES, ring_bytes=2**18)
+_WRAPPER_BYTES = 32  # how far the C library's code runs on after a system call
+
+
+class _Sleep(NamedTuple):
+    addresses: tuple[int, ...]
+    activity: Activity
+    call: str | None
+    file: str | None
+
+
+class NativeSampler:
+    def __init__(self, pid: int, code: NativeCode) -> None:
+        self.notes: set[str] = set()
+        self._pid = pid
+        self._code = code
+        self._running: Counter[tuple[int, ...]] = Counter()
+        self._returning: Counter[tuple[int, ...]] = Counter()  # just back from a system call
+        self._sleeping: Counter[_Sleep] = Counter()
+        self._sampler = None
+        try:
+            self._sampler = perf_events.ThreadSampler(pid, shape=_SHAPE)
+        except OSError as error:
+            self.notes.add(perf_events.refusal(error, is_own(pid)))
+
+    def poll(self) -> None:
+        """Call it at a steady rate: each call is also one sample of the thread's sleep."""
+        for state in self._states():
+            addresses = self._code.unwind(state)
+            self._running[addresses] += 1
+            if _X86 and 0 <= state.address - state.registers[_RCX] < _WRAPPER_BYTES:
+                self._returning[addresses] += 1
+        try:
+            self._sample_sleep()
+        except PermissionError:
+            self.notes.add(debugging_refusal(self._pid))
+        except OSError:
+            pass  # it has ended
+
+    def _states(self) -> Iterator[ThreadState]:
+        if self._sampler is None:
+            return
+        words = self._sampler.drain()
+        for first in range(0, len(words), _SHAPE.words):
+            # After a header and the ABI: the registers, the stack's size, the stack, and how much is filled.
+            sample = words[first + 2 : first + _SHAPE.words]
+            *registers, address = sample[: len(_REGISTERS)]
+            known = dict(zip(_REGISTERS.values(), registers, strict=False))
+            stack = sample[len(_REGISTERS) + 1 : -1].tobytes()[: sample[-1]]
+            yield ThreadState(address, known, known[_STACK_POINTER], stack)
+
+    def _sample_sleep(self) -> None:
+        if (call := sleeping_call(self._pid)) is None:
+            return
+        activity, stack = activity_of(call, self._pid), b""
+        with open(f"/proc/{self._pid}/mem", "rb", buffering=0) as memory, suppress(OverflowError):
+            stack = os.pread(memory.fileno(), 4 * STACK_BYTES, call.stack_pointer)
+        if sleeping_call(self._pid) == call:  # or it woke up under our hands
+            state = ThreadState(call.address, {_STACK_POINTER: call.stack_pointer}, call.stack_pointer, stack)
+            self._sleeping[_Sleep(self._code.unwind(state), activity, call.name, call.file)] += 1
+
+    def close(self) -> None:
+        if self._sampler:
+            self._sampler.close()
+
+    def running_stacks(self, share: float, on_core_s: float, moves_files: bool) -> Iterator[Stack]:
+        """They divide `share` among them. `moves_files`: it read or wrote a lot meanwhile."""
+        weights = dict(self._running)
+        due = on_core_s * 1e9 / perf_events.PERIOD_NS
+        withheld = due - self._running.total() if self._sampler and not self._sampler.sees_kernel else 0
+        if withheld > 0.1 * due:
+            # Only root gets samples inside system calls. That time goes to those seen to return from one.
+            callers = self._returning or Counter([()])
+            for addresses, count in callers.items():
+                weights[addresses] = weights.get(addresses, 0) + round(withheld * count / callers.total())
+        total = sum(weights.values())
+        for addresses, weight in weights.items() if total else ():
+            frames, activity = self._code.describe(addresses, asleep=False)
+            in_call = addresses in self._returning or not addresses
+            in_io = any("read" in f.function or "write" in f.function for f in frames if f.library)
+            default: Activity = "file-io" if moves_files and in_call and (in_io or not frames) else "work"
+            yield Stack(frames, share * weight / total, activity or default)
+
+    def sleeping_stacks(self, share: float, other_threads_work: bool) -> Iterator[Stack]:
+        for sleep, count in self._sleeping.items():
+            frames, activity = self._code.describe(sleep.addresses, asleep=True)
+            default = "work" if other_threads_work and sleep.call == "futex" else sleep.activity
+            yield Stack(frames, share * count / self._sleeping.total(), activity or default, sleep.file)

@@ -1,0 +1,117 @@
+"""Samples the Python stack of a main thread with py-spy, which only reads the process's memory."""
+
+import math
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+
+import msgspec
+
+from nvtop_py.collectors.processes.proc_files import text_of
+from nvtop_py.collectors.stacks.refusals import debugging_refusal
+from nvtop_py.model.stacks import Frame, Stack
+
+RATE_HZ = 50
+END_TIMEOUT_S = 10.0
+MISSING = "Python frames need py-spy: pip install py-spy"
+_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python\d|^<frozen")
+
+
+class _Frame(msgspec.Struct):
+    name: str
+    file: str
+    line: int
+
+
+class _Shared(msgspec.Struct):
+    frames: list[_Frame]
+
+
+class _Thread(msgspec.Struct):
+    name: str  # such as: Thread 812 "MainThread"
+    samples: list[tuple[int, ...]]  # indices of frames, the outermost first
+
+
+class _Speedscope(msgspec.Struct):
+    profiles: list[_Thread]
+    shared: _Shared
+
+
+def find_py_spy() -> str | None:
+    """It is installed with us, and so need not be on the PATH."""
+    folders = (
+        sysconfig.get_path("scripts"),
+        sysconfig.get_path("scripts", "posix_user"),
+        *os.get_exec_path(),
+    )
+    return shutil.which("py-spy", path=os.pathsep.join(folders))
+
+
+class PythonSampler:
+    """Starts at once."""
+
+    def __init__(self, program: str, pid: int, seconds: float) -> None:
+        self.note: str | None = None
+        self._pid = pid
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (`stacks` closes it)
+        descriptor = self._output.fileno()
+        self._process = subprocess.Popen(
+            [
+                program, "record", "--nonblocking", "--idle", "--full-filenames", "--format=speedscope",
+                f"--pid={pid}", f"--rate={RATE_HZ}", f"--duration={math.ceil(seconds)}",
+                f"--output=/proc/self/fd/{descriptor}",
+            ],
+            stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE,
+            pass_fds=[descriptor],
+        )  # fmt: skip
+
+    def stacks(self) -> list[Stack]:
+        """Waits for py-spy to end. If there are none, `note` says why."""
+        try:
+            errors = self._process.communicate(timeout=END_TIMEOUT_S)[1]
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            errors = b"Error: it did not end"
+        with self._output:
+            output = self._output.read()
+        try:
+            profile = msgspec.json.decode(output, type=_Speedscope)
+        except msgspec.MsgspecError:
+            self.note = self._refusal(text_of(errors))
+            return []
+        main = [
+            t for t in profile.profiles if t.name.startswith(f"Thread {self._pid} ") or "MainThread" in t.name
+        ]
+        # Without the threading module, a thread has no name, and an old Python does not tell its id.
+        counts = Counter((main or profile.profiles)[0].samples if profile.profiles else ())
+        frames = [
+            Frame(f.name, f.file, f.line or None, bool(_LIBRARY.search(f.file)))
+            for f in profile.shared.frames
+        ]
+        return [
+            Stack(_shortened([frames[index] for index in reversed(indices)]), count / counts.total())
+            for indices, count in counts.items()
+        ]
+
+    def _refusal(self, errors: str) -> str:
+        if re.search("permission|not permitted", errors, re.IGNORECASE):
+            return debugging_refusal(self._pid)
+        reason = errors.partition("Error: ")[2].partition("\n")[0][:200] or "it gave no reason"
+        return f"py-spy cannot read this Python ({reason}): a newer one may, pip install -U py-spy"
+
+
+def _shortened(frames: Sequence[Frame]) -> tuple[Frame, ...]:
+    """The program's own frames, those by which it enters a library, and the innermost."""
+    if all(frame.library for frame in frames if frame.function != "<module>"):
+        return tuple(frames)  # the program is itself an installed package
+    callers = [*frames[1:], None]
+    return tuple(
+        frame
+        for depth, (frame, caller) in enumerate(zip(frames, callers, strict=True))
+        if depth == 0 or not frame.library or (caller and not caller.library) or "dataloader" in frame.file
+    )

@@ -1,0 +1,138 @@
+"""Whether each main thread is on a core, queued for one or asleep, and what holds it up."""
+
+import os
+import re
+import signal
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import PurePath
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from nvtop_py.collectors.host import read_text, system_root
+from nvtop_py.collectors.processes import proc_files
+from nvtop_py.collectors.processes.confinement import parse_cgroups
+from nvtop_py.collectors.stacks.system_calls import sleeping_call
+from nvtop_py.model.stacks import Scheduling
+
+# A reason is looked for only when a thread loses this share of its time to it.
+MIN_SHARE = 0.1
+MAX_RIVALS = 3
+# Finding rivals reads a file for every process of the machine.
+RIVALS_EVERY_S = 4.0
+_SIGSTOP_BIT = 1 << (signal.SIGSTOP - 1)
+
+
+class Task(NamedTuple):
+    name: str
+    state: str
+    parent: int
+    cpu_ms: int
+    reaped_cpu_ms: int  # of the children that it has waited for
+    core: int  # where it ran last
+
+
+def read_task(pid: int) -> Task | None:
+    head, _, tail = (proc_files.read(pid, "stat", 4096) or b"").rpartition(b") ")
+    if len(fields := tail.split()) < 37:
+        return None
+    own_ms, reaped_ms = (
+        (int(fields[n]) + int(fields[n + 1])) * 1000 // proc_files.TICKS_PER_S for n in (11, 13)
+    )
+    name = proc_files.text_of(head.partition(b"(")[2])
+    return Task(name, fields[0].decode(), int(fields[1]), own_ms, reaped_ms, int(fields[36]))
+
+
+def read_tasks() -> dict[int, Task]:
+    return {pid: task for pid in proc_files.list_pids() if (task := read_task(pid))}
+
+
+def scheduled_us(pid: int) -> tuple[int, int] | None:
+    """The main thread's time on a core, and in the queue for one."""
+    words = (proc_files.read(pid, "schedstat", 128) or b"").split()
+    return (int(words[0]) // 1000, int(words[1]) // 1000) if len(words) == 3 and words[0] != b"0" else None
+
+
+def is_own(pid: int) -> bool:
+    """By its real user: /proc shows a process that forbids debugging as root's."""
+    status = proc_files.read_status(pid)
+    return status is not None and status.uid == os.getuid()
+
+
+def is_stopped(pid: int) -> bool:
+    """Or about to be: a debugger attaches by SIGSTOP, which stays pending if it dies at that moment."""
+    status = proc_files.read(pid, "status") or b""
+    masks = re.findall(rb"(?:SigPnd|ShdPnd):\t(\w+)", status)
+    return b"\nState:\tT" in status or any(int(mask, 16) & _SIGSTOP_BIT for mask in masks)
+
+
+def list_threads(pid: int) -> list[int]:
+    try:
+        return list(map(int, os.listdir(f"/proc/{pid}/task")))
+    except OSError:
+        return []
+
+
+def resume(pid: int) -> None:
+    """After a debugger, however that ended. Only for a process that was not stopped before."""
+    if any(map(is_stopped, list_threads(pid))):
+        with suppress(OSError):
+            os.kill(pid, signal.SIGCONT)
+
+
+def _times_throttled(pid: int) -> int:
+    """Summed over its cgroup and those above, since any of them may hold the limit."""
+    cgroups = parse_cgroups(proc_files.text_of(proc_files.read(pid, "cgroup") or b""))
+    top = system_root() / "sys/fs/cgroup" / ("cpu" if "cpu" in cgroups else "")
+    path = PurePath(cgroups.get("cpu", cgroups.get("", "")).lstrip("/"))
+    texts = (read_text(top / folder / "cpu.stat") for folder in (path, *path.parents))
+    return sum(int(text.partition("nr_throttled ")[2].partition("\n")[0] or 0) for text in texts)
+
+
+class SchedulingReader:
+    def __init__(self, name_files: bool) -> None:
+        self._name_files = name_files
+        self._rows: dict[int, Scheduling] = {}
+        self._read_s = 0.0
+        self._throttled: dict[int, int] = {}
+        self._tasks: dict[int, Task] = {}
+        self._busy: list[tuple[int, Task]] = []  # the busiest first
+        self._tasks_s = 0.0
+
+    def read(self, pids: Sequence[int], mono_s: float) -> tuple[Scheduling, ...]:
+        min_us = MIN_SHARE * (span_us := (mono_s - self._read_s) * 1e6)
+        earlier, self._rows, self._read_s = self._rows, {}, mono_s
+        throttled, self._throttled = self._throttled, {}
+        for pid in pids:
+            if (times_us := scheduled_us(pid)) is None:
+                continue
+            row = Scheduling(pid, *times_us, 1000 * (proc_files.read_cpu_ms(pid) or 0))
+            if before := earlier.get(pid):
+                queued_us = row.queued_us - before.queued_us
+                if span_us - queued_us - (row.on_core_us - before.on_core_us) >= min_us:
+                    row = self._with_call(row, before)
+                if queued_us >= min_us:
+                    count = self._throttled[pid] = _times_throttled(pid)
+                    limited = count > throttled.get(pid, count)
+                    row = replace(row, behind=self._rivals(pid, mono_s), throttled=limited)
+            self._rows[pid] = row
+        return tuple(self._rows.values())
+
+    def _with_call(self, row: Scheduling, before: Scheduling) -> Scheduling:
+        """A thread that sleeps only part of the time may be awake just now, so the last call seen stays."""
+        if self._name_files and is_own(row.pid):
+            with suppress(OSError):
+                if call := sleeping_call(row.pid):
+                    return replace(row, call=call.name, file=call.file)
+        return replace(row, call=before.call, file=before.file)
+
+    def _rivals(self, pid: int, mono_s: float) -> tuple[str, ...]:
+        if (span_s := mono_s - self._tasks_s) >= RIVALS_EVERY_S:
+            before, self._tasks, self._tasks_s = self._tasks, read_tasks(), mono_s
+            used_ms = {n: task.cpu_ms - before[n].cpu_ms for n, task in self._tasks.items() if n in before}
+            busy = (n for n in used_ms if used_ms[n] >= MIN_SHARE * span_s * 1000)
+            self._busy = [(n, self._tasks[n]) for n in sorted(busy, key=lambda n: -used_ms[n])]
+        own = self._tasks.get(pid)
+        rivals = [(n, task) for n, task in self._busy if own and n != pid and task.core == own.core]
+        return tuple(f"{task.name} (pid {n})" for n, task in rivals[:MAX_RIVALS])

@@ -1,0 +1,133 @@
+"""The scheduler's counts with every table, and stacks when they are asked for."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+import nvtop_py
+from nvtop_py.collectors.options import Options
+from nvtop_py.collectors.processes import proc_files
+from nvtop_py.collectors.source import Reading, Tick
+from nvtop_py.collectors.stacks import refusals
+from nvtop_py.collectors.stacks.scheduling import SchedulingReader, is_own, is_stopped, resume
+from nvtop_py.model.requests import TakeStacks
+from nvtop_py.model.stacks import ProcessStacks, StackLayout, StackSample
+
+MAX_PIDS = 256
+MAX_SECONDS = 10.0
+MAX_HELPERS = 4
+HELPER_TIMEOUT_S = 30.0  # and a second more for each process
+KEEP_S = 600.0
+YOUNG_S = 10.0
+# Anything else could make the helper look like a rank, or send libdw and gdb to a debuginfod server.
+_HELPER_VARIABLES = ("PATH", "PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH", "HOME", "NVTOP_PY_SYSTEM_ROOT")
+
+
+class _Helper:
+    """A running `helper.py`. If the collector is killed, it still ends by itself and in good order."""
+
+    def __init__(self, request: TakeStacks) -> None:
+        self.request = request
+        self._deadline_s = time.monotonic() + HELPER_TIMEOUT_S + len(request.pids)
+        self._may_pause = [pid for pid in request.pids if request.pause and not is_stopped(pid)]
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (`end` closes it)
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "nvtop_py.collectors.stacks.helper", msgspec.json.encode(request)],
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=subprocess.DEVNULL,
+            cwd=os.path.dirname(nvtop_py.__path__[0]),
+            env={name: os.environ[name] for name in _HELPER_VARIABLES if name in os.environ},
+            start_new_session=True,
+        )
+
+    @property
+    def done(self) -> bool:
+        return self._process.poll() is not None or time.monotonic() > self._deadline_s
+
+    def end(self) -> list[ProcessStacks]:
+        """Its answer. Whatever it has left running is killed, and nothing stays paused."""
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(0.5)
+        with self._output:
+            self._output.seek(0)
+            output = self._output.read()
+        try:
+            return msgspec.json.decode(output, type=list[ProcessStacks])
+        except msgspec.MsgspecError:
+            if self._may_pause:
+                time.sleep(0.1)  # for a killed debugger to let go
+            for pid in self._may_pause:
+                resume(pid)
+            return [ProcessStacks(pid, notes=(refusals.FAILED,)) for pid in self.request.pids]
+
+
+class StackSource:
+    def __init__(self, options: Options) -> None:
+        self._enabled = options.stacks
+        self._layout = StackLayout(note=None if options.stacks else refusals.SWITCHED_OFF)
+        self._scheduling = SchedulingReader(name_files=options.stacks)
+        self._helpers: list[_Helper] = []
+
+    def read(self, tick: Tick) -> Reading:
+        answers: list[ProcessStacks] = []
+        for helper in [helper for helper in self._helpers if helper.done]:
+            self._helpers.remove(helper)
+            answers += (replace(process, request=helper.request.id) for process in helper.end())
+        for request in tick.requests:
+            if isinstance(request, TakeStacks) and self._enabled:
+                answers += self._start(request)
+        if answers or tick.tables:
+            self._keep(answers, tick.wall_s)
+        listed = [p for p in tick.layout.processes.processes if p.resolved] if tick.layout.processes else []
+        if listed and (tick.tables or any(tick.wall_s - (p.started_wall_s or 0) < YOUNG_S for p in listed)):
+            rows = self._scheduling.read([process.pid for process in listed], tick.mono_s)
+            return Reading(self._layout, StackSample(rows))
+        return Reading(self._layout)
+
+    def _start(self, request: TakeStacks) -> list[ProcessStacks]:
+        """Returns the answers for the processes that are refused."""
+        reasons = {pid: self._refusal(pid, request) for pid in request.pids[:MAX_PIDS]}
+        if allowed := tuple(pid for pid, reason in reasons.items() if reason is None):
+            seconds = min(max(request.seconds, 0.2), MAX_SECONDS)
+            self._helpers.append(_Helper(replace(request, pids=allowed, seconds=seconds)))
+        return [ProcessStacks(pid, request=request.id, notes=(why,)) for pid, why in reasons.items() if why]
+
+    def _refusal(self, pid: int, request: TakeStacks) -> str | None:
+        if proc_files.read_stat(pid) is None:
+            return refusals.GONE
+        if not is_own(pid) and not (os.geteuid() == 0 and request.by_user):
+            return refusals.OTHER_USER if os.geteuid() else refusals.NOT_ASKED
+        return refusals.BUSY if len(self._helpers) >= MAX_HELPERS else None
+
+    def _keep(self, answers: list[ProcessStacks], wall_s: float) -> None:
+        kept = {p.pid: p for p in self._layout.processes if wall_s - p.wall_s < KEEP_S}
+        for answer in answers:
+            before = kept.get(answer.pid)
+            since = before.since if before and _stood_still(before, answer) else answer.since
+            kept[answer.pid] = replace(answer, since=since, wall_s=answer.wall_s or round(wall_s, 3))
+        if answers or len(kept) < len(self._layout.processes):
+            newest = sorted(kept.values(), key=lambda process: process.wall_s)[-MAX_PIDS:]
+            self._layout = replace(self._layout, processes=tuple(newest))
+
+    def close(self) -> None:
+        for helper in self._helpers:
+            helper.end()
+
+
+def _stood_still(before: ProcessStacks, after: ProcessStacks) -> bool:
+    return (
+        before.standing
+        and after.standing
+        and before.start_ticks == after.start_ticks
+        and before.stacks[0].place == after.stacks[0].place
+    )

@@ -1,0 +1,98 @@
+"""`nvtop-py stacks`: where every rank is now, with equal stacks merged."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import groupby
+
+from nvtop_py.cli.options import add_node_arguments, collector_options, node_choice, seconds
+from nvtop_py.collectors.options import MIN_INTERVAL_S
+from nvtop_py.errors import UserError
+from nvtop_py.metrics.stacks import Group, frame_text, group_state, members_text, merge, shown_frames
+from nvtop_py.reports.plain_text import paragraphs, print_json, print_sections
+from nvtop_py.transport.nodes import open_stream
+from nvtop_py.transport.stack_requests import ask_for_stacks
+from nvtop_py.wording import plural
+
+MAX_HOSTS_NAMED = 4
+
+
+def _pid(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) <= 2**22):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a process id")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Where sampling does not give the whole stack of a C, C++ or Fortran process, eu-stack or gdb is run "
+        "on it. That can pause it for seconds, and interrupt a system call."
+    )
+    parser.add_argument(
+        "pids", nargs="*", type=_pid, metavar="PID", help="default: all ranks and GPU processes"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument(
+        "--window",
+        dest="window_s",
+        type=lambda text: seconds(text, most=10),
+        default=1.0,
+        metavar="SECONDS",
+        help="how long to sample (default: 1)",
+    )
+    parser.add_argument("--no-pause", dest="pause", action="store_false", help="never run a debugger")
+    add_node_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    options = collector_options(args)._replace(interval_s=MIN_INTERVAL_S, sampling=False)
+    with closing(open_stream(node_choice(args), options)) as stream:
+        answers = ask_for_stacks(stream, dict.fromkeys(args.pids), args.window_s, args.pause)
+    groups = merge(answers.processes)
+    if args.json:
+        print_json(
+            {"groups": list(map(_json, groups)), "left_out": answers.left_out, "problems": answers.problems}
+        )
+    elif groups:
+        left_out = [f"{plural(answers.left_out, 'more process', 'more processes')} were not looked into."]
+        jobs = groupby(groups, key=lambda group: group.members[0].job)
+        print_sections(
+            [*(list(_job_lines(list(own))) for _, own in jobs), left_out if answers.left_out else []]
+        )
+    if answers.problems:
+        (node, problem), *others = answers.problems.items()
+        raise UserError(f"{node}: {problem}" + (f" (and {len(others)} more)" if others else ""))
+    if not groups:
+        raise UserError(
+            "no rank or GPU process " + ("has that pid" if args.pids else "is running; name a PID")
+        )
+    return 0 if any(group.location.frames for group in groups) else 1
+
+
+def _job_lines(groups: Sequence[Group]) -> Iterator[str]:
+    job = groups[0].members[0].job
+    if job:
+        yield f"{groups[-1].program} ({job})"
+    for group in groups:
+        first = group.members[0]
+        hosts = list(dict.fromkeys(member.host for member in group.members))
+        where = ", ".join(hosts) if len(hosts) <= MAX_HOSTS_NAMED else plural(len(hosts), "node")
+        if len(group.members) == 1 and first.rank is not None:
+            where += f", pid {first.pid}"
+        yield f"  {members_text(group.members)} ({where}): {group_state(group)}".rstrip(": ")
+        yield from (f"      {frame_text(frame)}" for frame in shown_frames(group.location.frames))
+        yield from paragraphs(group.notes, "      Note: ")
+
+
+def _json(group: Group) -> dict[str, object]:
+    return {
+        "job": group.members[0].job,
+        "program": group.program,
+        "ranks": sorted(member.rank for member in group.members if member.rank is not None),
+        "processes": [{"host": m.host, "pid": m.pid, "rank": m.rank} for m in group.members],
+        "activity": group.location.activity,
+        "file": group.location.file,
+        "time_pct": round(100 * group.location.share, 1) if group.location.frames else None,
+        "frames": [{"function": f.function, "file": f.file, "line": f.line} for f in group.location.frames],
+        "notes": group.notes,
+    }

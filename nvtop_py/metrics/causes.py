@@ -1,0 +1,163 @@
+"""Why a rank is late or a GPU idles, from sampled stacks. With weak evidence, the cause is unknown."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from statistics import median
+from typing import Literal, NamedTuple
+
+from nvtop_py.model.stacks import Activity, Frame, ProcessStacks, Stack
+
+Cause = Literal[
+    "more-work", "blocked", "file-io", "cpu-contention", "garbage-collection", "data-loader", "slow-gpu"
+]
+
+# Shares of all the time. A few seconds of samples are good to about half of the first.
+MIN_EXTRA = 0.08
+MIN_STARVING = 0.4
+# A cause must be so many times as large as the next.
+MIN_LEAD = 2.0
+# A function takes the blame from its caller if it holds so much of the extra time.
+MIN_CALLEE_PART = 0.6
+
+_ACTIVITIES: dict[Cause, tuple[Activity, ...]] = {
+    "more-work": ("work", "running"),
+    "garbage-collection": ("garbage-collection",),
+    "file-io": ("file-io",),
+    "blocked": ("blocked", "input", "asleep"),
+}
+_ON_A_CORE: tuple[Cause, ...] = ("more-work", "garbage-collection")
+
+
+class Explanation(NamedTuple):
+    cause: Cause | None = None
+    share: float = 0.0  # of the time that goes to the cause, beyond the peers' if there are any
+    where: Frame | None = None
+    where_share: float = 0.0
+    file: str | None = None
+
+
+def _time_in(process: ProcessStacks, cause: Cause) -> float:
+    return sum(process.activities.get(activity, 0) for activity in _ACTIVITIES[cause])
+
+
+def _slowdown(process: ProcessStacks) -> float:
+    """How much longer its work takes because it queues for a core."""
+    return 1 + process.queued / process.on_core if process.on_core > 0.02 else 1.0
+
+
+def in_data_loader(stack: Stack) -> bool:
+    return any(frame.file.endswith("utils/data/dataloader.py") for frame in stack.frames)
+
+
+def _loading(process: ProcessStacks) -> float:
+    return sum(stack.share for stack in process.python if in_data_loader(stack))
+
+
+def _stacks_of(process: ProcessStacks, cause: Cause | None) -> Sequence[Stack]:
+    """Python's stacks do not tell what was done in them."""
+    if process.python or cause not in _ACTIVITIES:
+        return process.stacks
+    return [stack for stack in process.native if stack.activity in _ACTIVITIES[cause]]
+
+
+def _own(stack: Stack) -> list[Frame]:
+    return [frame for frame in stack.frames if not frame.library] or list(stack.frames)
+
+
+def _shares(stacks: Iterable[Stack], key: Callable[[Frame], Hashable]) -> dict[Hashable, float]:
+    """The time in each function or line, with what it calls."""
+    shares: dict[Hashable, float] = {}
+    for stack in stacks:
+        for found in set(map(key, _own(stack))):
+            shares[found] = shares.get(found, 0) + stack.share
+    return shares
+
+
+def extra_time(stacks: Sequence[Stack], peers: Sequence[Sequence[Stack]]) -> tuple[Frame | None, float]:
+    """The innermost function with most of the time by which `stacks` exceed the peers', and that time."""
+
+    def extras(key: Callable[[Frame], Hashable]) -> dict[Hashable, float]:
+        theirs = [_shares(peer, key) for peer in peers] or [{}]
+        return {k: own - median(t.get(k, 0) for t in theirs) for k, own in _shares(stacks, key).items()}
+
+    def function(frame: Frame) -> Hashable:
+        return frame.function, frame.file
+
+    by_function, by_line = extras(function), extras(lambda frame: frame)
+
+    def extra(frame: Frame) -> float:
+        # In one function, one line may take what the peers spend waiting in another.
+        return max(by_function[function(frame)], by_line[frame])
+
+    frames = dict.fromkeys(frame for stack in stacks for frame in _own(stack))
+    most = max(map(extra, frames), default=0)
+    if most < MIN_EXTRA:
+        return None, 0.0
+    large = (frame for frame in frames if extra(frame) >= MIN_CALLEE_PART * most)
+    # Each function is represented by its line with the most extra time.
+    chosen = {function(frame): frame for frame in sorted(large, key=lambda frame: by_line[frame])}
+    callers = {
+        function(caller)
+        for stack in stacks
+        for depth, frame in enumerate(_own(stack))
+        if function(frame) in chosen
+        for caller in _own(stack)[depth + 1 :]
+        if function(caller) != function(frame)
+    }
+    innermost = [frame for name, frame in chosen.items() if name not in callers] or list(chosen.values())
+    where = max(innermost, key=extra)
+    return where, extra(where)
+
+
+def _leader(shares: dict[Cause, float], least: float) -> tuple[Cause | None, float]:
+    first, second, *_ = sorted(shares, key=lambda cause: -shares[cause])
+    clear = shares[first] >= max(least, MIN_LEAD * shares[second])
+    return (first, shares[first]) if clear else (None, 0.0)
+
+
+def _busiest_file(process: ProcessStacks, cause: Cause | None) -> str | None:
+    activities = _ACTIVITIES.get(cause, ()) if cause else ()
+    return next((stack.file for stack in process.native if stack.file and stack.activity in activities), None)
+
+
+def _in_loader(process: ProcessStacks, share: float) -> Explanation:
+    """The place is the worker's, if it has one."""
+    stacks = process.worker_stacks or [stack for stack in process.python if in_data_loader(stack)]
+    return Explanation("data-loader", share, *extra_time(stacks, []))
+
+
+def why_late(late: ProcessStacks, peers: Sequence[ProcessStacks]) -> Explanation:
+    """All were sampled at the same time, and the peers do the same job as the late rank."""
+    peers = [peer for peer in peers if peer.seconds]
+    if not (late.seconds and peers):
+        return Explanation()
+    usual = median(map(_slowdown, peers))
+    extras: dict[Cause, float] = {}
+    for cause in _ACTIVITIES:
+        extra = _time_in(late, cause) - median(_time_in(peer, cause) for peer in peers)
+        extras[cause] = extra * min(usual, _slowdown(late)) if cause in _ON_A_CORE else extra
+    # On a machine where all ranks queue alike, queueing is not what makes one of them late.
+    extras["cpu-contention"] = sum(_time_in(late, cause) for cause in _ON_A_CORE) * (_slowdown(late) - usual)
+    loading = _loading(late) - median(map(_loading, peers))
+    if loading >= max(MIN_EXTRA, max(extras.values()) / 2):
+        return _in_loader(late, loading)
+    found, share = _leader(extras, MIN_EXTRA)
+    if found == "cpu-contention":
+        return Explanation(found, share)
+    if found is None and extras["cpu-contention"] >= MIN_EXTRA:
+        return Explanation()  # queueing stretches every function, so none can be blamed
+    where, where_share = extra_time(_stacks_of(late, found), [_stacks_of(peer, found) for peer in peers])
+    return Explanation(found, share, where, where_share, _busiest_file(late, found))
+
+
+def why_gpu_idles(process: ProcessStacks) -> Explanation:
+    """What the process that feeds a GPU does instead."""
+    if (loading := _loading(process)) >= MIN_STARVING:
+        return _in_loader(process, loading)
+    shares = {cause: _time_in(process, cause) for cause in _ACTIVITIES}
+    shares["cpu-contention"] = process.queued
+    found, share = _leader(shares, MIN_STARVING)
+    if found in (None, "cpu-contention"):
+        return Explanation(found, share)
+    return Explanation(
+        found, share, *extra_time(_stacks_of(process, found), []), _busiest_file(process, found)
+    )

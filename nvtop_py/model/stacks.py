@@ -1,0 +1,107 @@
+"""What the main thread of a process is doing: from the scheduler always, and from its stacks on request."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from nvtop_py.model.times import Seconds
+
+Activity = Literal[
+    "work",
+    "communication",  # waiting in MPI, NCCL or gloo
+    "transfer",  # copying data for one of those
+    "gpu",  # waiting for its GPU
+    "garbage-collection",
+    "file-io",
+    "input",  # asleep until a socket, a terminal or an event loop has something
+    "blocked",  # asleep for any other reason
+    "running",  # on a core, but it could not be sampled there
+    "asleep",  # likewise
+]
+
+
+class Frame(Struct, frozen=True, array_like=True):
+    function: str  # "?" where the binary is stripped
+    file: str = ""  # the source file or, without debug information, the binary
+    line: int | None = None
+    library: bool = False  # not the program's own code
+
+
+class Stack(Struct, frozen=True, omit_defaults=True):
+    frames: tuple[Frame, ...]  # the innermost first; most frames inside libraries are left out
+    share: float  # of the time for which the process was sampled
+    activity: Activity = "work"  # only a native stack tells
+    file: str | None = None  # the file that it sleeps on
+
+    @property
+    def place(self) -> tuple[Frame, ...]:
+        """The frames down to the first of the program's own."""
+        own = next((depth for depth, frame in enumerate(self.frames) if not frame.library), len(self.frames))
+        return self.frames[: own + 1]
+
+
+class Progress(Struct, frozen=True, array_like=True):
+    """Counters that move while a process gets something done."""
+
+    mono_s: Seconds
+    cpu_ms: int  # of all its threads
+    children_cpu_ms: int  # of all its descendants, such as compilers and data loaders
+    io_bytes: int  # read and written
+
+
+class ProcessStacks(Struct, frozen=True, omit_defaults=True):
+    """One process, sampled for a short while. Stacks are sorted by share, and the rarest are left out."""
+
+    pid: int
+    start_ticks: int = 0
+    request: int = 0
+    program: str = ""
+    wall_s: Seconds = 0.0  # when the sampling ended
+    seconds: float = 0.0  # how long it took; 0 if the process could not be looked into at all
+    on_core: float = 0.0  # shares of the time; for the rest it was asleep
+    queued: float = 0.0
+    activities: dict[Activity, float] = {}  # shares of the time, not counting the time queued
+    native: tuple[Stack, ...] = ()
+    python: tuple[Stack, ...] = ()
+    paused: tuple[Frame, ...] = ()  # the native stack that a debugger found
+    workers: int = 0  # how many DataLoader workers it has
+    worker_stacks: tuple[Stack, ...] = ()
+    # `since` goes back to the first of the samplings in a row that all found it standing in one place.
+    since: Progress | None = None
+    until: Progress | None = None
+    standing: bool = False
+    notes: tuple[str, ...] = ()  # what is missing, and how to get it
+
+    @property
+    def stacks(self) -> tuple[Stack, ...]:
+        """In the language that the program is written in."""
+        return self.python or self.native
+
+    @property
+    def activity(self) -> Activity | None:
+        """What it did most."""
+        return max(self.activities, key=lambda activity: self.activities[activity], default=None)
+
+
+class StackLayout(Struct, frozen=True, omit_defaults=True):
+    """The latest stacks are state, like a layout, so a viewer that joins or seeks has them too."""
+
+    processes: tuple[ProcessStacks, ...] = ()
+    note: str | None = None  # why this collector takes none
+
+
+class Scheduling(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """The scheduler's cumulative counts for a main thread, and what held it up since the table before."""
+
+    pid: int
+    on_core_us: int
+    queued_us: int
+    cpu_us: int  # of all the process's threads
+    call: str | None = None  # the system call that it was seen asleep in
+    file: str | None = None  # and the file of that call
+    behind: tuple[str, ...] = ()  # the busiest other processes on its cores, such as "ffmpeg (pid 812)"
+    throttled: bool = False  # its cgroup has run out of CPU time
+
+
+class StackSample(Struct, frozen=True, omit_defaults=True):
+    scheduling: tuple[Scheduling, ...] = ()  # a table, also sent while a process is young

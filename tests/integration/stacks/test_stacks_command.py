@@ -1,0 +1,211 @@
+"""`nvtop-py stacks` on real jobs, and the debugger behind it."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from nvtop_py.collectors.options import Options
+from nvtop_py.collectors.probes import probe_path
+from nvtop_py.collectors.processes.proc_files import read_stat
+from nvtop_py.collectors.source import Tick
+from nvtop_py.collectors.stacks import debugger, refusals
+from nvtop_py.collectors.stacks.source import StackSource
+from nvtop_py.model.messages import Layout
+from nvtop_py.model.requests import TakeStacks
+from tests.support.commands import nvtop_py
+from tests.support.paths import PROGRAMS
+from tests.support.planted_causes import line_of, planted
+from tests.support.processes import eventually
+from tests.support.requirements import program, require_root
+
+# Built without optimisation, its frames cannot be unwound without a register that /proc does not give.
+SLEEPER = """
+#include <unistd.h>
+void nap(const char *password) { pause(); }
+void outer(void) { nap("hunter2"); }
+int main(void) { write(1, "!", 1); outer(); }
+"""
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    path = tmp_path_factory.mktemp("sleeper") / "sleeper"
+    path.with_suffix(".c").write_text(SLEEPER)
+    subprocess.run(["cc", "-g", path.with_suffix(".c"), "-o", path], check=True)
+    return path
+
+
+@contextmanager
+def asleep(path):
+    with subprocess.Popen([path], stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.read(1)
+            yield psutil.Process(process.pid)
+        finally:
+            process.kill()
+
+
+@pytest.fixture
+def sleeper(built):
+    with asleep(built) as process:
+        yield process
+
+
+@pytest.fixture
+def stuck_debugger(tmp_path, monkeypatch):
+    """An eu-stack that has stopped its target, as the real one does to attach, and gets no further."""
+    (tmp_path / "eu-stack").write_text('#!/bin/sh\nfor pid; do :; done\nkill -STOP "$pid"\nexec sleep 600\n')
+    (tmp_path / "eu-stack").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+
+
+def groups(*words, status=0):
+    return json.loads(nvtop_py("stacks", "--json", "--window=0.3", *words, status=status).stdout)["groups"]
+
+
+def answer(source, *requests):
+    def read(*requests):
+        return source.read(Tick(time.monotonic(), time.time(), False, Layout(), requests)).layout.processes
+
+    return (read(*requests) or eventually(read))[0]
+
+
+@pytest.mark.parametrize(
+    ("language", "source", "opening", "exchange"),
+    [
+        ("c", "planted_causes.c", "open(path", "MPI_Allreduce("),
+        ("python", "planted_causes.py", "open(path", "WORLD.Allreduce("),
+    ],
+)
+def test_the_stuck_rank_comes_first_with_its_line_and_file(language, source, opening, exchange, tmp_path):
+    with planted(language, "stuck", tmp_path, ranks=3) as job:
+        eventually(
+            lambda: psutil.Process(job.pids[2]).status() == "sleeping" and (tmp_path / "pipe").exists()
+        )
+        text = nvtop_py("stacks", "--no-pause", *job.pids).stdout
+    odd, rest = text.split("  ranks 0-1 ")
+    assert f"pid {job.pids[2]}): blocked on pipe" in odd and "  rank 2 " in odd
+    assert f"write_checkpoint ({source}:{line_of(source, opening)})" in odd
+    assert "waiting for other ranks\n      Allreduce\n" in rest
+    assert f"({source}:{line_of(source, exchange)})" in rest
+
+
+def test_only_a_debugger_gives_the_whole_stack_of_this_sleeper(sleeper):
+    program("eu-stack")
+    (sampled,), (paused,) = groups("--no-pause", sleeper.pid), groups(sleeper.pid)
+    assert [frame["function"] for frame in sampled["frames"]] == ["pause", "nap"]
+    assert [(frame["function"], frame["line"]) for frame in paused["frames"][1:]] == [
+        ("nap", 3),
+        ("outer", 4),
+        ("main", 5),
+    ]
+
+
+def test_gdb_serves_without_eu_stack_and_shows_no_argument(sleeper, tmp_path, monkeypatch):
+    (tmp_path / "gdb").symlink_to(program("gdb"))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    frames, note = debugger.paused_stack(sleeper.pid)
+    assert ([(f.function, f.line) for f in frames if not f.library], note) == (
+        [("nap", 3), ("outer", 4), ("main", 5)],
+        None,
+    )
+    assert "hunter2" not in repr(frames)
+
+
+def test_a_debugger_that_hangs_leaves_nothing_stopped(sleeper, stuck_debugger, monkeypatch):
+    monkeypatch.setattr(debugger, "TIMEOUT_S", 0.5)
+    assert debugger.paused_stack(sleeper.pid) == ((), "eu-stack did not finish within 0.5 s")
+    assert sleeper.status() != psutil.STATUS_STOPPED
+
+
+@pytest.mark.parametrize("ended", ["debugger", "helper", "collector"])
+def test_nothing_stays_stopped_whichever_part_is_ended_during_a_pause(ended, sleeper, stuck_debugger):
+    source = StackSource(Options())
+    source.read(Tick(0, 0, False, Layout(), (TakeStacks(1, (sleeper.pid,), 0.2, pause=True),)))
+    eventually(lambda: sleeper.status() == psutil.STATUS_STOPPED)
+    (helper,) = (p for p in psutil.Process().children() if any("stacks.helper" in w for w in p.cmdline()))
+    if ended == "collector":
+        source.close()
+    else:
+        (helper if ended == "helper" else helper.children()[0]).kill()
+        assert answer(source).notes
+    assert sleeper.status() != psutil.STATUS_STOPPED
+
+
+def test_a_process_that_its_user_had_stopped_stays_stopped(sleeper):
+    program("eu-stack")
+    sleeper.send_signal(signal.SIGSTOP)
+    eventually(lambda: sleeper.status() == psutil.STATUS_STOPPED)
+    assert debugger.paused_stack(sleeper.pid)[0]
+    eventually(lambda: sleeper.status() == psutil.STATUS_STOPPED, timeout_s=5)
+
+
+def test_no_debugger_runs_on_a_thread_in_state_d(tmp_path, stuck_debugger):
+    """The parent of a vfork waits in that state."""
+    (tmp_path / "d.c").write_text(
+        "#include <unistd.h>\nint main(void) { char c; if (!vfork()) _exit(read(0, &c, 1)); }"
+    )
+    subprocess.run(["cc", "d.c"], cwd=tmp_path, check=True)
+    with subprocess.Popen([tmp_path / "a.out"], stdin=subprocess.PIPE) as process:
+        eventually(lambda: psutil.Process(process.pid).children())
+        eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_DISK_SLEEP)
+        assert debugger.paused_stack(process.pid) == ((), debugger.IN_THE_KERNEL)
+
+
+def test_root_looks_into_another_users_process_only_when_the_user_asks():
+    require_root()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, user="nobody") as process:
+        unasked = answer(StackSource(Options()), TakeStacks(1, (process.pid,), 0.2))
+        asked = answer(StackSource(Options()), TakeStacks(1, (process.pid,), 0.2, by_user=True))
+    assert (unasked.notes, unasked.native) == ((refusals.NOT_ASKED,), ())
+    assert asked.native[0].file.startswith("pipe:")
+
+
+def test_a_stripped_program_costs_only_its_names(built, tmp_path):
+    subprocess.run(["strip", shutil.copy(built, tmp_path)], check=True)
+    with asleep(tmp_path / "sleeper") as process:
+        (group,) = groups("--no-pause", process.pid)
+    assert (group["activity"], group["frames"][0]["function"], group["notes"]) == (
+        "blocked",
+        "pause",
+        [refusals.STRIPPED],
+    )
+
+
+def test_refusals_are_errors_that_name_their_cause(sleeper):
+    assert "--no-stacks" in nvtop_py("stacks", "--no-stacks", sleeper.pid, status=1).stderr
+    assert "not a process id" in nvtop_py("stacks", "12x", status=2).stderr
+    assert groups(2**22, status=1)[0]["notes"] == [refusals.GONE]
+
+
+def test_under_yama_the_cure_is_named(tmp_path, monkeypatch):
+    (tmp_path / "proc/sys/kernel/yama").mkdir(parents=True)
+    (tmp_path / "proc/sys/kernel/yama/ptrace_scope").write_text("1\n")
+    monkeypatch.setenv("NVTOP_PY_SYSTEM_ROOT", str(tmp_path))
+    monkeypatch.setattr(refusals, "is_own", lambda pid: True)
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    assert "start the job with 'nvtop-py run'" in refusals.debugging_refusal(1)
+
+
+def test_the_probe_names_its_tracer_before_main_so_that_mpis_choice_wins(tmp_path):
+    source = PROGRAMS / "log_ptracer.c"
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", "log.so"], cwd=tmp_path, check=True)
+    subprocess.run(["cc", "-DPROGRAM", source], cwd=tmp_path, check=True)
+
+    def tracers(start_ticks):
+        variables = {
+            "LD_PRELOAD": f"{tmp_path}/log.so:{probe_path('mpi')}",
+            "NVTOP_PY_TRACER": f"{os.getpid()}:{start_ticks}",
+        }
+        return list(map(int, subprocess.check_output([tmp_path / "a.out"], env=variables).split()))
+
+    start_ticks = read_stat(os.getpid()).start_ticks
+    assert tracers(start_ticks) == [os.getpid(), -1]
+    assert tracers(start_ticks + 1) == [-1]  # on another node, that pid is somebody else

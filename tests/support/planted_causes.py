@@ -1,0 +1,74 @@
+"""Real jobs whose last rank is late or stuck for a known reason, in C, Fortran and Python."""
+
+import os
+import subprocess
+import sys
+import uuid
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import psutil
+
+from tests.support.mpi_installs import MPICH_4, MPICH_5, OPEN_MPI_4
+from tests.support.paths import PROGRAMS
+from tests.support.processes import eventually, free_port, terminate_tree
+
+SCRIPT = PROGRAMS / "planted_causes.py"
+
+
+class Job(NamedTuple):
+    run: str  # its NVTOP_PY_RUN, which tells it from other jobs on the machine
+    pids: list  # by rank
+
+
+def line_of(source, text):
+    """The number of the first line of a program that holds `text`."""
+    lines = (PROGRAMS / source).read_text().splitlines()
+    return next(number for number, line in enumerate(lines, 1) if text in line)
+
+
+def _start(language, case, ranks, folder, probed, run):
+    if language in ("gloo", "nccl"):
+        world = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        environment = os.environ | world | {"NVTOP_PY_RUN": run, "OMP_NUM_THREADS": "1"}
+        return [
+            subprocess.Popen(
+                [sys.executable, SCRIPT, language, case],
+                env=environment | {"RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
+                cwd=folder,
+                stdout=subprocess.PIPE,
+            )
+            for rank in range(ranks)
+        ]
+    if language == "python":
+        mpi, program = MPICH_5, [MPICH_5.python, SCRIPT, "mpi"]
+    else:
+        mpi = MPICH_4 if language == "c" else OPEN_MPI_4
+        program = [mpi.compile(f"planted_causes.{'c' if language == 'c' else 'f90'}", "-g", "-O2")]
+    return [mpi.start(ranks, *program, case, probed=probed, cwd=folder, NVTOP_PY_RUN=run)]
+
+
+@contextmanager
+def planted(language, case, folder, ranks=2, probed=False):
+    """`language` is c, fortran, python (mpi4py), gloo or nccl. The job has started up when this yields."""
+    run = uuid.uuid4().hex[:12]
+    started = _start(language, case, ranks, folder, probed, run)
+    try:
+        if language in ("gloo", "nccl"):
+            assert [process.stdout.readline() for process in started] == [b"ready\n"] * ranks
+            yield Job(run, [process.pid for process in started])
+        else:
+            assert started[0].stdout.readline().startswith("ready")
+            yield Job(run, eventually(lambda: _ranks_below(started[0].pid, ranks)))
+    finally:
+        for process in started:
+            terminate_tree(process)
+
+
+def _ranks_below(launcher, ranks):
+    found = {}
+    for process in psutil.Process(launcher).children(recursive=True):
+        variables = process.environ()
+        if rank := variables.get("PMI_RANK") or variables.get("OMPI_COMM_WORLD_RANK"):
+            found.setdefault(int(rank), process.pid)
+    return [found[rank] for rank in range(ranks)] if len(found) == ranks else None
