@@ -55,7 +55,7 @@ def watch(hours: int) -> None:
     for second in range(1, hours * 3600 + 1):
         viewer.player.poll()
         if second % DRAW_EVERY_S == 0:
-            viewer.think()
+            viewer.update()
             viewer.press("tab")
             viewer.lines(160, 50)
         if second % JOB_EVERY_S == 1:

@@ -44,8 +44,8 @@ def seeking(path):
             began_s = time.perf_counter()
             player.seek(share * player.end_s)
             times_s.append(time.perf_counter() - began_s)
-            assert abs(player.cluster.now_s - share * player.end_s) < 1
-            assert [node.problem for node in player.cluster.nodes.values()] == [None]
+            assert abs(player.session.now_s - share * player.end_s) < 1
+            assert [node.problem for node in player.session.snapshot.nodes.values()] == [None]
     # getrusage would count the parent's memory at the fork.
     peak_mib = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
     began_s = time.perf_counter()

@@ -53,7 +53,7 @@ def measure(nodes: int, ticks: int) -> None:
             began_s = time.process_time()
         for _ in range(BATCHES):
             viewer.player.poll()
-        viewer.think()
+        viewer.update()
         viewer.lines(160, 50)
         if tick % 300 == 299:
             memory_mib.append(f"{psutil.Process().memory_info().rss / 2**20:.0f}")

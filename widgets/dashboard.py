@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import TypeVar
 
 from nvtop_py.widgets.base.box import PADDED_FROM_WIDTH, boxed
 from nvtop_py.widgets.base.page import TextPage
@@ -21,32 +22,35 @@ from nvtop_py.widgets.panes.nvlink.pane import NvlinkPane
 from nvtop_py.widgets.panes.processes.pane import ProcessesPane
 from nvtop_py.widgets.panes.ranks.pane import RanksPane
 
-LEAST_WIDTH, LEAST_HEIGHT = 30, 10
+MIN_WIDTH, MIN_HEIGHT = 30, 10
 SIDE_BY_SIDE_FROM = 140
+# The panes that a key zooms, in the order of Tab and of the help.
+PANES: tuple[type[Pane], ...] = (
+    NvlinkPane,
+    GpusPane,
+    KernelsPane,
+    RanksPane,
+    ProcessesPane,
+    NodesPane,
+    FindingsPane,
+)
+
+Kind = TypeVar("Kind", bound=Pane)
 
 
 class Dashboard:
     def __init__(self, shell: Shell, footer: Footer, app_keys: Sequence[Key], job_output: bool) -> None:
         self._shell = shell
         self._footer = footer
-        self._nvlink, self._gpus = NvlinkPane(shell), GpusPane(shell)
-        self._kernels, self.ranks = KernelsPane(shell), RanksPane(shell)
-        self._processes, self.nodes = ProcessesPane(shell), NodesPane(shell)
-        self._findings = FindingsPane(shell)
-        self._history = HistoryPane(self._gpus)
         self.output = JobOutputPane(shell) if job_output else None
-        self._panes: list[Pane] = [
-            *(self._nvlink, self._gpus, self._kernels, self.ranks, self._processes, self.nodes),
-            self._findings,
-            *([self.output] if self.output else []),
-        ]
-        # The part of the stream that each pane draws.
-        self._parts: dict[Pane, str] = {
-            **dict.fromkeys((self._nvlink, self._gpus, self._history), "gpus"),
-            self._kernels: "kernels",
-            self.ranks: "ranks",
-            self._processes: "processes",
-        }
+        self._panes = [*(kind(shell) for kind in PANES), *filter(None, [self.output])]
+        self._nvlink, self._gpus, self._kernels = (
+            self._pane(NvlinkPane),
+            self._pane(GpusPane),
+            self._pane(KernelsPane),
+        )
+        self.ranks, self.nodes = self._pane(RanksPane), self._pane(NodesPane)
+        self._history = HistoryPane(self._gpus)
         self._zoomed: Pane | None = None
         self._page: Pane | None = None  # help or a text, over whatever is zoomed
         self._frame: Frame | None = None
@@ -65,6 +69,9 @@ class Dashboard:
             *app_keys,
         ]
         self._app_keys = app_keys
+
+    def _pane(self, kind: type[Kind]) -> Kind:
+        return next(pane for pane in self._panes if isinstance(pane, kind))
 
     def update(self, frame: Frame) -> None:
         self._frame = frame
@@ -98,7 +105,7 @@ class Dashboard:
         self._updated.discard(self.ranks)
 
     def press(self, key: str, character: str | None) -> None:
-        if self._footer.press(key, character):
+        if self._footer.press(character):
             self._updated.clear()
             return
         for choice in self.offered():
@@ -123,15 +130,15 @@ class Dashboard:
                     self._updated.discard(place.pane)
 
     def draw(self, width: int, height: int, playback: str, timeline: Line) -> list[Line]:
-        if self._frame is None or width < LEAST_WIDTH or height < LEAST_HEIGHT:
-            need = f"nvtop-py needs at least {LEAST_WIDTH}×{LEAST_HEIGHT}." if self._frame else ""
+        if self._frame is None or width < MIN_WIDTH or height < MIN_HEIGHT:
+            need = f"nvtop-py needs at least {MIN_WIDTH}×{MIN_HEIGHT}." if self._frame else ""
             return [fit(line, width) for line in [*wrapped(need, width), *[[]] * height][:height]]
         if front := self._page or self._zoomed:
             self._refresh(self._frame, front)
         most_lines = 2 if front or height >= 30 else 1
         below = [
             *([timeline] if timeline else []),
-            *([] if front is self._findings else worst_lines(self._frame, width, most_lines)),
+            *([] if isinstance(front, FindingsPane) else worst_lines(self._frame, width, most_lines)),
             *self._footer_lines(width),
         ]
         below = below[-(height // 2) :]
@@ -143,7 +150,7 @@ class Dashboard:
         if front := self._page or self._zoomed:
             return self._footer.lines(front.keys(), [self._back, self._help, quit_key], width)
         named = [pane for pane in self._panes if not pane.hotkey.isdigit()]
-        if self._frame and len(self._frame.cluster.nodes) == 1:
+        if self._frame and len(self._frame.snapshot.nodes) == 1:
             named.remove(self.nodes)
         hints = [
             Key("1-4", "zoom", "", self._zoom_next),
@@ -157,7 +164,7 @@ class Dashboard:
             self._updated.add(pane)
             self._drawn.add(pane)
             pane.update(frame)
-            if not frame.node.samples and pane in self._parts and pane is not self.ranks:
+            if not frame.node.samples and pane.part and pane is not self.ranks:
                 pane.empty = frame.node.problem or f"Waiting for the collector on {frame.node.name}."
 
     def _middle(self, frame: Frame, width: int, height: int) -> list[Line]:
@@ -193,14 +200,14 @@ class Dashboard:
         return [[self._nvlink], [self._gpus, self.ranks], *([pane] for pane in (self._kernels, *output))]
 
     def _extras(self, frame: Frame) -> Iterator[Pane]:
-        for pane in [self._processes, self._history] if frame.node.samples else []:
+        for pane in [self._pane(ProcessesPane), self._history] if frame.node.samples else []:
             self._refresh(frame, pane)
             yield pane
 
     def _label(self, frame: Frame, pane: Pane, width: int) -> str:
         node = frame.node
-        if pane not in self._parts:
+        if not pane.part:
             return ""
         old = node.state in ("stale", "unreachable") and node.samples and pane is not self.ranks
         word = "simulated" if width >= 70 else "sim"
-        return " · ".join([word] * (self._parts[pane] in node.simulated) + ["stale"] * bool(old))
+        return " · ".join(filter(None, [word if pane.part in node.simulated else "", "stale" if old else ""]))

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from nvtop_py.analysis.cluster import Node
-from nvtop_py.analysis.processes.jobs import running_jobs
+from nvtop_py.metrics.jobs import running_jobs
+from nvtop_py.snapshot import Node
 from nvtop_py.widgets.base.pane import Frame
 from nvtop_py.widgets.base.text import Line, beside, joined
 from nvtop_py.wording import clock, duration, plural
@@ -17,7 +17,7 @@ def _hardware(node: Node) -> str:
 
 
 def _work(frame: Frame) -> str:
-    jobs = running_jobs(frame.cluster)
+    jobs = running_jobs(frame.snapshot)
     if len(jobs) != 1:
         return plural(len(jobs), "job") if jobs else ""
     return jobs[0].program
@@ -35,13 +35,13 @@ def _state(frame: Frame) -> Line:
         return [("● live", "good"), (f" {node.interval_s:g} s", "dim")]
     if node.state in ("connecting", "ended"):
         return [(f"○ {node.state}", "dim")]
-    silence = duration(frame.cluster.now_s - node.heard_s)
+    silence = duration(frame.snapshot.now_s - node.last_seen_s)
     return [(f"▲ {node.state} for {silence}", "warning" if node.state == "stale" else "critical")]
 
 
 def header(frame: Frame, width: int, playback: str) -> Line:
     """`playback` says that the past is showing, and then stands in for the node's state."""
-    node, nodes = frame.node, len(frame.cluster.nodes)
+    node, nodes = frame.node, len(frame.snapshot.nodes)
     about = joined(
         [
             [(f" {node.name}", "strong"), (f" (of {nodes:,} nodes)" if nodes > 1 else "", "dim")],

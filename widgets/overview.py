@@ -6,9 +6,9 @@ from typing import NamedTuple
 from nvtop_py.widgets.base.box import Shape, inner_width
 from nvtop_py.widgets.base.pane import Pane
 
-LEAST_ROWS = 2  # a header and a row
-MOST_ROWS_WHEN_EMPTY = 3
-LEAST_EXTRA_ROWS = 5
+MIN_ROWS = 2  # a header and a row
+MAX_ROWS_WHEN_EMPTY = 3
+MIN_EXTRA_ROWS = 5
 
 
 class Place(NamedTuple):
@@ -27,7 +27,7 @@ def _widths(band: Sequence[Pane], width: int) -> list[int]:
 
 def _wanted(pane: Pane, width: int) -> int:
     if pane.empty:
-        return min(len(pane.inside(width, MOST_ROWS_WHEN_EMPTY)), MOST_ROWS_WHEN_EMPTY)
+        return min(len(pane.inside(width, MAX_ROWS_WHEN_EMPTY)), MAX_ROWS_WHEN_EMPTY)
     return max(pane.wanted_height(width), 1)
 
 
@@ -36,7 +36,7 @@ def _shared(wanted: Sequence[int], weights: Sequence[int], rows: int) -> list[in
     given = [0] * len(wanted)
     for _ in range(min(rows, sum(wanted))):
         hungry = (band for band, want in enumerate(wanted) if given[band] < want)
-        given[min(hungry, key=lambda band: (given[band] >= LEAST_ROWS, given[band] / weights[band]))] += 1
+        given[min(hungry, key=lambda band: (given[band] >= MIN_ROWS, given[band] / weights[band]))] += 1
     return given
 
 
@@ -65,7 +65,7 @@ def places(
     heights = [rows + border for rows in _shared(wanted, weights, height - border * len(bands))]
     spare = height - sum(heights)
     more = iter(extras)
-    while spare >= LEAST_EXTRA_ROWS and (extra := next(more, None)):
+    while spare >= MIN_EXTRA_ROWS and (extra := next(more, None)):
         rows = min(_wanted(extra, inner_width(width, padded)) + border, spare)
         bands, heights, spare = [*bands, [extra]], [*heights, rows], spare - rows
     heights[max((n for n, band in enumerate(bands) if not band[0].empty), default=-1)] += spare

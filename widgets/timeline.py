@@ -2,8 +2,8 @@
 
 import time
 
-from nvtop_py.analysis.timeline import Position
 from nvtop_py.findings.rule import SEVERITIES
+from nvtop_py.findings.timeline import Position
 from nvtop_py.widgets.base.text import Line, Span, beside, fit, width_of
 from nvtop_py.wording import clock
 
@@ -42,12 +42,12 @@ def _track(position: Position, width: int) -> Line:
         ("·" if x > surveyed else "━" if x < head else "─", "accent" if x < head else "border")
         for x in range(width)
     ]
-    episodes = [episode for episode in position.episodes if episode.end_s >= position.start_s]
-    episodes.sort(key=lambda episode: -SEVERITIES.index(episode.finding.severity))
-    for episode in episodes:
-        for x in range(cell(episode.start_s), cell(episode.end_s) + 1):
-            cells[x] = ("═", _MARKS[episode.finding.severity][1])
-    for episode in episodes:
-        cells[cell(episode.start_s)] = _MARKS[episode.finding.severity]
+    intervals = [interval for interval in position.intervals if interval.end_s >= position.start_s]
+    intervals.sort(key=lambda interval: -SEVERITIES.index(interval.finding.severity))
+    for interval in intervals:
+        for x in range(cell(interval.start_s), cell(interval.end_s) + 1):
+            cells[x] = ("═", _MARKS[interval.finding.severity][1])
+    for interval in intervals:
+        cells[cell(interval.start_s)] = _MARKS[interval.finding.severity]
     cells[head] = ("●", "strong")
     return cells

@@ -9,7 +9,6 @@ from itertools import combinations
 
 import numpy as np
 
-from nvtop_py.analysis.links.topology import routes
 from nvtop_py.bench.cuda_driver import Cuda, GpuBuffer
 from nvtop_py.bench.gpu_results import Copy, GpuResults, LinkComparison, LinkCount
 from nvtop_py.doctor.gpu_watch import GpuWatch
@@ -17,6 +16,7 @@ from nvtop_py.doctor.programs import output_of
 from nvtop_py.errors import UserError
 from nvtop_py.explain.link_readings import LinkReading, link_readings, link_traffic
 from nvtop_py.explain.pasted import Paste, clean_lines
+from nvtop_py.metrics.links import link_paths
 from nvtop_py.model.gpus import GpuInfo
 from nvtop_py.wording import known, numbered
 
@@ -90,7 +90,7 @@ class _Experiment:
         self._host = cuda.pinned(size_bytes)
         indices = list(self._gpus)
         self._routes = {
-            (indices[a], indices[b]): route.links for (a, b), route in routes(watch.node.links).items()
+            (indices[a], indices[b]): route.links for (a, b), route in link_paths(watch.node.links).items()
         }
 
     def run(self, progress: Progress, notes: list[str]) -> GpuResults:
@@ -200,7 +200,7 @@ class _Experiment:
             counts = node.links.gpu_totals().tolist()
         else:
             counts = np.transpose(
-                [node.gpus.run_total(f"pcie_{way}_bytes_per_s") for way in ("tx", "rx")]
+                [node.gpus.run_sums(f"pcie_{way}_bytes_per_s")[0] for way in ("tx", "rx")]
             ).tolist()
         return {
             (gpu.index, way): np.nan if path == "pcie" and gpu.pcie_sampled else both[way]

@@ -2,24 +2,29 @@
 
 import time
 
-from nvtop_py.analysis.cluster import Cluster
 from nvtop_py.collectors.collector import Collector, local_hello
 from nvtop_py.collectors.gpu.source import BROKEN_AFTER_S, GpuSource
 from nvtop_py.collectors.loop import SECOND_TICK_S
 from nvtop_py.collectors.options import Options
 from nvtop_py.model.gpus import GpuLayout
+from nvtop_py.session import Session
+from nvtop_py.snapshot import Node
+from nvtop_py.transport.stream import Arrival
 
 
 class GpuWatch:
     def __init__(self, options: Options) -> None:
         self._collector = Collector(local_hello(options.interval_s), {"gpus": GpuSource(options)})
-        self._cluster = Cluster()
-        self.node = self._cluster.node(self._collector.hello.host)
+        self._session = Session([self._collector.hello.host])
         deadline_s = time.monotonic() + BROKEN_AFTER_S + 1
         self._tick()
         self.read()
         while self.layout.starting and time.monotonic() < deadline_s:
             self.read()
+
+    @property
+    def node(self) -> Node:
+        return self._session.snapshot.ordered[0]
 
     @property
     def layout(self) -> GpuLayout:
@@ -31,8 +36,10 @@ class GpuWatch:
         self._tick()
 
     def _tick(self) -> None:
-        for message in self._collector.tick(time.monotonic(), time.time(), last=True):
-            self._cluster.take(self.node.name, message, time.monotonic())
+        messages = self._collector.tick(time.monotonic(), time.time(), last=True)
+        self._session.ingest(
+            Arrival(self._collector.hello.host, message, time.monotonic()) for message in messages
+        )
 
     def close(self) -> None:
         self._collector.close()

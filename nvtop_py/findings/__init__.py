@@ -1,1 +1,1 @@
-"""Pure rules over history, one function each. `judge.py` lists and runs them."""
+"""Rules: each is a function from a snapshot to findings, and one row of its module's `RULES`."""

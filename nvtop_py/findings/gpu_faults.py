@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nvtop_py.analysis.cluster import Cluster, Node
-from nvtop_py.analysis.gpus.rows import throttle_reasons
-from nvtop_py.findings.rule import SEVERITIES, Finding, Severity
+from nvtop_py.findings.rule import SEVERITIES, Finding, Rule, Severity
 from nvtop_py.findings.xids import xid_meaning, xids_of
+from nvtop_py.metrics.gpus import throttle_reasons
+from nvtop_py.snapshot import Node, Snapshot, per_layout
+from nvtop_py.store.arrays import Flags
 from nvtop_py.wording import duration, number, numbered, plural
 
 ERRORS_RECENT_S = 600.0
@@ -18,13 +19,18 @@ UNDER_LOAD_PCT = 50
 _HARDWARE_SLOWDOWN, _TOO_HOT, _POWER_BRAKE = 0x08 | 0x40 | 0x80, 0x20 | 0x40, 0x80
 
 
-def reporting(cluster: Cluster) -> Iterator[Node]:
-    """The nodes whose GPU figures describe their last known moment."""
-    return (node for node in cluster.nodes.values() if node.state in ("live", "ended") and node.samples)
+def reporting(snapshot: Snapshot, mask: Flags | list[bool]) -> Iterator[Node]:
+    """Of the nodes that a mask chooses, those whose GPU figures describe their last known moment."""
+    return (node for node in snapshot.where(mask) if node.state in ("live", "ended") and node.samples)
 
 
-def gpu_lost(cluster: Cluster) -> Iterator[Finding]:
-    for node in reporting(cluster):
+@per_layout
+def _has_lost_gpu(node: Node) -> bool:
+    return node.gpus.layout.broken or any(gpu.error for gpu in node.gpus.layout.gpus)
+
+
+def gpu_lost(snapshot: Snapshot) -> Iterator[Finding]:
+    for node in reporting(snapshot, list(map(_has_lost_gpu, snapshot.ordered))):
         layout = node.gpus.layout
         if layout.broken:
             cause, _, advice = (layout.note or "The NVIDIA driver does not work.").partition(". ")
@@ -50,22 +56,22 @@ def _xid_fact(code: int | None, age_s: float) -> tuple[Severity, str]:
     return severity, f"Xid {code} ({meaning}), {duration(round(age_s))} ago"
 
 
-def _memory_facts(node: Node, place: int) -> Iterator[tuple[Severity, str]]:
+def _memory_facts(node: Node, index: int) -> Iterator[tuple[Severity, str]]:
     """Counts that stand still are history, not news."""
     history = node.gpus
 
     def gained(counter: str) -> int:
         return (
-            int(history.gained(counter)[place])
-            if history.rose_ago_s(counter)[place] <= ERRORS_RECENT_S
+            int(history.gained(counter)[index])
+            if history.rose_ago_s(counter)[index] <= ERRORS_RECENT_S
             else 0
         )
 
-    if history.counter("remap_failed")[place] > 0:
+    if history.counter("remap_failed")[index] > 0:
         yield "critical", "a bad memory row that could not be remapped"
     if count := gained("ecc_uncorrected"):
         yield "critical", plural(count, "new uncorrectable memory error")
-    if history.counter("remap_pending")[place] > 0:
+    if history.counter("remap_pending")[index] > 0:
         yield "warning", "a memory repair that waits for a reset"
     if count := gained("rows_remapped"):
         yield "warning", plural(count, "newly remapped memory row")
@@ -80,13 +86,12 @@ _ERROR_ADVICE = {
 }
 
 
-def gpu_errors(cluster: Cluster) -> Iterator[Finding]:
-    for node in reporting(cluster):
-        if not (node.gpus.with_errors or node.events):
-            continue
-        for place, gpu in enumerate(node.gpus.layout.gpus):
+def gpu_errors(snapshot: Snapshot) -> Iterator[Finding]:
+    with_events = np.array([bool(node.events) for node in snapshot.ordered], np.bool_)
+    for node in reporting(snapshot, snapshot.gpus.with_errors.any(1) | with_events):
+        for index, gpu in enumerate(node.gpus.layout.gpus):
             newest = {event.code: age_s for age_s, event in reversed(xids_of(node, gpu.uuid))}
-            facts = [*_memory_facts(node, place)] if place in node.gpus.with_errors else []
+            facts = [*_memory_facts(node, index)] if node.gpus.with_errors[index] else []
             facts += [_xid_fact(code, age_s) for code, age_s in newest.items() if age_s <= ERRORS_RECENT_S]
             if facts and not gpu.error:
                 facts.sort(key=lambda fact: SEVERITIES.index(fact[0]))
@@ -102,19 +107,19 @@ def gpu_errors(cluster: Cluster) -> Iterator[Finding]:
                 )
 
 
-def gpu_throttled(cluster: Cluster) -> Iterator[Finding]:
-    for node in reporting(cluster):
-        history = node.gpus
-        # The bit for hardware slowdown also flickers when clocks change, so one reading is not enough.
-        if node.samples < 2 or not (history.last("throttle_bits", 3) >= 0x08).any():
+def gpu_throttled(snapshot: Snapshot) -> Iterator[Finding]:
+    # The bit for hardware slowdown also flickers when clocks change, so one reading is not enough.
+    for node in reporting(snapshot, snapshot.gpus.last("throttle_bits", 3) >= 0x08):
+        if node.samples < 2:
             continue
-        bits = np.nan_to_num(history.window("throttle_bits", SUSTAINED_S)[1]).astype(np.int64)
+        history = node.gpus
+        bits = np.nan_to_num(history.window("throttle_bits", SUSTAINED_S)).astype(np.int64)
         bits &= _HARDWARE_SLOWDOWN | _TOO_HOT
         means = history.means(SUSTAINED_S)
-        for place in np.flatnonzero((bits > 0).mean(0) > 0.5):
-            gpu, seen = history.layout.gpus[place], int(np.bitwise_or.reduce(bits[:, place]))
-            clock_mhz = means["sm_clock_mhz"][place]
-            slowed = means["busy_pct"][place] >= UNDER_LOAD_PCT and clock_mhz < 0.9 * (
+        for index in np.flatnonzero((bits > 0).mean(0) > 0.5):
+            gpu, seen = history.layout.gpus[index], int(np.bitwise_or.reduce(bits[:, index]))
+            clock_mhz = means["sm_clock_mhz"][index]
+            slowed = means["busy_pct"][index] >= UNDER_LOAD_PCT and clock_mhz < 0.9 * (
                 gpu.max_sm_clock_mhz or 0
             )
             if gpu.error or not (seen & _HARDWARE_SLOWDOWN or slowed):
@@ -126,9 +131,9 @@ def gpu_throttled(cluster: Cluster) -> Iterator[Finding]:
                 "warning",
                 f"GPU {gpu.index} is held at {number(clock_mhz)} of {number(gpu.max_sm_clock_mhz)} MHz: "
                 f"{reasons}.",
-                f"{number(means['temperature_c'][place])} °C; it slows down at "
+                f"{number(means['temperature_c'][index])} °C; it slows down at "
                 f"{number(gpu.slowdown_temperature_c)} °C\n"
-                f"{number(means['power_w'][place])} of {number(gpu.power_limit_w)} W",
+                f"{number(means['power_w'][index])} of {number(gpu.power_limit_w)} W",
                 f"Check its {'fans, airflow and heat sink' if hot else 'power supply, cables and cooling'}. "
                 "In a parallel job, the other ranks wait for this GPU.",
                 node.name,
@@ -136,30 +141,24 @@ def gpu_throttled(cluster: Cluster) -> Iterator[Finding]:
             )
 
 
-def pcie_degraded(cluster: Cluster) -> Iterator[Finding]:
+def pcie_degraded(snapshot: Snapshot) -> Iterator[Finding]:
     """An idle link slows down to save power, so only one that has been under load throughout is judged."""
-    for node in reporting(cluster):
-        history, gpus = node.gpus, node.gpus.layout.gpus
-        links = zip(
-            history.latest("pcie_generation").tolist(), history.latest("pcie_width").tolist(), strict=True
-        )
-        slow = {
-            place: link
-            for place, (gpu, link) in enumerate(zip(gpus, links, strict=True))
-            # Beside a chip-to-chip link, PCIe is one lane for management.
-            if (link[0] < (gpu.pcie_max_generation or 0) or link[1] < (gpu.pcie_max_width or 0))
-            and not gpu.c2c
-        }
-        if not slow or node.samples < 2:
-            continue
-        least_busy_pct = history.window("busy_pct", SUSTAINED_S)[1].min(0)
+    links = np.stack([snapshot.gpus.latest("pcie_generation"), snapshot.gpus.latest("pcie_width")], -1)
+    slow = (links < snapshot.gpus.pcie_limits).any(-1) & (snapshot.gpus.latest("busy_pct") >= UNDER_LOAD_PCT)
+    for node in reporting(snapshot, slow):
+        loaded = node.gpus.window("busy_pct", SUSTAINED_S).min(0) >= UNDER_LOAD_PCT
         facts = {
-            gpus[place].index: f"Gen {number(generation)} x{number(width)} instead of "
-            f"Gen {number(gpus[place].pcie_max_generation)} x{number(gpus[place].pcie_max_width)}"
-            for place, (generation, width) in slow.items()
-            if least_busy_pct[place] >= UNDER_LOAD_PCT
+            gpu.index: f"Gen {number(generation)} x{number(width)} instead of "
+            f"Gen {number(gpu.pcie_max_generation)} x{number(gpu.pcie_max_width)}"
+            for gpu, (generation, width), wanted in zip(
+                node.gpus.layout.gpus,
+                links[node.index].tolist(),
+                slow[node.index, : len(loaded)] & loaded,
+                strict=False,
+            )
+            if wanted
         }
-        if facts:
+        if facts and node.samples > 1:
             yield Finding(
                 "pcie-degraded",
                 "warning",
@@ -171,3 +170,40 @@ def pcie_degraded(cluster: Cluster) -> Iterator[Finding]:
                 node.name,
                 gpus=tuple(facts),
             )
+
+
+RULES = (
+    Rule(
+        "gpu-lost",
+        about="node",
+        needs_s=0,
+        check=gpu_lost,
+        title="a GPU was lost",
+        help="[A GPU has fallen off the bus, does not answer, or has no working driver](gpus.md#findings)",
+    ),
+    Rule(
+        "gpu-errors",
+        about="node",
+        needs_s=0,
+        check=gpu_errors,
+        title="a GPU had errors",
+        help="[A recent Xid or memory error, or a memory repair that is pending or has"
+        " failed](gpus.md#findings)",
+    ),
+    Rule(
+        "gpu-throttled",
+        about="node",
+        needs_s=0,
+        check=gpu_throttled,
+        title="a GPU was slowed down",
+        help="[Heat or the power supply holds a GPU's clocks down](gpus.md#findings)",
+    ),
+    Rule(
+        "pcie-degraded",
+        about="node",
+        needs_s=0,
+        check=pcie_degraded,
+        title="a PCIe link was slow",
+        help="[A busy GPU's PCIe link is below its generation or width](gpus.md#findings)",
+    ),
+)

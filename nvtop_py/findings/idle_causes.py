@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from nvtop_py.analysis.links.history import LinkHistory
-from nvtop_py.analysis.links.topology import peer_groups, share_no_link
+from nvtop_py.metrics.links import peer_groups, share_no_link
 from nvtop_py.model.gpus import LINK_DOWN
 from nvtop_py.model.processes import ProcessInfo
+from nvtop_py.store.links import NodeLinks
 from nvtop_py.wording import numbered, plural
 
 _GPU_TRANSPORTS = {"nccl", "nvshmem", "uct_cuda", "smcuda"}
@@ -19,8 +19,8 @@ _C_INTEGER = re.compile(r"[+-]?(?:0x([0-9a-f]+)|(0[0-7]*|[0-9]+))", re.IGNORECAS
 class Suspect(NamedTuple):
     """A job's share of one node."""
 
-    links: LinkHistory
-    gpus: Sequence[int]  # places in the layout
+    links: NodeLinks
+    gpus: Sequence[int]  # indices in the layout
     processes: Sequence[ProcessInfo]
 
 
@@ -105,7 +105,7 @@ def _one_container_per_gpu(suspect: Suspect) -> Iterator[Cause]:
 
 
 def _fabric_not_up(suspect: Suspect) -> Iterator[Cause]:
-    gpus = [suspect.links.layout.gpus[place] for place in suspect.gpus]
+    gpus = [suspect.links.layout.gpus[column] for column in suspect.gpus]
     if stuck := [gpu for gpu in gpus if gpu.fabric not in (None, "done")]:
         yield Cause(
             "the fabric is not up",
@@ -117,9 +117,9 @@ def _fabric_not_up(suspect: Suspect) -> Iterator[Cause]:
 def _with_links_down(suspect: Suspect, some_work: bool) -> list[int]:
     links = suspect.links
     return [
-        links.layout.gpus[place].index
-        for place in suspect.gpus
-        if LINK_DOWN in links.states[links.span(place)] and bool(peer_groups(links, place)) == some_work
+        links.layout.gpus[column].index
+        for column in suspect.gpus
+        if LINK_DOWN in links.states[links.span(column)] and bool(peer_groups(links, column)) == some_work
     ]
 
 
@@ -131,7 +131,7 @@ def _some_links_down(suspect: Suspect) -> Iterator[Cause]:
 
 def _links_unusable(suspect: Suspect) -> Iterator[Cause]:
     links = suspect.links
-    gpus = {place: links.layout.gpus[place] for place in suspect.gpus}
+    gpus = {column: links.layout.gpus[column] for column in suspect.gpus}
     sliced = [gpu.index for gpu in gpus.values() if gpu.mig]
     down = _with_links_down(suspect, some_work=False)
     if sliced:

@@ -3,17 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from nvtop_py.analysis.cluster import Cluster, Node
 from nvtop_py.findings.rule import Finding, Rule
+from nvtop_py.snapshot import Node, Snapshot
 from nvtop_py.wording import duration, plural
 
 _NAMED = 12
 
 
-def node_unreachable(cluster: Cluster) -> Iterable[Finding]:
+def node_unreachable(snapshot: Snapshot) -> Iterable[Finding]:
     """One finding for each cause, since a whole rack often fails for one."""
     by_cause: dict[str, list[Node]] = defaultdict(list)
-    for node in cluster.nodes.values():
+    for node in snapshot.nodes.values():
         if node.state == "unreachable":
             by_cause[node.cause.replace(node.name, "")].append(node)
     for nodes in by_cause.values():
@@ -23,8 +23,9 @@ def node_unreachable(cluster: Cluster) -> Iterable[Finding]:
             if len(nodes) == 1
             else f"{first.name} and {plural(len(nodes) - 1, 'other node')} are"
         )
-        evidence = [f"{node.name}: {_last_heard(cluster, node)}" for node in nodes[:_NAMED]]
-        evidence += [f"and {len(nodes) - _NAMED:,} more, listed in the nodes view"] * (len(nodes) > _NAMED)
+        evidence = [f"{node.name}: {_last_seen(snapshot, node)}" for node in nodes[:_NAMED]]
+        if len(nodes) > _NAMED:
+            evidence.append(f"and {len(nodes) - _NAMED:,} more, listed in the nodes view")
         yield Finding(
             "node-unreachable",
             "critical",
@@ -36,8 +37,21 @@ def node_unreachable(cluster: Cluster) -> Iterable[Finding]:
         )
 
 
-def _last_heard(cluster: Cluster, node: Node) -> str:
-    return f"last heard {duration(cluster.now_s - node.heard_s)} ago" if node.samples else "never heard from"
+def _last_seen(snapshot: Snapshot, node: Node) -> str:
+    return (
+        f"last heard {duration(snapshot.now_s - node.last_seen_s)} ago"
+        if node.samples
+        else "never heard from"
+    )
 
 
-RULES: tuple[Rule, ...] = (Rule("node-unreachable", "node", 0, node_unreachable),)
+RULES = (
+    Rule(
+        "node-unreachable",
+        about="node",
+        needs_s=0,
+        check=node_unreachable,
+        title="a node fell silent",
+        help="[A node has been silent for 15 s, or never answered](clusters.md)",
+    ),
+)

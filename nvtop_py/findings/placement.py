@@ -1,29 +1,17 @@
 """Ranks that crowd onto one GPU or core."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
-from nvtop_py.analysis.cluster import Cluster, Node
-from nvtop_py.analysis.processes.jobs import gpus_by_pid
 from nvtop_py.findings.rank_names import ranks_named, sentence
 from nvtop_py.findings.rule import Finding
-from nvtop_py.model.gpus import GpuLayout
-from nvtop_py.model.processes import ProcessInfo, ProcessLayout
+from nvtop_py.metrics.jobs import gpus_by_pid
+from nvtop_py.model.processes import ProcessInfo
 from nvtop_py.model.programs import program_name
+from nvtop_py.snapshot import Node, Snapshot, per_layout
 from nvtop_py.wording import numbered, plural
 
 # Ranks open their GPUs and set their affinity as they start, and are not judged before.
 SETTLES_IN_S = 10.0
-
-
-class _Crowding(NamedTuple):
-    processes: ProcessLayout
-    gpus: GpuLayout
-    findings: list[Finding]
-
-
-_crowding: "WeakKeyDictionary[Node, _Crowding]" = WeakKeyDictionary()
 
 
 def _ranks(processes: list[ProcessInfo]) -> str:
@@ -35,9 +23,9 @@ def _crowded_gpus(node: Node, ranks: list[ProcessInfo], held: dict[int, tuple[in
     gpus = node.gpus.layout.gpus
     sharers: dict[int, list[ProcessInfo]] = {}
     for process in ranks:
-        places = held.get(process.pid, ())
-        if len(places) == 1 and not (process.mps or gpus[places[0]].mps or gpus[places[0]].mig):
-            sharers.setdefault(places[0], []).append(process)
+        indices = held.get(process.pid, ())
+        if len(indices) == 1 and not (process.mps or gpus[indices[0]].mps or gpus[indices[0]].mig):
+            sharers.setdefault(indices[0], []).append(process)
     counts = [len(processes) for processes in sharers.values()]
     if max(counts, default=0) < 2:
         return None
@@ -47,14 +35,14 @@ def _crowded_gpus(node: Node, ranks: list[ProcessInfo], held: dict[int, tuple[in
     spread = max(counts) - min(counts)
     if not (spread > 1 or (free and (spread or len(sharers) == 1))):
         return None
-    crowded = max(sharers, key=lambda place: len(sharers[place]))
+    crowded = max(sharers, key=lambda index: len(sharers[index]))
     spare = f"{numbered('GPU', free)} {'is' if len(free) == 1 else 'are'} free" if free else None
     return Finding(
         "ranks-share-gpu",
         "warning",
         f"{max(counts)} ranks of {program_name(ranks[0].command)} share GPU {gpus[crowded].index},"
         f" while {spare or f'another has {min(counts)}'}.",
-        "\n".join(f"GPU {gpus[place].index}: {_ranks(sharers[place])}." for place in sorted(sharers)),
+        "\n".join(f"GPU {gpus[index].index}: {_ranks(sharers[index])}." for index in sorted(sharers)),
         "Without MPS they take turns on it. Choose each rank's GPU by its local rank (LOCAL_RANK,"
         " OMPI_COMM_WORLD_LOCAL_RANK, SLURM_LOCALID), in the program or through CUDA_VISIBLE_DEVICES.",
         node.name,
@@ -72,6 +60,10 @@ def _crowded_cores(node: Node, ranks: list[ProcessInfo]) -> Finding | None:
     # Ranks that all have the same several cores are not bound, but kept inside a container or an allocation.
     if len(bound) == 1 and len(next(iter(bound))) > 1:
         return None
+    if sum(map(len, bound)) == len(frozenset().union(*bound)) and all(
+        len(own) <= len(cores) for cores, own in bound.items()
+    ):
+        return None  # no two sets overlap, and none is overfull
     crowds = {}
     for cores in bound:
         inside = [process for others, processes in bound.items() if others <= cores for process in processes]
@@ -100,6 +92,7 @@ def _crowded_cores(node: Node, ranks: list[ProcessInfo]) -> Finding | None:
     )
 
 
+@per_layout
 def _findings(node: Node) -> list[Finding]:
     ranks = [p for p in node.processes.layout.processes if p.rank is not None and p.job_certain]
     by_job: dict[str | None, list[ProcessInfo]] = {}
@@ -113,16 +106,9 @@ def _findings(node: Node) -> list[Finding]:
     return [finding for finding in found if finding]
 
 
-def crowding(cluster: Cluster, finding_id: str) -> Iterator[Finding]:
-    """These follow from layouts alone, so they are worked out only when one changes."""
-    for node in cluster.nodes.values():
-        if node.state != "live":
-            continue
-        processes, gpus = node.processes.layout, node.gpus.layout
-        known = _crowding.get(node)
-        if known is None or known.processes is not processes or known.gpus is not gpus:
-            known = _crowding[node] = _Crowding(processes, gpus, _findings(node))
-        for finding in known.findings:
+def crowding(snapshot: Snapshot, finding_id: str) -> Iterator[Finding]:
+    for node in snapshot.where(snapshot.live):
+        for finding in _findings(node):
             if finding.id == finding_id and _settled(node, finding):
                 yield finding
 

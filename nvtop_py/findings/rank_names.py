@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from nvtop_py.analysis.ranks.rows import JobRow
+from nvtop_py.metrics.ranks import JobRow
 from nvtop_py.wording import capitalised, numbered, plural, ranges
 
 LONGEST_LIST = 24
@@ -17,8 +17,8 @@ def ranks_named(ranks: Iterable[int]) -> str:
     return f"{plural(len(distinct), 'rank')} ({listed[:LONGEST_LIST].rpartition(',')[0]}, …)"
 
 
-def rank_located(job: JobRow, place: int) -> str:
-    return f"Rank {job.ranks[place]} (pid {job.roster.pids[place] or 'unknown'} on {job.hosts[place]})"
+def rank_located(job: JobRow, index: int) -> str:
+    return f"Rank {job.ranks[index]} (pid {job.members.pids[index] or 'unknown'} on {job.hosts[index]})"
 
 
 def nodes_named(hosts: Iterable[str]) -> str:

@@ -5,13 +5,13 @@ from functools import partial
 
 import numpy as np
 
-from nvtop_py.analysis.cluster import Cluster
-from nvtop_py.analysis.ranks.balance import mean_pct
-from nvtop_py.analysis.ranks.rows import JobRow, job_rows
-from nvtop_py.analysis.ranks.tables import starts_or_ends_mpi
 from nvtop_py.findings import placement, silent_links, stalls
 from nvtop_py.findings.rank_names import rank_located, ranks_named, sentence
 from nvtop_py.findings.rule import Finding, Rule, Severity
+from nvtop_py.metrics.balance import mean_pct
+from nvtop_py.metrics.ranks import JobRow, job_rows
+from nvtop_py.snapshot import Snapshot
+from nvtop_py.store.ranks.tables import starts_or_ends_mpi
 from nvtop_py.wording import duration, number, percent
 
 HOLDS_FOR_S = 10.0
@@ -80,8 +80,8 @@ def _lost_pct(job: JobRow) -> float:
 
 def _is_imbalanced(job: JobRow) -> bool:
     """Without the MPI probe, ranks also differ by chance or by design, so there someone must stand out."""
-    least_pct = max(IMBALANCE_PCT, 100 * job.unseen_share)
-    return _lost_pct(job) >= least_pct and (job.source == "probe" or job.blamed != (None, None))
+    min_pct = max(IMBALANCE_PCT, 100 * job.unseen_share)
+    return _lost_pct(job) >= min_pct and (job.source == "probe" or job.blamed != (None, None))
 
 
 def _imbalance(job: JobRow) -> Finding:
@@ -93,12 +93,12 @@ def _imbalance(job: JobRow) -> Finding:
         f"The load balance is {number(job.load_balance, 2)}.",
     ]
     for role in job.roles:
-        members = ranks_named(job.ranks[role.places])
+        members = ranks_named(job.ranks[role.indices])
         evidence.append(sentence(f"{members} ({role.mark}): {percent(job.mpi_pct_of(role))} in MPI"))
     severity: Severity = "warning"
     host = None
     if slow_node is not None:
-        host, there = job.slow_node, job.roster.nodes == job.roster.nodes[slow_node]
+        host, there = job.slow_node, job.members.nodes == job.members.nodes[slow_node]
         summary = f"Node {host} is slow as a whole: the ranks of {job.program} spend {lost} waiting for it."
         evidence.append(
             f"Its {ranks_named(job.ranks[there])} worked {percent(mean_pct(work[there]))} of the time,"
@@ -150,26 +150,60 @@ def balance_findings(job: JobRow) -> list[Finding]:
 
 
 def _lasting(
-    cluster: Cluster, holds: Callable[[JobRow], bool], finding: Callable[[JobRow], Finding]
+    snapshot: Snapshot, holds: Callable[[JobRow], bool], finding: Callable[[JobRow], Finding]
 ) -> Iterator[Finding]:
     """What holds now and has held for a while. A job's first tick covers no time, hence the margin."""
-    now = {job.id for job in job_rows(cluster) if job.watched_s >= 0.9 * HOLDS_FOR_S and holds(job)}
-    for job in job_rows(cluster, HOLDS_FOR_S) if now else ():
+    now = {job.id for job in job_rows(snapshot) if job.watched_s >= 0.9 * HOLDS_FOR_S and holds(job)}
+    for job in job_rows(snapshot, HOLDS_FOR_S) if now else ():
         if job.id in now and holds(job):
             yield finding(job)
 
 
+_STALLED = Rule(
+    "rank-stalled",
+    about="job",
+    needs_s=0,
+    check=stalls.stalled,
+    title="ranks stood still",
+    help="[Ranks have waited in one call for longer than `--stall`, or are deadlocked](ranks.md#hangs)",
+    explains=STALL_SYMPTOMS,
+)
 RULES = (
-    Rule("rank-stalled", "job", 0, stalls.stalled, STALL_SYMPTOMS),
-    Rule("rank-stalled", "job", 0, silent_links.suspected, STALL_SYMPTOMS),
-    Rule("rank-stalled", "job", 0, stalls.partly_stalled),
-    Rule("ranks-share-core", "job", 0, partial(placement.crowding, finding_id="ranks-share-core")),
+    _STALLED,
+    _STALLED._replace(check=silent_links.suspected),
+    _STALLED._replace(check=stalls.partly_stalled, explains=()),
+    Rule(
+        "ranks-share-core",
+        about="job",
+        needs_s=0,
+        check=partial(placement.crowding, finding_id="ranks-share-core"),
+        title="ranks shared a core",
+        help="[More ranks are bound to some cores than there are of those"
+        " cores](ranks.md#the-other-findings)",
+    ),
     Rule(
         "ranks-share-gpu",
-        "job",
-        placement.SETTLES_IN_S,
-        partial(placement.crowding, finding_id="ranks-share-gpu"),
+        about="job",
+        needs_s=placement.SETTLES_IN_S,
+        check=partial(placement.crowding, finding_id="ranks-share-gpu"),
+        title="ranks shared a GPU",
+        help="[Ranks crowd one GPU beside free ones, or are spread unevenly](ranks.md#the-other-findings)",
     ),
-    Rule("rank-imbalance", "job", HOLDS_FOR_S, partial(_lasting, holds=_is_imbalanced, finding=_imbalance)),
-    Rule("mpi-bound", "job", HOLDS_FOR_S, partial(_lasting, holds=_is_mpi_bound, finding=_mpi_bound)),
+    Rule(
+        "rank-imbalance",
+        about="job",
+        needs_s=HOLDS_FOR_S,
+        check=partial(_lasting, holds=_is_imbalanced, finding=_imbalance),
+        title="",
+        help="[Ranks wait for each other for 5 % of the time; it names the"
+        " straggler](ranks.md#the-other-findings)",
+    ),
+    Rule(
+        "mpi-bound",
+        about="job",
+        needs_s=HOLDS_FOR_S,
+        check=partial(_lasting, holds=_is_mpi_bound, finding=_mpi_bound),
+        title="",
+        help="[MPI takes 10 % of the time or more](ranks.md#the-other-findings)",
+    ),
 )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from msgspec import Struct
 
 if TYPE_CHECKING:
-    from nvtop_py.analysis.cluster import Cluster
+    from nvtop_py.snapshot import Snapshot
 
 Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("critical", "warning", "info")
@@ -23,7 +23,7 @@ class Finding(Struct, frozen=True):
     gpus: tuple[int, ...] = ()
 
 
-def mildness(finding: Finding) -> int:
+def severity_order(finding: Finding) -> int:
     """A key that sorts the worst first."""
     return SEVERITIES.index(finding.severity)
 
@@ -32,5 +32,7 @@ class Rule(NamedTuple):
     id: str
     about: Literal["node", "job"]  # `status --check` judges only the node
     needs_s: float  # how long it must watch before it can fire; 0 for a fault that shows at once
-    check: "Callable[[Cluster], Iterable[Finding]]"
+    check: "Callable[[Snapshot], Iterable[Finding]]"
+    title: str  # how a report's headline names a warning of this kind; empty if the totals say it
+    help: str  # its line in the table of docs/reference.md
     explains: tuple[str, ...] = ()  # findings about the same job that are only its symptoms

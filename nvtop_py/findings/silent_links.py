@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nvtop_py.analysis.cluster import Cluster, Node
-from nvtop_py.analysis.links.history import IDLE_PAYLOAD_BYTES_PER_S
-from nvtop_py.analysis.processes.jobs import Job, running_jobs
-from nvtop_py.analysis.ranks.rows import IDLE_MPI_SHARE, job_rows
-from nvtop_py.analysis.ring import WINDOW_S, Floats
 from nvtop_py.findings.rule import Finding
+from nvtop_py.metrics.jobs import Job, running_jobs
+from nvtop_py.metrics.ranks import IDLE_MPI_SHARE, job_rows
+from nvtop_py.snapshot import Node, Snapshot
+from nvtop_py.store.arrays import Floats
+from nvtop_py.store.links import IDLE_PAYLOAD_BYTES_PER_S
+from nvtop_py.store.table import WINDOW_S
 from nvtop_py.wording import duration, number, numbered, percent
 
 BUSY_PCT = 80.0
@@ -27,28 +28,28 @@ class _Gpus(NamedTuple):
     """One job's GPUs on one node."""
 
     node: Node
-    places: list[int]
+    indices: list[int]
     silent_s: float
 
 
 def _silent_gpus(node: Node, pids: dict[int, int]) -> _Gpus | None:
     """`pids` hold the GPUs at its keys. None unless this job has moved bytes on their links."""
-    links, places = node.links, sorted(pids)
-    if not links.keys or np.isnan(links.gpu_rates.latest[places]).all():
+    links, indices = node.links, sorted(pids)
+    if not links.states or np.isnan(links.gpu_rates.latest()[indices]).all():
         return None
-    held_s = min(links.held_since_s.get((links.layout.gpus[gpu].uuid, pids[gpu]), 0.0) for gpu in places)
-    moved_s = np.fmax.reduce(links.gpu_moved_s[places])
-    return _Gpus(node, places, links.now_s - moved_s) if moved_s > held_s else None
+    held_s = min(links.held_since_s.get((links.layout.gpus[gpu].uuid, pids[gpu]), 0.0) for gpu in indices)
+    moved_s = np.fmax.reduce(links.gpu_moved_s[indices])
+    return _Gpus(node, indices, links.now_s - moved_s) if moved_s > held_s else None
 
 
 def _longest_pause_s(gpus: _Gpus) -> float:
     spans_s, rates = gpus.node.links.gpu_rates.window(np.inf)
-    talking = (rates[:, gpus.places] >= IDLE_PAYLOAD_BYTES_PER_S).any((1, 2))
+    talking = (rates[:, gpus.indices] >= IDLE_PAYLOAD_BYTES_PER_S).any((1, 2))
     return float(np.diff(np.cumsum(spans_s)[talking]).max(initial=0))
 
 
 def _gauge(parts: list[_Gpus], name: str, seconds: float) -> Floats:
-    return np.concatenate([part.node.gpus.mean(name, seconds)[part.places] for part in parts])
+    return np.concatenate([part.node.gpus.mean(name, seconds)[part.indices] for part in parts])
 
 
 def _distance(values: Floats) -> tuple[Floats, float]:
@@ -67,27 +68,29 @@ def _suspicion(job: Job, parts: list[_Gpus]) -> Finding | None:
     sm_pct, power_w = _gauge(parts, "sm_active_pct", WINDOW_S), _gauge(parts, "power_w", WINDOW_S)
     power_off_w, usual_w = _distance(power_w)
     odd = ~stays_busy | (_distance(sm_pct)[0] > ODD_POINTS) | (power_off_w > ODD_POWER_SHARE * usual_w)
-    seats = [(part.node.name, part.node.gpus.layout.gpus[gpu].index) for part in parts for gpu in part.places]
+    located = [
+        (part.node.name, part.node.gpus.layout.gpus[gpu].index) for part in parts for gpu in part.indices
+    ]
     differing = np.flatnonzero(odd).tolist() if 2 * np.count_nonzero(odd) <= len(odd) else []
 
-    def named(place: int) -> str:
-        return f"GPU {seats[place][1]}" + (f" on {seats[place][0]}" if len(parts) > 1 else "")
+    def named(index: int) -> str:
+        return f"GPU {located[index][1]}" + (f" on {located[index][0]}" if len(parts) > 1 else "")
 
-    def state(place: int) -> str:
-        power = number(power_w[place], 0, " W")
-        return f"busy {percent(busy_pct[place])}, SMs active {percent(sm_pct[place])}, {power}"
+    def state(index: int) -> str:
+        power = number(power_w[index], 0, " W")
+        return f"busy {percent(busy_pct[index])}, SMs active {percent(sm_pct[index])}, {power}"
 
-    hosts = {seats[place][0] for place in differing} or {part.node.name for part in parts}
+    hosts = {located[index][0] for index in differing} or {part.node.name for part in parts}
     host = min(hosts) if len(hosts) == 1 else None
-    indices = tuple(seats[place][1] for place in differing) if host else ()
+    indices = tuple(located[index][1] for index in differing) if host else ()
     which = (
         named(differing[0]) if len(differing) == 1 else numbered("GPU", indices) if host else "several GPUs"
     )
     evidence = [
         f"{job.program} ({job.id}) moved bytes over NVLink until {duration(silent_s)} ago, and none since.",
-        f"{np.count_nonzero(stays_busy)} of its {len(seats)} GPUs stay busy, as they do while NCCL waits.",
-        *(f"{named(place)} differs: {state(place)}." for place in differing[:4]),
-        *(f"A usual one, {named(place)}: {state(place)}." for place in np.flatnonzero(~odd)[:1].tolist()),
+        f"{np.count_nonzero(stays_busy)} of its {len(located)} GPUs stay busy, as they do while NCCL waits.",
+        *(f"{named(index)} differs: {state(index)}." for index in differing[:4]),
+        *(f"A usual one, {named(index)}: {state(index)}." for index in np.flatnonzero(~odd)[:1].tolist()),
     ]
     return Finding(
         "rank-stalled",
@@ -104,30 +107,27 @@ def _suspicion(job: Job, parts: list[_Gpus]) -> Finding | None:
     )
 
 
-def suspected(cluster: Cluster) -> Iterator[Finding]:
-    if not any(
-        node.watched_s >= cluster.stall_s
-        and (node.links.gpu_moved_s <= node.links.now_s - cluster.stall_s).any()
-        for node in cluster.nodes.values()
-    ):
+def suspected(snapshot: Snapshot) -> Iterator[Finding]:
+    silent = snapshot.links.gpu_moved_s <= snapshot.links.now_s[:, None] - snapshot.stall_s
+    if not (silent.any(1) & (snapshot.watched_s >= snapshot.stall_s)).any():
         return
     # A probe that sees the ranks communicate, or sees their kernels, knows better.
     probed = {
         job.id
-        for job in job_rows(cluster)
+        for job in job_rows(snapshot)
         if job.source == "nccl" or (job.source == "probe" and (job.shares.mpi >= IDLE_MPI_SHARE).any())
     }
-    for job in running_jobs(cluster):
-        if job.id in probed:
+    for job in running_jobs(snapshot):
+        if job.id in probed or not any(silent[snapshot.nodes[host].index].any() for host in job.by_host):
             continue
         by_host: dict[str, dict[int, int]] = {}
         for member in job.members:
-            if member.gpus and cluster.nodes[member.host].state == "live":
+            if member.gpus and snapshot.nodes[member.host].state == "live":
                 by_host.setdefault(member.host, {}).update(dict.fromkeys(member.gpus, member.process.pid))
-        parts = [part for host, pids in by_host.items() if (part := _silent_gpus(cluster.nodes[host], pids))]
+        parts = [part for host, pids in by_host.items() if (part := _silent_gpus(snapshot.nodes[host], pids))]
         if (
             parts
-            and min(part.silent_s for part in parts) >= cluster.stall_s
+            and min(part.silent_s for part in parts) >= snapshot.stall_s
             and (found := _suspicion(job, parts))
         ):
             yield found

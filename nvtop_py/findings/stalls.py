@@ -1,32 +1,27 @@
-"""`rank-stalled`, from the calls that ranks stand in."""
+"""`rank-stalled`, from the calls that ranks are waiting in."""
 
 from collections.abc import Iterator
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from nvtop_py.analysis.cluster import Cluster
-from nvtop_py.analysis.ranks.hangs import Hang, Wait, hang_of
-from nvtop_py.analysis.ranks.nccl_waiting import PRESUMED
-from nvtop_py.analysis.ranks.rows import JobRow, job_rows
-from nvtop_py.analysis.ring import WINDOW_S, Ints
 from nvtop_py.findings.rank_names import nodes_named, rank_located, ranks_named, sentence
 from nvtop_py.findings.rule import Finding, Severity
+from nvtop_py.metrics.hangs import Hang, Wait, hang_of
+from nvtop_py.metrics.nccl import PRESUMED
+from nvtop_py.metrics.ranks import JobRow, job_rows
+from nvtop_py.snapshot import Snapshot
+from nvtop_py.store.arrays import Ints
+from nvtop_py.store.table import WINDOW_S
 from nvtop_py.wording import duration, plural
 
-MOST_NAMED = 4
-
-# Two rules ask about each row.
-_judged: "WeakKeyDictionary[JobRow, tuple[float, Hang | None]]" = WeakKeyDictionary()
+MAX_NAMED = 4
 
 
-def _hangs(cluster: Cluster) -> Iterator[tuple[JobRow, Hang]]:
-    for job in job_rows(cluster):
+def _hangs(snapshot: Snapshot) -> Iterator[tuple[JobRow, Hang]]:
+    for job in job_rows(snapshot):
         # The last two tables, and one tick's jitter.
-        tables_s = 2.2 * max(WINDOW_S, cluster.nodes[job.hosts[0]].interval_s)
-        if job not in _judged or _judged[job][0] != cluster.stall_s:
-            _judged[job] = cluster.stall_s, hang_of(job, cluster.stall_s, tables_s)
-        if hang := _judged[job][1]:
+        tables_s = 2.2 * max(WINDOW_S, job.node_of(0).interval_s)
+        if hang := hang_of(job, snapshot.stall_s, tables_s):
             yield job, hang
 
 
@@ -34,16 +29,16 @@ def _stops_the_job(job: JobRow, hang: Hang) -> bool:
     return bool(hang.cycle or len(hang.died)) or 2 * hang.waiting >= int(job.live.sum())
 
 
-def stalled(cluster: Cluster) -> Iterator[Finding]:
-    for job, hang in _hangs(cluster):
+def stalled(snapshot: Snapshot) -> Iterator[Finding]:
+    for job, hang in _hangs(snapshot):
         if _stops_the_job(job, hang):
             certain = hang.cycle or len(hang.died) or hang.mismatched
             yield _finding(job, hang, "critical" if certain else "warning")
 
 
-def partly_stalled(cluster: Cluster) -> Iterator[Finding]:
+def partly_stalled(snapshot: Snapshot) -> Iterator[Finding]:
     """A few ranks may wait by design, and a master or server that receives from anyone surely does."""
-    for job, hang in _hangs(cluster):
+    for job, hang in _hangs(snapshot):
         if not _stops_the_job(job, hang) and not all(wait.any_source for wait in hang.waits):
             yield _finding(job, hang, "info")
 
@@ -57,22 +52,24 @@ def _where(wait: Wait) -> str:
     return f"{call} for {duration(wait.age_s)}"
 
 
-def _standing(job: JobRow, wait: Wait) -> str:
-    who = ranks_named(job.ranks[wait.places]) if len(wait.places) == 1 else plural(len(wait.places), "rank")
+def _who_waits(job: JobRow, wait: Wait) -> str:
+    who = (
+        ranks_named(job.ranks[wait.indices]) if len(wait.indices) == 1 else plural(len(wait.indices), "rank")
+    )
     return f"{who} {_where(wait)}"
 
 
 def _deadlock(job: JobRow, cycle: list[int]) -> str:
     steps = [
-        f"rank {job.ranks[place]} waits in {job.current.names[place]} for rank {job.ranks[following]}"
-        for place, following in zip(cycle, [*cycle[1:], cycle[0]], strict=True)
+        f"rank {job.ranks[index]} waits in {job.current.names[index]} for rank {job.ranks[following]}"
+        for index, following in zip(cycle, [*cycle[1:], cycle[0]], strict=True)
     ]
     return ", ".join(steps if len(steps) <= 3 else [*steps[:2], f"and so on round {len(steps):,} ranks"])
 
 
 def _unseen(job: JobRow, hang: Hang) -> str:
-    places = np.flatnonzero(job.stale & np.isin(job.ranks, hang.unseen))
-    silent = [job.hosts[place] for place in places.tolist()]
+    indices = np.flatnonzero(job.stale & np.isin(job.ranks, hang.unseen))
+    silent = [job.hosts[index] for index in indices.tolist()]
     why = f"on {nodes_named(silent)}, silent" if silent else "not watched by a probe"
     return f"nothing is known of {ranks_named(hang.unseen)} ({why})"
 
@@ -95,14 +92,14 @@ def _cause(job: JobRow, hang: Hang) -> tuple[str, str]:
             "Every rank of a communicator must call the same collectives in the same order.",
         )
     if hang.frozen:
-        pid, host = job.roster.pids[hang.frozen[0]], job.hosts[hang.frozen[0]]
+        pid, host = job.members.pids[hang.frozen[0]], job.hosts[hang.frozen[0]]
         return (
             f"{_has(job.ranks[hang.frozen])} stopped running",
             f"The others spin, so look at `ps -o stat,wchan -p {pid}` on {host}: T is a signal, t a debugger,"
             " and D a file system or driver.",
         )
     if len(hang.absent):
-        pid, host = job.roster.pids[hang.absent[0]], job.hosts[hang.absent[0]]
+        pid, host = job.members.pids[hang.absent[0]], job.hosts[hang.absent[0]]
         return (
             f"{_has(job.ranks[hang.absent])} not arrived",
             f"See where rank {job.ranks[hang.absent[0]]} stands, on {host}: `gdb -p {pid} -batch -ex bt`, or"
@@ -113,7 +110,7 @@ def _cause(job: JobRow, hang: Hang) -> tuple[str, str]:
     return (
         "no rank is missing",
         "Suspect the network, calls that do not match (tags, counts, order), or one very large transfer."
-        + " NCCL_DEBUG=INFO logs each rank's collectives." * (job.source == "nccl"),
+        + (" NCCL_DEBUG=INFO logs each rank's collectives." if job.source == "nccl" else ""),
     )
 
 
@@ -122,15 +119,15 @@ def _evidence(job: JobRow, hang: Hang) -> Iterator[str]:
         whom = ", from any rank" if wait.any_source else ""
         if wait.awaited is not None and len(wait.awaited):
             whom = f", waiting for {ranks_named(wait.awaited)}"
-        yield sentence(f"{ranks_named(job.ranks[wait.places])}: {_where(wait)}{whom}")
-    for place in np.concatenate([hang.died, hang.ended, hang.absent])[:MOST_NAMED].tolist():
-        row = job.rank_row(place)
+        yield sentence(f"{ranks_named(job.ranks[wait.indices])}: {_where(wait)}{whom}")
+    for index in np.concatenate([hang.died, hang.ended, hang.absent])[:MAX_NAMED].tolist():
+        row = job.rank_row(index)
         outside = "is outside NCCL" if job.nccl else "is outside MPI"
         doing = {
             "running": f"is in {row.call}" if row.call else outside,
             "died": "ended without MPI_Finalize",
         }
-        yield f"{rank_located(job, place)} {doing.get(row.state, 'has ' + row.state)}."
+        yield f"{rank_located(job, index)} {doing.get(row.state, 'has ' + row.state)}."
     if len(hang.unseen):
         yield sentence(_unseen(job, hang))
     if any(wait.call == PRESUMED for wait in hang.waits):
@@ -140,7 +137,7 @@ def _evidence(job: JobRow, hang: Hang) -> Iterator[str]:
 
 def _finding(job: JobRow, hang: Hang, severity: Severity) -> Finding:
     cause, advice = _cause(job, hang)
-    summary = f"{_standing(job, hang.waits[0])}; {cause}"
+    summary = f"{_who_waits(job, hang.waits[0])}; {cause}"
     if hang.cycle and not len(hang.died):
         summary = (
             f"deadlock for {duration(job.current.age_s[hang.cycle].min())}: {_deadlock(job, hang.cycle)}"
@@ -150,7 +147,7 @@ def _finding(job: JobRow, hang: Hang, severity: Severity) -> Finding:
             " with Irecv; a Send may block until it is received. A job that is suspended as a whole can look"
             " the same."
         )
-    hosts = {job.hosts[place] for place in (*hang.died, *hang.absent)}
+    hosts = {job.hosts[index] for index in (*hang.died, *hang.absent)}
     host = hosts.pop() if len(hosts) == 1 else None
     return Finding(
         "rank-stalled", severity, sentence(summary), "\n".join(_evidence(job, hang)), advice, host, job.id

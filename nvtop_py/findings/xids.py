@@ -1,8 +1,8 @@
 """What the driver's Xid errors mean, and how much each matters."""
 
-from nvtop_py.analysis.cluster import Node
 from nvtop_py.findings.rule import Severity
 from nvtop_py.model.messages import Event
+from nvtop_py.snapshot import Node
 
 # Those that a program's own bug causes are only `info`: the GPU is fine afterwards.
 XIDS: dict[int, tuple[Severity, str]] = {

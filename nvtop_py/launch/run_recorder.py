@@ -35,15 +35,15 @@ def record_run(settings: RunSettings, control: socket.socket, screen: socket.soc
             control.sendall(b"\n")
 
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or numpy starts a thread on each of the job's cores
-        from nvtop_py.analysis.run.log import RunLog
-        from nvtop_py.analysis.run.summary import summarise
+        from nvtop_py.reports.summary.log import RunLog
+        from nvtop_py.reports.summary.summary import summarise
         from nvtop_py.reports.summary_text import summary_lines
 
         log = RunLog(settings.stall_s)
-        log.take(early)
+        log.ingest(early)
         while not job.over:
-            log.take(job.poll())
-        log.take(stream.finish())
+            log.ingest(job.poll())
+        log.ingest(stream.finish())
     finally:
         while not job.over:  # a fault in the analysis must cost neither the recording nor the screen
             job.poll()

@@ -62,10 +62,10 @@ def _parts(name: str) -> tuple[str, str]:
 
 def _mangled_function(name: str) -> str:
     """The last part of the leading qualified name. GCC's demangler refuses names past 1,024 characters."""
-    last, place = "", 2
-    while found := _MANGLED_PART.match(name, place):
-        place = found.end() + int(found[1])
-        last = name[found.end() : place]
+    last, position = "", 2
+    while found := _MANGLED_PART.match(name, position):
+        position = found.end() + int(found[1])
+        last = name[found.end() : position]
         if not name.startswith("_ZN"):
             break
     return last

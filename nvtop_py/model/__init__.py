@@ -2,3 +2,16 @@
 
 # Stands for "not measured" in arrays of integer counters. Arrays of gauges use None.
 UNKNOWN = -1
+
+
+def wrong_lengths(sample: object, **lengths: int) -> list[str]:
+    """The names of a sample's arrays that have another length. A table that is left out has none."""
+    return [
+        name
+        for name, length in lengths.items()
+        if (values := getattr(sample, name)) is not None and len(values) != length
+    ]
+
+
+def within(values: tuple[int, ...], start: int, stop: int) -> bool:
+    return not values or (start <= min(values) and max(values) < stop)

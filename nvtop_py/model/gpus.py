@@ -1,8 +1,11 @@
 """GPUs and their NVLinks."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
+
+from nvtop_py.model import wrong_lengths
 
 # One character per link in `GpuSample.link_states`.
 LINK_UP = "u"
@@ -158,3 +161,26 @@ class GpuSample(Struct, frozen=True, omit_defaults=True):
     user_memory_bytes: tuple[int | None, ...] | None = None  # per GPU, and there per user
     user_busy_pct: tuple[int | None, ...] | None = None
     mig_used_bytes: tuple[int | None, ...] | None = None  # per GPU, and there per MIG instance
+
+    def mismatches(self, layout: GpuLayout) -> Iterator[str]:
+        gpus, links = len(layout.gpus), sum([len(gpu.links) for gpu in layout.gpus])
+        yield from wrong_lengths(
+            self,
+            mono_s=gpus,
+            gauges=gpus * len(layout.gauges),
+            counters=gpus * len(layout.counters),
+            link_states=links,
+            link_bytes=2 * links,
+        )
+        optional = {
+            "link_total_bytes": 2 * gpus,
+            "link_raw_bytes": 2 * links,
+            "link_errors": len(LINK_ERRORS) * links,
+        }
+        if self.user_memory_bytes is not None or self.mig_used_bytes is not None:
+            users = optional["user_busy_pct"] = sum(len(gpu.users) for gpu in layout.gpus)
+            instances = sum(len(gpu.mig_instances) for gpu in layout.gpus)
+            yield from wrong_lengths(self, user_memory_bytes=users, mig_used_bytes=instances)
+        yield from (
+            name for name, size in optional.items() if len(getattr(self, name) or ()) not in (0, size)
+        )

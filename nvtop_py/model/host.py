@@ -1,8 +1,11 @@
 """The node around the GPUs: its CPUs, memory and network."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
+
+from nvtop_py.model import within, wrong_lengths
 
 Network = Literal["infiniband", "ethernet"]
 
@@ -22,3 +25,10 @@ class HostSample(Struct, frozen=True, omit_defaults=True):
     cpu_ticks: tuple[int, ...] = ()  # since boot, over all cores: busy, and busy or idle
     memory_used_bytes: int | None = None  # all but what the kernel could hand out without swapping
     network_bytes: tuple[int, ...] = ()  # per adapter: sent, received
+
+    def mismatches(self, layout: HostLayout) -> Iterator[str]:
+        yield from wrong_lengths(self, network_bytes=2 * len(layout.adapters))
+        if len(self.cpu_ticks) not in (0, 2):
+            yield "cpu_ticks"
+        if not within((*self.cpu_ticks, *self.network_bytes, self.memory_used_bytes or 0), -1, 2**64):
+            yield "a count out of range"

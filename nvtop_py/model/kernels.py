@@ -1,6 +1,10 @@
 """The kernels that probed processes launch, counted per launch shape."""
 
+from collections.abc import Iterator
+
 from msgspec import Struct
+
+from nvtop_py.model import within, wrong_lengths
 
 # One character per trace in `KernelSample.states`.
 TRACE_FULL = "f"
@@ -54,6 +58,14 @@ class KernelLayout(Struct, frozen=True, omit_defaults=True):
     entries: tuple[Entry, ...] = ()
     note: str | None = None  # why no probe reports, or not for every process, and what to do
 
+    def is_consistent(self) -> bool:
+        return (
+            within(tuple(entry.trace for entry in self.entries), 0, len(self.traces))
+            and within(tuple(entry.shape for entry in self.entries), 0, len(self.shapes))
+            and within(tuple(shape.name for shape in self.shapes), 0, len(self.names))
+            and within(tuple(trace.pid for trace in self.traces), 0, 2**31)
+        )
+
 
 class KernelSample(Struct, frozen=True, omit_defaults=True):
     """Counters run from the probe's start, and include the kernel that is running."""
@@ -67,3 +79,13 @@ class KernelSample(Struct, frozen=True, omit_defaults=True):
     counts: tuple[int, ...] = ()
     # Tables.
     unlisted: tuple[int, ...] | None = None  # per trace: the launches that have no entry, and their µs
+
+    def mismatches(self, layout: KernelLayout) -> Iterator[str]:
+        traces = len(layout.traces)
+        yield from wrong_lengths(
+            self, states=traces, counters=len(TRACE_COUNTERS) * traces, quiet_ms=traces, unlisted=2 * traces
+        )
+        if len(self.counts) % 4 or not within(self.counts[::4], 0, len(layout.entries)):
+            yield "counts"
+        if len(self.running) % 2 or not within(self.running, -1, 2**63):
+            yield "running"

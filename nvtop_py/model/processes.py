@@ -1,8 +1,11 @@
 """The processes that hold a GPU or are ranks, with their job, settings and container."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
+
+from nvtop_py.model import wrong_lengths
 
 # Per process, the order of `ProcessSample.usage`. Reads and writes are those of every system call, so they
 # count network file systems and the page cache, and pipes as well.
@@ -61,3 +64,8 @@ class ProcessSample(Struct, frozen=True, omit_defaults=True):
     cpu_ms: tuple[int, ...] = ()  # per process: user and system time of all its threads since it started
     # A table, also sent with each new layout and while a process is young.
     usage: tuple[int, ...] | None = None  # per process, in the order of USAGE
+
+    def mismatches(self, layout: ProcessLayout) -> Iterator[str]:
+        yield from wrong_lengths(self, cpu_ms=len(layout.processes))
+        if self.usage and len(self.usage) != len(USAGE) * len(layout.processes):
+            yield "usage"

@@ -1,8 +1,11 @@
 """The ranks of MPI jobs. Arrays run over `RankLayout.ranks` in order, and times are whole microseconds."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
+
+from nvtop_py.model import within, wrong_lengths
 
 # One character per rank in `RankSample.states`.
 RUNNING = "r"
@@ -41,6 +44,8 @@ USAGE = (
     "written_bytes",
 )
 TABLES = {"functions": FUNCTION, "sizes": SIZE, "peers": PEER, "entered": ENTERED, "usage": USAGE}
+_ROWS = {"calls": CALL, "covered": COVERED, "instances": INSTANCE, "paces": PACE, **TABLES}
+MAX_RANKS = 2**24
 
 
 def size_class(message_bytes: int) -> int:
@@ -86,6 +91,20 @@ class RankLayout(Struct, frozen=True, omit_defaults=True):
     teams: tuple[RankGroup, ...] = ()
     note: str | None = None  # why nothing reports, and what to do
 
+    def is_consistent(self) -> bool:
+        return (
+            within(tuple(info.rank for info in self.ranks), 0, MAX_RANKS)
+            and within(
+                tuple(number for info in self.ranks for number in (info.pid, info.size or 0)), 0, 2**31
+            )
+            and all(
+                within(group.runs, -MAX_RANKS, MAX_RANKS)
+                and all(group.runs[2::3])
+                and group.size <= MAX_RANKS
+                for group in self.teams
+            )
+        )
+
 
 class RankSample(Struct, frozen=True, omit_defaults=True):
     states: str = ""
@@ -105,3 +124,19 @@ class RankSample(Struct, frozen=True, omit_defaults=True):
     peers: tuple[int, ...] | None = None  # PEER rows: the peers to which each rank sent the most bytes
     entered: tuple[int, ...] | None = None  # ENTERED rows: the last collective that a rank began in a group
     usage: tuple[int, ...] | None = None  # USAGE per rank with the probe
+
+    def mismatches(self, layout: RankLayout) -> Iterator[str]:
+        ranks = len(layout.ranks)
+        yield from wrong_lengths(self, states=ranks, times=len(TIMES) * ranks)
+        if not self.states.isascii():
+            yield "states"
+        limits = {"index": ranks, "function": len(layout.functions), "group": len(layout.teams)}
+        for name, columns in _ROWS.items():
+            if not (values := getattr(self, name)):
+                continue
+            if len(values) % len(columns):
+                yield name
+            first = -1 if name == "calls" else 0  # NO_CALL and NO_GROUP
+            for offset, column in enumerate(columns):
+                if column in limits and not within(values[offset :: len(columns)], first, limits[column]):
+                    yield name

@@ -17,10 +17,10 @@ def without_backlog(arrivals: list[Arrival]) -> list[Arrival]:
     if len(arrivals) <= BEHIND_MESSAGES:
         return arrivals
     passed_over: set[int] = set()
-    plain: dict[str, int] = {}  # by node, the place of a sample that any later one makes needless
+    plain: dict[str, int] = {}  # by node, the index of a sample that any later one makes needless
     tables: dict[str, int] = {}  # and of one that only later tables do
     interrupted: set[str] = set()
-    for place, (node, message, _) in enumerate(arrivals):
+    for index, (node, message, _) in enumerate(arrivals):
         if not isinstance(message, Sample):
             plain.pop(node, None)
             tables.pop(node, None)
@@ -29,10 +29,10 @@ def without_backlog(arrivals: list[Arrival]) -> list[Arrival]:
             interrupted.remove(node)
         elif _has_tables(message):
             passed_over.update((plain.pop(node, -1), tables.get(node, -1)))
-            tables[node] = place
+            tables[node] = index
         else:
             passed_over.add(plain.get(node, -1))
-            plain[node] = place
+            plain[node] = index
     return _without(arrivals, passed_over)
 
 
@@ -40,17 +40,17 @@ def _without(arrivals: list[Arrival], passed_over: set[int]) -> list[Arrival]:
     """Counters are cumulative. Waiting across nodes is not, so it moves into the next sample that stays."""
     kept = []
     carried: dict[str, list[RankSample]] = {}
-    for place, arrival in enumerate(arrivals):
+    for index, arrival in enumerate(arrivals):
         node, message, _ = arrival
         if isinstance(message, Sample) and message.ranks:
-            if place in passed_over:
+            if index in passed_over:
                 carried.setdefault(node, []).append(message.ranks)
             elif node in carried:
                 ranks = _joined([*carried.pop(node), message.ranks])
                 arrival = arrival._replace(message=structs.replace(message, ranks=ranks))
         else:
             carried.pop(node, None)  # a new layout may number the teams differently
-        if place not in passed_over:
+        if index not in passed_over:
             kept.append(arrival)
     return kept
 

@@ -3,12 +3,13 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
-from nvtop_py.analysis.timeline import Episode, FindingLog
 from nvtop_py.findings.rule import Finding
+from nvtop_py.findings.timeline import FindingInterval, FindingLog
 from nvtop_py.playback.backlog import without_backlog
 from nvtop_py.playback.player import Player
 from nvtop_py.playback.scrollback import Scrollback
 from nvtop_py.recording.recorder import Recorder
+from nvtop_py.session import Session
 from nvtop_py.transport.stream import Arrival, Stream
 
 
@@ -17,18 +18,16 @@ class LivePlayer(Player):
 
     live = True
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, stall_s: float | None = None) -> None:
         self._stream = stream
         self._scrollback = Scrollback(stream.now_s())
-        super().__init__(self._scrollback, time.time() - stream.now_s(), stream.now_s)
+        session = Session(stream.expected, stream.now_s(), stall_s)
+        super().__init__(session, self._scrollback, time.time() - stream.now_s(), stream.now_s)
         self._recorder = Recorder(self._scrollback)
         self._log = FindingLog()
-        self._present = self.cluster
+        self._present = self.session
         self._present_s = 0.0  # how much of the scroll-back the present has seen
         self.following = True
-        self.cluster.advance(stream.now_s())
-        for name in stream.expected:
-            self.cluster.node(name)
 
     @property
     def end_s(self) -> float:
@@ -40,25 +39,23 @@ class LivePlayer(Player):
     def close(self) -> None:
         self._stream.close()
 
-    def note(self, findings: Iterable[Finding]) -> None:
+    def add_findings(self, findings: Iterable[Finding]) -> None:
         if self.following:
-            self._log.note(self.end_s, findings)
+            self._log.add(self.end_s, findings)
 
     def poll(self) -> bool:
         arrivals = self._stream.poll(0)
         self._recorder.write(arrivals)
         if not self.following:
             return super().poll() or self.following
-        for arrival in without_backlog(arrivals):
-            self.cluster.take(*arrival)
-        self.cluster.advance(self._stream.now_s())
+        self.session.ingest(without_backlog(arrivals), self._stream.now_s())
         return bool(arrivals)
 
     def toggle_pause(self) -> None:
         """After a plain pause the monitor returns to now. After scrolling back it plays on from there."""
         if self.following:
             self._leave_now()
-        elif self.paused and self.cluster is self._present:
+        elif self.paused and self.session is self._present:
             self._reached_end()
         else:
             self._look_ahead()
@@ -81,8 +78,8 @@ class LivePlayer(Player):
             self._look_ahead()
         super().seek(at_s)
 
-    def _marks(self) -> tuple[Sequence[Episode], float]:
-        return self._log.episodes, self.end_s
+    def _marks(self) -> tuple[Sequence[FindingInterval], float]:
+        return self._log.intervals, self.end_s
 
     def _leave_now(self) -> None:
         self.following, self.paused = False, True
@@ -94,17 +91,17 @@ class LivePlayer(Player):
 
     def _show(self, tick: list[Arrival]) -> None:
         super()._show(tick)
-        if self.cluster is self._present:
+        if self.session is self._present:
             self._present_s = self._shown_s
 
     def _reached_end(self) -> None:
         if self.following:
             return
-        self.cluster = self._present
+        self.session = self._present
         # Counters are cumulative, so the samples of a long pause can be passed over at no cost to totals.
-        for arrival in self._after(self._present_s, self.end_s - self._warm_up_s()):
-            self.cluster.take(*arrival)
-        self.cluster.advance(self._stream.now_s())
+        self.session.ingest(
+            self._after(self._present_s, self.end_s - self._warm_up_s()), self._stream.now_s()
+        )
         self._read(())
         self.following, self.paused, self.speed = True, False, 1.0
 

@@ -1,15 +1,15 @@
-"""Plays stored arrivals into a `Cluster`, with pause, step, speed and seek."""
+"""Plays stored arrivals into a `Session`, with pause, step, speed and seek."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
-from nvtop_py.analysis.cluster import Cluster
-from nvtop_py.analysis.ring import HISTORY_TICKS
-from nvtop_py.analysis.timeline import Episode, Position
 from nvtop_py.errors import UserError
 from nvtop_py.findings.rule import Finding
+from nvtop_py.findings.timeline import FindingInterval, Position
 from nvtop_py.recording.ticks import ticks_of
+from nvtop_py.session import Session
+from nvtop_py.store.table import HISTORY_TICKS
 from nvtop_py.transport.stream import Arrival
 
 SPEEDS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 64.0, 256.0)
@@ -18,13 +18,13 @@ SPEEDS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 64.0, 256.0)
 WARM_UP_SAMPLES = 1000
 SHORTEST_WARM_UP_TICKS = 12
 # Counters are cumulative, so a few single ticks from further back restore the totals since the start.
-LANDMARKS = 8
+KEYFRAMES = 8
 
 _BUSY_S = 0.04  # the longest that one poll plays, so that keys are answered at any speed
 _FRAME_S = 0.1
 
 
-class Tape(Protocol):
+class Reader(Protocol):
     @property
     def start_s(self) -> float: ...
 
@@ -32,21 +32,23 @@ class Tape(Protocol):
 
 
 class Player:
-    """What replay and the live monitor's scroll-back share. `cluster` may be replaced by any call."""
+    """What replay and the live monitor's scroll-back share. `session` may be replaced by any call."""
 
     live = False
 
-    def __init__(self, tape: Tape, wall_offset_s: float, clock: Callable[[], float] = time.monotonic) -> None:
-        self.cluster = Cluster()
+    def __init__(
+        self, session: Session, reader: Reader, wall_offset_s: float, clock: Callable[[], float]
+    ) -> None:
+        self.session = session
         self.following = False
         self.paused = False
         self.speed = 1.0
         self.problem: str | None = None
-        self._tape = tape
+        self._reader = reader
         self._wall_offset_s = wall_offset_s
         self._clock = clock
         self._polled_s = clock()
-        self._at_s = self._shown_s = tape.start_s  # the playhead, and the last tick before it
+        self._at_s = self._shown_s = reader.start_s  # the playhead, and the last tick before it
         self._ticks: Iterator[list[Arrival]] = iter(())
         self._next: list[Arrival] | None = None
 
@@ -54,7 +56,7 @@ class Player:
     def end_s(self) -> float:
         raise NotImplementedError
 
-    def _marks(self) -> tuple[Sequence[Episode], float]:
+    def _marks(self) -> tuple[Sequence[FindingInterval], float]:
         """The findings so far, and up to when they are known."""
         raise NotImplementedError
 
@@ -67,12 +69,12 @@ class Player:
     def fileno(self) -> int | None:
         return None
 
-    def note(self, findings: Iterable[Finding]) -> None:
-        """What the screen has just judged."""
+    def add_findings(self, findings: Iterable[Finding]) -> None:
+        """Those of the session as it is now, for the timeline."""
 
     @property
     def position(self) -> Position:
-        start_s, end_s = self._tape.start_s, self.end_s
+        start_s, end_s = self._reader.start_s, self.end_s
         at_s = end_s if self.following else min(self._at_s, end_s)
         return Position(
             start_s, at_s, end_s, at_s + self._wall_offset_s, self.live, self.following,
@@ -119,41 +121,40 @@ class Player:
         here = self.position
         # Going back while playing must get past the finding that the last leap found.
         margin_s = 0.0 if self.paused or direction > 0 else 2 * self.speed
-        gaps_s = [(episode.start_s - here.at_s) * direction for episode in here.episodes]
+        gaps_s = [(interval.start_s - here.at_s) * direction for interval in here.intervals]
         tenth_s = max((here.end_s - here.start_s) / 10, 30.0)
         self.skip(direction * min([tenth_s, *(gap_s for gap_s in gaps_s if gap_s > margin_s + 0.01)]) + 0.002)
 
     def seek(self, at_s: float) -> None:
-        at_s = min(max(at_s, self._tape.start_s), self.end_s)
+        at_s = min(max(at_s, self._reader.start_s), self.end_s)
         self.problem = None
         if not (self._next and self._shown_s <= at_s <= self._shown_s + self._warm_up_s()):
             self._start_afresh(at_s - self._warm_up_s())
         self._play_to(at_s)
         if self.problem:  # the damage may lie only in the history
             self.problem = None
-            self._read(self._tape.read(at_s - self._warm_up_s() / SHORTEST_WARM_UP_TICKS))
+            self._read(self._reader.read(at_s - self._warm_up_s() / SHORTEST_WARM_UP_TICKS))
             self._play_to(at_s)
-        while self._next and not any(node.samples for node in self.cluster.nodes.values()):
+        while self._next and not any(node.samples for node in self.session.statuses.values()):
             self._play_to(self._next[-1].viewer_s)
         self._polled_s = self._clock()
 
     def _warm_up_s(self) -> float:
-        nodes = self.cluster.nodes.values()
+        nodes = self.session.statuses.values()
         ticks = min(max(WARM_UP_SAMPLES // max(len(nodes), 1), SHORTEST_WARM_UP_TICKS), HISTORY_TICKS)
         return ticks * max((node.interval_s for node in nodes), default=1.0)
 
     def _start_afresh(self, from_s: float) -> None:
-        start_s = self._tape.start_s
-        landmarks = min(WARM_UP_SAMPLES // 8 // max(len(self.cluster.nodes), 1) + 1, LANDMARKS)
-        stall_s, self.cluster = self.cluster.stall_s, Cluster()
-        self.cluster.stall_s = stall_s
+        start_s = self._reader.start_s
+        keyframes = min(WARM_UP_SAMPLES // 8 // max(len(self.session.statuses), 1) + 1, KEYFRAMES)
+        self.session = Session(stall_s=self.session.stall_s)
         self._shown_s = start_s
-        for landmark in range(landmarks if from_s > start_s else 0):
-            self._read(self._tape.read(start_s + (from_s - start_s) * landmark / landmarks))
+        for keyframe in range(keyframes if from_s > start_s else 0):
+            self._read(self._reader.read(start_s + (from_s - start_s) * keyframe / keyframes))
             if self._next and self._next[-1].viewer_s < from_s:
                 self._show(self._next)
         self.problem = None  # damage further back does not spoil what follows
-        self._read(self._tape.read(from_s))
+        self._read(self._reader.read(from_s))
 
     def _read(self, arrivals: Iterable[Arrival]) -> None:
         self._ticks = ticks_of(arrivals)
@@ -172,9 +173,8 @@ class Player:
             if time.monotonic() > deadline_s:
                 at_s = self._shown_s
         self._at_s = at_s
-        self.cluster.advance(min(at_s, self.end_s))
+        self.session.ingest((), min(at_s, self.end_s))
 
     def _show(self, tick: list[Arrival]) -> None:
-        for arrival in tick:
-            self.cluster.take(*arrival)
+        self.session.ingest(tick)
         self._shown_s = tick[-1].viewer_s

@@ -3,20 +3,20 @@
 import time
 from collections.abc import Callable, Sequence
 
-from nvtop_py.analysis.timeline import Episode
+from nvtop_py.findings.timeline import FindingInterval
 from nvtop_py.playback.player import Player
 from nvtop_py.playback.survey import Survey
 from nvtop_py.recording.recording import Recording
+from nvtop_py.session import Session
 
 
 class RecordingPlayer(Player):
     def __init__(
         self, recording: Recording, stall_s: float | None = None, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        super().__init__(recording, recording.wall_s, clock)
+        super().__init__(Session(stall_s=stall_s), recording, recording.wall_s, clock)
         self._recording = recording
-        self.cluster.stall_s = stall_s or self.cluster.stall_s
-        self._survey = Survey(recording.path, self.cluster.stall_s)
+        self._survey = Survey(recording.path, self.session.stall_s)
         self.seek(0.0)
 
     @property
@@ -35,8 +35,8 @@ class RecordingPlayer(Player):
     def close(self) -> None:
         self._survey.close()
 
-    def _marks(self) -> tuple[Sequence[Episode], float]:
-        return self._survey.episodes, self._survey.reached_s
+    def _marks(self) -> tuple[Sequence[FindingInterval], float]:
+        return self._survey.intervals, self._survey.reached_s
 
     def _reached_end(self) -> None:
         self.paused = True

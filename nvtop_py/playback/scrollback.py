@@ -8,8 +8,8 @@ from typing import NamedTuple
 from nvtop_py.recording.parsing import CutOff, arrivals_of, decompressed, lines_of, records_of
 from nvtop_py.transport.stream import Arrival
 
-MOST_CHUNKS = 61
-MOST_BYTES = 24 * 2**20
+MAX_CHUNKS = 61
+MAX_BYTES = 24 * 2**20
 
 
 class _Chunk(NamedTuple):
@@ -29,7 +29,7 @@ class Scrollback:
     def append(self, data: bytes) -> None:
         self._chunks[-1].blocks.append(data)
         self.size_bytes += len(data)
-        while len(self._chunks) > (1 if self.size_bytes > MOST_BYTES else MOST_CHUNKS):
+        while len(self._chunks) > (1 if self.size_bytes > MAX_BYTES else MAX_CHUNKS):
             self.size_bytes -= sum(map(len, self._chunks.popleft().blocks))
         self.start_s = self._chunks[0].at_s
 

@@ -9,13 +9,11 @@ from pathlib import Path
 
 import msgspec
 
-from nvtop_py.analysis.cluster import Cluster
-from nvtop_py.analysis.timeline import Episode, FindingLog, judging_gap_s
 from nvtop_py.errors import UserError
-from nvtop_py.findings.rules import judge
+from nvtop_py.findings.timeline import FindingInterval, FindingLog, evaluation_gap_s
 from nvtop_py.model.encoding import LineSplitter
 from nvtop_py.recording.recording import Recording
-from nvtop_py.recording.ticks import ticks_of
+from nvtop_py.session import Session
 from nvtop_py.transport.local import own_command
 
 _PROGRESS_EVERY_S = 1.0
@@ -23,7 +21,7 @@ _PROGRESS_EVERY_S = 1.0
 
 class Survey:
     def __init__(self, path: Path, stall_s: float) -> None:
-        self.episodes: list[Episode] = []
+        self.intervals: list[FindingInterval] = []
         self.reached_s = 0.0
         self._splitter = LineSplitter()
         self._pipe, answers = os.pipe()
@@ -39,8 +37,8 @@ class Survey:
         with contextlib.suppress(BlockingIOError):
             while data := os.read(self._pipe, 2**20):
                 for line in self._splitter.feed(data)[-1:]:
-                    self.reached_s, self.episodes = msgspec.json.decode(
-                        line, type=tuple[float, list[Episode]]
+                    self.reached_s, self.intervals = msgspec.json.decode(
+                        line, type=tuple[float, list[FindingInterval]]
                     )
 
     def close(self) -> None:
@@ -50,25 +48,21 @@ class Survey:
 
 
 def _survey(recording: Recording, stall_s: float) -> None:
-    """Print how far it has come, with the episodes until there. A closed pipe ends it."""
-    cluster, log = Cluster(), FindingLog()
-    cluster.stall_s = stall_s
-    judge_at_s = tell_at_s = 0.0
+    """Print how far it has come, with the intervals until there. A closed pipe ends it."""
+    session, log = Session(stall_s=stall_s), FindingLog()
+    evaluate_at_s = tell_at_s = 0.0
 
     def tell(reached_s: float) -> None:
-        sys.stdout.buffer.write(msgspec.json.encode((reached_s, log.episodes)) + b"\n")
+        sys.stdout.buffer.write(msgspec.json.encode((reached_s, log.intervals)) + b"\n")
         sys.stdout.buffer.flush()
 
     with contextlib.suppress(UserError):  # the player meets the same damage, and names it
-        for tick in ticks_of(recording.read()):
-            for arrival in tick:
-                cluster.take(*arrival)
-            if cluster.now_s >= judge_at_s:
-                cluster.advance(cluster.now_s)
-                log.note(cluster.now_s, judge(cluster))
-                judge_at_s = cluster.now_s + judging_gap_s(cluster.now_s)
+        for _ in session.play(recording.read()):
+            if session.now_s >= evaluate_at_s:
+                log.add(session.now_s, session.findings)
+                evaluate_at_s = session.now_s + evaluation_gap_s(session.now_s)
             if time.monotonic() >= tell_at_s:
-                tell(cluster.now_s)
+                tell(session.now_s)
                 tell_at_s = time.monotonic() + _PROGRESS_EVERY_S
     tell(recording.end_s)
 

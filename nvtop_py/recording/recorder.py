@@ -11,7 +11,7 @@ from nvtop_py.model.encoding import encode
 from nvtop_py.model.messages import Event, Hello, Layout, Message, Sample
 from nvtop_py.recording.file import RecordingFile
 from nvtop_py.transport.live import LiveStream
-from nvtop_py.transport.stream import Arrival
+from nvtop_py.transport.stream import Arrival, Received
 
 CHUNK_S = 60.0
 # Many nodes fill a chunk sooner, so that a seek never has much to read past.
@@ -45,14 +45,16 @@ class Recorder:
     def write(self, arrivals: Iterable[Arrival]) -> None:
         """When this returns, all of it has reached the sink in a form that can be decompressed."""
         lines: list[bytes] = []
-        for node, message, viewer_s in arrivals:
+        for arrival in arrivals:
+            node, message, viewer_s = arrival
             self._at_us = max(round((viewer_s + self._offset_s) * 1e6), self._at_us + 1)
             if self._frame is None or self.end_s >= self._chunk_ends_s or self._bytes_left < 0:
                 self._flush(lines, zstandard.COMPRESSOBJ_FLUSH_FINISH)
                 self._begin_chunk()
                 lines = []
             self._remember(node, message)
-            lines.append(self._line(node, message))
+            kept = arrival.line if isinstance(arrival, Received) and isinstance(message, Sample) else None
+            lines.append(self._line(node, kept or encode(message)))
         if lines:
             self._flush(lines)
 
@@ -60,9 +62,9 @@ class Recorder:
         self._flush([b'{"type":"end","at_s":%.6f}\n' % self.end_s], zstandard.COMPRESSOBJ_FLUSH_FINISH)
         self._frame = None
 
-    def _line(self, node: str, message: Message, more: bytes = b"") -> bytes:
+    def _line(self, node: str, line: bytes, more: bytes = b"") -> bytes:
         name = msgspec.json.encode(node)
-        return b'%b,"node":%b,"at_s":%.6f%b}\n' % (encode(message)[:-2], name, self.end_s, more)
+        return b'%b,"node":%b,"at_s":%.6f%b}\n' % (line.rstrip()[:-1], name, self.end_s, more)
 
     def _remember(self, node: str, message: Message) -> None:
         if isinstance(message, Sample):
@@ -87,7 +89,9 @@ class Recorder:
             *self._layouts.items(),
             *self._stream_ends.items(),
         ]
-        opening_bytes = self._flush([self._line(*entry, b',"again":true') for entry in restated])
+        opening_bytes = self._flush(
+            [self._line(node, encode(message), b',"again":true') for node, message in restated]
+        )
         self._bytes_left = max(CHUNK_BYTES, 20 * opening_bytes)
 
     def _flush(self, lines: list[bytes], mode: int = zstandard.COMPRESSOBJ_FLUSH_BLOCK) -> int:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from nvtop_py.analysis.run.course import Course
-from nvtop_py.analysis.run.jobs import RankTotal
+from nvtop_py.reports.summary.jobs import RankTotal
+from nvtop_py.reports.summary.time_series import TimeSeries
 from nvtop_py.wording import clock, memory, number, rate
 
 WIDTH, HEIGHT = 440, 130  # of the plot, in the SVG's units
-MOST_RANK_BARS = 16
-MOST_RANK_COLUMNS = 220
+MAX_RANK_BARS = 16
+MAX_RANK_COLUMNS = 220
 _TIME_STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21_600, 43_200, 86_400)
 
 
@@ -59,15 +59,15 @@ _PLANS = (
 )
 
 
-def course_charts(course: Course, length_s: float) -> list[Chart]:
+def time_charts(series: TimeSeries, length_s: float) -> list[Chart]:
     """One for each plan of which anything is known."""
     charts = []
     for plan in _PLANS if length_s > 0 else ():
-        series = {label: course.series(name) for name, label in plan.labels.items()}
-        values = [value for points in series.values() for _, _, value in points if math.isfinite(value)]
+        by_label = {label: series.points(name) for name, label in plan.labels.items()}
+        values = [value for points in by_label.values() for _, _, value in points if math.isfinite(value)]
         if values:
             top = plan.top or plan.unit * _round_up(max(values) / plan.unit)
-            curves = [_curve(label, points, length_s, top) for label, points in series.items()]
+            curves = [_curve(label, points, length_s, top) for label, points in by_label.items()]
             y_ticks = [(HEIGHT * (1 - part), plan.words(top * part)) for part in (0, 0.5, 1)]
             charts.append(Chart(plan.title, [c for c in curves if c.line], _time_ticks(length_s), y_ticks))
     return charts
@@ -109,5 +109,5 @@ def rank_bars(ranks: Sequence[RankTotal]) -> list[RankBar]:
         if rank.mpi_pct is not None and rank.elapsed_s:
             wait_pct = 100 * (rank.wait_s or 0) / rank.elapsed_s
             bars.append(RankBar(rank, 100 - rank.mpi_pct, wait_pct, max(rank.mpi_pct - wait_pct, 0)))
-    size = math.ceil(len(bars) / MOST_RANK_COLUMNS) or 1
+    size = math.ceil(len(bars) / MAX_RANK_COLUMNS) or 1
     return [max(bars[at : at + size], key=lambda bar: bar.work_pct) for at in range(0, len(bars), size)]

@@ -10,8 +10,8 @@ from nvtop_py.errors import UserError
 from nvtop_py.wording import plural, printable
 
 if TYPE_CHECKING:
-    from nvtop_py.analysis.cluster import Cluster
-    from nvtop_py.analysis.nodes.health import Health, Verdict
+    from nvtop_py.findings.health import Health, Verdict
+    from nvtop_py.session import Session
 
 STATUSES: "dict[Verdict, int]" = {"ok": 0, "warning": 1, "critical": 2, "unknown": 3}
 _WORST_FIRST: "tuple[Verdict, ...]" = ("critical", "warning", "unknown", "ok")
@@ -30,14 +30,16 @@ def add_check_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def check(args: argparse.Namespace, look: "Callable[[], Cluster]") -> int:
+def check(args: argparse.Namespace, look: "Callable[[], Session]") -> int:
     """No failure of our own may pass for a fault of the node: a prolog would drain it."""
     verdict: Verdict = "unknown"
     try:
-        cluster = look()  # before the imports, so that the collectors start meanwhile
-        from nvtop_py.analysis.nodes.health import node_health
+        session = look()  # before the imports, so that the collectors start meanwhile
+        from nvtop_py.findings.health import node_health
 
-        nodes = sorted(node_health(cluster), key=lambda node: _WORST_FIRST.index(node.verdict))
+        nodes = sorted(
+            node_health(session.snapshot, session.findings), key=lambda node: _WORST_FIRST.index(node.verdict)
+        )
         verdict = nodes[0].verdict
         _print(verdict, nodes, args.json)
     except Exception as error:

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from nvtop_py.analysis.run.comparison import Change, Comparison, KernelChange
 from nvtop_py.reports import summary_wording as say
 from nvtop_py.reports.plain_text import aligned
+from nvtop_py.reports.summary.comparison import Change, Comparison, KernelChange
 from nvtop_py.reports.summary_text import cut_middle
 
-MOST_ROWS = 6
+MAX_ROWS = 6
 
 
 def comparison_sections(changes: Comparison, names: Sequence[str], full: bool) -> list[list[str]]:
     """`names` are those of the run and of the one that it is set against."""
-    most = None if full else MOST_ROWS
+    most = None if full else MAX_ROWS
     moved = [link for link in changes.links if link.value != link.against]
     findings = (("Only in A", changes.new_findings), ("Only in B", changes.gone_findings))
     return [

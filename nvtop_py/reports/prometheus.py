@@ -6,12 +6,12 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from nvtop_py.analysis.cluster import Cluster, Node
-from nvtop_py.analysis.gpus.rows import gpu_rows
-from nvtop_py.analysis.links.rows import link_rows
-from nvtop_py.findings.rules import judge
+from nvtop_py.findings.rule import Finding
+from nvtop_py.metrics.gpus import gpu_rows
+from nvtop_py.metrics.links import link_rows
 from nvtop_py.model.gpus import LINK_ERRORS, LINK_UNREAD
 from nvtop_py.model.ranks import FINALIZED, RUNNING
+from nvtop_py.snapshot import Node, Snapshot
 from nvtop_py.wording import known
 
 PREFIX = "nvtop_py_"
@@ -55,18 +55,18 @@ class _Metrics(Collector):
         return self._families.values()
 
 
-def exposition(cluster: Cluster) -> bytes:
+def exposition(snapshot: Snapshot, findings: Iterable[Finding]) -> bytes:
     """Of the one node that `serve` watches; Prometheus adds `instance` itself."""
     metrics = _Metrics()
-    node = next(iter(cluster.nodes.values()), None)
+    node = next(iter(snapshot.nodes.values()), None)
     live = node is not None and node.state == "live"
     metrics.add("collector_up", "1 while samples arrive. Otherwise nothing else is exposed.", {}, live)
     if node and live:
         metrics.add("simulated", "1 if any of this data is made up.", {}, bool(node.simulated))
         _add_gpus(metrics, node)
         _add_links(metrics, node)
-        _add_ranks(metrics, cluster)
-        found = [(finding.id, finding.severity) for finding in judge(cluster)]
+        _add_ranks(metrics, snapshot)
+        found = [(finding.id, finding.severity) for finding in findings]
         for rule, severity in dict.fromkeys(found):
             labels = {"id": rule, "severity": severity}
             metrics.add("findings", "How many findings hold now.", labels, found.count((rule, severity)))
@@ -109,14 +109,14 @@ def _add_links(metrics: _Metrics, node: Node) -> None:
     moved, gpu_moved, errors = (
         links.totals().tolist(),
         links.gpu_totals().tolist(),
-        links.errors.values.tolist(),
+        links.errors.tolist(),
     )
-    for place, (rows, of_gpu) in enumerate(zip(link_rows(links), _gpu_labels(node), strict=True)):
-        counts = {"counts": "raw" if links.layout.gpus[place].link_counter == "raw" else "payload"}
-        for way, total in zip(_WAYS, gpu_moved[place], strict=True):
+    for gpu, (rows, of_gpu) in enumerate(zip(link_rows(links), _gpu_labels(node), strict=True)):
+        counts = {"counts": "raw" if links.layout.gpus[gpu].link_counter == "raw" else "payload"}
+        for way, total in zip(_WAYS, gpu_moved[gpu], strict=True):
             meaning = "Bytes over all of the GPU's NVLinks since the server started."
             metrics.add(f"gpu_nvlink_{way}_bytes_total", meaning, of_gpu | counts, total)
-        for index, row in enumerate(rows, links.span(place).start):
+        for index, row in enumerate(rows, links.span(gpu).start):
             if row.state == "unused":
                 continue
             labels = {**of_gpu, "link": str(row.id)}
@@ -135,15 +135,15 @@ def _add_links(metrics: _Metrics, node: Node) -> None:
                 )
 
 
-def _add_ranks(metrics: _Metrics, cluster: Cluster) -> None:
-    for job in cluster.ranks.running():
+def _add_ranks(metrics: _Metrics, snapshot: Snapshot) -> None:
+    for job in snapshot.ranks.running():
         totals, shares = job.totals(), job.shares()
-        for place, (info, state) in enumerate(zip(job.infos, job.states, strict=True)):
+        for index, (info, state) in enumerate(zip(job.members.infos, job.states, strict=True)):
             if state not in (RUNNING, FINALIZED):
                 continue
             # `job` is a label of Prometheus's own.
             labels = {
-                "job_id": job.id,
+                "job_id": info.job,
                 "program": info.program,
                 "rank": str(info.rank),
                 "source": info.source or "",
@@ -153,10 +153,10 @@ def _add_ranks(metrics: _Metrics, cluster: Cluster) -> None:
                 "rank_elapsed_seconds_total",
                 "Time for which it was measured.",
                 labels,
-                totals.elapsed_s[place],
+                totals.elapsed_s[index],
             )
-            metrics.add("rank_mpi_seconds_total", "Time inside MPI.", labels, totals.mpi_s[place])
+            metrics.add("rank_mpi_seconds_total", "Time inside MPI.", labels, totals.mpi_s[index])
             # Waiting is revised downwards when a call ends, which a counter may not be.
             metrics.add(
-                "rank_wait_ratio", "Share of time spent waiting for other ranks.", labels, shares.wait[place]
+                "rank_wait_ratio", "Share of time spent waiting for other ranks.", labels, shares.wait[index]
             )

@@ -3,20 +3,18 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from nvtop_py.analysis.cluster import Cluster, Node
-from nvtop_py.analysis.gpus.rows import GpuRow, gpu_rows
-from nvtop_py.analysis.kernels.rows import kernel_rows
-from nvtop_py.analysis.kernels.unseen import unseen_remark
-from nvtop_py.analysis.links.rows import LinkRow, gpu_remarks, link_rows
-from nvtop_py.analysis.ranks.rows import JobRow, job_rows
-from nvtop_py.analysis.ring import HISTORY_TICKS
 from nvtop_py.findings.rule import Finding
 from nvtop_py.findings.rules import RULES, too_early
+from nvtop_py.metrics.gpus import GpuRow, gpu_rows
+from nvtop_py.metrics.kernels import kernel_rows, unseen_remark
+from nvtop_py.metrics.links import LinkRow, gpu_remarks, link_rows
+from nvtop_py.metrics.ranks import JobRow, job_rows
 from nvtop_py.reports.plain_text import aligned, finding_lines, paragraphs
+from nvtop_py.snapshot import Node, Snapshot
 from nvtop_py.wording import DASH, duration, memory, number, percent, plural, rate
 
-MOST_KERNELS = 8
-MOST_RANKS = 16
+MAX_KERNELS = 8
+MAX_RANKS = 16
 KERNEL_NAME_WIDTH = 48
 
 
@@ -38,7 +36,7 @@ def _gpu_cells(gpu: GpuRow, links: Sequence[LinkRow], sums: Sequence[float]) -> 
 
 
 def _kernel_lines(node: Node, seconds: float) -> list[str]:
-    kernels = kernel_rows(node.kernels, None, seconds)[:MOST_KERNELS]
+    kernels = kernel_rows(node.kernels, None, seconds)[:MAX_KERNELS]
     if not kernels:
         return paragraphs([f"Kernels: {node.kernels.layout.note or unseen_remark(node) or 'none ran.'}"])
     indices = {gpu.uuid: str(gpu.index) for gpu in node.gpus.layout.gpus}
@@ -63,7 +61,7 @@ def _node_sections(node: Node, seconds: float) -> Iterator[list[str]]:
     if not node.samples:
         yield paragraphs([f"{node.name}: {node.state}: {node.cause}"])
         return
-    kept_s = HISTORY_TICKS * node.interval_s
+    kept_s = node.gpus.max_ticks * node.interval_s
     about = [
         node.name,
         *([f"SIMULATED {', '.join(node.simulated)}"] if node.simulated else []),
@@ -99,8 +97,8 @@ def _job_lines(job: JobRow) -> list[str]:
         *([f"straggler: rank {job.straggler}"] if job.straggler is not None else []),
     ]
     ranks = job.rank_rows()
-    if len(ranks) > MOST_RANKS:
-        ranks = sorted(ranks, key=lambda rank: rank.mpi_pct or 0)[:MOST_RANKS]
+    if len(ranks) > MAX_RANKS:
+        ranks = sorted(ranks, key=lambda rank: rank.mpi_pct or 0)[:MAX_RANKS]
     rows = [
         [
             *(
@@ -118,7 +116,7 @@ def _job_lines(job: JobRow) -> list[str]:
         ]
         for rank in ranks
     ]
-    cut = [f"These are the {MOST_RANKS} ranks with the least {library} time."] * (len(ranks) < len(job.ranks))
+    cut = [f"These are the {MAX_RANKS} ranks with the least {library} time."] * (len(ranks) < len(job.ranks))
     return [
         *paragraphs([" · ".join(about)], "", "  "),
         *aligned([["rank", "host", "pid", library, "waiting", "now"], *rows], "><>>><"),
@@ -126,18 +124,18 @@ def _job_lines(job: JobRow) -> list[str]:
     ]
 
 
-def status_sections(cluster: Cluster, findings: Sequence[Finding], seconds: float) -> Iterator[list[str]]:
-    for node in cluster.nodes.values():
+def status_sections(snapshot: Snapshot, findings: Sequence[Finding], seconds: float) -> Iterator[list[str]]:
+    for node in snapshot.nodes.values():
         yield from _node_sections(node, seconds)
-    if not any(node.samples for node in cluster.nodes.values()):
+    if not any(node.samples for node in snapshot.nodes.values()):
         yield finding_lines(findings) or ["Nothing was judged: no node answered."]
         return
-    yield from map(_job_lines, job_rows(cluster, seconds))
+    yield from map(_job_lines, job_rows(snapshot, seconds))
     yield finding_lines(findings) or ["No findings."]
     waiting = [
         f"Too short a look to judge {', '.join(ids)}: use --window {needs_s:g}."
         for needs_s in sorted({rule.needs_s for rule in RULES})
-        if (ids := too_early(cluster, [rule for rule in RULES if rule.needs_s == needs_s]))
+        if (ids := too_early(snapshot, [rule for rule in RULES if rule.needs_s == needs_s]))
     ]
     if waiting:
         yield paragraphs(waiting)

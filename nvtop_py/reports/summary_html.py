@@ -9,12 +9,12 @@ import jinja2
 from markupsafe import Markup
 
 from nvtop_py import __version__, wording
-from nvtop_py.analysis.run.comparison import Comparison
-from nvtop_py.analysis.run.course import Course
-from nvtop_py.analysis.run.gpus import LinkTotal
-from nvtop_py.analysis.run.summary import Summary
-from nvtop_py.analysis.run.verdict import ending, verdict
 from nvtop_py.reports import charts, summary_wording
+from nvtop_py.reports.summary.comparison import Comparison
+from nvtop_py.reports.summary.gpus import LinkTotal
+from nvtop_py.reports.summary.summary import Summary
+from nvtop_py.reports.summary.time_series import TimeSeries
+from nvtop_py.reports.summary.verdict import ending, verdict
 
 
 class _LinkGrid(NamedTuple):
@@ -37,7 +37,9 @@ def _spelled_out(value: object) -> object:
     return wording.printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
-def summary_page(summary: Summary, course: Course, changes: Comparison | None, against: str | None) -> str:
+def summary_page(
+    summary: Summary, series: TimeSeries, changes: Comparison | None, against: str | None
+) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("nvtop_py.reports", ""),
         autoescape=True,
@@ -53,7 +55,7 @@ def summary_page(summary: Summary, course: Course, changes: Comparison | None, a
         verdict=verdict(summary),
         ending=ending(summary.exit_status),
         started=time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(round(started_s))) if started_s else None,
-        charts=charts.course_charts(course, summary.recorded_s),
+        charts=charts.time_charts(series, summary.recorded_s),
         links=_link_grid(summary.own_links),
         changes=changes,
         against=against,

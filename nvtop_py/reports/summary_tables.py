@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from nvtop_py.analysis.run.gpus import KernelTotal, LinkTotal
-from nvtop_py.analysis.run.jobs import RankTotal
-from nvtop_py.analysis.run.summary import Summary
 from nvtop_py.reports import summary_wording as say
 from nvtop_py.reports.plain_text import aligned, finding_lines, paragraphs
+from nvtop_py.reports.summary.gpus import KernelTotal, LinkTotal
+from nvtop_py.reports.summary.jobs import RankTotal
+from nvtop_py.reports.summary.summary import Summary
 from nvtop_py.reports.summary_text import WIDTH, function_table, job_lines
 from nvtop_py.wording import count, volume
 
@@ -15,8 +15,8 @@ _LINKS_PER_LINE = 3
 
 
 def full_sections(summary: Summary) -> Iterator[list[str]]:
-    for place, job in enumerate(summary.jobs):
-        yield [f"Job {job.id}: {job.program}", *(job_lines(job) if place else ())]
+    for index, job in enumerate(summary.jobs):
+        yield [f"Job {job.id}: {job.program}", *(job_lines(job) if index else ())]
         yield _rank_table(job.ranks)
         yield function_table(job.functions, WIDTH)
     yield _kernel_table(summary.kernels)

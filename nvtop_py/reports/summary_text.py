@@ -6,13 +6,13 @@ from itertools import zip_longest
 
 from rich.cells import cell_len, set_cell_size
 
-from nvtop_py.analysis.run.gpus import KernelTotal
-from nvtop_py.analysis.run.jobs import FunctionTotal, JobTotal
-from nvtop_py.analysis.run.summary import Summary
-from nvtop_py.analysis.run.usage import Spread
-from nvtop_py.analysis.run.verdict import ending, verdict
 from nvtop_py.reports import summary_wording as say
 from nvtop_py.reports.plain_text import aligned
+from nvtop_py.reports.summary.gpus import KernelTotal
+from nvtop_py.reports.summary.jobs import FunctionTotal, JobTotal
+from nvtop_py.reports.summary.summary import Summary
+from nvtop_py.reports.summary.usage import Spread
+from nvtop_py.reports.summary.verdict import ending, verdict
 from nvtop_py.wording import DASH, count, memory, number, percent, plural, printable, volume
 
 WIDTH = 80
@@ -166,9 +166,9 @@ def _finding_lines(summary: Summary, room: int) -> list[str]:
     texts = [f"{say.when(finding)} {finding.id}: {finding.summary}" for finding in summary.findings]
     for most_lines in (3, 2):
         lines = [
-            "  " * (place > 0) + line
+            "  " * (index > 0) + line
             for text in texts
-            for place, line in enumerate(_wrapped(text, WIDTH - _LABEL - 2, most_lines))
+            for index, line in enumerate(_wrapped(text, WIDTH - _LABEL - 2, most_lines))
         ]
         if len(lines) <= room:
             return _labelled("Findings", lines)

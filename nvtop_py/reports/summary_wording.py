@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from nvtop_py.analysis.run.comparison import Change, Launches, Unit
-from nvtop_py.analysis.run.findings import TimedFinding
-from nvtop_py.analysis.run.gpus import KernelTotal, LinkTotal
-from nvtop_py.analysis.run.jobs import JobTotal
-from nvtop_py.analysis.run.summary import Summary
 from nvtop_py.model.programs import program_name
-from nvtop_py.wording import DASH, clock, duration, memory, number, plural, ranges, volume
+from nvtop_py.reports.summary.comparison import Change, Launches, Unit
+from nvtop_py.reports.summary.findings import TimedFinding
+from nvtop_py.reports.summary.gpus import KernelTotal, LinkTotal
+from nvtop_py.reports.summary.jobs import JobTotal
+from nvtop_py.reports.summary.summary import Summary
+from nvtop_py.wording import DASH, clock, duration, memory, number, numbered, plural, volume
 
 SOURCE_NOTES = {
     "sampled": "estimated by sampling",
@@ -90,8 +90,7 @@ def which_links(links: Sequence[LinkTotal], many_hosts: bool) -> str:
     for (host, gpu), ids in by_gpu.items():
         alike.setdefault((host, tuple(ids)), []).append(gpu)
     return "; ".join(
-        f"{host + ' ' if many_hosts else ''}GPU{'s' * (len(gpus) > 1)} {ranges(gpus)}"
-        f" link{'s' * (len(ids) > 1)} {ranges(ids)}"
+        f"{host + ' ' if many_hosts else ''}{numbered('GPU', gpus)} {numbered('link', ids)}"
         for (host, ids), gpus in alike.items()
     )
 

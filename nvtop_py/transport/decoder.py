@@ -4,8 +4,8 @@ import msgspec
 
 from nvtop_py import __version__
 from nvtop_py.model.encoding import BadMessage, LineSplitter, decode
-from nvtop_py.model.messages import FORMAT, Hello, Layout, Message, Sample
-from nvtop_py.transport.fit import Fit
+from nvtop_py.model.messages import FORMAT, Hello, Layout, Message
+from nvtop_py.model.validation import EMPTY_LAYOUT, validate
 
 _MESSAGE = b'{"type":'
 _KINDS = ("hello", "layout", "sample", "event")
@@ -21,27 +21,28 @@ class _Envelope(msgspec.Struct):
     version: str = ""
 
 
-class Feed:
+class StreamDecoder:
     def __init__(self) -> None:
-        self.greeted = False
+        self.has_hello = False
         self.fault: str | None = None  # once set, nothing more is read
         self.noise = ""  # the last line that was no message
         self._lines = LineSplitter()
         self._noise_bytes = 0
-        self._fit = Fit()
+        self._layout = EMPTY_LAYOUT
 
-    def take(self, data: bytes) -> list[Message]:
-        messages: list[Message] = []
+    def decode(self, data: bytes) -> list[tuple[Message, bytes]]:
+        """Each message that is now whole, with its line."""
+        messages = []
         try:
             for line in () if self.fault else self._lines.feed(data):
                 if message := self._read(line):
-                    messages.append(message)
+                    messages.append((message, line))
         except BadMessage as error:
             self.fault = str(error)
         return messages
 
     def _read(self, line: bytes) -> Message | None:
-        if not self.greeted:
+        if not self.has_hello:
             # A start-up file may have printed something with no newline after it.
             line = line[max(line.find(_MESSAGE), 0) :]
         try:
@@ -51,14 +52,14 @@ class Feed:
             return None
         if isinstance(message, Hello):
             _check_format(message.format, message.version)
-            self.greeted = True
-        elif not self.greeted:
+            self.has_hello = True
+        elif not self.has_hello:
             self._count_as_noise(line)
             return None
-        elif isinstance(message, Layout):
-            self._fit.arrange(message)
-        elif isinstance(message, Sample) and (part := self._fit.misfit(message)):
-            raise BadMessage(f"sent data that does not fit its layout ({part})")
+        # A sample that does not fit ends the connection, since only a new one brings the layout again.
+        validate(message, self._layout)
+        if isinstance(message, Layout):
+            self._layout = self._layout.updated(message)
         self._noise_bytes, self.noise = 0, ""
         return message
 
@@ -71,7 +72,7 @@ class Feed:
         if envelope and envelope.type == "hello":
             _check_format(envelope.format, envelope.version)
         newer = envelope and (envelope.type not in _KINDS or (envelope.type == "event" and "$.kind" in error))
-        if self.greeted and _MESSAGE in line and not newer:
+        if self.has_hello and _MESSAGE in line and not newer:
             raise BadMessage(f"sent a damaged message ({error[:100]})")
         self._count_as_noise(line)
 

@@ -10,8 +10,8 @@ from nvtop_py.errors import UserError
 from nvtop_py.model.messages import Event, Hello, Sample
 from nvtop_py.transport.channel import Channel, Outcome, Route
 from nvtop_py.transport.child import reap
-from nvtop_py.transport.decoder import Feed
-from nvtop_py.transport.stream import Arrival
+from nvtop_py.transport.decoder import StreamDecoder
+from nvtop_py.transport.stream import Arrival, Received
 
 FIRST_RETRY_S = 1.0
 MAX_RETRY_S = 30.0
@@ -36,7 +36,7 @@ class _Peer:
         self.shown = name
         self.route = route
         self.attempt: _Attempt | None = None
-        self.feed = Feed()
+        self.decoder = StreamDecoder()
         self.interval_s = 1.0
         self.opened_s = 0.0
         self.last_seen_s = 0.0
@@ -150,7 +150,7 @@ class LiveStream:
         for name, data in attempt.channel.receive(descriptor):
             if (peer := attempt.peers.get(name)) is None:
                 continue
-            for message in peer.feed.take(data):
+            for message, line in peer.decoder.decode(data):
                 if isinstance(message, Sample):
                     peer.last_seen_s = now_s
                 elif isinstance(message, Hello):
@@ -161,9 +161,10 @@ class LiveStream:
                         self._drop(peer, Outcome("", ended=True))
                         break
                     continue
-                self._arrivals.append(Arrival(peer.shown, message, now_s))
-            if peer.attempt and peer.feed.fault:
-                self._drop(peer, Outcome(peer.feed.fault))
+                self._arrivals.append(arrival := Received(peer.shown, message, now_s))
+                arrival.line = line
+            if peer.attempt and peer.decoder.fault:
+                self._drop(peer, Outcome(peer.decoder.fault))
         if attempt.peers and attempt.channel.failing:
             self._failing.add(attempt)
 
@@ -183,7 +184,7 @@ class LiveStream:
         for peer in self._peers.values():
             if peer.attempt:
                 if self._caught_up and now_s - peer.last_seen_s > peer.interval_s + GIVE_UP_AFTER_S:
-                    noise = f"; its last words were {peer.feed.noise!r}" if peer.feed.noise else ""
+                    noise = f"; its last words were {peer.decoder.noise!r}" if peer.decoder.noise else ""
                     self._drop(peer, Outcome(f"stopped answering{noise}"))
             elif peer.retry_s is not None and peer.retry_s <= now_s and not self._finishing:
                 if self.now_s() - now_s > OPENING_BUDGET_S:
@@ -203,7 +204,7 @@ class LiveStream:
                 self._attempts[descriptor] = attempt
 
         for peer in attempt.peers.values():
-            peer.feed, peer.interval_s = Feed(), self.options.interval_s
+            peer.decoder, peer.interval_s = StreamDecoder(), self.options.interval_s
             peer.opened_s = peer.last_seen_s = self.now_s()
         try:
             attempt.channel = first.route.open(list(attempt.peers), self.options, watch)

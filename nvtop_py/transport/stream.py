@@ -13,6 +13,12 @@ class Arrival(NamedTuple):
     viewer_s: float
 
 
+class Received(Arrival):
+    """An arrival from a live node. It has passed validation, and its line is kept for recording."""
+
+    line = b""
+
+
 class Stream(Protocol):
     @property
     def expected(self) -> Sequence[str]:

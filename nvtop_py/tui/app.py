@@ -53,6 +53,7 @@ class MonitorApp(App[None]):
         super().__init__(Driver)
         self._viewer, self._look = viewer, look
         self._woken = asyncio.Event()
+        self._prompting = False
         self._board = Board(look)
 
     def compose(self) -> ComposeResult:
@@ -67,7 +68,7 @@ class MonitorApp(App[None]):
             asyncio.get_running_loop().add_signal_handler(number, self.exit)
         self.app_resume_signal.subscribe(self, lambda _: self._board.refresh())
         self._viewer.player.poll()
-        self._viewer.think()
+        self._viewer.update()
         self._draw()
         self.run_worker(self._follow())
 
@@ -77,7 +78,7 @@ class MonitorApp(App[None]):
         descriptor = None if many else player.fileno()
         if descriptor is not None:
             loop.add_reader(descriptor, self._woken.set)
-        began_s = thought_s = time.monotonic()
+        began_s = updated_s = time.monotonic()
         try:
             while True:
                 wait_s = BATCH_S if many else LATE_S if player.following else player.wake_in_s()
@@ -87,15 +88,15 @@ class MonitorApp(App[None]):
                 fresh, now_s = player.poll(), time.monotonic()
                 self._woken.clear()
                 # In the first seconds nodes are still connecting, and the screen should keep up with them.
-                interval_s = min(viewer.frame.node.interval_s, 1.0, (now_s - began_s) / 4)
-                if (fresh and not many) or now_s - thought_s >= interval_s:
-                    thought_s = now_s
-                    for _ in viewer.thinking():
+                interval_s = min(viewer.node.interval_s, 1.0, (now_s - began_s) / 4)
+                if (fresh and not many) or now_s - updated_s >= interval_s:
+                    updated_s = now_s
+                    for _ in viewer.updating():
                         if many:
                             await asyncio.sleep(0.001)  # time enough for a waiting key to get through
                     self._draw()
                     # With a thousand nodes this takes much of a second, and taking samples must get its turn.
-                    thought_s = max(thought_s, time.monotonic() - 2 * BATCH_S)
+                    updated_s = max(updated_s, time.monotonic() - 2 * BATCH_S)
         finally:
             if descriptor is not None:
                 loop.remove_reader(descriptor)
@@ -103,6 +104,17 @@ class MonitorApp(App[None]):
     def _draw(self) -> None:
         width, height = self.size
         self._board.show(self._viewer.lines(width, height), width)
+        if (prompt := self._viewer.footer.prompt) and not self._prompting:
+            from nvtop_py.tui.prompt import PromptInput
+
+            self._prompting = True
+            self.mount(field := PromptInput(prompt, self._board.ground, self._answer))
+            self.screen.set_focus(field)
+
+    def _answer(self, text: str | None) -> None:
+        self._prompting = False
+        self._viewer.answer(text)
+        self._draw()
 
     def action_interrupt(self) -> None:
         if self._viewer.has_job:
@@ -119,7 +131,7 @@ class MonitorApp(App[None]):
         self.call_next(self._draw)
 
     def on_key(self, event: events.Key) -> None:
-        if len(self.screen_stack) == 1:
+        if len(self.screen_stack) == 1 and not self._prompting:
             event.prevent_default()
             self._press(event.key, event.character)
 
@@ -154,7 +166,7 @@ class MonitorApp(App[None]):
 
     def _set(self, name: str, value: str) -> None:
         self._look = self._look._replace(**{name: value})
-        self._board.dress(self._look)
+        self._board.set_theme(self._look)
         self._choose_theme()
         with self._viewer.refusals():
             save_setting(settings_path(), name, value)

@@ -2,8 +2,8 @@
 
 import signal
 
-from nvtop_py.analysis.cluster import Node
 from nvtop_py.errors import UserError
+from nvtop_py.snapshot import Node
 from nvtop_py.transport.stream import CollectorStream
 
 

@@ -15,7 +15,7 @@ from nvtop_py.tui.viewer import Viewer
 from nvtop_py.widgets.base.palette import Palette
 
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
-PATIENCE_S = 0.3
+SAMPLE_TIMEOUT_S = 0.3
 _ENTER, _LEAVE = "\x1b[?1049h", "\x1b[?1049l"
 
 
@@ -46,7 +46,7 @@ class AlternateScreen:
         for number in ENDING_SIGNALS:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
         signal.signal(signal.SIGTSTP, signal.SIG_IGN)  # until Textual can restore the terminal for it
-        viewer.think()
+        viewer.update()
         palette, colors = Palette(look), _color_system()
         rows = [
             # `Style.render` would remember its codes, whatever system Textual then chooses.
@@ -77,10 +77,10 @@ def _color_system() -> ColorSystem:
 
 
 def _await_sample(viewer: Viewer) -> bool:
-    deadline_s, descriptor = time.monotonic() + PATIENCE_S, viewer.player.fileno()
+    deadline_s, descriptor = time.monotonic() + SAMPLE_TIMEOUT_S, viewer.player.fileno()
     while True:
         viewer.player.poll()
         left_s = deadline_s - time.monotonic()
-        if viewer.frame.node.samples or descriptor is None or left_s <= 0:
-            return viewer.frame.node.samples > 0
+        if viewer.node.samples or descriptor is None or left_s <= 0:
+            return viewer.node.samples > 0
         select.select([descriptor], [], [], left_s)

@@ -45,8 +45,6 @@ def show(
         from nvtop_py.tui.first_frame import AlternateScreen
         from nvtop_py.tui.viewer import Viewer
 
-    if settings.stall_s:
-        player.cluster.stall_s = settings.stall_s
     viewer = Viewer(player, Controls(stream, settings.readonly), job_output, trouble)
     # Textual holds a change back until its next frame, and its timer runs only while there is one to show.
     os.environ.setdefault("TEXTUAL_FPS", "500")

@@ -7,8 +7,9 @@ from functools import partial
 
 from nvtop_py.errors import UserError
 from nvtop_py.findings.rule import Finding
-from nvtop_py.findings.rules import RULES, ranked
 from nvtop_py.playback.player import Player
+from nvtop_py.snapshot import Snapshot
+from nvtop_py.store.node import NodeStatus
 from nvtop_py.tui.controls import Controls
 from nvtop_py.widgets.base.pane import Frame, Key
 from nvtop_py.widgets.base.text import Line
@@ -38,9 +39,9 @@ class Viewer:
         self._controls, self._job_output, self._trouble = controls, job_output, trouble
         self._told_trouble = False
         self._node_name = ""
-        self._findings: Sequence[Finding] = ()
-        self._footer = Footer()
-        self.dashboard = Dashboard(self, self._footer, self._keys(), self.has_job)
+        self._frame: Frame | None = None
+        self.footer = Footer()
+        self.dashboard = Dashboard(self, self.footer, self._keys(), self.has_job)
         self.dashboard.ranks.preferred_run = os.environ.get("NVTOP_PY_RUN_SHOWN")
         if self.many_live_nodes and not self.has_job:
             self.dashboard.toggle(self.dashboard.nodes)
@@ -51,7 +52,7 @@ class Viewer:
         def move(keys: str, label: str, help: str, action: Callable[[], object], always: bool = False) -> Key:
             def moved() -> None:
                 action()
-                self.think()
+                self.update()
 
             return Key(keys, label if always or not player.live else "", help, moved)
 
@@ -75,35 +76,42 @@ class Viewer:
 
     @property
     def many_live_nodes(self) -> bool:
-        return self.player.live and len(self.player.cluster.nodes) > 1
+        return self.player.live and len(self.player.session.statuses) > 1
+
+    @property
+    def node(self) -> NodeStatus:
+        """The one that the GPU, link, kernel and process panes show."""
+        nodes = self.player.session.statuses
+        return nodes.get(self._node_name) or next(iter(nodes.values()))
 
     @property
     def frame(self) -> Frame:
-        cluster = self.player.cluster
-        node = cluster.nodes.get(self._node_name) or next(iter(cluster.nodes.values()))
-        return Frame(cluster, node, self._findings)
+        """What the screen shows: the snapshot of the last update."""
+        assert self._frame, "the screen has not been updated yet"
+        return self._frame
 
-    def think(self) -> None:
-        """Judge what the player shows now."""
-        for _ in self.thinking():
+    def update(self) -> None:
+        """Takes a snapshot of what the player shows now, with its findings."""
+        for _ in self.updating():
             pass
 
-    def thinking(self) -> Iterator[None]:
-        """The same, a rule at a time, so that keys can be answered in between."""
-        cluster, found = self.player.cluster, []
-        for rule in RULES:
-            found += [(rule, finding) for finding in rule.check(cluster)]
-            yield
-        if cluster is not self.player.cluster:  # a key has moved the player, and has had it judged
+    def updating(self) -> Iterator[None]:
+        """The same in small steps, so that keys can be answered in between."""
+        session = self.player.session
+        yield from session.evaluate_rules()
+        if session is not self.player.session:  # a key has moved the player, and has updated the screen
             return
-        self._findings = ranked(found)
-        self.player.note(self._findings)
-        self.dashboard.update(self.frame)
+        self.player.add_findings(session.findings)
+        self._show(session.snapshot, session.findings)
         if self._job_output and self.dashboard.output:
             self.dashboard.output.take(self._job_output())
         if not self._told_trouble and (trouble := self._trouble()):
             self._told_trouble = True
             self.notify(trouble)
+
+    def _show(self, snapshot: Snapshot, findings: Sequence[Finding]) -> None:
+        self._frame = Frame(snapshot, snapshot.nodes.get(self._node_name) or snapshot.ordered[0], findings)
+        self.dashboard.update(self._frame)
 
     def lines(self, width: int, height: int) -> list[Line]:
         if self.player.following:
@@ -116,6 +124,12 @@ class Viewer:
         with self.refusals():
             self.dashboard.press(key, character)
 
+    def answer(self, text: str | None) -> None:
+        """Closes the footer's prompt with what was typed. None is Escape."""
+        with self.refusals():
+            self.footer.answer(text)
+        self.dashboard.update(self.frame)
+
     @contextmanager
     def refusals(self) -> Iterator[None]:
         try:
@@ -124,13 +138,13 @@ class Viewer:
             self.notify(str(error))
 
     def notify(self, text: str) -> None:
-        self._footer.notify(text)
+        self.footer.notify(text)
 
     def ask(self, prompt: str, text: str, answered: Callable[[str], object]) -> None:
-        self._footer.ask(prompt, text, answered)
+        self.footer.ask(prompt, text, answered)
 
     def confirm(self, question: str, agreed: Callable[[], object]) -> None:
-        self._footer.confirm(question, agreed)
+        self.footer.confirm(question, agreed)
 
     def show(self, title: str, text: str) -> None:
         self.dashboard.show(title, text)
@@ -138,12 +152,12 @@ class Viewer:
     def open_node(self, name: str) -> None:
         self._node_name = name
         self.dashboard.toggle(None)
-        self.dashboard.update(self.frame)
+        self._show(self.frame.snapshot, self.frame.findings)
 
     def signal(self, node: str, pid: int, start_ticks: int, number: int) -> None:
         from nvtop_py.tui.signals import send_signal
 
-        question = self._controls.signal_question(self.player.cluster.nodes[node], pid, number)
+        question = self._controls.signal_question(self.frame.snapshot.nodes[node], pid, number)
         self.confirm(question, partial(send_signal, pid, start_ticks, number))
 
     def toggle_dcgm(self) -> None:

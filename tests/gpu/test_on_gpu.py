@@ -10,8 +10,8 @@ import sys
 import pytest
 from pytest import approx
 
-from nvtop_py.analysis.kernels.rows import run_kernel_rows
 from nvtop_py.collectors.probes import probe_path
+from nvtop_py.metrics.kernels import kernel_rows
 from tests.support.cuda_jobs import Watcher
 from tests.support.gpu_jobs import PROGRAMS, kernels_program, running
 from tests.support.watching import NVTOP_PY, program
@@ -83,7 +83,7 @@ def test_tracing_outlives_the_first_pause_in_each_of_30_jobs(kernels):
     for _ in range(30):
         subprocess.run([kernels, "bursts"], env=probed, check=True)
         watcher.tick()
-    late = [row for row in run_kernel_rows(watcher.history) if row.name == "large"]
+    late = [row for row in kernel_rows(watcher.history, seconds=None) if row.name == "large"]
     assert len({row.pid for row in late if row.sampled}) == 30
 
 
@@ -93,7 +93,7 @@ def test_occupancy_agrees_with_the_driver_for_48_shapes(kernels):
         [*NVTOP_PY, "run", "--", kernels, "shapes"], stdout=subprocess.PIPE, check=True
     ).stdout
     watcher.tick()
-    rows = run_kernel_rows(watcher.history)
+    rows = kernel_rows(watcher.history, seconds=None)
     assert {row.grid[0]: row.blocks_per_sm for row in rows} == dict(
         map(int, line.split()) for line in printed.splitlines()
     )

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from nvtop_py.analysis.gpus.rows import gpu_rows
-from nvtop_py.findings.gpus import RULES
-from nvtop_py.findings.rules import judge
+from nvtop_py.findings import gpu_faults
+from nvtop_py.metrics.gpus import gpu_rows
+from tests.support.simulation import findings_of
 from tests.support.standin_watch import Watch
 
 pytestmark = pytest.mark.gpu
@@ -101,4 +101,4 @@ def test_gauges_agree_with_nvidia_smi_and_a_healthy_gpu_shows_no_fault():
     theirs = [None if "N/A" in word else float(word) if word[0].isdigit() else word for word in words]
     assert dict(zip(ours, theirs, strict=True)) == ours
     assert len(row.pids) == 1
-    assert judge(watch.cluster, [rule for rule in RULES if rule.about == "node"]) == []
+    assert findings_of(watch.session, gpu_faults.RULES) == []

@@ -7,12 +7,13 @@ import sys
 import time
 from pathlib import Path
 
-from nvtop_py.analysis.cluster import Cluster
-from nvtop_py.analysis.kernels.rows import kernel_rows, run_kernel_rows
 from nvtop_py.collectors.collector import Collector, local_hello
 from nvtop_py.collectors.kernels.source import KernelSource
 from nvtop_py.collectors.probes import probe_path
+from nvtop_py.metrics.kernels import kernel_rows
 from nvtop_py.model.encoding import decode, encode
+from nvtop_py.session import Session
+from nvtop_py.transport.stream import Arrival
 
 SOURCES = Path(__file__).parent / "standin_cuda"
 JOB = [sys.executable, str(SOURCES / "job.py")]
@@ -64,16 +65,22 @@ class Job:
 class Watcher:
     def __init__(self, **sources):
         self.collector = Collector(local_hello(0.2), {**sources, "kernels": KernelSource()})
-        self.cluster = Cluster()
+        self.session = Session(["here"])
         self.messages = []
-        self.node = self.cluster.node("here")
-        self.history = self.node.kernels
         self.tick()
+
+    @property
+    def node(self):
+        return self.session.snapshot.nodes["here"]
+
+    @property
+    def history(self):
+        return self.node.kernels
 
     def tick(self, tables=False):
         for message in self.collector.tick(time.monotonic(), time.time(), last=tables):
             self.messages.append(decode(encode(message)))
-            self.cluster.take("here", self.messages[-1], time.monotonic())
+            self.session.ingest([Arrival("here", self.messages[-1], time.monotonic())])
         assert (self.node.problem, [*self.node.events]) == (None, [])
 
     def until(self, condition, tables=True, timeout_s=60):
@@ -89,7 +96,7 @@ class Watcher:
         return {row.name: row for row in kernel_rows(self.history, seconds=seconds)}
 
     def run(self):
-        return {row.name: row for row in run_kernel_rows(self.history)}
+        return {row.name: row for row in kernel_rows(self.history, seconds=None)}
 
     def after(self, job):
         """The whole run's rows by name, once the job has ended."""

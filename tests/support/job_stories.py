@@ -1,11 +1,11 @@
 """A job written tick by tick, for tests of what the viewer makes of ranks."""
 
-from nvtop_py.analysis.cluster import Cluster
-from nvtop_py.analysis.ranks.rows import job_rows
-from nvtop_py.findings.rules import judge
+from nvtop_py.metrics.ranks import job_rows
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.model.ranks import NO_CALL, NO_GROUP, NO_PEER, RankGroup, RankInfo, RankLayout, RankSample
+from nvtop_py.session import Session
+from nvtop_py.transport.stream import Arrival
 
 FUNCTIONS = ("Allreduce", "Barrier", "Recv", "Send", "Sendrecv", "Irecv", "Isend", "Waitall", "Test", "Init")
 COLLECTIVES = FUNCTIONS[:2]
@@ -14,10 +14,10 @@ COLLECTIVES = FUNCTIONS[:2]
 class JobStory:
     """Set what each rank does, by its number, and then `watch`."""
 
-    def __init__(self, per_node, nodes=1, source="probe", size=None, job="job", programs=None, cluster=None):
+    def __init__(self, per_node, nodes=1, source="probe", size=None, job="job", programs=None, session=None):
         ranks = range(per_node * nodes)
-        self.cluster = cluster or Cluster()
-        self.now_s = self.cluster.now_s
+        self.session = session or Session()
+        self.now_s = self.session.now_s
         self.hosts = {f"{job}-node{n}": ranks[n * per_node : (n + 1) * per_node] for n in range(nodes)}
         self.silent = set()
         self.mpi, self.wait = [0.05 for _ in ranks], [0.01 for _ in ranks]
@@ -33,7 +33,7 @@ class JobStory:
                 for r in own
             )
             layout = RankLayout(tuple(infos), FUNCTIONS, (RankGroup(job, 1, (0, size or len(ranks), 1)),))
-            self.cluster.take(host, Layout(ranks=layout), self.now_s)
+            self.session.ingest([Arrival(host, Layout(ranks=layout), self.now_s)])
         self._send()
 
     def waits(self, ranks, mpi, wait):
@@ -85,15 +85,17 @@ class JobStory:
     def _send(self):
         for host, own in self.hosts.items():
             if host not in self.silent:
-                self.cluster.take(host, Sample(self.now_s, self.now_s, ranks=self._sample(own)), self.now_s)
-                assert self.cluster.nodes[host].problem is None
-        self.cluster.advance(self.now_s)
+                self.session.ingest(
+                    [Arrival(host, Sample(self.now_s, self.now_s, ranks=self._sample(own)), self.now_s)]
+                )
+                assert self.session.troubles == []
+        self.session.ingest((), self.now_s)
 
     @property
     def row(self):
-        (row,) = job_rows(self.cluster)
+        (row,) = job_rows(self.session.snapshot)
         return row
 
     @property
     def findings(self):
-        return {f.id: f for f in judge(self.cluster) if f.id.startswith(("rank", "mpi"))}
+        return {f.id: f for f in self.session.findings if f.id.startswith(("rank", "mpi"))}

@@ -5,16 +5,16 @@ import time
 import uuid
 from contextlib import contextmanager
 
-from nvtop_py.analysis.cluster import Cluster
-from nvtop_py.analysis.ranks.rows import job_rows
 from nvtop_py.collectors.collector import Collector, local_hello
 from nvtop_py.collectors.host import HostSource
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.processes.source import ProcessSource
 from nvtop_py.collectors.ranks.source import RankSource
-from nvtop_py.findings.rules import judge
+from nvtop_py.metrics.ranks import job_rows
 from nvtop_py.model.encoding import decode, encode
 from nvtop_py.model.messages import Event
+from nvtop_py.session import Session
+from nvtop_py.transport.stream import Arrival
 from tests.support.watching import end_family
 
 
@@ -22,7 +22,7 @@ class JobWatch:
     """Other jobs on the machine are told apart by the mark in `variables`."""
 
     def __init__(self, options):
-        self.cluster = Cluster()
+        self.session = Session()
         self.variables = {"NVTOP_PY_RUN": uuid.uuid4().hex[:12]}
         sources = {"processes": ProcessSource(), "ranks": RankSource(options), "host": HostSource()}
         self.collector = Collector(local_hello(1.0), sources)
@@ -38,15 +38,19 @@ class JobWatch:
     def tick(self):
         for message in self.collector.tick(time.monotonic(), time.time(), last=True):
             assert not isinstance(message, Event), message
-            self.cluster.take("node", decode(encode(message)), time.monotonic())
-        assert self.cluster.nodes["node"].problem is None
+            self.session.ingest([Arrival("node", decode(encode(message)), time.monotonic())])
+        assert self.session.snapshot.nodes["node"].problem is None
 
     def jobs(self, seconds=5.0):
-        return [job for job in job_rows(self.cluster, seconds) if job.run == self.variables["NVTOP_PY_RUN"]]
+        return [
+            job
+            for job in job_rows(self.session.snapshot, seconds)
+            if job.run == self.variables["NVTOP_PY_RUN"]
+        ]
 
     def findings(self):
         own = {job.id for job in self.jobs()}
-        return {finding.id: finding for finding in judge(self.cluster) if finding.job in own}
+        return {finding.id: finding for finding in self.session.findings if finding.job in own}
 
     def until(self, seen, timeout_s=90):
         """What `seen` gives, once that is something."""

@@ -2,11 +2,11 @@
 
 from msgspec import structs
 
-from nvtop_py.analysis.cluster import Cluster
-from nvtop_py.findings.rules import judge
 from nvtop_py.model.gpus import GpuInfo, GpuLayout, GpuSample, GpuUser, LinkInfo
 from nvtop_py.model.messages import Hello, Layout, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout
+from nvtop_py.session import Session
+from nvtop_py.transport.stream import Arrival
 
 GB = 10**9
 SWITCHED = ("ssss",) * 4
@@ -22,7 +22,7 @@ def _link(number, peer):
 class Story:
     """`wiring` has for each GPU where each link leads: "s" to a switch, a digit to that GPU, "-" nowhere."""
 
-    def __init__(self, wiring=SWITCHED, host="node", cluster=None, **gpu_fields):
+    def __init__(self, wiring=SWITCHED, host="node", session=None, **gpu_fields):
         fields = {"name": "NVIDIA A100-SXM4-80GB", "link_counter": "payload", **gpu_fields}
         self.gpus = [
             GpuInfo(n, f"GPU-{n}", pci=f"pci-{n}", links=tuple(map(_link, range(99), peers)), **fields)
@@ -33,13 +33,16 @@ class Story:
         self.counters = {link: [7 * GB, 9 * GB] for link in self.links}
         self.errors = {link: [0, 0, 0, 0] for link in self.links}
         self.processes = []
-        self.cluster, self.host = cluster or Cluster(), host
+        self.session, self.host = session or Session(), host
         self.now_s = 500.0
         self.boot("first")
-        self.node = self.cluster.node(host)
+
+    @property
+    def node(self):
+        return self.session.snapshot.nodes[self.host]
 
     def boot(self, name):
-        self.cluster.take(self.host, Hello(1, "0", self.host, name), self.now_s)
+        self.session.ingest([Arrival(self.host, Hello(1, "0", self.host, name), self.now_s)])
 
     def start(self, gpus=(0, 1), job="job", each=lambda rank: {}, **fields):
         """One rank on each of the GPUs."""
@@ -64,13 +67,15 @@ class Story:
     def watch(self, seconds, rate=0, busy_pct=99):
         """`rate` is sent on each link, or is a function of the GPU and link. Half of it is received."""
         layout = Layout(GpuLayout(tuple(self.gpus), ("busy_pct",)), ProcessLayout(tuple(self.processes)))
-        self.cluster.take(self.host, layout, self.now_s)
+        self.session.ingest([Arrival(self.host, layout, self.now_s)])
         for _ in range(seconds + (not self.node.samples)):
             self.now_s += 1
             for link, counter in self.counters.items():
                 moved = int(rate(*link) if callable(rate) else rate) * (self.states[link] == "u")
                 counter[:] = counter[0] + moved, counter[1] + moved // 2
-            self.cluster.take(self.host, Sample(self.now_s, self.now_s, self._sample(busy_pct)), self.now_s)
+            self.session.ingest(
+                [Arrival(self.host, Sample(self.now_s, self.now_s, self._sample(busy_pct)), self.now_s)]
+            )
         assert self.node.problem is None
         return self
 
@@ -95,4 +100,4 @@ class Story:
 
     @property
     def findings(self):
-        return {f.id: f for f in judge(self.cluster) if f.id.startswith("nvlink-")}
+        return {f.id: f for f in self.session.findings if f.id.startswith("nvlink-")}

@@ -54,7 +54,7 @@ def run_planted(mpi, case, folder, ranks=2, steps=None, apart=False, interval_s=
             while launcher.poll() is None and not all(record.exists() for record in records):
                 ticked_s = time.monotonic()
                 watch.tick(interval_s)
-                live += [(ticked_s, job.shares(1e-3).mpi) for job in watch.cluster.ranks.running()]
+                live += [(ticked_s, job.shares(1e-3).mpi) for job in watch.session.snapshot.ranks.running()]
             watch.tick()
             watch.tick()
         finally:

@@ -6,18 +6,19 @@ import time
 
 import pytest
 
-from nvtop_py.analysis.cluster import Cluster
 from nvtop_py.collectors.collector import Collector, local_hello
 from nvtop_py.collectors.ranks.probed_ranks import ProbedRanks
 from nvtop_py.model.encoding import decode, encode
 from nvtop_py.model.messages import Event
+from nvtop_py.session import Session
+from nvtop_py.transport.stream import Arrival
 
 
 class Watch:
     """Each of `folders` stands for a node; without any, the test's own probe folder is watched."""
 
     def __init__(self, *folders):
-        self.cluster = Cluster()
+        self.session = Session()
         self.longest_line = 0
         self.collectors = {}
         for number, folder in enumerate(folders or [None]):
@@ -40,15 +41,15 @@ class Watch:
                 assert not isinstance(message, Event), message
                 line = encode(message)
                 self.longest_line = max(self.longest_line, len(line))
-                self.cluster.take(node, decode(line), time.monotonic())
-            assert self.cluster.nodes[node].problem is None
+                self.session.ingest([Arrival(node, decode(line), time.monotonic())])
+            assert self.session.troubles == []
             time.sleep(pause_s / len(self.collectors))
 
     def until(self, condition, timeout_s=90):
         deadline_s = time.monotonic() + timeout_s
         while True:
             self.tick(0.05)
-            if self.cluster.ranks.every_job() and condition(self.job):
+            if self.session.snapshot.ranks.jobs and condition(self.job):
                 return self.job
             assert time.monotonic() < deadline_s, "it never happened"
 
@@ -67,7 +68,7 @@ class Watch:
 
     @property
     def job(self):
-        (job,) = self.cluster.ranks.every_job()
+        (job,) = self.session.snapshot.ranks.jobs
         return job
 
 
@@ -75,7 +76,7 @@ def finished_jobs():
     """What a collector that starts only now makes of the files."""
     with Watch() as watch:
         watch.tick()
-        return watch.cluster.ranks.every_job()
+        return watch.session.snapshot.ranks.jobs
 
 
 def counts(job):

@@ -31,7 +31,7 @@ def viewer_of(scenario, seconds, job_output=None):
     viewer = Viewer(LivePlayer(stream), Controls(), job_output)
     while stream.left:
         viewer.player.poll()
-    viewer.think()
+    viewer.update()
     return viewer
 
 

@@ -4,12 +4,12 @@ from unittest.mock import Mock
 
 from msgspec import structs
 
-from nvtop_py.analysis.cluster import Cluster
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS
 from nvtop_py.collectors.sources import simulated_collector
-from nvtop_py.findings.rules import judge
+from nvtop_py.findings.rules import ranked
 from nvtop_py.model.encoding import decode, encode
+from nvtop_py.session import Session
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.widgets.base.pane import Frame, Shell
 from nvtop_py.widgets.base.text import fit
@@ -34,27 +34,26 @@ def arrivals(scenario, seconds):
 
 
 def simulate(scenario, seconds):
-    cluster = Cluster()
-    for arrival in arrivals(scenario, seconds):
-        cluster.take(*arrival)
-    for node in cluster.nodes.values():
+    session = Session()
+    session.ingest(arrivals(scenario, seconds))
+    for node in session.snapshot.nodes.values():
         assert (node.problem, list(node.events)) == (None, [])
-    return cluster
+    return session
 
 
-def frame_of(cluster):
-    return Frame(cluster, next(iter(cluster.nodes.values())), judge(cluster))
+def frame_of(session):
+    return Frame(session.snapshot, session.snapshot.ordered[0], session.findings)
 
 
 def plain(lines, width):
     return "\n".join("".join(text for text, _ in fit(line, width)).rstrip() for line in lines)
 
 
-def drawn(pane, cluster, width, height, zoomed=True, keys=()):
+def drawn(pane, session, width, height, zoomed=True, keys=()):
     """The title, inside and caption of a pane or pane class, after some keys. Its shell is a `Mock`."""
     pane = pane(Mock(spec=Shell)) if isinstance(pane, type) else pane
     pane.zoomed = zoomed
-    frame = frame_of(cluster)
+    frame = frame_of(session)
     for key in keys:
         pane.update(frame)
         pane.inside(width, height)
@@ -63,3 +62,12 @@ def drawn(pane, cluster, width, height, zoomed=True, keys=()):
     pane.update(frame)
     inside = pane.inside(width, height)[:height]
     return plain(inside if pane.empty else [pane.title(), *inside, pane.caption()], width)
+
+
+def findings_of(session, rules):
+    """Of only these rules."""
+    return ranked([(rule, finding) for rule in rules for finding in rule.check(session.snapshot)])
+
+
+def decoded(decoder, data):
+    return [message for message, _ in decoder.decode(data)]

@@ -5,9 +5,9 @@ The job began at 0 s. Each node has two ranks, which make the same call a hundre
 
 from typing import NamedTuple
 
-from nvtop_py.analysis.cluster import Cluster
 from nvtop_py.model.messages import FORMAT, Hello, Layout, Sample
 from nvtop_py.model.ranks import NO_CALL, NO_GROUP, NO_PEER, RankGroup, RankInfo, RankLayout, RankSample
+from nvtop_py.session import Session
 from nvtop_py.transport.stream import Arrival
 
 CALLS_PER_S = 100
@@ -69,9 +69,7 @@ def held_up(arrivals, from_s, until_s):
 
 
 def taken(arrivals):
-    cluster = Cluster()
-    for arrival in arrivals:
-        cluster.take(*arrival)
-        assert cluster.nodes[arrival.node].problem is None
-    cluster.advance(cluster.now_s)
-    return cluster
+    session = Session()
+    session.ingest(arrivals)
+    assert session.troubles == []
+    return session

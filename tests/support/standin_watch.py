@@ -9,16 +9,16 @@ from pathlib import Path
 from nvtop_py.collectors.collector import Collector, local_hello
 from nvtop_py.model.encoding import decode, encode
 from nvtop_py.model.messages import Sample
+from nvtop_py.transport.stream import Arrival
 
 
 class Watch:
     """A context manager. `environment` is `StandIn.environment`, or any other."""
 
     def __init__(self, environment, *flags):
-        from nvtop_py.analysis.cluster import Cluster
+        from nvtop_py.session import Session
 
-        self.cluster = Cluster()
-        self.node = self.cluster.node("node")
+        self.session = Session(["node"])
         self.sample = None
         self._process = subprocess.Popen(
             [sys.executable, "-m", "tests.support.standin_watch", *flags],
@@ -27,6 +27,10 @@ class Watch:
             env=environment,
             cwd=Path(__file__).parents[2],
         )
+
+    @property
+    def node(self):
+        return self.session.snapshot.nodes["node"]
 
     def __enter__(self):
         return self
@@ -45,7 +49,7 @@ class Watch:
         os.write(self._process.stdin.fileno(), f"{int(tables)} {skip_s}\n".encode())
         while True:
             message = decode(self._process.stdout.readline())
-            self.cluster.take("node", message, time.monotonic())
+            self.session.ingest([Arrival("node", message, time.monotonic())])
             if isinstance(message, Sample):
                 break
         self.sample = message

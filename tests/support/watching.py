@@ -12,8 +12,8 @@ import time
 import psutil
 import pytest
 
-from nvtop_py.analysis.cluster import Cluster
 from nvtop_py.cli.options import add_node_arguments, collector_options, node_choice
+from nvtop_py.session import Session
 from nvtop_py.transport.nodes import open_stream
 
 NVTOP_PY = [sys.executable, "-m", "nvtop_py"]
@@ -74,10 +74,12 @@ class Watching:
 
     def __init__(self, *flags, stream=None, simulate="healthy"):
         self.stream = stream or open_stream(*parsed("--interval=0.2", *flags, simulate=simulate))
-        self.cluster = Cluster()
+        self.session = Session(self.stream.expected, self.stream.now_s())
         self.arrivals = []
-        self.cluster.advance(self.stream.now_s())
-        self.nodes = {name: self.cluster.node(name) for name in self.stream.expected}
+
+    @property
+    def nodes(self):
+        return self.session.snapshot.nodes
 
     def __enter__(self):
         return self
@@ -87,9 +89,7 @@ class Watching:
 
     def take(self, arrivals):
         self.arrivals += arrivals
-        for arrival in arrivals:
-            self.cluster.take(*arrival)
-        self.cluster.advance(self.stream.now_s())
+        self.session.ingest(arrivals, self.stream.now_s())
 
     def until(self, condition, timeout_s=60):
         deadline_s = time.monotonic() + timeout_s

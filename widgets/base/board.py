@@ -18,10 +18,11 @@ class Board(Widget):
 
     def __init__(self, look: Theme) -> None:
         super().__init__()
-        self.dress(look)
+        self.set_theme(look)
 
-    def dress(self, look: Theme) -> None:
+    def set_theme(self, look: Theme) -> None:
         self._palette = Palette(look)
+        self.ground = self._palette.styles["plain"]
         self._lines: list[Line] = []
         self._strips: list[Strip] = []
 
@@ -39,10 +40,9 @@ class Board(Widget):
             self.refresh(*changed)
 
     def render_lines(self, crop: Region) -> list[Strip]:
-        ground = self._palette.styles["plain"]
         return [
-            self._strips[y].crop_extend(crop.x, crop.right, ground)
+            self._strips[y].crop_extend(crop.x, crop.right, self.ground)
             if y < len(self._strips)
-            else Strip.blank(crop.width, ground)
+            else Strip.blank(crop.width, self.ground)
             for y in crop.line_range
         ]

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from nvtop_py.analysis.cluster import Cluster, Node
 from nvtop_py.findings.rule import Finding
+from nvtop_py.snapshot import Node, Snapshot
 from nvtop_py.widgets.base.text import Line, wrapped
 
 
 class Frame(NamedTuple):
     """What there is to show at one tick."""
 
-    cluster: Cluster
+    snapshot: Snapshot
     node: Node  # the one that the GPU, link, kernel and process panes show
     findings: Sequence[Finding]
 
@@ -52,6 +52,7 @@ class Pane:
 
     name = ""
     hotkey = ""
+    part = ""  # the part of a node's stream that it draws, if it draws one
     weight = 2  # its claim on rows when the overview has too few
 
     def __init__(self, shell: Shell) -> None:

@@ -75,8 +75,8 @@ class Table(Generic[Row]):
             rows = sorted(rows, key=lambda row: _sort_key(order(row)))
         self.rows = rows[::-1] if self._inverted else rows
         if self._followed is not None:
-            places = (place for place, row in enumerate(self.rows) if self._identity(row) == self._followed)
-            self._cursor = next(places, self._cursor)
+            indices = (index for index, row in enumerate(self.rows) if self._identity(row) == self._followed)
+            self._cursor = next(indices, self._cursor)
         self._cursor = max(min(self._cursor, len(self.rows) - 1), 0)
 
     def draw(self, width: int, height: int, cursor: bool) -> list[Line]:
@@ -89,9 +89,9 @@ class Table(Generic[Row]):
             [(column.title, "focus" if column is self.sorted_by else "heading")] for column, _ in self._placed
         ]
         lines = [self._line(titles)]
-        for place, row in enumerate(self.rows[self.top : self.top + self._page], self.top):
+        for index, row in enumerate(self.rows[self.top : self.top + self._page], self.top):
             line = self._line([column.cell(row, cells) for column, cells in self._placed])
-            lines.append(selected_row(fit(line, width)) if cursor and place == self._cursor else line)
+            lines.append(selected_row(fit(line, width)) if cursor and index == self._cursor else line)
         return lines
 
     def _line(self, contents: Sequence[str | Line]) -> Line:
@@ -156,8 +156,8 @@ class Table(Generic[Row]):
 
     def _sort_next(self, step: int) -> None:
         choices = [None, *(column for column, _ in self._placed if column.order)]
-        place = choices.index(self.sorted_by) if self.sorted_by in choices else 0
-        self.sort(choices[(place + step) % len(choices)])
+        index = choices.index(self.sorted_by) if self.sorted_by in choices else 0
+        self.sort(choices[(index + step) % len(choices)])
 
     def _invert(self) -> None:
         self._inverted = not self._inverted

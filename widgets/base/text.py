@@ -68,7 +68,7 @@ def joined(parts: Iterable[str | Line], separator: str = SEPARATOR) -> Line:
 def whole_parts(line: Line, width: int) -> Line:
     """As many of a joined line's parts as fit. Only the first is ever cut."""
     while (cells := width_of(line)) > width:
-        ends = [place for place, (text, _) in enumerate(line) if text == SEPARATOR]
+        ends = [index for index, (text, _) in enumerate(line) if text == SEPARATOR]
         if not ends:
             break
         line = line[: ends[-1]]

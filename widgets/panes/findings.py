@@ -9,7 +9,7 @@ from nvtop_py.widgets.base.pane import Frame, Shell
 from nvtop_py.widgets.base.text import Line, Role, beside, joined, width_of, wrapped
 from nvtop_py.wording import plural
 
-MOST_SHOWN = 200
+MAX_SHOWN = 200
 _MARKS: dict[Severity, tuple[str, Role]] = {
     "critical": ("✕", "critical"),
     "warning": ("▲", "warning"),
@@ -24,7 +24,7 @@ def _summary(finding: Finding, many_nodes: bool) -> str:
 
 def _unjudged(frame: Frame) -> str:
     """The rules pass over a silent node, so having no finding says nothing about it."""
-    stale = [node.name for node in frame.cluster.nodes.values() if node.state == "stale"]
+    stale = [node.name for node in frame.snapshot.nodes.values() if node.state == "stale"]
     if not stale:
         return ""
     return f"Not judged: the data of {stale[0] if len(stale) == 1 else plural(len(stale), 'node')} is stale."
@@ -36,7 +36,7 @@ def worst_lines(frame: Frame, width: int, most: int) -> list[Line]:
     worst, others = frame.findings[0], len(frame.findings) - 1
     mark, role = _MARKS[worst.severity]
     hint: Line = [("  f", "key"), (f" {others} more " if others else " why ", "dim")]
-    summary = _summary(worst, len(frame.cluster.nodes) > 1)
+    summary = _summary(worst, len(frame.snapshot.nodes) > 1)
     pieces = [line[0][0] for line in wrapped(summary, width - 3 - width_of(hint))]
     texts = [*pieces[: most - 1], " ".join(pieces[most - 1 :])][: len(pieces)]
     lines: list[Line] = [[(f" {' ' if more else mark} {text}", role)] for more, text in enumerate(texts)]
@@ -56,16 +56,16 @@ class FindingsPane(Page):
 
     def update(self, frame: Frame) -> None:
         self._findings = frame.findings
-        self._many_nodes = len(frame.cluster.nodes) > 1
+        self._many_nodes = len(frame.snapshot.nodes) > 1
         self._unjudged = _unjudged(frame)
-        waiting = too_early(frame.cluster)
+        waiting = too_early(frame.snapshot)
         self._remarks = [f"Too early to judge: {', '.join(waiting)}."] if waiting else []
         self._remarks += [
             f"The collector on {node.name}: {event.text}"
-            for node in frame.cluster.nodes.values()
+            for node in frame.snapshot.nodes.values()
             for event in node.events
             if event.kind == "fault"
-        ][:MOST_SHOWN]
+        ][:MAX_SHOWN]
 
     def title(self) -> str:
         return plural(len(self._findings), "finding")
@@ -76,12 +76,12 @@ class FindingsPane(Page):
             lines += [*wrapped(self._unjudged, width, "warning"), []]
         elif not self._findings:
             lines += [[("Nothing looks wrong.", "good")], []]
-        for finding in self._findings[:MOST_SHOWN]:
+        for finding in self._findings[:MAX_SHOWN]:
             mark, role = _MARKS[finding.severity]
             lines.append(joined([[(f"{mark} {finding.severity}", role)], [(finding.id, "heading")]]))
             lines += wrapped(_summary(finding, self._many_nodes), width, "strong", "  ")
             lines += wrapped(finding.evidence, width, "plain", "    ")
             lines += [*wrapped(f"→ {finding.advice}", width, "good", "  ", hang=2), []]
-        if (hidden := len(self._findings) - MOST_SHOWN) > 0:
+        if (hidden := len(self._findings) - MAX_SHOWN) > 0:
             lines += wrapped(f"And {hidden:,} more; `nvtop-py status` lists them all.", width, "dim")
         return lines + [line for remark in self._remarks for line in wrapped(remark, width, "dim")]

@@ -9,7 +9,7 @@ from nvtop_py.widgets.base.text import Line, fit, line_of, wrapped
 
 KEPT_LINES = 1000
 KEPT_LINE_BYTES = 2000
-MOST_OVERVIEW_LINES = 20
+MAX_OVERVIEW_LINES = 20
 # Colours, cursor movements and titles mean nothing inside a pane. Whatever else is left gets spelled out.
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)?|[()][0-~]|[=>78MDEc])|\x07")
 
@@ -43,7 +43,7 @@ class JobOutputPane(Page):
         return [*self._finished, *filter(None, [_visible(self._unfinished)])]
 
     def wanted_height(self, width: int) -> int:
-        return min(len(self._finished) + 1, MOST_OVERVIEW_LINES)
+        return min(len(self._finished) + 1, MAX_OVERVIEW_LINES)
 
     def lines(self, width: int) -> list[Line]:
         return [

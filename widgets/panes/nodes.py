@@ -7,10 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import get_args
 
-from nvtop_py.analysis.cluster import NodeState
-from nvtop_py.analysis.nodes.rows import NodeRow, node_rows
-from nvtop_py.analysis.ranks.rows import job_rows
+from nvtop_py.findings.node_ranking import NodeRow, node_rows
+from nvtop_py.metrics.ranks import job_rows
 from nvtop_py.model.host import Network
+from nvtop_py.store.node import NodeState
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
 from nvtop_py.widgets.base.table import Column, Table
 from nvtop_py.widgets.base.text import (
@@ -42,7 +42,7 @@ _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "mpi_pct": ("MPI time", percent),
     "wait_pct": ("waiting", percent),
 }
-_LEAST_DETAIL_LINES = 3
+_MIN_DETAIL_LINES = 3
 _LONGEST_NAME = 28
 
 
@@ -176,9 +176,9 @@ class NodesPane(Pane):
         return " ".join([row.node.name, row.node.state, *(text for text, _ in _remarks(row))])
 
     def update(self, frame: Frame) -> None:
-        self._rows = node_rows(frame.cluster, frame.findings)
-        self._estimated = any(job.estimated for job in job_rows(frame.cluster))
-        width = min(max([4, *map(len, frame.cluster.nodes)]), _LONGEST_NAME)
+        self._rows = node_rows(frame.snapshot, frame.findings)
+        self._estimated = any(job.estimated for job in job_rows(frame.snapshot))
+        width = min(max([4, *map(len, frame.snapshot.nodes)]), _LONGEST_NAME)
         if width != self._name_width:
             self._name_width = width
             self._table.columns = (replace(_NAME, width=width + 2), *_COLUMNS)
@@ -188,7 +188,7 @@ class NodesPane(Pane):
         return len(self._rows) + 1
 
     def draw(self, width: int, height: int) -> list[Line]:
-        room = height - _LEAST_DETAIL_LINES - 1 if self.zoomed and height >= 10 else height
+        room = height - _MIN_DETAIL_LINES - 1 if self.zoomed and height >= 10 else height
         lines = self._draw_cells(width, room) if self._cells else self._table.draw(width, room, self.zoomed)
         if room == height or (row := self._table.current) is None:
             return lines
@@ -219,7 +219,7 @@ class NodesPane(Pane):
         named = self._name_width + 4
         self._cell_width = next((cells for cells in (named, 2) if width // cells * height >= len(rows)), 1)
         self._across = max(width // self._cell_width, 1)
-        cursor = next((place for place, row in enumerate(rows) if row is current), 0)
+        cursor = next((index for index, row in enumerate(rows) if row is current), 0)
         self._first_cell = max(cursor // self._across - height + 1, 0) * self._across
         cells = []
         for row in rows[self._first_cell : self._first_cell + self._across * height]:

@@ -52,7 +52,7 @@ def watch(stream: LiveStream, args: argparse.Namespace, window_s: float = WINDOW
             from nvtop_py.playback.live_player import LivePlayer
 
         status = show(
-            LivePlayer(watched),
+            LivePlayer(watched, args.stall_s),
             screen_settings(args),
             stream,
             trouble=lambda: file.problem if file else None,

@@ -46,21 +46,16 @@ def show_recording(recording: Recording, args: argparse.Namespace) -> int:
 def _print_ticks(recording: Recording, stall_s: float | None) -> None:
     import msgspec
 
-    from nvtop_py.analysis.cluster import Cluster
-    from nvtop_py.findings.rules import judge
-    from nvtop_py.recording.ticks import has_sample, ticks_of
+    from nvtop_py.recording.ticks import has_sample
     from nvtop_py.reports.status_json import status_json
+    from nvtop_py.session import Session
 
     recording.verify()
-    cluster = Cluster()
-    cluster.stall_s = stall_s or cluster.stall_s
-    for tick in ticks_of(recording.read()):
-        for arrival in tick:
-            cluster.take(*arrival)
+    session = Session(stall_s=stall_s)
+    for tick in session.play(recording.read()):
         if has_sample(tick):
-            cluster.advance(cluster.now_s)
-            when = {"at_s": round(cluster.now_s, 3), "wall_s": round(recording.wall_s + cluster.now_s, 3)}
-            status = msgspec.to_builtins(status_json(cluster, judge(cluster)))
+            when = {"at_s": round(session.now_s, 3), "wall_s": round(recording.wall_s + session.now_s, 3)}
+            status = msgspec.to_builtins(status_json(session.snapshot, session.findings))
             print(_in_ascii(msgspec.json.encode(when | status).decode()))
 
 

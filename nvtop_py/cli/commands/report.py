@@ -7,17 +7,16 @@ from typing import Any
 
 import msgspec
 
-from nvtop_py.analysis.run.comparison import compare
-from nvtop_py.analysis.run.log import RunLog
-from nvtop_py.analysis.run.summary import Summary, summarise
-from nvtop_py.analysis.run.verdict import verdict
 from nvtop_py.cli.commands.replay import open_recording
 from nvtop_py.cli.options import add_overwrite_argument, add_stall_argument
 from nvtop_py.errors import UserError
 from nvtop_py.recording.recording import Recording
-from nvtop_py.recording.ticks import ticks_of
 from nvtop_py.reports.comparison_text import comparison_sections
 from nvtop_py.reports.plain_text import print_json, print_sections
+from nvtop_py.reports.summary.comparison import compare
+from nvtop_py.reports.summary.log import RunLog
+from nvtop_py.reports.summary.summary import Summary, summarise
+from nvtop_py.reports.summary.verdict import verdict
 from nvtop_py.reports.summary_tables import full_sections
 from nvtop_py.reports.summary_text import summary_lines
 from nvtop_py.wording import clock
@@ -54,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     elif args.html is not None:
         from nvtop_py.reports.summary_html import summary_page
 
-        _write_page(Path(args.html), summary_page(summary, logs[0].course, changes, args.against))
+        _write_page(Path(args.html), summary_page(summary, logs[0].series, changes, args.against))
     elif changes:
         names = [
             f"{path}{' (simulated)' * run.simulated}"
@@ -69,10 +68,9 @@ def run(args: argparse.Namespace) -> int:
 def _read(recording: Recording, stall_s: float | None) -> RunLog:
     recording.verify()
     log, progress = RunLog(stall_s), ""
-    for number, tick in enumerate(ticks_of(recording.read()), 1):
-        log.take(tick)
+    for number, at_s in enumerate(log.play(recording.read()), 1):
         if number % _PROGRESS_EVERY_TICKS == 0 and sys.stderr.isatty():
-            progress = f"read {clock(log.length_s)} of {clock(recording.end_s)}"
+            progress = f"read {clock(at_s)} of {clock(recording.end_s)}"
             print(progress, end="\r", file=sys.stderr, flush=True)
     if progress:
         print(" " * len(progress), end="\r", file=sys.stderr, flush=True)

@@ -131,4 +131,4 @@ def _show_job(
 
     os.environ["NVTOP_PY_RUN_SHOWN"] = run_id
     stream = SharedStream(connection)
-    return show(LivePlayer(stream), settings, stream, job_output)
+    return show(LivePlayer(stream, settings.stall_s), settings, stream, job_output)

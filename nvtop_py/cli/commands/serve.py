@@ -82,13 +82,15 @@ async def _serve(
             loop.add_signal_handler(number, stopped.set)
     relay = Relay(token)
     attendants: list[Attendant] = [relay.attend]
-    cluster = None
+    session = None
     if len(listeners) > 1:
-        from nvtop_py.analysis.cluster import Cluster
         from nvtop_py.reports.prometheus import exposition
+        from nvtop_py.session import Session
 
-        cluster = Cluster()
-        attendants.append(functools.partial(answer_scrape, functools.partial(exposition, cluster), token))
+        watched = session = Session()
+        attendants.append(
+            functools.partial(answer_scrape, lambda: exposition(watched.snapshot, watched.findings), token)
+        )
 
     def pass_on() -> None:
         arrivals = stream.poll(0)
@@ -96,10 +98,8 @@ async def _serve(
         for arrival in arrivals:
             if isinstance(arrival.message, Event) and arrival.message.kind in ("lost", "fault"):
                 _say(f"{arrival.node}: {arrival.message.text}")
-            if cluster:
-                cluster.take(*arrival)
-        if cluster:
-            cluster.advance(stream.now_s())
+        if session:
+            session.ingest(arrivals, stream.now_s())
 
     servers = [
         await _start(attend, listener, tls) for attend, listener in zip(attendants, listeners, strict=True)

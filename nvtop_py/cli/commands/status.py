@@ -1,8 +1,8 @@
 """`nvtop-py status`: one look, as text or JSON."""
 
 import argparse
+from typing import TYPE_CHECKING
 
-from nvtop_py.cli.look import look
 from nvtop_py.cli.options import (
     add_node_arguments,
     add_stall_argument,
@@ -13,6 +13,10 @@ from nvtop_py.errors import UserError
 from nvtop_py.model.gpus import GpuLayout
 from nvtop_py.reports.check import add_check_arguments, check
 from nvtop_py.transport.live import LiveStream
+from nvtop_py.tui.screen import quick_imports
+
+if TYPE_CHECKING:
+    from nvtop_py.session import Session
 
 WINDOW_S = 1.0
 LONGEST_WINDOW_S = 200.0  # history holds a little more at the default interval
@@ -35,8 +39,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.check or args.fail_on:
-        return check(args, lambda: look(open_chosen_stream(args), args.window_s))
+        return check(args, lambda: _look(open_chosen_stream(args), args.window_s))
     return print_status(open_chosen_stream(args), args.window_s, args.stall_s, args.json)
+
+
+def _look(stream: LiveStream, window_s: float, stall_s: float | None = None) -> "Session":
+    """numpy is imported only now, while the collectors start."""
+    with quick_imports():
+        from nvtop_py.session import look
+
+    return look(stream, window_s, stall_s)
 
 
 def _lacks_gpus(layout: GpuLayout, chosen: str | None) -> bool:
@@ -44,23 +56,22 @@ def _lacks_gpus(layout: GpuLayout, chosen: str | None) -> bool:
 
 
 def print_status(stream: LiveStream, window_s: float, stall_s: float | None, as_json: bool = False) -> int:
-    cluster = look(stream, window_s, stall_s)
+    session = _look(stream, window_s, stall_s)
 
-    from nvtop_py.findings.rules import judge
     from nvtop_py.reports.plain_text import print_json, print_sections
     from nvtop_py.reports.status_json import status_json
     from nvtop_py.reports.status_text import status_sections
 
-    findings = judge(cluster)
+    snapshot, findings = session.snapshot, session.findings
     # One tick more than the window, since that starts at a sample and ends just after one.
     seconds = window_s + 2 * stream.options.interval_s
     if as_json:
-        print_json(status_json(cluster, findings, seconds))
+        print_json(status_json(snapshot, findings, seconds))
     else:
-        print_sections(status_sections(cluster, findings, seconds))
+        print_sections(status_sections(snapshot, findings, seconds))
     failures = [
         f"{node.name}: {node.gpus.layout.note if node.samples else node.cause}"
-        for node in cluster.nodes.values()
+        for node in snapshot.nodes.values()
         if not node.samples or _lacks_gpus(node.gpus.layout, stream.options.gpus)
     ]
     if failures:

@@ -9,10 +9,9 @@ import sys
 import psutil
 import pytest
 
-from nvtop_py.analysis import cluster
 from nvtop_py.collectors.options import Options
-from nvtop_py.findings.rules import judge
 from nvtop_py.model.messages import Hello, Sample
+from nvtop_py.store import store as session
 from nvtop_py.transport import live
 from tests.support.watching import Watching, collectors_below, eventually, gone
 
@@ -115,19 +114,19 @@ def test_a_collector_that_dies_turns_stale_and_is_started_again(number, cause):
 def test_a_frozen_node_turns_stale_then_unreachable_then_is_replaced_while_the_other_goes_on(monkeypatch):
     with Watching(*TWO_NODES) as watching:
         watching.until_samples()
-        frozen, a = collector_of("a"), watching.nodes["a"]
+        frozen = collector_of("a")
         frozen.suspend()
-        watching.until(lambda: a.state == "stale")
+        watching.until(lambda: watching.nodes["a"].state == "stale")
         watching.until_samples("b")
-        monkeypatch.setattr(cluster, "UNREACHABLE_AFTER_S", 3)
-        watching.until(lambda: a.state == "unreachable")
-        (finding,) = (found for found in judge(watching.cluster) if found.id == "node-unreachable")
+        monkeypatch.setattr(session, "UNREACHABLE_AFTER_S", 3)
+        watching.until(lambda: watching.nodes["a"].state == "unreachable")
+        (finding,) = (found for found in watching.session.findings if found.id == "node-unreachable")
         assert (finding.host, finding.severity) == ("a", "critical")
         assert "last heard" in finding.evidence
         with monkeypatch.context() as patch:
             patch.setattr(live, "GIVE_UP_AFTER_S", 3)
             assert watching.problem_of("a") == "stopped answering"
-        watching.until(lambda: a.state == "live" and gone(frozen))
+        watching.until(lambda: watching.nodes["a"].state == "live" and gone(frozen))
 
 
 def test_a_node_that_keeps_failing_is_tried_less_and_less_often(monkeypatch):

@@ -18,6 +18,10 @@ from tests.support.watching import eventually, free_port, program
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
+def scraped(session):
+    return exposition(session.snapshot, session.findings)
+
+
 def series(text, name):
     families = text_string_to_metric_families(text.decode())
     return [sample for family in families for sample in family.samples if sample.name == f"nvtop_py_{name}"]
@@ -35,14 +39,14 @@ def fetch(url, **headers):
 
 @pytest.mark.parametrize("scenario", ["failed-link", "hpl"])
 def test_promtool_finds_nothing_to_object_to(scenario):
-    text = exposition(simulate(scenario, 12))
+    text = scraped(simulate(scenario, 12))
     done = subprocess.run([program("promtool"), "check", "metrics"], input=text, capture_output=True)
     assert (done.returncode, done.stdout + done.stderr) == (0, b"")
     assert len(series(text, "gpu_busy_ratio")) == len(series(text, "rank_mpi_seconds_total")) == 8
 
 
 def test_the_failed_link_is_the_only_one_down():
-    text = exposition(simulate("failed-link", 3))
+    text = scraped(simulate("failed-link", 3))
     assert [(s.labels["gpu"], s.labels["link"]) for s in series(text, "nvlink_up") if not s.value] == [
         ("1", "3")
     ]
@@ -50,11 +54,11 @@ def test_the_failed_link_is_the_only_one_down():
 
 
 def test_what_is_unknown_or_stale_has_no_series():
-    cluster = simulate("hpl", 3)
-    assert not series(exposition(cluster), "gpu_sm_active_ratio")
-    assert len(series(exposition(cluster), "gpu_sm_active_bound_ratio")) == 8
-    cluster.advance(cluster.now_s + 10)
-    assert [line for line in exposition(cluster).splitlines() if line[:1] != b"#"] == [
+    session = simulate("hpl", 3)
+    assert not series(scraped(session), "gpu_sm_active_ratio")
+    assert len(series(scraped(session), "gpu_sm_active_bound_ratio")) == 8
+    session.ingest((), session.now_s + 10)
+    assert [line for line in scraped(session).splitlines() if line[:1] != b"#"] == [
         b"nvtop_py_collector_up 0.0"
     ]
 

@@ -6,9 +6,8 @@ import sys
 
 import pytest
 
-from nvtop_py.analysis.ranks.rows import job_rows
 from nvtop_py.errors import UserError
-from nvtop_py.findings.rules import judge
+from nvtop_py.metrics.ranks import job_rows
 from nvtop_py.model.messages import Event
 from nvtop_py.transport.slurm import gpus_by_node
 from tests.support.namespace_lab import LATE_LAST_RANK, MPIEXEC, NODES, SHARED, Lab
@@ -81,8 +80,10 @@ def test_50_kb_messages_from_two_tasks_at_once_arrive_whole(lab):
 def test_joining_a_job_shows_its_probed_ranks_though_its_dev_shm_is_private(lab):
     command = [MPIEXEC, "-n", "2", *NVTOP_PY, "wrap", "--", *LATE_LAST_RANK, "200"]
     with Watching("--job", running(lab, shlex.join(command)), simulate=None) as watching:
-        watching.until(lambda: [row.json()["straggler"] for row in job_rows(watching.cluster)] == [1])
-        (job,) = (row.json() for row in job_rows(watching.cluster))
+        watching.until(
+            lambda: [row.json()["straggler"] for row in job_rows(watching.session.snapshot)] == [1]
+        )
+        (job,) = (row.json() for row in job_rows(watching.session.snapshot))
         assert (job["source"], [rank["host"] for rank in job["ranks"]]) == ("probe", ["node1", "node2"])
         assert lab.run("node2", "ls", "/dev/shm").stdout == ""
 
@@ -95,10 +96,10 @@ def test_a_job_keeps_all_it_has_and_its_nodes_end_with_it(lab):
         watching.until_samples()
         (lab.folder / "go").touch()
         watching.until(lambda: all(node.state == "ended" for node in watching.nodes.values()))
-        watching.cluster.advance(watching.cluster.now_s + 100)
+        watching.session.ingest((), watching.session.now_s + 100)
         assert [node.cause for node in watching.nodes.values()] == [f"job {job} has ended"] * 2
         assert not any(watching.events(node, "lost") for node in NODES)
-        assert "node-unreachable" not in [finding.id for finding in judge(watching.cluster)]
+        assert "node-unreachable" not in [finding.id for finding in watching.session.findings]
     assert sorted((lab.folder / f"{job}.out").read_text().split()) == ["node1", "node1", "node2", "node2"]
 
 

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from nvtop_py.analysis.ranks.rows import job_rows
-from nvtop_py.findings.rules import judge
+from nvtop_py.metrics.ranks import job_rows
 from nvtop_py.transport import live
 from tests.support.namespace_lab import ADDRESSES, LATE_LAST_RANK, MPIEXEC, SHARED, Lab
 from tests.support.serving import make_secrets
@@ -43,15 +42,15 @@ def test_a_hang_spans_hosts_and_a_collector_that_is_stopped_is_no_hang(lab):
     lab.start("login", *ACROSS, *NVTOP_PY, "wrap", "--", *LATE_LAST_RANK, "200")
 
     def stalls():
-        return [finding.summary for finding in judge(watching.cluster) if finding.id == "rank-stalled"]
+        return [finding.summary for finding in watching.session.findings if finding.id == "rank-stalled"]
 
     def stragglers():
-        return [row.json()["straggler"] for row in job_rows(watching.cluster)]
+        return [row.json()["straggler"] for row in job_rows(watching.session.snapshot)]
 
     try:
         with Watching("-H", "node[1-2]", simulate=None) as watching:
             watching.until(lambda: stragglers() == [1])
-            watching.cluster.stall_s = 2
+            watching.session.stall_s = 2
             (collector,) = lab.processes("node2", "collect")
             collector.suspend()
             watching.until_samples("node1", more=35)

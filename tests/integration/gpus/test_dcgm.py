@@ -5,8 +5,8 @@ import sys
 import psutil
 import pytest
 
-from nvtop_py.analysis.gpus.rows import gpu_rows
 from nvtop_py.collectors.gpu.dcgm import parse_row
+from nvtop_py.metrics.gpus import gpu_rows
 from tests.support.requirements import capture
 from tests.support.standin_driver import StandIn
 from tests.support.standin_watch import Watch

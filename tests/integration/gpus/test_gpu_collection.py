@@ -11,9 +11,9 @@ import numpy as np
 import psutil
 import pytest
 
-from nvtop_py.analysis.gpus.rows import gpu_rows
-from nvtop_py.findings.gpus import RULES
-from nvtop_py.findings.rules import judge
+from nvtop_py.findings import gpu_faults, gpu_use
+from nvtop_py.metrics.gpus import gpu_rows
+from tests.support.simulation import findings_of
 from tests.support.standin_driver import StandIn, write_files
 from tests.support.standin_machines import (
     DRIVER_NOT_LOADED,
@@ -32,6 +32,8 @@ from tests.support.standin_machines import (
 )
 from tests.support.standin_watch import Watch
 
+RULES = (*gpu_faults.RULES, *gpu_use.RULES)
+
 
 def watched(tmp_path, described, *flags):
     with Watch(StandIn(tmp_path, described).environment, *flags) as watch:
@@ -39,7 +41,7 @@ def watched(tmp_path, described, *flags):
 
 
 def findings(watch):
-    return [(finding.id, finding.severity, finding.gpus) for finding in judge(watch.cluster, RULES)]
+    return [(finding.id, finding.severity, finding.gpus) for finding in findings_of(watch.session, RULES)]
 
 
 def status(environment):
@@ -256,11 +258,11 @@ def test_one_failed_gpu_leaves_the_others_live_and_may_come_back(tmp_path, fault
         assert findings(watch) == [("gpu-lost", "critical", (2,))]
         assert (watch.gpus[2].uuid, watch.gpus[2].pci) == (failing.uuid, failing.pci)
         assert [row.power_w for row in gpu_rows(watch.node)] == [70, 70, None, 70]
-        assert np.isnan(watch.node.links.gpu_rates.latest[:, 0]).tolist() == [False, False, True, False]
+        assert np.isnan(watch.node.links.gpu_rates.latest()[:, 0]).tolist() == [False, False, True, False]
         assert "d" not in watch.node.links.states
         with driver.changing():
             failing.status, failing.hangs = 0, False
-        watch.until(lambda: watch.node.links.gpu_rates.latest[2, 0] > 0)
+        watch.until(lambda: watch.node.links.gpu_rates.latest()[2, 0] > 0)
         assert findings(watch) == []
 
 
@@ -282,7 +284,7 @@ def test_an_xid_arrives_once_even_from_a_gpu_that_it_took_off_the_bus(tmp_path):
             described.gpus[1].xids, described.gpus[1].status = [79], GPU_IS_LOST
         watch.tick().tick()
     assert [(event.code, event.gpu) for event in watch.node.events] == [(79, described.gpus[1].uuid)]
-    assert "Xid 79" in judge(watch.cluster, RULES)[0].evidence
+    assert "Xid 79" in findings_of(watch.session, RULES)[0].evidence
 
 
 def test_the_collector_ends_though_a_call_never_returns(tmp_path):

@@ -17,12 +17,12 @@ from tests.support.standin_watch import Watch
 
 def cluster_of(tmp_path, described):
     with Watch(StandIn(tmp_path, described).environment) as watch:
-        return watch.tick().tick().cluster
+        return watch.tick().tick().session
 
 
-def details(cluster, *keys):
+def details(session, *keys):
     shell = Mock(spec=Shell)
-    drawn(GpusPane(shell), cluster, 78, 19, keys=[*keys, "enter"])
+    drawn(GpusPane(shell), session, 78, 19, keys=[*keys, "enter"])
     return shell.show.call_args.args[1]
 
 
@@ -41,12 +41,12 @@ def test_a_low_box_still_shows_every_gpu():
 def test_an_a100_gets_figures_rather_than_dashes_and_is_told_how_to_get_more(tmp_path):
     described = machine("dgx-a100")
     described.gpus[0].work(1)
-    cluster = cluster_of(tmp_path, described)
-    _, *table, caption = drawn(GpusPane, cluster, 118, 9, zoomed=False).splitlines()
+    session = cluster_of(tmp_path, described)
+    _, *table, caption = drawn(GpusPane, session, 118, 9, zoomed=False).splitlines()
     assert "–" not in "".join(table)
     assert re.search(r"0 .*█+ +100% +40% .*4.0/80G +320 W +33°C", table[1])
     assert "SMs active –" in caption
-    assert re.search("SMs active, occupancy, tensor.*--dcgm", details(cluster))
+    assert re.search("SMs active, occupancy, tensor.*--dcgm", details(session))
 
 
 def test_a_bound_from_the_grids_is_marked_as_one():
@@ -79,8 +79,8 @@ def test_details_follow_the_cursor_and_list_mig_instances(tmp_path):
 
 
 def test_zoomed_it_graphs_the_gpu_and_the_host_a_page_at_a_time():
-    cluster = simulate("healthy", 30)
-    pages = "\n".join(drawn(GpusPane, cluster, 78, 19, keys=["g"] * page) for page in range(8))
+    session = simulate("healthy", 30)
+    pages = "\n".join(drawn(GpusPane, session, 78, 19, keys=["g"] * page) for page in range(8))
     for title in ("SMs active", "memory", "power", "temperature", "SM clock", "host CPU", "host memory"):
         assert re.search(rf"{title} \d.* to ", pages)
 

@@ -5,11 +5,12 @@ import math
 import psutil
 import pytest
 
-from nvtop_py.analysis.cluster import Cluster
 from nvtop_py.collectors.host import HostSource
 from nvtop_py.collectors.source import Tick
 from nvtop_py.model.host import HostLayout, HostSample
 from nvtop_py.model.messages import Layout, Sample
+from nvtop_py.session import Session
+from nvtop_py.transport.stream import Arrival
 from tests.support.standin_driver import write_files
 
 
@@ -31,13 +32,13 @@ def host_after(tmp_path, monkeypatch):
     monkeypatch.setenv("NVTOP_PY_SYSTEM_ROOT", str(tmp_path))
 
     def read(*states):
-        source, cluster = HostSource(), Cluster()
+        source, session = HostSource(), Session()
         for tick, files in enumerate(states):
             write_files(tmp_path, files)
             reading = source.read(Tick(2 * tick, 0, False, Layout()))
-            cluster.take("node", Layout(host=reading.layout), tick)
-            cluster.take("node", Sample(2 * tick, 0, host=reading.sample), tick)
-        return cluster.nodes["node"].host
+            session.ingest([Arrival("node", Layout(host=reading.layout), tick)])
+            session.ingest([Arrival("node", Sample(2 * tick, 0, host=reading.sample), tick)])
+        return session.snapshot.nodes["node"].host
 
     return read
 
@@ -56,7 +57,10 @@ def test_infiniband_counts_four_byte_words_and_nothing_is_counted_twice(host_aft
         )
 
     host = host_after(files(1), files(2))
-    assert host.network_bytes == {"infiniband": [6000, 40], "ethernet": [700, 80]}
+    rates = [
+        host.mean(f"{kind}_{way}_bytes_per_s") for kind in ("infiniband", "ethernet") for way in ("tx", "rx")
+    ]
+    assert [2 * rate for rate in rates] == [6000, 40, 700, 80]
     assert (host.mean("infiniband_tx_bytes_per_s"), host.mean("ethernet_rx_bytes_per_s")) == (3000, 40)
 
 
@@ -81,8 +85,8 @@ def test_cpu_and_memory_are_those_that_psutil_reads():
 
 
 def test_cpu_use_is_the_busy_share_of_the_ticks_between_samples():
-    cluster = Cluster()
-    cluster.take("node", Layout(host=HostLayout(4)), 0)
+    session = Session()
+    session.ingest([Arrival("node", Layout(host=HostLayout(4)), 0)])
     for second, ticks in enumerate([(9000, 10_000), (9100, 10_400)]):
-        cluster.take("node", Sample(second, 0, host=HostSample(ticks)), second)
-    assert cluster.nodes["node"].host.mean("cpu_pct") == 25
+        session.ingest([Arrival("node", Sample(second, 0, host=HostSample(ticks)), second)])
+    assert session.snapshot.nodes["node"].host.mean("cpu_pct") == 25

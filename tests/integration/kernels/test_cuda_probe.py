@@ -6,16 +6,19 @@ import signal
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from pytest import approx
 
-from nvtop_py.analysis.kernels.nccl import nccl_waits
-from nvtop_py.analysis.kernels.rows import grid_bounds, run_kernel_rows
 from nvtop_py.collectors.kernels import file as kernel_file
 from nvtop_py.collectors.probe_files import HEADER_BYTES
-from nvtop_py.model.gpus import GpuInfo
+from nvtop_py.metrics.kernels import grid_bounds, kernel_rows
+from nvtop_py.metrics.nccl import nccl_ranks
+from nvtop_py.model.gpus import GpuInfo, GpuLayout
 from nvtop_py.model.messages import Layout, Sample
+from nvtop_py.store.kernels import NCCL as NCCL_TIME
+from nvtop_py.transport.stream import Arrival
 from nvtop_py.widgets.panes.kernels.pane import KernelsPane
 from tests.support.cuda_jobs import JOB, Job, Watcher, build_libraries, gpu_uuid
 from tests.support.simulation import drawn
@@ -96,7 +99,10 @@ def test_each_launch_shape_of_a_kernel_has_its_own_row(start, watcher):
     job = start()
     job.do("for blocks in (8, 8, 128): launch('gemm', 1e-3, blocks)\nsynchronize()")
     watcher.after(job)
-    assert [(row.grid[0], row.calls) for row in run_kernel_rows(watcher.history)] == [(8, 2), (128, 1)]
+    assert [(row.grid[0], row.calls) for row in kernel_rows(watcher.history, seconds=None)] == [
+        (8, 2),
+        (128, 1),
+    ]
 
 
 def test_names_are_demangled_and_odd_ones_survive(start, watcher):
@@ -124,7 +130,9 @@ def test_a_long_kernel_shows_while_it_runs_and_ends_with_its_true_duration(start
     assert (row.calls, row.grid, row.mean_s) == (0, (8, 1, 1), None)
     assert "queued" not in watcher.now()
     assert (watcher.run()["short"].calls, watcher.run()["other"].time_s) == (1, approx(0.1))
-    bounds = grid_bounds(watcher.history, [GpuInfo(0, gpu_uuid(0), "H100")], seconds=0.1)
+    gpus = Layout(gpus=GpuLayout((GpuInfo(0, gpu_uuid(0), "H100"),)))
+    watcher.session.ingest([Arrival("here", gpus, watcher.session.now_s)])
+    bounds = grid_bounds(watcher.node, seconds=0.1)
     assert bounds.sm_active_pct[0] == approx(100 * 8 / 132, rel=0.01)
     job.do("synchronize()")
     rows = watcher.after(job)
@@ -251,10 +259,10 @@ synchronize(); time.sleep(0.1)"""
     job.answer()
     assert psutil.Process(job.pid).memory_info().rss - before < 8 * 2**20
     assert watcher.after(job)["heavy"].time_s == approx(1.0)
-    tallies, launches = watcher.history.run_tallies(), watcher.history.launches
+    tallies, launches = watcher.history.run_totals(), watcher.history.launches
     assert (len(launches) <= 320, len(tallies) <= 1320) == (True, True)
     unlisted = 100_100 - sum(tallies[launch].calls for launch in launches)
-    assert f"{unlisted:,} launches not listed" in drawn(KernelsPane, watcher.cluster, 100, 20)
+    assert f"{unlisted:,} launches not listed" in drawn(KernelsPane, watcher.session, 100, 20)
 
 
 def test_a_heavy_kernel_that_comes_late_pushes_out_light_ones(start, watcher):
@@ -264,7 +272,7 @@ def test_a_heavy_kernel_that_comes_late_pushes_out_light_ones(start, watcher):
     job.do("for i in range(5): launch('heavy', 0.02); launch('varied', 1e-6, blocks=5000 + i)\nsynchronize()")
     rows = watcher.after(job)
     assert (rows["heavy"].calls, rows["heavy"].time_s) == (5, approx(0.1))
-    listed = sum(watcher.history.run_tallies()[launch].calls for launch in watcher.history.launches)
+    listed = sum(watcher.history.run_totals()[launch].calls for launch in watcher.history.launches)
     assert listed + watcher.history.unlisted[0, 0] == 3010
 
 
@@ -303,6 +311,11 @@ def test_a_tool_that_came_first_keeps_its_callbacks(start, watcher):
     assert "another tool" in watcher.history.layout.note
 
 
+def in_nccl(watcher, job, seconds):
+    snapshot = watcher.session.snapshot
+    return nccl_ranks(snapshot.kernels, snapshot.ordered, np.array([0]), np.array([job.pid]), seconds)
+
+
 def test_nccl_time_names_the_rank_that_waits_also_while_sampling(start, watcher):
     step = "for _step in steps(6):\n for _i in range(200): launch('a', 5e-5)\n launch({!r}, {})"
     early, late = start(), start()
@@ -310,20 +323,19 @@ def test_nccl_time_names_the_rank_that_waits_also_while_sampling(start, watcher)
     late.start(step.format(NCCL, 1e-4))
     early.answer(), late.answer()
     watcher.tick()
-    waits = nccl_waits(watcher.history, 60)
-    assert (waits[early.pid].sampled, waits[late.pid].sampled) == (True, True)
-    assert waits[early.pid].share == approx(0.5, abs=0.2)
-    assert waits[late.pid].share < 0.03
+    waits = [in_nccl(watcher, job, 60) for job in (early, late)]
+    assert [wait.sampled for wait in waits] == [True, True]
+    assert waits[0].share[0] == approx(0.5, abs=0.2)
+    assert waits[1].share[0] < 0.03
 
 
 def test_an_nccl_kernel_counts_as_waiting_until_it_ends(start, watcher):
     job = start()
     job.do(f"launch({NCCL!r}, 60)")
-    wait = watcher.until(
-        lambda: (wait := nccl_waits(watcher.history, 0.1).get(job.pid)) and wait.total_s > 2 and wait
-    )
-    assert wait.running.startswith("ncclDevKernel_AllReduce")
-    assert (wait.share, wait.running_s) == (approx(1, abs=0.01), approx(wait.total_s, abs=0.01))
+    watcher.until(lambda: (watcher.history.totals_s()[:, NCCL_TIME] > 2).any())
+    wait, total_s = in_nccl(watcher, job, 0.1), watcher.history.totals_s()[0, NCCL_TIME]
+    assert wait.calls == ["NCCL AllReduce"]
+    assert (wait.share[0], wait.age_s[0]) == (approx(1, abs=0.01), approx(total_s, abs=0.01))
 
 
 def test_a_killed_job_keeps_its_counts(start, watcher):

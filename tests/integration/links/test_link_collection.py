@@ -82,7 +82,9 @@ def test_every_generation_gives_each_links_rate_within_one_per_cent(
     assert "d" not in watch.node.links.states
     payload = planted(driver.machine)
     raw = payload * RAW_PER_PAYLOAD + RAW_IDLE_BYTES_PER_S
-    np.testing.assert_allclose(watch.node.links.rates.latest, raw if counter == "raw" else payload, rtol=0.01)
+    np.testing.assert_allclose(
+        watch.node.links.rates.latest(), raw if counter == "raw" else payload, rtol=0.01
+    )
     np.testing.assert_allclose(watch.node.links.raw_rates, raw, rtol=0.01)
 
 
@@ -93,7 +95,7 @@ def test_a_v100_has_links_and_peers_but_no_counter(tmp_path):
     assert [index[link.peer_pci] for link in gpu.links] == [1, 2, 3, 3, 4, 4]
     assert (gpu.link_counter, gpu.links[0].capacity_bytes_per_s) == ("none", 25e9)
     assert "no traffic counter" in gpu.link_note
-    assert np.isnan(watch.node.links.rates.latest).all()
+    assert np.isnan(watch.node.links.rates.latest()).all()
 
 
 @pytest.mark.parametrize(
@@ -151,7 +153,7 @@ def test_a_driver_that_only_knows_the_total_gives_the_total_and_no_link(tmp_path
     links = watch.node.links
     assert watch.gpus[0].link_counter == "total"
     assert "total" in watch.gpus[0].link_note
-    np.testing.assert_allclose(links.gpu_rates.latest[0], planted(described)[:12].sum(0), rtol=0.01)
+    np.testing.assert_allclose(links.gpu_rates.latest()[0], planted(described)[:12].sum(0), rtol=0.01)
     assert np.nansum(links.totals()) == 0
     assert not np.nansum(links.peaks)
 
@@ -176,7 +178,7 @@ def test_a_counter_that_wraps_keeps_its_rate(tmp_path, bits):
         watch.tick().tick()
         with driver.changing():
             link.tx_bytes_per_s = 1e10
-        rates = [watch.tick().node.links.rates.latest[0, 0] for _ in range(4)]
+        rates = [watch.tick().node.links.rates.latest()[0, 0] for _ in range(4)]
     assert rates[0] > 0
     assert rates[1:] == pytest.approx([1e10] * 3, rel=0.01)
 
@@ -191,7 +193,7 @@ def test_a_counter_that_is_reset_gives_one_unknown_interval(tmp_path, bits):
         watch.tick().tick()
         with driver.changing():
             link.bytes = [0, 0]
-        rates = [watch.tick().node.links.rates.latest[0, 0] for _ in range(2)]
+        rates = [watch.tick().node.links.rates.latest()[0, 0] for _ in range(2)]
     assert rates == pytest.approx([np.nan, 1e9], rel=0.01, nan_ok=True)
 
 
@@ -274,7 +276,7 @@ def test_links_that_wait_for_fabric_manager_are_measured_once_it_runs(tmp_path):
             described.gpus[1].fabric_status = 999
         watch.tick().tick(0.4)
     assert [gpu.fabric for gpu in watch.gpus[:2]] == ["done", "failed"]
-    np.testing.assert_allclose(watch.node.links.rates.latest, planted(described), rtol=0.01)
+    np.testing.assert_allclose(watch.node.links.rates.latest(), planted(described), rtol=0.01)
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,12 @@ from unittest.mock import Mock
 import pytest
 from rich.cells import cell_len
 
-from nvtop_py.analysis.cluster import Cluster
 from nvtop_py.collectors.processes.proc_files import read_stat
 from nvtop_py.errors import UserError
 from nvtop_py.model.messages import Layout
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout
+from nvtop_py.session import Session
+from nvtop_py.transport.stream import Arrival
 from nvtop_py.tui.signals import send_signal
 from nvtop_py.widgets.base.pane import Shell
 from nvtop_py.widgets.panes.processes.pane import ProcessesPane
@@ -24,9 +25,9 @@ HOSTILE = ("[/data]", "[bold]", "\x1b[2J", "訓練", "\\xff")
 
 
 def cluster_of(*processes):
-    cluster = Cluster()
-    cluster.take("a", Layout(processes=ProcessLayout(processes)), 0)
-    return cluster
+    session = Session()
+    session.ingest([Arrival("a", Layout(processes=ProcessLayout(processes)), 0)])
+    return session
 
 
 @pytest.fixture
@@ -49,24 +50,24 @@ def test_a_row_has_user_gpu_memory_time_rank_slurm_job_container_and_command():
 
 
 def test_htops_key_sorts_by_memory_and_a_filter_keeps_what_matches(pane):
-    cluster = simulate("healthy", 6)
-    assert drawn(pane, cluster, 120, 12, keys="M").splitlines()[2].split()[0] == "41007"
-    drawn(pane, cluster, 120, 12, keys="/")
+    session = simulate("healthy", 6)
+    assert drawn(pane, session, 120, 12, keys="M").splitlines()[2].split()[0] == "41007"
+    drawn(pane, session, 120, 12, keys="/")
     pane.shell.ask.call_args.args[2]("41002")
-    table, _, details = drawn(pane, cluster, 120, 12).partition("─")
+    table, _, details = drawn(pane, session, 120, 12).partition("─")
     assert [line.split()[0] for line in table.splitlines()[2:]] == ["41002"]
     assert "rank 2 of 8" in details
 
 
 def test_each_jobs_tree_starts_at_the_nearest_ancestor_that_its_processes_share():
     above = ((5, "mpirun"), (2, "bash"), (1, "init"))
-    cluster = cluster_of(
+    session = cluster_of(
         ProcessInfo(11, command=("app",), ancestors=((10, "sh"), *above)),
         ProcessInfo(12, command=("helper",), ancestors=((11, "app"), (10, "sh"), *above)),
         ProcessInfo(13, command=("app",), ancestors=above),
         ProcessInfo(20, command=("other",), job="other", ancestors=((19, "tmux"), (1, "init"))),
     )
-    header, *lines = drawn(ProcessesPane, cluster, 100, 12, keys="t").splitlines()[1:]
+    header, *lines = drawn(ProcessesPane, session, 100, 12, keys="t").splitlines()[1:]
     shown = [line[header.index("command") :] for line in lines]
     assert shown == ["mpirun", "├ sh", "│ └ app", "│   └ helper", "└ app", "tmux", "└ other"]
 
@@ -74,11 +75,11 @@ def test_each_jobs_tree_starts_at_the_nearest_ancestor_that_its_processes_share(
 @pytest.mark.parametrize("width", [0, 1, 38, 78, 198])
 @pytest.mark.parametrize("keys", ["", "t"])
 def test_hostile_commands_and_looping_parents_draw_as_text_at_any_size(width, keys):
-    cluster = cluster_of(
+    session = cluster_of(
         ProcessInfo(3, command=("x", *HOSTILE), user="\x1b]0;", ancestors=((2, "\x07"),)),
         ProcessInfo(8, ancestors=((9, "a"), (8, "b"))),
     )
-    text = drawn(ProcessesPane, cluster, width, 5, keys=keys)
+    text = drawn(ProcessesPane, session, width, 5, keys=keys)
     assert all(line.isprintable() and cell_len(line) <= width for line in text.splitlines())
     assert width < 198 or "[/data] [bold] \\x1b[2J 訓練 \\xff" in text
 

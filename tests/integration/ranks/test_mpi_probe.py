@@ -35,7 +35,12 @@ def test_every_function_is_counted_exactly(mpi, flags, tmp_path):
     (job,) = finished_jobs()
     assert counts(job) == made
     assert set(job.function_names) - set(made) == NOT_IN_EVERY_CALL
-    assert (job.program, job.states, job.size, job.source) == ("mpi_every_call", "ee", 2, "probe")
+    assert (job.members.program, job.states, job.members.size, job.members.source) == (
+        "mpi_every_call",
+        "ee",
+        2,
+        "probe",
+    )
     # Four modes of three 12-byte sends; then persistent, Sendrecv, its replace form, Bsend, Isend, and inter.
     sent = 4 * 3 * 12 + 3 * 28 + 16 + 6 + 3 * 8 + 20 + 4
     assert [list(column) for column in job.tables.traffic()] == [[0, 1], [1, 0], [sent, sent]]
@@ -70,7 +75,7 @@ def test_mpi4py_gets_the_same_answers_and_is_counted(mpi):
     ]
     assert counted["Mprobe"] == (1, 0)
     assert counted["Mrecv"] == counted["Send"]
-    assert job.program == "mpi_from_python.py"
+    assert job.members.program == "mpi_from_python.py"
 
 
 def test_mpi4py_cannot_take_the_probe_for_its_mpi():
@@ -98,10 +103,10 @@ def test_a_reused_handle_is_not_taken_for_its_last_communicator(mpi):
 def test_a_stuck_rank_shows_its_call_and_its_peer_in_the_world(mpi, case, function, peer, tmp_path):
     with Watch() as watch, mpi.start(2, mpi.compile("mpi_awkward.c"), "stuck", case, cwd=tmp_path):
         try:
-            job = watch.until(lambda job: len(job.ranks) == 2 and job.calls().age_s[0] > 0.5)
+            job = watch.until(lambda job: len(job.members.ranks) == 2 and job.calls.age_s[0] > 0.5)
         finally:
             (tmp_path / "finish").touch()
-    calls, shares = job.calls(), job.shares(0.3)
+    calls, shares = job.calls, job.shares(0.3)
     assert (job.function_names[calls.function[0]], calls.peer[0]) == (function, peer)
     assert calls.function[1] == NO_CALL
     assert next(row.mean_s for row in job.tables.functions() if row.name == function) > 0.4 / 2
@@ -115,12 +120,12 @@ def test_a_rank_that_has_not_arrived_is_one_collective_behind(tmp_path):
         MPICH_5.start(2, MPICH_5.compile("mpi_awkward.c"), "stuck", "Barrier", cwd=tmp_path),
     ):
         try:
-            job = watch.until(lambda job: len(job.ranks) == 2 and job.calls().sequence[0] == 2)
+            job = watch.until(lambda job: len(job.members.ranks) == 2 and job.calls.sequence[0] == 2)
         finally:
             (tmp_path / "finish").touch()
-    team = job.calls().team[0]
+    team = job.calls.group[0]
     assert job.teams[team].members() == [1, 0]
-    assert list(job.tables.entered(team, job.ranks)) == [2, 1]
+    assert list(job.tables.entered(team, job.members.ranks)) == [2, 1]
 
 
 def test_a_killed_rank_keeps_its_counts_and_is_known_to_have_died():
@@ -137,7 +142,7 @@ def test_a_job_between_two_ticks_still_has_its_memory_and_output():
         watch.tick()
         MPICH_5.run(1, MPICH_5.compile("mpi_awkward.c"), "use", NVTOP_PY_RUN="mark")
         watch.tick()
-    assert (watch.job.run, watch.job.witnessed) == ("mark", True)
+    assert (watch.job.members.run, watch.job.witnessed) == ("mark", True)
     assert 64 * 2**20 < watch.job.usage("peak_resident_bytes")[0] < watch.job.usage("peak_virtual_bytes")[0]
     assert watch.job.usage("written_bytes")[0] == pytest.approx(64 * 2**20, rel=0.01)
     assert watch.job.usage("threads")[0] >= 1
@@ -145,7 +150,7 @@ def test_a_job_between_two_ticks_still_has_its_memory_and_output():
 
 def test_spawned_ranks_are_a_job_of_their_own():
     MPICH_5.run(1, MPICH_5.compile("mpi_awkward.c"), "spawn")
-    parent, child = sorted(finished_jobs(), key=lambda job: job.id)
+    parent, child = sorted(finished_jobs(), key=lambda job: job.members.id)
     assert counts(parent)["Comm_spawn"] == (1, 0)
     assert counts(child)["Sendrecv_replace"] == (1, 4)
     assert list(child.usage("sent_bytes")) == [0]  # its peer is no rank of its world

@@ -4,12 +4,12 @@ import os
 
 import pytest
 
-from nvtop_py.analysis.cluster import Cluster
-from nvtop_py.findings.rules import judge
 from nvtop_py.model.gpus import GpuInfo, GpuLayout, GpuUser
 from nvtop_py.model.host import HostLayout
 from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout
+from nvtop_py.session import Session
+from nvtop_py.transport.stream import Arrival
 from tests.support.job_watching import watching
 from tests.support.mpi_installs import MPICH_5
 from tests.support.requirements import require_two_cores
@@ -35,14 +35,20 @@ def summaries(held=(), cores=(), gpus=4, seconds=12, jobs=None, mig=False, **fie
         )
         for n in range(gpus)
     ]
-    cluster = Cluster()
-    cluster.take(
-        "node", Layout(GpuLayout(tuple(infos)), ProcessLayout(tuple(processes)), host=HostLayout(16)), 0
+    session = Session()
+    session.ingest(
+        [
+            Arrival(
+                "node",
+                Layout(GpuLayout(tuple(infos)), ProcessLayout(tuple(processes)), host=HostLayout(16)),
+                0,
+            )
+        ]
     )
     for now_s in range(seconds + 1):
-        cluster.take("node", Sample(now_s, now_s), now_s)
+        session.ingest([Arrival("node", Sample(now_s, now_s), now_s)])
     return [
-        f"{finding.id}: {finding.summary}" for finding in judge(cluster) if finding.id.startswith("ranks-")
+        f"{finding.id}: {finding.summary}" for finding in session.findings if finding.id.startswith("ranks-")
     ]
 
 

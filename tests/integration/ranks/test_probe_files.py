@@ -103,13 +103,16 @@ def watch_with_processes():
 @pytest.mark.parametrize("mpi", EVERY_MPI, ids=str)
 def test_a_dead_rank_has_the_job_that_it_had_alive(mpi, tmp_path):
     with watch_with_processes() as watch, mpi.start(1, mpi.compile("mpi_awkward.c"), "idle", cwd=tmp_path):
-        processes = watch.cluster.node("node0").processes
+
+        def processes():
+            return watch.session.snapshot.nodes["node0"].processes
+
         try:
-            job = watch.until(lambda job: job.infos[0].pid in processes.by_pid)
+            job = watch.until(lambda job: job.members.infos[0].pid in processes().by_pid)
         finally:
             (tmp_path / "finish").touch()
     (dead,) = finished_jobs()
-    assert dead.id == processes.by_pid[job.infos[0].pid].job
+    assert dead.members.id == processes().by_pid[job.members.infos[0].pid].job
 
 
 def test_a_job_in_its_own_namespaces_is_seen_from_the_host(tmp_path):
@@ -118,7 +121,7 @@ def test_a_job_in_its_own_namespaces_is_seen_from_the_host(tmp_path):
     environment = MPICH_5.environment(probed=True, NVTOP_PY_PROBE_DIR="", NVTOP_PY_RUN=tmp_path.name)
 
     def mine():
-        return [job for job in watch.cluster.ranks.every_job() if job.run == tmp_path.name]
+        return [job for job in watch.session.snapshot.ranks.jobs if job.members.run == tmp_path.name]
 
     with (
         watch_with_processes() as watch,
@@ -128,8 +131,8 @@ def test_a_job_in_its_own_namespaces_is_seen_from_the_host(tmp_path):
             while not mine() and container.poll() is None:
                 watch.tick(0.1)
             (job,) = mine()
-            assert Path(f"/proc/{job.infos[0].pid}/cwd").resolve() == tmp_path
-            assert Path(f"/proc/{job.infos[0].pid}/comm").read_text() == "mpi_awkward\n"
+            assert Path(f"/proc/{job.members.infos[0].pid}/cwd").resolve() == tmp_path
+            assert Path(f"/proc/{job.members.infos[0].pid}/comm").read_text() == "mpi_awkward\n"
         finally:
             (tmp_path / "finish").touch()
         container.wait()
@@ -150,7 +153,7 @@ def test_a_file_goes_a_minute_after_its_writer(sweep, tmp_path):
     (killed,) = folder().iterdir()
     with Watch() as watch, MPICH_5.start(1, MPICH_5.compile("mpi_awkward.c"), "idle", cwd=tmp_path):
         try:
-            while not watch.cluster.ranks.running():
+            while not watch.session.snapshot.ranks.running():
                 watch.tick(0.05)
             (living,) = set(folder().iterdir()) - {killed}
             notes = folder() / "mpi-notes"
@@ -170,7 +173,7 @@ def test_a_finished_job_leaves_the_stream_but_not_the_history(monkeypatch):
     run_briefly()
     with Watch() as watch:
         descriptors = len(os.listdir("/proc/self/fd"))
-        watch.until(lambda _: not watch.cluster.ranks.layouts["node0"].ranks)
+        watch.until(lambda _: not watch.session.snapshot.nodes["node0"].layout.ranks.ranks)
         watch.tick()
         assert len(os.listdir("/proc/self/fd")) == descriptors
     assert counts(watch.job)["Allreduce"] == (1, 4)
@@ -198,8 +201,8 @@ def test_a_file_of_another_version_is_named_and_not_misread(real_files):
     (folder() / name).write_bytes(content[:12] + b"\x63\0\0\0" + content[16:])
     with Watch() as watch:
         watch.tick()
-    assert watch.cluster.ranks.every_job() == []
-    assert "another version" in watch.cluster.ranks.layouts["node0"].note
+    assert watch.session.snapshot.ranks.jobs == []
+    assert "another version" in watch.session.snapshot.nodes["node0"].layout.ranks.note
 
 
 def damage_at(start, length):
@@ -238,6 +241,10 @@ def test_a_damaged_file_costs_no_other_rank_its_figures(real_files, before, duri
         file.truncate(cut_to)
         watch.tick()
     sound_pid = int(sound_name.split("-")[2])
-    (job,) = (job for job in watch.cluster.ranks.every_job() if sound_pid in [info.pid for info in job.infos])
+    (job,) = (
+        job
+        for job in watch.session.snapshot.ranks.jobs
+        if sound_pid in [info.pid for info in job.members.infos]
+    )
     assert counts(job)["Comm_dup"][0] >= 1
-    assert job.last_mpi(3).shape[1] == len(job.ranks)
+    assert job.last_mpi(3).shape[1] == len(job.members.ranks)

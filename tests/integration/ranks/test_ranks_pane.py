@@ -8,8 +8,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from nvtop_py.analysis.cluster import Cluster
 from nvtop_py.collectors.simulated.scenarios import Scenario
+from nvtop_py.session import Session
 from nvtop_py.widgets.base.pane import Shell
 from nvtop_py.widgets.panes.ranks.pane import RanksPane
 from tests.support.job_stories import JobStory
@@ -38,7 +38,7 @@ def test_the_smallest_overview_has_the_straggler_the_balance_and_the_count(strag
 
 def test_bars_divide_as_the_time_does_and_come_worst_first():
     story = JobStory(3).waits([0], 0.5, 0.25).waits([1], 0, 0).waits([2], 0.75, 0.75).watch(6)
-    rows = [line.split()[:2] for line in drawn(RanksPane, story.cluster, 100, 4, False).splitlines()[2:5]]
+    rows = [line.split()[:2] for line in drawn(RanksPane, story.session, 100, 4, False).splitlines()[2:5]]
     assert [rank for rank, _ in rows] == ["1◀", "0", "2"]
     shares = [bar.count(glyph) / len(bar) for _, bar in rows for glyph in "█░▒"]
     assert shares == pytest.approx([1, 0, 0, 0.5, 0.25, 0.25, 0.25, 0.75, 0], abs=0.03)
@@ -58,7 +58,7 @@ def test_waiting_dead_and_silent_ranks_say_so():
     story = JobStory(2, nodes=2).watch(2).stand([0], "Recv", lambda _: 1)
     story.states[1] = "d"
     story.silent.add("job-node1")
-    rows = drawn(RanksPane, story.watch(40).cluster, 100, 5, False).splitlines()[2:6]
+    rows = drawn(RanksPane, story.watch(40).session, 100, 5, False).splitlines()[2:6]
     assert ["✕ died" in rows[0], "Recv 40 s for 1" in rows[1], "stale" in rows[2]] == [True] * 3
     assert "%" not in rows[0] + rows[2]
 
@@ -73,7 +73,7 @@ def test_one_slow_rank_of_4096_stands_out_in_the_heat_map(large):
 def test_the_heat_map_shows_a_slow_rank_that_changes():
     story = JobStory(2).waits([0], 0.8, 0.8).waits([1], 0, 0).watch(3)
     story.waits([0], 0, 0).waits([1], 0.8, 0.8).watch(2)
-    rows = drawn(RanksPane, story.cluster, 78, 19, keys="h").splitlines()[4:8:3]  # each is three lines tall
+    rows = drawn(RanksPane, story.session, 78, 19, keys="h").splitlines()[4:8:3]  # each is three lines tall
     assert [row.split()[1] for row in rows] == ["·" * 12 + "█" * 8, "█" * 12 + "·" * 8]
 
 
@@ -93,17 +93,17 @@ def test_the_traffic_matrix_gives_the_share_that_stays_inside_a_node():
 
 
 def test_views_that_need_the_probe_say_so():
-    cluster = JobStory(2, source="sampled").watch(2).cluster
-    assert all("needs the MPI probe" in drawn(RanksPane, cluster, 98, 19, keys=key) for key in "ct")
-    assert drawn(RanksPane, cluster, 38, 3, zoomed=False).startswith("sampled")
+    session = JobStory(2, source="sampled").watch(2).session
+    assert all("needs the MPI probe" in drawn(RanksPane, session, 98, 19, keys=key) for key in "ct")
+    assert drawn(RanksPane, session, 38, 3, zoomed=False).startswith("sampled")
 
 
 def test_jobs_stay_apart_and_a_key_moves_between_them():
     first = JobStory(3, job="a", programs=["ocean"] * 3).watch(2)
-    JobStory(2, job="b", programs=["ice"] * 2, cluster=first.cluster).watch(2)
+    JobStory(2, job="b", programs=["ice"] * 2, session=first.session).watch(2)
     pane, seen = RanksPane(Mock(spec=Shell)), []
     for _ in range(3):
-        lines = drawn(pane, first.cluster, 98, 9, zoomed=False).splitlines()
+        lines = drawn(pane, first.session, 98, 9, zoomed=False).splitlines()
         seen.append((lines[0].split()[-1], len(lines) - 3))
         pane.next_job()
     assert seen == [("ocean", 3), ("ice", 2), ("ocean", 3)]
@@ -116,19 +116,18 @@ def test_enter_opens_the_selected_ranks_node(large):
 
 
 def test_without_a_job_the_pane_says_what_to_do():
-    cluster = Cluster()
-    cluster.node("node")
-    assert "nvtop-py run" in drawn(RanksPane, cluster, 98, 2)
+    session = Session(["node"])
+    assert "nvtop-py run" in drawn(RanksPane, session, 98, 2)
 
 
 def test_no_size_view_or_key_breaks_it(straggling, large):
-    clusters = (straggling, large, simulate("hang", 0), JobStory(1).cluster, JobStory(2, source=None).cluster)
-    for cluster, (width, height) in itertools.product(
+    clusters = (straggling, large, simulate("hang", 0), JobStory(1).session, JobStory(2, source=None).session)
+    for session, (width, height) in itertools.product(
         clusters, [(1, 1), (9, 2), (38, 0), (78, 19), (198, 55)]
     ):
-        drawn(RanksPane, cluster, width, height, zoomed=False)
+        drawn(RanksPane, session, width, height, zoomed=False)
         pane = RanksPane(Mock(spec=Shell))
-        drawn(pane, cluster, width, height, keys=[*">>>>>>>I", "end", *"hxc>w", "down", "t", "left", "right"])
+        drawn(pane, session, width, height, keys=[*">>>>>>>I", "end", *"hxc>w", "down", "t", "left", "right"])
         pane.click(3, 2)
 
 
@@ -151,7 +150,7 @@ def test_gromacs_pme_ranks_are_a_group_of_their_own(tmp_path):
             assert job.straggler != ranks - 1
             pane = RanksPane(None)
             pane.preferred_run = job.run
-            assert re.search(rf"role B .* rank {ranks - 1} ", drawn(pane, watch.cluster, 98, 19))
+            assert re.search(rf"role B .* rank {ranks - 1} ", drawn(pane, watch.session, 98, 19))
 
 
 def test_the_demo_job_has_a_slow_rank_and_ends_with_the_process_that_it_is_given():

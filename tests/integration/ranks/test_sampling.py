@@ -55,7 +55,7 @@ def start_steady(watch, mpi, tmp_path, *work_ms, probed=False, prefix=()):
 def shown(watch, width=300):
     pane = RanksPane(None)
     pane.preferred_run = watch.variables["NVTOP_PY_RUN"]
-    return drawn(pane, watch.cluster, width, 6, zoomed=False)
+    return drawn(pane, watch.session, width, 6, zoomed=False)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,9 @@ def test_ranks_under_the_probe_are_neither_sampled_nor_listed_twice(tmp_path):
         start_steady(watch, MPICH_5, tmp_path, 5, 10, probed=True)
         watch.until(lambda: watch.jobs()[0].watched_s > 1)
         (job,) = watch.jobs()
-        listed = [info for info in watch.cluster.ranks.layouts["node"].ranks if info.run == job.run]
+        listed = [
+            info for info in watch.session.snapshot.nodes["node"].layout.ranks.ranks if info.run == job.run
+        ]
         assert [(info.rank, info.source) for info in listed] == [(0, "probe"), (1, "probe")]
 
 
@@ -110,14 +112,16 @@ def test_the_shell_that_outlives_a_probed_rank_does_not_take_its_place():
 
         def histories():
             return [
-                job for job in watch.cluster.ranks.every_job() if job.run == watch.variables["NVTOP_PY_RUN"]
+                job
+                for job in watch.session.snapshot.ranks.jobs
+                if job.members.run == watch.variables["NVTOP_PY_RUN"]
             ]
 
         watch.until(lambda: histories() and histories()[0].states == "ee")
-        probed = set(histories()[0].infos)
-        watch.until(lambda: probed.isdisjoint(watch.cluster.ranks.layouts["node"].ranks))
+        probed = set(histories()[0].members.infos)
+        watch.until(lambda: probed.isdisjoint(watch.session.snapshot.nodes["node"].layout.ranks.ranks))
         watch.tick()
-        assert [(job.source, job.states) for job in histories()] == [("probe", "ee")]
+        assert [(job.members.source, job.states) for job in histories()] == [("probe", "ee")]
 
 
 def unmeasured(watch, words):
@@ -176,7 +180,7 @@ def test_torchruns_ranks_are_listed_though_nothing_measures_them():
             watch.processes.append(subprocess.Popen(command, env=watch.environment | variables))
         watch.until(lambda: watch.jobs() and len(watch.jobs()[0].ranks) == 2)
         job = unmeasured(watch, "no MPI library")
-        assert job.roster.pids == [process.pid for process in watch.processes]
+        assert job.members.pids == [process.pid for process in watch.processes]
 
 
 def test_status_samples_a_job_without_any_privilege(permitted, tmp_path):

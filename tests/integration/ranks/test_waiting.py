@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nvtop_py.analysis.ranks.balance import straggler
+from nvtop_py.metrics.balance import straggler
 from tests.support.mpi_installs import MPICH_5, OPEN_MPI_5
 from tests.support.planted_waiting import run_planted
 from tests.support.rank_watching import counts

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from nvtop_py.analysis.timeline import MOST_EPISODES, Episode, FindingLog, Position
 from nvtop_py.findings.rule import Finding
+from nvtop_py.findings.timeline import MAX_INTERVALS, FindingInterval, FindingLog, Position
 from nvtop_py.model.messages import Event
 from nvtop_py.playback import scrollback
 from nvtop_py.playback.live_player import LivePlayer
@@ -51,7 +51,7 @@ class Playback:
 
 
 def second_shown(player):
-    return round(player.cluster.nodes["sim-01"].wall_s - WALL_S)
+    return round(player.session.snapshot.nodes["sim-01"].wall_s - WALL_S)
 
 
 def let_pass(player, clock, seconds):
@@ -102,14 +102,14 @@ def test_steps_go_one_sample_either_way_and_stop_at_the_start(replay):
 
 def test_a_seek_gives_the_graphs_and_totals_that_playing_from_the_start_gives(replay):
     player, _ = replay
-    player.cluster.stall_s = 5
+    player.session.stall_s = 5
     player.seek(690)
     player.seek(600.5)
-    sought, played = player.cluster.nodes["sim-01"], simulate(SMALL, 600).nodes["sim-01"]
+    sought, played = player.session.snapshot.nodes["sim-01"], simulate(SMALL, 600).snapshot.nodes["sim-01"]
     assert sought.samples < 300
     assert np.array_equal(sought.gpus.last("busy_pct", 230), played.gpus.last("busy_pct", 230))
     assert np.array_equal(sought.links.totals(), played.links.totals())
-    assert (sought.watched_s, player.cluster.stall_s) == (600, 5)
+    assert (sought.watched_s, player.session.stall_s) == (600, 5)
 
 
 def test_a_replay_pauses_at_its_end_and_space_starts_it_again(replay):
@@ -128,7 +128,7 @@ def test_findings_reach_the_timeline_unplayed_and_a_leap_lands_on_one(replay):
         assert time.monotonic() < deadline_s
         time.sleep(0.1)
         player.poll()
-    (episode,) = player.position.episodes
+    (episode,) = player.position.intervals
     assert (episode.finding.id, episode.end_s) == ("gpu-underfilled", pytest.approx(700, abs=5))
     player.leap(1)
     assert 0 < second_shown(player) == round(episode.start_s) < 30
@@ -153,7 +153,9 @@ def test_a_paused_monitor_stands_still_and_then_returns_to_now_with_nothing_lost
     assert (second_shown(player), player.position.following) == (100, False)
     player.toggle_pause()
     assert (second_shown(player), player.position.following) == (600, True)
-    totals = [cluster.nodes["sim-01"].links.totals() for cluster in (player.cluster, simulate(SMALL, 600))]
+    totals = [
+        session.snapshot.nodes["sim-01"].links.totals() for session in (player.session, simulate(SMALL, 600))
+    ]
     assert np.array_equal(*totals)
 
 
@@ -165,12 +167,12 @@ def test_an_event_during_a_long_pause_is_not_missed(heard):
     player.toggle_pause()
     let_pass(player, stream.now_s, 400)
     player.toggle_pause()
-    assert list(player.cluster.nodes["sim-01"].events) == [xid.message]
+    assert list(player.session.snapshot.nodes["sim-01"].events) == [xid.message]
 
 
 def test_the_monitor_scrolls_back_steps_plays_on_and_rejoins_the_present(live):
     player, clock = live
-    present = player.cluster
+    present = player.session
     player.step(-1)
     assert second_shown(player) == 99
     player.skip(-49.5)
@@ -180,7 +182,7 @@ def test_the_monitor_scrolls_back_steps_plays_on_and_rejoins_the_present(live):
     let_pass(player, clock, 10)
     assert (second_shown(player), player.position.following) == (60, False)
     player.skip(1000)
-    assert (second_shown(player), player.position.following, player.cluster) == (110, True, present)
+    assert (second_shown(player), player.position.following, player.session) == (110, True, present)
 
 
 def test_a_paused_monitor_steps_into_what_arrived_meanwhile(live):
@@ -195,7 +197,7 @@ def test_a_paused_monitor_steps_into_what_arrived_meanwhile(live):
 
 def test_the_scroll_back_forgets_its_oldest_minutes_even_under_a_pause(live, monkeypatch):
     player, clock = live
-    monkeypatch.setattr(scrollback, "MOST_BYTES", 200_000)
+    monkeypatch.setattr(scrollback, "MAX_BYTES", 200_000)
     player.skip(-50)
     let_pass(player, clock, 600)
     oldest_s = player.position.start_s - START_S
@@ -213,20 +215,23 @@ def finding(name="gpu-errors", severity="warning", summary=""):
 def test_a_finding_that_flickers_is_one_episode_and_one_that_returns_later_is_two():
     log = FindingLog()
     for second in range(100):
-        log.note(second, [finding(summary=str(second))] * (second in (5, 6, 9, 70, 71)))
-    assert [(e.start_s, e.end_s, e.finding.summary) for e in log.episodes] == [(5, 9, "9"), (70, 71, "71")]
+        log.add(second, [finding(summary=str(second))] * (second in (5, 6, 9, 70, 71)))
+    assert [(e.start_s, e.end_s, e.finding.summary) for e in log.intervals] == [(5, 9, "9"), (70, 71, "71")]
 
 
 def test_endless_findings_take_bounded_memory_and_the_worst_stays():
     log = FindingLog()
-    log.note(0, [finding("gpu-lost", "critical")])
+    log.add(0, [finding("gpu-lost", "critical")])
     for second in range(1, 1200):
-        log.note(second, [finding(f"rule-{second}")])
-    assert (len(log.episodes), log.episodes[0].finding.id) == (MOST_EPISODES, "gpu-lost")
+        log.add(second, [finding(f"rule-{second}")])
+    assert (len(log.intervals), log.intervals[0].finding.id) == (MAX_INTERVALS, "gpu-lost")
 
 
 def test_the_timeline_shows_the_place_the_findings_and_how_far_they_are_known():
-    episodes = [Episode(finding(), 100, 125), Episode(finding(severity="critical"), 120, 120)]
-    position = Position(0, 35, 200, WALL_S, False, False, False, 4, episodes, 155, None)
+    intervals = [
+        FindingInterval(finding(), 100, 125),
+        FindingInterval(finding(severity="critical"), 120, 120),
+    ]
+    position = Position(0, 35, 200, WALL_S, False, False, False, 4, intervals, 155, None)
     assert plain([timeline(position, 47)], 47) == "     4× 00:00:35 ━━━●──────▲═✖───···· 00:03:20"
     assert all(width_of(timeline(position, width)) == width for width in range(130))

@@ -9,11 +9,11 @@ from msgspec import structs
 from playwright.sync_api import sync_playwright
 from rich.cells import cell_len
 
-from nvtop_py.analysis.run.course import MOST_POINTS, SERIES, Course
 from nvtop_py.model.encoding import decode, encode
 from nvtop_py.model.gpus import GpuInfo, GpuLayout, GpuSample, LinkInfo
 from nvtop_py.model.messages import Event, Hello, Layout, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout, ProcessSample
+from nvtop_py.reports.summary.time_series import MAX_POINTS, SERIES, TimeSeries
 from nvtop_py.transport.stream import Arrival
 from tests.support.recordings import nvtop_py, report, simulated_recording, write_recording
 from tests.support.requirements import program
@@ -172,11 +172,11 @@ def test_a_run_against_itself_has_no_change(folder):
 
 
 def test_a_long_course_keeps_few_points_and_its_mean():
-    course = Course()
+    series = TimeSeries()
     for second in range(1, 20_001):
-        course.add(second, 1, np.full(len(SERIES), 100.0 * (second % 4 == 0)))
-    points = course.series("busy_pct")
-    assert MOST_POINTS / 4 < len(points) <= MOST_POINTS
+        series.add(second, 1, np.full(len(SERIES), 100.0 * (second % 4 == 0)))
+    points = series.points("busy_pct")
+    assert MAX_POINTS / 4 < len(points) <= MAX_POINTS
     assert math.fsum((end - start) * value for start, end, value in points) == pytest.approx(25 * 20_000)
 
 

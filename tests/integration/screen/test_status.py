@@ -163,5 +163,5 @@ def test_a_mistake_on_the_command_line_gets_one_line(arguments, named):
 
 def test_a_look_that_outlasts_the_history_says_what_its_figures_cover():
     story = Story().watch(100)
-    assert "figures of" not in next(status_sections(story.cluster, [], 100))[0]
-    assert "figures of the last 4 min" in next(status_sections(story.watch(200).cluster, [], 300))[0]
+    assert "figures of" not in next(status_sections(story.session.snapshot, [], 100))[0]
+    assert "figures of the last 4 min" in next(status_sections(story.watch(200).session.snapshot, [], 300))[0]

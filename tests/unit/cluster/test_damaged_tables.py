@@ -9,20 +9,20 @@ from nvtop_py.collectors.simulated.scenarios import SCENARIOS
 from nvtop_py.model.encoding import encode
 from nvtop_py.model.messages import Sample
 from nvtop_py.recording.recording import Recording
-from nvtop_py.transport.decoder import Feed
-from tests.support.simulation import arrivals
+from nvtop_py.transport.decoder import StreamDecoder
+from tests.support.simulation import arrivals, decoded
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_sound_tables_pass(scenario):
-    feed, sent = Feed(), [arrival.message for arrival in arrivals(scenario, 6)]
-    assert feed.take(b"".join(map(encode, sent))) == sent
+    feed, sent = StreamDecoder(), [arrival.message for arrival in arrivals(scenario, 6)]
+    assert decoded(feed, b"".join(map(encode, sent))) == sent
 
 
 def test_what_a_real_h100_sent_passes():
     sent = [arrival.message for arrival in Recording(files("nvtop_py.demo") / "h100.jsonl.zst").read()]
-    feed = Feed()
-    assert feed.take(b"".join(map(encode, sent))) == sent
+    feed = StreamDecoder()
+    assert decoded(feed, b"".join(map(encode, sent))) == sent
     assert sum(isinstance(message, Sample) for message in sent) > 30
 
 
@@ -48,6 +48,6 @@ def test_a_table_that_does_not_fit_is_a_fault(part, table, spoil):
     *opening, sample = (arrival.message for arrival in arrivals("healthy", 0))
     own = getattr(sample, part)
     sample = structs.replace(sample, **{part: structs.replace(own, **{table: spoil(getattr(own, table))})})
-    feed = Feed()
-    assert feed.take(b"".join(map(encode, [*opening, sample]))) == opening
+    feed = StreamDecoder()
+    assert decoded(feed, b"".join(map(encode, [*opening, sample]))) == opening
     assert f"does not fit its layout ({part}.{table})" in feed.fault

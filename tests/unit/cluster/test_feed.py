@@ -11,21 +11,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 
-from nvtop_py.analysis.cluster import Cluster
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS
-from nvtop_py.findings.rules import judge
 from nvtop_py.model.encoding import encode
 from nvtop_py.model.messages import FORMAT, Hello
 from nvtop_py.reports.prometheus import exposition
 from nvtop_py.reports.status_json import status_json
-from nvtop_py.transport.decoder import Feed
+from nvtop_py.session import Session
+from nvtop_py.transport.decoder import StreamDecoder
+from nvtop_py.transport.stream import Arrival
 from nvtop_py.widgets.panes.gpus.pane import GpusPane
 from nvtop_py.widgets.panes.kernels.pane import KernelsPane
 from nvtop_py.widgets.panes.nodes import NodesPane
 from nvtop_py.widgets.panes.nvlink.pane import NvlinkPane
 from nvtop_py.widgets.panes.processes.pane import ProcessesPane
 from nvtop_py.widgets.panes.ranks.pane import RanksPane
-from tests.support.simulation import arrivals, drawn
+from tests.support.simulation import arrivals, decoded, drawn
 
 PANES = (NodesPane, NvlinkPane, GpusPane, KernelsPane, RanksPane, ProcessesPane)
 ODD_VALUES = [
@@ -62,18 +62,18 @@ def sound_bytes():
 
 @given(st.binary(max_size=300), st.lists(st.integers(0, 20_000), max_size=20))
 def test_messages_survive_any_banner_and_any_cuts(banner, cuts):
-    data, feed = banner + sound_bytes(), Feed()
+    data, feed = banner + sound_bytes(), StreamDecoder()
     edges = [0, *sorted(cuts), len(data) + 20_000]
     pieces = [data[start:end] for start, end in pairwise(edges)]
-    assert [message for piece in pieces for message in feed.take(piece)] == sound_messages()
+    assert [message for piece in pieces for message in decoded(feed, piece)] == sound_messages()
 
 
 def test_a_newer_version_of_the_same_format_is_read_without_what_it_added():
     lines = [json.loads(encode(message)) | {"added": [1]} for message in sound_messages()]
     lines[2:2] = [{"type": "forecast"}, {"type": "event", "kind": "flood", "wall_s": 1}]
-    feed = Feed()
+    feed = StreamDecoder()
     assert (
-        feed.take("".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode())
+        decoded(feed, "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode())
         == sound_messages()
     )
     assert feed.fault is None
@@ -88,31 +88,31 @@ def test_a_newer_version_of_the_same_format_is_read_without_what_it_added():
     ],
 )
 def test_another_format_is_refused_with_the_side_to_update(hello, advice):
-    feed = Feed()
-    assert feed.take(hello + sound_bytes()) == []
+    feed = StreamDecoder()
+    assert decoded(feed, hello + sound_bytes()) == []
     assert feed.fault.endswith(advice)
 
 
 def test_nothing_is_read_after_a_damaged_message_which_may_have_been_a_layout():
     hello, layout, *samples = map(encode, sound_messages())
-    feed = Feed()
-    assert feed.take(hello + layout[:200] + b"\n" + b"".join(samples)) == sound_messages()[:1]
+    feed = StreamDecoder()
+    assert decoded(feed, hello + layout[:200] + b"\n" + b"".join(samples)) == sound_messages()[:1]
     assert "damaged" in feed.fault
 
 
 def watch_beside_a_sound_node(data):
     """Whatever the bytes, every view can be made, and the sound node is untouched."""
-    cluster = Cluster()
-    for place, message in enumerate(Feed().take(data)):
-        cluster.take("odd", message, 100 + place)
-    if cluster.nodes:
-        exposition(cluster)
-    for message in Feed().take(sound_bytes().replace(b"slurm:4417", b"slurm:4418")):
-        cluster.take("sound", message, 110)
-    status_json(cluster, judge(cluster))
+    session = Session()
+    for place, message in enumerate(decoded(StreamDecoder(), data)):
+        session.ingest([Arrival("odd", message, 100 + place)])
+    if session.snapshot.nodes:
+        exposition(session.snapshot, session.findings)
+    for message in decoded(StreamDecoder(), sound_bytes().replace(b"slurm:4417", b"slurm:4418")):
+        session.ingest([Arrival("sound", message, 110)])
+    status_json(session.snapshot, session.findings)
     for pane in PANES:
-        drawn(pane, cluster, 120, 30)
-    assert (cluster.nodes["sound"].state, cluster.nodes["sound"].samples) == ("live", 7)
+        drawn(pane, session, 120, 30)
+    assert (session.snapshot.nodes["sound"].state, session.snapshot.nodes["sound"].samples) == ("live", 7)
 
 
 @settings(max_examples=60)

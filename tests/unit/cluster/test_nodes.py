@@ -5,15 +5,15 @@ from unittest.mock import Mock
 import pytest
 from msgspec import structs
 
-from nvtop_py.analysis.cluster import Cluster
-from nvtop_py.analysis.nodes.peers import differences
-from nvtop_py.analysis.nodes.rows import node_rows
-from nvtop_py.analysis.ranks.rows import job_rows
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS
-from nvtop_py.findings.rules import judge
+from nvtop_py.findings.node_ranking import node_rows
+from nvtop_py.metrics.peers import differences
+from nvtop_py.metrics.ranks import job_rows
 from nvtop_py.model.gpus import GAUGES, GpuInfo, GpuLayout, GpuSample, LinkInfo
 from nvtop_py.model.messages import FORMAT, Event, Hello, Layout, Sample
 from nvtop_py.playback.backlog import without_backlog
+from nvtop_py.session import Session
+from nvtop_py.transport.stream import Arrival
 from nvtop_py.widgets.base.pane import Shell
 from nvtop_py.widgets.panes.nodes import NodesPane
 from tests.support.simulation import START_S, arrivals, drawn, simulate
@@ -40,15 +40,15 @@ def sample(mono_s, wall_s=1e9, gpus=2, links="uu", width=16, busy=90, sent=0, **
 
 
 def cluster_of(*settings):
-    cluster = Cluster()
+    session = Session()
     for number, own in enumerate(settings, 1):
         for message in (*greeting(**own), sample(1, **own), sample(2, **own)):
-            cluster.take(f"n{number}", message, 0)
-    return cluster
+            session.ingest([Arrival(f"n{number}", message, 0)])
+    return session
 
 
-def told(cluster):
-    return [f"{difference.host}: {difference.text}" for difference in differences(cluster.nodes.values())]
+def told(session):
+    return [f"{difference.host}: {difference.text}" for difference in differences(session.snapshot)]
 
 
 @pytest.mark.parametrize(
@@ -96,49 +96,51 @@ def test_nodes_without_gpus_are_not_blamed_where_they_are_the_rule():
     [([90, 92, 40, 91], {"n3": 90.5}), ([90, 92, 84, 91], {}), ([10, 35, 60, 85, 100], {}), ([90, 10], {})],
 )
 def test_only_a_figure_far_from_agreeing_peers_is_an_outlier(busy, outliers):
-    rows = node_rows(cluster_of(*({"busy": value} for value in busy)), [])
+    rows = node_rows(cluster_of(*({"busy": value} for value in busy)).snapshot, [])
     assert {row.node.name: round(row.outliers["busy_pct"], 3) for row in rows if row.outliers} == outliers
 
 
 def test_clocks_that_differ_by_minutes_or_jump_change_no_rate():
-    cluster = Cluster()
+    session = Session()
     for name, mono_s, wall_s, jump_s in [("a", 5, 1e9, 0), ("b", 9e6, 1e9 + 420, 0), ("c", 77, 1e9, -600)]:
         ticks = [sample(mono_s + t, wall_s + t + jump_s * (t > 2), sent=t * 1e9) for t in range(6)]
         for message in (*greeting(), *ticks):
-            cluster.take(name, message, 0)
-    assert [row.figures["link_bytes_per_s"] for row in node_rows(cluster, [])] == pytest.approx([4e9] * 3)
+            session.ingest([Arrival(name, message, 0)])
+    assert [row.figures["link_bytes_per_s"] for row in node_rows(session.snapshot, [])] == pytest.approx(
+        [4e9] * 3
+    )
 
 
 @pytest.mark.parametrize("boot", ["second", "first"])
 def test_a_reboot_costs_one_interval_and_makes_no_spike_even_if_the_boot_id_stays(boot):
-    cluster = Cluster()
+    session = Session()
     for message in (*greeting(), sample(9000, sent=1e9), sample(9001, sent=2e9)):
-        cluster.take("a", message, 0)
-    cluster.advance(100)
-    assert cluster.nodes["a"].state == "unreachable"
+        session.ingest([Arrival("a", message, 0)])
+    session.ingest((), 100)
+    assert session.snapshot.nodes["a"].state == "unreachable"
     for message in (*greeting(boot=boot), sample(30, sent=500e9), sample(31, sent=501e9)):
-        cluster.take("a", message, 100)
-    node = cluster.nodes["a"]
+        session.ingest([Arrival("a", message, 100)])
+    node = session.snapshot.nodes["a"]
     assert (node.state, node.links.peaks.max(), node.links.totals().max()) == ("live", 1e9, 2e9)
 
 
 def test_a_node_whose_samples_never_fit_turns_stale_and_then_unreachable():
-    cluster, states = cluster_of({}), []
+    session, states = cluster_of({}), []
     for second in range(1, 30):
-        cluster.take("n1", sample(2 + second, gpus=3), second)
-        cluster.advance(second)
-        states.append(cluster.nodes["n1"].state)
+        session.ingest([Arrival("n1", sample(2 + second, gpus=3), second)])
+        session.ingest((), second)
+        states.append(session.snapshot.nodes["n1"].state)
     assert states == ["stale"] * 16 + ["unreachable"] * 13
 
 
 def test_nodes_that_fail_for_one_cause_share_a_finding_and_ended_ones_have_none():
-    cluster = cluster_of({}, {}, {}, {})
-    cluster.take("n4", Event("ended", 0, "job 7 has ended"), 1)
+    session = cluster_of({}, {}, {}, {})
+    session.ingest([Arrival("n4", Event("ended", 0, "job 7 has ended"), 1)])
     for name, cause in [("n1", "no route to n1"), ("n2", "no route to n2"), ("n3", "ssh key refused")]:
-        cluster.take(name, Event("lost", 0, cause), 1)
-    assert judge(cluster) == []
-    cluster.advance(40)
-    assert [finding.summary for finding in judge(cluster)] == [
+        session.ingest([Arrival(name, Event("lost", 0, cause), 1)])
+    assert session.findings == []
+    session.ingest((), 40)
+    assert [finding.summary for finding in session.findings] == [
         "n1 and 1 other node are unreachable: no route to n1.",
         "n3 is unreachable: ssh key refused.",
     ]
@@ -146,49 +148,49 @@ def test_nodes_that_fail_for_one_cause_share_a_finding_and_ended_ones_have_none(
 
 @pytest.mark.parametrize("silent_s", [2, 5, 20, 60])
 def test_the_ranks_of_a_silent_node_are_never_stragglers_or_stalled(silent_s):
-    cluster = Cluster()
+    session = Session()
     for arrival in arrivals(structs.replace(SCENARIOS["healthy"], nodes=3), 15 + silent_s):
         if arrival.node != "sim-02" or arrival.viewer_s <= START_S + 15:
-            cluster.take(*arrival)
-    cluster.advance(cluster.now_s)
-    assert [row.json()["straggler"] for row in job_rows(cluster)] == [None]
-    assert {finding.id for finding in judge(cluster)} <= {"node-unreachable"}
+            session.ingest([arrival])
+    session.ingest((), session.now_s)
+    assert [row.json()["straggler"] for row in job_rows(session.snapshot)] == [None]
+    assert {finding.id for finding in session.findings} <= {"node-unreachable"}
 
 
 def test_a_node_that_is_slow_as_a_whole_is_named_and_listed_first():
-    cluster, pending = Cluster(), []
+    session, pending = Session(), []
     # In the first job every rank waits for one that does not exist; in the second, none waits.
     for slow_rank, wanted in [(-1, ("sim-01", "sim-02", "sim-04")), (None, ("sim-03",))]:
         for arrival in arrivals(structs.replace(SCENARIOS["healthy"], nodes=4, slow_rank=slow_rank), 20):
             if arrival.node in wanted:
                 pending.append(arrival)
-    for arrival in sorted(pending, key=lambda arrival: arrival.viewer_s):
-        cluster.take(*arrival)
-    first = drawn(NodesPane, cluster, 200, 12).splitlines()[2]
+    session.ingest(sorted(pending, key=lambda arrival: arrival.viewer_s))
+    first = drawn(NodesPane, session, 200, 12).splitlines()[2]
     assert first[2:8] == "sim-03"
     assert "as a whole" in first
 
 
 def test_a_viewer_that_is_far_behind_passes_over_most_samples_and_loses_no_total():
     scenario = structs.replace(SCENARIOS["healthy"], nodes=20, gpus=2, ranks=2)
-    everything, cluster = list(arrivals(scenario, 53)), Cluster()
+    everything, session = list(arrivals(scenario, 53)), Session()
     assert without_backlog(everything[:200]) == everything[:200]
-    for arrival in without_backlog(everything):
-        cluster.take(*arrival)
+    session.ingest(without_backlog(everything))
     first, *_, last = (a.message for a in everything if a.node == "sim-07" and isinstance(a.message, Sample))
-    node = cluster.nodes["sim-07"]
+    node = session.snapshot.nodes["sim-07"]
     assert (node.state, node.samples) == ("live", 3)  # the first, the last with tables, and the last
     assert node.links.totals()[0, 0] == last.gpus.link_bytes[0] - first.gpus.link_bytes[0]
 
 
 def troubled_cluster():
-    cluster = cluster_of({}, {"busy": 20}, {"width": 8}, {}, {}, {})
+    session = cluster_of({}, {"busy": 20}, {"width": 8}, {}, {}, {})
     for name in ("n1", "n2", "n3", "n4"):
-        cluster.take(name, sample(3, busy=20 if name == "n2" else 90, width=8 if name == "n3" else 16), 30)
-    cluster.take("n5", sample(3), 24)
-    cluster.take("n6", Event("lost", 0, "ssh key refused"), 30)
-    cluster.advance(30)
-    return cluster
+        session.ingest(
+            [Arrival(name, sample(3, busy=20 if name == "n2" else 90, width=8 if name == "n3" else 16), 30)]
+        )
+    session.ingest([Arrival("n5", sample(3), 24)])
+    session.ingest([Arrival("n6", Event("lost", 0, "ssh key refused"), 30)])
+    session.ingest((), 30)
+    return session
 
 
 def test_the_view_lists_the_worst_first_with_ages_and_marks_and_no_old_figures():
@@ -216,6 +218,6 @@ def test_a_thousand_nodes_fit_a_small_screen_as_cells():
 
 @pytest.mark.parametrize("keys", [[], ["c"]])
 def test_no_size_breaks_the_view(keys):
-    cluster = simulate(structs.replace(SCENARIOS["failed-link"], nodes=2), 3)
+    session = simulate(structs.replace(SCENARIOS["failed-link"], nodes=2), 3)
     for size in [(0, 0), (1, 1), (3, 2), (38, 3), (5, 12), (198, 55)]:
-        assert len(drawn(NodesPane, cluster, *size, keys=keys).splitlines()) <= size[1] + 2
+        assert len(drawn(NodesPane, session, *size, keys=keys).splitlines()) <= size[1] + 2

@@ -3,15 +3,16 @@
 import pytest
 from msgspec import structs
 
-from nvtop_py.analysis.cluster import Cluster
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS, Scenario
-from nvtop_py.findings.gpus import RULES
-from nvtop_py.findings.rules import judge
+from nvtop_py.findings import gpu_faults, gpu_use
 from nvtop_py.model.gpus import COUNTERS, GAUGES
 from nvtop_py.model.kernels import KernelLayout
 from nvtop_py.model.messages import Event, Layout, Sample
-from tests.support.simulation import WALL_S, arrivals, simulate
+from nvtop_py.session import Session
+from nvtop_py.transport.stream import Arrival
+from tests.support.simulation import WALL_S, arrivals, findings_of, simulate
 
+RULES = (*gpu_faults.RULES, *gpu_use.RULES)
 ONE_GPU = Scenario("", gpus=1, links=0, ranks=1)
 TWO_GPUS = Scenario("", gpus=2, ranks=2)
 IDLE = {"busy_pct": 0, "sm_active_pct": 0, "throttle_bits": 1}
@@ -19,7 +20,7 @@ IDLE = {"busy_pct": 0, "sm_active_pct": 0, "throttle_bits": 1}
 
 def watched(seconds, planted=lambda second: {}, scenario=ONE_GPU, probed=True, info=None):
     """A simulated node whose first GPU has, at each second, the gauges and counters that are planted."""
-    cluster = Cluster()
+    session = Session()
     for name, message, now_s in arrivals(scenario, seconds):
         if isinstance(message, Layout):
             message = edited_layout(message, probed, info)
@@ -31,13 +32,19 @@ def watched(seconds, planted=lambda second: {}, scenario=ONE_GPU, probed=True, i
                 counters=message.gpus.counters and overwritten(message.gpus.counters, COUNTERS, figures),
             )
             if "xid" in figures:
-                cluster.take(
-                    name, Event("xid", message.wall_s, "", scenario.gpu_uuid(0), figures["xid"]), now_s
+                session.ingest(
+                    [
+                        Arrival(
+                            name,
+                            Event("xid", message.wall_s, "", scenario.gpu_uuid(0), figures["xid"]),
+                            now_s,
+                        )
+                    ]
                 )
             message = structs.replace(message, gpus=gpus, kernels=message.kernels if probed else None)
-        cluster.take(name, message, now_s)
-    assert [node.problem for node in cluster.nodes.values()] == [None]
-    return cluster
+        session.ingest([Arrival(name, message, now_s)])
+    assert [node.problem for node in session.snapshot.nodes.values()] == [None]
+    return session
 
 
 def overwritten(values, names, figures):
@@ -55,8 +62,8 @@ def edited_layout(layout, probed, info):
     return layout if probed else structs.replace(layout, kernels=KernelLayout())
 
 
-def found(cluster):
-    return [(finding.id, finding.severity) for finding in judge(cluster, RULES)]
+def found(session):
+    return [(finding.id, finding.severity) for finding in findings_of(session, RULES)]
 
 
 @pytest.mark.parametrize("scenario", ["healthy", "hpl", "failed-link", "straggler"])
@@ -68,23 +75,23 @@ def test_gpus_that_work_well_give_no_finding(scenario):
 def test_an_underfilled_gpu_is_named_with_its_kernel_by_gpm_or_by_the_grids(links, words):
     scenario = structs.replace(SCENARIOS["healthy"], underfilled_gpu=2, links=links)
     assert found(simulate(scenario, 9)) == []
-    (finding,) = judge(simulate(scenario, 10), RULES)
+    (finding,) = findings_of(simulate(scenario, 10), RULES)
     assert (finding.id, finding.severity, finding.gpus) == ("gpu-underfilled", "warning", (2,))
     assert f"reduce_rows<float> launches {words}" in finding.summary
     assert ("at most" in finding.evidence) == (links == 12)
 
 
 def test_nccls_small_grids_are_no_underfilled_gpu():
-    cluster = simulate("hang", 25)  # seven GPUs spin in an NCCL kernel
-    gpus = cluster.nodes["sim-01"].gpus
+    session = simulate("hang", 25)  # seven GPUs spin in an NCCL kernel
+    gpus = session.snapshot.nodes["sim-01"].gpus
     assert (gpus.mean("busy_pct", 10)[0], round(gpus.mean("sm_active_pct", 10)[0])) == (100, 12)
-    assert found(cluster) == []
+    assert found(session) == []
 
 
 @pytest.mark.parametrize(("scenario", "severity"), [(ONE_GPU, "warning"), (TWO_GPUS, "info")])
 def test_without_a_probe_few_active_sms_warn_only_where_nccl_cannot_be_the_cause(scenario, severity):
-    cluster = watched(20, lambda _: {"sm_active_pct": 6}, scenario, probed=False)
-    assert found(cluster) == [("gpu-underfilled", severity)]
+    session = watched(20, lambda _: {"sm_active_pct": 6}, scenario, probed=False)
+    assert found(session) == [("gpu-underfilled", severity)]
 
 
 @pytest.mark.parametrize(
@@ -106,15 +113,15 @@ def test_an_idle_inference_server_is_mentioned_after_a_minute_but_is_no_warning(
 
 
 def test_a_gpu_that_was_busy_before_a_gap_in_its_samples_was_not_idle_throughout_it():
-    cluster = watched(5)
+    session = watched(5)
     name, sample, now_s = list(arrivals(ONE_GPU, 300))[-1]
     gpus = structs.replace(sample.gpus, gauges=overwritten(sample.gpus.gauges, GAUGES, IDLE))
-    cluster.take(name, structs.replace(sample, gpus=gpus), now_s)
-    assert (cluster.nodes[name].problem, found(cluster)) == (None, [])
+    session.ingest([Arrival(name, structs.replace(sample, gpus=gpus), now_s)])
+    assert (session.snapshot.nodes[name].problem, found(session)) == (None, [])
 
 
 def test_a_rank_whose_gpu_idles_beside_busy_peers_is_a_warning():
-    (finding,) = judge(watched(65, lambda _: IDLE, TWO_GPUS), RULES)
+    (finding,) = findings_of(watched(65, lambda _: IDLE, TWO_GPUS), RULES)
     assert (finding.id, finding.severity, finding.gpus) == ("gpu-held-idle", "warning", (0,))
 
 
@@ -127,7 +134,7 @@ def test_a_gpu_that_is_free_decoding_or_unmeasured_is_not_held_idle(figures, ran
 
 @pytest.mark.parametrize(("bits", "words"), [(0x20, "too hot"), (0x48, "too hot"), (0x88, "power brake")])
 def test_heat_or_the_power_brake_shows_by_the_second_sample(bits, words):
-    (finding,) = judge(watched(1, lambda _: {"throttle_bits": bits, "sm_clock_mhz": 990}), RULES)
+    (finding,) = findings_of(watched(1, lambda _: {"throttle_bits": bits, "sm_clock_mhz": 990}), RULES)
     assert (finding.id, finding.severity) == ("gpu-throttled", "warning")
     assert "990 of 1,980 MHz" in finding.summary
     assert words in finding.summary
@@ -165,7 +172,7 @@ def test_old_error_counts_that_are_not_rising_are_no_finding():
     ],
 )
 def test_new_errors_are_found_and_weighed_by_what_they_mean(planted, severity, words):
-    (finding,) = judge(watched(20, planted), RULES)
+    (finding,) = findings_of(watched(20, planted), RULES)
     assert (finding.id, finding.severity, words in finding.summary) == ("gpu-errors", severity, True)
 
 
@@ -188,7 +195,7 @@ def test_errors_stop_being_news_after_ten_minutes():
     ("figures", "words"), [({"pcie_width": 8}, "5 x8"), ({"pcie_generation": 3}, "3 x16")]
 )
 def test_a_narrow_or_slow_pcie_link_under_load_is_degraded(seconds, figures, words):
-    (finding,) = judge(watched(seconds, lambda _: figures), RULES)
+    (finding,) = findings_of(watched(seconds, lambda _: figures), RULES)
     assert finding.id == "pcie-degraded"
     assert f"Gen {words} instead of Gen 5 x16" in finding.summary
 

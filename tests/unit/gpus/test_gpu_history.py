@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from nvtop_py.analysis.cluster import Cluster
 from nvtop_py.model.gpus import GpuInfo, GpuLayout, GpuSample
 from nvtop_py.model.messages import Layout, Sample
+from nvtop_py.session import Session
+from nvtop_py.transport.stream import Arrival
 
 
 def layout(*uuids, gauges=("power_w",)):
@@ -20,16 +21,20 @@ def sample(second, *gauges, read_s=None, counters=None):
 
 
 def node_after(*messages):
-    cluster = Cluster()
+    session = Session()
     for message in messages:
-        cluster.take("node", message, 0)
-    return cluster.nodes["node"]
+        session.ingest([Arrival("node", message, 0)])
+    return session.snapshot.nodes["node"]
+
+
+def run_mean(gpus, gauge):
+    return np.divide(*gpus.run_sums(gauge))
 
 
 def test_means_weigh_each_tick_by_its_length_and_skip_what_is_unknown():
     gpus = node_after(layout("a"), sample(0, None), sample(1, 100), sample(4, 500), sample(5, None)).gpus
-    assert (gpus.mean("power_w")[0], gpus.run_mean("power_w")[0], gpus.energy_j()[0]) == (400, 400, 1600)
-    assert np.isnan([gpus.run_mean("busy_pct"), gpus.run_total("pcie_tx_bytes_per_s")]).all()
+    assert (gpus.mean("power_w")[0], run_mean(gpus, "power_w")[0], gpus.energy_j()[0]) == (400, 400, 1600)
+    assert np.isnan([run_mean(gpus, "busy_pct"), gpus.run_sums("pcie_tx_bytes_per_s")[0]]).all()
 
 
 def test_a_gpu_that_repeats_its_last_reading_is_unknown():
@@ -44,7 +49,7 @@ def test_totals_follow_the_uuid_and_outlive_its_absence():
         *(layout("b", "a"), sample(3, 2, 1, counters=(0, 130)), sample(4, 2, 1, counters=(7, 131))),
     ).gpus
     assert gpus.energy_j().tolist() == [57, 31]
-    assert gpus.run_mean("power_w") == pytest.approx([2, 1])
+    assert run_mean(gpus, "power_w") == pytest.approx([2, 1])
 
 
 def test_gauges_of_another_version_are_matched_by_name():

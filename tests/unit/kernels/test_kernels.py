@@ -1,5 +1,6 @@
 """Kernels from the messages to the pane, with no probe."""
 
+import math
 import shlex
 from unittest.mock import Mock
 
@@ -9,18 +10,19 @@ from hypothesis import strategies as st
 from msgspec import structs
 from pytest import approx
 
-from nvtop_py.analysis.cluster import Cluster
-from nvtop_py.analysis.kernels.rows import grid_bounds, kernel_rows, run_kernel_rows
 from nvtop_py.collectors.kernels import notes as kernel_notes
 from nvtop_py.collectors.kernels.file import NO_CUPTI, Body
 from nvtop_py.collectors.kernels.notes import kernel_note
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS
 from nvtop_py.metrics.kernel_names import function_name, short_name
+from nvtop_py.metrics.kernels import cluster_grid_bounds, grid_bounds, kernel_rows, run_grid_bounds
 from nvtop_py.model.gpus import GpuInfo, GpuLayout, GpuSample, GpuUser
 from nvtop_py.model.kernels import Entry, KernelLayout, KernelSample, Shape, Trace
 from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout
 from nvtop_py.reports.status_json import status_json
+from nvtop_py.session import Session
+from nvtop_py.transport.stream import Arrival
 from nvtop_py.widgets.base.pane import Shell
 from nvtop_py.widgets.panes.kernels.pane import KernelsPane
 from nvtop_py.widgets.panes.kernels.profiler_commands import ncu_command, nsys_command
@@ -42,22 +44,26 @@ def sample_at(second, state="f", entries=2):
     return KernelSample(state, tuple(counters), (0,), (), counts[: 4 * entries])
 
 
-def watched(samples, layout=LAYOUT, busy_pct=80.0):
-    cluster = Cluster()
-    cluster.take("n", Layout(GpuLayout((GPU,), ("busy_pct",)), kernels=layout), 0)
+def watched(samples, layout=LAYOUT, busy_pct=80.0, gpu=GPU):
+    session = Session()
+    session.ingest([Arrival("n", Layout(GpuLayout((gpu,), ("busy_pct",)), kernels=layout), 0)])
     for second, sample in samples.items():
         if isinstance(sample, KernelLayout):
-            cluster.take("n", Layout(kernels=sample), second)
+            session.ingest([Arrival("n", Layout(kernels=sample), second)])
         else:
-            cluster.take(
-                "n", Sample(second, second, GpuSample((second,), (busy_pct,)), kernels=sample), second
+            session.ingest(
+                [
+                    Arrival(
+                        "n", Sample(second, second, GpuSample((second,), (busy_pct,)), kernels=sample), second
+                    )
+                ]
             )
-    assert cluster.node("n").problem is None
-    return cluster
+    assert session.snapshot.nodes["n"].problem is None
+    return session
 
 
 def history_of(samples, layout=LAYOUT):
-    return watched(samples, layout).node("n").kernels
+    return watched(samples, layout).snapshot.nodes["n"].kernels
 
 
 def test_calls_that_the_window_cuts_in_two_do_not_change_the_mean():
@@ -77,7 +83,7 @@ def test_a_viewer_that_joins_late_shows_the_window_and_the_whole_run_apart():
     narrow, wide = kernel_rows(history)
     assert (narrow.time_pct, narrow.calls, narrow.calls_per_s, narrow.mean_s) == approx((60, 120, 60, 0.01))
     assert (wide.time_pct, wide.blocks, wide.sms_at_most, narrow.sms_at_most) == approx((20, 2000, 108, 27))
-    assert [row.time_s for row in run_kernel_rows(history)] == approx([601.2, 200.4])
+    assert [row.time_s for row in kernel_rows(history, seconds=None)] == approx([601.2, 200.4])
 
 
 def test_a_lost_sample_loses_no_time():
@@ -94,13 +100,15 @@ def test_a_shape_that_is_listed_late_does_not_put_its_past_into_the_window():
         102: sample_at(102),
     }
     history = history_of(samples, structs.replace(LAYOUT, entries=LAYOUT.entries[:1]))
-    assert (kernel_rows(history)[1].time_s, run_kernel_rows(history)[1].time_s) == approx((0.2, 20.4))
+    assert (kernel_rows(history)[1].time_s, kernel_rows(history, seconds=None)[1].time_s) == approx(
+        (0.2, 20.4)
+    )
 
 
 def test_totals_outlive_their_process():
     history = history_of({1: sample_at(1), 2: sample_at(2, "e"), 2.5: KernelLayout(), 3: KernelSample()})
     assert kernel_rows(history) == []
-    assert [(row.name, row.calls, row.pid) for row in run_kernel_rows(history)] == [
+    assert [(row.name, row.calls, row.pid) for row in kernel_rows(history, seconds=None)] == [
         ("narrow<float>", 120, 7),
         ("wide", 400, 7),
     ]
@@ -114,11 +122,27 @@ def test_the_bound_weighs_time_by_grid_and_is_unknown_where_something_runs_untra
         structs.replace(GPU, mig=True),
         structs.replace(GPU, uuid="GPU-b"),
     ]
-    bounds = grid_bounds(history_of(samples), [GPU, *others]).sm_active_pct.tolist()
-    assert bounds == approx([35, 35, *[float("nan")] * 3], nan_ok=True)
+
+    def bound(samples, gpu):
+        snapshot = watched(samples, gpu=gpu).snapshot
+        (own,) = grid_bounds(snapshot.nodes["n"]).sm_active_pct
+        assert cluster_grid_bounds(snapshot, 5).sm_active_pct[0, 0] == approx(own, nan_ok=True)
+        return own
+
+    assert [bound(samples, gpu) for gpu in (GPU, *others)] == approx(
+        [35, 35, *[float("nan")] * 3], nan_ok=True
+    )
     for state in "bte":
-        (bound,) = grid_bounds(history_of({**samples, 3: sample_at(3, state)}), [GPU]).sm_active_pct
-        assert bound != bound
+        assert math.isnan(bound({**samples, 3: sample_at(3, state)}, GPU))
+
+
+def test_a_reports_bound_counts_the_kernels_that_are_not_listed_as_the_live_one_does():
+    only_narrow = structs.replace(LAYOUT, entries=LAYOUT.entries[:1])
+    samples = {1: sample_at(1, entries=1), 2: sample_at(2, entries=1)}
+    running = watched(samples, only_narrow).snapshot.nodes["n"]
+    ended = watched({**samples, 2.5: KernelLayout()}, only_narrow).snapshot.nodes["n"]
+    for node in (running, ended):
+        assert run_grid_bounds(node, lambda trace: True).sm_active_pct == approx([35])
 
 
 @pytest.mark.parametrize(
@@ -126,10 +150,10 @@ def test_the_bound_weighs_time_by_grid_and_is_unknown_where_something_runs_untra
     [{"states": ""}, {"counters": (1, 2)}, {"counts": (9, 1, 1, 1)}, {"quiet_ms": ()}, {"running": (1,)}],
 )
 def test_a_sample_that_does_not_fit_its_layout_is_refused(damage):
-    cluster = watched({1: sample_at(1)})
-    cluster.take("n", Sample(2, 2, kernels=structs.replace(sample_at(2), **damage)), 2)
-    assert "does not fit" in cluster.node("n").problem
-    drawn(KernelsPane, cluster, 100, 20)
+    session = watched({1: sample_at(1)})
+    session.ingest([Arrival("n", Sample(2, 2, kernels=structs.replace(sample_at(2), **damage)), 2)])
+    assert "does not fit" in session.snapshot.nodes["n"].problem
+    drawn(KernelsPane, session, 100, 20)
 
 
 @pytest.mark.parametrize(
@@ -270,7 +294,7 @@ def test_the_pane_says_when_another_tool_has_taken_over():
 def test_a_busy_gpu_whose_kernel_was_not_seen_is_not_called_idle():
     stuck = {second: structs.replace(sample_at(1), states="b") for second in range(1, 9)}
     assert "busy with a kernel launched between trace windows" in drawn(KernelsPane, watched(stuck), 200, 8)
-    assert "between trace windows" in status_json(watched(stuck), [])["nodes"][0]["kernel_note"]
+    assert "between trace windows" in status_json(watched(stuck).snapshot, [])["nodes"][0]["kernel_note"]
     assert "No kernel ran" in drawn(KernelsPane, watched(stuck, busy_pct=0.0), 200, 8)
     assert "narrow<float>" in drawn(KernelsPane, watched(stuck, busy_pct=0.0), 200, 8, keys=["t"])
 
@@ -282,7 +306,7 @@ def test_a_running_kernel_is_marked():
 
 @pytest.mark.parametrize("gpus", [0, 1, 16])
 def test_no_size_crashes_the_pane_or_overflows_it(gpus):
-    cluster = simulate(structs.replace(SCENARIOS["healthy"], gpus=gpus, ranks=gpus), 3)
+    session = simulate(structs.replace(SCENARIOS["healthy"], gpus=gpus, ranks=gpus), 3)
     for width, height in ((0, 0), (1, 1), (38, 3), (78, 14), (198, 55)):
         for zoomed in (False, True):
-            assert len(drawn(KernelsPane, cluster, width, height, zoomed).splitlines()) <= height + 2
+            assert len(drawn(KernelsPane, session, width, height, zoomed).splitlines()) <= height + 2

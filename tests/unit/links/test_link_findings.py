@@ -118,7 +118,7 @@ def _unrelated():
 
 def _one_gpu_on_each_of_two_nodes():
     first = Story().start((0,)).watch(30)
-    return Story(host="other", cluster=first.cluster).start((1,), rank=1).watch(30)
+    return Story(host="other", session=first.session).start((1,), rank=1).watch(30)
 
 
 HEALTHY = {

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from nvtop_py.analysis.links.rows import link_rows
-from nvtop_py.analysis.links.topology import Route, routes
-from nvtop_py.analysis.nodes.rows import node_rows
+from nvtop_py.findings.node_ranking import node_rows
+from nvtop_py.metrics.links import LinkPath, link_paths, link_rows
 from tests.support.link_stories import GB, Story
 
 
@@ -55,17 +54,17 @@ def test_history_follows_a_gpu_by_its_uuid_when_another_leaves():
 
 def test_direct_links_give_traffic_per_peer_and_a_switch_does_not():
     direct = Story(("112", "00-", "0--")).watch(5, lambda _, link: (link + 1) * GB)
-    assert routes(direct.node.links) == {
-        (0, 1): Route(2, False, 3 * GB),
-        (0, 2): Route(1, False, 3 * GB),
-        (1, 0): Route(2, False, 3 * GB),
-        (2, 0): Route(1, False, GB),
+    assert link_paths(direct.node.links) == {
+        (0, 1): LinkPath(2, False, 3 * GB),
+        (0, 2): LinkPath(1, False, 3 * GB),
+        (1, 0): LinkPath(2, False, 3 * GB),
+        (2, 0): LinkPath(1, False, GB),
     }
-    assert routes(Story(("sss", "ss-")).watch(5, GB).node.links)[0, 1] == Route(2, True, None)
+    assert link_paths(Story(("sss", "ss-")).watch(5, GB).node.links)[0, 1] == LinkPath(2, True, None)
 
 
 def test_a_nodes_traffic_leaves_out_a_gpu_as_soon_as_it_is_lost():
     story = Story().watch(5, GB)
     story.gpus[3] = structs.replace(story.gpus[3], error="fallen off the bus")
-    (row,) = node_rows(story.watch(0).cluster, [])
+    (row,) = node_rows(story.watch(0).session.snapshot, [])
     assert row.figures["link_bytes_per_s"] == pytest.approx(3 * 4 * GB)

@@ -3,13 +3,13 @@
 import pytest
 from msgspec import structs
 
-from nvtop_py.analysis.cluster import Cluster
-from nvtop_py.analysis.ranks.rows import job_rows, run_row
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS, Scenario
-from nvtop_py.findings.rules import judge
+from nvtop_py.metrics.ranks import job_rows, run_row
 from nvtop_py.model.kernels import TRACE_BLIND, TRACE_FULL
 from nvtop_py.model.messages import Hello, Layout, Sample
 from nvtop_py.model.ranks import ANY_PEER, RankLayout, RankSample
+from nvtop_py.session import Session
+from nvtop_py.transport.stream import Arrival
 from tests.support.job_stories import JobStory
 from tests.support.link_stories import GB, Story
 from tests.support.simulation import START_S, arrivals, simulate
@@ -29,7 +29,7 @@ def test_a_stall_is_named_thirty_seconds_after_the_calls_start_and_hides_its_sym
 
 
 def test_a_hang_that_began_before_watching_shows_at_once():
-    assert judge(simulate("hang", 1))[0].summary == "7 ranks in Allreduce for 31 s; rank 6 has not arrived."
+    assert simulate("hang", 1).findings[0].summary == "7 ranks in Allreduce for 31 s; rank 6 has not arrived."
 
 
 def test_the_ranks_of_a_silent_node_are_not_called_absent():
@@ -88,15 +88,15 @@ def test_a_server_that_receives_from_anyone_is_no_stall():
 
 def rewritten(scenario, seconds, *changes):
     """A simulated node taken for a real one, with its messages changed on the way."""
-    cluster = Cluster()
+    session = Session()
     for node, message, now_s in arrivals(scenario, seconds):
         if isinstance(message, Hello):
             message = structs.replace(message, simulated=())
         for change in changes:
             message = change(message)
-        cluster.take(node, message, now_s)
-    assert all(node.problem is None for node in cluster.nodes.values())
-    return cluster
+        session.ingest([Arrival(node, message, now_s)])
+    assert all(node.problem is None for node in session.snapshot.nodes.values())
+    return session
 
 
 def without_mpi(message):
@@ -114,18 +114,18 @@ def without(part):
 
 
 def test_nccl_kernels_name_the_straggler_of_a_job_without_mpi():
-    cluster = rewritten("straggler", 15, without_mpi)
-    (job,) = job_rows(cluster)
+    session = rewritten("straggler", 15, without_mpi)
+    (job,) = job_rows(session.snapshot)
     # The scenario's seven spend 8 % of their work, and 28 % of their time besides, in NCCL.
     assert (job.source, job.straggler) == ("nccl", 5)
     assert job.imbalance_pct == pytest.approx(7 / 8 * (28 + 0.72 * 8 - 8), abs=1)
-    assert [finding.id for finding in judge(cluster)] == ["rank-imbalance"]
-    whole = run_row(cluster, job.history)
+    assert [finding.id for finding in session.findings] == ["rank-imbalance"]
+    whole = run_row(session.snapshot, job.history)
     assert (whole.source, whole.straggler) == ("nccl", 5)
 
 
 def test_an_even_nccl_job_gets_no_finding():
-    assert judge(rewritten("healthy", 15, without_mpi)) == []
+    assert rewritten("healthy", 15, without_mpi).findings == []
 
 
 def unnumbered(message):
@@ -136,26 +136,26 @@ def unnumbered(message):
 
 
 def test_processes_without_rank_numbers_are_told_by_their_nccl_kernels():
-    (job,) = job_rows(rewritten("straggler", 8, without("ranks"), unnumbered))
+    (job,) = job_rows(rewritten("straggler", 8, without("ranks"), unnumbered).snapshot)
     assert (job.source, job.straggler) == ("nccl", 5)
     assert "order of their pids" in job.notes[0]
 
 
 def test_unnumbered_ranks_are_judged_by_how_long_they_ran_and_not_by_how_long_their_node_was_watched():
     def findings(seconds):
-        cluster = Cluster()
+        session = Session()
         for second in range(-60, 0):
-            cluster.take("sim-01", Sample(START_S + second, 1), START_S + second)
+            session.ingest([Arrival("sim-01", Sample(START_S + second, 1), START_S + second)])
         for _, message, now_s in arrivals("straggler", seconds):
             message = structs.replace(message, simulated=()) if isinstance(message, Hello) else message
-            cluster.take("sim-01", unnumbered(without("ranks")(message)), now_s)
-        return [finding.id for finding in judge(cluster)]
+            session.ingest([Arrival("sim-01", unnumbered(without("ranks")(message)), now_s)])
+        return [finding.id for finding in session.findings]
 
     assert (findings(3), findings(12)) == ([], ["rank-imbalance"])
 
 
 def test_an_nccl_kernel_counts_as_waiting_until_it_is_seen_to_end():
-    (finding,) = judge(rewritten("hang", 36, without_mpi))
+    (finding,) = rewritten("hang", 36, without_mpi).findings
     assert finding.summary == "7 ranks in NCCL AllReduce for 31 s; rank 6 has not arrived."
 
 
@@ -169,26 +169,26 @@ def test_a_wait_that_began_between_trace_windows_is_told_by_the_busy_gpu():
             message, kernels=structs.replace(kernels, states=states, quiet_ms=quiet_ms, running=())
         )
 
-    (finding,) = judge(rewritten("hang", 36, without_mpi, blind))
+    (finding,) = rewritten("hang", 36, without_mpi, blind).findings
     assert finding.summary == "7 ranks probably in NCCL for 31 s; rank 6 has not arrived."
 
 
 def test_without_any_probe_silent_links_and_busy_gpus_are_a_suspected_stall():
     changes = (without_mpi, without("kernels"))
-    assert "rank-stalled" not in [finding.id for finding in judge(rewritten("hang", 34, *changes))]
-    (finding,) = judge(rewritten("hang", 36, *changes))
+    assert "rank-stalled" not in [finding.id for finding in rewritten("hang", 34, *changes).findings]
+    (finding,) = rewritten("hang", 36, *changes).findings
     assert finding.summary.startswith("Suspected stall") and finding.summary.endswith("GPU 6 differs.")
     assert finding.gpus == (6,)
 
 
 def test_a_suspected_stall_spans_nodes():
     scenario = structs.replace(SCENARIOS["hang"], nodes=2, absent_rank=11)
-    (finding,) = judge(rewritten(scenario, 36, without_mpi, without("kernels")))
+    (finding,) = rewritten(scenario, 36, without_mpi, without("kernels")).findings
     assert finding.summary.endswith("GPU 3 on sim-02 differs.")
 
 
 def suspected(story):
-    return [finding.summary for finding in judge(story.cluster) if finding.id == "rank-stalled"]
+    return [finding.summary for finding in story.session.findings if finding.id == "rank-stalled"]
 
 
 def test_a_suspected_stall_names_no_gpu_when_all_are_alike():
@@ -201,4 +201,4 @@ def test_no_stall_is_suspected_of_a_checkpoint_of_bursts_or_of_links_that_never_
     assert not suspected(Story().start().watch(2, GB).watch(25).watch(2, GB).watch(40))
     assert not suspected(Story().start().watch(60))
     assert not suspected(Story().start().watch(5, GB).stop().watch(2).start(job="next").watch(60))
-    assert judge(rewritten(Scenario("", links=0), 40, without_mpi, without("kernels"))) == []
+    assert rewritten(Scenario("", links=0), 40, without_mpi, without("kernels")).findings == []

@@ -5,13 +5,13 @@ import weakref
 
 import pytest
 
-from nvtop_py.analysis.cluster import Cluster
-from nvtop_py.analysis.ranks.rows import job_rows, run_row
 from nvtop_py.collectors.simulated.scenarios import Scenario
 from nvtop_py.findings.ranks import balance_findings
-from nvtop_py.findings.rules import judge
+from nvtop_py.metrics.ranks import job_rows, run_row
 from nvtop_py.model.messages import Event, Layout, Sample
 from nvtop_py.model.ranks import RankInfo, RankLayout, RankSample
+from nvtop_py.session import Session
+from nvtop_py.transport.stream import Arrival
 from tests.support.job_stories import JobStory
 from tests.support.simulation import simulate
 
@@ -55,11 +55,11 @@ def test_figures_follow_their_definitions():
     [("healthy", []), ("straggler", ["rank-imbalance", "mpi-bound"]), ("hang", ["rank-stalled"])],
 )
 def test_each_demo_scenario_gets_its_findings_and_no_others(scenario, expected):
-    assert [finding.id for finding in judge(simulate(scenario, 45))] == expected
+    assert [finding.id for finding in simulate(scenario, 45).findings] == expected
 
 
 def test_one_slow_rank_among_many_nodes_is_named_and_its_node_is_not():
-    (job,) = job_rows(simulate(Scenario("", ranks=8, nodes=4, slow_rank=21), 6))
+    (job,) = job_rows(simulate(Scenario("", ranks=8, nodes=4, slow_rank=21), 6).snapshot)
     assert (job.straggler, job.slow_node, job.hosts[21], job.size) == (21, None, "sim-03", 32)
 
 
@@ -87,8 +87,8 @@ def test_a_rank_that_has_finalized_is_no_straggler():
 def test_a_job_is_not_listed_once_it_or_the_watching_has_ended():
     finished, unwatched = JobStory(2).watch(2), JobStory(2).watch(2)
     finished.states = ["e", "e"]
-    unwatched.cluster.take("job-node0", Event("ended", 0), unwatched.now_s)
-    assert job_rows(finished.watch(1).cluster) == job_rows(unwatched.cluster) == []
+    unwatched.session.ingest([Arrival("job-node0", Event("ended", 0), unwatched.now_s)])
+    assert job_rows(finished.watch(1).session.snapshot) == job_rows(unwatched.session.snapshot) == []
 
 
 def test_ranks_on_unwatched_nodes_are_counted():
@@ -108,17 +108,22 @@ def test_starting_mpi_does_not_make_a_short_run_mpi_bound():
     def whole_run(function):
         story = JobStory(2).waits(range(2), 0.6, 0)
         story.habits = [{function: 1}] * 2
-        return [f.id for f in balance_findings(run_row(story.watch(2).cluster, story.row.history))]
+        return [f.id for f in balance_findings(run_row(story.watch(2).session.snapshot, story.row.history))]
 
     assert (whole_run("Init"), whole_run("Allreduce")) == ([], ["mpi-bound"])
 
 
-def test_cached_rows_do_not_keep_a_cluster_alive():
-    cluster = simulate("straggler", 12)
-    judge(cluster)
-    alive, cluster = weakref.ref(cluster), None
-    gc.collect()
-    assert alive() is None
+def test_a_snapshot_is_freed_as_soon_as_it_is_replaced():
+    """The screen seldom collects garbage, and a large cluster's snapshot has tens of megabytes."""
+    session = simulate("straggler", 12)
+    assert session.findings
+    alive = weakref.ref(session.snapshot), weakref.ref(session.snapshot.links)
+    gc.disable()
+    try:
+        session.ingest(())
+        assert [reference() for reference in alive] == [None, None]
+    finally:
+        gc.enable()
 
 
 PARTICLES = {"Sendrecv": 200, "Isend": 100, "Recv": 100, "Waitall": 100, "Allreduce": 10}
@@ -166,16 +171,16 @@ def test_ranks_that_differ_only_in_passing_have_one_role(habits):
     ("state", "elapsed_s", "straggler"), [("d", 0.3, None), ("e", 0.3, 0), ("d", 30, 0)], ids=str
 )
 def test_nobody_is_blamed_for_less_than_a_killed_job_may_have_done_unseen(state, elapsed_s, straggler):
-    cluster = Cluster()
+    session = Session()
     infos = tuple(RankInfo("job", rank, 2, 100 + rank, source="probe") for rank in (0, 1))
     times = tuple(round(1e6 * elapsed_s * share) for share in (1, 0.2, 0, 1, 0.6, 0.4))
-    cluster.take("node", Layout(ranks=RankLayout(infos)), 0)
-    cluster.take("node", Sample(1, 1, ranks=RankSample(2 * state, times)), 0)
-    row = run_row(cluster, cluster.ranks.job("job"))
+    session.ingest([Arrival("node", Layout(ranks=RankLayout(infos)), 0)])
+    session.ingest([Arrival("node", Sample(1, 1, ranks=RankSample(2 * state, times)), 0)])
+    row = run_row(session.snapshot, session.snapshot.ranks.job("job"))
     assert row.straggler == straggler
     assert ("rank-imbalance" in [finding.id for finding in balance_findings(row)]) == (straggler is not None)
 
 
 def test_a_simulated_rank_that_is_alone_waits_for_nobody():
-    (row,) = job_rows(simulate(Scenario("", gpus=1, ranks=1), 10))
+    (row,) = job_rows(simulate(Scenario("", gpus=1, ranks=1), 10).snapshot)
     assert row.imbalance_pct == 0

@@ -5,14 +5,14 @@ import random
 import pytest
 from msgspec import structs
 
-from nvtop_py.analysis.ranks.rows import job_rows
-from nvtop_py.analysis.run.log import RunLog
-from nvtop_py.analysis.run.summary import summarise
 from nvtop_py.collectors.simulated.scenarios import Scenario
-from nvtop_py.findings.rules import judge
+from nvtop_py.metrics.ranks import job_rows
 from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.model.ranks import RankGroup, RankInfo, RankLayout, RankSample
 from nvtop_py.recording.ticks import ticks_of
+from nvtop_py.reports.summary.log import RunLog
+from nvtop_py.reports.summary.summary import summarise
+from nvtop_py.transport.stream import Arrival
 from tests.support.simulation import START_S, arrivals
 from tests.support.staggered_nodes import in_order, taken
 from tests.unit.ranks.test_hangs import without_mpi
@@ -53,11 +53,11 @@ def test_the_screen_and_the_report_name_the_planted_fault_and_no_other(planted, 
     heard = [a._replace(message=without_mpi(a.message)) for a in heard] if nccl else heard
     log = RunLog()
     for tick in ticks_of(heard):
-        log.take(tick)
-    for findings in (judge(taken(heard)), summarise(log).findings):
+        log.ingest(tick)
+    for findings in (taken(heard).findings, summarise(log).findings):
         summaries = [finding.summary for finding in findings if finding.id != "mpi-bound"]
         assert [words in summary for summary in summaries] == ([True] if words else [])
-    assert job_rows(log.cluster)[0].slow_node is None
+    assert job_rows(log.session.snapshot)[0].slow_node is None
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -68,9 +68,11 @@ def test_a_job_that_ends_within_its_first_tick_is_reported_alike_in_any_order(se
         infos = (RankInfo("job", rank, 4, 100, source="probe"),)
         layout = Layout(ranks=RankLayout(infos, ("Barrier",), (RankGroup("job", 7, (0, 4, 1)),)))
         ranks = RankSample("e", (500_000, spent_us, 0), (), (0, 0, 1), (0, 1, spent_us, spent_us))
-        log.take([(node, Sample(at_s, 1), 0)])
-        heard.append([(node, message, 1 + at_s) for message in (layout, Sample(1 + at_s, 2, ranks=ranks))])
+        log.ingest([Arrival(node, Sample(at_s, 1), 0)])
+        heard.append(
+            [Arrival(node, message, 1 + at_s) for message in (layout, Sample(1 + at_s, 2, ranks=ranks))]
+        )
     for tick in sorted(heard, key=lambda tick: tick[0][2]):
-        log.take(tick)
+        log.ingest(tick)
     (job,) = summarise(log).jobs
     assert (job.straggler, job.imbalance_s) == (2, pytest.approx(3 * 0.35 / 4))

@@ -4,8 +4,7 @@ import random
 
 import pytest
 
-from nvtop_py.analysis.ranks.rows import job_rows
-from nvtop_py.findings.rules import judge
+from nvtop_py.metrics.ranks import job_rows
 from nvtop_py.playback.backlog import without_backlog
 from nvtop_py.playback.recording_player import RecordingPlayer
 from nvtop_py.recording.recording import Recording
@@ -28,13 +27,13 @@ def starts(job, seed, within_s):
     return [ATTACHED_S + chance.uniform(0, within_s) for _ in job.mpi]
 
 
-def lately(cluster, seconds=5):
-    (row,) = job_rows(cluster, seconds)
+def lately(session, seconds=5):
+    (row,) = job_rows(session.snapshot, seconds)
     return row.shares.wait
 
 
-def in_all(cluster):
-    return cluster.ranks.job("job").totals().shares().wait
+def in_all(session):
+    return session.snapshot.ranks.job("job").totals().shares().wait
 
 
 def planted(job):
@@ -46,24 +45,24 @@ def planted(job):
 def test_many_nodes_do_not_make_a_short_look_pass_for_a_long_one(seed, read_from_s):
     job = with_a_slow_node(32, seed)
     arrivals = job.watched(starts(job, seed, 1.5), ATTACHED_S + 4)
-    cluster = taken(held_up(arrivals, 0, ATTACHED_S + read_from_s))
-    assert job_rows(cluster)[0].watched_s == pytest.approx(3.5, abs=1)
-    assert judge(cluster) == []
+    session = taken(held_up(arrivals, 0, ATTACHED_S + read_from_s))
+    assert job_rows(session.snapshot)[0].watched_s == pytest.approx(3.5, abs=1)
+    assert session.findings == []
 
 
 def test_a_node_with_a_longer_interval_does_not_hurry_the_jobs_clock():
     job = Job([0.8, 0.1])
-    cluster = taken(in_order(job.collector(0, 500, 530), job.collector(1, 500.4, 530, interval_s=5)))
-    assert job_rows(cluster)[0].watched_s == pytest.approx(29, abs=1)
+    session = taken(in_order(job.collector(0, 500, 530), job.collector(1, 500.4, 530, interval_s=5)))
+    assert job_rows(session.snapshot)[0].watched_s == pytest.approx(29, abs=1)
 
 
 @seeds
 @calls
 def test_every_node_has_its_figures_as_soon_as_a_suspended_viewer_has_caught_up(seed, call):
     job = with_a_slow_node(3, seed, call)
-    cluster = taken(held_up(job.watched(starts(job, seed, 1), 530), 510, 530))
-    assert lately(cluster) == planted(job)
-    assert in_all(cluster) == planted(job)
+    session = taken(held_up(job.watched(starts(job, seed, 1), 530), 510, 530))
+    assert lately(session) == planted(job)
+    assert in_all(session) == planted(job)
 
 
 @seeds
@@ -71,10 +70,10 @@ def test_every_node_has_its_figures_as_soon_as_a_suspended_viewer_has_caught_up(
 @pytest.mark.parametrize("within_s", [0.1, 1, 4.5])
 def test_collectors_that_attach_one_by_one_find_all_the_waiting_of_a_running_job(seed, call, within_s):
     job = with_a_slow_node(3, seed, call)
-    cluster = taken(job.watched(starts(job, seed, within_s), 520))
-    assert lately(cluster) == planted(job)
-    assert in_all(cluster) == planted(job)
-    assert {f.host for f in judge(cluster) if f.id == "rank-imbalance"} == {f"n{job.mpi.index(0.1)}"}
+    session = taken(job.watched(starts(job, seed, within_s), 520))
+    assert lately(session) == planted(job)
+    assert in_all(session) == planted(job)
+    assert {f.host for f in session.findings if f.id == "rank-imbalance"} == {f"n{job.mpi.index(0.1)}"}
 
 
 @seeds
@@ -84,9 +83,9 @@ def test_a_look_as_short_as_that_of_status_finds_the_waiting(seed, call, unwatch
     watched = with_a_slow_node(3, seed, call)
     job = Job(watched.mpi + [0.8] * unwatched, call)
     starts_s = starts(watched, seed, 1)
-    cluster = taken(job.watched(starts_s, max(starts_s) + 1.2))
-    assert lately(cluster, 3) == planted(watched)
-    assert in_all(cluster) == planted(watched)
+    session = taken(job.watched(starts_s, max(starts_s) + 1.2))
+    assert lately(session, 3) == planted(watched)
+    assert in_all(session) == planted(watched)
 
 
 @calls
@@ -95,9 +94,9 @@ def test_a_look_as_short_as_that_of_status_finds_the_waiting(seed, call, unwatch
 def test_a_collector_that_is_started_again_does_not_count_the_past_twice(call, gap_s, node):
     job = Job([0.8, 0.1], call)
     lives = (job.collector(node, 500.3, 510), job.collector(node, 509.45 + gap_s, 517))
-    cluster = taken(in_order(job.collector(1 - node, 500, 517), *lives))
-    assert lately(cluster, 10) == planted(job)
-    assert in_all(cluster) == planted(job)
+    session = taken(in_order(job.collector(1 - node, 500, 517), *lives))
+    assert lately(session, 10) == planted(job)
+    assert in_all(session) == planted(job)
 
 
 @calls
@@ -118,7 +117,7 @@ def test_a_seek_finds_the_waiting_wherever_it_lands(tmp_path, call):
     try:
         for at_s in (380.5, 3.3, 243.7, 61.2):
             player.seek(at_s)
-            assert lately(player.cluster) == planted(job)
-            assert job_rows(player.cluster)[0].watched_s == pytest.approx(at_s, abs=2)
+            assert lately(player.session) == planted(job)
+            assert job_rows(player.session.snapshot)[0].watched_s == pytest.approx(at_s, abs=2)
     finally:
         player.close()

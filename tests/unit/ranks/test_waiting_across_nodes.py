@@ -9,10 +9,9 @@ import random
 import pytest
 from msgspec import structs
 
-from nvtop_py.analysis.moment import Moment
-from nvtop_py.analysis.ranks.history import RankHistory
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.ranks import RankGroup, RankInfo, RankLayout, RankSample
+from tests.support.rank_reports import RankReports
 
 RANKS = {"a": (0, 1), "b": (2, 3), "c": (4, 5)}
 SPENT_US = {"a": 900_000, "b": 200_000, "c": 200_000}
@@ -21,31 +20,31 @@ SPENT_US = {"a": 900_000, "b": 200_000, "c": 200_000}
 class Job:
     def __init__(self, size=4):
         self.size = size
-        self.ranks = RankHistory()
+        self.ranks = RankReports()
         self.told = {}  # by node: the second of its last report
 
     @property
     def history(self):
-        return self.ranks.job("job")
+        return self.ranks.view.job("job")
 
     def layout(self, node, source="probe"):
         infos = tuple(RankInfo("job", rank, self.size, 100 + rank, source=source) for rank in RANKS[node])
         return RankLayout(infos, ("Allreduce",), (RankGroup("job", 7, (0, self.size, 1)),))
 
     def found_without_probe(self, node):
-        self.ranks.arrange(node, structs.replace(self.layout(node, None), teams=()))
-        self.ranks.add(Moment(node, 0, 0, 1, 0, False), RankSample("rr", (UNKNOWN,) * 6))
+        self.ranks.set_layout(node, structs.replace(self.layout(node, None), teams=()))
+        self.ranks.add(node, 0, 1, 0, RankSample("rr", (UNKNOWN,) * 6))
 
     def report(self, node, second, state="r", arrives_s=None):
         if node not in self.told:
-            self.ranks.arrange(node, self.layout(node))
+            self.ranks.set_layout(node, self.layout(node))
         before, self.told[node] = self.told.get(node, 0), second
         spent_us = SPENT_US[node]
         instances = [n for at in range(before, second) for n in (0, at + 1, spent_us, spent_us)]
         times = (second * 10**6, second * spent_us, 0) * 2
         sample = RankSample(state * 2, times, covered=(0, before, second), instances=tuple(instances))
         span_s = second - before if before else 0
-        self.ranks.add(Moment(node, second, second, span_s, arrives_s or second, False), sample)
+        self.ranks.add(node, second, span_s, arrives_s or second, sample)
 
 
 def waited(seconds, nodes=2):
@@ -126,5 +125,5 @@ def test_a_job_keeps_its_last_waiting_when_its_nodes_no_longer_list_it():
     for node in "ab":
         job.report(node, 1, "e")
     for node in "ab":
-        job.ranks.arrange(node, RankLayout())
+        job.ranks.set_layout(node, RankLayout())
     assert job.history.totals().wait_s == waited(1)

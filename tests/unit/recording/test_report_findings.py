@@ -1,33 +1,33 @@
 """Which of the findings that came and went during a run its summary lists."""
 
-from nvtop_py.analysis.run.log import RunLog
-from nvtop_py.analysis.run.summary import summarise
+from nvtop_py.reports.summary.log import RunLog
+from nvtop_py.reports.summary.summary import summarise
 from tests.support.job_stories import JobStory
 
 
 class Logged:
-    """Stands where a story expects its cluster, and hands all that it is told to a run's log."""
+    """Stands where a story expects its session, and hands all that it is told to a run's log."""
 
     def __init__(self):
         self.log = RunLog()
 
-    def take(self, *arrival):
-        self.log.take([arrival])
+    def ingest(self, arrivals, now_s=None):
+        self.log.ingest(arrivals)
 
     def __getattr__(self, name):
-        return getattr(self.log.cluster, name)
+        return getattr(self.log.session, name)
 
 
 def healthy_for(seconds):
-    return JobStory(4, cluster=Logged()).watch(seconds)
+    return JobStory(4, session=Logged()).watch(seconds)
 
 
 def seen_live(story):
-    return {episode.finding.id for episode in story.cluster.log.findings.episodes}
+    return {episode.finding.id for episode in story.session.log.findings.intervals}
 
 
 def listed(story):
-    return {finding.id for finding in summarise(story.cluster.log).findings}
+    return {finding.id for finding in summarise(story.session.log).findings}
 
 
 def test_a_rank_that_writes_the_results_in_the_last_seconds_is_no_straggler():
@@ -37,7 +37,7 @@ def test_a_rank_that_writes_the_results_in_the_last_seconds_is_no_straggler():
 
 def test_a_long_phase_of_imbalance_is_listed_though_the_whole_run_does_not_show_it():
     story = healthy_for(300).waits([1, 2, 3], 0.3, 0.25).watch(25).waits([1, 2, 3], 0.05, 0.01).watch(20)
-    findings = summarise(story.cluster.log).findings
+    findings = summarise(story.session.log).findings
     assert {(finding.id, finding.overall) for finding in findings} == {
         ("rank-imbalance", False),
         ("mpi-bound", False),

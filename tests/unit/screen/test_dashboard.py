@@ -66,13 +66,16 @@ def test_eight_gpus_keep_all_their_links_and_every_pane_at_eighty_columns():
 def test_the_jobs_output_shows_without_its_colours_and_with_the_last_state_of_a_progress_bar():
     chunks = [b"\x1b[1;32mepoch 1\x1b[0m [done]\r\n 10%\r 50", b"%\r 90%"]
     viewer = viewer_of("healthy", 2, lambda: chunks.pop(0))
-    viewer.think()
+    viewer.update()
     rows = [row.strip("│ ") for row in text_of(press(viewer, "o", (80, 24))).splitlines()]
     assert rows[2:5] == ["epoch 1 [done]", "90%", ""]
 
 
 def test_a_recording_sends_no_signal():
-    text = text_of(press(viewer_of("healthy", 2), ["p", "k", "enter"], (80, 24)))
+    viewer = viewer_of("healthy", 2)
+    press(viewer, "pk", (80, 24))
+    viewer.answer("")
+    text = text_of(viewer.lines(80, 24))
     assert text.splitlines()[-1] == " This is a recording."
 
 

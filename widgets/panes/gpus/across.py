@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
-from nvtop_py.analysis.gpus.rows import GpuRow
+from nvtop_py.metrics.gpus import GpuRow
 from nvtop_py.widgets.base.text import Line, Role, fit, sparkline
 from nvtop_py.widgets.panes.gpus.columns import Shown, sm_role
 from nvtop_py.wording import DASH
 
 LABEL_CELLS, NUMBER_CELLS, WIDEST_CELL = 5, 4, 7
-LEAST_BAND_LINES = 4
+MIN_BAND_LINES = 4
 
 
 def _share_pct(part: float | None, whole: float | None) -> float | None:
@@ -27,7 +27,7 @@ _FIGURES: dict[str, Callable[[GpuRow], float | None]] = {
 def gpus_across(gpus: Sequence[Shown], width: int, height: int) -> list[Line]:
     """In several bands, if that makes room for numbers."""
     bands = -(-len(gpus) // max((width - LABEL_CELLS) // NUMBER_CELLS, 1))
-    bands = bands if bands * LEAST_BAND_LINES <= height else 1
+    bands = bands if bands * MIN_BAND_LINES <= height else 1
     each = -(-len(gpus) // bands)
     cells = min(max((width - LABEL_CELLS) // each, 1), WIDEST_CELL)
     return [

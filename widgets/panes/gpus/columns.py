@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from nvtop_py.analysis.gpus.rows import GpuRow
+from nvtop_py.metrics.gpus import GpuRow
 from nvtop_py.model.gpus import GpuInfo
 from nvtop_py.widgets.base.table import Column
 from nvtop_py.widgets.base.text import Line, Role, bar, fit, sparkline
@@ -15,7 +15,7 @@ _SLOWDOWNS = ("too hot", "hardware slowdown", "power brake")
 
 
 class Shown(NamedTuple):
-    place: int
+    column: int  # in the node's arrays
     info: GpuInfo
     row: GpuRow
     recent: list[float]  # of SM activity where it is measured, else of busy; from 0 to 1

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from nvtop_py.analysis.cluster import Node
 from nvtop_py.findings.xids import xid_meaning, xids_of
+from nvtop_py.snapshot import Node
 from nvtop_py.widgets.base.text import Line, joined, line_of
 from nvtop_py.widgets.panes.gpus.columns import Shown, sm_figure
 from nvtop_py.wording import DASH, duration, memory, number, percent, plural, rate
@@ -91,7 +91,7 @@ def _figures(node: Node, gpu: Shown) -> Iterator[tuple[str, str]]:
             f"limited by: {limits}",
         ),
     )
-    energy_j = node.gpus.energy_j()[gpu.place]
+    energy_j = node.gpus.energy_j()[gpu.column]
     yield (
         "power",
         _parts(

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nvtop_py.analysis.cluster import Node
-from nvtop_py.analysis.ring import HISTORY_TICKS, Floats
+from nvtop_py.snapshot import Node
+from nvtop_py.store.arrays import Floats
+from nvtop_py.store.table import HISTORY_TICKS
 from nvtop_py.widgets.base.text import Line, Role, beside, graph, width_of
 from nvtop_py.widgets.panes.gpus.columns import Shown
 from nvtop_py.wording import duration, memory, number, percent, rate
@@ -29,7 +30,7 @@ def series_of(node: Node, gpu: Shown) -> list[Series]:
     """Those of which anything is known, what matters most first."""
     info = gpu.info
 
-    own = node.gpus.past_of(gpu.place).__getitem__
+    own = node.gpus.past_of(gpu.column).__getitem__
 
     def both_ways(link: str) -> Floats:
         return own(f"{link}_tx_bytes_per_s") + own(f"{link}_rx_bytes_per_s")

@@ -5,11 +5,12 @@ from nvtop_py.widgets.base.text import Line
 from nvtop_py.widgets.panes.gpus.graphs import LOWEST, graphs, host_series, series_of
 from nvtop_py.widgets.panes.gpus.pane import GpusPane
 
-MOST_GRAPHS = 4
+MAX_GRAPHS = 4
 
 
 class HistoryPane(Pane):
     name = "History"
+    part = "gpus"
 
     def __init__(self, gpus: GpusPane) -> None:
         super().__init__(gpus.shell)
@@ -17,7 +18,7 @@ class HistoryPane(Pane):
 
     def update(self, frame: Frame) -> None:
         gpu = self._gpus.selected
-        self._series = series_of(frame.node, gpu)[:MOST_GRAPHS] if gpu else host_series(frame.node)
+        self._series = series_of(frame.node, gpu)[:MAX_GRAPHS] if gpu else host_series(frame.node)
         self._title = f"GPU {gpu.row.index}" if gpu else "host"
         self._interval_s = frame.node.interval_s
 

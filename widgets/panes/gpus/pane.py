@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from nvtop_py.analysis.gpus.rows import gpu_rows
 from nvtop_py.findings.rule import Finding
+from nvtop_py.metrics.gpus import gpu_rows
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
 from nvtop_py.widgets.base.table import Table
 from nvtop_py.widgets.base.text import Line, Role, fit, joined, selected, wrapped
@@ -31,6 +31,7 @@ def _flagged(findings: Sequence[Finding], host: str) -> dict[int, Role]:
 class GpusPane(Pane):
     name = "GPUs"
     hotkey = "2"
+    part = "gpus"
 
     def __init__(self, shell: Shell) -> None:
         super().__init__(shell)
@@ -51,13 +52,13 @@ class GpusPane(Pane):
         flagged = _flagged(frame.findings, node.name)
         self._gpus = [
             Shown(
-                place,
+                index,
                 info,
                 row,
-                recent[:, place].tolist(),
+                recent[:, index].tolist(),
                 flagged.get(row.index),
             )
-            for place, (info, row) in enumerate(zip(layout.gpus, rows, strict=True))
+            for index, (info, row) in enumerate(zip(layout.gpus, rows, strict=True))
         ]
         self._table.columns = columns_for(rows)
         self._table.fill(self._gpus)
@@ -110,8 +111,8 @@ class GpusPane(Pane):
         lines: list[Line] = []
         for label, text in facts(self._node, gpu):
             role: Role = "critical" if label == "lost" else "dim" if label in (UNKNOWN_LABEL, "") else "plain"
-            for place, piece in enumerate(wrapped(text, cells - LABEL_CELLS, role)):
-                lines.append([*fit([("" if place else label, "heading")], LABEL_CELLS), *piece])
+            for index, piece in enumerate(wrapped(text, cells - LABEL_CELLS, role)):
+                lines.append([*fit([("" if index else label, "heading")], LABEL_CELLS), *piece])
         down = -(-len(lines) // columns)
         return [[span for part in lines[row::down] for span in fit(part, cells)] for row in range(down)]
 

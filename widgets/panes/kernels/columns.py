@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from nvtop_py.analysis.kernels.rows import KernelRow
+from nvtop_py.metrics.kernels import KernelRow
 from nvtop_py.model.kernels import Triple
 from nvtop_py.widgets.base.table import Column
 from nvtop_py.widgets.base.text import Line, Role, bar, joined

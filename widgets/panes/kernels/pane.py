@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from nvtop_py.analysis.cluster import Node
-from nvtop_py.analysis.kernels.history import KERNEL, SAMPLED_WINDOW_S
-from nvtop_py.analysis.kernels.rows import KernelRow, grid_bounds, kernel_rows, run_kernel_rows
-from nvtop_py.analysis.kernels.unseen import unseen_remark
-from nvtop_py.analysis.ring import WINDOW_S
+from nvtop_py.metrics.kernels import KernelRow, grid_bounds, kernel_rows, unseen_remark
 from nvtop_py.model.kernels import TRACE_SAMPLED, TRACE_TAKEN
+from nvtop_py.snapshot import Node
+from nvtop_py.store.kernels import KERNEL, SAMPLED_WINDOW_S
+from nvtop_py.store.table import WINDOW_S
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
 from nvtop_py.widgets.base.table import Table
 from nvtop_py.widgets.base.text import Line, joined, sentence, wrapped
@@ -22,6 +21,7 @@ DETAIL_FROM_HEIGHT = 14
 class KernelsPane(Pane):
     name = "Kernels"
     hotkey = "3"
+    part = "kernels"
 
     def __init__(self, shell: Shell) -> None:
         super().__init__(shell)
@@ -45,7 +45,7 @@ class KernelsPane(Pane):
         self._seconds = SAMPLED_WINDOW_S if TRACE_SAMPLED in history.states else WINDOW_S
         whole_run = self._whole_run and self.zoomed
         most = None if self.zoomed else OVERVIEW_ROWS * len(history.layout.traces)
-        rows = run_kernel_rows(history) if whole_run else kernel_rows(history, None, self._seconds, most)
+        rows = kernel_rows(history, None, None if whole_run else self._seconds, most)
         # With --gpus, the others' kernels are left out.
         self._rows = [row for row in rows if row.gpu_uuid in self._indices] if self._indices else rows
         self._table.fill(self._rows if self.zoomed else _one_of_each(self._rows))
@@ -73,17 +73,17 @@ class KernelsPane(Pane):
 
     def _beside_measured(self, node: Node, row: KernelRow) -> Line:
         gpus = node.gpus.layout.gpus
-        place = next((place for place, gpu in enumerate(gpus) if gpu.uuid == row.gpu_uuid), None)
-        if place is None:
+        index = next((index for index, gpu in enumerate(gpus) if gpu.uuid == row.gpu_uuid), None)
+        if index is None:
             return []
-        bound_pct = grid_bounds(node.kernels, gpus[place : place + 1]).sm_active_pct[0]
+        bound_pct = grid_bounds(node).sm_active_pct[index]
         means = {
-            gauge: node.gpus.mean(gauge)[place] for gauge in ("busy_pct", "sm_active_pct", "sm_occupancy_pct")
+            gauge: node.gpus.mean(gauge)[index] for gauge in ("busy_pct", "sm_active_pct", "sm_occupancy_pct")
         }
         return joined(
             [
                 [
-                    (f"GPU {gpus[place].index} now", "heading"),
+                    (f"GPU {gpus[index].index} now", "heading"),
                     (f"  busy {percent(means['busy_pct'])}", "plain"),
                 ],
                 f"grids allow {percent(bound_pct)} of SMs",

@@ -4,8 +4,8 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from nvtop_py.analysis.kernels.rows import KernelRow
 from nvtop_py.metrics.kernel_names import function_name
+from nvtop_py.metrics.kernels import KernelRow
 from nvtop_py.model.processes import ProcessInfo
 from nvtop_py.wording import printable
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nvtop_py.analysis.links.rows import LinkState
+from nvtop_py.metrics.links import LinkState
 from nvtop_py.widgets.base.text import Line, Span, heat, level, selected
 from nvtop_py.wording import DASH
 
@@ -51,7 +51,7 @@ def best_form(columns: int, values: int, width: int, largest: float) -> Form:
 
 def heading(ids: Sequence[int], form: Form) -> Line:
     every = 2 if form.width == 2 and max(ids, default=0) > 9 else 1
-    labels = (str(link) if place % every == 0 else "" for place, link in enumerate(ids))
+    labels = (str(link) if index % every == 0 else "" for index, link in enumerate(ids))
     return [("".join(label.rjust(form.width) for label in labels), "heading")]
 
 
@@ -74,7 +74,7 @@ def _spans(cell: Cell | None, form: Form) -> Line:
 
 def row(cells: Sequence[Cell | None], form: Form, cursor: int | None) -> Line:
     line: Line = []
-    for place, cell in enumerate(cells):
+    for index, cell in enumerate(cells):
         spans = _spans(cell, form)
-        line += [(" ", "plain"), *(selected(spans) if place == cursor else spans)]
+        line += [(" ", "plain"), *(selected(spans) if index == cursor else spans)]
     return line

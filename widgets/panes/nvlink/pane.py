@@ -6,12 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from nvtop_py.analysis.cluster import Node
-from nvtop_py.analysis.links.history import LinkHistory
-from nvtop_py.analysis.links.rows import LinkState, gpu_remarks, link_states
-from nvtop_py.analysis.links.topology import routes
-from nvtop_py.analysis.ring import Floats
+from nvtop_py.metrics.links import LinkState, gpu_remarks, link_paths, link_states
 from nvtop_py.model.host import Network
+from nvtop_py.snapshot import Node
+from nvtop_py.store.arrays import Floats
+from nvtop_py.store.links import NodeLinks
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
 from nvtop_py.widgets.base.text import Line, fit, joined, line_of, sparkline, wrapped
 from nvtop_py.widgets.panes.nvlink import grid as link_grid
@@ -40,7 +39,7 @@ TERMS = (
 )
 
 
-def _why_empty(links: LinkHistory, states: Sequence[LinkState]) -> str | None:
+def _why_empty(links: NodeLinks, states: Sequence[LinkState]) -> str | None:
     layout = links.layout
     if not layout.gpus:
         return layout.note or "There are no GPUs."
@@ -52,6 +51,7 @@ def _why_empty(links: LinkHistory, states: Sequence[LinkState]) -> str | None:
 class NvlinkPane(Pane):
     name = "NVLink"
     hotkey = "1"
+    part = "gpus"
     weight = 6
 
     def __init__(self, shell: Shell) -> None:
@@ -87,7 +87,7 @@ class NvlinkPane(Pane):
             self._unit, self._scale = ("MB", "GB", "TB", "PB")[power - 2], 1000.0**power
         self._largest = largest / self._scale
 
-    def _measure(self, links: LinkHistory) -> tuple[Floats, Floats]:
+    def _measure(self, links: NodeLinks) -> tuple[Floats, Floats]:
         """Bytes, or bytes a second, for each link and for each GPU."""
         if not self._totals:
             if self._raw:
@@ -124,16 +124,16 @@ class NvlinkPane(Pane):
         links, span = self._links, self._links.span(gpu)
         cells: dict[int, Cell] = {}
         values = (self._values[span][:, sides] / self._scale).tolist()
-        for place, shown in enumerate(values, span.start):
-            state = self._states[place]
+        for index, shown in enumerate(values, span.start):
+            state = self._states[index]
             if state in ("active", "idle", "asleep") and shown[0] != shown[0]:
                 state = "asleep" if state == "asleep" else "unmeasured"
             elif self._totals and state in ("active", "idle", "asleep"):
                 state = "active" if max(shown) > 0 else "idle" if state == "active" else state
             elif self._raw and state == "idle" and max(shown) > 0:
                 state = "active"
-            capacity = None if self._totals else known(links.capacities[place] / self._scale)
-            cells[links.keys[place][1]] = Cell(state, shown, capacity or self._largest)
+            capacity = None if self._totals else known(links.capacities[index] / self._scale)
+            cells[links.keys[index][1]] = Cell(state, shown, capacity or self._largest)
         return [cells.get(link) for link in self._ids]
 
     def _other_buses(self) -> dict[str, list[float]]:
@@ -163,19 +163,19 @@ class NvlinkPane(Pane):
     def draw(self, width: int, height: int) -> list[Line]:
         if self._topology:
             self._shown = min(max(height - 1, 1), len(self._links.layout.gpus))
-            self._routes = routes(self._links)
-            return topology(self._links, self._routes, width)
+            self._paths = link_paths(self._links)
+            return topology(self._links, self._paths, width)
         if not self.zoomed:
             return self._grid(width, height) + self._notes(width)
         lines = self._grid(width, max(height - DETAIL_ROWS, 2))
         key = self._links.layout.gpus[self._gpu].uuid, self._ids[self._column]
         if key not in self._links.keys:
             return [*lines, [], *self._notes(width)]
-        place = self._links.keys.index(key)
+        index = self._links.keys.index(key)
         return [
             *lines,
             [],
-            *link_detail(self._links, place, self._states[place], width, height - len(lines) - 1),
+            *link_detail(self._links, index, self._states[index], width, height - len(lines) - 1),
         ]
 
     def _grid(self, width: int, height: int) -> list[Line]:
@@ -238,7 +238,7 @@ class NvlinkPane(Pane):
 
     def caption(self) -> Line:
         if self._topology:
-            switched = any(route.switched for route in self._routes.values())
+            switched = any(path.switched for path in self._paths.values())
             return [("sw: a switch hides the peer", "dim")] if switched else []
         present = set(self._states)
         legend: list[Line] = [

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from nvtop_py.analysis.links.history import LinkHistory
-from nvtop_py.analysis.links.topology import Route
+from nvtop_py.metrics.links import LinkPath
+from nvtop_py.store.links import NodeLinks
 from nvtop_py.widgets.base.text import Line, fit, wrapped
 from nvtop_py.widgets.panes.nvlink.grid import figure
 from nvtop_py.wording import plural
@@ -14,21 +14,21 @@ SWITCH_REMARK = (
 )
 
 
-def _cell(route: Route | None, roomy: bool) -> Line:
-    if route is None:
+def _cell(path: LinkPath | None, roomy: bool) -> Line:
+    if path is None:
         return [("○", "border")]
-    if route.switched:
-        return [(f"NV{route.links}·sw" if roomy else "sw", "dim")]
-    bond = f"NV{route.links} " if roomy else ""
-    sent = float("nan") if route.tx_bytes_per_s is None else route.tx_bytes_per_s / 1e9
+    if path.switched:
+        return [(f"NV{path.links}·sw" if roomy else "sw", "dim")]
+    bond = f"NV{path.links} " if roomy else ""
+    sent = float("nan") if path.tx_bytes_per_s is None else path.tx_bytes_per_s / 1e9
     return [(bond, "dim"), (figure(sent, 4), "accent" if sent > 0 else "dim")]
 
 
-def topology(links: LinkHistory, found: Mapping[tuple[int, int], Route], width: int) -> list[Line]:
+def topology(links: NodeLinks, found: Mapping[tuple[int, int], LinkPath], width: int) -> list[Line]:
     gpus = links.layout.gpus
     room = (width - 11) // len(gpus)
-    bond = 4 + max((len(str(route.links)) for route in found.values()), default=1)
-    needed = bond + (2 if all(route.tx_bytes_per_s is None for route in found.values()) else 4)
+    bond = 4 + max((len(str(path.links)) for path in found.values()), default=1)
+    needed = bond + (2 if all(path.tx_bytes_per_s is None for path in found.values()) else 4)
     roomy, cells = room >= needed, max(min(room, needed + 2), 3)
     titles = "".join(str(gpu.index).rjust(cells) for gpu in gpus)
     lines: list[Line] = [[(f"GPU{titles}{'sent':>8}", "heading")]]
@@ -39,9 +39,9 @@ def topology(links: LinkHistory, found: Mapping[tuple[int, int], Route], width: 
                 "" if source == target else _cell(found.get((source, target)), roomy), cells, right=True
             )
         lines.append([*line, (figure(sent / 1e9, 5).rjust(8), "plain")])
-    remarks = [SWITCH_REMARK] * any(route.switched for route in found.values())
+    remarks = [SWITCH_REMARK] * any(path.switched for path in found.values())
     if roomy and found:
-        most = max(route.links for route in found.values())
+        most = max(path.links for path in found.values())
         remarks.append(f"NV{most}: the pair is joined by {plural(most, 'link')}.")
     if len(found) < len(gpus) * (len(gpus) - 1):
         remarks.append("○: no direct link; their traffic takes PCIe or other GPUs.")

@@ -2,7 +2,7 @@
 
 import shlex
 
-from nvtop_py.analysis.processes.history import ProcessUsage
+from nvtop_py.store.processes import ProcessUsage
 from nvtop_py.wording import DASH, clock, memory, number, ranges, volume
 
 FACT_CELLS = 12

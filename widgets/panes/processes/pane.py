@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Callable, Sequence
 
-from nvtop_py.analysis.processes.rows import ProcessRow, as_tree, process_rows
+from nvtop_py.metrics.processes import ProcessRow, as_tree, process_rows
 from nvtop_py.model.processes import ProcessInfo
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
 from nvtop_py.widgets.base.table import Column, Table
@@ -11,7 +11,7 @@ from nvtop_py.widgets.base.text import Line, joined, wrapped
 from nvtop_py.widgets.panes.processes.detail import FACT_CELLS, UNRESOLVED, age, process_details
 from nvtop_py.wording import memory, percent, plural, ranges
 
-LEAST_DETAIL_LINES = 6
+MIN_DETAIL_LINES = 6
 
 
 class _ProcessTable(Table[ProcessRow]):
@@ -38,6 +38,7 @@ class _ProcessTable(Table[ProcessRow]):
 class ProcessesPane(Pane):
     name = "Processes"
     hotkey = "p"
+    part = "processes"
 
     def __init__(self, shell: Shell) -> None:
         super().__init__(shell)
@@ -66,7 +67,7 @@ class ProcessesPane(Pane):
         row, spare = self._table.current, height - len(lines) - 1
         if row is None:
             return [*lines, [("No process matches the filter.", "dim")]]
-        if not (self.zoomed and row.usage and spare >= LEAST_DETAIL_LINES):
+        if not (self.zoomed and row.usage and spare >= MIN_DETAIL_LINES):
             return lines
         details = wrapped(process_details(row.usage), width, hang=FACT_CELLS)
         if len(details) > spare:

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from nvtop_py.analysis.ranks.job_history import JobHistory
-from nvtop_py.analysis.ranks.tables import FunctionRow
+from nvtop_py.store.ranks.job import JobView
+from nvtop_py.store.ranks.tables import FunctionRow
 from nvtop_py.widgets.base.table import Column
 from nvtop_py.widgets.base.text import Line, bar, level
 from nvtop_py.wording import DASH, count, duration, memory, percent, volume
@@ -18,10 +18,10 @@ class Use(NamedTuple):
     ranks: int
 
 
-def function_uses(history: JobHistory, recent: bool) -> list[Use]:
+def function_uses(history: JobView, recent: bool) -> list[Use]:
     functions = history.tables.functions(recent)
     total_s = sum(function.mean_s for function in functions) or 1
-    return [Use(function, function.mean_s / total_s, len(history.ranks)) for function in functions]
+    return [Use(function, function.mean_s / total_s, len(history.members.ranks)) for function in functions]
 
 
 def _usual_size(use: Use, _: int) -> str:

@@ -4,16 +4,16 @@ from itertools import groupby
 
 import numpy as np
 
-from nvtop_py.analysis.ranks.job_history import JobHistory
-from nvtop_py.analysis.ranks.rows import JobRow
-from nvtop_py.analysis.ring import Floats, Ints
+from nvtop_py.metrics.ranks import JobRow
+from nvtop_py.store.arrays import Floats, Ints
+from nvtop_py.store.ranks.job import JobView
 from nvtop_py.widgets.base.text import HEAT, Line, Role, beside, fit
 from nvtop_py.widgets.panes.ranks.table import BLAMED
 from nvtop_py.wording import duration, percent, volume
 
 SHADES = "·░▒▓█"
 # Ranks that differ by less than this would otherwise use up the whole scale on noise.
-LEAST_SPAN = 0.25
+MIN_SPAN = 0.25
 DECADES = 3  # of bytes that the traffic matrix's shades span
 NUMBER_CELLS = 9
 WIDEST_TICK = 4
@@ -60,16 +60,16 @@ def heat_map(
     marks = {}
     if (slow := job.blamed.slow_node) is not None:
         marks[int(starts.searchsorted(slow, "right")) - 1] = f" {BLAMED} {job.slow_node}"
-    if (place := job.blamed.straggler) is not None:
-        marks[int(starts.searchsorted(place, "right")) - 1] = f" {BLAMED} {job.straggler}"
+    if (index := job.blamed.straggler) is not None:
+        marks[int(starts.searchsorted(index, "right")) - 1] = f" {BLAMED} {job.straggler}"
     left = max(4, *map(len, labels))
     room = max(width - left - 2 - max([8, *map(len, marks.values())]), 1)
     cells = min(-(-room // max(len(work), 1)), WIDEST_TICK, room)
     shown = (np.fmax if busiest else np.fmin).reduceat(work[-(room // cells) :], starts, axis=1)
     values = shown[~np.isnan(shown)]
     # Tenths keep the scale from shifting with every tick.
-    high = max(np.ceil(values.max(initial=0) * 10) / 10, LEAST_SPAN)
-    low = min(np.floor(values.min(initial=high) * 10) / 10, high - LEAST_SPAN)
+    high = max(np.ceil(values.max(initial=0) * 10) / 10, MIN_SPAN)
+    low = min(np.floor(values.min(initial=high) * 10) / 10, high - MIN_SPAN)
     levels = _levels((shown - low) / (high - low))
     what = "work" if len(starts) == len(job.ranks) else f"work of the {'busiest' if busiest else 'idlest'}"
     scale = _scale(f"{what} {percent(100 * low)}", percent(100 * high))
@@ -84,14 +84,14 @@ def heat_map(
     return lines
 
 
-def traffic_matrix(history: JobHistory, width: int, height: int) -> list[Line]:
+def traffic_matrix(history: JobView, width: int, height: int) -> list[Line]:
     """Point-to-point bytes of the whole run, from the rank of a row to the rank of a column."""
     senders, receivers, sent_bytes = history.tables.traffic()
     total, on_node = (float(np.nansum(history.usage(name))) for name in ("sent_bytes", "sent_on_node_bytes"))
     if not total or not len(senders):
         return [[("No point-to-point message has been sent. Collectives do not count here.", "dim")]]
     # Ranks on nodes that are not watched still receive.
-    ranks = np.union1d(history.ranks, receivers)
+    ranks = np.union1d(history.members.ranks, receivers)
     rows = _starts(len(ranks), height - 2)
     labels = _labels(ranks, rows)
     left = max(7, *map(len, labels))

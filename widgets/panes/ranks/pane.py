@@ -1,14 +1,14 @@
 """The Ranks pane: who works, who waits, and for whom."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from string import ascii_uppercase
 from typing import Any
 
-from nvtop_py.analysis.cluster import Node
-from nvtop_py.analysis.ranks.job_history import ROUNDS, JobHistory
-from nvtop_py.analysis.ranks.rows import JobRow, job_rows
-from nvtop_py.analysis.ring import Floats
+from nvtop_py.metrics.ranks import JobRow, job_rows
+from nvtop_py.store.arrays import Floats
+from nvtop_py.store.ranks.history import MAX_ROUNDS
+from nvtop_py.store.ranks.job import JobView
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
 from nvtop_py.widgets.base.table import Column, Table
 from nvtop_py.widgets.base.text import Line, beside, joined, sentence, width_of, wrapped
@@ -17,7 +17,7 @@ from nvtop_py.widgets.panes.ranks.maps import heat_map, traffic_matrix
 from nvtop_py.widgets.panes.ranks.table import (
     BLAMED,
     COLUMNS,
-    Seat,
+    RankRef,
     columns_for,
     left_out,
     legend,
@@ -34,9 +34,9 @@ VIEWS = (
     ("c", "calls", "the MPI functions, with their time, calls and message sizes"),
     ("t", "traffic", "the bytes that each rank has sent to each other"),
 )
-MOST_OVERVIEW_RANKS = 16
-LEAST_EXTRA_LINES = 4
-LEAST_FUNCTION_LINES = 7
+MAX_OVERVIEW_RANKS = 16
+MIN_EXTRA_LINES = 4
+MIN_FUNCTION_LINES = 7
 TERSE_BELOW_WIDTH = 44
 WHOLE_TITLE_FROM_WIDTH = 66
 
@@ -44,13 +44,13 @@ WHOLE_TITLE_FROM_WIDTH = 66
 class RanksPane(Pane):
     name = "Ranks"
     hotkey = "4"
+    part = "ranks"
 
     def __init__(self, shell: Shell) -> None:
         super().__init__(shell)
         self.preferred_run: str | None = None
-        self._ranks = Table[Seat](shell, COLUMNS, lambda seat: seat.rank, _searched)
+        self._ranks = Table[RankRef](shell, COLUMNS, lambda row: row.rank, _searched)
         self._functions = Table[Use](shell, FUNCTION_COLUMNS, lambda use: use.function.name)
-        self._nodes: Mapping[str, Node] = {}
         self._jobs: list[JobRow] = []
         self._chosen: str | None = None  # a job's id, once the user has picked one
         self._shown: JobRow | None = None
@@ -72,10 +72,9 @@ class RanksPane(Pane):
         return not self.zoomed and self._width < TERSE_BELOW_WIDTH
 
     def update(self, frame: Frame) -> None:
-        self._nodes = frame.cluster.nodes
-        self._jobs = job_rows(frame.cluster)
+        self._jobs = job_rows(frame.snapshot)
         if not self._jobs:
-            layout = frame.cluster.ranks.layouts.get(frame.node.name)
+            layout = frame.node.layout.ranks
             self.empty = f"No ranks report: {layout.note}" if layout and layout.note else NO_JOB
             self._shown = None
             return
@@ -84,12 +83,12 @@ class RanksPane(Pane):
             key=lambda job: (
                 job.id == self._chosen,
                 job.run is not None and job.run == self.preferred_run,
-                frame.node.name in job.roster.node_names,
+                frame.node.name in job.members.node_names,
             ),
         )
-        self._ranks.columns = columns_for(job, self._nodes, self.zoomed)
+        self._ranks.columns = columns_for(job, self.zoomed)
         if job is not self._shown:
-            self._ranks.fill(worst_first(job, self._nodes))
+            self._ranks.fill(worst_first(job))
             self._work, self._functions_filled = None, False
         self.empty, self._shown = None, job
 
@@ -101,7 +100,7 @@ class RanksPane(Pane):
         self._chosen = ids[(ids.index(self._chosen if self._chosen in ids else self._job.id) + 1) % len(ids)]
 
     def wanted_height(self, width: int) -> int:
-        return 1 + min(len(self._job.ranks), MOST_OVERVIEW_RANKS) + len(self._notes(width))
+        return 1 + min(len(self._job.ranks), MAX_OVERVIEW_RANKS) + len(self._notes(width))
 
     def draw(self, width: int, height: int) -> list[Line]:
         self._width = width
@@ -138,30 +137,30 @@ class RanksPane(Pane):
             return [*lines, [], *sizes] if len(lines) + len(sizes) < height else lines
         return traffic_matrix(history, width, height)
 
-    def _draw_ranks(self, history: JobHistory | None, width: int, height: int) -> list[Line]:
+    def _draw_ranks(self, history: JobView | None, width: int, height: int) -> list[Line]:
         """A small job leaves room for the other views below its table."""
-        seat = self._ranks.current
-        more = left_out(seat, self._ranks.columns, width)[: height // 4] if seat else []
+        row = self._ranks.current
+        more = left_out(row, self._ranks.columns, width)[: height // 4] if row else []
         lines = [*self._ranks.draw(width, height - len(more), cursor=True), *more]
         functions: list[Line] = []
-        if history and height - len(lines) > LEAST_EXTRA_LINES:
+        if history and height - len(lines) > MIN_EXTRA_LINES:
             functions = [[], *self._draw_functions(history, width, height - len(lines) - 1)]
         # The heat map takes its rows from the rarest functions.
-        room = height - len(lines) - 1 - min(len(functions), LEAST_FUNCTION_LINES)
-        if self._job.source and room > min(len(self._job.ranks), LEAST_EXTRA_LINES):
+        room = height - len(lines) - 1 - min(len(functions), MIN_FUNCTION_LINES)
+        if self._job.source and room > min(len(self._job.ranks), MIN_EXTRA_LINES):
             lines += [[], *self._draw_heat(width, min(room, len(self._job.ranks) + 1))]
         lines += functions[: height - len(lines)]
-        if history and height - len(lines) >= len(self._job.ranks) + LEAST_EXTRA_LINES:
+        if history and height - len(lines) >= len(self._job.ranks) + MIN_EXTRA_LINES:
             lines += [[], *traffic_matrix(history, width, height - len(lines) - 1)]
         return lines
 
     def _draw_heat(self, width: int, height: int) -> list[Line]:
-        if self._work is None or len(self._work) < min(width, ROUNDS):
-            self._work = self._job.past_work(min(width, ROUNDS))
-        interval_s = self._nodes[self._job.hosts[0]].interval_s
+        if self._work is None or len(self._work) < min(width, MAX_ROUNDS):
+            self._work = self._job.past_work(min(width, MAX_ROUNDS))
+        interval_s = self._job.node_of(0).interval_s
         return heat_map(self._job, self._work, interval_s, self._busiest, width, height)
 
-    def _draw_functions(self, history: JobHistory, width: int, height: int) -> list[Line]:
+    def _draw_functions(self, history: JobView, width: int, height: int) -> list[Line]:
         if not self._functions_filled:
             self._functions.fill(function_uses(history, self._recent))
             self._functions_filled = True
@@ -176,7 +175,7 @@ class RanksPane(Pane):
     def _tabs(self, width: int) -> Line:
         job = self._job
         tabs: Line = [(f" {name} ", "selected" if name == self._view else "dim") for _, name, _ in VIEWS]
-        nodes = len(job.roster.node_names)
+        nodes = len(job.members.node_names)
         facts = [
             plural(job.size, "rank") + (f" on {nodes:,} nodes" if nodes > 1 else ""),
             job.program,
@@ -193,7 +192,7 @@ class RanksPane(Pane):
                 [
                     (f"role {letter}  ", "heading"),
                     (f"{role.mark}: ", "plain"),
-                    (numbered("rank", job.ranks[role.places].tolist()), "dim"),
+                    (numbered("rank", job.ranks[role.indices].tolist()), "dim"),
                 ],
                 [(f"  MPI {percent(job.mpi_pct_of(role))}", "plain")],
                 width,
@@ -269,8 +268,8 @@ class RanksPane(Pane):
         self._busiest = not self._busiest
 
     def _open_node(self) -> None:
-        if self._shown and (seat := self._ranks.current):
-            self.shell.open_node(seat.node.name)
+        if self._shown and (row := self._ranks.current):
+            self.shell.open_node(row.node.name)
 
     def click(self, x: int, y: int) -> None:
         if y == 0:
@@ -295,5 +294,5 @@ class RanksPane(Pane):
         ]
 
 
-def _searched(seat: Seat) -> str:
-    return f"{seat.rank} {seat.node.name} {seat.job.current.names[seat.place] or 'working'}"
+def _searched(row: RankRef) -> str:
+    return f"{row.rank} {row.node.name} {row.job.current.names[row.index] or 'working'}"

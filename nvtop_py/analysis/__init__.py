@@ -1,1 +1,0 @@
-"""History, rates and findings. Nothing here reads the machine or a clock."""

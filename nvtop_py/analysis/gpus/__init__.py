@@ -1,1 +1,0 @@
-"""GPU gauges and errors."""

@@ -1,1 +1,0 @@
-"""Kernels: their time, names, and what their shapes allow."""

@@ -1,1 +1,0 @@
-"""NVLink rates, states and topology."""

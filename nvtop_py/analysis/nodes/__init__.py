@@ -1,1 +1,0 @@
-"""A node as a whole, and beside its peers."""

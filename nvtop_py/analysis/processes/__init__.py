@@ -1,1 +1,0 @@
-"""Processes, and the jobs that they form."""

@@ -1,1 +1,0 @@
-"""Ranks across nodes: work, waiting, who is slow and who is stuck."""

@@ -1,0 +1,274 @@
+"""Each job's ranks as they are shown and judged, whatever measures them.
+
+A row holds arrays over the ranks in rank order, and works out the rest when it is asked.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import compress
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec import Struct, to_builtins
+
+from nvtop_py.metrics.balance import Blame, Uncertainty, blame, load_balance, mean_pct
+from nvtop_py.metrics.jobs import running_jobs
+from nvtop_py.metrics.nccl import NcclRanks, as_shares, nccl_past, nccl_ranks, nccl_totals, nccl_traces
+from nvtop_py.model.ranks import DIED, EXITED, FINALIZED, NO_CALL, NO_PEER, RUNNING, RankInfo, RankOrigin
+from nvtop_py.snapshot import Node, Snapshot
+from nvtop_py.store.arrays import Flags, Floats, Ints, ints, memoized
+from nvtop_py.store.ranks.job import JobRanks, JobView
+from nvtop_py.store.ranks.roles import Role
+from nvtop_py.store.ranks.tables import FunctionRow
+from nvtop_py.store.ranks.times import Shares, Totals
+from nvtop_py.store.table import WINDOW_S
+from nvtop_py.wording import known
+
+# A job whose middle rank spends less than this in MPI may have used it only to start NCCL.
+IDLE_MPI_SHARE = 0.01
+NCCL_OVER_MPI = 4
+SAMPLES_PER_S = 99
+GUESSED_RANKS = "no launcher numbered these processes, so ranks follow the order of their pids"
+_STATES = {RUNNING: "running", FINALIZED: "finalized", EXITED: "exited", DIED: "died"}
+
+
+class RankRow(Struct, frozen=True):
+    rank: int
+    host: str
+    pid: int | None
+    state: str  # running, finalized, exited, died, or stale while its node is silent
+    mpi_pct: float | None  # for an NCCL job, the time in NCCL's kernels
+    wait_pct: float | None
+    call: str | None
+    call_s: float | None
+
+
+class Current(NamedTuple):
+    """What each rank is in now."""
+
+    names: Sequence[str | None]
+    age_s: Floats  # 0 outside a call
+    peers: Ints
+    seen: Flags  # the ranks of which this is known
+
+
+class JobRow:
+    """One job over the last `seconds`, or over its whole run if that is None."""
+
+    def __init__(
+        self, snapshot: Snapshot, members: JobRanks, history: JobView | None, seconds: float | None
+    ) -> None:
+        # The snapshot keeps this row. Keeping the snapshot would make a cycle, and free its arrays late.
+        self._cluster, self._kernels = snapshot.ordered, snapshot.kernels
+        self.members, self.history, self.seconds = members, history, seconds
+        self.id, self.program, self.size, self.run = members.id, members.program, members.size, members.run
+        self.ranks, self.hosts = members.ranks, members.hosts
+        self.states = history.states if history else RUNNING * len(self.ranks)
+        self.roles: list[Role] = history.roles if history else []
+        self.nodes = [snapshot.nodes[name] for name in members.node_names]
+        self.node_indices: Ints = np.array([node.index for node in self.nodes])[members.nodes]  # of each rank
+        self.watched_s = history.watched_s if history else min(node.watched_s for node in self.nodes)
+        self.stale: Flags = ~snapshot.live[self.node_indices]
+        self.live: Flags = ~self.stale & (np.frombuffer(self.states.encode(), "S1") == RUNNING.encode())
+        self.nccl: NcclRanks | None = None
+        self.source: RankOrigin = members.source
+        self.shares = self._choose_timing()
+
+    def _choose_timing(self) -> Shares:
+        """MPI's times, by the probe or by sampling, unless the job's communication is in NCCL's kernels."""
+        unknown = np.full(len(self.ranks), np.nan)
+        if self.seconds is None:
+            self.totals = self.history.totals() if self.history else Totals(unknown, unknown, unknown)
+            elapsed_s, nccl_s = nccl_totals(self._cluster, self.node_indices, self.members.pid_array)
+            # Starting MPI can take seconds, so over a whole run NCCL counts if it took several times as long.
+            if np.nansum(nccl_s) > NCCL_OVER_MPI * np.nansum(self.totals.mpi_s):
+                self.source, self.totals = "nccl", Totals(elapsed_s, *as_shares(nccl_s))
+            return self.totals.shares()
+        shares = self.history.shares(self.seconds) if self.history else Shares(unknown, unknown)
+        if _hardly_any(shares.mpi[self.live]):
+            self.nccl = nccl_ranks(
+                self._kernels, self._cluster, self.node_indices, self.members.pid_array, self.seconds
+            )
+        if not self.nccl:
+            return Shares(*(np.where(self.live, share, np.nan) for share in shares))
+        self.source, self.seconds = "nccl", self.nccl.seconds
+        if not self.history:  # its nodes may have been watched for long before it began
+            self.watched_s = min(self.watched_s, self.nccl.traced_s)
+        return as_shares(np.where(self.live, self.nccl.share, np.nan))
+
+    def node_of(self, index: int) -> Node:
+        return self._cluster[int(self.node_indices[index])]
+
+    @property
+    def simulated(self) -> bool:
+        return any("ranks" in node.simulated for node in self.nodes)
+
+    @cached_property
+    def mpi_pct(self) -> float | None:
+        return mean_pct(self.shares.mpi)
+
+    @cached_property
+    def imbalance_pct(self) -> float | None:
+        return mean_pct(self.shares.wait)
+
+    @cached_property
+    def load_balance(self) -> float | None:
+        return load_balance(self.shares.work)
+
+    def mpi_pct_of(self, role: Role) -> float | None:
+        return mean_pct(self.shares.mpi[role.indices])
+
+    @cached_property
+    def unseen_share(self) -> float:
+        """A killed rank's time ends where it was last seen, so its last tick may have gone either way."""
+        if self.seconds is not None or DIED not in self.states:
+            return 0.0
+        tick_s = max(node.interval_s for node in self.nodes)
+        return tick_s / float(np.fmax.reduce(self.totals.elapsed_s, initial=tick_s))
+
+    @cached_property
+    def blamed(self) -> Blame:
+        if self.mpi_pct is None:
+            return Blame()
+        groups = [role.indices for role in self.roles] or [np.arange(len(self.ranks))]
+        span_s = min(self.seconds or np.inf, self.watched_s)
+        samples = SAMPLES_PER_S * span_s if self.source == "sampled" else None
+        return blame(self.shares, groups, self.members.nodes, Uncertainty(samples, self.unseen_share))
+
+    @property
+    def straggler(self) -> int | None:
+        return None if self.blamed.straggler is None else int(self.ranks[self.blamed.straggler])
+
+    @property
+    def slow_node(self) -> str | None:
+        return None if self.blamed.slow_node is None else self.hosts[self.blamed.slow_node]
+
+    @property
+    def estimated(self) -> bool:
+        return self.nccl.sampled if self.nccl else self.source == "sampled"
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """What is missing from these figures, and why."""
+        unseen = self.size - len(self.ranks)
+        notes = [] if self.source == "nccl" and self.history else list(self.members.notes)
+        if unseen > 0:
+            notes.append(
+                f"{unseen:,} of {self.size:,} ranks are not watched: add their nodes with -H or --job"
+            )
+        return notes
+
+    @cached_property
+    def current(self) -> Current:
+        peers = np.full(len(self.ranks), NO_PEER)
+        if self.nccl:
+            names, age_s, seen = self.nccl.calls, self.nccl.age_s, ~np.isnan(self.nccl.share)
+        elif self.history and self.source == "probe":
+            calls = self.history.calls
+            names = np.array([*self.history.function_names, None], object)[calls.function].tolist()
+            age_s, seen = np.where(calls.function == NO_CALL, 0, calls.age_s), self.members.probed
+            peers = calls.peer
+        else:
+            names, age_s, seen = [None] * len(self.ranks), np.zeros(len(self.ranks)), np.False_ & self.live
+        return Current(names, np.where(seen & self.live, age_s, 0), peers, seen & self.live)
+
+    def cpu_pct(self, index: int) -> float | None:
+        usage = self.node_of(index).processes.usage(self.members.pids[index])
+        return usage.cpu_pct if usage else None
+
+    def functions(self) -> list[FunctionRow]:
+        """The MPI functions, longest first."""
+        return self.history.tables.functions(self.seconds is not None) if self.history else []
+
+    def past_work(self, ticks: int) -> Floats:
+        """The share of time outside MPI or NCCL: up to so many ticks by the ranks, oldest first."""
+        if self.history and not self.nccl:
+            return 1 - self.history.last_mpi(ticks)
+        assert self.nccl, "a job without a history is known only by its NCCL kernels"
+        return 1 - nccl_past(self._kernels, self.node_indices, self.nccl, ticks)
+
+    def rank_row(self, index: int) -> RankRow:
+        call = self.current.names[index] if self.current.seen[index] else None
+        return RankRow(
+            int(self.ranks[index]),
+            self.hosts[index],
+            self.members.pids[index] or None,
+            "stale"
+            if self.stale[index] and self.states[index] == RUNNING
+            else _STATES.get(self.states[index], "?"),
+            known(100 * self.shares.mpi[index]),
+            known(100 * self.shares.wait[index]),
+            call,
+            float(self.current.age_s[index]) if call else None,
+        )
+
+    def rank_rows(self) -> list[RankRow]:
+        return [self.rank_row(index) for index in range(len(self.ranks))]
+
+    def json(self) -> dict[str, Any]:
+        names = ("id", "program", "size", "source", "estimated", "simulated", "notes")
+        figures = ("mpi_pct", "imbalance_pct", "load_balance", "straggler", "slow_node")
+        return {
+            **{name: getattr(self, name) for name in (*names, *figures)},
+            "groups": [
+                {"ranks": self.ranks[role.indices].tolist(), "mark": role.mark} for role in self.roles
+            ],
+            "ranks": to_builtins(self.rank_rows()),
+        }
+
+
+def _hardly_any(mpi: Floats) -> bool:
+    return 2 * int(np.count_nonzero(mpi >= IDLE_MPI_SHARE)) < max(len(mpi), 1)
+
+
+def job_rows(snapshot: Snapshot, seconds: float = WINDOW_S) -> list[JobRow]:
+    """The running jobs that have ranks: measured ones first, then the largest."""
+    return _job_rows(snapshot, seconds)
+
+
+@memoized
+def _job_rows(snapshot: Snapshot, seconds: float) -> list[JobRow]:
+    running = snapshot.ranks.running()
+    rows = [
+        JobRow(snapshot, job.members, job, seconds)
+        for job in running
+        if any(snapshot.nodes[name].state != "ended" for name in job.members.node_names)
+    ]
+    numbered = {job.members.id for job in running}
+    rows += [JobRow(snapshot, members, None, seconds) for members in _unnumbered(snapshot, numbered)]
+    return sorted(rows, key=lambda row: (row.source is None, -row.size))
+
+
+def _unnumbered(snapshot: Snapshot, numbered: set[str]) -> Iterator[JobRanks]:
+    """Processes that one program spawned itself carry no rank, but their NCCL kernels show them up."""
+    for job in running_jobs(snapshot):
+        first = job.first
+        if job.id in numbered or job.size < 2 or first.process.rank is not None:
+            continue
+        if snapshot.nodes[
+            first.host
+        ].simulated:  # beside the demo's real job, these must not pass for another
+            continue
+        processes = sorted((member.host, member.process.pid) for member in job.members)
+        nodes = np.array([snapshot.nodes[host].index for host, _ in processes])
+        traced = nccl_traces(snapshot.kernels, nodes, ints([pid for _, pid in processes])) >= 0
+        processes = list(compress(processes, traced))
+        infos = [
+            RankInfo(
+                job.id,
+                rank,
+                len(processes),
+                pid,
+                program=job.program,
+                run=first.process.run,
+                note=GUESSED_RANKS,
+            )
+            for rank, (_, pid) in enumerate(processes)
+        ]
+        if len(infos) > 1:
+            yield JobRanks(infos, [host for host, _ in processes])
+
+
+def run_row(snapshot: Snapshot, job: JobView) -> JobRow:
+    """A job over its whole run, also after it has ended. Only such a row has `totals`."""
+    return JobRow(snapshot, job.members, job, None)

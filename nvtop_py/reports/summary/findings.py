@@ -1,0 +1,72 @@
+"""The findings of a run's summary: those seen as it went, and those that its totals show."""
+
+from collections.abc import Collection, Sequence
+
+from msgspec import structs
+
+from nvtop_py.findings.ranks import HOLDS_FOR_S, STALL_SYMPTOMS, balance_findings
+from nvtop_py.findings.rule import Finding, severity_order
+from nvtop_py.findings.timeline import FindingInterval, subject
+from nvtop_py.reports.summary.jobs import SummarizedJob
+from nvtop_py.reports.summary.log import RunLog
+
+_OF_BALANCE = ("rank-imbalance", "mpi-bound")
+
+
+class TimedFinding(Finding, frozen=True, kw_only=True):
+    """Times count from the start of the recording."""
+
+    start_s: float
+    end_s: float
+    spans_s: Sequence[tuple[float, float]]  # when the live rule held
+    overall: bool  # the totals of the whole run show it, and its words are about those
+
+
+def timed_findings(
+    log: RunLog, jobs: Sequence[SummarizedJob], ids: Collection[str] | None
+) -> list[TimedFinding]:
+    """Worst first. With `ids`, only those about these jobs, or about the nodes themselves."""
+    intervals = [e for e in log.findings.intervals if ids is None or e.finding.job in (None, *ids)]
+    overall = {(f.id, f.job): f for job in jobs for f in _overall(job, log)}
+    intervals = [
+        interval
+        for interval in intervals
+        if not _is_symptom(interval, log)
+        and ((interval.finding.id, interval.finding.job) in overall or not _is_flicker(interval))
+    ]
+    alike: dict[tuple[object, ...], list[FindingInterval]] = {key: [] for key in overall}
+    for interval in intervals:
+        key = (interval.finding.id, interval.finding.job)
+        alike.setdefault(key if key in overall else subject(interval.finding), []).append(interval)
+    findings = []
+    for about, own in alike.items():
+        whole = next((finding for key, finding in overall.items() if key == about), None)
+        finding = whole or min(own, key=lambda e: (severity_order(e.finding), e.start_s - e.end_s)).finding
+        spans_s = [(round(interval.start_s, 3), round(interval.end_s, 3)) for interval in own]
+        start_s, end_s = (spans_s[0][0], spans_s[-1][1]) if own else (0.0, round(log.length_s, 3))
+        words = structs.asdict(finding)
+        findings.append(
+            TimedFinding(**words, start_s=start_s, end_s=end_s, spans_s=spans_s, overall=bool(whole))
+        )
+    return sorted(findings, key=lambda finding: (severity_order(finding), finding.start_s))
+
+
+def _is_flicker(interval: FindingInterval) -> bool:
+    """A share near its limit crosses it now and then, as when one rank writes the results."""
+    return interval.finding.id in _OF_BALANCE and interval.end_s - interval.start_s < HOLDS_FOR_S
+
+
+def _is_symptom(interval: FindingInterval, log: RunLog) -> bool:
+    """Other rules fire sooner than the one for a stall, so live they cannot know that it caused them."""
+    spans = log.stalls.get(interval.finding.job, ())
+    return interval.finding.id in STALL_SYMPTOMS and any(
+        start_s <= interval.start_s and interval.end_s <= end_s + HOLDS_FOR_S for start_s, end_s in spans
+    )
+
+
+def _overall(job: SummarizedJob, log: RunLog) -> list[Finding]:
+    """None if start-up, or a hang, made up most of the time in MPI."""
+    stalled_s = sum(end_s - start_s for start_s, end_s in log.stalls.get(job.total.id, ()))
+    if job.row is None or job.total.mostly_start_up or stalled_s > (job.total.mpi_s or 0) / 2:
+        return []
+    return balance_findings(job.row)

@@ -1,0 +1,107 @@
+"""A session over a whole run, live or recorded, with what its summary needs beyond the last snapshot."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from nvtop_py.findings.rule import Finding
+from nvtop_py.findings.timeline import MAX_INTERVALS, FindingLog, evaluation_gap_s
+from nvtop_py.metrics.ranks import job_rows
+from nvtop_py.model.messages import Event, Sample
+from nvtop_py.model.ranks import DIED, NO_CALL, RUNNING
+from nvtop_py.reports.summary.job_intervals import JobIntervals
+from nvtop_py.reports.summary.time_series import TimeSeries, reading
+from nvtop_py.session import Session
+from nvtop_py.store.ranks.job import JobView
+from nvtop_py.transport.stream import Arrival
+
+_LONG_CALL_S = 0.5
+
+OpenCalls = dict[int, str]  # by rank
+
+
+class RunLog:
+    """Its own times count from the first arrival."""
+
+    def __init__(self, stall_s: float | None = None) -> None:
+        self.session = Session(stall_s=stall_s)
+        self.findings = FindingLog()
+        self.series = TimeSeries()
+        self.job_intervals = JobIntervals()
+        self.runs: set[str] = set()  # the marks of the jobs that `run` or `wrap` started
+        self.starts: list[Event] = []
+        self.exit: Event | None = None
+        self.first_wall_s: float | None = None
+        self.length_s = 0.0
+        self.open_calls: dict[int, OpenCalls] = {}  # by `JobView.number`
+        # By job: from when its ranks stopped, which is before that counts as a stall, until they went on.
+        self.stalls: dict[str | None, list[tuple[float, float]]] = {}
+        self._origin_s: float | None = None
+        self._evaluated_s = 0.0
+
+    def ingest(self, arrivals: Sequence[Arrival]) -> None:
+        """One tick's arrivals, or fewer."""
+        self.session.ingest(arrivals)
+        self._follow(arrivals)
+
+    def play(self, arrivals: Iterable[Arrival]) -> Iterable[float]:
+        """Takes a recording, and gives the time reached after each tick."""
+        for tick in self.session.play(arrivals):
+            self._follow(tick)
+            yield self.length_s
+
+    def _follow(self, arrivals: Sequence[Arrival]) -> None:
+        sampled = set()
+        for name, message, viewer_s in arrivals:
+            self._origin_s = viewer_s if self._origin_s is None else self._origin_s
+            self.length_s = viewer_s - self._origin_s
+            if isinstance(message, Sample) and self.session.statuses[name].samples:
+                sampled.add(name)
+                self.first_wall_s = self.first_wall_s or message.wall_s - self.length_s
+            elif isinstance(message, Event):
+                self._add_event(message)
+        if sampled and not self.runs:  # a run is watched for as long as it lasts, and no longer
+            self.job_intervals.add(self.session.snapshot, sampled)
+        if sampled and self.length_s >= self._evaluated_s + evaluation_gap_s(self.length_s):
+            self._evaluate()
+
+    def _add_event(self, event: Event) -> None:
+        if event.kind == "start" and event.run and event.run not in self.runs:
+            self.runs.add(event.run)
+            self.starts.append(event)
+        elif event.kind == "exit":
+            self.exit = event
+
+    def _evaluate(self) -> None:
+        span_s, self._evaluated_s = self.length_s - self._evaluated_s, self.length_s
+        snapshot, findings = self.session.snapshot, self.session.findings
+        self.findings.add(self.length_s, findings)
+        for finding in findings:
+            if finding.id == "rank-stalled" and finding.severity != "info":
+                self._add_stall(finding)
+        self.series.add(self.length_s, span_s, reading(snapshot, span_s, self.runs))
+        for job in snapshot.ranks.running():
+            self._add_long_calls(job)
+
+    def _add_stall(self, stall: Finding) -> None:
+        """A stall that is only suspected has no calls to date it by. Its start may be negative."""
+        rows = [row for row in job_rows(self.session.snapshot) if row.id == stall.job]
+        ages_s = [age_s for row in rows for age_s in row.current.age_s.tolist() if age_s >= _LONG_CALL_S]
+        start_s = self.length_s - (float(np.median(ages_s)) if ages_s else self.session.stall_s)
+        spans = self.stalls.setdefault(stall.job, [])
+        while spans and start_s <= spans[-1][1]:
+            start_s = min(start_s, spans.pop()[0])
+        spans.append((start_s, self.length_s))
+        del spans[:-MAX_INTERVALS]
+
+    def _add_long_calls(self, job: JobView) -> None:
+        """A rank that is killed in a call can no longer say which it was."""
+        calls, ranks = job.calls, job.members.ranks
+        before = self.open_calls.pop(job.number, {})
+        indices = ((calls.function != NO_CALL) & (calls.age_s >= _LONG_CALL_S)).nonzero()[0].tolist()
+        dead = {rank: call for rank, call in before.items() if job.states[ranks.searchsorted(rank)] == DIED}
+        waiting = {
+            int(ranks[i]): job.function_names[calls.function[i]] for i in indices if job.states[i] == RUNNING
+        }
+        if dead or waiting:
+            self.open_calls[job.number] = dead | waiting

@@ -1,0 +1,129 @@
+"""A whole run in one struct, from which the text, the JSON and the HTML page are all made."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from msgspec import Struct, structs
+
+from nvtop_py.errors import UserError
+from nvtop_py.metrics.kernels import KernelRow, kernel_rows, run_grid_bounds
+from nvtop_py.model.kernels import Trace
+from nvtop_py.reports.summary.findings import TimedFinding, timed_findings
+from nvtop_py.reports.summary.gpus import (
+    GpuTotal,
+    KernelTotal,
+    LinkTotal,
+    gpu_totals,
+    kernel_totals,
+    link_totals,
+)
+from nvtop_py.reports.summary.jobs import JobTotal, SummarizedJob, every_job
+from nvtop_py.reports.summary.log import RunLog
+from nvtop_py.snapshot import Node
+from nvtop_py.wording import duration, plural
+
+_LATE_START_S = 3.0
+
+
+class Summary(Struct, frozen=True):
+    command: str | None  # what `run` started
+    exit_status: int | None
+    started_wall_s: float | None
+    elapsed_s: float  # of that command, or else of the recording
+    recorded_s: float
+    hosts: Sequence[str]
+    simulated: bool
+    jobs: Sequence[JobTotal]  # the one that took the most time first
+    gpus: Sequence[GpuTotal]
+    links: Sequence[LinkTotal]
+    kernels: Sequence[KernelTotal]
+    findings: Sequence[TimedFinding]
+    warnings: Sequence[str]  # what may be missing from these figures
+
+    @property
+    def on_gpus(self) -> bool:
+        """Otherwise the figures of GPUs and links are the nodes', and may be other people's work."""
+        return any(gpu.in_job for gpu in self.gpus)
+
+    @property
+    def own_gpus(self) -> list[GpuTotal]:
+        return [gpu for gpu in self.gpus if gpu.in_job] or list(self.gpus)
+
+    @property
+    def own_links(self) -> list[LinkTotal]:
+        whole_nodes = not self.on_gpus
+        return [link for link in self.links if link.state != "unused" and (link.in_job or whole_nodes)]
+
+    def gpu_mean(self, figure: str) -> float | None:
+        values = [value for gpu in self.own_gpus if (value := getattr(gpu, figure)) is not None]
+        return sum(values) / len(values) if values else None
+
+    def gpu_sum(self, figure: str) -> float | None:
+        values = [value for gpu in self.own_gpus if (value := getattr(gpu, figure)) is not None]
+        return sum(values) if values else None
+
+    @property
+    def sm_active_is_bound(self) -> bool:
+        return any(gpu.sm_active_source == "bound" for gpu in self.own_gpus)
+
+
+def summarise(log: RunLog, only_job: str | None = None, warnings: Sequence[str] = ()) -> Summary:
+    """Of the job that `run` or `wrap` started, or of `only_job`, or else of all that the nodes did."""
+    found = _chosen(every_job(log, () if only_job else log.runs), only_job)
+    ids = {job.total.id for job in found}
+    pids = {(rank.host, rank.pid) for job in found for rank in job.total.ranks}
+    pids |= {(host, usage.process.pid) for job in found for host, usage in job.processes}
+
+    def own(node: Node, of: KernelRow | Trace) -> bool:
+        return (node.name, of.pid) in pids if only_job else not log.runs or of.run in log.runs
+
+    nodes = [node for node in log.session.snapshot.ordered if node.samples]
+    kernels = {
+        node: [row for row in kernel_rows(node.kernels, seconds=None) if own(node, row)] for node in nodes
+    }
+    bounds = {node: run_grid_bounds(node, partial(own, node)) for node in nodes}
+    held = {uuid for job in found for _, usage in job.processes for uuid in usage.process.gpus_held}
+    held |= {row.gpu_uuid for rows in kernels.values() for row in rows}
+    counts = {node: log.job_intervals.during(node, ids) for node in nodes}
+    start = log.starts[0] if log.starts else None
+    # The recorder of `wrap` starts a moment after the job does.
+    length_s = max([log.length_s, *(job.total.elapsed_s or 0 for job in found if start)])
+    elapsed_s = log.exit.wall_s - start.wall_s if start and log.exit else length_s
+    jobs = [job.total for job in found]
+    if log.exit and len(jobs) == 1 and not only_job and jobs[0].source is None:  # no probe has timed it
+        jobs = [structs.replace(jobs[0], elapsed_s=elapsed_s)]
+    return Summary(
+        command=start.text or None if start else None,
+        exit_status=log.exit.code if log.exit else None,
+        started_wall_s=start.wall_s if start and start.text else log.first_wall_s,
+        elapsed_s=elapsed_s,
+        recorded_s=log.length_s,
+        hosts=[node.name for node in nodes],
+        simulated=any(node.simulated for node in nodes),
+        jobs=jobs,
+        gpus=[gpu for node in nodes for gpu in gpu_totals(node, counts[node], held, bounds[node])],
+        links=[link for node in nodes for link in link_totals(node, counts[node], held)],
+        kernels=kernel_totals(row for rows in kernels.values() for row in rows),
+        findings=timed_findings(log, found, ids if only_job or log.runs else None),
+        warnings=[*warnings, *log.session.troubles, *_unwatched(found, nodes, log.length_s)],
+    )
+
+
+def _unwatched(found: Sequence[SummarizedJob], nodes: Sequence[Node], recorded_s: float) -> Iterator[str]:
+    for job in found[:1]:
+        if (early_s := (job.total.elapsed_s or 0) - recorded_s) > _LATE_START_S:
+            yield f"the ranks' totals include {duration(early_s)} before the recording began"
+        yield from job.row.notes if job.row else ()
+    for node in nodes:
+        if node.gpus.layout.hidden:
+            yield f"{node.name}: a cgroup or container hid {plural(node.gpus.layout.hidden, 'GPU')}"
+        if node.gpus.layout.broken:
+            yield f"{node.name}: {node.gpus.layout.note}"
+
+
+def _chosen(found: list[SummarizedJob], wanted: str | None) -> list[SummarizedJob]:
+    chosen = [job for job in found if wanted in (None, job.total.id, job.total.program)]
+    if wanted and not chosen:
+        names = ", ".join(f"{job.total.id} ({job.total.program})" for job in found[:8])
+        raise UserError(f"the recording has no job '{wanted}'; it has {names or 'none at all'}")
+    return chosen

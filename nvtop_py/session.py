@@ -1,0 +1,128 @@
+"""The one loop: it takes messages, advances the clock, and runs the rules on a snapshot."""
+
+from collections.abc import Iterable, Iterator
+
+from msgspec import structs
+
+from nvtop_py.findings.rule import Finding
+from nvtop_py.findings.rules import RULES, ranked
+from nvtop_py.model.messages import Event
+from nvtop_py.recording.ticks import ticks_of
+from nvtop_py.snapshot import Node, Snapshot, Views
+from nvtop_py.store.node import NodeStatus
+from nvtop_py.store.store import Store
+from nvtop_py.store.table import MIN_TICKS
+from nvtop_py.transport.live import LiveStream
+from nvtop_py.transport.stream import Arrival, Received
+
+STALL_S = 30.0
+CONNECT_TIMEOUT_S = 12.0  # a little over ssh's own
+DRIVER_TIMEOUT_S = 4.0  # beyond the 3 s that the collector waits before its first sample
+LAST_SAMPLE_TIMEOUT_S = 2.0
+# A look is timed by our clock, but rules go by the collector's.
+MARGIN_S = 0.03
+
+
+class Session:
+    def __init__(
+        self,
+        nodes: Iterable[str] = (),
+        now_s: float = 0.0,
+        stall_s: float | None = None,
+        min_ticks: int = MIN_TICKS,
+    ) -> None:
+        """`nodes` are those that should speak. History holds `min_ticks`, however large the cluster."""
+        self.stall_s = stall_s or STALL_S
+        self._store = Store(nodes, now_s, min_ticks)
+        self._snapshot: Snapshot | None = None
+        self._findings: list[Finding] | None = None
+
+    @property
+    def now_s(self) -> float:
+        return self._store.now_s
+
+    @property
+    def statuses(self) -> dict[str, NodeStatus]:
+        """How far each node has come, for callers that need no snapshot. They must not change it."""
+        return self._store.nodes
+
+    @property
+    def troubles(self) -> list[str]:
+        """What has kept data from arriving."""
+        return list(self._store.troubles)
+
+    def ingest(self, arrivals: Iterable[Arrival], now_s: float | None = None) -> None:
+        """Takes messages. The clock moves on to `now_s`, or else to the last of them."""
+        self._snapshot = self._findings = None
+        for arrival in arrivals:
+            self._store.ingest(*arrival, validated=isinstance(arrival, Received))
+        if now_s is not None:
+            self._store.now_s = now_s
+
+    def play(self, arrivals: Iterable[Arrival]) -> Iterator[list[Arrival]]:
+        """Takes recorded messages a tick at a time, and gives each tick once it is in."""
+        for tick in ticks_of(arrivals):
+            self.ingest(tick)
+            yield tick
+
+    @property
+    def snapshot(self) -> Snapshot:
+        if self._snapshot is None:
+            store, frozen = self._store, self._store.freeze()
+            views, nodes = Views(**frozen), {}
+            for name, status in store.nodes.items():
+                nodes[name] = node = Node(*structs.astuple(status), views)  # type: ignore[call-arg]
+                if (state := store.state_of(status)) != status.state:
+                    nodes[name] = structs.replace(node, state=state)
+            self._snapshot = Snapshot(**frozen, nodes=nodes, now_s=store.now_s, stall_s=self.stall_s)
+        return self._snapshot
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What holds in the snapshot, worst first."""
+        for _ in self.evaluate_rules():
+            pass
+        return self._findings or []
+
+    def evaluate_rules(self) -> Iterator[None]:
+        """Works out `findings` a rule at a time, so that a caller can answer keys in between."""
+        if self._findings is None:
+            snapshot, found = self.snapshot, []
+            for rule in RULES:
+                yield
+                found += [(rule, finding) for finding in rule.check(snapshot)]
+            if snapshot is self._snapshot:
+                self._findings = ranked(found)
+
+
+def look(stream: LiveStream, window_s: float, stall_s: float | None = None) -> Session:
+    """Watches each node for at least the window, unless it fails. The stream is closed afterwards."""
+    try:
+        began_s = due_s = stream.now_s()
+        ticks = max(int(window_s / stream.options.interval_s) + 3, MIN_TICKS)
+        session = Session(stream.expected, began_s, stall_s, ticks)
+        awaited, slow = set(stream.expected), set()
+        while (left_s := max(due_s, began_s + CONNECT_TIMEOUT_S if awaited else 0) - stream.now_s()) > 0:
+            session.ingest(arrivals := stream.poll(min(left_s, 0.5)))
+            for arrival in arrivals:
+                node = session.statuses[arrival.node]
+                if _ends(arrival):
+                    awaited.discard(node.name)
+                elif node.layout.gpus and node.layout.gpus.starting and node.watched_s < DRIVER_TIMEOUT_S:
+                    slow.add(node.name)
+                elif node.name in awaited and node.samples:
+                    awaited.remove(node.name)
+                    # Samples that waited for our imports count, but not those from before the driver was up.
+                    watched_s = 0 if node.name in slow else node.watched_s
+                    due_s = max(due_s, arrival.viewer_s - watched_s + window_s + MARGIN_S)
+        last = stream.finish(0.5 if awaited else LAST_SAMPLE_TIMEOUT_S)
+        silence, now_s = Event("lost", 0, f"no answer in {CONNECT_TIMEOUT_S:g} s"), stream.now_s()
+        session.ingest(arrival for arrival in last if not _ends(arrival))
+        session.ingest((Arrival(name, silence, now_s) for name in awaited), now_s)
+        return session
+    finally:
+        stream.close()
+
+
+def _ends(arrival: Arrival) -> bool:
+    return isinstance(arrival.message, Event) and arrival.message.kind in ("lost", "ended")

@@ -1,0 +1,99 @@
+"""Everything known about the watched nodes at one moment. Rules, panes and reports see nothing else."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, wraps
+from typing import Any, TypeVar
+
+import numpy as np
+
+from nvtop_py.store.arrays import Flags, Floats
+from nvtop_py.store.gpus import ClusterGpus, NodeGpus
+from nvtop_py.store.host import ClusterHosts, NodeHost
+from nvtop_py.store.kernels import ClusterKernels, NodeKernels
+from nvtop_py.store.links import ClusterLinks, NodeLinks
+from nvtop_py.store.node import NodeStatus
+from nvtop_py.store.processes import NodeProcesses
+from nvtop_py.store.ranks.history import ClusterRanks
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Views:
+    """One view for each row of `store.HISTORIES`. The first axis of their arrays is `Node.index`."""
+
+    gpus: ClusterGpus
+    links: ClusterLinks
+    processes: list[NodeProcesses]
+    kernels: ClusterKernels
+    host: ClusterHosts
+    ranks: ClusterRanks
+
+
+class Node(NodeStatus, frozen=True, dict=True, eq=False):  # type: ignore[misc]
+    """One node's status, and its share of each view."""
+
+    views: Any = None
+
+    @cached_property
+    def gpus(self) -> NodeGpus:
+        return self._views.gpus.of(self.index)
+
+    @cached_property
+    def links(self) -> NodeLinks:
+        return self._views.links.of(self.index)
+
+    @property
+    def processes(self) -> NodeProcesses:
+        return self._views.processes[self.index]
+
+    @cached_property
+    def kernels(self) -> NodeKernels:
+        return self._views.kernels.of(self.index)
+
+    @cached_property
+    def host(self) -> NodeHost:
+        return self._views.host.of(self.index)
+
+    @property
+    def _views(self) -> Views:
+        views: Views = self.views
+        return views
+
+
+def per_layout(function: Callable[[Node], Result]) -> Callable[[Node], Result]:
+    """For a function of nothing but a node's name and layout: its result is kept until the layout changes."""
+
+    @wraps(function)
+    def remembered(node: Node) -> Result:
+        if function not in node.derived:
+            node.derived[function] = function(node)
+        result: Result = node.derived[function]
+        return result
+
+    return remembered
+
+
+@dataclass(frozen=True)
+class Snapshot(Views):
+    nodes: Mapping[str, Node]  # by name, in the order of their indices
+    now_s: float  # the viewer's clock
+    stall_s: float  # how long ranks may stand still before that counts as a hang
+
+    @cached_property
+    def ordered(self) -> list[Node]:
+        return list(self.nodes.values())
+
+    @cached_property
+    def live(self) -> Flags:
+        return np.array([node.state == "live" for node in self.nodes.values()], np.bool_)
+
+    @cached_property
+    def watched_s(self) -> Floats:
+        return np.array([node.watched_s for node in self.nodes.values()])
+
+    def where(self, mask: Flags | Iterable[bool]) -> list[Node]:
+        """The nodes that a mask chooses. A mask of [node, gpu] chooses those with any such GPU."""
+        flags = np.asarray(mask, np.bool_)
+        return [self.ordered[index] for index in np.flatnonzero(flags.any(tuple(range(1, flags.ndim))))]

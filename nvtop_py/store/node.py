@@ -1,0 +1,88 @@
+"""A node's connection and clocks, and the times that its samples are given."""
+
+from collections.abc import Sequence
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from msgspec import Struct
+
+from nvtop_py.model.messages import Event, Hello, Layout
+from nvtop_py.model.validation import EMPTY_LAYOUT
+from nvtop_py.store.arrays import Flags, Floats, Ints
+
+NodeState = Literal["connecting", "live", "stale", "unreachable", "ended"]
+Part = TypeVar("Part")
+
+
+class NodeStatus(Struct):
+    name: str
+    index: int  # along the first axis of the cluster's arrays
+    last_seen_s: float  # the viewer's clock at its last sample
+    hello: Hello | None = None
+    layout: Layout = EMPTY_LAYOUT
+    state: NodeState = "connecting"
+    problem: str | None = None  # why it is not live
+    mono_s: float | None = None  # its own clocks at its last sample
+    wall_s: float | None = None
+    watched_s: float = 0.0
+    samples: int = 0
+    events: tuple[Event, ...] = ()
+    sampled_since_hello: bool = True
+    derived: dict[object, Any] = {}  # what has been computed from `layout`; a new layout gets a new one
+
+    @property
+    def simulated(self) -> tuple[str, ...]:
+        return self.hello.simulated if self.hello else ()
+
+    @property
+    def interval_s(self) -> float:
+        return self.hello.interval_s if self.hello else 1.0
+
+    @property
+    def cause(self) -> str:
+        """Why it is not live, in words; empty while it is."""
+        if self.state == "live":
+            return ""
+        if self.state == "ended":
+            return self.problem or "its stream has ended"
+        return self.problem or ("it has stopped sending" if self.samples else "it has not answered yet")
+
+
+class SampleTime(NamedTuple):
+    node: int
+    mono_s: float  # the node's monotonic clock, which starts again with each boot
+    watched_s: float  # since the node's first sample, by its own clock; it never goes back
+    span_s: float  # since the node's sample before; 0 for the first, and the first of a new boot
+    viewer_s: float  # the viewer's clock on arrival: the only time that nodes share
+    rebooted: bool  # every counter has started again
+    after_hello: bool = False  # a new collector's first sample, which sums up all of the past
+    interval_s: float = 1.0  # the span that is usual for this node
+
+
+class Batch(Generic[Part]):
+    """One part of the samples of several nodes, with at most one sample of each."""
+
+    def __init__(self, times: Sequence[SampleTime], samples: Sequence[Part]) -> None:
+        self.times, self.samples = times, samples
+        columns = np.array(times).T
+        self.nodes: Ints = columns[0].astype(np.int64)
+        self.watched_s: Floats = columns[2]
+        self.span_s: Floats = columns[3]
+        self.rebooted: Flags = columns[5] > 0
+        self.interval_s: Floats = columns[7]
+
+    def having(self, table: str) -> tuple[list[int], list[Any]]:
+        """Which of the samples carry a table, and its values in each."""
+        rows = [row for row, sample in enumerate(self.samples) if getattr(sample, table)]
+        return rows, [getattr(self.samples[row], table) for row in rows]
+
+
+class History(Protocol):
+    """What the store needs of each kind of data. It is given only messages that have passed validation."""
+
+    def set_layout(self, node: NodeStatus, layout: Any) -> None: ...
+
+    def ingest(self, batch: Batch[Any]) -> None: ...
+
+    def freeze(self, nodes: int) -> Any:
+        """A view that later messages do not change."""
