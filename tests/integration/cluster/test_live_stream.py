@@ -11,7 +11,7 @@ import pytest
 
 from nvtop_py.collectors.options import Options
 from nvtop_py.model.messages import Hello, Sample
-from nvtop_py.store import store as session
+from nvtop_py.store import store
 from nvtop_py.transport import live
 from tests.support.watching import Watching, collectors_below, eventually, gone
 
@@ -118,7 +118,7 @@ def test_a_frozen_node_turns_stale_then_unreachable_then_is_replaced_while_the_o
         frozen.suspend()
         watching.until(lambda: watching.nodes["a"].state == "stale")
         watching.until_samples("b")
-        monkeypatch.setattr(session, "UNREACHABLE_AFTER_S", 3)
+        monkeypatch.setattr(store, "UNREACHABLE_AFTER_S", 3)
         watching.until(lambda: watching.nodes["a"].state == "unreachable")
         (finding,) = (found for found in watching.session.findings if found.id == "node-unreachable")
         assert (finding.host, finding.severity) == ("a", "critical")
