@@ -1,8 +1,8 @@
 """What the driver's Xid errors mean, and how much each matters."""
 
-from nvtop_py.analysis.cluster import Node
 from nvtop_py.findings.rule import Severity
 from nvtop_py.model.messages import Event
+from nvtop_py.snapshot import Node
 
 _DEBUG = "The GPU needs nothing. For a fault in a kernel, run the program under compute-sanitizer."
 _RESTART = "Start the program again. The GPU needs no reset, unless this comes back with other programs."

@@ -1,11 +1,13 @@
 """The ranks of MPI and NCCL jobs. Arrays run over `RankLayout.ranks` in order; times are in microseconds."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
 
 from nvtop_py.model.nccl_log import Via
 from nvtop_py.model.times import Seconds
+from nvtop_py.model import within, wrong_lengths
 
 # One character per rank in `RankSample.states`.
 RUNNING = "r"
@@ -44,6 +46,8 @@ USAGE = (
     "written_bytes",
 )
 TABLES = {"functions": FUNCTION, "sizes": SIZE, "peers": PEER, "entered": ENTERED, "usage": USAGE}
+_ROWS = {"calls": CALL, "covered": COVERED, "instances": INSTANCE, "paces": PACE, **TABLES}
+MAX_RANKS = 2**24
 
 # For ranks with the NCCL probe. `group` is a communicator, and `member` a rank within that, or NO_PEER.
 RUNNING_KERNEL = ("index", "group", "member", "bytes")
@@ -139,6 +143,20 @@ class RankLayout(Struct, frozen=True, omit_defaults=True):
     nccl_notes: tuple[tuple[str, str], ...] = ()  # a job, and why the NCCL probe does not time it
     nccl_logs: tuple[NcclLog, ...] = ()
 
+    def is_consistent(self) -> bool:
+        return (
+            within(tuple(info.rank for info in self.ranks), 0, MAX_RANKS)
+            and within(
+                tuple(number for info in self.ranks for number in (info.pid, info.size or 0)), 0, 2**31
+            )
+            and all(
+                within(group.runs, -MAX_RANKS, MAX_RANKS)
+                and all(group.runs[2::3])
+                and group.size <= MAX_RANKS
+                for group in self.teams
+            )
+        )
+
 
 class RankSample(Struct, frozen=True, omit_defaults=True):
     states: str = ""
@@ -164,3 +182,19 @@ class RankSample(Struct, frozen=True, omit_defaults=True):
     sent: tuple[int, ...] | None = None  # SENT rows: the members to which each rank sent the most bytes
     launched: tuple[int, ...] | None = None  # LAUNCH rows: each rank's last collective in each communicator
     mismatched: tuple[int, ...] | None = None  # LAUNCH rows: a collective in which this node's ranks differed
+
+    def mismatches(self, layout: RankLayout) -> Iterator[str]:
+        ranks = len(layout.ranks)
+        yield from wrong_lengths(self, states=ranks, times=len(TIMES) * ranks)
+        if not self.states.isascii():
+            yield "states"
+        limits = {"index": ranks, "function": len(layout.functions), "group": len(layout.teams)}
+        for name, columns in _ROWS.items():
+            if not (values := getattr(self, name)):
+                continue
+            if len(values) % len(columns):
+                yield name
+            first = -1 if name == "calls" else 0  # NO_CALL and NO_GROUP
+            for offset, column in enumerate(columns):
+                if column in limits and not within(values[offset :: len(columns)], first, limits[column]):
+                    yield name

@@ -143,4 +143,4 @@ def _show_job(
         settings = screen_settings(args, saved=False)
     os.environ["NVTOP_PY_RUN_SHOWN"] = run_id
     stream = SharedStream(connection)
-    return show(LivePlayer(stream), settings, stream, job_output)
+    return show(LivePlayer(stream, settings.stall_s), settings, stream, job_output)

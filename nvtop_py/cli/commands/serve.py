@@ -83,13 +83,13 @@ async def _serve(
             loop.add_signal_handler(number, stopped.set)
     relay = Relay(token)
     acceptors = [loop.create_task(accept_clients(listeners[0], relay.serve_viewer, tls, VIEWERS_SHARE, _say))]
-    cluster = None
+    session = None
     if len(listeners) > 1:
-        from nvtop_py.analysis.cluster import Cluster
         from nvtop_py.reports.prometheus import exposition
+        from nvtop_py.session import Session
 
-        cluster = Cluster()
-        answer = functools.partial(answer_scrape, functools.partial(exposition, cluster), token)
+        watched = session = Session()
+        answer = functools.partial(answer_scrape, lambda: exposition(watched.snapshot, watched.findings), token)
         acceptors.append(loop.create_task(accept_clients(listeners[1], answer, tls, SCRAPES_SHARE, _say)))
 
     def pass_on() -> None:
@@ -98,10 +98,8 @@ async def _serve(
         for arrival in arrivals:
             if isinstance(arrival.message, Event) and arrival.message.kind in ("lost", "fault"):
                 _say(f"{arrival.node}: {arrival.message.text}")
-            if cluster:
-                cluster.take(*arrival)
-        if cluster:
-            cluster.advance(stream.now_s())
+        if session:
+            session.ingest(arrivals, stream.now_s())
 
     loop.add_reader(stream.fileno(), pass_on)
     while not stopped.is_set():
