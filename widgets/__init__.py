@@ -1,1 +1,1 @@
-"""One pane per file. A pane draws what analysis hands it and reads nothing."""
+"""The screen as lines of text. A pane draws a snapshot, and reads nothing else."""

@@ -9,11 +9,10 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from nvtop_py import __version__
-from nvtop_py.analysis.cluster import Cluster
 from nvtop_py.explain.pasted import of_host
 from nvtop_py.explain.pasted_nodes import PastedNode
 from nvtop_py.findings.rule import Finding
-from nvtop_py.findings.rules import RULES, judge
+from nvtop_py.findings.rules import RULES
 from nvtop_py.model.gpus import (
     LINK_DOWN,
     LINK_ERRORS,
@@ -27,6 +26,8 @@ from nvtop_py.model.gpus import (
 )
 from nvtop_py.model.messages import FORMAT, Event, Hello, Layout, Message, Sample
 from nvtop_py.model.wiring import classify_links
+from nvtop_py.session import Session
+from nvtop_py.transport.stream import Arrival
 from nvtop_py.wording import numbered, plural
 
 # The rules need an index for each GPU, but the kernel's log gives only a PCI address.
@@ -67,10 +68,10 @@ def check_node(node: PastedNode) -> tuple[NodeSummary, list[Finding], list[str]]
 
 
 def _evaluate(messages: list[Message]) -> list[Finding]:
-    cluster = Cluster()
-    for message in messages:
-        cluster.take("pasted", message, now_s=0.0)
-    return judge(cluster, [rule for rule in RULES if rule.about == "node"])
+    session = Session()
+    session.ingest(Arrival("pasted", message, 0.0) for message in messages)
+    about_nodes = {rule.id for rule in RULES if rule.about == "node"}
+    return [finding for finding in session.findings if finding.id in about_nodes]
 
 
 def _link_states(node: PastedNode, gpu: int) -> dict[int, str]:

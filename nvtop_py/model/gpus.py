@@ -1,13 +1,12 @@
 """GPUs and their NVLinks."""
 
-from collections.abc import Sequence
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from nvtop_py.model.times import Seconds
 from nvtop_py.model import wrong_lengths
+from nvtop_py.model.times import Seconds
 
 # One character per link in `GpuSample.link_states`.
 LINK_UP = "u"

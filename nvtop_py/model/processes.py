@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from nvtop_py.model.times import Seconds
 from nvtop_py.model import wrong_lengths
+from nvtop_py.model.times import Seconds
 
 # Per process, the order of `ProcessSample.usage`. Reads and writes are those of every system call, so they
 # count network file systems and the page cache, and pipes as well.

@@ -5,9 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from nvtop_py.model import within, wrong_lengths
 from nvtop_py.model.nccl_log import Via
 from nvtop_py.model.times import Seconds
-from nvtop_py.model import within, wrong_lengths
 
 # One character per rank in `RankSample.states`.
 RUNNING = "r"

@@ -1,7 +1,7 @@
 """The checks that a node's messages must pass. Only a failure here may be blamed on the node.
 
-Each part of a sample lists its own `mismatches` with its layout, and a layout whose parts refer to each
-other has `is_consistent`.
+A part of a sample whose arrays follow its layout lists their `mismatches`, and a layout whose parts refer
+to each other has `is_consistent`.
 """
 
 from typing import get_args, get_type_hints
@@ -27,7 +27,7 @@ def _problem(message: Message, layout: Layout) -> str | None:
         if not (abs(message.mono_s) < MAX_TIME_S and 0 <= message.wall_s < MAX_TIME_S):
             return "an impossible time"
         for name in Layout.__struct_fields__:
-            if part := getattr(message, name, None):
+            if hasattr(part := getattr(message, name, None), "mismatches"):
                 for array in part.mismatches(getattr(layout, name)):
                     return f"{name}.{array}"
     elif isinstance(message, Layout):

@@ -89,7 +89,9 @@ async def _serve(
         from nvtop_py.session import Session
 
         watched = session = Session()
-        answer = functools.partial(answer_scrape, lambda: exposition(watched.snapshot, watched.findings), token)
+        answer = functools.partial(
+            answer_scrape, lambda: exposition(watched.snapshot, watched.findings), token
+        )
         acceptors.append(loop.create_task(accept_clients(listeners[1], answer, tls, SCRAPES_SHARE, _say)))
 
     def pass_on() -> None:

@@ -1,4 +1,4 @@
-"""The stream decoder and `Cluster.take`, fed with noise, other versions and damaged messages."""
+"""The stream decoder and the session, fed with noise, other versions and damaged messages."""
 
 import copy
 import functools
