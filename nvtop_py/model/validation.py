@@ -27,8 +27,8 @@ def _problem(message: Message, layout: Layout) -> str | None:
         if not (abs(message.mono_s) < MAX_TIME_S and 0 <= message.wall_s < MAX_TIME_S):
             return "an impossible time"
         for name in Layout.__struct_fields__:
-            if hasattr(part := getattr(message, name, None), "mismatches"):
-                for array in part.mismatches(getattr(layout, name)):
+            if mismatches := getattr(getattr(message, name, None), "mismatches", None):
+                for array in mismatches(getattr(layout, name)):
                     return f"{name}.{array}"
     elif isinstance(message, Layout):
         for name in Layout.__struct_fields__:
