@@ -12,7 +12,7 @@ parser.add_argument("--nvitop", default="nvitop", help="its command")
 parser.add_argument("--mpip", help="libmpiP.so, built against the system's Open MPI")
 args = parser.parse_args()
 
-NEED_A_GPU = {"monitor": ["--nvtop", args.nvtop, "--nvitop", args.nvitop], "cuda_probe": []}
+NEED_A_GPU = {"monitor": ["--nvtop", args.nvtop, "--nvitop", args.nvitop], "cuda_probe": [], "nccl_probe": []}
 BENCHMARKS = NEED_A_GPU | {
     "mpi_probe": ["--mpip", args.mpip] if args.mpip else [],
     "mpi_waiting": [],

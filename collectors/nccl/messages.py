@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import structs
 
-from nvtop_py.collectors.nccl.file import FUNCTIONS, SEND_RECV, text_of
+from nvtop_py.collectors.nccl.file import FUNCTIONS, SEND, SEND_RECV, Mode, text_of
 from nvtop_py.collectors.nccl.job import NcclJob, group_id
 from nvtop_py.collectors.nccl.rank import NcclRank
 from nvtop_py.collectors.ranks.probed_ranks import PEERS_PER_RANK, clamped
@@ -106,7 +106,8 @@ class NcclMessages:
             return
         kernel, group = running[0], self._groups[job, group_id(running[0])]
         rows["calls"] += self._first_function + kernel.function, rank.age_us(kernel.since_ns), NO_PEER
-        rows["calls"] += group if kernel.sequence else NO_GROUP, kernel.sequence, calls_made
+        rows["calls"] += (group, kernel.sequence) if kernel.function < SEND else (NO_GROUP, 0)
+        rows["calls"].append(calls_made)
         rows["kernels"] += self._indexes[rank], group, max(kernel.peer, NO_PEER), kernel.bytes
 
     def _add_job_tables(self, job: NcclJob, rows: Rows) -> None:
@@ -148,12 +149,14 @@ class NcclMessages:
             rows["functions"] += index, self._first_function + function, *totals
 
     def _add_launches(self, job: NcclJob, rank: NcclRank, rows: Rows) -> None:
+        """Where every kernel is seen, a rank has entered a collective only once its GPU has."""
+        sees_kernels = rank.timing and rank.counts.facts.mode == Mode.TIMING_ALL
         for communicator in rank.counts.communicators.values() if rank.counting else ():
-            if call := communicator.recent_calls().get(communicator.entered):
-                key = self._indexes[rank], self._groups[job, group_id(communicator)], communicator.entered
-                rows["entered"] += key
+            key, last = (self._indexes[rank], self._groups[job, group_id(communicator)]), communicator.entered
+            rows["entered"] += *key, communicator.sequence if sees_kernels else last
+            if call := communicator.recent_calls().get(last) if last else (0, 0):
                 age_us = rank.age_us(communicator.entered_ns)
-                rows["launched"] += *key, self._first_function + call[0], call[1], age_us
+                rows["launched"] += *key, last, self._first_function + call[0], call[1], age_us
 
     def _add_traffic(self, job: NcclJob, rank: NcclRank, rows: Rows) -> None:
         communicators = rank.counts.communicators

@@ -39,7 +39,7 @@ def note_of_process(process: ProcessInfo) -> str:
         return "the NCCL probe is not loaded: start the job with run or wrap, and without --no-nccl-probe"
     if named != os.path.basename(ours):
         return _other_plugin(named)
-    return "NCCL has not loaded the probe: it is older than 2.28, or cannot reach the probe or /dev/shm"
+    return "NCCL has not loaded the probe: it is not in use yet, is older than 2.28, or cannot reach it"
 
 
 def _other_plugin(name: str) -> str:

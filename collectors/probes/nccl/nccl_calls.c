@@ -186,7 +186,8 @@ static void start_channel(struct call *call, uint64_t start_ns) {
     call->context->running = call;
     STORE(shown->since_ns, probe_monotonic_ns());
     STORE(shown->peer, call->peer);
-    STORE(shown->sequence, call->sequence);
+    if (is_collective(call))
+        STORE(shown->sequence, call->sequence);
     STORE(shown->bytes, bytes_of(call));
     STORE(shown->function, call->function);
 }

@@ -50,7 +50,7 @@ struct communicator {
     /* The call whose kernel is running. */
     int32_t function; /* or NO_FUNCTION */
     int32_t peer;     /* a rank of this communicator, or NO_PEER */
-    uint64_t sequence; /* of a collective; otherwise 0 */
+    uint64_t sequence; /* of the last collective whose kernel has started */
     uint64_t bytes;
     uint64_t since_ns;
     /* The last collectives by sequence number, each in one word so that a reader never gets half of one:

@@ -6,6 +6,7 @@ With NCCL_CASES_LOCK, jobs that name the same file take turns on the GPU.
 """
 
 import fcntl
+import functools
 import json
 import os
 import sys
@@ -20,6 +21,7 @@ import torch.distributed as dist  # noqa: E402
 
 LATE_S = 0.1
 STEPS = 32
+TIMED_S = 0.25
 
 
 def floats(kib):
@@ -35,6 +37,7 @@ def on_all_hosts(value):
 
 def planted(step, is_late):
     arrivals = []
+    torch.cuda.synchronize()
     on_all_hosts(None)
     for number in range(STEPS):
         if is_late(number):
@@ -84,10 +87,11 @@ def pipeline():
     planted(step, lambda _: False)
 
 
-def captured(x):
+def captured(x, calls=1):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        dist.all_reduce(x)
+        for _ in range(calls):
+            dist.all_reduce(x)
     return graph
 
 
@@ -130,22 +134,37 @@ def mismatch():
     os._exit(0)
 
 
-def timed(step, steps):
+def seconds_per_step(step, steps):
     on_all_hosts(None)
     start_s = time.perf_counter()
     for _ in range(steps):
         step()
     torch.cuda.synchronize()
-    return {"step_s": (time.perf_counter() - start_s) / steps}
+    return (time.perf_counter() - start_s) / steps
+
+
+def timed(step):
+    steps = on_all_hosts(int(TIMED_S / seconds_per_step(step, 3)) + 1)[0]
+    return {"step_s": seconds_per_step(step, steps)}
 
 
 def time_training():
-    return timed(train, 10)
+    return timed(train)
 
 
 def time_loop():
     x = floats(1)
-    return timed(lambda: dist.all_reduce(x), 100)
+    return timed(lambda: dist.all_reduce(x))
+
+
+@functools.cache
+def graph_of_ten():
+    x = floats(1)
+    return x, captured(x, calls=10)
+
+
+def time_graph():
+    return timed(graph_of_ten()[1].replay)
 
 
 dist.init_process_group("nccl", device_id=torch.device("cuda:0"))
@@ -174,4 +193,5 @@ for case in sys.argv[1:] or iter(lambda: on_all_hosts(None if rank else sys.stdi
         on_all_hosts(None)
     if not rank:
         print(json.dumps({"case": case} | (result or {})), flush=True)
+graph_of_ten.cache_clear()  # NCCL waits for its graphs to be gone
 dist.destroy_process_group()
