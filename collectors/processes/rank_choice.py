@@ -1,5 +1,6 @@
 """Picks the rank among processes with the same rank number: wrappers and children inherit its variables."""
 
+import os
 from collections.abc import Collection, Container, Iterable
 
 from nvtop_py.collectors.processes.launchers import is_launcher, is_wrapper
@@ -16,6 +17,9 @@ class RankChoice:
     def update(self, processes: Collection[LiveProcess], on_gpu: Container[int]) -> None:
         # A rank's child does not become the rank when the rank exits.
         self._rank_children.intersection_update(processes)
+        orphans = {process.pid for process in processes if _is_orphan_of_hydra_rank(process)}
+        if orphans:
+            self._rank_children.update(p for p in processes if orphans & {p.pid, *dict(p.ancestors)})
         claims: dict[tuple[str, int | None], list[LiveProcess]] = {}
         for process in processes:
             if process.evidence and process not in self._rank_children:
@@ -50,6 +54,19 @@ class RankChoice:
         programs = [process for process in oldest_first if not is_wrapper(process.command)]
         chosen += programs[:1]
         self.undecided += [] if programs else oldest_first
+
+
+def _is_orphan_of_hydra_rank(process: LiveProcess) -> bool:
+    """Only the proxy above it names its job, so a child that outlives its rank would look like a new job.
+
+    Hydra makes each rank the leader of a session. An orphan is in neither its own session nor its parent's.
+    """
+    if not (process.evidence and process.evidence.job.startswith("hydra:") and process.stat.parent):
+        return False
+    try:
+        return os.getsid(process.pid) not in (process.pid, os.getsid(process.stat.parent))
+    except OSError:
+        return False
 
 
 def _launchers(processes: Collection[LiveProcess]) -> set[int]:
