@@ -11,7 +11,7 @@ from nvtop_py.collectors.probes.cupti_extra import CUPTI_VARIABLE
 from nvtop_py.collectors.processes.job_evidence import RUN_VARIABLE
 from nvtop_py.launch.command_words import CONTAINER_RUNTIMES, index_of, name_of
 from nvtop_py.launch.docker_settings import docker_settings
-from nvtop_py.launch.environment import PRELOAD, PROBE_VARIABLES, Probed
+from nvtop_py.launch.environment import ASAN_OPTIONS, PRELOAD, PROBE_VARIABLES, Probed
 
 
 class Runtime(NamedTuple):
@@ -114,6 +114,7 @@ def _inside(
     """The probes' variables for a container that has `inner` already."""
     cupti = {name: outer[name] for name in (CUPTI_VARIABLE,) if name in outer}
     values = {name: value for name, value in probed({**cupti, **inner}).items() if value != inner.get(name)}
+    values.pop(ASAN_OPTIONS, None)  # it would replace the image's own
     if values.pop("LD_LIBRARY_PATH", None):  # the way round a space, which `_target` has no need of
         *others, ours = values[PRELOAD].split(":")
         values[PRELOAD] = ":".join([*others, f"{folders[0]}/{ours}"])

@@ -10,6 +10,10 @@ PRELOAD = "LD_PRELOAD"
 INJECTION = "CUDA_INJECTION64_PATH"
 # The variables that name a probe. A job may have its own value for each.
 PROBE_VARIABLES = (PRELOAD, INJECTION, NCCL_VARIABLE)
+ASAN_OPTIONS = "ASAN_OPTIONS"
+# AddressSanitizer refuses to start behind a preloaded library. The probe has this as its default too, but a
+# program may bring its own defaults.
+_ASAN_ALLOWS_PRELOAD = "verify_asan_link_order=0"
 
 # `probe_environment` with the user's choice of probes.
 Probed = Callable[[Mapping[str, str]], dict[str, str]]
@@ -42,6 +46,9 @@ def probe_environment(
         _put(changed, INJECTION, cuda_path if cuda else "")
         if cuda and CUPTI_VARIABLE not in environment:
             _put(changed, CUPTI_VARIABLE, cupti_extra_path() or "")
+    asan_options = environment.get(ASAN_OPTIONS, "")
+    if mpi and mpi_path and _ASAN_ALLOWS_PRELOAD not in asan_options:
+        changed[ASAN_OPTIONS] = f"{asan_options}:{_ASAN_ALLOWS_PRELOAD}".removeprefix(":")
     return changed
 
 
