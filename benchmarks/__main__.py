@@ -15,6 +15,7 @@ args = parser.parse_args()
 NEED_A_GPU = {"monitor": ["--nvtop", args.nvtop, "--nvitop", args.nvitop], "cuda_probe": [], "nccl_probe": []}
 BENCHMARKS = NEED_A_GPU | {
     "mpi_probe": ["--mpip", args.mpip] if args.mpip else [],
+    "mpi_tables": [],
     "mpi_waiting": [],
     "sampling": [],
     "wrap_start": [],

@@ -9,6 +9,7 @@ from itertools import compress, count
 from typing import NamedTuple
 
 from nvtop_py.collectors.probe_files import ProbeFile
+from nvtop_py.model import UNKNOWN
 
 VERSION = 1
 MAX_THREADS, MAX_CELLS, MAX_GROUPS, MAX_RUNS, RING_INSTANCES, NAMES_BYTES = 64, 2560, 256, 1024, 1024, 4096
@@ -17,9 +18,9 @@ MIXED_SIZES = 255
 SAMPLED_FROM_US = 4000
 MAX_RANKS = 2**22
 
-FACTS = struct.Struct("=4qd15q32x")
+FACTS = struct.Struct("=4qd16q24x")
 CURRENT_CALL = struct.Struct("=4i3Q24x")
-CELL = struct.Struct("=HBB4x4Q")
+CELL = struct.Struct("=HBBI4Q")
 GROUP = struct.Struct("=4Q4H")
 RUN = struct.Struct("=3i")
 INSTANCE = struct.Struct("=3Q")
@@ -61,6 +62,7 @@ class Facts(NamedTuple):
     written_bytes: int
     aborted_ns: int
     abort_code: int
+    has_second_mpi: int
 
 
 class CurrentCall(NamedTuple):
@@ -170,7 +172,10 @@ class MpiFile:
         return tuple(number for run in runs for number in run)
 
     def moved_bytes(self) -> list[int]:
-        return self._cells[3::_WORDS_IN_CELL].tolist()
+        """Per cell; UNKNOWN if the probe could not find the size of one of its calls."""
+        return [
+            UNKNOWN if unknown else moved for *_, unknown, _, _, moved, _ in CELL.iter_unpack(self._cells)
+        ]
 
     def sent_bytes(self) -> dict[int, int]:
         """Point-to-point bytes, by the receiver's rank in MPI_COMM_WORLD."""

@@ -110,7 +110,8 @@ class ProbedRank:
         totals: dict[str, tuple[int, int, int]] = {}
         for function, calls, us, moved in (*cells, *((called, 1, us, 0) for called, us in self.in_progress)):
             before = totals.get(file.names[function], (0, 0, 0))
-            totals[file.names[function]] = before[0] + calls, before[1] + us, before[2] + moved
+            all_moved = UNKNOWN if UNKNOWN in (before[2], moved) else before[2] + moved
+            totals[file.names[function]] = before[0] + calls, before[1] + us, all_moved
         return totals
 
     def io_us(self) -> int:

@@ -27,6 +27,7 @@ PEERS_PER_RANK = 32
 # A finished job stays in the stream for this long, so that a viewer which missed a tick still gets its end.
 LINGER_S = 6.0
 NOT_BUILT = "the MPI probe was not built: install a C compiler, then install nvtop-py again"
+SECOND_MPI = "a second MPI library is loaded, and its calls are not counted"
 _MAX_VALUE = 2**53
 
 
@@ -76,7 +77,9 @@ class ProbedRanks:
         jobs = list(self._jobs.values())
         if tick.tables:
             self._exits.keep_only({file.name for file in self._known_files})
-        ranks = [(rank, rank.ending) for job in jobs for rank in job.ranks.values()]
+        ranks = [
+            (rank, rank.ending, rank.file.facts.has_second_mpi) for job in jobs for rank in job.ranks.values()
+        ]
         key = (ranks, [len(job.collectives.groups) for job in jobs], self._files.note)
         if self._layout_key != (key, tick.layout.processes):
             self._layout_key = (key, tick.layout.processes)
@@ -185,6 +188,7 @@ def _info(job: _Job, rank: ProbedRank) -> RankInfo:
         source="probe",
         run=file.run,
         joined_s=round(body.facts.joined_ns / 1e9, 4),
+        note=SECOND_MPI if body.facts.has_second_mpi else None,
         ended_wall_s=None if ending.mono_s is None else round(ending.mono_s + job.wall_offset_s, 6),
         signal=ending.signal,
         exit_code=ending.exit_code,
@@ -245,7 +249,7 @@ def _tables(jobs: list[_Job], indexes: _Indexes) -> dict[str, list[int]]:
                 tables["functions"] += index, indexes.functions[name], *totals
             for kind, calls, moved in zip(file.kinds, file.calls, file.moved_bytes(), strict=True):
                 # A completion is classed by the bytes that it waits for, but moves none of its own.
-                if moved and kind.size_class != MIXED_SIZES:
+                if moved > 0 and kind.size_class != MIXED_SIZES:
                     sizes[first_index, indexes.functions[file.names[kind.function]], kind.size_class] += calls
             for group in file.groups:
                 if group.entered and not group.mixed:

@@ -25,7 +25,10 @@ SWITCHED_OFF = "sampling is switched off"
 STARTING = "waiting for MPI_Init"
 PROBE_MISSING = "the MPI probe's file is not in the job's container or on its node: see docs/containers.md"
 PROBE_LOCKED_OUT = "the MPI probe cannot write from its container: run that with --user"
-PROBE_SILENT = "the MPI probe is silent: MPI_Init has not returned, the MPI is unknown, or /dev/shm is full"
+PROBE_SILENT = (
+    "the MPI probe is silent: MPI_Init has not returned, the MPI is unknown or not the first one loaded, "
+    "or /dev/shm is full"
+)
 ALL_ASLEEP = "the ranks sleep rather than spin, and a sample cannot tell a sleep in MPI from any other"
 ASLEEP = "time asleep counts as work, so the MPI share may be higher"
 QUEUED = "ranks queue for a core, so the MPI share is rough"

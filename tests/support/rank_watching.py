@@ -1,5 +1,6 @@
 """Real collectors of probed ranks, whose messages reach a real history through the real encoding."""
 
+import contextlib
 import shutil
 import subprocess
 import time
@@ -8,8 +9,9 @@ import pytest
 
 from nvtop_py.collectors.collector import Collector, local_hello
 from nvtop_py.collectors.ranks.probed_ranks import ProbedRanks
+from nvtop_py.collectors.source import Tick
 from nvtop_py.model.encoding import decode, encode
-from nvtop_py.model.messages import Event
+from nvtop_py.model.messages import Event, Layout
 from nvtop_py.session import Session
 from nvtop_py.transport.stream import Arrival
 
@@ -81,6 +83,14 @@ def finished_jobs():
 
 def counts(job):
     return {row.name: (row.calls, row.bytes) for row in job.tables.functions()}
+
+
+def reported_bytes(function):
+    """The bytes that the collector sends for a finished rank's function."""
+    with contextlib.closing(ProbedRanks()) as source:
+        layout, sample, _ = source.read(Tick(time.monotonic(), time.time(), True, Layout()))
+    functions, moved = sample.functions[1::5], sample.functions[4::5]
+    return moved[functions.index(layout.functions.index(function))]
 
 
 def in_namespaces(script, *arguments):

@@ -98,13 +98,6 @@ void count_in_shared_cell(struct cell *cell, uint64_t ticks, uint64_t bytes) {
     __atomic_fetch_add(&cell->calls, 1, __ATOMIC_RELAXED);
 }
 
-/* The collective's sequence number, or 0 if it has none. */
-uint64_t enter_group(struct group *group) {
-    if (threaded && !group->mixed && __atomic_exchange_n(&group->busy, 1, __ATOMIC_ACQUIRE))
-        group->mixed = 1;
-    return group->mixed ? 0 : ++group->entered;
-}
-
 void leave_group(struct group *group, uint64_t sequence, uint64_t ticks) {
     if (is_sampled(group->id, sequence, ticks, sampled_from_ticks)) {
         uint64_t us = (uint64_t)((double)ticks * file->facts.ns_per_tick / 1000);

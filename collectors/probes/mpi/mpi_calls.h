@@ -3,6 +3,7 @@
 
 #include "mpi_clock.h"
 #include "mpi_comms.h"
+#include "mpi_types.h"
 
 #pragma GCC visibility push(hidden)
 
@@ -22,6 +23,7 @@ struct thread {
     uint64_t untimed_polls;
     uint64_t cpu_read_at, cpu_ns;
     struct comm_cache comms;
+    struct type_cache types;
     struct thread *next_free;
     struct current_call unseen; /* for a thread that the file has no room for */
     /* Places in the file's cells, plus one. A function's calls go by at most two methods: BY_SIZE or its own. */
@@ -48,6 +50,7 @@ struct call {
     uint64_t size_bytes; /* what decides how long it should take, where that is not `bytes` */
     uint64_t start, sequence;
     bool untimed;
+    bool bytes_unknown;
 };
 
 extern __thread struct caller caller __attribute__((tls_model("initial-exec")));
@@ -57,11 +60,10 @@ extern bool threaded;  /* MPI_THREAD_MULTIPLE */
 extern uint64_t poll_gap_ticks, cpu_reading_ticks;
 
 bool begin_calls(void);
-struct thread *adopt_thread(void);
-void anchor_clock(struct thread *thread);
-struct cell *add_cell(struct thread *thread, enum function function, enum method method, unsigned size_class);
+COLD struct thread *adopt_thread(void);
+COLD void anchor_clock(struct thread *thread);
+COLD struct cell *add_cell(struct thread *thread, enum function function, enum method method, unsigned size_class);
 void count_in_shared_cell(struct cell *cell, uint64_t ticks, uint64_t bytes);
-uint64_t enter_group(struct group *group);
 void leave_group(struct group *group, uint64_t sequence, uint64_t ticks);
 uint64_t resume_after_gap(struct thread *thread, uint64_t now);
 void read_cpu_time(struct thread *thread, uint64_t now);
@@ -79,6 +81,13 @@ ALWAYS_INLINE uint64_t resume_polling(struct thread *thread, uint64_t now) {
     bool soon = now - counted_to < poll_gap_ticks * (1 + thread->untimed_polls);
     thread->untimed_polls = 0;
     return soon ? counted_to : resume_after_gap(thread, now);
+}
+
+/* The collective's sequence number, or 0 if it has none. */
+ALWAYS_INLINE uint64_t enter_group(struct group *group) {
+    if (threaded && !group->mixed && __atomic_exchange_n(&group->busy, 1, __ATOMIC_ACQUIRE))
+        group->mixed = 1;
+    return group->mixed ? 0 : ++group->entered;
 }
 
 ALWAYS_INLINE void begin_call(struct thread *thread, struct call *call) {
@@ -109,6 +118,8 @@ ALWAYS_INLINE void count_call(struct thread *thread, const struct call *call, ui
     unsigned place = thread->cells[call->function][call->method == BY_SIZE][size_class];
     struct cell *cell =
         UNLIKELY(!place) ? add_cell(thread, call->function, call->method, size_class) : &file->cells[place - 1];
+    if (UNLIKELY(call->bytes_unknown))
+        cell->bytes_unknown = 1;
     if (UNLIKELY(cell->size_class == MIXED_SIZES)) {
         count_in_shared_cell(cell, ticks, call->bytes);
         return;

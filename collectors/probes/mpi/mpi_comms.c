@@ -4,6 +4,12 @@
 #include <stdlib.h>
 
 #include "mpi_calls.h"
+#include "mpi_handles.h"
+
+struct valid_comm {
+    struct handle_entry entry;
+    const struct comm *comm; /* NULL until its first use */
+};
 
 uint64_t comm_deletions;
 
@@ -11,21 +17,48 @@ static int attribute;
 static int runs_used;
 static pthread_mutex_t describing = PTHREAD_MUTEX_INITIALIZER;
 
+static struct handle_table valid_comms;
+static uint64_t last_freed_at; /* in ticks */
+static pthread_mutex_t listing = PTHREAD_MUTEX_INITIALIZER; /* never held across an MPI call */
+
+static void list_as_valid(word handle, const struct comm *comm) {
+    pthread_mutex_lock(&listing);
+    struct valid_comm *valid = add_handle(&valid_comms, handle, sizeof *valid);
+    if (valid)
+        valid->comm = comm;
+    pthread_mutex_unlock(&listing);
+}
+
+void note_new_comm(word handle) {
+    if (handle && handle != mpi.null_comm)
+        list_as_valid(handle, NULL);
+}
+
+void note_freed_comm(word handle) {
+    pthread_mutex_lock(&listing);
+    remove_handle(&valid_comms, handle);
+    last_freed_at = now_ticks();
+    pthread_mutex_unlock(&listing);
+}
+
 static int copy_nothing(word handle, int key, void *extra, void *value, void *copy, int *copied) {
     (void)handle, (void)key, (void)extra, (void)value, (void)copy;
     *copied = 0;
     return 0;
 }
 
-/* MPI may hold a lock of its own here, so this takes none of ours. */
+/* MPI may hold a lock of its own here, so this must not wait for `describing`. */
 static int forget(word handle, int key, void *comm, void *extra) {
-    (void)handle, (void)key, (void)extra;
+    (void)key, (void)extra;
+    note_freed_comm(handle & mpi.handle_mask);
     __atomic_fetch_add(&comm_deletions, 1, __ATOMIC_SEQ_CST);
     free(comm);
     return 0;
 }
 
-bool begin_comms(void) {
+bool begin_comms(word parent) {
+    note_new_comm(mpi.world);
+    note_new_comm(parent);
     return mpi.Comm_create_keyval(copy_nothing, forget, &attribute, NULL) == 0;
 }
 
@@ -127,27 +160,47 @@ static const struct comm *describe(word handle) {
     return NULL;
 }
 
+static const struct comm *find_valid(word handle) {
+    pthread_mutex_lock(&listing);
+    const struct valid_comm *valid = find_handle(&valid_comms, handle);
+    const struct comm *comm = valid ? valid->comm : NULL;
+    pthread_mutex_unlock(&listing);
+    if (valid && !comm) {
+        pthread_mutex_lock(&describing);
+        struct muted_errors muted = mute_errors();
+        comm = describe(handle);
+        unmute_errors(muted);
+        pthread_mutex_unlock(&describing);
+        if (comm)
+            list_as_valid(handle, comm);
+        else
+            note_freed_comm(handle);
+    }
+    return comm;
+}
+
 /* The communicator goes to the front of the cache, where `find_comm` looks. */
 const struct comm *look_up_comm(struct comm_cache *cache, word handle) {
-    if (!handle || handle == mpi.null_comm)
-        return NULL;
     uint64_t deletions = __atomic_load_n(&comm_deletions, __ATOMIC_ACQUIRE);
     if (cache->deletions != deletions)
         *cache = (struct comm_cache){.deletions = deletions};
-    unsigned place = 1;
-    while (place < CACHED_COMMS && cache->entries[place].handle != handle)
-        place++;
-    const struct comm *comm;
-    if (place < CACHED_COMMS) {
-        comm = cache->entries[place].comm;
-    } else {
-        pthread_mutex_lock(&describing);
-        comm = describe(handle);
-        pthread_mutex_unlock(&describing);
-        place = 1 + cache->oldest++ % (CACHED_COMMS - 1);
-    }
-    cache->entries[place] = cache->entries[0];
+    unsigned index = 1;
+    while (index < CACHED_COMMS && cache->entries[index].handle != handle)
+        index++;
+    const struct comm *comm = index < CACHED_COMMS ? cache->entries[index].comm : find_valid(handle);
+    if (!comm)
+        return NULL;
+    if (index == CACHED_COMMS)
+        index = 1 + cache->oldest++ % (CACHED_COMMS - 1);
+    cache->entries[index] = cache->entries[0];
     cache->entries[0].handle = handle;
     cache->entries[0].comm = comm;
     return comm;
+}
+
+const struct comm *accept_comm(struct comm_cache *cache, word argument, uint64_t call_start) {
+    if (__atomic_load_n(&last_freed_at, __ATOMIC_RELAXED) > call_start) /* by another thread, and perhaps this one */
+        return NULL;
+    note_new_comm(argument & mpi.handle_mask);
+    return find_comm(cache, argument);
 }

@@ -1,4 +1,5 @@
-/* What the probe knows of a communicator, kept as an attribute of it. */
+/* What the probe knows of a communicator, kept as an attribute of it. It asks MPI only about handles that it
+ * knows to be valid: asking about any other would raise an error of our own. */
 #pragma once
 
 #include "mpi_library.h"
@@ -29,15 +30,24 @@ struct comm_cache {
 /* MPI reuses handles, so every deletion empties the caches. */
 extern uint64_t comm_deletions;
 
-bool begin_comms(void);
+bool begin_comms(word parent);
+
+/* The program has just been given this handle, or is about to free it. */
+void note_new_comm(word handle);
+void note_freed_comm(word handle);
+
+/* For a handle that was unknown before a call of the program's, and that the call has accepted. */
+COLD const struct comm *accept_comm(struct comm_cache *cache, word argument, uint64_t call_start);
+
 const struct comm *look_up_comm(struct comm_cache *cache, word handle);
 
-/* NULL for a null handle, whose error is for the program's own call to report. */
+/* NULL for a handle that is not known to be valid. */
 ALWAYS_INLINE const struct comm *find_comm(struct comm_cache *cache, word argument) {
     word handle = argument & mpi.handle_mask;
-    if (cache->deletions == __atomic_load_n(&comm_deletions, __ATOMIC_RELAXED) && cache->entries[0].handle == handle)
-        return cache->entries[0].comm;
-    return look_up_comm(cache, handle);
+    if (UNLIKELY(cache->deletions != __atomic_load_n(&comm_deletions, __ATOMIC_RELAXED)) ||
+        UNLIKELY(cache->entries[0].handle != handle))
+        return look_up_comm(cache, handle);
+    return cache->entries[0].comm;
 }
 
 ALWAYS_INLINE int32_t world_rank(const struct comm *comm, int peer) {

@@ -43,7 +43,7 @@ struct cell {
     uint16_t function;
     uint8_t size_class; /* the bit length of the bytes, or MIXED_SIZES in a cell that threads share */
     uint8_t method;
-    uint32_t padding;
+    uint32_t bytes_unknown; /* the size of some call could not be found, so `bytes` is too low */
     uint64_t calls;
     uint64_t ticks;
     uint64_t bytes;
@@ -84,7 +84,8 @@ struct rank_facts {
     /* Noted at the end, or -1. */
     int64_t peak_resident_bytes, peak_virtual_bytes, threads, read_bytes, written_bytes;
     int64_t aborted_ns, abort_code; /* of its call of MPI_Abort, or 0 */
-    int64_t padding[4];
+    int64_t has_second_mpi;         /* another MPI library is loaded, whose calls pass us by */
+    int64_t padding[3];
 };
 
 struct mpi_file {

@@ -8,6 +8,7 @@
 #pragma GCC visibility push(hidden)
 
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
+#define COLD __attribute__((cold)) /* keeps its callers' registers for the usual path */
 #define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 
 typedef uintptr_t word;
@@ -19,7 +20,10 @@ enum function {
 #define ONE(name, ...) F_##name,
 #define TWO ONE
 #include "mpi_functions.h"
-    FUNCTIONS
+    FUNCTIONS, /* those above are counted */
+    F_Abort = FUNCTIONS,
+    F_Type_free,
+    EXPORTED_FUNCTIONS
 };
 
 /* Which of a function's four names was called: MPI_X, PMPI_X, MPI_X_c or PMPI_X_c. */
@@ -28,9 +32,11 @@ enum form { PLAIN = 0, PROFILING = 1, LARGE = 2, FORMS = 4 };
 struct mpi {
     word handle_mask; /* MPICH's handles are ints */
     word world, null_comm, null_datatype, null_request, in_place;
+    word self, errors_return; /* 0 where `mute_errors` is not needed */
     int any_source, proc_null, root, thread_multiple, cartesian, graph, distributed_graph;
     int bad_argument; /* MPI_ERR_ARG */
 
+    int (*Initialized)(int *);
     int (*Comm_rank)(word, int *);
     int (*Comm_size)(word, int *);
     int (*Comm_remote_size)(word, int *);
@@ -42,6 +48,9 @@ struct mpi {
     int (*Comm_get_attr)(word, int, void *, int *);
     int (*Comm_set_attr)(word, int, void *);
     int (*Comm_call_errhandler)(word, int);
+    int (*Comm_get_errhandler)(word, word *);
+    int (*Comm_set_errhandler)(word, word);
+    int (*Errhandler_free)(word *);
     int (*Group_translate_ranks)(word, int, const int *, word, int *);
     int (*Group_free)(word *);
     int (*Topo_test)(word, int *);
@@ -53,13 +62,29 @@ struct mpi {
 };
 
 extern struct mpi mpi;
-extern const char *const function_names[FUNCTIONS];
-extern void *next_functions[FUNCTIONS][FORMS];
+extern const char *const function_names[EXPORTED_FUNCTIONS];
+extern void *next_functions[EXPORTED_FUNCTIONS][FORMS];
+
+/* mpi_binding.c sets these as libraries are loaded. Until its first call, a library may be unloaded again. */
+extern void *measured_mpi; /* its PMPI_Comm_rank */
+extern void *expected_functions[EXPORTED_FUNCTIONS][FORMS]; /* what the callers that are bound to us would reach */
+extern bool has_second_mpi;
+
+/* dlsym, but a failure leaves no message for the program's next dlerror. */
+void *find_symbol(void *where, const char *name);
 
 /* Fills `mpi`. False for an MPI whose handles and constants are not known here. */
 bool recognise_mpi(void);
 
-void *find_next_function(enum function function, enum form form);
+/* MPICH reports success for a call that failed, if a handler of the program's has dealt with the error. So a
+ * handle may still be invalid, and errors are made to return while we ask about it. */
+struct muted_errors {
+    word world_handler, self_handler;
+};
+struct muted_errors mute_errors(void);
+void unmute_errors(struct muted_errors muted);
+
+COLD void *find_next_function(enum function function, enum form form);
 
 /* What the call would have reached without us, which may be another tool; NULL if there is none. */
 ALWAYS_INLINE void *next_function(enum function function, enum form form) {
@@ -68,7 +93,10 @@ ALWAYS_INLINE void *next_function(enum function function, enum form form) {
 }
 
 /* Stands in for a function that the MPI lacks. */
-int call_absent(enum function function, enum form form, const char *counts, const word *arguments, int number);
+COLD int call_absent(enum function function, enum form form, const char *counts, const word *arguments, int number);
+
+/* Passes on a call of up to four arguments. */
+int call_next(enum function function, enum form form, word a0, word a1, word a2, word a3);
 
 ALWAYS_INLINE word handle_at(word array, int index) {
     return mpi.handle_mask == UINT32_MAX ? ((const uint32_t *)array)[index] : ((const word *)array)[index];

@@ -35,23 +35,26 @@ static void write_names(void) {
 }
 
 static void start_recording(enum function init, struct moment entered) {
-    int rank, size, level;
+    int started, rank, size, level;
     word parent = 0;
-    if (file || !recognise_mpi() || mpi.Comm_rank(mpi.world, &rank) || mpi.Comm_size(mpi.world, &size) ||
+    /* The call may have gone to serial stubs, with a real MPI loaded beside them. */
+    if (file || !recognise_mpi() || mpi.Initialized(&started) || !started)
+        return;
+    if (mpi.Comm_rank(mpi.world, &rank) || mpi.Comm_size(mpi.world, &size) ||
         mpi.Query_thread(&level) || mpi.Comm_get_parent(&parent))
         return;
     file = probe_file_create("mpi", MPI_FILE_VERSION, sizeof *file + (size_t)size * sizeof *file->sent_bytes);
     if (!file)
         return;
     file->facts = (struct rank_facts){
-        .rank = rank, .size = size, .spawned = parent != mpi.null_comm,
+        .rank = rank, .size = size, .spawned = parent != mpi.null_comm, .has_second_mpi = has_second_mpi,
         .ns_per_tick = ns_per_tick_since(entered),
         .started_ns = (int64_t)(loaded_in == getpid() ? loaded_ns : entered.ns),
         .peak_resident_bytes = -1, .peak_virtual_bytes = -1, .threads = -1, .read_bytes = -1, .written_bytes = -1,
     };
     threaded = level == mpi.thread_multiple;
     write_names();
-    if (!begin_calls() || !begin_comms() || !adopt_thread())
+    if (!begin_calls() || !begin_comms(parent) || !adopt_thread())
         return;
     anchor_clock(caller.thread);
     end_call(caller.thread, &(struct call){.function = init, .method = LOCAL, .start = entered.ticks});
@@ -81,11 +84,6 @@ __attribute__((destructor)) static void note_exit(void) {
     note_end();
     file->facts.ended_ns = (int64_t)probe_monotonic_ns();
     probe_file_end();
-}
-
-static int call_next(enum function function, enum form form, word a0, word a1, word a2, word a3) {
-    int (*next)(word, word, word, word) = next_function(function, form);
-    return next ? next(a0, a1, a2, a3) : call_absent(function, form, "", NULL, 0);
 }
 
 static int initialize(enum function init, enum form form, word a0, word a1, word a2, word a3) {
@@ -127,7 +125,17 @@ static int finalize(enum form form) {
     return error;
 }
 
+/* It is often called by an error handler, inside another call, so it is noted and not counted. */
+static int abort_job(enum form form, word comm, word code) {
+    if (recording && probe_file_is_mine() && !file->facts.aborted_ns) {
+        file->facts.abort_code = (int)code;
+        file->facts.aborted_ns = (int64_t)probe_monotonic_ns();
+    }
+    return call_next(F_Abort, form, comm, code, 0, 0);
+}
+
 #define EXPORT(prefix, form) \
+    PROBE_EXPORT int prefix##_Abort(word, word); \
     PROBE_EXPORT int prefix##_Init(word, word); \
     PROBE_EXPORT int prefix##_Init_thread(word, word, word, word); \
     PROBE_EXPORT int prefix##_Finalize(void); \
@@ -139,6 +147,9 @@ static int finalize(enum form form) {
     } \
     int prefix##_Finalize(void) { \
         return finalize(form); \
+    } \
+    int prefix##_Abort(word comm, word code) { \
+        return abort_job(form, comm, code); \
     }
 
 EXPORT(MPI, PLAIN)

@@ -1,34 +1,33 @@
-/* mpi4py calls a large-count function if anything exports it, and we export them even beside an MPI that
- * has none. Such a call is made through the function's int form, as mpi4py would have made it. */
+/* We export the large-count functions even beside an MPI that has none. mpi_binding.c hides them again, but not
+ * from dlsym, nor in a program built for gprof. Such a call is made through the function's int form, as a
+ * caller that found no large-count form would have made it. */
 #include <limits.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "mpi_comms.h"
+#include "mpi_handles.h"
 
 #define MAX_ARGUMENTS 13
 #define NO_SUCH_FUNCTION 16 /* MPI_ERR_OTHER or MPI_ERR_INTERN, depending on the MPI */
 
 /* A nonblocking call needs its arrays until it completes, which it has when its handle is given out again. */
 struct narrowed {
-    struct narrowed *next;
-    word request;
-    int values[];
+    struct handle_entry entry;
+    int *arrays;
 };
 
-static struct narrowed *in_use;
+static struct handle_table in_use;
 static pthread_mutex_t keeping = PTHREAD_MUTEX_INITIALIZER;
 
-static void keep_until_reused(struct narrowed *arrays, word request) {
+static void keep_until_reused(int *arrays, word request) {
     pthread_mutex_lock(&keeping);
-    struct narrowed **link = &in_use;
-    while (*link && (*link)->request != request)
-        link = &(*link)->next;
-    arrays->request = request;
-    arrays->next = *link ? (*link)->next : NULL;
-    free(*link);
-    *link = arrays;
+    struct narrowed *kept = add_handle(&in_use, request, sizeof *kept);
+    if (kept) {
+        free(kept->arrays);
+        kept->arrays = arrays;
+    }
     pthread_mutex_unlock(&keeping);
 }
 
@@ -45,7 +44,7 @@ static int entries(char mark, const struct comm *comm, bool neighbors) {
 }
 
 /* Points `a` at int copies of its arrays. False if a count does not fit. */
-static bool narrow(const char *counts, word *a, struct narrowed **arrays) {
+static bool narrow(const char *counts, word *a, int **arrays) {
     const char *comm_mark = strpbrk(counts, "CT");
     struct comm comm = {0};
     if (comm_mark && mpi.Comm_size)
@@ -54,9 +53,9 @@ static bool narrow(const char *counts, word *a, struct narrowed **arrays) {
     size_t total = 0;
     for (const char *mark = counts; *mark; mark++)
         total += (size_t)entries(*mark, &comm, neighbors);
-    if (total && !(*arrays = malloc(sizeof **arrays + total * sizeof(int))))
+    if (total && !(*arrays = malloc(total * sizeof **arrays)))
         return false;
-    int *copy = total ? (*arrays)->values : NULL;
+    int *copy = *arrays;
     for (int i = 0; counts[i]; i++) {
         if (counts[i] == 'n' && !fits((int64_t)a[i]))
             return false;
@@ -80,7 +79,7 @@ int call_absent(enum function function, enum form form, const char *counts, cons
         return NO_SUCH_FUNCTION;
     word a[MAX_ARGUMENTS] = {0};
     memcpy(a, arguments, (size_t)number * sizeof *a);
-    struct narrowed *arrays = NULL;
+    int *arrays = NULL;
     if (!narrow(counts, a, &arrays)) {
         free(arrays);
         if (!mpi.Comm_call_errhandler)

@@ -1,18 +1,16 @@
 #include "mpi_requests.h"
 
 #include <pthread.h>
-#include <stdlib.h>
 
 struct persistent {
-    struct persistent *next;
-    word request;
+    struct handle_entry entry;
     uint64_t bytes;
     int32_t peer, destination;
 };
 
 struct request_note request_notes[1 << NOTE_BITS];
 
-static struct persistent *chains[1 << NOTE_BITS];
+static struct handle_table persistents;
 static pthread_mutex_t changing = PTHREAD_MUTEX_INITIALIZER;
 
 static void lock(void) {
@@ -25,42 +23,34 @@ static void unlock(void) {
         pthread_mutex_unlock(&changing);
 }
 
-static struct persistent **link_to(word request) {
-    struct persistent **link = &chains[place_of_request(request)];
-    while (*link && (*link)->request != request)
-        link = &(*link)->next;
-    return link;
-}
-
-void keep_persistent(word request, const struct call *call) {
+void keep_persistent(word request, uint64_t bytes, int32_t peer, int32_t destination) {
     lock();
-    struct persistent **link = link_to(request);
-    if (*link || (*link = calloc(1, sizeof **link)))
-        **link = (struct persistent){(*link)->next, request, call->bytes, call->peer, call->destination};
+    struct persistent *kept = add_handle(&persistents, request, sizeof *kept);
+    if (kept)
+        *kept = (struct persistent){kept->entry, bytes, peer, destination};
     unlock();
 }
 
 void drop_persistent(word request) {
     lock();
-    struct persistent **link = link_to(request), *dropped = *link;
-    if (dropped)
-        *link = dropped->next;
+    remove_handle(&persistents, request);
     unlock();
-    free(dropped);
 }
 
-uint64_t start_persistent(int count, word requests) {
-    uint64_t bytes = 0;
+struct started start_persistent(int count, word requests) {
+    struct started started = {0};
     lock();
     for (int i = 0; i < count; i++) {
         word request = handle_at(requests, i);
-        const struct persistent *kept = *link_to(request);
+        const struct persistent *kept = find_handle(&persistents, request);
         note_request(request, kept ? kept->peer : NONE);
         if (kept) {
             count_sent(kept->destination, kept->bytes);
-            bytes += kept->bytes;
+            started.bytes += kept->bytes;
+        } else {
+            started.bytes_unknown = true;
         }
     }
     unlock();
-    return bytes;
+    return started;
 }

@@ -16,12 +16,8 @@ struct request_note {
 
 extern struct request_note request_notes[1 << NOTE_BITS];
 
-ALWAYS_INLINE unsigned place_of_request(word request) {
-    return (unsigned)(request * GOLDEN_RATIO >> (64 - NOTE_BITS));
-}
-
 ALWAYS_INLINE void note_request(word request, int32_t peer) {
-    request_notes[place_of_request(request)] = (struct request_note){request, peer};
+    request_notes[hash_of_handle(request, NOTE_BITS)] = (struct request_note){request, peer};
 }
 
 /* The peer of all these requests, if they have the same one. */
@@ -29,7 +25,7 @@ ALWAYS_INLINE int32_t peer_of_requests(int count, word requests) {
     int32_t peer = NONE;
     for (int i = 0; requests && count <= REQUESTS_LOOKED_AT && i < count; i++) {
         word request = handle_at(requests, i);
-        struct request_note note = request_notes[place_of_request(request)];
+        struct request_note note = request_notes[hash_of_handle(request, NOTE_BITS)];
         if (request == mpi.null_request)
             continue;
         if (note.request != request || note.peer == NONE || (peer != NONE && peer != note.peer))
@@ -39,10 +35,13 @@ ALWAYS_INLINE int32_t peer_of_requests(int count, word requests) {
     return peer;
 }
 
-void keep_persistent(word request, const struct call *call);
+void keep_persistent(word request, uint64_t bytes, int32_t peer, int32_t destination);
 void drop_persistent(word request);
 
 /* Counts what they send to each peer, and gives their bytes. */
-uint64_t start_persistent(int count, word requests);
+struct started {
+    uint64_t bytes;
+    bool bytes_unknown; /* some request was made by a function that we do not wrap */
+} start_persistent(int count, word requests);
 
 #pragma GCC visibility pop

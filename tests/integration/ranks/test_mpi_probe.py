@@ -1,10 +1,12 @@
 """What the probe counts, in real jobs on every MPI."""
 
+import re
 import subprocess
 
 import pytest
 
 from nvtop_py.collectors.probes import probe_path
+from nvtop_py.model import UNKNOWN
 from nvtop_py.model.ranks import ANY_PEER, NO_CALL
 from tests.support.mpi_installs import (
     EVERY_MPI,
@@ -12,22 +14,23 @@ from tests.support.mpi_installs import (
     MPI_5_ABI,
     MPICH_4,
     MPICH_5,
+    OPEN_MPI_4,
     OPEN_MPI_5,
     PROGRAMS,
     WITH_FORTRAN,
     WITH_MPI4PY,
 )
-from tests.support.rank_watching import Watch, counts, finished_jobs
+from tests.support.rank_watching import Watch, counts, finished_jobs, reported_bytes
 
-# These need a second job, or stand in for Init or Finalize.
+# These need a second job, or stand in for Init.
 NOT_IN_EVERY_CALL = {
-    "Abort",
     "Init_thread",
     "Comm_spawn",
     "Comm_spawn_multiple",
     "Comm_accept",
     "Comm_connect",
 }
+MPI_4 = re.compile(r"Isendrecv.*|Pready.*|Parrived|(?!(Send|Bsend|Ssend|Rsend|Recv)_).*_init")
 LARGE_COUNTS = [(mpi, ("-DLARGE",)) for mpi in (MPICH_5, MPI_5_ABI, INTEL_MPI, MPICH_4)]
 
 
@@ -41,15 +44,18 @@ def test_every_function_is_counted_exactly(mpi, flags, tmp_path):
         made[name] = (calls + 1, total + int(size))
     (job,) = finished_jobs()
     assert counts(job) == made
-    assert set(job.function_names) - set(made) == NOT_IN_EVERY_CALL
     assert (job.members.program, job.states, job.members.size, job.members.source) == (
         "mpi_every_call",
         "ee",
         2,
         "probe",
     )
+    absent = set(filter(MPI_4.fullmatch, job.function_names)) if mpi is OPEN_MPI_4 else set()
+    assert set(job.function_names) - set(made) == NOT_IN_EVERY_CALL | absent
     # Four modes of three 12-byte sends; then persistent, Sendrecv, its replace form, Bsend, Isend, and inter.
     sent = 4 * 3 * 12 + 3 * 28 + 16 + 6 + 3 * 8 + 20 + 4
+    if not absent:
+        sent += 8 + 12 + 32  # Isendrecv, its replace form, and four partitions
     assert [list(column) for column in job.tables.traffic()] == [[0, 1], [1, 0], [sent, sent]]
     assert list(job.usage("sent_on_node_bytes")) == [sent, sent]
     in_files_s = sum(row.mean_s for row in job.tables.functions() if row.name.startswith("File_"))
@@ -92,7 +98,8 @@ def test_mpi4py_cannot_take_the_probe_for_its_mpi():
     names = {line.split()[-1] for line in exports.stdout.splitlines()}
     assert "MPI_Init" in names
     assert "MPI_Get_version" not in names
-    assert all(name.startswith(("MPI_", "PMPI_")) for name in names)
+    hooks = {name for name in names if not name.startswith(("MPI_", "PMPI_"))}
+    assert hooks == {"__gmon_start__", "__asan_default_options"}
 
 
 @pytest.mark.parametrize("mpi", [MPICH_5, OPEN_MPI_5], ids=str)
@@ -100,6 +107,31 @@ def test_a_reused_handle_is_not_taken_for_its_last_communicator(mpi):
     mpi.run(2, mpi.compile("mpi_awkward.c"), "reuse")
     (job,) = finished_jobs()
     assert [list(column) for column in job.tables.traffic()] == [[0, 1], [1, 0], [24, 24]]
+
+
+@pytest.mark.parametrize("mpi", [MPICH_5, OPEN_MPI_5], ids=str)
+def test_a_reused_handle_is_not_taken_for_its_last_datatype(mpi):
+    mpi.run(1, mpi.compile("mpi_awkward.c"), "reuse_types")
+    assert counts(finished_jobs()[0])["Bcast"] == (4, 4 + 8 + 12 + 16)
+
+
+@pytest.mark.parametrize("mpi", [MPICH_5, OPEN_MPI_5], ids=str)
+def test_thousands_of_persistent_requests_keep_their_sizes(mpi):
+    mpi.run(1, mpi.compile("mpi_awkward.c"), "many_requests")
+    assert counts(finished_jobs()[0])["Start"] == (3500, sum(i % 7 for i in range(0, 7000, 2)))
+
+
+def test_a_communicator_of_unknown_origin_keeps_the_ranks_collectives_in_step():
+    MPICH_5.run(2, MPICH_5.compile("mpi_awkward.c"), "unseen_comm")
+    (job,) = finished_jobs()
+    assert (counts(job)["Allgather"], "Comm_dup" in counts(job)) == ((2, 8), False)
+    assert list(job.tables.entered(0, job.members.ranks)) == [3, 3]  # Allgather, Allreduce and Finalize
+    assert list(job.usage("sent_bytes")) == [4, 0]
+
+
+def test_the_bytes_of_a_request_of_unknown_origin_are_unknown():
+    MPICH_5.run(1, MPICH_5.compile("mpi_awkward.c"), "unseen_request")
+    assert (reported_bytes("Start"), reported_bytes("Recv")) == (UNKNOWN, 4)
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from nvtop_py.collectors.probes import probe_path
+from nvtop_py.model import UNKNOWN
 from tests.support.mpi_installs import EVERY_MPI, MPICH_5, OPEN_MPI_5, PROGRAMS, VENV
-from tests.support.rank_watching import Watch, counts, finished_jobs, in_namespaces
+from tests.support.rank_watching import Watch, counts, finished_jobs, in_namespaces, reported_bytes
 
 TWO_FAMILIES = pytest.mark.parametrize("mpi", [MPICH_5, OPEN_MPI_5], ids=str)
 WITHOUT_FILES = {"OMPI_MCA_btl": "self", "PMIX_MCA_gds": "hash"}  # Open MPI itself then needs no /dev/shm
@@ -37,6 +38,17 @@ def test_threads_may_be_in_collectives_at_once(mpi):
     assert awkward(mpi, 2, "collective_threads") == "sum 4\n"
     (job,) = finished_jobs()
     assert counts(job)["Allreduce"] == (202, 808)
+
+
+def test_a_thread_may_free_a_datatype_that_another_is_receiving_with(tmp_path):
+    program = MPICH_5.compile("mpi_awkward.c")
+    with Watch() as watch, MPICH_5.start(1, program, "free_type_threads", cwd=tmp_path) as launcher:
+        try:
+            watch.until(lambda job: "Send" in counts(job) and job.calls().age_s[0] > 0.2)
+        finally:
+            (tmp_path / "finish").touch()
+        assert watch.through(launcher) == "sum 1\n"
+    assert reported_bytes("Recv") == UNKNOWN
 
 
 @pytest.mark.parametrize("case", ["fork", "close"])

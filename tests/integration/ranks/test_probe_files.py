@@ -17,8 +17,11 @@ from nvtop_py.collectors.processes.job_evidence import JOB_VARIABLES
 from nvtop_py.collectors.processes.source import ProcessSource
 from nvtop_py.collectors.ranks import mpi_file, probed_ranks
 from nvtop_py.collectors.ranks.probed_ranks import ProbedRanks
+from nvtop_py.collectors.source import Tick
 from nvtop_py.model import ranks
+from nvtop_py.model.messages import Layout
 from tests.support.mpi_installs import EVERY_MPI, MPICH_5, ROOT
+from tests.support.processes import eventually
 from tests.support.rank_watching import Watch, counts, finished_jobs, in_namespaces
 
 SOURCES = ROOT / "collectors" / "probes" / "mpi"
@@ -61,7 +64,10 @@ def test_python_reads_the_layout_that_c_writes(tmp_path):
         "probe_header": (probe_files.HEADER, header.split()),
         "rank_facts": (mpi_file.FACTS, mpi_file.Facts._fields),
         "current_call": (mpi_file.CURRENT_CALL, mpi_file.CurrentCall._fields),
-        "cell": (mpi_file.CELL, (*mpi_file.CellKind._fields, "calls", "ticks", "bytes", "shortest")),
+        "cell": (
+            mpi_file.CELL,
+            (*mpi_file.CellKind._fields, "bytes_unknown", "calls", "ticks", "bytes", "shortest"),
+        ),
         "group": (mpi_file.GROUP, mpi_file.GroupCounts._fields),
         "run": (mpi_file.RUN, ("first", "count", "stride")),
         "instance": (mpi_file.INSTANCE, ("group", "sequence", "weight_us")),
@@ -248,3 +254,16 @@ def test_a_damaged_file_costs_no_other_rank_its_figures(real_files, before, duri
     )
     assert counts(job)["Comm_dup"][0] >= 1
     assert job.last_mpi(3).shape[1] == len(job.members.ranks)
+
+
+def test_children_that_outlive_their_ranks_are_no_second_job(tmp_path):
+    source = ProcessSource()
+    program = MPICH_5.compile("mpi_awkward.c")
+    with MPICH_5.start(2, program, "orphans", cwd=tmp_path, NVTOP_PY_RUN=tmp_path.name) as launcher:
+        try:
+            assert launcher.stdout.readline() == "sum 4\n"
+            eventually(lambda: [job.states for job in finished_jobs()] == ["ee"])
+            listed = source.read(Tick(time.monotonic(), time.time(), True, Layout())).layout.processes
+        finally:
+            (tmp_path / "finish").touch()
+    assert [process for process in listed if process.run == tmp_path.name and process.rank is not None] == []

@@ -16,9 +16,17 @@ typedef int place;
 #define CALL(name, bytes, ...) (fprintf(calls, #name " %d\n", (int)(bytes)), MPI_##name(__VA_ARGS__))
 #define SIZED(name, bytes, ...) (fprintf(calls, #name " %d\n", (int)(bytes)), WIDE(name)(__VA_ARGS__))
 #define WAIT CALL(Wait, 0, &request, IGNORE)
-/* A collective and its nonblocking twin. */
-#define BOTH(name, twin, bytes, ...) \
-    (SIZED(name, bytes, __VA_ARGS__), SIZED(twin, bytes, __VA_ARGS__, &request), WAIT)
+#if MPI_VERSION >= 4 || OMPI_MAJOR_VERSION >= 5
+#define HAS_MPI_4
+#define START(bytes) CALL(Start, bytes, &request), WAIT, CALL(Request_free, 0, &request)
+#define PERSISTENT(name, bytes, ...) (SIZED(name##_init, 0, __VA_ARGS__, MPI_INFO_NULL, &request), START(bytes))
+#else
+#define PERSISTENT(...) 0
+#endif
+/* A collective in its blocking, nonblocking and persistent forms. */
+#define FORMS(name, twin, bytes, ...) \
+    (SIZED(name, bytes, __VA_ARGS__), SIZED(twin, bytes, __VA_ARGS__, &request), WAIT, \
+     PERSISTENT(name, bytes, __VA_ARGS__))
 #define IGNORE MPI_STATUS_IGNORE
 #define WORLD MPI_COMM_WORLD
 #define INT MPI_INT
@@ -76,28 +84,42 @@ static void point_to_point(void) {
     CALL(Waitsome, 0, 2, pair, &which, places, statuses), CALL(Waitall, 0, 2, pair, statuses);
 }
 
+static void mpi_4(void) {
+#ifdef HAS_MPI_4
+    CALL(Barrier_init, 0, WORLD, MPI_INFO_NULL, &request), START(0);
+    SIZED(Isendrecv, 8, out, 2, INT, other, 0, in, 5, INT, other, 0, WORLD, &request), WAIT;
+    SIZED(Isendrecv_replace, 12, in, 3, INT, other, 0, other, 0, WORLD, &request), WAIT;
+    CALL(Precv_init, 0, in, 4, 2, INT, other, 0, WORLD, MPI_INFO_NULL, &pair[0]);
+    CALL(Psend_init, 0, out, 4, 2, INT, other, 0, WORLD, MPI_INFO_NULL, &pair[1]);
+    CALL(Startall, 64, 2, pair);
+    CALL(Pready, 0, 0, pair[1]), CALL(Pready_range, 0, 1, 2, pair[1]), CALL(Pready_list, 0, 1, (int[]){3}, pair[1]);
+    CALL(Parrived, 0, pair[0], 0, &flag), CALL(Waitall, 0, 2, pair, statuses);
+    CALL(Request_free, 0, &pair[0]), CALL(Request_free, 0, &pair[1]);
+#endif
+}
+
 static void collectives(void) {
     count uneven[] = {3, 5}, mine[] = {uneven[rank], uneven[rank]}, twos[] = {2, 2};
     place places[] = {0, 8}, byte_places[] = {0, 32};
     MPI_Datatype ints[] = {INT, INT};
     int own = 4 * (int)uneven[rank];
     CALL(Ibarrier, 0, WORLD, &request), WAIT;
-    BOTH(Bcast, Ibcast, 28, in, 7, INT, 0, WORLD);
-    BOTH(Reduce, Ireduce, 24, out, in, 6, INT, MPI_SUM, 1, WORLD);
-    BOTH(Allreduce, Iallreduce, 40, out, in, 5, MPI_DOUBLE, MPI_SUM, WORLD);
-    BOTH(Scan, Iscan, 4, out, in, 1, INT, MPI_SUM, WORLD);
-    BOTH(Exscan, Iexscan, 8, out, in, 2, INT, MPI_SUM, WORLD);
-    BOTH(Reduce_scatter, Ireduce_scatter, 32, out, in, uneven, INT, MPI_SUM, WORLD);
-    BOTH(Reduce_scatter_block, Ireduce_scatter_block, 24, out, in, 3, INT, MPI_SUM, WORLD);
-    BOTH(Gather, Igather, 12, out, 3, INT, in, 3, INT, 0, WORLD);
-    BOTH(Gatherv, Igatherv, own, out, uneven[rank], INT, in, uneven, places, INT, 0, WORLD);
-    BOTH(Allgather, Iallgather, 16, out, 4, INT, in, 4, INT, WORLD);
-    BOTH(Allgatherv, Iallgatherv, own, out, uneven[rank], INT, in, uneven, places, INT, WORLD);
-    BOTH(Scatter, Iscatter, 20, out, 5, INT, in, 5, INT, 1, WORLD);
-    BOTH(Scatterv, Iscatterv, own, out, uneven, places, INT, in, uneven[rank], INT, 1, WORLD);
-    BOTH(Alltoall, Ialltoall, 24, out, 3, INT, in, 3, INT, WORLD);
-    BOTH(Alltoallv, Ialltoallv, 32, out, uneven, places, INT, in, mine, places, INT, WORLD);
-    BOTH(Alltoallw, Ialltoallw, 32, out, uneven, byte_places, ints, in, mine, byte_places, ints, WORLD);
+    FORMS(Bcast, Ibcast, 28, in, 7, INT, 0, WORLD);
+    FORMS(Reduce, Ireduce, 24, out, in, 6, INT, MPI_SUM, 1, WORLD);
+    FORMS(Allreduce, Iallreduce, 40, out, in, 5, MPI_DOUBLE, MPI_SUM, WORLD);
+    FORMS(Scan, Iscan, 4, out, in, 1, INT, MPI_SUM, WORLD);
+    FORMS(Exscan, Iexscan, 8, out, in, 2, INT, MPI_SUM, WORLD);
+    FORMS(Reduce_scatter, Ireduce_scatter, 32, out, in, uneven, INT, MPI_SUM, WORLD);
+    FORMS(Reduce_scatter_block, Ireduce_scatter_block, 24, out, in, 3, INT, MPI_SUM, WORLD);
+    FORMS(Gather, Igather, 12, out, 3, INT, in, 3, INT, 0, WORLD);
+    FORMS(Gatherv, Igatherv, own, out, uneven[rank], INT, in, uneven, places, INT, 0, WORLD);
+    FORMS(Allgather, Iallgather, 16, out, 4, INT, in, 4, INT, WORLD);
+    FORMS(Allgatherv, Iallgatherv, own, out, uneven[rank], INT, in, uneven, places, INT, WORLD);
+    FORMS(Scatter, Iscatter, 20, out, 5, INT, in, 5, INT, 1, WORLD);
+    FORMS(Scatterv, Iscatterv, own, out, uneven, places, INT, in, uneven[rank], INT, 1, WORLD);
+    FORMS(Alltoall, Ialltoall, 24, out, 3, INT, in, 3, INT, WORLD);
+    FORMS(Alltoallv, Ialltoallv, 32, out, uneven, places, INT, in, mine, places, INT, WORLD);
+    FORMS(Alltoallw, Ialltoallw, 32, out, uneven, byte_places, ints, in, mine, byte_places, ints, WORLD);
 
     /* In place, the send arguments mean nothing. */
     void *root_in_place = rank ? out : MPI_IN_PLACE;
@@ -113,11 +135,11 @@ static void collectives(void) {
     MPI_Comm line;
     MPI_Aint neighbor_places[] = {0, 32};
     CALL(Cart_create, 0, WORLD, 1, (int[]){2}, (int[]){0}, 0, &line);
-    BOTH(Neighbor_allgather, Ineighbor_allgather, 12, out, 3, INT, in, 3, INT, line);
-    BOTH(Neighbor_allgatherv, Ineighbor_allgatherv, 8, out, 2, INT, in, twos, places, INT, line);
-    BOTH(Neighbor_alltoall, Ineighbor_alltoall, 24, out, 3, INT, in, 3, INT, line);
-    BOTH(Neighbor_alltoallv, Ineighbor_alltoallv, 16, out, twos, places, INT, in, twos, places, INT, line);
-    BOTH(Neighbor_alltoallw, Ineighbor_alltoallw, 16, out, twos, neighbor_places, ints, in, twos, neighbor_places,
+    FORMS(Neighbor_allgather, Ineighbor_allgather, 12, out, 3, INT, in, 3, INT, line);
+    FORMS(Neighbor_allgatherv, Ineighbor_allgatherv, 8, out, 2, INT, in, twos, places, INT, line);
+    FORMS(Neighbor_alltoall, Ineighbor_alltoall, 24, out, 3, INT, in, 3, INT, line);
+    FORMS(Neighbor_alltoallv, Ineighbor_alltoallv, 16, out, twos, places, INT, in, twos, places, INT, line);
+    FORMS(Neighbor_alltoallw, Ineighbor_alltoallw, 16, out, twos, neighbor_places, ints, in, twos, neighbor_places,
          ints, line);
     MPI_Comm sub;
     CALL(Cart_sub, 0, line, (int[]){1}, &sub);
@@ -165,8 +187,8 @@ static void one_sided(MPI_Group all) {
     CALL(Barrier, 0, WORLD);
     CALL(Win_lock, 0, MPI_LOCK_SHARED, other, 0, window);
     SIZED(Get_accumulate, 8, out, 2, INT, in, 2, INT, other, 0, 2, INT, MPI_SUM, window);
-    CALL(Win_flush, 0, other, window), CALL(Fetch_and_op, 0, out, in, INT, other, 0, MPI_SUM, window);
-    CALL(Win_flush_local, 0, other, window), CALL(Compare_and_swap, 0, out, out + 1, in, INT, other, 9, window);
+    CALL(Win_flush, 0, other, window), CALL(Fetch_and_op, 4, out, in, INT, other, 0, MPI_SUM, window);
+    CALL(Win_flush_local, 0, other, window), CALL(Compare_and_swap, 4, out, out + 1, in, INT, other, 9, window);
     CALL(Win_unlock, 0, other, window), CALL(Win_lock_all, 0, 0, window);
     SIZED(Rput, 4, out, 1, INT, other, 20, 1, INT, window, &request), WAIT;
     SIZED(Rget, 4, in, 1, INT, other, 21, 1, INT, window, &request), WAIT;
@@ -213,6 +235,7 @@ int main(int argc, char **argv) {
     MPI_Group all;
     MPI_Comm_group(WORLD, &all);
     point_to_point();
+    mpi_4();
     collectives();
     communicators(all);
     one_sided(all);
