@@ -12,6 +12,7 @@ from nvtop_py.store.gpus import ClusterGpus, NodeGpus
 from nvtop_py.store.host import ClusterHosts, NodeHost
 from nvtop_py.store.kernels import ClusterKernels, NodeKernels
 from nvtop_py.store.links import ClusterLinks, NodeLinks
+from nvtop_py.store.nccl_remarks import NcclRemarks
 from nvtop_py.store.node import NodeStatus
 from nvtop_py.store.processes import NodeProcesses
 from nvtop_py.store.ranks.history import ClusterRanks
@@ -29,6 +30,7 @@ class Views:
     kernels: ClusterKernels
     host: ClusterHosts
     ranks: ClusterRanks
+    nccl: NcclRemarks
 
 
 class Node(NodeStatus, frozen=True, dict=True, eq=False):  # type: ignore[misc]

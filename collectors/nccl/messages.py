@@ -98,7 +98,10 @@ class NcclMessages:
                 rows["paces"] += self._indexes[first], function, size_class, per_call_ns, all_calls
 
     def _add_rank(self, job: NcclJob, rank: NcclRank, rows: Rows) -> None:
-        rows["times"] += (rank.elapsed_us, rank.nccl_us, rank.wait_us) if job.timing else (UNKNOWN,) * 3
+        rows["times"] += (
+            rank.elapsed_us,
+            *((rank.nccl_us, rank.wait_us) if job.timing else (UNKNOWN, UNKNOWN)),
+        )
         calls_made = sum(counts.calls for counts in rank.counts.series.values())
         running = [] if rank.ended else rank.running_kernels()
         if not running:

@@ -46,7 +46,6 @@ USAGE = (
     "written_bytes",
 )
 TABLES = {"functions": FUNCTION, "sizes": SIZE, "peers": PEER, "entered": ENTERED, "usage": USAGE}
-_ROWS = {"calls": CALL, "covered": COVERED, "instances": INSTANCE, "paces": PACE, **TABLES}
 MAX_RANKS = 2**24
 
 # For ranks with the NCCL probe. `group` is a communicator, and `member` a rank within that, or NO_PEER.
@@ -57,6 +56,14 @@ LAUNCH = ("index", "group", "sequence", "function", "bytes", "age_us")
 NCCL_TABLES = {"series": SERIES_TOTAL, "sent": SENT, "launched": LAUNCH, "mismatched": LAUNCH}
 # A job that has both probes travels as two. The id of its NCCL side ends in this.
 NCCL_SIDE = "+nccl"
+
+_ROWS = {"calls": CALL, "covered": COVERED, "instances": INSTANCE, "paces": PACE, "kernels": RUNNING_KERNEL}
+_ROWS |= TABLES | NCCL_TABLES
+
+
+def base_job(job: str) -> str:
+    """A job's id as its processes have it."""
+    return job.replace(NCCL_SIDE, "")
 
 
 def size_class(message_bytes: int) -> int:
@@ -103,6 +110,16 @@ class RankGroup(Struct, frozen=True, omit_defaults=True):
 
     def members(self) -> list[int]:
         return [rank for run in self.ranges() for rank in run]
+
+    def world_rank(self, position: int) -> int:
+        """Of the member that has this rank within the communicator; NO_PEER if that is not known."""
+        if self.full_size:
+            return self.runs[3 * self.positions.index(position)] if position in self.positions else NO_PEER
+        for run in self.ranges() if position >= 0 else ():
+            if position < len(run):
+                return run[position]
+            position -= len(run)
+        return NO_PEER
 
 
 class Series(Struct, frozen=True, omit_defaults=True):
@@ -153,7 +170,14 @@ class RankLayout(Struct, frozen=True, omit_defaults=True):
                 within(group.runs, -MAX_RANKS, MAX_RANKS)
                 and all(group.runs[2::3])
                 and group.size <= MAX_RANKS
+                and (not group.full_size or 3 * len(group.positions) == len(group.runs))
                 for group in self.teams
+            )
+            and all(
+                0 <= series.function < len(self.functions)
+                and 0 <= series.group < len(self.teams)
+                and NO_GROUP <= series.compared_as < len(self.teams)
+                for series in self.series
             )
         )
 
@@ -189,6 +213,7 @@ class RankSample(Struct, frozen=True, omit_defaults=True):
         if not self.states.isascii():
             yield "states"
         limits = {"index": ranks, "function": len(layout.functions), "group": len(layout.teams)}
+        limits["series"] = len(layout.series)
         for name, columns in _ROWS.items():
             if not (values := getattr(self, name)):
                 continue

@@ -10,6 +10,7 @@ from nvtop_py.store.gpus import GpuHistory
 from nvtop_py.store.host import HostHistory
 from nvtop_py.store.kernels import KernelHistory
 from nvtop_py.store.links import LinkHistory
+from nvtop_py.store.nccl_remarks import NcclRemarksHistory
 from nvtop_py.store.node import Batch, History, NodeState, NodeStatus, SampleTime
 from nvtop_py.store.processes import ProcessHistory
 from nvtop_py.store.ranks.history import RankHistory
@@ -36,6 +37,7 @@ HISTORIES = (
     HistoryRow("kernels", "kernels", KernelHistory),
     HistoryRow("host", "host", HostHistory),
     HistoryRow("ranks", "ranks", RankHistory),
+    HistoryRow("nccl", "ranks", lambda _: NcclRemarksHistory()),
 )
 
 

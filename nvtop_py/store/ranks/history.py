@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import structs
 
 from nvtop_py.model.ranks import (
     CALL,
@@ -11,10 +12,14 @@ from nvtop_py.model.ranks import (
     ENTERED,
     FUNCTION,
     INSTANCE,
+    LAUNCH,
     NO_CALL,
     NO_GROUP,
     PACE,
     PEER,
+    RUNNING_KERNEL,
+    SENT,
+    SERIES_TOTAL,
     SIZE,
     TIMES,
     USAGE,
@@ -24,6 +29,7 @@ from nvtop_py.model.ranks import (
 from nvtop_py.store.arrays import Ints, ints, with_nan
 from nvtop_py.store.node import Batch, NodeStatus, SampleTime
 from nvtop_py.store.ranks.job import JobHistory, JobView, Report
+from nvtop_py.store.ranks.nccl import NcclTables, world_ranks
 from nvtop_py.store.ranks.tables import NodeTables
 
 MAX_ROUNDS = 200
@@ -52,6 +58,8 @@ class _Numbering(NamedTuple):
     ranks: Ints
     part_of_group: Ints
     part_of_rank: Ints
+    series: Ints
+    part_of_series: Ints
 
 
 def _rows(values: tuple[int, ...] | None, columns: tuple[str, ...]) -> Ints:
@@ -99,6 +107,8 @@ class RankHistory:
             ranks=np.array([info.rank for info in layout.ranks], np.int64),
             part_of_group=np.full(len(layout.teams), -1),
             part_of_rank=np.zeros(len(layout.ranks), np.int64),
+            series=np.zeros(len(layout.series), np.int64),
+            part_of_series=np.full(len(layout.series), -1),
         )
         indices_by_job: dict[str, list[int]] = {}
         for index, info in enumerate(layout.ranks):
@@ -124,6 +134,16 @@ class RankHistory:
         own = [index for index, group in enumerate(layout.teams) if group.job == job_id]
         node, slots, into.groups[own] = job.set_layout(host, infos, [layout.teams[index] for index in own])
         into.part_of_group[own] = into.part_of_rank[indices] = len(into.parts)
+        for index, series in enumerate(layout.series):
+            if layout.teams[series.group].job == job_id:
+                in_job = series.compared_as in own
+                renumbered = structs.replace(
+                    series,
+                    group=int(into.groups[series.group]),
+                    function=int(into.functions[series.function]),
+                    compared_as=int(into.groups[series.compared_as]) if in_job else NO_GROUP,
+                )
+                into.series[index], into.part_of_series[index] = job.nccl.number(renumbered), len(into.parts)
         into.parts.append(_Part(job, node, np.array(indices), slots))
 
     def _forget_old_jobs(self) -> None:
@@ -166,8 +186,13 @@ def _ingest(numbering: _Numbering, time: SampleTime, sample: RankSample, max_rou
             # A collector that was started again reports the whole run again, and only the new part counts.
             new = job.times.unreported_share(slots, with_nan(report.times_us)) if time.after_hello else 1.0
             _add_waiting(numbering, part, sample, number, new)
+        if sample.kernels or job.nccl.kernels:
+            job.nccl.kernels[node] = _in_groups(numbering, part, _rows(sample.kernels, RUNNING_KERNEL))
         if sample.functions is not None:
-            _add_tables(numbering, part, sample, report.times_us[:, 0].max() / 1e6)
+            elapsed_s = report.times_us[:, 0].max() / 1e6
+            _add_tables(numbering, part, sample, elapsed_s)
+            if sample.launched is not None:
+                _add_nccl_tables(numbering, part, sample, elapsed_s, time.viewer_s)
         job.end_report(report, max_rounds)
 
 
@@ -193,12 +218,40 @@ def _add_waiting(numbering: _Numbering, part: int, sample: RankSample, report: i
 def _add_tables(numbering: _Numbering, part: int, sample: RankSample, elapsed_s: float) -> None:
     job, node, indices, slots = numbering.parts[part]
     by_rank = (numbering.part_of_rank, part, numbering.ranks)
+    peers = _renumbered(_rows(sample.peers, PEER), *by_rank)
+    if sample.sent:
+        senders, groups, members, sent_bytes = _in_groups(numbering, part, _rows(sample.sent, SENT)).T
+        sent = np.stack([senders, world_ranks(job.groups, groups, members), sent_bytes], axis=1)
+        peers = np.concatenate([peers, sent[sent[:, 1] >= 0]])
     tables = NodeTables(
         _renumbered(_rows(sample.functions, FUNCTION), *by_rank, numbering.functions),
         _renumbered(_rows(sample.sizes, SIZE), *by_rank, numbering.functions),
-        _renumbered(_rows(sample.peers, PEER), *by_rank),
+        peers,
         _renumbered(_rows(sample.entered, ENTERED), *by_rank, numbering.groups),
     )
     usage = _rows(sample.usage, USAGE)
     probed = indices.searchsorted(len(usage))
     job.add_tables(node, tables, elapsed_s, slots[:probed], usage[indices[:probed]])
+
+
+def _in_groups(numbering: _Numbering, part: int, rows: Ints) -> Ints:
+    """One part's rows that begin with a rank and a group, with both translated."""
+    rows = rows[numbering.part_of_group[rows[:, 1]] == part]
+    return _renumbered(rows, numbering.part_of_rank, part, numbering.ranks, numbering.groups)
+
+
+def _add_nccl_tables(
+    numbering: _Numbering, part: int, sample: RankSample, elapsed_s: float, viewer_s: float
+) -> None:
+    job, node, _, _ = numbering.parts[part]
+    series = _rows(sample.series, SERIES_TOTAL)
+    series = series[numbering.part_of_series[series[:, 1]] == part]
+    series = _renumbered(series, numbering.part_of_rank, part, numbering.ranks, numbering.series)
+    launched, mismatched = (
+        _in_groups(numbering, part, _rows(rows, LAUNCH)) for rows in (sample.launched, sample.mismatched)
+    )
+    for rows in (launched, mismatched):
+        rows[:, LAUNCH.index("function")] = numbering.functions[rows[:, LAUNCH.index("function")]]
+    job.nccl.add_tables(
+        node, NcclTables(series, launched, mismatched, elapsed_s, viewer_s, job.collectives.found_us)
+    )

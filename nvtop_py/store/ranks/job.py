@@ -22,6 +22,7 @@ from nvtop_py.model.ranks import (
 )
 from nvtop_py.store.arrays import Flags, Floats, Ints, reset, with_nan
 from nvtop_py.store.node import SampleTime
+from nvtop_py.store.ranks.nccl import NcclHistory, NcclView, with_other_nodes
 from nvtop_py.store.ranks.progress import NodeProgress
 from nvtop_py.store.ranks.roles import Role, roles
 from nvtop_py.store.ranks.tables import NodeTables, RankTables
@@ -44,7 +45,8 @@ class JobRanks:
         self.size = max(infos[0].size or 0, len(infos))  # more than there are, if some nodes are not watched
         self.ranks: Ints = np.array([info.rank for info in infos], np.int64)
         self.pids = [info.pid for info in infos]
-        self.probed: Flags = np.array([info.source == "probe" for info in infos])
+        self.probed: Flags = np.array([info.source in ("probe", "nccl") for info in infos])
+        self.estimated = any(info.estimated for info in infos)
         self.notes = list(dict.fromkeys(info.note for info in infos if info.note))
         sources = {info.source for info in infos}
         self.source = next((source for source in _SOURCES if source in sources), None)
@@ -81,6 +83,7 @@ class JobView:
     roles: list[Role]
     calls: Calls
     tables: RankTables
+    nccl: NcclView
     _usage: Floats
     _times: RankTimes
     _order: Ints  # the slot of each rank
@@ -127,9 +130,10 @@ class JobHistory:
         self.id = job
         self.collectives = CollectivesAcrossNodes()
         self.paces = PacesAcrossNodes()
+        self.nccl = NcclHistory()
+        self.groups: list[RankGroup] = []
         self.times = RankTimeSeries()
         self._number, self._function_names = number, function_names
-        self._groups: list[RankGroup] = []
         self._group_numbers: dict[int, int] = {}
         self._nodes: dict[str, int] = {}
         self._layouts: dict[int, tuple[Sequence[RankInfo], Sequence[RankGroup], Ints]] = {}  # by node
@@ -177,12 +181,13 @@ class JobHistory:
         if (infos, groups) != (old_infos, old_groups):
             members = []
             for number, group in zip(numbers, groups, strict=True):
-                self._groups[number : number + 1] = [group]
+                known = self.groups[number] if number < len(self.groups) else group
+                self.groups[number : number + 1] = [with_other_nodes(group, known)]
                 runs = group.ranges()
                 members += [
                     (number, self._slots[i.rank]) for i in infos if any(i.rank in run for run in runs)
                 ]
-            self.collectives.set_members(node, members, self._groups)
+            self.collectives.set_members(node, members, self.groups)
             self._layouts[node], self._view = (infos, groups, slots), None
         return node, slots, numbers
 
@@ -282,10 +287,11 @@ class JobHistory:
                 states=self._states[order].tobytes().decode(),
                 witnessed=self._witnessed,
                 function_names=tuple(self._function_names),
-                groups=tuple(self._groups),
+                groups=tuple(self.groups),
                 roles=self._current_roles(members),
                 calls=calls,
                 tables=self._tables.copy(),
+                nccl=self.nccl.freeze(self.collectives.found_us),
                 _usage=self._usage.copy(),
                 _times=self.times.freeze(),
                 _order=order,

@@ -110,6 +110,7 @@ class CollectivesAcrossNodes:
         self._final: Ints = np.zeros(0, np.int64)
         self._known_from_s: Floats = np.zeros(0)
         self._open = _OpenRows(4)
+        self.found_us: Floats = np.zeros(0)  # summed over its ranks; replaced and never changed
 
     def set_members(self, node: int, members: Sequence[tuple[int, int]], groups: Sequence[RankGroup]) -> None:
         """`members` pairs each group with each of its ranks on this node."""
@@ -125,6 +126,7 @@ class CollectivesAcrossNodes:
             self._covered = np.pad(self._covered, (more_nodes, more_groups, (0, 0)))
             self._wait_share = np.pad(self._wait_share, (more_nodes, more_groups))
             self._final = np.pad(self._final, more_groups)
+            self.found_us = np.pad(self.found_us, more_groups)
             self._known_from_s = np.pad(self._known_from_s, more_groups, constant_values=np.inf)
 
     def add(self, node: int, report: int, covered: Ints, instances: Ints) -> None:
@@ -150,6 +152,9 @@ class CollectivesAcrossNodes:
         kept = ~closing[group] | (sequence > through[group])
         kept[np.flatnonzero(kept)[: -_PENDING_PER_NODE * len(self._members_by_node)]] = False
         node, report, change_us, group = self._open.credit(worth_us * shares, kept).T[:4]
+        member_node, member_group, _ = self._members
+        by_member_us = self._sums(node, group, change_us)[member_node, member_group]
+        self.found_us = self.found_us + np.bincount(member_group, by_member_us, len(self.found_us))
         return Corrections(
             report, lambda chosen: self._by_rank(self._sums(node, group, change_us * chosen), ranks)
         )

@@ -142,7 +142,7 @@ def test_times_that_nccl_repeats_are_unknown_and_calls_are_still_counted(tmp_pat
             plan.call(rank, CALL, start_us=0, stop_us=100)
     played(plan, tmp_path)
     layout, sample = collected()
-    assert set(sample.times) == {UNKNOWN}
+    assert set(sample.times[1::3]) == {UNKNOWN}
     assert sum(row["calls"] for row in rows(sample.series, SERIES_TOTAL)) == 2 * 9
     assert "repeats old times" in notes(layout)[0]
 
@@ -153,7 +153,7 @@ def test_a_send_to_oneself_ends_the_timing(tmp_path):
         plan.call(rank, f"Send {MB} ncclInt8 0 Send {MB} ncclInt8 1 Recv {MB} ncclInt8 {1 - rank}", stop_us=0)
     assert played(steps(20, plan=plan), tmp_path) == [("nvtop-py", 1)] * 2
     layout, sample = collected()
-    assert set(sample.times) == {UNKNOWN} and "all-to-all" in notes(layout)[0]
+    assert set(sample.times[1::3]) == {UNKNOWN} and "all-to-all" in notes(layout)[0]
 
 
 def site_plugin(path, version=4):
