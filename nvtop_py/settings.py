@@ -88,7 +88,9 @@ def save_setting(path: Path, name: str, value: str) -> None:
 def chosen_theme(flags: dict[str, str | None], saved: bool = True) -> Theme:
     terminal = os.environ.get("TERM", "")
     basic = terminal in ("linux", "ansi") or terminal.startswith("vt") or terminal.endswith("-16color")
-    unicode = "utf" in (getattr(sys.stdout, "encoding", None) or "utf").lower()
+    # In the C locale Python writes UTF-8 all the same, so only the variable shows that ASCII was asked for.
+    encoding = getattr(sys.stdout, "encoding", None) or "utf"
+    unicode = "utf" in encoding.lower() and os.environ.get("LC_ALL") not in ("C", "POSIX")
     return Theme(
         **{
             **({"colors": "16"} if basic else {}),

@@ -42,6 +42,12 @@ def test_flags_beat_no_color_which_beats_the_file(monkeypatch):
     assert chosen_theme({"colors": "16"}).colors == "16"
 
 
+@pytest.mark.parametrize(("locale", "glyphs"), [("C", "ascii"), ("POSIX", "ascii"), ("C.UTF-8", "unicode")])
+def test_the_c_locale_gets_ascii(monkeypatch, locale, glyphs):
+    monkeypatch.setenv("LC_ALL", locale)
+    assert chosen_theme({}).glyphs == glyphs
+
+
 def _luminance(color):
     linear = [c / 12.92 if c <= 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in color.triplet.normalized]
     return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2]
