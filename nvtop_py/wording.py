@@ -1,6 +1,7 @@
 """Numbers and names as people read them. Unknown (None or NaN) is always a dash."""
 
 import math
+import re
 from collections.abc import Iterable
 
 DASH = "–"
@@ -20,6 +21,8 @@ ASCII_GLYPHS = str.maketrans(
         **dict(zip("▁▂▃▄▅▆▇░▒▓·…×✕✖▲▼↑↓○◇µ≈°⏎", "_,:=+*%:=%.~xXX!v^voou~o<", strict=True)),
     }
 )
+# Colours, cursor movements and titles.
+_ESCAPES = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)?|[()][0-~]|[=>78MDEc])|\x07"
 
 
 def known(value: float | None) -> float | None:
@@ -32,6 +35,12 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else " " if c in "\t\n" else ascii(c)[1:-1] for c in text)
+
+
+def visible_line(line: bytes) -> str:
+    """A line of a job's output without its escapes. Of a progress bar, only the last state."""
+    states = re.sub(_ESCAPES, "", line.decode(errors="replace")).split("\r")
+    return next((state for state in reversed(states) if state), "").expandtabs()
 
 
 def capitalised(text: str) -> str:

@@ -33,6 +33,7 @@ class RunSettings(NamedTuple):
     options: Options
     stall_s: float | None
     file: RecordingFile | None
+    kept_lines: int  # how many of the last lines of the job's output to record
 
 
 class RecorderProcess:
@@ -45,15 +46,17 @@ class RecorderProcess:
         self._pid = 0
         self._control, control = socket.socketpair()
         self.screen_socket, screen = socket.socketpair()  # for a `SharedStream`
-        with control, screen, contextlib.suppress(OSError):
+        self.tee_socket, tee = socket.socketpair()  # for `exec_with_tee`
+        with control, screen, tee, contextlib.suppress(OSError):
             self._pid = os.fork()
             if not self._pid:
-                _be_recorder(settings, control, screen)
+                _be_recorder(settings, control, screen, tee)
         if settings.file:
             settings.file.close()
         select.select([self._control], [], [], BASELINE_TIMEOUT_S)
 
     def job_started(self) -> None:
+        self.tee_socket.close()
         self._tell(f"start {time.monotonic()} 0\n")
 
     def got_signal(self, number: int) -> None:
@@ -92,7 +95,9 @@ class RecorderProcess:
             self._control.send(line.encode(), socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 
 
-def _be_recorder(settings: RunSettings, control: socket.socket, screen: socket.socket) -> NoReturn:
+def _be_recorder(
+    settings: RunSettings, control: socket.socket, screen: socket.socket, tee: socket.socket
+) -> NoReturn:
     try:
         os.setsid()
         set_process_name("nvtop-recorder")
@@ -100,13 +105,18 @@ def _be_recorder(settings: RunSettings, control: socket.socket, screen: socket.s
             signal.signal(number, lambda *_: None)
         unblock_signals()
         # Whoever reads the job's output waits for every holder of the pipe.
-        kept = {control.fileno(), screen.fileno(), settings.file.descriptor if settings.file else -1}
+        kept = {
+            control.fileno(),
+            screen.fileno(),
+            tee.fileno(),
+            settings.file.descriptor if settings.file else -1,
+        }
         close_all_but(kept)
         for standard in sorted({0, 1, 2} - kept):
             os.dup2(os.open(os.devnull, os.O_RDWR), standard)
         from nvtop_py.launch.run_recorder import record_run
 
-        text = record_run(settings, control, screen)
+        text = record_run(settings, control, screen, tee)
     except BaseException as error:
         text = f"nvtop-py: no summary: {ascii(str(error) or type(error).__name__)[1:-1]}\n"
     with contextlib.suppress(OSError):

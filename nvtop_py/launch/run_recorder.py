@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Sequence
 
+from nvtop_py.launch.output_tail import last_lines
 from nvtop_py.launch.recorder_process import RunSettings
 from nvtop_py.model.messages import Event, Sample
 from nvtop_py.recording.recorder import RecordedStream
@@ -21,11 +22,13 @@ FIRST_SAMPLE_TIMEOUT_S = 8.0
 _MAX_COMMAND_LENGTH = 4096
 
 
-def record_run(settings: RunSettings, control: socket.socket, screen: socket.socket) -> str:
+def record_run(
+    settings: RunSettings, control: socket.socket, screen: socket.socket, tee: socket.socket
+) -> str:
     """Returns the summary, once `control` has told of the job's exit or has closed."""
     live, file = LiveStream(settings.routes, settings.options), settings.file
     stream = RecordedStream(live, file) if file else live
-    job = _JobStream(stream, settings, control, StreamOwner(live, screen))
+    job = _JobStream(stream, settings, control, StreamOwner(live, screen), tee)
     try:
         early: list[Arrival] = []
         deadline_s = stream.now_s() + FIRST_SAMPLE_TIMEOUT_S
@@ -71,12 +74,14 @@ class _JobStream:
         settings: RunSettings,
         control: socket.socket,
         screen: StreamOwner,
+        tee: socket.socket,
     ) -> None:
         self.started = self.over = False
         self._stream = stream
         self._settings = settings
         self._control = control
         self._screen = screen
+        self._tee = tee
         self._wall_offset_s = time.time() - time.monotonic()
 
     def poll(self) -> list[Arrival]:
@@ -101,8 +106,10 @@ class _JobStream:
         except ConnectionError:  # `run` was killed
             lines = []
         self.over = not lines or lines[-1].startswith("exit")
-        node = self._stream.expected[0]
-        return [Arrival(node, self._event(*line.split()), self._stream.now_s()) for line in lines]
+        events = [self._event(*line.split()) for line in lines]
+        if self.over and (output := last_lines(self._tee, self._settings.kept_lines)):
+            events.append(Event("output", time.time(), "\n".join(output), run=self._settings.run_id))
+        return [Arrival(self._stream.expected[0], event, self._stream.now_s()) for event in events]
 
     def _event(self, kind: str, mono_s: str, code: str) -> Event:
         wall_s, run_id = round(float(mono_s) + self._wall_offset_s, 6), self._settings.run_id

@@ -60,10 +60,11 @@ class Event(Struct, frozen=True, omit_defaults=True, tag="event"):
     `xid`: a driver error, with `gpu` and `code`.
     `start`, `exit`: the job of `run` began with the command `text`, or ended with the status `code`.
     `signal`: `run` got the signal `code`, and the job got it too.
+    `output`: the job's last lines, as `text`.
     `fault`: a source of the collector failed. `lost`, `ended`: the stream broke, or reached its end.
     """
 
-    kind: Literal["xid", "start", "signal", "exit", "fault", "lost", "ended"]
+    kind: Literal["xid", "start", "signal", "exit", "output", "fault", "lost", "ended"]
     wall_s: Seconds
     text: str = ""
     gpu: str | None = None  # a UUID

@@ -1,23 +1,15 @@
 """What the job of `run` prints."""
 
-import re
 from collections import deque
 
 from nvtop_py.widgets.base.page import Page
 from nvtop_py.widgets.base.pane import Shell
 from nvtop_py.widgets.base.text import Line, fit, line_of, wrapped
+from nvtop_py.wording import visible_line
 
 KEPT_LINES = 1000
 KEPT_LINE_BYTES = 2000
 MAX_OVERVIEW_LINES = 20
-# Colours, cursor movements and titles mean nothing inside a pane. Whatever else is left gets spelled out.
-_ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)?|[()][0-~]|[=>78MDEc])|\x07")
-
-
-def _visible(line: bytes) -> str:
-    """A progress bar redraws itself after a carriage return; only its last state counts."""
-    states = _ESCAPES.sub("", line.decode(errors="replace")).split("\r")
-    return next((state for state in reversed(states) if state), "").expandtabs()
 
 
 class JobOutputPane(Page):
@@ -35,12 +27,12 @@ class JobOutputPane(Page):
     def take(self, data: bytes) -> None:
         if data:
             *lines, rest = (self._unfinished + data).split(b"\n")
-            self._finished.extend(_visible(line[-KEPT_LINE_BYTES:]) for line in lines[-KEPT_LINES:])
+            self._finished.extend(visible_line(line[-KEPT_LINE_BYTES:]) for line in lines[-KEPT_LINES:])
             self._unfinished = rest[-KEPT_LINE_BYTES:]
             self.empty = None
 
     def _texts(self) -> list[str]:
-        return [*self._finished, *filter(None, [_visible(self._unfinished)])]
+        return [*self._finished, *filter(None, [visible_line(self._unfinished)])]
 
     def wanted_height(self, width: int) -> int:
         return min(len(self._finished) + 1, MAX_OVERVIEW_LINES)

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
 
 from nvtop_py.cli.options import (
     add_command_argument,
@@ -27,6 +28,7 @@ from nvtop_py.launch.containers import into_container
 from nvtop_py.launch.environment import callers_environment, probe_environment
 from nvtop_py.launch.launchers import export_to_ranks
 from nvtop_py.launch.nccl_log import log_variables
+from nvtop_py.launch.output_tail import MAX_LINES, exec_with_tee
 from nvtop_py.launch.plain_job import run_plain
 from nvtop_py.launch.program import check_interpreter, find_program
 from nvtop_py.launch.recorder_process import RecorderProcess, RunSettings
@@ -41,6 +43,13 @@ from nvtop_py.transport.ssh import check_via_program
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-ui", action="store_true", help="no screen; the job inherits the terminal")
+    parser.add_argument(
+        "--keep-output",
+        type=_line_count,
+        default=0,
+        metavar="N",
+        help="with --record, keep the job's last N lines",
+    )
     add_probe_arguments(parser)
     add_record_arguments(parser)
     add_node_arguments(parser)
@@ -48,8 +57,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_command_argument(parser, "CMD")
 
 
+def _line_count(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) < 10 and int(text) <= MAX_LINES):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a number of lines from 0 to {MAX_LINES}")
+    return int(text)
+
+
 def run(args: argparse.Namespace) -> int:
     command = command_of(args, "nvtop-py run -- mpirun -n 4 ./app")
+    if args.keep_output and not args.record:
+        raise UserError("--keep-output keeps lines in a recording; add --record FILE", 2)
     environment = callers_environment()
     caller_signals = CallerSignals()
     check_interpreter(find_program(command[0], environment))
@@ -61,11 +78,13 @@ def run(args: argparse.Namespace) -> int:
     if (args.mpi_probe or args.cuda_probe) and (problem := make_probe_folder()):
         say(problem)
     recorder = RecorderProcess(
-        RunSettings(command, run_id, routes, collector_options(args), args.stall_s, file)
+        RunSettings(command, run_id, routes, collector_options(args), args.stall_s, file, args.keep_output)
     )
     command, environment = _under_probes(command, environment, choice, args)
     supervisor = None if args.no_ui else _supervisor(recorder)
-    exec_job = functools.partial(caller_signals.exec_job, command, environment)
+    exec_job: Callable[[], NoReturn] = functools.partial(caller_signals.exec_job, command, environment)
+    if args.keep_output:
+        exec_job = functools.partial(exec_with_tee, exec_job, recorder.tee_socket)
     if supervisor:
         supervisor.start(exec_job)
         with recorder.screen_socket as connection:
