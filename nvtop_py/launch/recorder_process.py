@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 from nvtop_py.collectors.options import Options
+from nvtop_py.collectors.processes.proc_files import read_stat
 from nvtop_py.launch.children import signal_if_alive, unblock_signals
 from nvtop_py.recording.file import RecordingFile
 from nvtop_py.transport.channel import Route
@@ -54,6 +55,11 @@ class RecorderProcess:
         if settings.file:
             settings.file.close()
         select.select([self._control], [], [], BASELINE_TIMEOUT_S)
+
+    def tracer_variable(self) -> dict[str, str]:
+        """With it, the job's probe lets the recorder's collector read stacks where Yama would refuse."""
+        stat = read_stat(self._pid)
+        return {"NVTOP_PY_TRACER": f"{self._pid}:{stat.start_ticks}"} if stat else {}
 
     def job_started(self) -> None:
         self.tee_socket.close()

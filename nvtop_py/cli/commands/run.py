@@ -80,6 +80,8 @@ def run(args: argparse.Namespace) -> int:
     recorder = RecorderProcess(
         RunSettings(command, run_id, routes, collector_options(args), args.stall_s, file, args.keep_output)
     )
+    if args.stacks:
+        environment |= recorder.tracer_variable()
     command, environment = _under_probes(command, environment, choice, args)
     supervisor = None if args.no_ui else _supervisor(recorder)
     exec_job: Callable[[], NoReturn] = functools.partial(caller_signals.exec_job, command, environment)

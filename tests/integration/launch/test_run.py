@@ -75,13 +75,23 @@ def test_the_environment_gains_the_probes_and_nothing_else(verb):
     given = {"PATH": os.defpath, "NVTOP_PY_PROBE_DIR": os.environ["NVTOP_PY_PROBE_DIR"]}
     seen = environment_under(verb, given)
     assert {
-        name: value for name, value in seen.items() if name not in ("NVTOP_PY_RUN", "NVTOP_PY_CUPTI")
+        name: value
+        for name, value in seen.items()
+        if name not in ("NVTOP_PY_RUN", "NVTOP_PY_CUPTI", "NVTOP_PY_TRACER")
     } == {
         **given,
         "LD_PRELOAD": str(probe_path("mpi")),
         "ASAN_OPTIONS": "verify_asan_link_order=0",
         "CUDA_INJECTION64_PATH": str(probe_path("cuda")),
     }
+
+
+def test_the_job_is_told_which_process_may_read_its_stacks_unless_stacks_are_off():
+    script = "pid=${NVTOP_PY_TRACER%:*}; cat /proc/$pid/comm;"
+    script += '[ $NVTOP_PY_TRACER = $pid:$(cut -d" " -f22 /proc/$pid/stat) ]'
+    done = launch("run", "sh", "-c", script)
+    assert (done.returncode, done.stdout) == (0, b"nvtop-recorder\n")
+    assert "NVTOP_PY_TRACER" not in environment_under("run", dict(os.environ), ["--no-stacks"])
 
 
 @BOTH
