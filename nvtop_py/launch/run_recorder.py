@@ -1,12 +1,13 @@
 """The child of `run` that owns the collectors: it records, feeds the screen and writes the summary."""
 
 import contextlib
+import itertools
 import os
 import select
 import shlex
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from nvtop_py.launch.output_tail import last_lines
 from nvtop_py.launch.recorder_process import RunSettings
@@ -27,7 +28,7 @@ def record_run(
 ) -> str:
     """Returns the summary, once `control` has told of the job's exit or has closed."""
     live, file = LiveStream(settings.routes, settings.options), settings.file
-    stream = RecordedStream(live, file) if file else live
+    stream = RecordedStream(live, file, settings.stall_s) if file else live
     job = _JobStream(stream, settings, control, StreamOwner(live, screen), tee)
     try:
         early: list[Arrival] = []
@@ -43,10 +44,8 @@ def record_run(
         from nvtop_py.reports.summary_text import summary_lines
 
         log = RunLog(settings.stall_s)
-        log.ingest(early)
-        while not job.over:
-            log.ingest(job.poll())
-        log.ingest(stream.finish())
+        for _ in log.play(itertools.chain(early, job.until_the_end())):  # in the same ticks as `report`
+            pass
     finally:
         while not job.over:  # a fault in the analysis must cost neither the recording nor the screen
             job.poll()
@@ -99,6 +98,11 @@ class _JobStream:
             arrivals += self._stream.keep(events) if isinstance(self._stream, RecordedStream) else events
         self._screen.send(arrivals)
         return arrivals
+
+    def until_the_end(self) -> Iterator[Arrival]:
+        while not self.over:
+            yield from self.poll()
+        yield from self._stream.finish()
 
     def _job_events(self) -> list[Arrival]:
         try:

@@ -24,6 +24,7 @@ class Hello(Struct, frozen=True, omit_defaults=True, tag="hello"):
     interval_s: Seconds = 1.0
     simulated: tuple[str, ...] = ()  # the parts whose data is made up
     requests: tuple[str, ...] = ()  # the kinds of request that it answers
+    stall_s: Seconds | None = None  # only in a recording: the --stall that it was made with
 
 
 class Layout(Struct, frozen=True, omit_defaults=True, tag="layout"):

@@ -27,9 +27,10 @@ class Sink(Protocol):
 class Recorder:
     """Times are the arrivals' plus `offset_s`. Each is unique, so a time identifies one arrival."""
 
-    def __init__(self, sink: Sink, offset_s: float = 0.0) -> None:
+    def __init__(self, sink: Sink, offset_s: float = 0.0, stall_s: float | None = None) -> None:
         self._sink = sink
         self._offset_s = offset_s
+        self._stall_s = stall_s
         self._at_us = -1
         self._frame: zstandard.ZstdCompressionObj | None = None
         self._chunk_ends_s = 0.0
@@ -47,6 +48,8 @@ class Recorder:
         lines: list[bytes] = []
         for arrival in arrivals:
             node, message, viewer_s = arrival
+            if self._stall_s and isinstance(message, Hello):
+                message = msgspec.structs.replace(message, stall_s=self._stall_s)
             self._at_us = max(round((viewer_s + self._offset_s) * 1e6), self._at_us + 1)
             if self._frame is None or self.end_s >= self._chunk_ends_s or self._bytes_left < 0:
                 self._flush(lines, zstandard.COMPRESSOBJ_FLUSH_FINISH)
@@ -109,10 +112,10 @@ _CLOSE_TIMEOUT_S = 1.0
 class RecordedStream:
     """A live stream that records whatever is read from it."""
 
-    def __init__(self, stream: LiveStream, file: RecordingFile) -> None:
+    def __init__(self, stream: LiveStream, file: RecordingFile, stall_s: float | None = None) -> None:
         self._stream = stream
         self._file = file
-        self._recorder = Recorder(file, time.time() - stream.now_s())
+        self._recorder = Recorder(file, time.time() - stream.now_s(), stall_s)
         self._finished = False
         # An old file is replaced only once a node answers. Until then, this holds the latest events.
         self._held: dict[tuple[str, str], Arrival] | None = {} if file.replaces_old else None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nvtop_py.errors import UserError
+from nvtop_py.model.messages import Hello
 from nvtop_py.recording.clock_offsets import JobStart, clocks_ahead_s, job_starts_s
 from nvtop_py.recording.file import SUFFIX
 from nvtop_py.recording.file_reader import FileReader, NoRecording
@@ -34,6 +35,12 @@ class Recording:
             for reader in self._readers
             if reader.cut
         ]
+
+    @property
+    def stall_s(self) -> float | None:
+        """The --stall that it was recorded with."""
+        messages = (arrival.message for arrival in self._readers[0].read(0.0, 0.0))
+        return next((message.stall_s for message in messages if isinstance(message, Hello)), None)
 
     def read(self, from_s: float = 0.0) -> Iterator[Arrival]:
         """The samples from `from_s` on, after whatever it takes to understand them."""

@@ -15,7 +15,9 @@ def comparison_sections(changes: Comparison, names: Sequence[str], full: bool) -
     most = None if full else MAX_ROWS
     moved = [link for link in changes.links if link.value != link.against]
     findings = (("Only in A", changes.new_findings), ("Only in B", changes.gone_findings))
+    endings = (("A", changes.ended_early), ("B", changes.against_ended_early))
     return [
+        [f"{run} {how}, so its figures cover only part of a run." for run, how in endings if how],
         [f"A: {names[0]}", f"B: {names[1]}"],
         _table("", changes.totals, None),
         _table("MPI function", changes.functions, most),

@@ -14,7 +14,16 @@ from nvtop_py.settings import Theme
 from nvtop_py.tui.viewer import Viewer
 from nvtop_py.widgets.base.palette import Palette
 
-ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
+ENDING_SIGNALS = (
+    signal.SIGTERM,
+    signal.SIGHUP,
+    signal.SIGINT,
+    signal.SIGQUIT,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGALRM,
+    signal.SIGXCPU,
+)
 SAMPLE_TIMEOUT_S = 0.3
 _ENTER, _LEAVE = "\x1b[?1049h", "\x1b[?1049l"
 

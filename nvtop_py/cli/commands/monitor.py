@@ -45,7 +45,7 @@ def watch(stream: LiveStream, args: argparse.Namespace, window_s: float = WINDOW
             from nvtop_py.recording.recorder import RecordedStream
 
             file = RecordingFile(args.record, args.overwrite)
-            watched = RecordedStream(stream, file)
+            watched = RecordedStream(stream, file, args.stall_s)
             closers.pop_all()
             closers.callback(watched.close)
         with quick_imports():

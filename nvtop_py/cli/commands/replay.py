@@ -28,7 +28,7 @@ def open_recording(path: str) -> Recording:
 def run(args: argparse.Namespace) -> int:
     recording = open_recording(args.path)
     if args.json:
-        _print_ticks(recording, args.stall_s)
+        _print_ticks(recording, args.stall_s or recording.stall_s)
         return 0
     if reason := why_no_screen():
         raise UserError(f"{reason}; add --json for each tick's status, or use 'nvtop-py report'")
@@ -39,7 +39,7 @@ def show_recording(recording: Recording, args: argparse.Namespace) -> int:
     with quick_imports():
         from nvtop_py.playback.recording_player import RecordingPlayer
 
-    with contextlib.closing(RecordingPlayer(recording, args.stall_s)) as player:
+    with contextlib.closing(RecordingPlayer(recording, args.stall_s or recording.stall_s)) as player:
         return show(player, screen_settings(args))
 
 

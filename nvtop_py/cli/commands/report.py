@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     recordings = [open_recording(path) for path in (args.path, args.against) if path is not None]
     if args.html is not None:
         _check_page(Path(args.html), args.overwrite, [args.path, args.against])
-    logs = [_read(recording, args.stall_s) for recording in recordings]
+    logs = [_read(recording, args.stall_s or recording.stall_s) for recording in recordings]
     summary, *others = (
         summarise(log, args.only, recording.warnings) for log, recording in zip(logs, recordings, strict=True)
     )
@@ -61,7 +61,10 @@ def run(args: argparse.Namespace) -> int:
         ]
         print_sections(comparison_sections(changes, names, args.full))
     else:
-        print_sections([summary_lines(summary), *(full_sections(summary) if args.full else ())])
+        output = (
+            ["The job's last lines:", *(f"  {line}" for line in summary.output)] if summary.output else []
+        )
+        print_sections([summary_lines(summary), *(full_sections(summary) if args.full else ()), output])
     return 0
 
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 from nvtop_py.model.kernels import Triple
 from nvtop_py.reports.summary.gpus import KernelTotal, LinkTotal
 from nvtop_py.reports.summary.summary import Summary
+from nvtop_py.reports.summary.verdict import ended_early
 
 Unit = Literal["s", "pct", "bytes", "memory", "j", "count", "ratio"]
 _Figure = tuple[str, Unit, float | None]
@@ -41,6 +42,8 @@ class KernelChange(Struct, frozen=True):
 
 
 class Comparison(Struct, frozen=True):
+    ended_early: str | None  # how, if the run's figures are not those of a whole run
+    against_ended_early: str | None
     totals: Sequence[Change]
     functions: Sequence[Change]
     links: Sequence[Change]  # bytes sent; the largest change first, as with functions and kernels
@@ -57,6 +60,8 @@ def compare(summary: Summary, against: Summary) -> Comparison:
     ]
     ids, against_ids = ({finding.id for finding in run.findings} for run in (summary, against))
     return Comparison(
+        ended_early(summary),
+        ended_early(against),
         totals,
         _matched("s", _functions(summary), _functions(against)),
         _matched("bytes", *_links(summary, against)),

@@ -11,6 +11,7 @@ from nvtop_py.metrics.jobs import job_id_of
 from nvtop_py.metrics.ranks import JobRow, run_row
 from nvtop_py.model.programs import program_name
 from nvtop_py.model.ranks import DIED, EXITED, RankOrigin
+from nvtop_py.reports.summary.deaths import Death, first_death
 from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.usage import MEASURES, Footprint, Usage, extremes, footprint, total, usage_of
 from nvtop_py.store.arrays import known_mean
@@ -59,6 +60,7 @@ class JobTotal(Struct, frozen=True, kw_only=True):
     load_balance: float | None = None
     straggler: int | None = None
     slow_node: str | None = None
+    first_death: Death | None = None
     read_bytes: int | None
     written_bytes: int | None
     resident: Footprint
@@ -162,6 +164,9 @@ def _of_ranks(log: RunLog, history: JobView, processes: list[Seen]) -> Summarize
         load_balance=row.load_balance,
         straggler=row.straggler,
         slow_node=row.slow_node,
+        first_death=first_death(
+            (info, rank.host) for info, rank in zip(history.members.infos, ranks, strict=True) if rank.died
+        ),
         functions=[
             FunctionTotal(one.name, one.calls, one.mean_s, one.bytes, one.mean_s * pct_per_s)
             for one in history.tables.functions()

@@ -1,5 +1,6 @@
 """A session over a whole run, live or recorded, with what its summary needs beyond the last snapshot."""
 
+import signal
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ from nvtop_py.store.ranks.job import JobView
 from nvtop_py.transport.stream import Arrival
 
 _LONG_CALL_S = 0.5
+_SIGNAL_NUMBERS = frozenset(map(int, signal.Signals))
 
 OpenCalls = dict[int, str]  # by rank
 
@@ -31,6 +33,8 @@ class RunLog:
         self.runs: set[str] = set()  # the marks of the jobs that `run` or `wrap` started
         self.starts: list[Event] = []
         self.exit: Event | None = None
+        self.signals: dict[int, Event] = {}  # the first of each number that `run` got
+        self.output: Sequence[str] = ()
         self.first_wall_s: float | None = None
         self.length_s = 0.0
         self.open_calls: dict[int, OpenCalls] = {}  # by `JobView.number`
@@ -71,6 +75,10 @@ class RunLog:
             self.starts.append(event)
         elif event.kind == "exit":
             self.exit = event
+        elif event.kind == "signal" and event.code in _SIGNAL_NUMBERS:
+            self.signals.setdefault(event.code, event)
+        elif event.kind == "output":
+            self.output = event.text.split("\n")
 
     def _evaluate(self) -> None:
         span_s, self._evaluated_s = self.length_s - self._evaluated_s, self.length_s

@@ -1,5 +1,6 @@
 """A whole run in one struct, from which the text, the JSON and the HTML page are all made."""
 
+import signal
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -23,11 +24,20 @@ from nvtop_py.snapshot import Node
 from nvtop_py.wording import duration, plural
 
 _LATE_START_S = 3.0
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU)
+
+
+class StopSignal(Struct, frozen=True):
+    """A signal to `run` that asked the job to end."""
+
+    name: str
+    wall_s: float
 
 
 class Summary(Struct, frozen=True):
     command: str | None  # what `run` started
     exit_status: int | None
+    stop_signal: StopSignal | None
     started_wall_s: float | None
     elapsed_s: float  # of that command, or else of the recording
     recorded_s: float
@@ -39,6 +49,7 @@ class Summary(Struct, frozen=True):
     kernels: Sequence[KernelTotal]
     findings: Sequence[TimedFinding]
     warnings: Sequence[str]  # what may be missing from these figures
+    output: Sequence[str]  # the job's last lines, if `run` kept them
 
     @property
     def on_gpus(self) -> bool:
@@ -95,6 +106,7 @@ def summarise(log: RunLog, only_job: str | None = None, warnings: Sequence[str] 
     return Summary(
         command=start.text or None if start else None,
         exit_status=log.exit.code if log.exit else None,
+        stop_signal=_stop_signal(log),
         started_wall_s=start.wall_s if start and start.text else log.first_wall_s,
         elapsed_s=elapsed_s,
         recorded_s=log.length_s,
@@ -106,7 +118,16 @@ def summarise(log: RunLog, only_job: str | None = None, warnings: Sequence[str] 
         kernels=kernel_totals(row for rows in kernels.values() for row in rows),
         findings=timed_findings(log, found, ids if only_job or log.runs else None),
         warnings=[*warnings, *log.session.troubles, *_unwatched(found, nodes, log.length_s)],
+        output=log.output,
     )
+
+
+def _stop_signal(log: RunLog) -> StopSignal | None:
+    """Others, such as SIGUSR1, count only if the job died of them."""
+    for number, event in log.signals.items():
+        if number in _STOP_SIGNALS or (log.exit and log.exit.code == 128 + number):
+            return StopSignal(signal.Signals(number).name, event.wall_s)
+    return None
 
 
 def _unwatched(found: Sequence[SummarizedJob], nodes: Sequence[Node], recorded_s: float) -> Iterator[str]:

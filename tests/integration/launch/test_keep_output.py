@@ -6,7 +6,7 @@ import pytest
 
 from nvtop_py.model.messages import Event
 from nvtop_py.recording.recording import Recording
-from tests.support.commands import NVTOP_PY, nvtop_py
+from tests.support.commands import NVTOP_PY, nvtop_py, report
 from tests.support.processes import eventually
 from tests.support.terminal import Terminal
 
@@ -28,6 +28,14 @@ def test_a_file_is_whole_when_run_returns_and_both_streams_are_kept_in_order(tmp
     bare = subprocess.run(["sh", "-c", script], stdout=subprocess.PIPE, stderr=subprocess.STDOUT).stdout
     assert (tmp_path / "out").read_bytes().startswith(bare)
     assert kept(tmp_path) == ["200000\n99%\nend\ufffd"]
+
+
+def test_every_form_of_the_report_shows_the_lines_as_text(tmp_path):
+    subprocess.run(run_words(tmp_path, 2, r"printf 'one\n\074b>two\n\001'"), check=True)
+    assert nvtop_py("report", tmp_path / "r").stdout.endswith("last lines:\n  <b>two\n  \\x01\n")
+    assert report(tmp_path / "r")["output"] == ["<b>two", "\x01"]
+    nvtop_py("report", tmp_path / "r", "--html", tmp_path / "page")
+    assert "&lt;b&gt;two\n\\x01\n</pre>" in (tmp_path / "page").read_text()
 
 
 def test_separate_streams_stay_separate_and_the_job_has_no_new_child_or_descriptor(tmp_path):

@@ -58,7 +58,7 @@ def test_a_job_whose_rank_is_killed_still_gets_its_summary(tmp_path):
     text = run_timed_job(tmp_path, 10, "crash", status=9)
     (job,) = report(tmp_path / "r")["jobs"]
     assert "failed with exit status 9" in text
-    assert "without MPI_Finalize" in text.replace("\n", " ")
+    assert "Rank 1 died first" in text.replace("\n", " ")
     assert (calls_and_bytes(job, "Allreduce"), job["ranks"][1]["died"]) == ((20, 16_000), True)
 
 

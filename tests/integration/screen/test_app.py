@@ -93,7 +93,9 @@ def test_the_hpl_story_names_its_cause_in_eighty_columns():
         terminal.wait_for("Let UCX_TLS include cuda")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT])
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1]
+)
 def test_the_terminal_is_restored_after_a_signal(number):
     with demo("healthy") as terminal:
         terminal.wait_for("● live")
