@@ -21,7 +21,8 @@ import psutil
 
 from benchmarks.simulated_nodes import RANKS_PER_NODE, SimulatedNodes
 from nvtop_py.model.encoding import decode
-from tests.support.terminal import NVTOP_PY, Terminal
+from tests.support.commands import NVTOP_PY
+from tests.support.terminal import Terminal
 
 # Keys that each bring up another view, which is the most that a key can ask for, and a word of its title.
 VIEWS = {"4": b"Ranks", "1": b"NVLink", "n": b"Nodes"}

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import psutil
 
-from tests.support.terminal import NVTOP_PY, Terminal
+from tests.support.commands import NVTOP_PY
+from tests.support.terminal import Terminal
 
 SIZE = (160, 50)
 SETTLE_S = 3

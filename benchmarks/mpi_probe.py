@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nvtop_py.collectors.probes import probe_path
 from tests.support.mpi_applications import DEBIAN, hpcc, lammps
-from tests.support.rank_watching import finished_jobs
+from tests.support.rank_watch import finished_jobs
 
 MPIP = "-k 0"  # no stack traces: mpiP at its cheapest
 

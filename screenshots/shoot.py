@@ -8,7 +8,8 @@ import argparse
 import sys
 
 from screenshots.picture import picture, save
-from tests.support.terminal import NVTOP_PY, Terminal
+from tests.support.commands import NVTOP_PY
+from tests.support.terminal import Terminal
 
 
 def shoot(arguments, size, wait_s, pictures):

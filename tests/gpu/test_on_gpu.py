@@ -12,9 +12,10 @@ from pytest import approx
 
 from nvtop_py.collectors.probes import probe_path
 from nvtop_py.metrics.kernels import kernel_rows
-from tests.support.cuda_jobs import Watcher
+from tests.support.commands import NVTOP_PY
+from tests.support.cuda_jobs import KernelWatch
 from tests.support.gpu_jobs import PROGRAMS, kernels_program, running
-from tests.support.watching import NVTOP_PY, program
+from tests.support.requirements import program
 
 pytestmark = pytest.mark.gpu
 
@@ -78,7 +79,7 @@ def test_the_kernels_of_a_graph_keep_their_durations_while_sampled(kernels, queu
 
 def test_tracing_outlives_the_first_pause_in_each_of_30_jobs(kernels):
     """Whether that pause falls inside a launch is chance."""
-    watcher = Watcher()
+    watcher = KernelWatch()
     probed = os.environ | {"CUDA_INJECTION64_PATH": str(probe_path("cuda"))}
     for _ in range(30):
         subprocess.run([kernels, "bursts"], env=probed, check=True)
@@ -88,7 +89,7 @@ def test_tracing_outlives_the_first_pause_in_each_of_30_jobs(kernels):
 
 
 def test_occupancy_agrees_with_the_driver_for_48_shapes(kernels):
-    watcher = Watcher()
+    watcher = KernelWatch()
     printed = subprocess.run(
         [*NVTOP_PY, "run", "--", kernels, "shapes"], stdout=subprocess.PIPE, check=True
     ).stdout

@@ -6,7 +6,7 @@ import pytest
 from pytest import approx
 
 from tests.support.gpu_jobs import PROGRAMS, running
-from tests.support.watching import free_port
+from tests.support.processes import free_port
 
 pytestmark = pytest.mark.gpu
 

@@ -10,7 +10,7 @@ import pytest
 from nvtop_py.findings import gpu_faults
 from nvtop_py.metrics.gpus import gpu_rows
 from tests.support.simulation import findings_of
-from tests.support.standin_watch import Watch
+from tests.support.standin_watch import StandInWatch
 
 pytestmark = pytest.mark.gpu
 
@@ -59,7 +59,7 @@ def first_row(watch):
 
 @pytest.mark.parametrize("blocks", [1, 8, 66, 132])
 def test_a_spinning_kernel_is_wholly_busy_on_one_sm_per_block(blocks):
-    with running(SPIN, blocks), Watch(os.environ) as watch:
+    with running(SPIN, blocks), StandInWatch(os.environ) as watch:
         row = first_row(watch)
     if row.sm_active_source != "gpm":
         pytest.skip("needs a GPU with GPM")
@@ -68,14 +68,14 @@ def test_a_spinning_kernel_is_wholly_busy_on_one_sm_per_block(blocks):
 
 
 def test_pcie_rate_is_that_of_a_paced_copy_plus_its_overhead():
-    with running(COPY), Watch(os.environ) as watch:
+    with running(COPY), StandInWatch(os.environ) as watch:
         row = first_row(watch)
     assert 4.5e9 < row.pcie_rx_bytes_per_s < 7e9 or row.pcie_sampled
     assert row.pcie_tx_bytes_per_s < row.pcie_rx_bytes_per_s
 
 
 def test_gauges_agree_with_nvidia_smi_and_a_healthy_gpu_shows_no_fault():
-    with running(SPIN, 132), Watch(os.environ) as watch:
+    with running(SPIN, 132), StandInWatch(os.environ) as watch:
         row = first_row(watch)
         ours = {
             "uuid": row.uuid,

@@ -4,18 +4,15 @@ import json
 import os
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 from nvtop_py.collectors.collector import Collector, local_hello
 from nvtop_py.collectors.kernels.source import KernelSource
 from nvtop_py.collectors.probes import probe_path
 from nvtop_py.metrics.kernels import kernel_rows
-from nvtop_py.model.encoding import decode, encode
-from nvtop_py.session import Session
-from nvtop_py.transport.stream import Arrival
+from tests.support.collector_watch import CollectorWatch
+from tests.support.paths import SUPPORT
 
-SOURCES = Path(__file__).parent / "standin_cuda"
+SOURCES = SUPPORT / "standin_cuda"
 JOB = [sys.executable, str(SOURCES / "job.py")]
 
 
@@ -62,11 +59,11 @@ class Job:
         return self.process.returncode
 
 
-class Watcher:
+class KernelWatch(CollectorWatch):
+    PAUSE_S = 0.2
+
     def __init__(self, **sources):
-        self.collector = Collector(local_hello(0.2), {**sources, "kernels": KernelSource()})
-        self.session = Session(["here"])
-        self.messages = []
+        super().__init__({"here": Collector(local_hello(0.2), {**sources, "kernels": KernelSource()})})
         self.tick()
 
     @property
@@ -77,20 +74,11 @@ class Watcher:
     def history(self):
         return self.node.kernels
 
-    def tick(self, tables=False):
-        for message in self.collector.tick(time.monotonic(), time.time(), last=tables):
-            self.messages.append(decode(encode(message)))
-            self.session.ingest([Arrival("here", self.messages[-1], time.monotonic())])
-        assert (self.node.problem, [*self.node.events]) == (None, [])
+    def tick(self, pause_s=0.0, tables=False):
+        super().tick(pause_s, tables)
 
-    def until(self, condition, tables=True, timeout_s=60):
-        deadline_s = time.monotonic() + timeout_s
-        while True:
-            time.sleep(0.2)
-            self.tick(tables)
-            if result := condition():
-                return result
-            assert time.monotonic() < deadline_s, (self.history.states, self.history.layout.note, self.run())
+    def describe(self):
+        return self.history.states, self.history.layout.note, self.run()
 
     def now(self, seconds=5):
         return {row.name: row for row in kernel_rows(self.history, seconds=seconds)}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.support.rank_watching import Watch
+from tests.support.rank_watch import RankWatch
 
 # The steps that make each case last a second or two.
 STEPS = {
@@ -23,7 +23,7 @@ ON_OWN_NODE = ("sh", "-c", 'NVTOP_PY_PROBE_DIR=node${PMI_RANK:-$OMPI_COMM_WORLD_
 
 
 class Outcome(NamedTuple):
-    watch: Watch
+    watch: RankWatch
     wait_s: np.ndarray  # as measured
     arrived_s: np.ndarray  # ranks by steps
     left_s: np.ndarray
@@ -49,7 +49,7 @@ def run_planted(mpi, case, folder, ranks=2, steps=None, apart=False, interval_s=
     nodes = [folder / f"node{rank}" for rank in range(ranks)] if apart else []
     records = [folder / f"times.{rank}" for rank in range(ranks)]
     live = []
-    with Watch(*nodes) as watch, mpi.start(ranks, *ON_OWN_NODE * apart, *program, cwd=folder) as launcher:
+    with RankWatch(*nodes) as watch, mpi.start(ranks, *ON_OWN_NODE * apart, *program, cwd=folder) as launcher:
         try:
             while launcher.poll() is None and not all(record.exists() for record in records):
                 ticked_s = time.monotonic()

@@ -11,6 +11,7 @@ from nvtop_py.collectors.source import Tick
 from nvtop_py.model.encoding import decode, encode
 from nvtop_py.model.gpus import GpuInfo, GpuLayout, GpuUser
 from nvtop_py.model.messages import Layout
+from tests.support.processes import eventually
 
 
 def gpus_held_by(*pids):
@@ -49,16 +50,15 @@ class ProcessWatch:
         tick = Tick(time.monotonic() + later_s, time.time(), tables, Layout(gpus=self.gpus))
         self.reading = self.source.read(tick)
         layout = decode(encode(Layout(processes=self.reading.layout))).processes
-        return [
+        self.seen = [
             p for p in layout.processes if p.gpus_held or (p.tuning or {}).get("UCX_TEST_OF") == str(id(self))
         ]
+        return self.seen
 
     def until(self, condition, timeout_s=60):
-        deadline = time.monotonic() + timeout_s
-        while not condition(seen := self.look()):
-            assert time.monotonic() < deadline, f"it never came true of {seen}"
-            time.sleep(0.05)
-        return seen
+        """The processes, once `condition` holds of them."""
+        eventually(lambda: condition(self.look()), timeout_s, explain=lambda: self.seen)
+        return self.seen
 
     def on_gpus(self, *children):
         self.gpus = gpus_held_by(*(child.pid for child in children))

@@ -4,8 +4,6 @@ import zstandard
 
 from nvtop_py.recording.file import RecordingFile
 from nvtop_py.recording.recorder import Recorder
-from tests.support.commands import nvtop_py as nvtop_py
-from tests.support.commands import report as report
 from tests.support.simulation import START_S, WALL_S, arrivals
 
 

@@ -63,6 +63,16 @@ def require_user_namespaces():
         pytest.skip("needs the right to make namespaces")
 
 
+def in_namespaces(script, *arguments):
+    """The command that runs a shell script in mount and PID namespaces of its own."""
+    require_programs("unshare")
+    for as_root in ([], ["--map-root-user"]):
+        unshare = ["unshare", *as_root, "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+        if subprocess.run([*unshare, "true"], capture_output=True).returncode == 0:
+            return [*unshare, "sh", "-c", script, "sh", *map(str, arguments)]
+    pytest.skip("needs the right to make namespaces")
+
+
 def capture(name):
     """The path of a file of real output; the test skips without it."""
     if not CAPTURES.is_dir():

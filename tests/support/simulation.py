@@ -9,6 +9,8 @@ from nvtop_py.collectors.simulated.scenarios import SCENARIOS
 from nvtop_py.collectors.sources import simulated_collector
 from nvtop_py.findings.rules import ranked
 from nvtop_py.model.encoding import decode, encode
+from nvtop_py.model.messages import Layout, Sample
+from nvtop_py.model.ranks import RankLayout, RankSample
 from nvtop_py.session import Session
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.widgets.base.pane import Frame, Shell
@@ -71,3 +73,14 @@ def findings_of(session, rules):
 
 def decoded(decoder, data):
     return [message for message, _ in decoder.decode(data)]
+
+
+def without_mpi(message):
+    """The message as it would be for a job without the MPI probe."""
+    if isinstance(message, Layout) and message.ranks:
+        infos = tuple(structs.replace(info, source=None) for info in message.ranks.ranks)
+        return structs.replace(message, ranks=RankLayout(infos))
+    if isinstance(message, Sample):
+        states = message.ranks.states
+        return structs.replace(message, ranks=RankSample(states, (-1,) * 3 * len(states)))
+    return message

@@ -19,18 +19,18 @@ import tempfile
 import time
 from pathlib import Path
 
+from tests.support.paths import BUILD, SUPPORT
 from tests.support.standin_machines import MACHINES, Gpu, with_traffic
 from tests.support.standin_machines import machine as named_machine
 
-SOURCES = Path(__file__).parent / "standin"
-BUILD = Path(__file__).parents[2] / "build" / "standin"
+SOURCES = SUPPORT / "standin"
 
 
 def library_folder(old_driver=False):
     """Built once for each state of the sources."""
     sources = sorted(SOURCES.glob("*.[ch]"))
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
-    library = BUILD / f"{digest}{'-old' * old_driver}" / "libnvidia-ml.so.1"
+    library = BUILD / "standin" / f"{digest}{'-old' * old_driver}" / "libnvidia-ml.so.1"
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         partial = library.with_name(f"partial-{os.getpid()}")

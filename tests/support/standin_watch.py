@@ -4,15 +4,16 @@ import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 from nvtop_py.collectors.collector import Collector, local_hello
 from nvtop_py.model.encoding import decode, encode
 from nvtop_py.model.messages import Sample
 from nvtop_py.transport.stream import Arrival
+from tests.support.paths import ROOT
+from tests.support.processes import eventually
 
 
-class Watch:
+class StandInWatch:
     """A context manager. `environment` is `StandIn.environment`, or any other."""
 
     def __init__(self, environment, *flags):
@@ -25,7 +26,7 @@ class Watch:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=environment,
-            cwd=Path(__file__).parents[2],
+            cwd=ROOT,
         )
 
     @property
@@ -58,9 +59,7 @@ class Watch:
         return self
 
     def until(self, condition, timeout_s=30):
-        deadline_s = time.monotonic() + timeout_s
-        while not (self.tick() and condition()):
-            assert time.monotonic() < deadline_s
+        eventually(lambda: self.tick() and condition(), timeout_s, pause_s=0)
         return self
 
 

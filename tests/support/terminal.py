@@ -13,8 +13,6 @@ import time
 
 import pyte
 
-from tests.support.commands import NVTOP_PY as NVTOP_PY
-
 KEYS = {
     "up": "\x1b[A", "down": "\x1b[B", "right": "\x1b[C", "left": "\x1b[D", "pagedown": "\x1b[6~",
     "end": "\x1b[F", "enter": "\r", "escape": "\x1b", "space": " ", "tab": "\t",

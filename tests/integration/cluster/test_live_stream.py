@@ -13,7 +13,8 @@ from nvtop_py.collectors.options import Options
 from nvtop_py.model.messages import Hello, Sample
 from nvtop_py.store import store
 from nvtop_py.transport import live
-from tests.support.watching import Watching, collectors_below, eventually, gone
+from tests.support.processes import collectors_below, eventually, gone
+from tests.support.stream_watch import StreamWatch
 
 TWO_NODES = ("-H", "a,b", "--via", "env NODE={host}")
 VIEWER = """
@@ -67,7 +68,7 @@ def test_the_collector_ends_when_its_viewer_is_killed(viewer):
 
 def test_the_one_descriptor_turns_readable_and_closing_leaves_nothing_behind():
     descriptors = psutil.Process().num_fds()
-    with Watching(*TWO_NODES) as watching:
+    with StreamWatch(*TWO_NODES) as watching:
         assert select.select([watching.stream.fileno()], [], [], 60)[0]
         watching.until_samples()
         collectors = collectors_below()
@@ -78,7 +79,7 @@ def test_the_one_descriptor_turns_readable_and_closing_leaves_nothing_behind():
 
 
 def test_finishing_brings_a_last_sample_with_tables_long_before_the_next_tick():
-    with Watching("--interval=3600") as watching:
+    with StreamWatch("--interval=3600") as watching:
         watching.until_samples()
         last, ended = (arrival.message for arrival in watching.stream.finish(60)[-2:])
     assert isinstance(last, Sample)
@@ -87,7 +88,7 @@ def test_finishing_brings_a_last_sample_with_tables_long_before_the_next_tick():
 
 
 def test_a_restart_takes_other_options_without_losing_the_node():
-    with Watching() as watching:
+    with StreamWatch() as watching:
         watching.until_samples()
         (name,) = watching.nodes
         watching.stream.restart(Options(0.3, simulate="healthy"))
@@ -100,7 +101,7 @@ def test_a_restart_takes_other_options_without_losing_the_node():
 
 @pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, "killed"), (signal.SIGTERM, "stopped")])
 def test_a_collector_that_dies_turns_stale_and_is_started_again(number, cause):
-    with Watching(*TWO_NODES) as watching:
+    with StreamWatch(*TWO_NODES) as watching:
         watching.until_samples()
         collector_of("a").send_signal(number)
         assert cause in watching.problem_of("a")
@@ -112,7 +113,7 @@ def test_a_collector_that_dies_turns_stale_and_is_started_again(number, cause):
 
 
 def test_a_frozen_node_turns_stale_then_unreachable_then_is_replaced_while_the_other_goes_on(monkeypatch):
-    with Watching(*TWO_NODES) as watching:
+    with StreamWatch(*TWO_NODES) as watching:
         watching.until_samples()
         frozen = collector_of("a")
         frozen.suspend()
@@ -131,7 +132,7 @@ def test_a_frozen_node_turns_stale_then_unreachable_then_is_replaced_while_the_o
 
 def test_a_node_that_keeps_failing_is_tried_less_and_less_often(monkeypatch):
     monkeypatch.setattr(live, "FIRST_RETRY_S", 0.2)
-    with Watching("-H", "a", "--via", "false") as watching:
+    with StreamWatch("-H", "a", "--via", "false") as watching:
         watching.until(lambda: len(watching.events("a", "lost")) >= 5)
     times_s = [arrival.viewer_s for arrival in watching.events("a", "lost")]
     assert times_s[4] - times_s[3] >= 0.75 * 0.2 * 8
@@ -144,7 +145,7 @@ def test_a_node_that_keeps_failing_is_tried_less_and_less_often(monkeypatch):
 )
 def test_a_node_that_floods_garbage_is_cut_off_and_the_other_goes_on(flood, cause):
     via = f"""sh -c 'if [ {{host}} = bad ]; then exec {flood}; fi; exec "$@"' sh"""
-    with Watching("-H", "bad,good", "--via", via) as watching:
+    with StreamWatch("-H", "bad,good", "--via", via) as watching:
         assert cause in watching.problem_of("bad")
         watching.until_samples("good")
         assert watching.nodes["bad"].state == "unreachable"
@@ -155,24 +156,24 @@ def test_a_container_tool_is_told_to_pass_input_on_and_gets_the_command_as_words
         f'#!/bin/sh\necho "$1 $2 $3 $4" > {tmp_path}/asked; shift 4; exec "$@"\n'
     )
     (tmp_path / "kubectl").chmod(0o755)
-    with Watching("-H", "pod-0", "--via", f"{tmp_path}/kubectl exec {{host}} --") as watching:
+    with StreamWatch("-H", "pod-0", "--via", f"{tmp_path}/kubectl exec {{host}} --") as watching:
         watching.until_samples()
     assert (tmp_path / "asked").read_text() == "exec -i pod-0 --\n"
 
 
 def test_a_way_in_that_passes_no_input_on_still_gives_a_lasting_stream():
-    with Watching("-H", "a", "--via", """sh -c 'exec "$@" < /dev/null' sh""") as watching:
+    with StreamWatch("-H", "a", "--via", """sh -c 'exec "$@" < /dev/null' sh""") as watching:
         watching.until_samples(more=5)
         assert not watching.events("a", "lost")
 
 
 def test_a_way_in_that_does_not_exist_is_named():
-    with Watching("-H", "a", "--via", "no-such-kubectl exec {host} --") as watching:
+    with StreamWatch("-H", "a", "--via", "no-such-kubectl exec {host} --") as watching:
         assert watching.problem_of("a") == "cannot run no-such-kubectl: No such file or directory"
 
 
 def test_an_older_install_that_lacks_a_flag_is_told_to_update():
-    with Watching(
+    with StreamWatch(
         "-H", "a", "--via", "env", "--remote-command", f"{sys.executable} -m nvtop_py collect --new"
     ) as w:
         assert w.problem_of("a").endswith("update nvtop-py on that node")
@@ -186,7 +187,7 @@ def test_a_node_whose_samples_stop_fitting_its_layout_is_connected_again(tmp_pat
         f'[ -e {spoiled} ] && exec "$@"\ntouch {spoiled}\n'
         f"""\"$@" | sed -u '5,$s/"{array}":\\[/&1,/'\n"""
     )
-    with Watching("-H", "a", "--via", f"sh {tmp_path}/via") as watching:
+    with StreamWatch("-H", "a", "--via", f"sh {tmp_path}/via") as watching:
         assert "does not fit its layout" in watching.problem_of("a")
         watching.until(lambda: watching.nodes["a"].state == "live", 20)
         watching.until_samples()

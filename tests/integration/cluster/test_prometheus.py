@@ -10,10 +10,11 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from nvtop_py.reports.prometheus import exposition
+from tests.support.processes import eventually, free_port
+from tests.support.requirements import program
 from tests.support.serving import TOKEN, make_secrets, serving
 from tests.support.simulation import simulate
 from tests.support.standin_driver import StandIn
-from tests.support.watching import eventually, free_port, program
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

@@ -4,18 +4,19 @@ import json
 import subprocess
 
 from nvtop_py.model.requests import SampleNow, TakeStacks
-from tests.support.watching import NVTOP_PY, Watching, samples_after_a_request
+from tests.support.commands import NVTOP_PY
+from tests.support.stream_watch import StreamWatch, samples_after_a_request
 
 SLOW = "--interval=3600"
 
 
 def test_only_the_node_that_was_asked_samples_out_of_turn():
-    with Watching(SLOW, "-H", "a,b", "--via", "env NODE={host}") as watching:
+    with StreamWatch(SLOW, "-H", "a,b", "--via", "env NODE={host}") as watching:
         assert samples_after_a_request(watching, "b") == {"a": 2, "b": 3}
 
 
 def test_a_request_is_not_sent_to_a_collector_that_does_not_list_it():
-    with Watching(SLOW) as watching:
+    with StreamWatch(SLOW) as watching:
         (node,) = watching.stream.expected
         assert not watching.stream.request(node, SampleNow())  # it has not said hello yet
         watching.until_samples()

@@ -13,8 +13,10 @@ from nvtop_py.model.messages import Event, Sample
 from nvtop_py.model.requests import SampleNow, encode_request
 from nvtop_py.transport import relay
 from nvtop_py.transport.address import Address, parse_address, read_token
+from tests.support.commands import NVTOP_PY, status_json
+from tests.support.processes import collectors_below, eventually, gone
 from tests.support.serving import TOKEN, make_secrets, serving
-from tests.support.watching import NVTOP_PY, Watching, collectors_below, eventually, gone, status_json
+from tests.support.stream_watch import StreamWatch
 
 
 def dial(address):
@@ -77,9 +79,9 @@ def test_a_token_that_guards_nothing_is_refused(tmp_path, text, mode, complaint)
 
 
 def test_one_collector_samples_for_every_viewer_and_a_latecomer_gets_the_layout():
-    with serving("--listen", "0") as (server, address), Watching("--connect", address) as first:
+    with serving("--listen", "0") as (server, address), StreamWatch("--connect", address) as first:
         first.until_samples()
-        with Watching("--connect", address) as second:
+        with StreamWatch("--connect", address) as second:
             second.until_samples(more=4)
             first.until(lambda: sample_times(second) <= sample_times(first))
             assert len(collectors_below(server.pid)) == 1
@@ -91,7 +93,7 @@ def test_one_collector_samples_for_every_viewer_and_a_latecomer_gets_the_layout(
 def test_a_server_takes_no_request_from_a_client():
     with (
         serving("--listen", "0", "--interval=3600") as (_, address),
-        Watching("--connect", address) as viewer,
+        StreamWatch("--connect", address) as viewer,
     ):
         viewer.until(lambda: sample_times(viewer))
         assert not viewer.stream.request(*viewer.nodes, SampleNow())
@@ -108,7 +110,7 @@ def test_a_unix_socket_is_private_and_goes_with_its_server_and_collector(tmp_pat
         (node,) = status_json("--connect", address)["nodes"]
         assert (node["state"], len(node["gpus"])) == ("live", 8)
         (collector,) = collectors_below(server.pid)
-        with Watching("--connect", address):
+        with StreamWatch("--connect", address):
             server.terminate()
             assert (server.wait(), server.stderr.read()) == (0, "")
     assert not (tmp_path / "s").exists()
@@ -116,7 +118,10 @@ def test_a_unix_socket_is_private_and_goes_with_its_server_and_collector(tmp_pat
 
 
 def test_a_viewer_comes_back_when_a_killed_server_is_started_again(tmp_path):
-    with serving("--listen", tmp_path / "s") as (server, address), Watching("--connect", address) as watching:
+    with (
+        serving("--listen", tmp_path / "s") as (server, address),
+        StreamWatch("--connect", address) as watching,
+    ):
         watching.until_samples()
         (name,) = watching.nodes
         server.kill()
@@ -127,7 +132,7 @@ def test_a_viewer_comes_back_when_a_killed_server_is_started_again(tmp_path):
 
 
 def test_viewers_are_told_of_a_dead_collector_and_the_server_starts_another():
-    with serving("--listen", "0") as (server, address), Watching("--connect", address) as watching:
+    with serving("--listen", "0") as (server, address), StreamWatch("--connect", address) as watching:
         watching.until_samples()
         collectors_below(server.pid)[0].kill()
         assert "killed" in watching.problem_of(*watching.nodes)
@@ -150,7 +155,7 @@ def test_a_guarded_server_admits_only_the_right_token_over_trusted_tls(tmp_path,
     make_secrets(tmp_path / "other")
     token, trust = f"--token-file={tmp_path}/token", f"--tls-ca={tmp_path}/cert"
     with serving("--listen", "0", *make_secrets(tmp_path)) as (_, address):
-        with Watching("--connect", address, token, trust) as watching:
+        with StreamWatch("--connect", address, token, trust) as watching:
             watching.until_samples()
         monkeypatch.setenv("NVTOP_PY_TOKEN", "not-the-token-of-this-server")
         for flags, cause in [
@@ -158,7 +163,7 @@ def test_a_guarded_server_admits_only_the_right_token_over_trusted_tls(tmp_path,
             ([token], "add --tls-ca"),
             ([token, f"--tls-ca={tmp_path}/other/cert"], "not trusted"),
         ]:
-            with Watching("--connect", address, *flags) as watching:
+            with StreamWatch("--connect", address, *flags) as watching:
                 assert cause in watching.problem_of(address)
                 assert watching.nodes[address].hello is None
 
@@ -171,7 +176,7 @@ def test_silent_and_oversized_clients_are_dropped_while_a_viewer_goes_on(tmp_pat
         serving("--listen", "0", *(secrets if tls else secrets[:2])) as (_, address),
         dial(address) as silent,
         dial(address) as oversized,
-        Watching("--connect", address, f"--token-file={tmp_path}/token", *trust) as watching,
+        StreamWatch("--connect", address, f"--token-file={tmp_path}/token", *trust) as watching,
     ):
         with contextlib.suppress(ConnectionError):
             oversized.sendall(b"x" * 2**20)
@@ -184,7 +189,7 @@ def test_silent_and_oversized_clients_are_dropped_while_a_viewer_goes_on(tmp_pat
 def test_more_clients_than_descriptors_cost_one_line_and_neither_the_viewers_nor_the_scrapes():
     limited = ["sh", "-c", 'ulimit -n 140 && exec "$@"', "sh"]
     with serving("--listen", "0", "--prometheus", "0", inside=limited) as (server, address, metrics):
-        with Watching("--connect", address) as watching, contextlib.ExitStack() as crowd:
+        with StreamWatch("--connect", address) as watching, contextlib.ExitStack() as crowd:
             watching.until_samples()
             clients = [crowd.enter_context(dial(address)) for _ in range(160)]
             assert read_to_the_end(clients[-1]) == b""
@@ -193,7 +198,7 @@ def test_more_clients_than_descriptors_cost_one_line_and_neither_the_viewers_nor
                 assert read_to_the_end(scraper).startswith(b"HTTP/1.1 200")
             watching.until_samples()
             assert not watching.events(address, "lost")
-        with Watching("--connect", address) as watching:
+        with StreamWatch("--connect", address) as watching:
             watching.until_samples()
         server.terminate()
         (line,) = server.stderr

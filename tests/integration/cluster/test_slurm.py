@@ -10,8 +10,10 @@ from nvtop_py.errors import UserError
 from nvtop_py.metrics.ranks import job_rows
 from nvtop_py.model.messages import Event
 from nvtop_py.transport.slurm import gpus_by_node
+from tests.support.commands import NVTOP_PY, status_json
 from tests.support.namespace_lab import LATE_LAST_RANK, MPIEXEC, NODES, SHARED, Lab
-from tests.support.watching import NVTOP_PY, Watching, eventually, samples_after_a_request, status_json
+from tests.support.processes import eventually
+from tests.support.stream_watch import StreamWatch, samples_after_a_request
 
 # Stands in for `nvtop-py collect`, to send what no sample would: 100 messages of 50 kB, as fast as it can.
 LONG_MESSAGES = """
@@ -64,13 +66,13 @@ def steps(lab):
 
 
 def test_a_request_is_answered_only_by_its_node_though_srun_gives_it_to_all(lab):
-    with Watching("--interval=3600", "--job", running(lab)) as watching:
+    with StreamWatch("--interval=3600", "--job", running(lab)) as watching:
         assert samples_after_a_request(watching, NODES[1]) == {NODES[0]: 2, NODES[1]: 3}
 
 
 def test_50_kb_messages_from_two_tasks_at_once_arrive_whole(lab):
     (lab.folder / "long.py").write_text(LONG_MESSAGES)
-    with Watching(
+    with StreamWatch(
         "--job", running(lab), "--remote-command", f"{sys.executable} {SHARED}/long.py"
     ) as watching:
         watching.until(
@@ -84,7 +86,7 @@ def test_50_kb_messages_from_two_tasks_at_once_arrive_whole(lab):
 
 def test_joining_a_job_shows_its_probed_ranks_though_its_dev_shm_is_private(lab):
     command = [MPIEXEC, "-n", "2", *NVTOP_PY, "wrap", "--", *LATE_LAST_RANK, "200"]
-    with Watching("--job", running(lab, shlex.join(command)), simulate=None) as watching:
+    with StreamWatch("--job", running(lab, shlex.join(command)), simulate=None) as watching:
         watching.until(
             lambda: [row.json()["straggler"] for row in job_rows(watching.session.snapshot)] == [1]
         )
@@ -97,7 +99,7 @@ def test_a_job_keeps_all_it_has_and_its_nodes_end_with_it(lab):
     whole_job = "srun --ntasks=4 --gpus-per-task=1 --immediate=20 hostname"
     script = f"until [ -e {SHARED}/go ]; do sleep 0.1; done; {whole_job}"
     job = running(lab, script, "--ntasks=4", "--gpus-per-task=1")
-    with Watching("--job", job) as watching:
+    with StreamWatch("--job", job) as watching:
         watching.until_samples()
         (lab.folder / "go").touch()
         watching.until(lambda: all(node.state == "ended" for node in watching.nodes.values()))
@@ -113,7 +115,7 @@ def test_a_job_keeps_all_it_has_and_its_nodes_end_with_it(lab):
     [(["--ntasks=4", "--gpus-per-task=1"], ["0,1", "0,1"]), (["--gpus=3"], ["0,1", "0"]), ([], ["", ""])],
 )
 def test_each_collector_is_given_all_of_the_jobs_gpus_on_its_node(lab, flags, given):
-    with Watching("--job", running(lab, "sleep 300", *flags)) as watching:
+    with StreamWatch("--job", running(lab, "sleep 300", *flags)) as watching:
         watching.until_samples()
         environments = [lab.processes(node, "collect")[0].environ() for node in NODES]
     assert [environment.get("SLURM_STEP_GPUS", "") for environment in environments] == given
@@ -131,7 +133,7 @@ def test_gpus_are_counted_over_their_types_and_for_the_right_job():
 
 
 def test_a_collector_that_is_killed_is_started_again_without_disturbing_the_other(lab):
-    with Watching("--job", running(lab, "sleep 300", "--gpus=4")) as watching:
+    with StreamWatch("--job", running(lab, "sleep 300", "--gpus=4")) as watching:
         watching.until_samples()
         lab.processes("node2", "collect")[0].kill()
         assert "killed" in watching.problem_of("node2")
@@ -146,7 +148,7 @@ def test_a_collector_that_is_killed_is_started_again_without_disturbing_the_othe
 
 
 def test_a_missing_install_is_named_for_its_node(lab):
-    with Watching("--job", running(lab), "--remote-command", "/not/shared/nvtop-py") as watching:
+    with StreamWatch("--job", running(lab), "--remote-command", "/not/shared/nvtop-py") as watching:
         assert "not installed there" in watching.problem_of("node2")
 
 
@@ -162,7 +164,7 @@ def test_the_step_ends_when_the_viewer_is_killed_and_the_job_goes_on(lab):
 def test_a_job_that_is_not_running_is_refused(lab):
     for job, complaint in [("999", "has no job 999"), (submit(lab, "true", "--hold"), "is pending")]:
         with pytest.raises(UserError, match=complaint):
-            Watching("--job", job)
+            StreamWatch("--job", job)
 
 
 def test_run_inside_an_allocation_watches_all_of_its_nodes_unasked(lab):

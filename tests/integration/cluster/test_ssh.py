@@ -7,18 +7,11 @@ import sys
 
 import pytest
 
+from tests.support.commands import NVTOP_PY, status_json
+from tests.support.processes import collectors_below, eventually, free_port, gone
+from tests.support.requirements import program
 from tests.support.ssh_server import client_settings, make_keys, server_settings, write_command
-from tests.support.watching import (
-    NVTOP_PY,
-    Watching,
-    collectors_below,
-    eventually,
-    free_port,
-    gone,
-    program,
-    samples_after_a_request,
-    status_json,
-)
+from tests.support.stream_watch import StreamWatch, samples_after_a_request
 
 HABITS = {
     "node*": "MaxSessions 10",
@@ -72,7 +65,7 @@ def only_our_ssh(server, monkeypatch):
 
 
 def test_a_range_of_hosts_is_watched_though_nvtop_py_is_on_no_path_there():
-    with Watching("-H", "node[01-02]") as watching:
+    with StreamWatch("-H", "node[01-02]") as watching:
         watching.until_samples()
     assert {name: len(node.gpus.layout.gpus) for name, node in watching.nodes.items()} == {
         "node01": 8,
@@ -81,7 +74,7 @@ def test_a_range_of_hosts_is_watched_though_nvtop_py_is_on_no_path_there():
 
 
 def test_a_request_reaches_its_node():
-    with Watching("--interval=3600", "-H", "node[01-02]") as watching:
+    with StreamWatch("--interval=3600", "-H", "node[01-02]") as watching:
         assert samples_after_a_request(watching, "node02") == {"node01": 2, "node02": 3}
 
 
@@ -90,14 +83,14 @@ def test_the_search_paths_of_a_module_and_the_probe_folder_reach_the_node(server
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
     eventually(lambda: not collectors_below(server[1]))
-    with Watching("-H", "node01") as watching:
+    with StreamWatch("-H", "node01") as watching:
         watching.until_samples()
         theirs = collectors_below(server[1])[0].environ()
     assert all(theirs[name] == os.environ[name] for name in (*settings, "NVTOP_PY_PROBE_DIR"))
 
 
 def test_banners_and_start_up_noise_do_no_harm():
-    with Watching("-H", "noisy") as watching:
+    with StreamWatch("-H", "noisy") as watching:
         watching.until_samples()
         assert not watching.events("noisy", "lost")
 
@@ -109,7 +102,7 @@ def test_each_node_that_cannot_be_reached_is_named_with_its_own_cause():
         "stranger": "host key is not known",
         "down": "Connection refused",
     }
-    with Watching("-H", ",".join([*causes, "node01"])) as watching:
+    with StreamWatch("-H", ",".join([*causes, "node01"])) as watching:
         for name, cause in causes.items():
             assert cause in watching.problem_of(name)
         watching.until(lambda: len(watching.events("down", "lost")) >= 2)
@@ -120,14 +113,14 @@ def test_each_node_that_cannot_be_reached_is_named_with_its_own_cause():
 
 def test_a_missing_install_is_named(monkeypatch):
     monkeypatch.setattr(sys, "executable", "/not/shared/python")
-    with Watching("-H", "node01") as watching:
+    with StreamWatch("-H", "node01") as watching:
         assert "not installed there" in watching.problem_of("node01")
 
 
 @pytest.mark.parametrize("way", [[], ["--via", "ssh -T {host}"]])
 def test_the_remote_command_can_be_a_line_for_the_remote_shell(tmp_path, way):
     command = f"touch '{tmp_path}/module loaded' && {' '.join(NVTOP_PY)}"
-    with Watching("-H", "node01", "--remote-command", command, *way) as watching:
+    with StreamWatch("-H", "node01", "--remote-command", command, *way) as watching:
         watching.until_samples()
     assert (tmp_path / "module loaded").exists()
 

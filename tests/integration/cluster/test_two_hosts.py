@@ -6,9 +6,11 @@ import pytest
 
 from nvtop_py.metrics.ranks import job_rows
 from nvtop_py.transport import live
+from tests.support.commands import NVTOP_PY, status_json
 from tests.support.namespace_lab import ADDRESSES, LATE_LAST_RANK, MPIEXEC, SHARED, Lab
+from tests.support.processes import eventually
 from tests.support.serving import make_secrets
-from tests.support.watching import NVTOP_PY, Watching, eventually, status_json
+from tests.support.stream_watch import StreamWatch
 
 ACROSS = [MPIEXEC, "-launcher-exec", f"{SHARED}/inside/ssh", "-hosts", "node1,node2", "-n", "2"]
 
@@ -48,7 +50,7 @@ def test_a_hang_spans_hosts_and_a_collector_that_is_stopped_is_no_hang(lab):
         return [row.json()["straggler"] for row in job_rows(watching.session.snapshot)]
 
     try:
-        with Watching("-H", "node[1-2]", simulate=None) as watching:
+        with StreamWatch("-H", "node[1-2]", simulate=None) as watching:
             watching.until(lambda: stragglers() == [1])
             watching.session.stall_s = 2
             (collector,) = lab.processes("node2", "collect")
@@ -67,7 +69,7 @@ def test_a_hang_spans_hosts_and_a_collector_that_is_stopped_is_no_hang(lab):
 
 
 def test_a_host_that_is_cut_off_turns_stale_and_comes_back_while_the_other_goes_on(lab, monkeypatch):
-    with Watching("-H", "node[1-2]") as watching:
+    with StreamWatch("-H", "node[1-2]") as watching:
         watching.until_samples()
         lab.ip("login", "link set node2 down")
         try:

@@ -9,7 +9,7 @@ from nvtop_py.collectors.gpu.dcgm import parse_row
 from nvtop_py.metrics.gpus import gpu_rows
 from tests.support.requirements import capture
 from tests.support.standin_driver import StandIn
-from tests.support.standin_watch import Watch
+from tests.support.standin_watch import StandInWatch
 
 # DCGM numbers the two GPUs 5 and 4, as it does outside a cgroup that shows only those.
 DCGMI = """#!{python}
@@ -45,7 +45,7 @@ def environment_with_dcgmi(tmp_path, name="a100-pcie-no-bridge", refuses=None):
 
 @pytest.mark.parametrize(("refuses", "tensor_pct"), [(None, 50), ("1006", None)])
 def test_dcgm_figures_reach_the_gpu_with_their_uuid_and_dcgmi_ends_with_us(tmp_path, refuses, tensor_pct):
-    with Watch(environment_with_dcgmi(tmp_path, refuses=refuses), "--dcgm") as watch:
+    with StandInWatch(environment_with_dcgmi(tmp_path, refuses=refuses), "--dcgm") as watch:
         watch.until(lambda: watch.node.gpus.latest("sm_active_pct")[1] == 0)
         dcgmi = psutil.Process(int((tmp_path / "dcgmi.pid").read_text()))
     row = gpu_rows(watch.node)[0]
@@ -56,7 +56,7 @@ def test_dcgm_figures_reach_the_gpu_with_their_uuid_and_dcgmi_ends_with_us(tmp_p
 
 @pytest.mark.parametrize(("name", "flags"), [("a100-pcie-no-bridge", []), ("h100-pcie-bridged", ["--dcgm"])])
 def test_dcgmi_is_not_started_unasked_nor_where_gpm_serves(tmp_path, name, flags):
-    with Watch(environment_with_dcgmi(tmp_path, name), *flags) as watch:
+    with StandInWatch(environment_with_dcgmi(tmp_path, name), *flags) as watch:
         watch.tick().tick(0.5)
     assert not (tmp_path / "dcgmi.pid").exists()
 
@@ -66,7 +66,7 @@ def test_dcgmi_is_not_started_unasked_nor_where_gpm_serves(tmp_path, name, flags
 )
 def test_a_dcgmi_that_fails_or_is_missing_is_the_reason_for_the_dash(tmp_path, refuses, words):
     environment = environment_with_dcgmi(tmp_path, refuses=refuses) | ({} if refuses else {"PATH": "/absent"})
-    with Watch(environment, "--dcgm") as watch:
+    with StandInWatch(environment, "--dcgm") as watch:
         watch.until(lambda: words in watch.gpus[0].missing["sm_active_pct"])
     assert gpu_rows(watch.node)[0].sm_active_source is None
 

@@ -30,13 +30,13 @@ from tests.support.standin_machines import (
     machine,
     with_traffic,
 )
-from tests.support.standin_watch import Watch
+from tests.support.standin_watch import StandInWatch
 
 RULES = (*gpu_faults.RULES, *gpu_use.RULES)
 
 
 def watched(tmp_path, described, *flags):
-    with Watch(StandIn(tmp_path, described).environment, *flags) as watch:
+    with StandInWatch(StandIn(tmp_path, described).environment, *flags) as watch:
         return watch.tick().tick()
 
 
@@ -94,7 +94,7 @@ def test_without_gpm_sm_activity_is_unknown_and_pcie_is_sampled(tmp_path, name, 
 def test_a_tick_too_soon_for_gpm_costs_no_later_figure(tmp_path):
     described = machine("h100x1")
     described.gpus[0].work(1, sm_active_pct=40)
-    with Watch(StandIn(tmp_path, described).environment) as watch:
+    with StandInWatch(StandIn(tmp_path, described).environment) as watch:
         watch.tick().tick().tick(0).tick()
     assert (watch.node.gpus.latest("sm_active_pct")[0], [*watch.gpus[0].missing]) == (40, ["fan_pct"])
 
@@ -103,7 +103,7 @@ def test_a_tick_too_soon_for_gpm_costs_no_later_figure(tmp_path):
 def test_energy_is_power_times_time_with_or_without_a_meter(tmp_path, meter_j):
     described = machine("h100x1")
     described.gpus[0].power_w, described.gpus[0].energy_j = 600, meter_j
-    with Watch(StandIn(tmp_path, described).environment) as watch:
+    with StandInWatch(StandIn(tmp_path, described).environment) as watch:
         before_j, before_s = watch.tick().tick().node.gpus.energy_j()[0], watch.node.watched_s
         watch.tick(1)
     used_j = watch.node.gpus.energy_j()[0] - before_j
@@ -112,7 +112,7 @@ def test_energy_is_power_times_time_with_or_without_a_meter(tmp_path, meter_j):
 
 def test_users_come_and_go_with_their_kind_memory_and_use(tmp_path):
     driver = StandIn(tmp_path, "h100x1")
-    with Watch(driver.environment) as watch:
+    with StandInWatch(driver.environment) as watch:
         watch.tick().tick()
         with driver.changing() as described:
             described.gpus[0].busy_pct = 70
@@ -191,7 +191,7 @@ def test_without_the_library_the_pci_bus_tells_a_cpu_node_from_a_broken_one(
     (tmp_path / "libnvidia-ml.so.1").write_text("no library, and it hides any real one")
     switch = "sys/bus/pci/devices/0000:05:00.0"
     write_files(driver.root, {f"{switch}/vendor": "0x10de", f"{switch}/class": "0x068000"})
-    with Watch(driver.environment | {"LD_LIBRARY_PATH": str(tmp_path)}) as watch:
+    with StandInWatch(driver.environment | {"LD_LIBRARY_PATH": str(tmp_path)}) as watch:
         layout = watch.tick().node.gpus.layout
     assert (layout.broken, words in layout.note) == (broken, True)
 
@@ -226,7 +226,7 @@ def test_a_driver_that_is_slow_to_start_is_waited_for_and_one_that_never_does_is
     described = machine("h100x1")
     described.init_s = 1e6
     driver = StandIn(tmp_path, described)
-    with Watch(driver.environment) as watch:
+    with StandInWatch(driver.environment) as watch:
         assert (watch.tick().node.gpus.layout.starting, findings(watch)) == (True, [])
         assert not watch.tick(skip_s=30).node.gpus.layout.broken
         assert watch.tick(skip_s=30).node.gpus.layout.broken
@@ -249,7 +249,7 @@ def test_status_names_a_version_mismatch_and_fails(tmp_path):
 def test_one_failed_gpu_leaves_the_others_live_and_may_come_back(tmp_path, fault, from_the_start):
     driver = StandIn(tmp_path, with_traffic(machine("gb200")))
     failing = driver.machine.gpus[2]
-    with Watch(driver.environment) as watch:
+    with StandInWatch(driver.environment) as watch:
         if not from_the_start:
             watch.tick().tick()
         with driver.changing():
@@ -278,7 +278,7 @@ def test_status_answers_within_ten_seconds_though_a_gpu_never_does(tmp_path):
 
 def test_an_xid_arrives_once_even_from_a_gpu_that_it_took_off_the_bus(tmp_path):
     driver = StandIn(tmp_path, "a100x4")
-    with Watch(driver.environment) as watch:
+    with StandInWatch(driver.environment) as watch:
         watch.tick()
         with driver.changing() as described:
             described.gpus[1].xids, described.gpus[1].status = [79], GPU_IS_LOST
@@ -291,7 +291,7 @@ def test_an_xid_belongs_to_the_gpu_that_the_driver_names_in_it(tmp_path):
     described = machine("a100x4")
     described.xids_reach_every_set = True
     driver = StandIn(tmp_path, described)
-    with Watch(driver.environment, "--gpus", "0-2") as watch:
+    with StandInWatch(driver.environment, "--gpus", "0-2") as watch:
         watch.tick()
         with driver.changing():
             described.gpus[1].xids, described.gpus[3].xids = [48], [63]
@@ -301,7 +301,7 @@ def test_an_xid_belongs_to_the_gpu_that_the_driver_names_in_it(tmp_path):
 
 def test_the_collector_ends_though_a_call_never_returns(tmp_path):
     driver = StandIn(tmp_path, "a100x4")
-    with Watch(driver.environment) as watch:
+    with StandInWatch(driver.environment) as watch:
         watch.tick()
         with driver.changing() as described:
             described.gpus[0].hangs = True
@@ -357,7 +357,7 @@ def test_a_name_that_is_not_utf8_keeps_its_readable_part(tmp_path):
 
 def test_gpus_keep_their_uuid_and_address_however_cuda_numbers_them(tmp_path):
     driver = StandIn(tmp_path, "a100x4")
-    with Watch(driver.environment | {"CUDA_VISIBLE_DEVICES": "3,1"}) as watch:
+    with StandInWatch(driver.environment | {"CUDA_VISIBLE_DEVICES": "3,1"}) as watch:
         named = [(gpu.uuid, gpu.pci) for gpu in watch.tick().gpus]
     assert named == [(gpu.uuid, gpu.pci) for gpu in driver.machine.gpus]
 
@@ -387,6 +387,6 @@ def test_peers_are_found_with_a_pynvml_whose_p2p_constant_is_a_tuple(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import pynvml\npynvml.NVML_P2P_CAPS_INDEX_READ = (0,)\n")
     environment = StandIn(tmp_path, "rtx3090-pair").environment
     search_path = os.pathsep.join([str(tmp_path), *sys.path])
-    with Watch(environment | {"PYTHONPATH": search_path}) as watch:
+    with StandInWatch(environment | {"PYTHONPATH": search_path}) as watch:
         first, second = watch.tick().gpus
     assert {link.peer_pci for link in first.links} == {second.pci}

@@ -12,11 +12,11 @@ from nvtop_py.widgets.panes.gpus.pane import GpusPane
 from tests.support.simulation import drawn, frame_of, simulate
 from tests.support.standin_driver import StandIn
 from tests.support.standin_machines import GIB, GPU_IS_LOST, Instance, User, machine
-from tests.support.standin_watch import Watch
+from tests.support.standin_watch import StandInWatch
 
 
 def cluster_of(tmp_path, described):
-    with Watch(StandIn(tmp_path, described).environment) as watch:
+    with StandInWatch(StandIn(tmp_path, described).environment) as watch:
         return watch.tick().tick().session
 
 

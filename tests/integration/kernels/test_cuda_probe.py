@@ -20,12 +20,14 @@ from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.store.kernels import NCCL as NCCL_TIME
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.widgets.panes.kernels.pane import KernelsPane
-from tests.support.cuda_jobs import JOB, Job, Watcher, build_libraries, gpu_uuid
+from tests.support.commands import NVTOP_PY, status_json
+from tests.support.cuda_jobs import JOB, Job, KernelWatch, build_libraries, gpu_uuid
+from tests.support.paths import ROOT
+from tests.support.processes import eventually
 from tests.support.simulation import drawn
 from tests.support.standin_driver import StandIn
-from tests.support.watching import NVTOP_PY, eventually, status_json
 
-PROBES = Path(__file__).parents[3] / "collectors" / "probes" / "cuda"
+PROBES = ROOT / "collectors" / "probes" / "cuda"
 NCCL = "_Z40ncclDevKernel_AllReduce_Sum_f32_RING_LL_v"
 # 20,000 launches a second, with shares of 60, 30 and 10 %.
 FREQUENT = """
@@ -56,9 +58,9 @@ def start(libraries):
 
 @pytest.fixture
 def watcher():
-    watching = Watcher()
+    watching = KernelWatch()
     yield watching
-    watching.collector.close()
+    watching.close()
 
 
 def shares(rows):
@@ -90,7 +92,7 @@ def test_a_job_that_ended_before_watching_began_is_left_out(start):
     job = start()
     job.do("launch('old', 1e-3); synchronize()")
     job.end()
-    late = Watcher()
+    late = KernelWatch()
     late.tick()
     assert late.history.layout.traces == ()
 

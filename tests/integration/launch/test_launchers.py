@@ -10,12 +10,11 @@ import pytest
 from nvtop_py.collectors.probes import probe_path
 from nvtop_py.launch.environment import probe_environment
 from nvtop_py.launch.launchers import export_to_ranks
-from tests.support.commands import nvtop_py, report
+from tests.support.commands import NVTOP_PY, nvtop_py, report
 from tests.support.mpi_installs import EVERY_MPI, MPI_5_ABI, MPICH_5, OPEN_MPI_4, OPEN_MPI_5, WITH_MPI4PY
 from tests.support.namespace_lab import SHARED, Lab
 from tests.support.paths import VENV
 from tests.support.process_watch import ProcessWatch
-from tests.support.terminal import NVTOP_PY
 
 SHOW = ["sh", "-c", "echo $(hostname) $LD_PRELOAD $CUDA_INJECTION64_PATH ${NVTOP_PY_RUN:+marked} $MINE"]
 # Another node is told of no collector here: only what reaches its ranks is under test.

@@ -12,12 +12,11 @@ import psutil
 import pytest
 
 from nvtop_py.collectors.probes import probe_path
-from tests.support.commands import status_json
-from tests.support.paths import VENV
+from tests.support.commands import NVTOP_PY, status_json
+from tests.support.paths import PROGRAMS, ROOT, VENV
 from tests.support.processes import terminate_tree
-from tests.support.terminal import NVTOP_PY
 
-JOB = [sys.executable, str(Path(__file__).parents[2] / "support/programs/obliging_job.py")]
+JOB = [sys.executable, str(PROGRAMS / "obliging_job.py")]
 BOTH = pytest.mark.parametrize("verb", ["run", "wrap"])
 
 
@@ -117,7 +116,7 @@ def test_either_probe_can_be_switched_off_even_below_a_run_that_loaded_it(flags,
 
 
 def test_the_probe_loads_from_a_folder_with_a_space_in_its_name(tmp_path):
-    shutil.copytree(Path(__file__).parents[3] / "nvtop_py", tmp_path / "my tools/nvtop_py")
+    shutil.copytree(ROOT / "nvtop_py", tmp_path / "my tools/nvtop_py")
     done = launch("wrap", "cat", "/proc/self/maps", cwd=tmp_path / "my tools")
     assert (b"my tools/nvtop_py/collectors/probes/libnvtop_py_mpi.so" in done.stdout, done.stderr) == (
         True,
@@ -242,9 +241,7 @@ def test_the_installed_commands_wrap_imports_nothing_heavy_and_still_words_its_e
         # Without site, which for an editable install imports some of these itself.
         python = [sys.executable, "-S", "-X", "importtime", "-c", "import nvtop_py.cli.start as s; s.main()"]
         words = [*python, "wrap", *record, "--", *command]
-        return subprocess.run(
-            words, cwd=Path(__file__).parents[3], capture_output=True, text=True, check=False
-        )
+        return subprocess.run(words, cwd=ROOT, capture_output=True, text=True, check=False)
 
     done = start("printenv", "LD_PRELOAD")
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}

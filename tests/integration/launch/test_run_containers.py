@@ -12,9 +12,9 @@ import pytest
 
 from nvtop_py.launch.containers import into_container
 from nvtop_py.launch.environment import probe_environment
+from tests.support.commands import NVTOP_PY
 from tests.support.paths import ROOT
 from tests.support.requirements import require_user_namespaces
-from tests.support.terminal import NVTOP_PY
 
 STARTS = {"docker": "run --rm --gpus all", "apptainer": "exec", "enroot": "start"}
 MAPS = ["some/image", "cat", "/proc/self/maps"]

@@ -12,11 +12,12 @@ import sys
 import psutil
 import pytest
 
+from tests.support.commands import NVTOP_PY
 from tests.support.paths import PROGRAMS
+from tests.support.processes import eventually
 from tests.support.standin_driver import StandIn
 from tests.support.standin_machines import machine
-from tests.support.terminal import NVTOP_PY, Terminal
-from tests.support.watching import eventually
+from tests.support.terminal import Terminal
 
 JOB = [sys.executable, str(PROGRAMS / "obliging_job.py")]
 RUN = [*NVTOP_PY, "run", "--"]

@@ -3,11 +3,11 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.support.requirements import capture
 from tests.support.standin_driver import StandIn
 from tests.support.standin_machines import (
     ACTIVE,
@@ -20,9 +20,7 @@ from tests.support.standin_machines import (
     planted_rates,
     with_traffic,
 )
-from tests.support.standin_watch import Watch
-
-CAPTURES = Path(__file__).parents[4] / "shared" / "captures"
+from tests.support.standin_watch import StandInWatch
 
 
 def changed(name, **properties):
@@ -38,7 +36,7 @@ def states(watch):
 
 
 def first_states(tmp_path, described):
-    with Watch(StandIn(tmp_path, described).environment) as watch:
+    with StandInWatch(StandIn(tmp_path, described).environment) as watch:
         return states(watch.tick())
 
 
@@ -70,7 +68,7 @@ def test_every_generation_gives_each_links_rate_within_one_per_cent(
     tmp_path, name, first_gpu, counter, capacity_gb_per_s, version, peer, sms
 ):
     driver = StandIn(tmp_path, with_traffic(machine(name)))
-    with Watch(driver.environment) as watch:
+    with StandInWatch(driver.environment) as watch:
         watch.tick().tick(0.4)
     gpu, link = watch.gpus[0], watch.gpus[0].links[0]
     assert (states(watch)[0], gpu.link_counter, gpu.sm_count) == (first_gpu, counter, sms)
@@ -89,7 +87,7 @@ def test_every_generation_gives_each_links_rate_within_one_per_cent(
 
 
 def test_a_v100_has_links_and_peers_but_no_counter(tmp_path):
-    with Watch(StandIn(tmp_path, with_traffic(machine("dgx1-v100"))).environment) as watch:
+    with StandInWatch(StandIn(tmp_path, with_traffic(machine("dgx1-v100"))).environment) as watch:
         watch.tick().tick()
     gpu, index = watch.gpus[0], {gpu.pci: gpu.index for gpu in watch.gpus}
     assert [index[link.peer_pci] for link in gpu.links] == [1, 2, 3, 3, 4, 4]
@@ -99,7 +97,7 @@ def test_a_v100_has_links_and_peers_but_no_counter(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "capture"),
+    ("name", "topology"),
     [
         ("dgx1-v100", "topo_dgx1_v100"),
         ("a100x4", "topo_a100x4_direct"),
@@ -107,17 +105,15 @@ def test_a_v100_has_links_and_peers_but_no_counter(tmp_path):
         ("h100-pcie-bridged", "topo_h100pcie_bridge"),
     ],
 )
-def test_the_stand_ins_direct_links_are_those_of_real_machines(name, capture):
-    if not CAPTURES.is_dir():
-        pytest.skip("needs the captures")
+def test_the_stand_ins_direct_links_are_those_of_real_machines(name, topology):
     gpus = machine(name).gpus
-    rows = re.findall(r"^GPU\d+\s+(.*)", (CAPTURES / f"{capture}.txt").read_text(), re.MULTILINE)
+    rows = re.findall(r"^GPU\d+\s+(.*)", capture(f"{topology}.txt").read_text(), re.MULTILINE)
     real = [[int(cell[2:]) if cell[:2] == "NV" else 0 for cell in row.split()[: len(gpus)]] for row in rows]
     assert [[sum(link.peer_bus == peer.bus for link in gpu.links) for peer in gpus] for gpu in gpus] == real
 
 
 def test_a_gpu_without_links_says_so_although_gpm_answers_zero_for_them(tmp_path):
-    with Watch(StandIn(tmp_path, changed("h100x1", link_count=None)).environment) as watch:
+    with StandInWatch(StandIn(tmp_path, changed("h100x1", link_count=None)).environment) as watch:
         (gpu,) = watch.tick().tick().gpus
     assert (gpu.links, gpu.link_counter, gpu.link_note) == ((), "none", "this GPU has no NVLink")
 
@@ -128,7 +124,7 @@ def test_a_link_count_that_leaves_out_the_gaps_loses_no_link(tmp_path):
 
 def test_rates_that_only_gpm_gives_arrive_as_counters(tmp_path):
     driver = StandIn(tmp_path, with_traffic(changed("gb200", port_fields=False)))
-    with Watch(driver.environment) as watch:
+    with StandInWatch(driver.environment) as watch:
         watch.tick().tick(1).tick(1)
     assert watch.gpus[0].link_counter == "payload"
     np.testing.assert_allclose(watch.node.links.rates.mean(), planted(driver.machine), rtol=0.02)
@@ -139,7 +135,7 @@ def test_blackwell_payload_fields_are_passed_over_until_they_move(tmp_path):
     for gpu in described.gpus:
         gpu.links[0].raw_bytes = [1e12, 1e12]
     driver = StandIn(tmp_path, described)
-    with Watch(driver.environment) as watch:
+    with StandInWatch(driver.environment) as watch:
         assert watch.tick().tick().gpus[0].link_counter == "raw"
         with driver.changing():
             with_traffic(described)
@@ -151,7 +147,7 @@ def test_blackwell_payload_fields_are_passed_over_until_they_move(tmp_path):
 @pytest.mark.parametrize("quirk", ["echo_total", "total_only"])
 def test_a_driver_that_only_knows_the_total_gives_the_total_and_no_link(tmp_path, quirk):
     driver = StandIn(tmp_path, changed("dgx-a100", **{quirk: True}))
-    with Watch(driver.environment) as watch:
+    with StandInWatch(driver.environment) as watch:
         watch.tick().tick()
         with driver.changing() as described:
             with_traffic(described)
@@ -169,7 +165,7 @@ def test_idle_even_or_lone_traffic_is_not_taken_for_an_echo_of_the_total(tmp_pat
     described = machine("a6000-pair-plus-one")
     for link, rate in zip(described.gpus[0].links, rates, strict=True):
         link.tx_bytes_per_s = link.rx_bytes_per_s = rate
-    with Watch(StandIn(tmp_path, described).environment) as watch:
+    with StandInWatch(StandIn(tmp_path, described).environment) as watch:
         assert [watch.tick().gpus[0].link_counter for _ in range(3)] == ["payload"] * 3
 
 
@@ -180,7 +176,7 @@ def test_a_counter_that_wraps_keeps_its_rate(tmp_path, bits):
     with driver.changing() as described:
         link = described.gpus[0].links[0]
         link.bytes = [top_bytes - 2**31, 0]
-    with Watch(driver.environment) as watch:
+    with StandInWatch(driver.environment) as watch:
         watch.tick().tick()
         with driver.changing():
             link.tx_bytes_per_s = 1e10
@@ -195,7 +191,7 @@ def test_a_counter_that_is_reset_gives_one_unknown_interval(tmp_path, bits):
     link = described.gpus[0].links[0]
     link.bytes = [1e12, 1e12]
     driver = StandIn(tmp_path, described)
-    with Watch(driver.environment) as watch:
+    with StandInWatch(driver.environment) as watch:
         watch.tick().tick()
         with driver.changing():
             link.bytes = [0, 0]
@@ -206,7 +202,7 @@ def test_a_counter_that_is_reset_gives_one_unknown_interval(tmp_path, bits):
 def test_links_sleep_wake_and_fail_while_watched(tmp_path):
     driver = StandIn(tmp_path, "h100-pcie-bridged")
     seen = []
-    with Watch(driver.environment) as watch:
+    with StandInWatch(driver.environment) as watch:
         watch.tick().tick()
         for state in (ASLEEP, ACTIVE, INACTIVE, TRAFFIC_DISABLED):
             with driver.changing() as described:
@@ -254,7 +250,7 @@ def test_a_virtual_machine_with_part_of_a_board_has_no_link_down(tmp_path, name,
 @pytest.mark.parametrize("while_watched", [False, True])
 def test_links_to_a_gpu_in_mig_mode_are_unwired_at_both_ends(tmp_path, while_watched):
     driver = StandIn(tmp_path, "a100x4")
-    with Watch(driver.environment) as watch:
+    with StandInWatch(driver.environment) as watch:
         if while_watched:
             watch.tick()
         with driver.changing() as described:
@@ -274,7 +270,7 @@ def test_links_that_wait_for_fabric_manager_are_measured_once_it_runs(tmp_path):
     for link in links:
         link.state = INACTIVE
     driver = StandIn(tmp_path, described)
-    with Watch(driver.environment) as watch:
+    with StandInWatch(driver.environment) as watch:
         assert (watch.tick().gpus[0].fabric, states(watch)[0]) == ("in progress", "n" * 18)
         with driver.changing():
             for link in links:
@@ -298,7 +294,7 @@ def test_links_that_wait_for_fabric_manager_are_measured_once_it_runs(tmp_path):
 def test_link_errors_come_from_whichever_counters_the_generation_has(tmp_path, name, properties, expected):
     described = changed(name, **properties)
     described.gpus[0].links[1].errors = [3, 5, 7, 11]
-    with Watch(StandIn(tmp_path, described).environment) as watch:
+    with StandInWatch(StandIn(tmp_path, described).environment) as watch:
         errors = watch.tick().sample.gpus.link_errors
     assert list(errors[:8]) == [min(count, 0) for count in expected] + expected
 
@@ -307,12 +303,12 @@ def test_link_errors_come_from_whichever_counters_the_generation_has(tmp_path, n
 def test_blackwells_remote_and_general_receive_errors_are_counted(tmp_path, field):
     described = changed("gb200", other_error_field=field)
     described.gpus[0].links[0].errors = [0, 0, 0, 11]
-    with Watch(StandIn(tmp_path, described).environment) as watch:
+    with StandInWatch(StandIn(tmp_path, described).environment) as watch:
         assert list(watch.tick().sample.gpus.link_errors[:4]) == [-1, 0, 0, 11]
 
 
 def first_gpus(tmp_path, described):
-    with Watch(StandIn(tmp_path, described).environment) as watch:
+    with StandInWatch(StandIn(tmp_path, described).environment) as watch:
         return watch.tick().gpus
 
 

@@ -13,7 +13,7 @@ from nvtop_py.collectors import probe_files
 from nvtop_py.collectors.nccl import file as nccl_file
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.ranks import SERIES_TOTAL
-from tests.integration.ranks.test_probe_files import field_offsets
+from tests.support.c_structs import field_offsets
 from tests.support.nccl_jobs import COMPILE, MB, PROBE_SOURCES, STANDIN, Plan, collected, rows, started
 
 UNMEASURED = {"STANDIN_NCCL_VERSION": "23102"}

@@ -17,9 +17,10 @@ from nvtop_py.transport.stream import Arrival
 from nvtop_py.tui.signals import send_signal
 from nvtop_py.widgets.base.pane import Shell
 from nvtop_py.widgets.panes.processes.pane import ProcessesPane
+from tests.support.commands import NVTOP_PY
 from tests.support.simulation import drawn, simulate
 from tests.support.standin_driver import StandIn
-from tests.support.terminal import NVTOP_PY, Terminal
+from tests.support.terminal import Terminal
 
 HOSTILE = ("[/data]", "[bold]", "\x1b[2J", "訓練", "\\xff")
 

@@ -16,11 +16,11 @@ from tests.support.mpi_installs import (
     MPICH_5,
     OPEN_MPI_4,
     OPEN_MPI_5,
-    PROGRAMS,
     WITH_FORTRAN,
     WITH_MPI4PY,
 )
-from tests.support.rank_watching import Watch, counts, finished_jobs, reported_bytes
+from tests.support.paths import PROGRAMS
+from tests.support.rank_watch import RankWatch, counts, finished_jobs, reported_bytes
 
 # These need a second job, or stand in for Init.
 NOT_IN_EVERY_CALL = {
@@ -140,7 +140,7 @@ def test_the_bytes_of_a_request_of_unknown_origin_are_unknown():
 )
 @pytest.mark.parametrize("mpi", [MPICH_5, OPEN_MPI_5], ids=str)
 def test_a_stuck_rank_shows_its_call_and_its_peer_in_the_world(mpi, case, function, peer, tmp_path):
-    with Watch() as watch, mpi.start(2, mpi.compile("mpi_awkward.c"), "stuck", case, cwd=tmp_path):
+    with RankWatch() as watch, mpi.start(2, mpi.compile("mpi_awkward.c"), "stuck", case, cwd=tmp_path):
         try:
             job = watch.until(lambda job: len(job.members.ranks) == 2 and job.calls.age_s[0] > 0.5)
         finally:
@@ -155,7 +155,7 @@ def test_a_stuck_rank_shows_its_call_and_its_peer_in_the_world(mpi, case, functi
 
 def test_a_rank_that_has_not_arrived_is_one_collective_behind(tmp_path):
     with (
-        Watch() as watch,
+        RankWatch() as watch,
         MPICH_5.start(2, MPICH_5.compile("mpi_awkward.c"), "stuck", "Barrier", cwd=tmp_path),
     ):
         try:
@@ -177,7 +177,7 @@ def test_a_killed_rank_keeps_its_counts_and_is_known_to_have_died():
 
 
 def test_a_job_between_two_ticks_still_has_its_memory_and_output():
-    with Watch() as watch:
+    with RankWatch() as watch:
         watch.tick()
         MPICH_5.run(1, MPICH_5.compile("mpi_awkward.c"), "use", NVTOP_PY_RUN="mark")
         watch.tick()

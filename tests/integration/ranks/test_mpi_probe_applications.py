@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.mpi_applications import gromacs, hpcc, intel_benchmarks, lammps
-from tests.support.rank_watching import counts, finished_jobs
+from tests.support.rank_watch import counts, finished_jobs
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from nvtop_py.launch.environment import probe_environment
 from tests.support.commands import NVTOP_PY
 from tests.support.mpi_installs import INTEL_MPI, MPI_5_ABI, MPICH_4, MPICH_5, OPEN_MPI_4, OPEN_MPI_5
 from tests.support.paths import PROGRAMS
-from tests.support.rank_watching import counts, finished_jobs
+from tests.support.rank_watch import counts, finished_jobs
 
 SHARED = ("-shared", "-fPIC")
 NO_MPI = replace(MPICH_5, name="no-mpi", c_compiler=("cc",), libraries=())

@@ -8,8 +8,10 @@ import pytest
 
 from nvtop_py.collectors.probes import probe_path
 from nvtop_py.model import UNKNOWN
-from tests.support.mpi_installs import EVERY_MPI, MPICH_5, OPEN_MPI_5, PROGRAMS, VENV
-from tests.support.rank_watching import Watch, counts, finished_jobs, in_namespaces, reported_bytes
+from tests.support.mpi_installs import EVERY_MPI, MPICH_5, OPEN_MPI_5
+from tests.support.paths import PROGRAMS, VENV
+from tests.support.rank_watch import RankWatch, counts, finished_jobs, reported_bytes
+from tests.support.requirements import in_namespaces
 
 TWO_FAMILIES = pytest.mark.parametrize("mpi", [MPICH_5, OPEN_MPI_5], ids=str)
 WITHOUT_FILES = {"OMPI_MCA_btl": "self", "PMIX_MCA_gds": "hash"}  # Open MPI itself then needs no /dev/shm
@@ -42,7 +44,7 @@ def test_threads_may_be_in_collectives_at_once(mpi):
 
 def test_a_thread_may_free_a_datatype_that_another_is_receiving_with(tmp_path):
     program = MPICH_5.compile("mpi_awkward.c")
-    with Watch() as watch, MPICH_5.start(1, program, "free_type_threads", cwd=tmp_path) as launcher:
+    with RankWatch() as watch, MPICH_5.start(1, program, "free_type_threads", cwd=tmp_path) as launcher:
         try:
             watch.until(lambda job: "Send" in counts(job) and job.calls().age_s[0] > 0.2)
         finally:
@@ -53,7 +55,10 @@ def test_a_thread_may_free_a_datatype_that_another_is_receiving_with(tmp_path):
 
 @pytest.mark.parametrize("case", ["fork", "close"])
 def test_a_rank_lives_on_when_its_child_exits_or_its_descriptors_close(case, tmp_path):
-    with Watch() as watch, MPICH_5.start(1, MPICH_5.compile("mpi_awkward.c"), case, cwd=tmp_path) as launcher:
+    with (
+        RankWatch() as watch,
+        MPICH_5.start(1, MPICH_5.compile("mpi_awkward.c"), case, cwd=tmp_path) as launcher,
+    ):
         try:
             assert watch.until(lambda job: "Barrier" in counts(job)).states == "r"
         finally:

@@ -10,7 +10,7 @@ from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout
 from nvtop_py.session import Session
 from nvtop_py.transport.stream import Arrival
-from tests.support.job_watching import watching
+from tests.support.job_watch import JobWatch
 from tests.support.mpi_installs import MPICH_5
 from tests.support.requirements import require_two_cores
 
@@ -103,7 +103,7 @@ def test_two_jobs_that_both_bind_from_core_0_get_a_warning():
 def test_real_ranks_pinned_to_one_core_get_a_warning():
     require_two_cores()
     core = min(os.sched_getaffinity(0))
-    with watching() as watch:
+    with JobWatch() as watch:
         watch.start(MPICH_5, 2, "taskset", "-c", core, MPICH_5.compile("stories.c"), "none")
         finding = watch.until(lambda: watch.findings().get("ranks-share-core"))
     assert finding.summary == f"2 ranks of stories are bound to core {core}."

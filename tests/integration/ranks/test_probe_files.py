@@ -2,7 +2,6 @@
 
 import os
 import re
-import struct
 import subprocess
 import time
 from pathlib import Path
@@ -20,9 +19,12 @@ from nvtop_py.collectors.ranks.probed_ranks import ProbedRanks
 from nvtop_py.collectors.source import Tick
 from nvtop_py.model import ranks
 from nvtop_py.model.messages import Layout
-from tests.support.mpi_installs import EVERY_MPI, MPICH_5, ROOT
+from tests.support.c_structs import field_offsets
+from tests.support.mpi_installs import EVERY_MPI, MPICH_5
+from tests.support.paths import ROOT
 from tests.support.processes import eventually
-from tests.support.rank_watching import Watch, counts, finished_jobs, in_namespaces
+from tests.support.rank_watch import RankWatch, counts, finished_jobs
+from tests.support.requirements import in_namespaces, require_root
 
 SOURCES = ROOT / "collectors" / "probes" / "mpi"
 
@@ -45,15 +47,6 @@ def real_files(tmp_path_factory):
     place = tmp_path_factory.mktemp("real")
     MPICH_5.run(2, MPICH_5.compile("mpi_every_call.c"), cwd=place, NVTOP_PY_PROBE_DIR=place)
     return {path.name: path.read_bytes() for path in sorted(place.glob("mpi-*"))}
-
-
-def field_offsets(layout):
-    offsets, so_far = [], "="
-    for repeat, code in re.findall(r"(\d*)([a-zA-Z])", layout.format):
-        for part in [repeat + code] if code in "sx" else [code] * int(repeat or 1):
-            offsets += [] if code == "x" else [struct.calcsize(so_far)]
-            so_far += part
-    return offsets
 
 
 def test_python_reads_the_layout_that_c_writes(tmp_path):
@@ -98,7 +91,7 @@ def test_the_probe_keeps_every_variable_that_names_a_job():
 
 
 def watch_with_processes():
-    watch = Watch()
+    watch = RankWatch()
     watch.collectors["node0"].close()
     watch.collectors["node0"] = Collector(
         local_hello(1.0), {"processes": ProcessSource(), "ranks": ProbedRanks()}
@@ -157,7 +150,7 @@ def test_a_file_goes_a_minute_after_its_writer(sweep, tmp_path):
     with MPICH_5.start(1, MPICH_5.compile("mpi_awkward.c"), "die") as launcher:
         launcher.communicate()
     (killed,) = folder().iterdir()
-    with Watch() as watch, MPICH_5.start(1, MPICH_5.compile("mpi_awkward.c"), "idle", cwd=tmp_path):
+    with RankWatch() as watch, MPICH_5.start(1, MPICH_5.compile("mpi_awkward.c"), "idle", cwd=tmp_path):
         try:
             while not watch.session.snapshot.ranks.running():
                 watch.tick(0.05)
@@ -177,7 +170,7 @@ def test_a_file_goes_a_minute_after_its_writer(sweep, tmp_path):
 def test_a_finished_job_leaves_the_stream_but_not_the_history(monkeypatch):
     monkeypatch.setattr(probed_ranks, "LINGER_S", 0)
     run_briefly()
-    with Watch() as watch:
+    with RankWatch() as watch:
         descriptors = len(os.listdir("/proc/self/fd"))
         watch.until(lambda _: not watch.session.snapshot.nodes["node0"].layout.ranks.ranks)
         watch.tick()
@@ -191,8 +184,7 @@ def test_only_plain_files_of_the_folders_owner_are_read(kind, real_files, tmp_pa
     path, elsewhere = folder() / name, tmp_path / "elsewhere"
     elsewhere.write_bytes(content)
     if kind == "another user's":
-        if os.geteuid():
-            pytest.skip("needs root to give a file away")
+        require_root()
         os.chown(elsewhere.rename(path), 12345, 12345)
     else:
         makers = {"symlink": os.symlink, "hard link": os.link}
@@ -205,7 +197,7 @@ def test_only_plain_files_of_the_folders_owner_are_read(kind, real_files, tmp_pa
 def test_a_file_of_another_version_is_named_and_not_misread(real_files):
     name, content = next(iter(real_files.items()))
     (folder() / name).write_bytes(content[:12] + b"\x63\0\0\0" + content[16:])
-    with Watch() as watch:
+    with RankWatch() as watch:
         watch.tick()
     assert watch.session.snapshot.ranks.jobs == []
     assert "another version" in watch.session.snapshot.nodes["node0"].layout.ranks.note
@@ -238,7 +230,7 @@ def test_a_damaged_file_costs_no_other_rank_its_figures(real_files, before, duri
     # Named after this process, the file has a living writer and is read again each tick.
     start_ticks = Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19]
     living = folder() / f"mpi-{name.split('-')[1]}-{os.getpid()}-{start_ticks}"
-    with living.open("wb", buffering=0) as file, Watch() as watch:
+    with living.open("wb", buffering=0) as file, RankWatch() as watch:
         file.write(content)
         for damage in (before, during):
             for offset, garbage in damage:

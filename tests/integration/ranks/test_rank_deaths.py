@@ -14,6 +14,7 @@ from nvtop_py.collectors.ranks.probed_ranks import ProbedRanks
 from nvtop_py.collectors.source import Tick
 from nvtop_py.model.messages import Layout
 from tests.support.mpi_installs import MPICH_5, OPEN_MPI_5
+from tests.support.processes import eventually
 
 KERNEL_KEEPS_THE_STATUS = tuple(map(int, os.uname().release.split(".")[:2])) >= (6, 15)
 # Open MPI otherwise waits a second between its signals.
@@ -33,10 +34,7 @@ def ranks_of(source):
 
 def ended_ranks(source):
     """A launcher need not wait for the ranks that it kills."""
-    deadline_s = time.monotonic() + 30
-    while not all(rank.ended_wall_s for rank in ranks_of(source)):
-        assert time.monotonic() < deadline_s
-        time.sleep(0.01)
+    eventually(lambda: all(rank.ended_wall_s for rank in ranks_of(source)))
     return ranks_of(source)
 
 

@@ -13,7 +13,7 @@ from nvtop_py.session import Session
 from nvtop_py.widgets.base.pane import Shell
 from nvtop_py.widgets.panes.ranks.pane import RanksPane
 from tests.support.job_stories import JobStory
-from tests.support.job_watching import watching
+from tests.support.job_watch import JobWatch
 from tests.support.mpi_installs import MPICH_5, OPEN_MPI_4
 from tests.support.requirements import require_programs
 from tests.support.simulation import drawn, simulate
@@ -140,7 +140,7 @@ def test_gromacs_pme_ranks_are_a_group_of_their_own(tmp_path):
     for command in ("gmx solvate -cs spc216.gro -box 3.73 3.73 3.73 -o conf.gro -p topol.top", "gmx grompp"):
         subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
     for ranks in (2, 3):
-        with watching() as watch:
+        with JobWatch() as watch:
             watch.start(OPEN_MPI_4, ranks, "gmx_mpi", "mdrun", "-ntomp", 1, "-npme", 1, cwd=tmp_path)
             watch.until(
                 lambda: watch.jobs() and len(watch.jobs()[0].roles) > 1 and watch.jobs()[0].watched_s > 3
@@ -154,7 +154,7 @@ def test_gromacs_pme_ranks_are_a_group_of_their_own(tmp_path):
 
 
 def test_the_demo_job_has_a_slow_rank_and_ends_with_the_process_that_it_is_given():
-    with watching() as watch:
+    with JobWatch() as watch:
         parent = subprocess.Popen(["sleep", "200"])
         watch.processes.append(parent)
         watch.start(MPICH_5, 4, sys.executable, "-m", "nvtop_py.demo.job", parent.pid)

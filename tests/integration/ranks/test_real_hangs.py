@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.support.job_watching import watching
+from tests.support.job_watch import JobWatch
 from tests.support.mpi_installs import MPICH_5, OPEN_MPI_5
 
 BOTH = pytest.mark.parametrize("mpi", [MPICH_5, OPEN_MPI_5], ids=str)
@@ -15,7 +15,7 @@ SECONDS = r"[\d.]+ s"
 
 def stall(mpi, ranks, story, pattern, *options):
     """The finding, once its summary matches."""
-    with watching() as watch:
+    with JobWatch() as watch:
         watch.session.stall_s = 1.0
         watch.start(mpi, ranks, *options, mpi.compile("stories.c"), story)
         watch.until(
@@ -52,7 +52,7 @@ def test_a_rank_that_is_stopped_inside_an_exchange_is_no_deadlock(tmp_path):
         "world.Sendrecv(b'x', 1 - world.rank, 0, bytearray(1), 1 - world.rank)\n"
         "world.Sendrecv(b'x', 1 - world.rank, 0, bytearray(1), 1 - world.rank)"
     )
-    with watching() as watch:
+    with JobWatch() as watch:
         watch.session.stall_s = 6.0
         watch.start(MPICH_5, 2, MPICH_5.python, "-c", program)
         watch.until(lambda: watch.jobs() and watch.jobs()[0].current.age_s[0] > 0.5)
@@ -90,7 +90,7 @@ def test_a_rank_that_waits_in_finalize_waits_for_those_that_are_not_there():
 
 
 def test_threads_that_listen_for_good_are_no_deadlock_while_their_ranks_get_on():
-    with watching() as watch:
+    with JobWatch() as watch:
         watch.session.stall_s = 12.0
         watch.start(MPICH_5, 2, MPICH_5.compile("stories.c"), "listener")
         watch.until(lambda: watch.jobs() and watch.jobs()[0].current.age_s.min() > 12.5)

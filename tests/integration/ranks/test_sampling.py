@@ -16,7 +16,7 @@ from nvtop_py.collectors.ranks import perf_events
 from nvtop_py.collectors.ranks.code_map import CodeMap
 from nvtop_py.collectors.ranks.perf_events import ADDRESS_WORD, RING_SAMPLES, SAMPLE_WORDS, ThreadSampler
 from nvtop_py.widgets.panes.ranks.pane import RanksPane
-from tests.support.job_watching import watching
+from tests.support.job_watch import JobWatch
 from tests.support.mpi_installs import INTEL_MPI, MPICH_4, MPICH_5, OPEN_MPI_4, OPEN_MPI_5
 from tests.support.simulation import drawn
 
@@ -79,7 +79,7 @@ def test_sampled_shares_are_within_five_points_of_the_ranks_own_timers(
     """
     if not privileged:
         refuse(monkeypatch, lambda excluded: not excluded)
-    with watching() as watch:
+    with JobWatch() as watch:
         timers_s = start_steady(watch, mpi, tmp_path, 13, 37)
         watch.until(lambda: watch.jobs()[0].source == "sampled" and watch.jobs()[0].live.sum() == 2)
         before_s, began_s = timers_s(), time.monotonic()
@@ -95,7 +95,7 @@ def test_sampled_shares_are_within_five_points_of_the_ranks_own_timers(
 
 
 def test_ranks_under_the_probe_are_neither_sampled_nor_listed_twice(tmp_path):
-    with watching() as watch:
+    with JobWatch() as watch:
         start_steady(watch, MPICH_5, tmp_path, 5, 10, probed=True)
         watch.until(lambda: watch.jobs()[0].watched_s > 1)
         (job,) = watch.jobs()
@@ -107,7 +107,7 @@ def test_ranks_under_the_probe_are_neither_sampled_nor_listed_twice(tmp_path):
 
 def test_the_shell_that_outlives_a_probed_rank_does_not_take_its_place():
     script = f"{MPICH_5.python} -c 'from mpi4py import MPI; MPI.COMM_WORLD.Barrier()'; sleep 60"
-    with watching() as watch:
+    with JobWatch() as watch:
         watch.start(MPICH_5, 2, "sh", "-c", script)
 
         def histories():
@@ -133,13 +133,13 @@ def unmeasured(watch, words):
 
 
 def test_ranks_that_sleep_are_unknown_and_not_zero(permitted):
-    with watching() as watch:
+    with JobWatch() as watch:
         watch.start(MPICH_5, 2, MPICH_5.compile("stories.c"), "none", probed=False)
         unmeasured(watch, "sleep rather than spin")
 
 
 def test_a_rank_that_sleeps_while_another_spins_is_the_straggler_with_a_caveat(permitted):
-    with watching() as watch:
+    with JobWatch() as watch:
         watch.start(MPICH_5, 2, MPICH_5.compile("stories.c"), "absent", probed=False)
         watch.until(
             lambda: any(job.straggler == 1 and "asleep" in " ".join(job.notes) for job in watch.jobs())
@@ -156,19 +156,19 @@ def test_a_rank_that_sleeps_while_another_spins_is_the_straggler_with_a_caveat(p
 )
 def test_a_refusal_to_sample_is_explained(number, words, monkeypatch):
     refuse(monkeypatch, lambda _: True, number)
-    with watching() as watch:
+    with JobWatch() as watch:
         watch.start(MPICH_5, 2, MPICH_5.compile("stories.c"), "none", probed=False)
         unmeasured(watch, words)
 
 
 def test_sampling_can_be_switched_off():
-    with watching(sampling=False) as watch:
+    with JobWatch(sampling=False) as watch:
         watch.start(MPICH_5, 2, MPICH_5.compile("stories.c"), "none", probed=False)
         unmeasured(watch, "switched off")
 
 
 def test_torchruns_ranks_are_listed_though_nothing_measures_them():
-    with watching() as watch:
+    with JobWatch() as watch:
         for rank in "01":
             variables = {
                 "RANK": rank,
@@ -186,7 +186,7 @@ def test_torchruns_ranks_are_listed_though_nothing_measures_them():
 def test_status_samples_a_job_without_any_privilege(permitted, tmp_path):
     # Root without its capabilities is held to perf_event_paranoid like anyone else.
     plain = ["setpriv", "--bounding-set=-all"] if os.geteuid() == 0 and shutil.which("setpriv") else []
-    with watching() as watch:
+    with JobWatch() as watch:
         start_steady(watch, MPICH_5, tmp_path, 2, 40, prefix=plain)
         command = [*plain, sys.executable, "-m", "nvtop_py", "status", "--json", "--window", "3"]
         status = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from nvtop_py.metrics.balance import straggler
+from nvtop_py.model.encoding import encode
 from tests.support.mpi_installs import MPICH_5, OPEN_MPI_5
 from tests.support.planted_waiting import run_planted
-from tests.support.rank_watching import counts
+from tests.support.rank_watch import counts
 
 
 def assert_within_target(measured_s, outcome, ranks=slice(None)):
@@ -71,7 +72,7 @@ def test_each_half_of_a_split_waits_only_for_its_own_ranks(tmp_path):
 def test_a_hundred_thousand_collectives_a_second_make_small_samples(tmp_path):
     outcome = run_planted(OPEN_MPI_5, "rapid", tmp_path, apart=True, interval_s=1)
     assert counts(outcome.watch.job)["Allreduce"][0] == outcome.left_s.size
-    assert outcome.watch.longest_line < 25_000
+    assert max(len(encode(message)) for message in outcome.watch.messages) < 25_000
     assert outcome.wait_s.mean() == pytest.approx(
         outcome.beyond_quickest_s().mean(), abs=0.03 * outcome.window_s
     )

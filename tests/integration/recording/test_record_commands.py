@@ -13,15 +13,14 @@ import pytest
 from nvtop_py.errors import UserError
 from nvtop_py.model.messages import Event, Hello, Sample
 from nvtop_py.recording.recording import Recording
-from tests.support.commands import status_json
-from tests.support.mpi_installs import MPICH_5, OPEN_MPI_5, PROGRAMS
-from tests.support.paths import VENV
+from tests.support.commands import NVTOP_PY, nvtop_py, report, status_json
+from tests.support.mpi_installs import MPICH_5, OPEN_MPI_5
+from tests.support.paths import PROGRAMS, VENV
 from tests.support.processes import eventually
-from tests.support.recordings import nvtop_py, report
 from tests.support.requirements import require_two_cores, require_user_namespaces
 from tests.support.standin_driver import StandIn
 from tests.support.standin_machines import machine
-from tests.support.terminal import NVTOP_PY, Terminal
+from tests.support.terminal import Terminal
 
 TIMED_JOB = PROGRAMS / "timed_job.py"
 

@@ -6,11 +6,10 @@ import sys
 
 import pytest
 
-from tests.support.mpi_installs import PROGRAMS
+from tests.support.commands import NVTOP_PY, report
 from tests.support.namespace_lab import NODES, SHARED, Lab
-from tests.support.recordings import report
-from tests.support.terminal import NVTOP_PY
-from tests.support.watching import eventually
+from tests.support.paths import PROGRAMS
+from tests.support.processes import eventually
 
 JOB = shlex.join([sys.executable, str(PROGRAMS / "timed_job.py"), "60", str(SHARED)])
 OURS = shlex.join(NVTOP_PY)

@@ -23,7 +23,8 @@ from nvtop_py.recording.file import RecordingFile
 from nvtop_py.recording.recorder import Recorder
 from nvtop_py.recording.recording import Recording
 from nvtop_py.transport.stream import Arrival
-from tests.support.recordings import nvtop_py, text_of, write_recording
+from tests.support.commands import nvtop_py
+from tests.support.recordings import text_of, write_recording
 from tests.support.requirements import program
 from tests.support.simulation import arrivals
 

@@ -15,10 +15,11 @@ from nvtop_py.model.messages import Event, Hello, Layout, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout, ProcessSample
 from nvtop_py.reports.summary.time_series import MAX_POINTS, SERIES, TimeSeries
 from nvtop_py.transport.stream import Arrival
-from tests.support.recordings import nvtop_py, report, simulated_recording, write_recording
+from tests.support.commands import NVTOP_PY, nvtop_py, report
+from tests.support.recordings import simulated_recording, write_recording
 from tests.support.requirements import program
 from tests.support.simulation import SCENARIOS, START_S, WALL_S, arrivals
-from tests.support.terminal import NVTOP_PY, Terminal
+from tests.support.terminal import Terminal
 
 HOSTILE = '<script>alert(1)</script><img src=x onerror=alert(2)>\x1b[2J{{7*7}}訓練"'.replace("/", "|")
 

@@ -7,8 +7,9 @@ import sys
 import pytest
 
 from screenshots.gromacs_report import record_gromacs
-from tests.support.mpi_installs import MPICH_5, PROGRAMS
-from tests.support.recordings import nvtop_py, report
+from tests.support.commands import nvtop_py, report
+from tests.support.mpi_installs import MPICH_5
+from tests.support.paths import PROGRAMS
 from tests.support.requirements import require_programs
 from tests.support.standin_driver import StandIn
 

@@ -11,9 +11,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.commands import NVTOP_PY
 from tests.support.standin_driver import StandIn
 from tests.support.standin_machines import machine, with_traffic
-from tests.support.terminal import NVTOP_PY, Terminal
+from tests.support.terminal import Terminal
 
 PANES = ("1 NVLink", "2 GPUs", "3 Kernels", "4 Ranks")
 

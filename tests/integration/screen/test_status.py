@@ -8,10 +8,10 @@ import pytest
 from nvtop_py.model.encoding import decode
 from nvtop_py.model.messages import Event, Hello, Layout, Sample
 from nvtop_py.reports.status_text import status_sections
+from tests.support.commands import NVTOP_PY
 from tests.support.link_stories import Story
 from tests.support.standin_driver import StandIn
 from tests.support.standin_machines import GPU_IS_LOST, VERSION_MISMATCH, machine, planted_rates, with_traffic
-from tests.support.terminal import NVTOP_PY
 
 
 def nvtop_py(*arguments, driver=None):

@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
+from tests.support.commands import NVTOP_PY
 from tests.support.standin_copies import build_libcuda, copying_environment
 from tests.support.standin_driver import StandIn
 from tests.support.standin_machines import GRAPHICS, User, machine
-from tests.support.terminal import NVTOP_PY
 
 MIB = 2**20
 

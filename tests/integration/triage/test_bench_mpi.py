@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.commands import NVTOP_PY
 from tests.support.mpi_installs import OPEN_MPI_4
-from tests.support.terminal import NVTOP_PY
 
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
 QUICK = ("--time", "0.001", "--max-size", "32")

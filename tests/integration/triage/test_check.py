@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from nvtop_py.reports.check import check
+from tests.support.commands import NVTOP_PY
 from tests.support.standin_driver import StandIn
 from tests.support.standin_machines import (
     DRIVER_NOT_LOADED,
@@ -17,7 +18,6 @@ from tests.support.standin_machines import (
     Machine,
     machine,
 )
-from tests.support.terminal import NVTOP_PY
 
 
 def run_check(*flags, environment=None):

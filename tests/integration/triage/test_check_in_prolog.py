@@ -3,15 +3,15 @@
 import re
 import shlex
 import sys
-from pathlib import Path
 
 from tests.support import namespace_lab
 from tests.support.namespace_lab import SHARED, Lab
+from tests.support.paths import ROOT
+from tests.support.processes import eventually
 from tests.support.standin_driver import StandIn
 from tests.support.standin_machines import GPU_IS_LOST, machine
-from tests.support.watching import eventually
 
-PAGE = Path(__file__).parents[3] / "docs" / "triage.md"
+PAGE = ROOT / "docs" / "triage.md"
 
 
 def test_the_documented_prolog_drains_a_node_with_a_lost_gpu_but_not_one_with_a_warning(

@@ -10,9 +10,9 @@ import pytest
 from nvtop_py.doctor import mpi, probes, programs, system
 from nvtop_py.doctor.profilers import find_profilers, profiler_checks
 from nvtop_py.model.gpus import GpuLayout
+from tests.support.commands import NVTOP_PY
 from tests.support.standin_driver import StandIn, write_files
 from tests.support.standin_machines import VERSION_MISMATCH, machine
-from tests.support.terminal import NVTOP_PY
 
 
 def doctor(environment):

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -15,8 +14,8 @@ from nvtop_py.explain.explanation_text import explanation_sections
 from nvtop_py.explain.pasted import Paste, clean_lines
 from tests.support import pastes
 from tests.support.pastes import MANGLINGS, explained, imb_table, link_reading, osu_table, smooth_us
+from tests.support.requirements import capture
 
-CAPTURES = Path(__file__).parents[4] / "shared" / "captures"
 SAMPLES = {
     "links": link_reading(lambda *_: 7, (0, 1)) + link_reading(lambda gpu, link: 7 + gpu + link, (0, 1)),
     "IMB": imb_table("PingPong")
@@ -127,10 +126,8 @@ def test_a_damaged_paste_is_read_or_refused_but_never_crashes(kind, data):
 
 @pytest.fixture
 def captured(tmp_path, capsys):
-    if not CAPTURES.is_dir():
-        pytest.skip("the captures are not beside this checkout")
     return lambda *names: explained(
-        tmp_path, capsys, *((CAPTURES / f"{name}.txt").read_bytes() for name in names)
+        tmp_path, capsys, *(capture(f"{name}.txt").read_bytes() for name in names)
     )
 
 
@@ -173,7 +170,7 @@ def test_evidence_from_the_captures_names_benchmark_and_sizes(captured, name, pl
 
 
 def test_no_capture_of_healthy_hardware_gets_a_finding(captured):
-    names = [path.stem for glob in ("topo_*", "nvlink_[se]_*") for path in CAPTURES.glob(glob)]
+    names = [path.stem for glob in ("topo_*", "nvlink_[se]_*") for path in capture(".").glob(glob)]
     assert len(names) == 14
     for report in map(captured, names):
         assert report["nodes"][0]["gpus"] and report["findings"] == []

@@ -7,12 +7,12 @@ from nvtop_py.collectors.simulated.scenarios import SCENARIOS, Scenario
 from nvtop_py.metrics.ranks import job_rows, run_row
 from nvtop_py.model.kernels import TRACE_BLIND, TRACE_FULL
 from nvtop_py.model.messages import Hello, Layout, Sample
-from nvtop_py.model.ranks import ANY_PEER, RankLayout, RankSample
+from nvtop_py.model.ranks import ANY_PEER
 from nvtop_py.session import Session
 from nvtop_py.transport.stream import Arrival
 from tests.support.job_stories import JobStory
 from tests.support.link_stories import GB, Story
-from tests.support.simulation import START_S, arrivals, simulate
+from tests.support.simulation import START_S, arrivals, simulate, without_mpi
 
 
 def others(size, *absent):
@@ -97,16 +97,6 @@ def rewritten(scenario, seconds, *changes):
         session.ingest([Arrival(node, message, now_s)])
     assert all(node.problem is None for node in session.snapshot.nodes.values())
     return session
-
-
-def without_mpi(message):
-    if isinstance(message, Layout) and message.ranks:
-        infos = tuple(structs.replace(info, source=None) for info in message.ranks.ranks)
-        return structs.replace(message, ranks=RankLayout(infos))
-    if isinstance(message, Sample):
-        states = message.ranks.states
-        return structs.replace(message, ranks=RankSample(states, (-1,) * 3 * len(states)))
-    return message
 
 
 def without(part):

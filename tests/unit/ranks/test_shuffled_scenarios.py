@@ -13,9 +13,8 @@ from nvtop_py.recording.ticks import ticks_of
 from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.summary import summarise
 from nvtop_py.transport.stream import Arrival
-from tests.support.simulation import START_S, arrivals
+from tests.support.simulation import START_S, arrivals, without_mpi
 from tests.support.staggered_nodes import in_order, taken
-from tests.unit.ranks.test_hangs import without_mpi
 
 FOUR_NODES = Scenario("", gpus=2, ranks=2, nodes=4)
 seeds = pytest.mark.parametrize("seed", range(4))

@@ -10,7 +10,8 @@ from nvtop_py.model.processes import ProcessInfo, ProcessLayout
 from nvtop_py.model.ranks import RankInfo, RankLayout
 from nvtop_py.recording.recording import Recording
 from nvtop_py.transport.stream import Arrival
-from tests.support.recordings import report, write_recording
+from tests.support.commands import report
+from tests.support.recordings import write_recording
 from tests.support.simulation import SCENARIOS, START_S, WALL_S, arrivals
 
 

@@ -2,18 +2,18 @@
 
 import json
 import re
-from pathlib import Path
 
 import msgspec
 import pytest
 
-import nvtop_py
 from nvtop_py.model import gpus, kernels, processes, ranks
 from nvtop_py.model.messages import Message
-from tests.support import recordings
+from tests.support.commands import nvtop_py, report
+from tests.support.paths import ROOT
+from tests.support.recordings import text_of
 
-PAGE = Path(__file__).parents[3] / "docs" / "format.md"
-H100 = Path(nvtop_py.__file__).parent / "demo" / "h100.jsonl.zst"
+PAGE = ROOT / "docs" / "format.md"
+H100 = ROOT / "nvtop_py" / "demo" / "h100.jsonl.zst"
 
 
 def words_of(kind):
@@ -60,7 +60,7 @@ def test_the_columns_of_the_flat_arrays_are_those_on_the_page():
 
 @pytest.fixture(scope="module")
 def lines():
-    return [json.loads(line) for line in recordings.text_of(H100).splitlines()]
+    return [json.loads(line) for line in text_of(H100).splitlines()]
 
 
 def test_the_h100_recording_gives_the_totals_that_its_raw_lines_hold(lines):
@@ -76,7 +76,7 @@ def test_the_h100_recording_gives_the_totals_that_its_raw_lines_hold(lines):
                 ] = count
             if counters := line.get("gpus", {}).get("counters"):
                 energies_j.append(counters[layout["gpus"]["counters"].index("energy_j")])
-    summary = recordings.report(H100)
+    summary = report(H100)
     (job,), (gpu,) = summary["jobs"], summary["gpus"]
     assert (lines[0]["format"], summary["simulated"], summary["warnings"]) == (1, False, [])
     assert {row["name"]: row["calls"] for row in job["functions"]} == {
@@ -88,7 +88,7 @@ def test_the_h100_recording_gives_the_totals_that_its_raw_lines_hold(lines):
 
 
 def test_the_h100_recording_replays_every_sample(lines):
-    ticks = [json.loads(line) for line in recordings.nvtop_py("replay", H100, "--json").stdout.splitlines()]
+    ticks = [json.loads(line) for line in nvtop_py("replay", H100, "--json").stdout.splitlines()]
     assert len(ticks) == sum(line["type"] == "sample" for line in lines)
     middle = ticks[len(ticks) // 2]
     assert (middle["nodes"][0]["state"], len(middle["jobs"][0]["ranks"])) == ("live", 2)

@@ -1,25 +1,14 @@
-"""A live stream and the cluster that it feeds, driven until something has happened."""
+"""A live stream and the session that it feeds, driven until something has happened."""
 
 import argparse
-import contextlib
-import json
-import shutil
-import socket
-import subprocess
-import sys
-import time
 from collections import Counter
-
-import psutil
-import pytest
 
 from nvtop_py.cli.options import add_node_arguments, collector_options, node_choice
 from nvtop_py.model.messages import Sample
 from nvtop_py.model.requests import SampleNow
 from nvtop_py.session import Session
 from nvtop_py.transport.nodes import open_stream
-
-NVTOP_PY = [sys.executable, "-m", "nvtop_py"]
+from tests.support.processes import eventually
 
 
 def parsed(*flags, **settings):
@@ -29,50 +18,7 @@ def parsed(*flags, **settings):
     return node_choice(args), collector_options(args)
 
 
-def program(name):
-    """The path of a system program; the test skips without it."""
-    return shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin") or pytest.skip(f"needs {name}")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-def eventually(condition, timeout_s=60):
-    deadline_s = time.monotonic() + timeout_s
-    while not (result := condition()):
-        assert time.monotonic() < deadline_s, "it never happened"
-        time.sleep(0.05)
-    return result
-
-
-def gone(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
-
-
-def collectors_below(pid=None):
-    """The collector processes among the descendants of a process, by default this one."""
-    found = []
-    for child in psutil.Process(pid).children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            words = child.cmdline()
-            if "collect" in words and "python" in words[0]:
-                found.append(child)
-    return found
-
-
-def status_json(*flags, inside=(), **run):
-    done = subprocess.run(
-        [*inside, *NVTOP_PY, "status", "--json", *flags], capture_output=True, text=True, **run
-    )
-    assert done.stdout, done.stderr
-    return json.loads(done.stdout)
-
-
-class Watching:
+class StreamWatch:
     """Takes the flags that choose nodes, or a stream. Use it in a `with`."""
 
     def __init__(self, *flags, stream=None, simulate="healthy"):
@@ -95,10 +41,15 @@ class Watching:
         self.session.ingest(arrivals, self.stream.now_s())
 
     def until(self, condition, timeout_s=60):
-        deadline_s = time.monotonic() + timeout_s
-        while not condition():
-            assert time.monotonic() < deadline_s, {name: (n.state, n.cause) for name, n in self.nodes.items()}
+        def after_a_poll():
             self.take(self.stream.poll(0.05))
+            return condition()
+
+        if not condition():
+            eventually(after_a_poll, timeout_s, pause_s=0, explain=self.describe)
+
+    def describe(self):
+        return {name: (node.state, node.cause) for name, node in self.nodes.items()}
 
     def until_samples(self, *names, more=2):
         """Until the named nodes, or all, have sent some more samples."""
@@ -111,19 +62,6 @@ class Watching:
 
     def events(self, name, kind):
         return [a for a in self.arrivals if a.node == name and getattr(a.message, "kind", None) == kind]
-
-
-def end_family(process):
-    """Open MPI's launcher now and then ignores SIGTERM while a rank is in Finalize."""
-    family = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
-    process.terminate()
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.communicate(timeout=10)
-    for member in family:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            member.kill()
-    process.kill()
-    process.wait()
 
 
 def samples_after_a_request(watching, node):
