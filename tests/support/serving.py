@@ -1,8 +1,11 @@
-"""A real `nvtop-py serve` of a simulated node, and the secrets that guard one."""
+"""A real `nvtop-py serve` of a simulated node, the secrets that guard one, and its metrics."""
 
 import contextlib
 import subprocess
 
+from prometheus_client.parser import text_string_to_metric_families
+
+from nvtop_py.reports.prometheus import exposition
 from tests.support.commands import NVTOP_PY
 from tests.support.requirements import program
 
@@ -31,3 +34,12 @@ def make_secrets(folder, subject="IP:127.0.0.1"):
     files = ["-keyout", folder / "key", "-out", folder / "cert", "-addext", f"subjectAltName={subject}"]
     subprocess.run([program("openssl"), *request.split(), *files], check=True, capture_output=True)
     return ["--token-file", folder / "token", "--tls-cert", folder / "cert", "--tls-key", folder / "key"]
+
+
+def scraped(session):
+    return exposition(session.snapshot, session.findings)
+
+
+def series(text, name):
+    families = text_string_to_metric_families(text.decode())
+    return [sample for family in families for sample in family.samples if sample.name == f"nvtop_py_{name}"]

@@ -7,25 +7,14 @@ import urllib.parse
 import urllib.request
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
-from nvtop_py.reports.prometheus import exposition
 from tests.support.processes import eventually, free_port
 from tests.support.requirements import program
-from tests.support.serving import TOKEN, make_secrets, serving
+from tests.support.serving import TOKEN, make_secrets, scraped, series, serving
 from tests.support.simulation import simulate
 from tests.support.standin_driver import StandIn
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-def scraped(session):
-    return exposition(session.snapshot, session.findings)
-
-
-def series(text, name):
-    families = text_string_to_metric_families(text.decode())
-    return [sample for family in families for sample in family.samples if sample.name == f"nvtop_py_{name}"]
 
 
 def fetch(url, **headers):
@@ -44,24 +33,6 @@ def test_promtool_finds_nothing_to_object_to(scenario):
     done = subprocess.run([program("promtool"), "check", "metrics"], input=text, capture_output=True)
     assert (done.returncode, done.stdout + done.stderr) == (0, b"")
     assert len(series(text, "gpu_busy_ratio")) == len(series(text, "rank_mpi_seconds_total")) == 8
-
-
-def test_the_failed_link_is_the_only_one_down():
-    text = scraped(simulate("failed-link", 3))
-    assert [(s.labels["gpu"], s.labels["link"]) for s in series(text, "nvlink_up") if not s.value] == [
-        ("1", "3")
-    ]
-    assert [s.labels["id"] for s in series(text, "findings")] == ["nvlink-down"]
-
-
-def test_what_is_unknown_or_stale_has_no_series():
-    session = simulate("hpl", 3)
-    assert not series(scraped(session), "gpu_sm_active_ratio")
-    assert len(series(scraped(session), "gpu_sm_active_bound_ratio")) == 8
-    session.ingest((), session.now_s + 10)
-    assert [line for line in scraped(session).splitlines() if line[:1] != b"#"] == [
-        b"nvtop_py_collector_up 0.0"
-    ]
 
 
 def test_a_scrape_needs_the_token_and_the_right_path(monkeypatch):

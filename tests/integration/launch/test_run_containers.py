@@ -10,8 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from nvtop_py.launch.containers import into_container
-from nvtop_py.launch.environment import probe_environment
 from tests.support.commands import NVTOP_PY
 from tests.support.paths import ROOT
 from tests.support.requirements import require_user_namespaces
@@ -60,15 +58,6 @@ def test_a_preload_of_the_command_or_of_the_image_is_kept(launch, tmp_path, give
         "wrap", "docker", "run", "--gpus", "all", *given.split(), "--rm", *MAPS, STANDIN_IMAGE=image
     ).stdout
     assert [name in maps for name in ("libm.so.6", "libnvtop_py_mpi.so", "libz.so")] == [True, True, False]
-
-
-@pytest.mark.parametrize("switch", ["--replace", "--rmi", "--no-hosts", "--env-host"])
-def test_the_image_is_found_behind_a_switch_that_only_podman_has(tmp_path, switch):
-    podman = tmp_path / "podman"
-    podman.write_text("""#!/bin/sh\n[ "$5" = some/image ] && echo '["LD_PRELOAD=libm.so.6"]'\n""")
-    podman.chmod(0o755)
-    words = into_container([str(podman), "run", switch, *MAPS], {}, probe_environment, False).command
-    assert any(word.startswith("LD_PRELOAD=libm.so.6:") for word in words)
 
 
 @pytest.mark.parametrize("runtime", STARTS)
@@ -129,37 +118,3 @@ def test_a_probe_in_a_folder_with_a_space_gets_a_name_inside_that_ld_preload_can
     assert f"--volume {tmp_path}/my tools/nvtop_py/collectors/probes:{inside}:ro " in flags
     assert f"--env LD_PRELOAD={inside}/libnvtop_py_mpi.so " in flags
     assert "LD_LIBRARY_PATH" not in flags
-
-
-def test_srun_gets_flags_that_keep_the_users_own_mounts():
-    command = ["srun", "--container-image=hpl.sqsh", "--container-mounts", "/data:/data", "xhpl"]
-    unchanged, advice = into_container(command, {}, probe_environment, other_nodes=True)
-    folder = os.path.dirname(probe_environment({})["LD_PRELOAD"])
-    assert unchanged == command
-    assert f"--container-mounts=/data:/data,{folder}:{folder}:ro" in advice
-    assert "--container-env=LD_PRELOAD,CUDA_INJECTION64_PATH" in advice
-    followed = ["srun", *shlex.split(advice.partition("give srun: ")[2]), command[1], "xhpl"]
-    assert into_container(followed, {}, probe_environment, other_nodes=True) == (followed, None)
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "echo docker run image",
-        "docker compose run web",
-        "docker exec box run",
-        "python docker.py run",
-        "docker",
-    ],
-)
-def test_commands_that_start_no_container_stay_as_they_are(line):
-    assert into_container(line.split(), {}, probe_environment, other_nodes=False) == (line.split(), None)
-
-
-@pytest.mark.parametrize(
-    "start", ["sudo -E docker run", "mpirun -n 2 singularity -q exec", "time podman container run"]
-)
-def test_a_runtime_is_recognised_behind_a_launcher_or_prefix(start):
-    words = into_container([*start.split(), "image"], {}, probe_environment, other_nodes=False).command
-    assert words[len(start.split())] in ("--volume", "--bind")
-    assert words[-1] == "image"

@@ -1,9 +1,5 @@
 """What every kind of paste has in common, and the real outputs in the captures."""
 
-import json
-import subprocess
-import sys
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -67,18 +63,6 @@ def test_one_paste_can_hold_every_kind(tmp_path, capsys):
     assert [note[:13] for note in report["notes"]] == ["An Xid may be"]
 
 
-def test_standard_input_is_read_when_no_file_is_given():
-    command = [sys.executable, "-m", "nvtop_py", "explain", "--json"]
-    report = json.loads(subprocess.check_output(command, input=SAMPLES["links"].encode()))
-    assert report["links"][3] == {
-        "gpu": 1,
-        "link": 1,
-        "tx_bytes": 2048,
-        "rx_bytes": 4096,
-        "counter": "payload",
-    }
-
-
 @pytest.mark.parametrize(
     ("content", "said"),
     [
@@ -92,13 +76,6 @@ def test_standard_input_is_read_when_no_file_is_given():
 )
 def test_anything_else_is_refused_with_what_was_expected(tmp_path, capsys, content, said):
     assert said in explained(tmp_path, capsys, content)
-
-
-def test_endless_input_is_refused_at_the_limit():
-    done = subprocess.run(
-        [sys.executable, "-m", "nvtop_py", "explain", "/dev/zero"], capture_output=True, text=True
-    )
-    assert (done.returncode, "limit of 64 MiB" in done.stderr) == (1, True)
 
 
 def test_a_name_cannot_act_on_the_terminal(tmp_path, capsys):

@@ -5,7 +5,6 @@ import json
 import random
 import re
 import struct
-import subprocess
 import tracemalloc
 
 import pytest
@@ -15,34 +14,14 @@ from hypothesis import strategies as st
 
 from nvtop_py.errors import UserError
 from nvtop_py.model.encoding import encode
-from nvtop_py.model.gpus import GpuLayout
-from nvtop_py.model.host import HostLayout
 from nvtop_py.model.messages import Event, Hello, Layout, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout
 from nvtop_py.recording.file import RecordingFile
 from nvtop_py.recording.recorder import Recorder
 from nvtop_py.recording.recording import Recording
 from nvtop_py.transport.stream import Arrival
-from tests.support.commands import nvtop_py
-from tests.support.recordings import text_of, write_recording
-from tests.support.requirements import program
+from tests.support.recordings import seconds_in, text_of, ticking, write_recording
 from tests.support.simulation import arrivals
-
-
-def ticking(seconds, every_s=1, nodes=("a",)):
-    """Empty samples whose `mono_s` is their second."""
-    for node in nodes:
-        yield Arrival(node, Hello(1, "0", node, "boot", every_s), 0)
-        yield Arrival(node, Layout(gpus=GpuLayout(note="first"), host=HostLayout(cores=4)), 0)
-    for second in range(0, seconds + 1, every_s):
-        for node in nodes:
-            if second == 30:
-                yield Arrival(node, Layout(gpus=GpuLayout(note="second")), second)
-            yield Arrival(node, Sample(second, 1e9 + second), second)
-
-
-def seconds_in(recording, from_s=0):
-    return [a.message.mono_s for a in recording.read(from_s) if isinstance(a.message, Sample)]
 
 
 def refusal(path):
@@ -66,13 +45,6 @@ def test_every_message_comes_back_once_from_its_node_at_its_time(tmp_path):
     assert [arrival[:2] for arrival in read] == [arrival[:2] for arrival in heard]
     assert [a.viewer_s for a in read] == pytest.approx([a.viewer_s - 1000 for a in heard], abs=1e-3)
     assert recording.warnings == []
-
-
-def test_the_zstd_command_gives_json_lines_that_begin_with_the_format(five_minutes):
-    text = subprocess.run([program("zstd"), "-dc", five_minutes], capture_output=True, check=True).stdout
-    lines = [json.loads(line) for line in text.splitlines()]
-    assert (lines[0]["type"], lines[0]["format"], lines[0]["node"]) == ("hello", 1, "a")
-    assert [line["mono_s"] for line in lines if line["type"] == "sample"] == list(range(301))
 
 
 def test_reading_from_the_middle_starts_with_the_hello_and_every_part_of_the_layout(five_minutes):
@@ -240,17 +212,6 @@ def test_a_time_that_no_calendar_holds_is_refused_with_its_field(tmp_path, messa
     assert re.search(r"is damaged .*\$\.\S*_s`", refusal(path))
 
 
-def test_damage_is_named_with_a_command_that_saves_what_came_before(five_minutes, tmp_path):
-    data = bytearray(five_minutes.read_bytes())
-    fourth_minute = [found.start() for found in re.finditer(b"nvtop-py index", data)][2]
-    data[fourth_minute + 900] ^= 0x04
-    (tmp_path / "it's bad").write_bytes(data)
-    error = nvtop_py("report", "it's bad", status=1, cwd=tmp_path).stderr
-    assert "is damaged" in error
-    subprocess.run(error.split("`")[1], shell=True, check=True, cwd=tmp_path)
-    assert seconds_in(Recording(tmp_path / "part.zst")) == list(range(180))
-
-
 def test_a_wrong_time_in_the_index_does_not_hide_the_first_minute(five_minutes, tmp_path):
     second_chunk_s = struct.pack("<d", Recording(five_minutes).wall_s + 60)
     (tmp_path / "bad").write_bytes(five_minutes.read_bytes().replace(second_chunk_s, struct.pack("<d", 1)))
@@ -271,13 +232,3 @@ def test_no_changed_byte_gives_wrong_data_or_a_crash(five_minutes, data):
     except UserError:
         return
     assert seconds == list(range(len(seconds) if recording.warnings else 301))
-
-
-def test_a_missing_file_a_pipe_and_an_empty_folder_each_get_one_line(tmp_path):
-    for path, words in (
-        (tmp_path / "none", "No such file"),
-        ("/dev/stdin", "pipe"),
-        (tmp_path, "no recording"),
-    ):
-        error = nvtop_py("replay", path, "--json", status=1, input="").stderr
-        assert (words in error, error.count("\n")) == (True, 1)

@@ -1,7 +1,6 @@
 """Pause, step, speed and seek, in a recording and in the live monitor's scroll-back."""
 
 import contextlib
-import time
 
 import numpy as np
 import pytest
@@ -17,6 +16,7 @@ from nvtop_py.recording.recording import Recording
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.widgets.base.text import width_of
 from nvtop_py.widgets.timeline import timeline
+from tests.support.processes import eventually
 from tests.support.recordings import write_recording
 from tests.support.simulation import SCENARIOS, START_S, WALL_S, arrivals, plain, simulate
 
@@ -123,11 +123,12 @@ def test_a_replay_pauses_at_its_end_and_space_starts_it_again(replay):
 
 def test_findings_reach_the_timeline_unplayed_and_a_leap_lands_on_one(replay):
     player, _ = replay
-    deadline_s = time.monotonic() + 120
-    while player.position.surveyed_s < 700:
-        assert time.monotonic() < deadline_s
-        time.sleep(0.1)
+
+    def surveyed():
         player.poll()
+        return player.position.surveyed_s >= 700
+
+    eventually(surveyed, 120)
     (episode,) = player.position.intervals
     assert (episode.finding.id, episode.end_s) == ("gpu-underfilled", pytest.approx(700, abs=5))
     player.leap(1)

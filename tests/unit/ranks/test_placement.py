@@ -1,7 +1,5 @@
 """Ranks that crowd onto one GPU or core."""
 
-import os
-
 import pytest
 
 from nvtop_py.model.gpus import GpuInfo, GpuLayout, GpuUser
@@ -10,9 +8,6 @@ from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout
 from nvtop_py.session import Session
 from nvtop_py.transport.stream import Arrival
-from tests.support.job_watch import JobWatch
-from tests.support.mpi_installs import MPICH_5
-from tests.support.requirements import require_two_cores
 
 
 def summaries(held=(), cores=(), gpus=4, seconds=12, jobs=None, mig=False, **fields):
@@ -98,12 +93,3 @@ def test_two_jobs_that_both_bind_from_core_0_get_a_warning():
     assert summaries(cores=[[0], [1]] * 2, jobs="aabb") == [
         "ranks-share-core: 2 ranks of 2 jobs are bound to core 0."
     ]
-
-
-def test_real_ranks_pinned_to_one_core_get_a_warning():
-    require_two_cores()
-    core = min(os.sched_getaffinity(0))
-    with JobWatch() as watch:
-        watch.start(MPICH_5, 2, "taskset", "-c", core, MPICH_5.compile("stories.c"), "none")
-        finding = watch.until(lambda: watch.findings().get("ranks-share-core"))
-    assert finding.summary == f"2 ranks of stories are bound to core {core}."

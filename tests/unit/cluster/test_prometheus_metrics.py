@@ -1,0 +1,22 @@
+"""The metrics of simulated nodes."""
+
+from tests.support.serving import scraped, series
+from tests.support.simulation import simulate
+
+
+def test_the_failed_link_is_the_only_one_down():
+    text = scraped(simulate("failed-link", 3))
+    assert [(s.labels["gpu"], s.labels["link"]) for s in series(text, "nvlink_up") if not s.value] == [
+        ("1", "3")
+    ]
+    assert [s.labels["id"] for s in series(text, "findings")] == ["nvlink-down"]
+
+
+def test_what_is_unknown_or_stale_has_no_series():
+    session = simulate("hpl", 3)
+    assert not series(scraped(session), "gpu_sm_active_ratio")
+    assert len(series(scraped(session), "gpu_sm_active_bound_ratio")) == 8
+    session.ingest((), session.now_s + 10)
+    assert [line for line in scraped(session).splitlines() if line[:1] != b"#"] == [
+        b"nvtop_py_collector_up 0.0"
+    ]
