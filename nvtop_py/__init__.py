@@ -1,7 +1,39 @@
 """A terminal live monitor for GPU and MPI jobs.
 
-The stable interfaces are the `nvtop-py` command, its JSON and its recordings. Modules are internal.
+The stable interfaces are the `nvtop-py` command, its JSON, its recordings, and the names in `__all__`,
+which docs/python.md describes. Modules are internal.
 """
 
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = [
+    "Measurement",
+    "Report",
+    "Status",
+    "Tick",
+    "UserError",
+    "__version__",
+    "measure",
+    "replay",
+    "report",
+    "status",
+    "to_builtins",
+    "watch",
+]
+
+# Every rank under `wrap` imports this file, so it imports nothing, not even `typing`, until it is asked.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from nvtop_py.api import Measurement, Report, measure, replay, report, status, to_builtins, watch
+    from nvtop_py.errors import UserError
+    from nvtop_py.reports.status_json import Status, Tick
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'nvtop_py' has no attribute '{name}'")
+        import nvtop_py.api
+
+        return getattr(nvtop_py.api, name)
+
+    def __dir__() -> list[str]:
+        return list(__all__)

@@ -1,4 +1,4 @@
-"""The one exception that reaches the user as a line of text."""
+"""The one exception that reaches the user: as a line of text, or raised by the Python API."""
 
 
 class UserError(Exception):

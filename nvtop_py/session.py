@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import structs
 
+from nvtop_py.errors import UserError
 from nvtop_py.findings.rule import Finding
 from nvtop_py.findings.rules import RULES, ranked
 from nvtop_py.model.messages import Event
@@ -122,6 +123,37 @@ def look(stream: LiveStream, window_s: float, stall_s: float | None = None) -> S
         return session
     finally:
         stream.close()
+
+
+def follow(stream: LiveStream, stall_s: float | None = None) -> Iterator[Session]:
+    """Gives the session once each interval, until every node has ended. A slow caller skips ticks."""
+    session = Session(stream.expected, stream.now_s(), stall_s)
+    interval_s, deadline_s = stream.options.interval_s, stream.now_s() + CONNECT_TIMEOUT_S
+    awaited = set(stream.expected)
+    while awaited and stream.now_s() < deadline_s:
+        session.ingest(arrivals := stream.poll(0.5), stream.now_s())
+        # Rates need two samples.
+        awaited -= {a.node for a in arrivals if _ends(a) or session.statuses[a.node].samples >= 2}
+    require_an_answer(session)
+    due_s = stream.now_s() + interval_s / 4  # a little after the samples, so that each tick has new ones
+    while True:
+        while (left_s := due_s - stream.now_s()) > 0:
+            session.ingest(stream.poll(min(left_s, 0.5)))
+        # After a slow caller, more samples are waiting than one poll takes.
+        while stream.now_s() < due_s + interval_s and (arrivals := stream.poll(0)):
+            session.ingest(arrivals)
+        session.ingest((), stream.now_s())
+        yield session
+        if all(node.state == "ended" for node in session.statuses.values()):
+            return
+        due_s = max(due_s + interval_s, stream.now_s())
+
+
+def require_an_answer(session: Session) -> None:
+    """Raises `UserError`, with the first node's reason, if no node has sent a sample."""
+    nodes = session.snapshot.ordered
+    if not any(node.samples for node in nodes):
+        raise UserError(f"{nodes[0].name}: {nodes[0].cause}" if nodes else "no node was named")
 
 
 def _ends(arrival: Arrival) -> bool:

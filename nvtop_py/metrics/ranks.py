@@ -43,6 +43,30 @@ class RankRow(Struct, frozen=True):
     call_s: float | None
 
 
+class GroupRow(Struct, frozen=True):
+    ranks: Sequence[int]
+    mark: str | None
+
+
+class JobStatus(Struct, frozen=True):
+    """A job in `status --json` and the Python API. A field takes its value from `JobRow`'s of that name."""
+
+    id: str
+    program: str
+    size: int
+    source: RankOrigin
+    estimated: bool
+    simulated: bool
+    notes: Sequence[str]
+    mpi_pct: float | None
+    imbalance_pct: float | None
+    load_balance: float | None
+    straggler: int | None
+    slow_node: str | None
+    groups: Sequence[GroupRow]
+    ranks: Sequence[RankRow]
+
+
 class Current(NamedTuple):
     """What each rank is in now."""
 
@@ -205,16 +229,16 @@ class JobRow:
     def rank_rows(self) -> list[RankRow]:
         return [self.rank_row(index) for index in range(len(self.ranks))]
 
+    def status(self) -> JobStatus:
+        fields = [name for name in JobStatus.__struct_fields__ if name not in ("groups", "ranks")]
+        return JobStatus(
+            **{name: getattr(self, name) for name in fields},
+            groups=[GroupRow(self.ranks[role.indices].tolist(), role.mark) for role in self.roles],
+            ranks=self.rank_rows(),
+        )
+
     def json(self) -> dict[str, Any]:
-        names = ("id", "program", "size", "source", "estimated", "simulated", "notes")
-        figures = ("mpi_pct", "imbalance_pct", "load_balance", "straggler", "slow_node")
-        return {
-            **{name: getattr(self, name) for name in (*names, *figures)},
-            "groups": [
-                {"ranks": self.ranks[role.indices].tolist(), "mark": role.mark} for role in self.roles
-            ],
-            "ranks": to_builtins(self.rank_rows()),
-        }
+        return dict(to_builtins(self.status()))
 
 
 def _hardly_any(mpi: Floats) -> bool:

@@ -28,7 +28,8 @@ class Process(Protocol):
 
 
 # Children that were closed but have not exited yet, each with the time at which it is killed.
-_leaving: list[tuple[Process, float]] = []
+# The Python API can run streams on several threads, which all share this.
+_leaving: dict[Process, float] = {}
 
 
 class Child:
@@ -109,7 +110,7 @@ class Child:
         for end in (self._socket, self._errors):
             self._watch(end.fileno(), 0)
             end.close()
-        _leaving.append((self._process, time.monotonic() + EXIT_TIMEOUT_S))
+        _leaving[self._process] = time.monotonic() + EXIT_TIMEOUT_S
         if not gently:
             _signal(self._process, signal.SIGTERM)
 
@@ -122,11 +123,15 @@ def _signal(process: Process, number: int) -> None:
 
 def reap() -> bool:
     """Collect the children that were closed, and kill those that linger. True while some have time left."""
-    _leaving[:] = [(process, due_s) for process, due_s in _leaving if process.poll() is None]
-    overdue = [process for process, due_s in _leaving if time.monotonic() > due_s]
-    for process in overdue:
-        _signal(process, signal.SIGKILL)
-    return len(overdue) < len(_leaving)
+    waiting = False
+    for process, due_s in _leaving.copy().items():
+        if process.poll() is not None:
+            _leaving.pop(process, None)
+        elif time.monotonic() > due_s:
+            _signal(process, signal.SIGKILL)
+        else:
+            waiting = True
+    return waiting
 
 
 def how_it_ended(status: int | None, stderr: str) -> Outcome:

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import re
 import sys
 
 from nvtop_py.cli.options import add_screen_arguments, screen_settings
@@ -28,7 +27,9 @@ def open_recording(path: str) -> Recording:
 def run(args: argparse.Namespace) -> int:
     recording = open_recording(args.path)
     if args.json:
-        _print_ticks(recording, args.stall_s or recording.stall_s)
+        from nvtop_py.reports.status_json import print_ticks, recorded_ticks
+
+        print_ticks(recorded_ticks(recording, args.stall_s))
         return 0
     if reason := why_no_screen():
         raise UserError(f"{reason}; add --json for each tick's status, or use 'nvtop-py report'")
@@ -41,26 +42,3 @@ def show_recording(recording: Recording, args: argparse.Namespace) -> int:
 
     with contextlib.closing(RecordingPlayer(recording, args.stall_s or recording.stall_s)) as player:
         return show(player, screen_settings(args))
-
-
-def _print_ticks(recording: Recording, stall_s: float | None) -> None:
-    import msgspec
-
-    from nvtop_py.recording.ticks import has_sample
-    from nvtop_py.reports.status_json import status_json
-    from nvtop_py.session import Session
-
-    recording.verify()
-    session = Session(stall_s=stall_s)
-    for tick in session.play(recording.read()):
-        if has_sample(tick):
-            when = {"at_s": round(session.now_s, 3), "wall_s": round(recording.wall_s + session.now_s, 3)}
-            status = msgspec.to_builtins(status_json(session.snapshot, session.findings))
-            print(_in_ascii(msgspec.json.encode(when | status).decode()))
-
-
-def _in_ascii(line: str) -> str:
-    """JSON leaves C1 controls, and characters that turn text round, for a terminal to act on."""
-    import json
-
-    return re.sub(r"[^ -~]+", lambda found: json.dumps(found[0])[1:-1], line)

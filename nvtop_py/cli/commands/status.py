@@ -1,6 +1,7 @@
 """`nvtop-py status`: one look, as text or JSON."""
 
 import argparse
+from contextlib import closing
 from typing import TYPE_CHECKING
 
 from nvtop_py.cli.options import (
@@ -24,6 +25,7 @@ LONGEST_WINDOW_S = 200.0  # history holds a little more at the default interval
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--watch", action="store_true", help="with --json: a line at each tick")
     parser.add_argument(
         "--window",
         dest="window_s",
@@ -38,9 +40,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.watch:
+        return _watch(args)
     if args.check or args.fail_on:
         return check(args, lambda: _look(open_chosen_stream(args), args.window_s))
     return print_status(open_chosen_stream(args), args.window_s, args.stall_s, args.json)
+
+
+def _watch(args: argparse.Namespace) -> int:
+    if not args.json or args.check or args.fail_on or args.window_s != WINDOW_S:
+        raise UserError("--watch needs --json, and does not go with --check or --window", 2)
+    with closing(open_chosen_stream(args)) as stream:
+        from nvtop_py.reports.status_json import live_ticks, print_ticks
+
+        print_ticks(live_ticks(stream, args.stall_s))
+    return 0
 
 
 def _look(stream: LiveStream, window_s: float, stall_s: float | None = None) -> "Session":
