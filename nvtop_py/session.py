@@ -10,6 +10,7 @@ from nvtop_py.findings.rules import RULES, ranked
 from nvtop_py.model.messages import Event
 from nvtop_py.recording.ticks import ticks_of
 from nvtop_py.snapshot import Node, Snapshot, Views
+from nvtop_py.stack_requester import StackRequester
 from nvtop_py.store.node import NodeStatus
 from nvtop_py.store.store import Store
 from nvtop_py.store.table import MIN_TICKS
@@ -31,8 +32,13 @@ class Session:
         now_s: float = 0.0,
         stall_s: float | None = None,
         min_ticks: int = MIN_TICKS,
+        stacks: StackRequester | None = None,
     ) -> None:
-        """`nodes` are those that should speak. History holds `min_ticks`, however large the cluster."""
+        """`nodes` are those that should speak. History holds `min_ticks`, however large the cluster.
+
+        `stacks` is for the one session that owns the collectors of a live stream.
+        """
+        self._stack_requester = stacks
         self.stall_s = stall_s or STALL_S
         self._store = Store(nodes, now_s, min_ticks)
         self._snapshot: Snapshot | None = None
@@ -94,17 +100,26 @@ class Session:
                 found += [(rule, finding) for finding in rule.check(snapshot)]
             if snapshot is self._snapshot:
                 self._findings = ranked(found)
+                self.ask_for_stacks()
+
+    def ask_for_stacks(self) -> None:
+        """Running the rules does this too. Call it as often as you like."""
+        if self._stack_requester and self._stack_requester.is_due(self.now_s):
+            self._stack_requester.update(self.snapshot)
 
 
-def look(stream: LiveStream, window_s: float, stall_s: float | None = None) -> Session:
+def look(
+    stream: LiveStream, window_s: float, stall_s: float | None = None, stacks: StackRequester | None = None
+) -> Session:
     """Watches each node for at least the window, unless it fails. The stream is closed afterwards."""
     try:
         began_s = due_s = stream.now_s()
         ticks = max(int(window_s / stream.options.interval_s) + 3, MIN_TICKS)
-        session = Session(stream.expected, began_s, stall_s, ticks)
+        session = Session(stream.expected, began_s, stall_s, ticks, stacks)
         awaited, slow = set(stream.expected), set()
         while (left_s := max(due_s, began_s + CONNECT_TIMEOUT_S if awaited else 0) - stream.now_s()) > 0:
             session.ingest(arrivals := stream.poll(min(left_s, 0.5)))
+            session.ask_for_stacks()
             for arrival in arrivals:
                 node = session.statuses[arrival.node]
                 if _ends(arrival):

@@ -16,6 +16,7 @@ from nvtop_py.store.nccl_remarks import NcclRemarks
 from nvtop_py.store.node import NodeStatus
 from nvtop_py.store.processes import NodeProcesses
 from nvtop_py.store.ranks.history import ClusterRanks
+from nvtop_py.store.stacks import NodeStacks
 
 Result = TypeVar("Result")
 
@@ -31,6 +32,7 @@ class Views:
     host: ClusterHosts
     ranks: ClusterRanks
     nccl: NcclRemarks
+    stacks: list[NodeStacks]
 
 
 class Node(NodeStatus, frozen=True, dict=True, eq=False):  # type: ignore[misc]
@@ -57,6 +59,10 @@ class Node(NodeStatus, frozen=True, dict=True, eq=False):  # type: ignore[misc]
     @cached_property
     def host(self) -> NodeHost:
         return self._views.host.of(self.index)
+
+    @property
+    def stacks(self) -> NodeStacks:
+        return self._views.stacks[self.index]
 
     @property
     def _views(self) -> Views:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
+from nvtop_py.metrics.stacks import ProcessRef
 from nvtop_py.widgets.base.box import PADDED_FROM_WIDTH, boxed
 from nvtop_py.widgets.base.page import TextPage
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
@@ -21,6 +22,7 @@ from nvtop_py.widgets.panes.nodes import NodesPane
 from nvtop_py.widgets.panes.nvlink.pane import NvlinkPane
 from nvtop_py.widgets.panes.processes.pane import ProcessesPane
 from nvtop_py.widgets.panes.ranks.pane import RanksPane
+from nvtop_py.widgets.panes.stacks import StacksPane
 
 MIN_WIDTH, MIN_HEIGHT = 30, 10
 SIDE_BY_SIDE_FROM = 140
@@ -33,6 +35,7 @@ PANES: tuple[type[Pane], ...] = (
     ProcessesPane,
     NodesPane,
     FindingsPane,
+    StacksPane,
 )
 
 Kind = TypeVar("Kind", bound=Pane)
@@ -82,9 +85,17 @@ class Dashboard:
         self._zoomed = None if pane is self._zoomed and not self._page else pane
         self._page = None
         self._updated.clear()
+        if isinstance(self._zoomed, StacksPane) and self._frame:
+            self._zoomed.open(self._frame.snapshot)
 
     def show(self, title: str, text: str) -> None:
         self._page = TextPage(self._shell, title, text)
+
+    def show_stacks(self, process: ProcessRef) -> None:
+        """As a page, so that Escape leads back to the table."""
+        assert self._frame
+        self._page = page = StacksPane(self._shell)
+        page.open(self._frame.snapshot, process)
 
     def _toggle_help(self) -> None:
         showing = isinstance(self._page, HelpPage)

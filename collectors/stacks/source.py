@@ -113,8 +113,9 @@ class StackSource:
         kept = {p.pid: p for p in self._layout.processes if wall_s - p.wall_s < KEEP_S}
         for answer in answers:
             before = kept.get(answer.pid)
-            since = before.since if before and _stood_still(before, answer) else answer.since
-            kept[answer.pid] = replace(answer, since=since, wall_s=answer.wall_s or round(wall_s, 3))
+            if before and _stood_still(before, answer):
+                answer = replace(answer, since=before.since, paused=answer.paused or before.paused)
+            kept[answer.pid] = replace(answer, wall_s=answer.wall_s or round(wall_s, 3))
         if answers or len(kept) < len(self._layout.processes):
             newest = sorted(kept.values(), key=lambda process: process.wall_s)[-MAX_PIDS:]
             self._layout = replace(self._layout, processes=tuple(newest))

@@ -136,12 +136,27 @@ def add_stall_argument(parser: "argparse._ActionsContainer") -> None:
     )
 
 
+def add_pause_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--pause-for-stacks",
+        action="store_true",
+        help="at a stall, run eu-stack or gdb on ranks whose native stack is incomplete; that can pause "
+        "a rank for seconds and interrupt a system call",
+    )
+
+
+def may_pause(args: argparse.Namespace) -> bool:
+    return getattr(args, "pause_for_stacks", False) and not getattr(args, "readonly", False)
+
+
 def add_screen_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the screen")
     group.add_argument("--theme", choices=CHOICES["theme"])
     group.add_argument("--colors", choices=CHOICES["colors"], help="'colorblind' avoids red against green")
     group.add_argument("--ascii", dest="glyphs", action="store_const", const="ascii", help="draw only ASCII")
-    group.add_argument("--readonly", action="store_true", help="send no signals, and leave DCGM as it is")
+    group.add_argument(
+        "--readonly", action="store_true", help="send no signals, pause nothing, and leave DCGM as it is"
+    )
     add_stall_argument(group)
 
 

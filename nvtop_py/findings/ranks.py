@@ -5,7 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from nvtop_py.findings import placement, silent_links, stalls
+from nvtop_py.findings import from_stacks, placement, silent_links, stalls
+from nvtop_py.findings.causes import outside_text, with_straggler_cause
 from nvtop_py.findings.rank_names import rank_located, ranks_named, sentence
 from nvtop_py.findings.rule import Finding, Rule, Severity
 from nvtop_py.metrics.balance import mean_pct
@@ -23,6 +24,7 @@ STALL_SYMPTOMS = (
     "nvlink-uneven",
     "gpu-underfilled",
     "gpu-held-idle",
+    "gpu-starved",
     "mpi-bound",
     "rank-imbalance",
 )
@@ -78,7 +80,7 @@ def _lost_pct(job: JobRow) -> float:
     return (mean_pct(beyond) if job.imbalance_pct is None else job.imbalance_pct) or 0.0
 
 
-def _is_imbalanced(job: JobRow) -> bool:
+def is_imbalanced(job: JobRow) -> bool:
     """Without the MPI probe, ranks also differ by chance or by design, so there someone must stand out."""
     min_pct = max(IMBALANCE_PCT, 100 * job.unseen_share)
     return _lost_pct(job) >= min_pct and (job.source == "probe" or job.blamed != (None, None))
@@ -96,20 +98,21 @@ def _imbalance(job: JobRow) -> Finding:
         members = ranks_named(job.ranks[role.indices])
         evidence.append(sentence(f"{members} ({role.mark}): {percent(job.mpi_pct_of(role))} in MPI"))
     severity: Severity = "warning"
-    host = None
+    host, blamed = None, []
     if slow_node is not None:
         host, there = job.slow_node, job.members.nodes == job.members.nodes[slow_node]
         summary = f"Node {host} is slow as a whole: the ranks of {job.program} spend {lost} waiting for it."
         evidence.append(
-            f"Its {ranks_named(job.ranks[there])} worked {percent(mean_pct(work[there]))} of the time,"
-            f" the others {percent(mean_pct(work[~there]))}."
+            f"Its {ranks_named(job.ranks[there])} were outside MPI {percent(mean_pct(work[there]))} of the"
+            f" time, the others {percent(mean_pct(work[~there]))}."
         )
+        blamed = job.ranks[there].tolist()
         advice = "Compare its clocks, throttling and other load with its peers', or run without it."
     elif slowest is not None:
-        host = job.hosts[slowest]
+        host, blamed = job.hosts[slowest], [job.straggler]
         summary = f"Rank {job.straggler} is the straggler: the ranks of {job.program} spend {lost} waiting."
         evidence.append(
-            f"{rank_located(job, slowest)} worked {percent(100 * work[slowest])} of the time,"
+            f"{rank_located(job, slowest)} {outside_text(job, slowest)},"
             f" the others {percent(mean_pct(np.delete(work, slowest)))}."
         )
         advice = "See whether it has more to do (data, I/O, logging), or a slower or shared core or GPU."
@@ -130,7 +133,7 @@ def _imbalance(job: JobRow) -> Finding:
             f"The most work, {percent(mean_pct(work[busiest]))}: {ranks_named(job.ranks[busiest])}."
         )
         advice = "Several ranks are slow, or they take turns. The heat map of the Ranks pane shows which."
-    return Finding(
+    finding = Finding(
         "rank-imbalance",
         severity,
         summary,
@@ -138,13 +141,16 @@ def _imbalance(job: JobRow) -> Finding:
         advice,
         host,
         job.id,
+        ranks=tuple(blamed),
     )
+    late = job.blamed.typical
+    return finding if late is None or job.seconds is None else with_straggler_cause(finding, job, late)
 
 
 def balance_findings(job: JobRow) -> list[Finding]:
     """For a row of any window, such as a whole run, however short."""
     return [
-        *([_imbalance(job)] if _is_imbalanced(job) else []),
+        *([_imbalance(job)] if is_imbalanced(job) else []),
         *([_mpi_bound(job)] if _is_mpi_bound(job) else []),
     ]
 
@@ -159,6 +165,11 @@ def _lasting(
             yield finding(job)
 
 
+def _imbalances(snapshot: Snapshot) -> Iterator[Finding]:
+    yield from _lasting(snapshot, is_imbalanced, _imbalance)
+    yield from from_stacks.straggler(snapshot)
+
+
 _STALLED = Rule(
     "rank-stalled",
     about="job",
@@ -170,6 +181,8 @@ _STALLED = Rule(
 )
 RULES = (
     _STALLED,
+    _STALLED._replace(check=from_stacks.stalled),
+    _STALLED._replace(check=from_stacks.suspected),
     _STALLED._replace(check=silent_links.suspected),
     _STALLED._replace(check=stalls.partly_stalled, explains=()),
     Rule(
@@ -193,7 +206,7 @@ RULES = (
         "rank-imbalance",
         about="job",
         needs_s=HOLDS_FOR_S,
-        check=partial(_lasting, holds=_is_imbalanced, finding=_imbalance),
+        check=_imbalances,
         title="",
         help="[Ranks wait for each other for 5 % of the time; it names the"
         " straggler](ranks.md#the-other-findings)",

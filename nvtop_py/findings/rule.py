@@ -5,11 +5,19 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from msgspec import Struct
 
+from nvtop_py.metrics.causes import Cause
+
 if TYPE_CHECKING:
     from nvtop_py.snapshot import Snapshot
 
 Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("critical", "warning", "info")
+
+
+class Where(Struct, frozen=True):
+    function: str
+    file: str | None  # the source file or, without debug information, the binary
+    line: int | None
 
 
 class Finding(Struct, frozen=True):
@@ -21,6 +29,9 @@ class Finding(Struct, frozen=True):
     host: str | None = None
     job: str | None = None
     gpus: tuple[int, ...] = ()
+    ranks: tuple[int, ...] = ()  # those that it blames
+    cause: Cause | None = None
+    where: Where | None = None
 
 
 def severity_order(finding: Finding) -> int:

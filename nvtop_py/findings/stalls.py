@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from nvtop_py.findings.causes import with_stacks
 from nvtop_py.findings.rank_names import nodes_named, rank_located, ranks_named, sentence
 from nvtop_py.findings.rule import Finding, Severity
 from nvtop_py.metrics.hangs import Hang, Wait, hang_of
@@ -99,11 +100,10 @@ def _cause(job: JobRow, hang: Hang) -> tuple[str, str]:
             " and D a file system or driver.",
         )
     if len(hang.absent):
-        pid, host = job.members.pids[hang.absent[0]], job.hosts[hang.absent[0]]
         return (
             f"{_has(job.ranks[hang.absent])} not arrived",
-            f"See where rank {job.ranks[hang.absent[0]]} stands, on {host}: `gdb -p {pid} -batch -ex bt`, or"
-            f" `py-spy dump -p {pid}` for Python. If such a wait is normal for this job, raise --stall.",
+            f"While it hangs, `nvtop-py stacks` shows where rank {job.ranks[hang.absent[0]]} is."
+            " If such a wait is normal for this job, raise --stall.",
         )
     if len(hang.unseen):
         return _unseen(job, hang), "Check the nodes of those ranks, or add them with -H or --job."
@@ -149,6 +149,10 @@ def _finding(job: JobRow, hang: Hang, severity: Severity) -> Finding:
         )
     hosts = {job.hosts[index] for index in (*hang.died, *hang.absent)}
     host = hosts.pop() if len(hosts) == 1 else None
-    return Finding(
-        "rank-stalled", severity, sentence(summary), "\n".join(_evidence(job, hang)), advice, host, job.id
+    evidence = "\n".join(_evidence(job, hang))
+    ranks = tuple(job.ranks[[*hang.died, *hang.ended, *hang.absent, *hang.frozen] or hang.cycle].tolist())
+    finding = Finding(
+        "rank-stalled", severity, sentence(summary), evidence, advice, host, job.id, ranks=ranks
     )
+    only_absent = not (len(hang.died) or len(hang.ended) or hang.mismatched or hang.frozen or hang.cycle)
+    return with_stacks(finding, job, hang.absent.tolist() if only_absent else [])

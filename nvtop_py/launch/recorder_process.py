@@ -35,6 +35,7 @@ class RunSettings(NamedTuple):
     stall_s: float | None
     file: RecordingFile | None
     kept_lines: int  # how many of the last lines of the job's output to record
+    pause_for_stacks: bool = False
 
 
 class RecorderProcess:

@@ -43,7 +43,12 @@ def straggler(shares: Shares) -> int | None:
 
 class Blame(NamedTuple):
     straggler: int | None = None  # an index in the job's arrays
-    slow_node: int | None = None  # the index of one of its ranks
+    slow_node: int | None = None  # the index of its median rank
+
+    @property
+    def typical(self) -> int | None:
+        """The rank that shows why the others wait."""
+        return self.straggler if self.slow_node is None else self.slow_node
 
 
 class Uncertainty(NamedTuple):

@@ -14,6 +14,8 @@ from msgspec import Struct, to_builtins
 from nvtop_py.metrics.balance import Blame, Uncertainty, blame, load_balance, mean_pct
 from nvtop_py.metrics.jobs import running_jobs
 from nvtop_py.metrics.nccl import NcclRanks, as_shares, nccl_past, nccl_ranks, nccl_totals, nccl_traces
+from nvtop_py.metrics.scheduling import ThreadShares
+from nvtop_py.metrics.time_split import TimeSplit, gpu_busy_share, sleeps_in_mpi, split_time, thread_shares
 from nvtop_py.model.ranks import DIED, EXITED, FINALIZED, NO_CALL, NO_PEER, RUNNING, RankInfo, RankOrigin
 from nvtop_py.snapshot import Node, Snapshot
 from nvtop_py.store.arrays import Flags, Floats, Ints, ints, memoized
@@ -41,6 +43,10 @@ class RankRow(Struct, frozen=True):
     wait_pct: float | None
     call: str | None
     call_s: float | None
+    # Its time outside MPI, in three parts.
+    work_pct: float | None = None
+    queued_pct: float | None = None
+    blocked_pct: float | None = None
 
 
 class GroupRow(Struct, frozen=True):
@@ -200,6 +206,29 @@ class JobRow:
         usage = self.node_of(index).processes.usage(self.members.pids[index])
         return usage.cpu_pct if usage else None
 
+    def thread(self, index: int) -> ThreadShares | None:
+        """What the scheduler says of the rank's main thread."""
+        if self.seconds is not None and not self.live[index]:
+            return None
+        return thread_shares(self.node_of(index), self.members.pids[index], whole_run=self.seconds is None)
+
+    @property
+    def threads(self) -> Iterator[ThreadShares]:
+        return filter(None, map(self.thread, range(len(self.ranks))))
+
+    @cached_property
+    def _mpi_sleeps(self) -> bool:
+        index = int(np.nanargmax(self.shares.mpi))
+        thread = self.thread(index)
+        return thread is not None and sleeps_in_mpi(thread, self.shares.mpi[index])
+
+    def split(self, index: int) -> TimeSplit | None:
+        thread, mpi = self.thread(index), known(self.shares.mpi[index])
+        if thread is None or mpi is None:
+            return None
+        gpu_busy = gpu_busy_share(self.node_of(index), self.members.pids[index], self.seconds is None)
+        return split_time(thread, mpi, gpu_busy, self._mpi_sleeps)
+
     def functions(self) -> list[FunctionRow]:
         """The MPI functions, longest first."""
         return self.history.tables.functions(self.seconds is not None) if self.history else []
@@ -224,6 +253,7 @@ class JobRow:
             known(100 * self.shares.wait[index]),
             call,
             float(self.current.age_s[index]) if call else None,
+            *(100 * share for share in self.split(index) or ()),
         )
 
     def rank_rows(self) -> list[RankRow]:

@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Mapping
+from operator import sub
 from typing import Literal, NamedTuple
+
+from msgspec.structs import astuple
 
 from nvtop_py.metrics.causes import in_data_loader
 from nvtop_py.metrics.scheduling import IDLE_SHARE
-from nvtop_py.metrics.stacks import Member, location_of
+from nvtop_py.metrics.stacks import ProcessRef, location_of
 from nvtop_py.model.stacks import ProcessStacks
 
 # Event loops write a few bytes to wake themselves up.
@@ -21,8 +24,8 @@ State = Literal["waiting", "waiting-for-gpu", "moving", "stuck", "unclear"]
 class StackStall(NamedTuple):
     certain: bool  # otherwise it is only suspected
     seconds: float
-    waiting: list[Member]
-    odd: list[Member]  # those that do not wait with the others
+    waiting: list[ProcessRef]
+    odd: list[ProcessRef]  # those that do not wait with the others
     mismatched: bool  # all wait, in calls that cannot complete each other
 
 
@@ -50,6 +53,14 @@ def _call(process: ProcessStacks) -> str:
     return ""
 
 
+def does_io_or_has_busy_children(process: ProcessStacks) -> bool:
+    """As one does that writes a checkpoint, or waits for a compiler."""
+    if not (process.since and process.until):
+        return False
+    seconds, _, children_cpu_ms, io_bytes = map(sub, astuple(process.until), astuple(process.since))
+    return bool(children_cpu_ms >= 1000 * IDLE_SHARE * seconds or io_bytes >= MIN_IO_BYTES_PER_S * seconds)
+
+
 def state_of(process: ProcessStacks) -> State:
     since, until = process.since, process.until
     if not (since and until and process.stacks):
@@ -61,10 +72,7 @@ def state_of(process: ProcessStacks) -> State:
     if process.activity == "gpu":
         return "waiting-for-gpu"
     seconds = until.mono_s - since.mono_s
-    children = (until.children_cpu_ms - since.children_cpu_ms) / 1000 / seconds
-    if children >= IDLE_SHARE or until.io_bytes - since.io_bytes >= MIN_IO_BYTES_PER_S * seconds:
-        return "moving"
-    if awaits_input(process):
+    if does_io_or_has_busy_children(process) or awaits_input(process):
         return "moving"
     # One long computation looks like an endless loop, and one long flush like a dead file system.
     computes = (until.cpu_ms - since.cpu_ms) / 1000 / seconds >= IDLE_SHARE
@@ -81,7 +89,7 @@ def _cannot_match(calls: set[str]) -> bool:
     return len(calls) > 1 and all(map(_COLLECTIVE.match, calls))
 
 
-def stall_of(processes: Mapping[Member, ProcessStacks], size: int, stall_s: float) -> StackStall | None:
+def stall_of(processes: Mapping[ProcessRef, ProcessStacks], size: int, stall_s: float) -> StackStall | None:
     """`processes` are some or all of the `size` ranks of one job."""
     states = {member: state_of(process) for member, process in processes.items()}
     waiting = [member for member, state in states.items() if state in ("waiting", "waiting-for-gpu")]

@@ -8,6 +8,8 @@ from typing import NamedTuple, TypeVar
 from nvtop_py.model.stacks import Activity, Frame, ProcessStacks, Stack
 from nvtop_py.wording import numbered, percent, plural
 
+MAX_HOSTS_NAMED = 4
+
 Item = TypeVar("Item")
 
 _DOING: dict[Activity, str] = {
@@ -24,7 +26,7 @@ _DOING: dict[Activity, str] = {
 }
 
 
-class Member(NamedTuple):
+class ProcessRef(NamedTuple):
     """A process whose stacks are wanted."""
 
     host: str
@@ -45,7 +47,7 @@ class Location(NamedTuple):
 class Group(NamedTuple):
     """Processes of one job with the same stack. The location is that of the first."""
 
-    members: tuple[Member, ...]
+    members: tuple[ProcessRef, ...]
     program: str
     location: Location
     notes: tuple[str, ...]
@@ -76,7 +78,7 @@ def doing_text(location: Location) -> str:
     return f"{doing} on {location.file}" if location.file else doing
 
 
-def members_text(members: Sequence[Member]) -> str:
+def members_text(members: Sequence[ProcessRef]) -> str:
     if ranks := [member.rank for member in members if member.rank is not None]:
         return numbered("rank", ranks)
     return f"pid {members[0].pid}" if len(members) == 1 else plural(len(members), "process", "processes")
@@ -110,9 +112,9 @@ def location_of(process: ProcessStacks) -> Location:
     return Location(calls[-1:] + top.frames, share, native.activity, native.file)
 
 
-def merge(processes: Mapping[Member, ProcessStacks]) -> list[Group]:
+def merge(processes: Mapping[ProcessRef, ProcessStacks]) -> list[Group]:
     """Job by job, and in each the smallest group first: the odd ones are what is looked for."""
-    groups: dict[Hashable, list[tuple[Member, Location]]] = {}
+    groups: dict[Hashable, list[tuple[ProcessRef, Location]]] = {}
     for member, process in processes.items():
         location = location_of(process)
         key = member.job, _key(location.frames, process.standing), () if location.frames else process.notes
@@ -141,6 +143,15 @@ def group_state(group: Group) -> str:
             None, (doing_text(group.location), f"{percent(100 * share)} of the time" if share < 0.9 else "")
         )
     )
+
+
+def group_heading(group: Group) -> str:
+    """'rank 63 (node08, pid 812): blocked on /data/x'."""
+    hosts = list(dict.fromkeys(member.host for member in group.members))
+    where = ", ".join(hosts) if len(hosts) <= MAX_HOSTS_NAMED else plural(len(hosts), "node")
+    if len(group.members) == 1 and group.members[0].rank is not None:
+        where += f", pid {group.members[0].pid}"
+    return f"{members_text(group.members)} ({where}): {group_state(group)}".removesuffix(": ")
 
 
 def a_few_of_each(kinds: Iterable[tuple[Item, Hashable]], most: int) -> list[Item]:

@@ -10,6 +10,7 @@ from nvtop_py.playback.player import Player
 from nvtop_py.playback.scrollback import Scrollback
 from nvtop_py.recording.recorder import Recorder
 from nvtop_py.session import Session
+from nvtop_py.stack_requester import StackRequester
 from nvtop_py.transport.stream import Arrival, Stream
 
 
@@ -18,10 +19,12 @@ class LivePlayer(Player):
 
     live = True
 
-    def __init__(self, stream: Stream, stall_s: float | None = None) -> None:
+    def __init__(
+        self, stream: Stream, stall_s: float | None = None, stacks: StackRequester | None = None
+    ) -> None:
         self._stream = stream
         self._scrollback = Scrollback(stream.now_s())
-        session = Session(stream.expected, stream.now_s(), stall_s)
+        session = Session(stream.expected, stream.now_s(), stall_s, stacks=stacks)
         super().__init__(session, self._scrollback, time.time() - stream.now_s(), stream.now_s)
         self._recorder = Recorder(self._scrollback)
         self._log = FindingLog()

@@ -29,10 +29,12 @@ class Chart(NamedTuple):
 
 
 class RankBar(NamedTuple):
-    """Shares from 0 to 100. Of several ranks it shows the one that works most, so no straggler hides."""
+    """Shares from 0 to 100. Of several ranks it shows the one least in MPI, so no straggler hides."""
 
     rank: RankTotal
     work_pct: float
+    queued_pct: float
+    blocked_pct: float
     wait_pct: float
     transfer_pct: float
 
@@ -108,6 +110,8 @@ def rank_bars(ranks: Sequence[RankTotal]) -> list[RankBar]:
     for rank in ranks:
         if rank.mpi_pct is not None and rank.elapsed_s:
             wait_pct = 100 * (rank.wait_s or 0) / rank.elapsed_s
-            bars.append(RankBar(rank, 100 - rank.mpi_pct, wait_pct, max(rank.mpi_pct - wait_pct, 0)))
+            held_up = rank.queued_pct or 0, rank.blocked_pct or 0
+            work_pct, transfer_pct = 100 - rank.mpi_pct - sum(held_up), max(rank.mpi_pct - wait_pct, 0)
+            bars.append(RankBar(rank, work_pct, *held_up, wait_pct, transfer_pct))
     size = math.ceil(len(bars) / MAX_RANK_COLUMNS) or 1
-    return [max(bars[at : at + size], key=lambda bar: bar.work_pct) for at in range(0, len(bars), size)]
+    return [min(bars[at : at + size], key=lambda b: b.rank.mpi_pct or 0) for at in range(0, len(bars), size)]

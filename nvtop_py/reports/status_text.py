@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from nvtop_py.findings.from_stacks import unjudged_text
 from nvtop_py.findings.rule import Finding
 from nvtop_py.findings.rules import RULES, too_early
 from nvtop_py.metrics.gpus import GpuRow, gpu_rows
 from nvtop_py.metrics.kernels import kernel_rows, unseen_remark
 from nvtop_py.metrics.links import LinkRow, gpu_remarks, link_rows
-from nvtop_py.metrics.ranks import JobRow, job_rows
+from nvtop_py.metrics.ranks import JobRow, RankRow, job_rows
+from nvtop_py.metrics.time_split import split_text
 from nvtop_py.reports.plain_text import aligned, finding_lines, paragraphs
 from nvtop_py.snapshot import Node, Snapshot
 from nvtop_py.wording import DASH, duration, memory, number, percent, plural, rate
@@ -84,6 +86,12 @@ def _node_sections(node: Node, seconds: float) -> Iterator[list[str]]:
         yield _kernel_lines(node, seconds)
 
 
+def _held_up(job: JobRow, rank: RankRow) -> str:
+    index = int(job.ranks.searchsorted(rank.rank))
+    split = job.split(index)
+    return split_text(job.thread(index), split) if split and split.is_held_up else ""
+
+
 def _job_lines(job: JobRow) -> list[str]:
     library = "NCCL" if job.source == "nccl" else "MPI"
     about = [
@@ -112,7 +120,7 @@ def _job_lines(job: JobRow) -> list[str]:
             if rank.state != "running"
             else f"{rank.call} for {duration(rank.call_s)}"
             if rank.call
-            else "",
+            else _held_up(job, rank),
         ]
         for rank in ranks
     ]
@@ -131,7 +139,9 @@ def status_sections(snapshot: Snapshot, findings: Sequence[Finding], seconds: fl
         yield finding_lines(findings) or ["Nothing was judged: no node answered."]
         return
     yield from map(_job_lines, job_rows(snapshot, seconds))
-    yield finding_lines(findings) or ["No findings."]
+    unjudged = paragraphs([unjudged_text(snapshot)])
+    yield finding_lines(findings) or ([] if unjudged else ["No findings."])
+    yield unjudged
     waiting = [
         f"Too short a look to judge {', '.join(ids)}: use --window {needs_s:g}."
         for needs_s in sorted({rule.needs_s for rule in RULES})

@@ -9,7 +9,7 @@ from nvtop_py.reports.summary.gpus import KernelTotal, LinkTotal
 from nvtop_py.reports.summary.jobs import RankTotal
 from nvtop_py.reports.summary.summary import Summary
 from nvtop_py.reports.summary_text import WIDTH, function_table, job_lines
-from nvtop_py.wording import count, volume
+from nvtop_py.wording import count, percent, volume
 
 _LINKS_PER_LINE = 3
 
@@ -29,10 +29,17 @@ def full_sections(summary: Summary) -> Iterator[list[str]]:
 
 def _rank_table(ranks: Sequence[RankTotal]) -> list[str]:
     rows = [
-        (str(r.rank), r.host, *map(say.seconds, (r.elapsed_s, r.mpi_s, r.wait_s)), "died" * r.died)
+        (
+            str(r.rank),
+            r.host,
+            *map(say.seconds, (r.elapsed_s, r.mpi_s, r.wait_s)),
+            *map(percent, (r.work_pct, r.queued_pct, r.blocked_pct)),
+            "died" if r.died else "",
+        )
         for r in ranks
     ]
-    return aligned([("Rank", "host", "elapsed", "MPI", "waiting", ""), *rows], "><>>><") if rows else []
+    titles = ("Rank", "host", "elapsed", "MPI", "waiting", "working", "queued", "blocked", "")
+    return aligned([titles, *rows], "><>>>>>><") if rows else []
 
 
 def _kernel_table(kernels: Sequence[KernelTotal]) -> list[str]:

@@ -14,6 +14,7 @@ from nvtop_py.store.nccl_remarks import NcclRemarksHistory
 from nvtop_py.store.node import Batch, History, NodeState, NodeStatus, SampleTime
 from nvtop_py.store.processes import ProcessHistory
 from nvtop_py.store.ranks.history import RankHistory
+from nvtop_py.store.stacks import StackHistory
 
 # Silence beyond a node's interval, after which it counts as stale, and as unreachable.
 STALE_AFTER_S = 2.5
@@ -38,6 +39,7 @@ HISTORIES = (
     HistoryRow("host", "host", HostHistory),
     HistoryRow("ranks", "ranks", RankHistory),
     HistoryRow("nccl", "ranks", lambda _: NcclRemarksHistory()),
+    HistoryRow("stacks", "stacks", lambda _: StackHistory()),
 )
 
 

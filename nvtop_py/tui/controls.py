@@ -1,10 +1,17 @@
-"""What the screen can do to the world: signal a process, and turn DCGM on or off."""
+"""What the screen can do to the world: signal a process, take stacks, and turn DCGM on or off."""
 
 import signal
+from collections.abc import Sequence
 
 from nvtop_py.errors import UserError
-from nvtop_py.snapshot import Node
+from nvtop_py.metrics.stacks import ProcessRef
+from nvtop_py.model.requests import TakeStacks
+from nvtop_py.snapshot import Node, Snapshot
+from nvtop_py.stack_query import TAKES_NO_REQUESTS
+from nvtop_py.stack_requester import request_id, send_requests
 from nvtop_py.transport.stream import CollectorStream
+
+SAMPLING_S = 0.8  # so that the answer comes with the next tick
 
 
 class Controls:
@@ -30,12 +37,22 @@ class Controls:
         about = f" of {process.user} ({' '.join(process.command)[:60]})" if process else ""
         return f"Send {signal.Signals(number).name} to process {pid}{about}?"
 
+    def take_stacks(self, snapshot: Snapshot, processes: Sequence[ProcessRef], pause: bool) -> int:
+        node = snapshot.nodes[processes[0].host]
+        if self._stream is None:
+            raise UserError("This is a recording: it has only the stacks that were taken when it was made.")
+        stream = self._live_stream(node) if pause or node.simulated else self._stream
+        request = TakeStacks(request_id(snapshot), (), SAMPLING_S, pause, by_user=True)
+        if not send_requests(stream.request, processes, request):
+            raise UserError(f"{node.name}: {node.stacks.note or node.cause or TAKES_NO_REQUESTS}.")
+        return request.id
+
     def dcgm_question(self, node: Node) -> str:
         if self._live_stream(node).options.dcgm:
             return "Stop reading DCGM?"
         return "While DCGM measures SM activity, it locks Nsight and CUPTI out of these GPUs. Turn it on?"
 
     def toggle_dcgm(self, node: Node) -> None:
-        """A collector takes no commands, so it is started again."""
+        """A collector's options are fixed, so it is started again."""
         stream = self._live_stream(node)
         stream.restart(stream.options._replace(dcgm=not stream.options.dcgm))

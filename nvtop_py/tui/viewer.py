@@ -7,6 +7,7 @@ from functools import partial
 
 from nvtop_py.errors import UserError
 from nvtop_py.findings.rule import Finding
+from nvtop_py.metrics.stacks import ProcessRef
 from nvtop_py.playback.player import Player
 from nvtop_py.snapshot import Snapshot
 from nvtop_py.store.node import NodeStatus
@@ -153,6 +154,14 @@ class Viewer:
         self._node_name = name
         self.dashboard.toggle(None)
         self._show(self.frame.snapshot, self.frame.findings)
+
+    def show_stacks(self, process: ProcessRef) -> None:
+        self.dashboard.show_stacks(process)
+
+    def take_stacks(self, processes: Sequence[ProcessRef], pause: bool) -> int:
+        if self.player.live and not self.player.following:
+            raise UserError("These are the stacks that had been taken by then. Press 9 to go back to now.")
+        return self._controls.take_stacks(self.frame.snapshot, processes, pause)
 
     def signal(self, node: str, pid: int, start_ticks: int, number: int) -> None:
         from nvtop_py.tui.signals import send_signal

@@ -1,6 +1,17 @@
-"""Sampled processes, written down by hand."""
+"""Sampled processes written down by hand, and a node that has them."""
 
-from nvtop_py.model.stacks import Frame, ProcessStacks, Progress, Stack
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from nvtop_py.model.gpus import GpuInfo, GpuLayout, GpuSample, GpuUser
+from nvtop_py.model.messages import Hello, Layout, Sample
+from nvtop_py.model.processes import ProcessInfo, ProcessLayout
+from nvtop_py.model.ranks import RankInfo, RankLayout, RankSample
+from nvtop_py.model.stacks import Frame, ProcessStacks, Progress, Scheduling, Stack, StackLayout, StackSample
+from nvtop_py.session import Session
+from nvtop_py.stack_requester import StackRequester
+from nvtop_py.transport.stream import Arrival
 
 ALLREDUCE = "MPI_Allreduce < step:88 < main:9"
 
@@ -36,3 +47,74 @@ def sampled(*stacks, python=(), queued=0.0, cpu=1.0, children_cpu=0.0, io_bytes=
         "standing": len(python or native) == 1,
     }
     return ProcessStacks(**defaults | fields)
+
+
+class Rank(NamedTuple):
+    process: ProcessStacks  # what sampling its stacks gives
+    mpi: float | None  # its share as sampled; None if nothing times it
+    on_core: float = 1.0
+    call: str | None = None
+
+
+class FakeNode:
+    """A node with one job, which answers the session's requests. With `busy_pct`, rank 0 holds a GPU."""
+
+    def __init__(self, *ranks, busy_pct=None, pause=False):
+        self.ranks, self.requests, self.now_s = list(ranks), [], 0
+        self.session = Session(["node"], stacks=StackRequester(self._take, pause))
+        self._busy_pct = busy_pct
+        self._mpi_us, self._cpu_us = [0] * len(ranks), [0] * len(ranks)
+        self._answers = {}
+        size, source = len(ranks), None if ranks[0].mpi is None else "sampled"
+        gpus = (GpuInfo(0, "GPU-0", "H100", users=(GpuUser(100),)),) if busy_pct else ()
+        layout = Layout(
+            gpus=GpuLayout(gpus=gpus, gauges=("busy_pct",)),
+            processes=ProcessLayout(
+                tuple(ProcessInfo(100 + n, command=("app",), job="job", rank=n) for n in range(size))
+            ),
+            ranks=RankLayout(tuple(RankInfo("job", n, size, 100 + n, 0, "app", source) for n in range(size))),
+        )
+        self._send(Hello(1, "0", "node", "boot"), layout)
+
+    def _send(self, *messages):
+        self.session.ingest(Arrival("node", message, self.now_s) for message in messages)
+
+    def _take(self, node, request):
+        self.requests.append((self.now_s, request))
+        return True
+
+    def run(self, seconds):
+        for _ in range(seconds):
+            self.now_s += 1
+            for asked_s, request in self.requests:
+                if self.now_s == asked_s + request.seconds + 1:
+                    self._answer(request)
+            self._send(self._sample())
+            self.session.ask_for_stacks()
+        assert self.session.troubles == []
+        return self
+
+    def _answer(self, request):
+        for pid in request.pids:
+            process, before = self.ranks[pid - 100].process, self._answers.get(pid)
+            until = Progress(self.now_s, self._cpu_us[pid - 100] // 1000, 0, 0)
+            stood = before and before.standing and before.stacks == process.stacks
+            since = before.since if stood else replace(until, mono_s=self.now_s - request.seconds)
+            fields = {"pid": pid, "request": request.id, "wall_s": self.now_s, "since": since, "until": until}
+            self._answers[pid] = replace(process, **fields)
+        self._send(Layout(stacks=StackLayout(tuple(self._answers.values()))))
+
+    def _sample(self):
+        times, rows = [], []
+        for n, rank in enumerate(self.ranks):
+            self._mpi_us[n] += round(1e6 * (rank.mpi or 0))
+            self._cpu_us[n] += round(1e6 * rank.on_core)
+            times += (-1, -1, -1) if rank.mpi is None else (self.now_s * 10**6, self._mpi_us[n], -1)
+            rows.append(Scheduling(100 + n, self._cpu_us[n], 0, self._cpu_us[n], rank.call))
+        return Sample(
+            self.now_s,
+            self.now_s,
+            gpus=self._busy_pct and GpuSample(mono_s=(self.now_s,), gauges=(self._busy_pct(self.now_s),)),
+            ranks=RankSample("r" * len(self.ranks), tuple(times)),
+            stacks=StackSample(tuple(rows)) if self.now_s % 5 == 1 or self.now_s == 2 else None,
+        )

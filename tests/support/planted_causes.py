@@ -4,11 +4,16 @@ import os
 import subprocess
 import sys
 import uuid
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 import psutil
 
+from nvtop_py.collectors.options import Options
+from nvtop_py.session import Session
+from nvtop_py.stack_requester import StackRequester
+from nvtop_py.transport.live import LiveStream
+from nvtop_py.transport.local import local_route
 from tests.support.mpi_installs import MPICH_4, MPICH_5, OPEN_MPI_4
 from tests.support.paths import PROGRAMS
 from tests.support.processes import eventually, free_port, terminate_tree
@@ -72,3 +77,19 @@ def _ranks_below(launcher, ranks):
         if rank := variables.get("PMI_RANK") or variables.get("OMPI_COMM_WORLD_RANK"):
             found.setdefault(int(rank), process.pid)
     return [found[rank] for rank in range(ranks)] if len(found) == ranks else None
+
+
+def watch(pids, seconds, stall_s=None, interval_s=1.0, pause=False):
+    """Follows a real collector as the monitor does. Gives the time, the session and the job's findings."""
+    with closing(LiveStream([local_route()], Options(interval_s))) as stream:
+
+        def send(node, request):  # other jobs on the machine are left alone
+            return set(request.pids) <= set(pids) and stream.request(node, request)
+
+        began_s = stream.now_s()
+        session = Session(stream.expected, began_s, stall_s, stacks=StackRequester(send, pause))
+        while (elapsed_s := stream.now_s() - began_s) < seconds:
+            session.ingest(stream.poll(1), stream.now_s())
+            listed = session.snapshot.ordered[0].processes.by_pid
+            jobs = {listed[pid].job for pid in pids if pid in listed}
+            yield elapsed_s, session, [finding for finding in session.findings if finding.job in jobs]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from nvtop_py.findings.rule import Finding
+from nvtop_py.metrics.stacks import ProcessRef
 from nvtop_py.snapshot import Node, Snapshot
 from nvtop_py.widgets.base.text import Line, wrapped
 
@@ -36,6 +37,11 @@ class Shell(Protocol):
         """Put a page of plain text over the panes, in a form that can be copied."""
 
     def open_node(self, name: str) -> None: ...
+
+    def show_stacks(self, process: ProcessRef) -> None: ...
+
+    def take_stacks(self, processes: Sequence[ProcessRef], pause: bool) -> int:
+        """Ask for them, and give the request's id. Raises `UserError` with the reason if that cannot be."""
 
     def signal(self, node: str, pid: int, start_ticks: int, number: int) -> None:
         """Signal a process, after a confirmation, or say why not."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from nvtop_py.findings.from_stacks import unjudged_text
 from nvtop_py.findings.rule import Finding, Severity
 from nvtop_py.findings.rules import too_early
 from nvtop_py.widgets.base.page import Page
@@ -26,7 +27,7 @@ def _unjudged(frame: Frame) -> str:
     """The rules pass over a silent node, so having no finding says nothing about it."""
     stale = [node.name for node in frame.snapshot.nodes.values() if node.state == "stale"]
     if not stale:
-        return ""
+        return unjudged_text(frame.snapshot)
     return f"Not judged: the data of {stale[0] if len(stale) == 1 else plural(len(stale), 'node')} is stale."
 
 

@@ -7,8 +7,10 @@ from contextlib import ExitStack
 from nvtop_py.cli.commands.status import WINDOW_S, print_status
 from nvtop_py.cli.options import (
     add_node_arguments,
+    add_pause_argument,
     add_record_arguments,
     add_screen_arguments,
+    may_pause,
     open_chosen_stream,
     screen_settings,
 )
@@ -21,6 +23,7 @@ from nvtop_py.tui.screen import quick_imports, show, why_no_screen
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_node_arguments(parser)
     add_screen_arguments(parser)
+    add_pause_argument(parser)
     add_record_arguments(parser)
 
 
@@ -35,7 +38,7 @@ def watch(stream: LiveStream, args: argparse.Namespace, window_s: float = WINDOW
     """The screen, or without a terminal one look that lasts `window_s`. Closes the stream."""
     if reason := why_no_screen():
         print(f"nvtop-py: {reason}, so here is one look instead of the live screen", file=sys.stderr)
-        return print_status(stream, window_s, args.stall_s)
+        return print_status(stream, window_s, args.stall_s, pause=may_pause(args))
     with ExitStack() as closers:
         closers.callback(stream.close)
         watched: Stream = stream
@@ -50,9 +53,10 @@ def watch(stream: LiveStream, args: argparse.Namespace, window_s: float = WINDOW
             closers.callback(watched.close)
         with quick_imports():
             from nvtop_py.playback.live_player import LivePlayer
+            from nvtop_py.stack_requester import StackRequester
 
         status = show(
-            LivePlayer(watched, args.stall_s),
+            LivePlayer(watched, args.stall_s, StackRequester(stream.request, may_pause(args))),
             screen_settings(args),
             stream,
             trouble=lambda: file.problem if file else None,

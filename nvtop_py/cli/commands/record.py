@@ -4,10 +4,13 @@ import argparse
 import math
 import signal
 import sys
+from collections.abc import Callable
 
 from nvtop_py.cli.options import (
     add_node_arguments,
     add_overwrite_argument,
+    add_pause_argument,
+    add_stall_argument,
     open_chosen_stream,
     seconds,
 )
@@ -15,7 +18,9 @@ from nvtop_py.errors import UserError
 from nvtop_py.model.messages import Event, Sample
 from nvtop_py.recording.file import RecordingFile
 from nvtop_py.recording.recorder import RecordedStream
+from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.stream import Arrival
+from nvtop_py.tui.screen import quick_imports
 from nvtop_py.wording import clock, plural, printable, volume
 
 
@@ -29,6 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: until Ctrl-C or SIGTERM",
     )
     add_overwrite_argument(parser)
+    add_stall_argument(parser)
+    add_pause_argument(parser)
     add_node_arguments(parser)
 
 
@@ -59,6 +66,24 @@ def _say(text: str) -> None:
     print(f"nvtop-py: {printable(text)}", file=sys.stderr)
 
 
+def _stack_taker(live: LiveStream, args: argparse.Namespace) -> Callable[[list[Arrival]], None]:
+    """Stacks can be taken only while the job runs, so a session follows the stream to ask for them."""
+    if not args.stacks:
+        return lambda arrivals: None
+    with quick_imports():
+        from nvtop_py.session import Session
+        from nvtop_py.stack_requester import StackRequester
+
+    stacks = StackRequester(live.request, args.pause_for_stacks)
+    session = Session(live.expected, live.now_s(), args.stall_s, stacks=stacks)
+
+    def follow(arrivals: list[Arrival]) -> None:
+        session.ingest(arrivals, live.now_s())
+        session.ask_for_stacks()
+
+    return follow
+
+
 def run(args: argparse.Namespace) -> int:
     stop: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -75,10 +100,12 @@ def run(args: argparse.Namespace) -> int:
     if args.duration == math.inf and sys.stderr.isatty():
         _say(f"recording to {args.file}; Ctrl-C ends it")
     try:
+        look_for_trouble = _stack_taker(live, args)
         while not stop and not file.problem and not progress.ended.issuperset(stream.expected):
             if (left_s := progress.first_s + args.duration - stream.now_s()) <= 0:
                 break
-            progress.note(stream.poll(min(left_s, 0.5)))
+            progress.note(arrivals := stream.poll(min(left_s, 0.5)))
+            look_for_trouble(arrivals)
         progress.note(stream.finish())
     finally:
         stream.close()

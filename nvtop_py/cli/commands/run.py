@@ -11,11 +11,13 @@ from typing import NoReturn
 from nvtop_py.cli.options import (
     add_command_argument,
     add_node_arguments,
+    add_pause_argument,
     add_probe_arguments,
     add_record_arguments,
     add_screen_arguments,
     collector_options,
     command_of,
+    may_pause,
     node_choice,
     screen_settings,
 )
@@ -54,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_record_arguments(parser)
     add_node_arguments(parser)
     add_screen_arguments(parser)
+    add_pause_argument(parser)
     add_command_argument(parser, "CMD")
 
 
@@ -78,7 +81,16 @@ def run(args: argparse.Namespace) -> int:
     if (args.mpi_probe or args.cuda_probe) and (problem := make_probe_folder()):
         say(problem)
     recorder = RecorderProcess(
-        RunSettings(command, run_id, routes, collector_options(args), args.stall_s, file, args.keep_output)
+        RunSettings(
+            command,
+            run_id,
+            routes,
+            collector_options(args),
+            args.stall_s,
+            file,
+            args.keep_output,
+            may_pause(args),
+        )
     )
     if args.stacks:
         environment |= recorder.tracer_variable()

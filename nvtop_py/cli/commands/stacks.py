@@ -8,13 +8,11 @@ from itertools import groupby
 from nvtop_py.cli.options import add_node_arguments, collector_options, node_choice, seconds
 from nvtop_py.collectors.options import MIN_INTERVAL_S
 from nvtop_py.errors import UserError
-from nvtop_py.metrics.stacks import Group, frame_text, group_state, members_text, merge, shown_frames
+from nvtop_py.metrics.stacks import Group, frame_text, group_heading, merge, shown_frames
 from nvtop_py.reports.plain_text import paragraphs, print_json, print_sections
+from nvtop_py.stack_query import ask_for_stacks
 from nvtop_py.transport.nodes import open_stream
-from nvtop_py.transport.stack_requests import ask_for_stacks
 from nvtop_py.wording import plural
-
-MAX_HOSTS_NAMED = 4
 
 
 def _pid(text: str) -> int:
@@ -74,12 +72,7 @@ def _job_lines(groups: Sequence[Group]) -> Iterator[str]:
     if job:
         yield f"{groups[-1].program} ({job})"
     for group in groups:
-        first = group.members[0]
-        hosts = list(dict.fromkeys(member.host for member in group.members))
-        where = ", ".join(hosts) if len(hosts) <= MAX_HOSTS_NAMED else plural(len(hosts), "node")
-        if len(group.members) == 1 and first.rank is not None:
-            where += f", pid {first.pid}"
-        yield f"  {members_text(group.members)} ({where}): {group_state(group)}".rstrip(": ")
+        yield f"  {group_heading(group)}"
         yield from (f"      {frame_text(frame)}" for frame in shown_frames(group.location.frames))
         yield from paragraphs(group.notes, "      Note: ")
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from nvtop_py.cli.options import (
     add_node_arguments,
+    add_pause_argument,
     add_stall_argument,
     open_chosen_stream,
     seconds,
@@ -36,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_check_arguments(parser)
     add_stall_argument(parser)
+    add_pause_argument(parser)
     add_node_arguments(parser)
 
 
@@ -44,7 +46,9 @@ def run(args: argparse.Namespace) -> int:
         return _watch(args)
     if args.check or args.fail_on:
         return check(args, lambda: _look(open_chosen_stream(args), args.window_s))
-    return print_status(open_chosen_stream(args), args.window_s, args.stall_s, args.json)
+    return print_status(
+        open_chosen_stream(args), args.window_s, args.stall_s, args.json, args.pause_for_stacks
+    )
 
 
 def _watch(args: argparse.Namespace) -> int:
@@ -57,20 +61,25 @@ def _watch(args: argparse.Namespace) -> int:
     return 0
 
 
-def _look(stream: LiveStream, window_s: float, stall_s: float | None = None) -> "Session":
+def _look(
+    stream: LiveStream, window_s: float, stall_s: float | None = None, pause: bool = False
+) -> "Session":
     """numpy is imported only now, while the collectors start."""
     with quick_imports():
         from nvtop_py.session import look
+        from nvtop_py.stack_requester import StackRequester
 
-    return look(stream, window_s, stall_s)
+    return look(stream, window_s, stall_s, StackRequester(stream.request, pause))
 
 
 def _lacks_gpus(layout: GpuLayout, chosen: str | None) -> bool:
     return layout.broken or layout.starting or (chosen is not None and not layout.gpus)
 
 
-def print_status(stream: LiveStream, window_s: float, stall_s: float | None, as_json: bool = False) -> int:
-    session = _look(stream, window_s, stall_s)
+def print_status(
+    stream: LiveStream, window_s: float, stall_s: float | None, as_json: bool = False, pause: bool = False
+) -> int:
+    session = _look(stream, window_s, stall_s, pause)
 
     from nvtop_py.reports.plain_text import print_json, print_sections
     from nvtop_py.reports.status_json import status_json

@@ -42,6 +42,7 @@ def timed_findings(
     for about, own in alike.items():
         whole = next((finding for key, finding in overall.items() if key == about), None)
         finding = whole or min(own, key=lambda e: (severity_order(e.finding), e.start_s - e.end_s)).finding
+        finding = _with_cause(finding, own) if whole else finding
         spans_s = [(round(interval.start_s, 3), round(interval.end_s, 3)) for interval in own]
         start_s, end_s = (spans_s[0][0], spans_s[-1][1]) if own else (0.0, round(log.length_s, 3))
         words = structs.asdict(finding)
@@ -49,6 +50,19 @@ def timed_findings(
             TimedFinding(**words, start_s=start_s, end_s=end_s, spans_s=spans_s, overall=bool(whole))
         )
     return sorted(findings, key=lambda finding: (severity_order(finding), finding.start_s))
+
+
+def _with_cause(overall: Finding, intervals: Sequence[FindingInterval]) -> Finding:
+    """Stacks are taken while a finding holds, so the cause is from its longest stretch for these ranks."""
+    explained = [
+        e for e in intervals if e.finding.ranks == overall.ranks and (e.finding.cause or e.finding.where)
+    ]
+    if not explained:
+        return overall
+    live = max(explained, key=lambda interval: interval.end_s - interval.start_s).finding
+    return structs.replace(
+        overall, summary=live.summary, advice=live.advice, cause=live.cause, where=live.where
+    )
 
 
 def _is_flicker(interval: FindingInterval) -> bool:

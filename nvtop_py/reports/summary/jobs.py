@@ -39,6 +39,10 @@ class RankTotal(Struct, frozen=True):
     mpi_s: float | None
     wait_s: float | None
     died: bool
+    # Its time outside MPI, in three parts.
+    work_pct: float | None = None
+    queued_pct: float | None = None
+    blocked_pct: float | None = None
 
 
 class JobTotal(Struct, frozen=True, kw_only=True):
@@ -128,8 +132,10 @@ def _of_ranks(log: RunLog, history: JobView, processes: list[Seen]) -> Summarize
             info.rank, host, info.pid, known(100 * share),
             names[function] or open_calls.get(info.rank),
             known(elapsed_s), known(mpi_s), known(wait_s), state == DIED,
+            *(100 * part for part in row.split(index) or ()),
         )
-        for info, host, share, function, elapsed_s, mpi_s, wait_s, state in zip(
+        for index, info, host, share, function, elapsed_s, mpi_s, wait_s, state in zip(
+            range(len(row.ranks)),
             history.members.infos, history.members.hosts, row.shares.mpi, history.calls.function, *totals,
             history.states, strict=True,
         )

@@ -13,11 +13,13 @@ from nvtop_py.model.ranks import DIED, NO_CALL, RUNNING
 from nvtop_py.reports.summary.job_intervals import JobIntervals
 from nvtop_py.reports.summary.time_series import TimeSeries, reading
 from nvtop_py.session import Session
+from nvtop_py.stack_requester import StackRequester
 from nvtop_py.store.ranks.job import JobView
 from nvtop_py.transport.stream import Arrival
 
 _LONG_CALL_S = 0.5
 _SIGNAL_NUMBERS = frozenset(map(int, signal.Signals))
+_NOTICED_AFTER_S = 20.0  # without a probe, a stall is timed only from when its stacks were first taken
 
 OpenCalls = dict[int, str]  # by rank
 
@@ -25,8 +27,8 @@ OpenCalls = dict[int, str]  # by rank
 class RunLog:
     """Its own times count from the first arrival."""
 
-    def __init__(self, stall_s: float | None = None) -> None:
-        self.session = Session(stall_s=stall_s)
+    def __init__(self, stall_s: float | None = None, stacks: StackRequester | None = None) -> None:
+        self.session = Session(stall_s=stall_s, stacks=stacks)
         self.findings = FindingLog()
         self.series = TimeSeries()
         self.job_intervals = JobIntervals()
@@ -95,7 +97,9 @@ class RunLog:
         """A stall that is only suspected has no calls to date it by. Its start may be negative."""
         rows = [row for row in job_rows(self.session.snapshot) if row.id == stall.job]
         ages_s = [age_s for row in rows for age_s in row.current.age_s.tolist() if age_s >= _LONG_CALL_S]
-        start_s = self.length_s - (float(np.median(ages_s)) if ages_s else self.session.stall_s)
+        start_s = self.length_s - (
+            float(np.median(ages_s)) if ages_s else self.session.stall_s + _NOTICED_AFTER_S
+        )
         spans = self.stalls.setdefault(stall.job, [])
         while spans and start_s <= spans[-1][1]:
             start_s = min(start_s, spans.pop()[0])

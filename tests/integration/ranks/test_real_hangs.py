@@ -29,7 +29,7 @@ def test_the_rank_that_stays_away_from_an_allreduce_is_named(mpi):
     finding, job = stall(mpi, 3, "absent", rf"2 ranks in Allreduce for {SECONDS}; rank 1 has not arrived\.")
     assert finding.severity == "warning"
     assert [rank["call"] for rank in job["ranks"]] == ["Allreduce", None, "Allreduce"]
-    assert f"gdb -p {job['ranks'][1]['pid']} " in finding.advice
+    assert "`nvtop-py stacks` shows where rank 1 is" in finding.advice and finding.ranks == (1,)
 
 
 def test_only_the_members_of_a_communicator_can_be_missing_from_it():

@@ -70,9 +70,9 @@ def test_hostile_commands_and_looping_parents_draw_as_text_at_any_size(width, ke
 
 
 def test_details_tell_no_tuning_from_tuning_that_could_not_be_read(pane):
-    drawn(pane, cluster_of(ProcessInfo(3, tuning={})), 80, 5, keys=["enter"])
+    drawn(pane, cluster_of(ProcessInfo(3, tuning={})), 80, 5, keys=["e"])
     assert pane.shell.show.call_args.args[1].endswith("none")
-    drawn(pane, cluster_of(ProcessInfo(3)), 80, 5, keys=["enter"])
+    drawn(pane, cluster_of(ProcessInfo(3)), 80, 5, keys=["e"])
     assert "cannot be read" in pane.shell.show.call_args.args[1]
 
 

@@ -106,7 +106,7 @@ def test_jobs_stay_apart_and_a_key_moves_between_them():
 
 def test_enter_opens_the_selected_ranks_node(large):
     shell = Mock(spec=Shell)
-    drawn(RanksPane(shell), large, 78, 19, keys=["enter"])
+    drawn(RanksPane(shell), large, 78, 19, keys=["g"])
     shell.open_node.assert_called_once_with("sim-07")
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from nvtop_py.metrics.stack_stalls import stall_of
-from nvtop_py.metrics.stacks import Member, a_few_of_each, group_text, merge
+from nvtop_py.metrics.stacks import ProcessRef, a_few_of_each, group_text, merge
 from nvtop_py.model.stacks import ProcessStacks
 from tests.support.made_up_stacks import ALLREDUCE, sampled
 
@@ -11,7 +11,7 @@ def standing(text, activity, **fields):
 
 
 def job(*processes):
-    return {Member("node", 100 + rank, rank, "job"): process for rank, process in enumerate(processes)}
+    return {ProcessRef("node", 100 + rank, rank, "job"): process for rank, process in enumerate(processes)}
 
 
 def verdict(*processes, size=None):

@@ -4,6 +4,7 @@ import signal
 from collections.abc import Callable, Sequence
 
 from nvtop_py.metrics.processes import ProcessRow, as_tree, process_rows
+from nvtop_py.metrics.stacks import ProcessRef
 from nvtop_py.model.processes import ProcessInfo
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
 from nvtop_py.widgets.base.table import Column, Table
@@ -71,7 +72,7 @@ class ProcessesPane(Pane):
             return lines
         details = wrapped(process_details(row.usage), width, hang=FACT_CELLS)
         if len(details) > spare:
-            details[spare - 1 :] = [[("enter: all details", "dim")]]
+            details[spare - 1 :] = [[("e: all details", "dim")]]
         return [*lines, [("─" * width, "border")], *details]
 
     def wanted_height(self, width: int) -> int:
@@ -94,8 +95,9 @@ class ProcessesPane(Pane):
             Key("T", "", "sort by time", lambda: self._sort("time")),
             Key("N", "", "sort by pid", lambda: self._sort("pid")),
             Key("u", "", "show only the selected process's user, or all again", self._toggle_user),
-            Key("enter e w", "details", "the whole command, job, probes and tuning variables", self._show),
+            Key("enter", "stack", "show the selected process's stack", self._show_stack),
             Key("k f9", "signal", "send a signal, after a confirmation", self._ask_signal),
+            Key("e w", "details", "the whole command, job, probes and tuning variables", self._show),
         ]
 
     def terms(self) -> Sequence[tuple[str, str]]:
@@ -151,6 +153,11 @@ class ProcessesPane(Pane):
     def _show(self) -> None:
         if (row := self._table.current) and row.usage:
             self.shell.show(f"Process {row.process.pid} on {self._node}", process_details(row.usage))
+
+    def _show_stack(self) -> None:
+        if (row := self._table.current) and row.process.resolved:
+            process = row.process
+            self.shell.show_stacks(ProcessRef(self._node, process.pid, process.rank, process.job))
 
     def _ask_signal(self) -> None:
         row, node = self._table.current, self._node

@@ -5,6 +5,7 @@ from functools import partial
 from string import ascii_uppercase
 from typing import Any
 
+from nvtop_py.metrics.job_stacks import ref_of
 from nvtop_py.metrics.ranks import JobRow, job_rows
 from nvtop_py.store.arrays import Floats
 from nvtop_py.store.ranks.history import MAX_ROUNDS
@@ -19,6 +20,7 @@ from nvtop_py.widgets.panes.ranks.table import (
     COLUMNS,
     RankRef,
     columns_for,
+    held_up,
     left_out,
     legend,
     worst_first,
@@ -140,7 +142,9 @@ class RanksPane(Pane):
     def _draw_ranks(self, history: JobView | None, width: int, height: int) -> list[Line]:
         """A small job leaves room for the other views below its table."""
         row = self._ranks.current
-        more = left_out(row, self._ranks.columns, width)[: height // 4] if row else []
+        more = (
+            [*held_up(row, width), *left_out(row, self._ranks.columns, width)][: height // 4] if row else []
+        )
         lines = [*self._ranks.draw(width, height - len(more), cursor=True), *more]
         functions: list[Line] = []
         if history and height - len(lines) > MIN_EXTRA_LINES:
@@ -229,7 +233,7 @@ class RanksPane(Pane):
             self._figures()[1] if not self._terse and self._width < WHOLE_TITLE_FROM_WIDTH else "",
             table.remark() if table and not self._terse else "",
             ("last 5 s" if self._recent else "whole run") if table is self._functions else "",
-            legend(job) if table is self._ranks else "",
+            legend(job, self._ranks.rows[:MAX_OVERVIEW_RANKS]) if table is self._ranks else "",
             "j: next job" if len(self._jobs) > 1 else "",
         ]
         while len(parts) > 1 and width_of(joined(parts)) > self._width - 4:
@@ -242,6 +246,7 @@ class RanksPane(Pane):
 
     def keys(self) -> Sequence[Key]:
         table = self._table()
+        stack = "stack" if self._view == "ranks" else ""
         window = "window" if self._view == "calls" else ""
         extreme = "busiest/idlest" if self._view == "heat map" else ""
         return [
@@ -250,7 +255,8 @@ class RanksPane(Pane):
             Key("left", "", "the view before", partial(self._step, -1)),
             Key("w", window, "calls: the whole run, or the last 5 s", self._flip_window),
             Key("x", extreme, "heat map: each row's busiest rank, or its idlest", self._flip_extreme),
-            Key("enter", "", "show the GPUs and links of the selected rank's node", self._open_node),
+            Key("enter", stack, "show the selected rank's stack", self._show_stack),
+            Key("g", "", "show the GPUs and links of the selected rank's node", self._open_node),
             *(table.keys() if table else ()),
         ]  # fmt: skip
 
@@ -270,6 +276,10 @@ class RanksPane(Pane):
     def _open_node(self) -> None:
         if self._shown and (row := self._ranks.current):
             self.shell.open_node(row.node.name)
+
+    def _show_stack(self) -> None:
+        if self._shown and (row := self._ranks.current):
+            self.shell.show_stacks(ref_of(row.job, row.index))
 
     def click(self, x: int, y: int) -> None:
         if y == 0:

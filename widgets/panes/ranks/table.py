@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from nvtop_py.metrics.jobs import gpus_by_pid
 from nvtop_py.metrics.ranks import JobRow
+from nvtop_py.metrics.time_split import MIN_NAMED_SHARE, TimeSplit, blocked_text, split_text
 from nvtop_py.model.ranks import ANY_PEER, DIED
 from nvtop_py.snapshot import Node
 from nvtop_py.widgets.base.table import Column, arrange
@@ -16,6 +17,7 @@ from nvtop_py.widgets.base.text import Line, Role, fit, joined, line_of, wrapped
 from nvtop_py.wording import DASH, duration, known, memory, number, percent, ranges, rate
 
 WORK, WAIT, TRANSFER, INSIDE = "█", "░", "▒", "▓"
+QUEUED, BLOCKED = "▄", "▁"
 BLAMED = "◀"
 LONG_CALL_S = 1.0
 
@@ -50,10 +52,15 @@ def worst_first(job: JobRow) -> list[RankRef]:
     return list(map(RankRef, repeat(job), order.tolist()))
 
 
-def legend(job: JobRow) -> Line:
+def legend(job: JobRow, shown: Sequence[RankRef]) -> Line:
     if job.source is None:
         return []
     parts: list[tuple[str, Role, str]] = [(WORK, "work", "work")]
+    splits = [job.split(row.index) for row in shown]
+    if any(split and split.queued >= MIN_NAMED_SHARE for split in splits):
+        parts.append((QUEUED, "accent", "queued"))
+    if any(split and split.blocked >= MIN_NAMED_SHARE for split in splits):
+        parts.append((BLOCKED, "critical", "blocked"))
     if job.imbalance_pct is None:
         parts.append((INSIDE, "wait", "MPI"))
     else:
@@ -65,15 +72,19 @@ def _bar(row: RankRef, width: int) -> Line:
     mpi, wait = (known(shares[row.index]) for shares in row.job.shares)
     if mpi is None:
         return [(DASH, "dim")]
-    work = round((1 - mpi) * width)
-    if wait is None:
-        return [(WORK * work, "work"), (INSIDE * (width - work), "wait")]
-    waiting = round((1 - mpi + wait) * width) - work
-    return [
-        (WORK * work, "work"),
-        (WAIT * waiting, "wait"),
-        (TRANSFER * (width - work - waiting), "transfer"),
+    split = row.job.split(row.index) or TimeSplit(1 - mpi, 0, 0)
+    # Each part with the share at which it ends.
+    parts: list[tuple[str, Role, float]] = [
+        (WORK, "work", split.work),
+        (QUEUED, "accent", split.work + split.queued),
+        (BLOCKED, "critical", 1 - mpi),
     ]
+    if wait is None:
+        parts.append((INSIDE, "wait", 1))
+    else:
+        parts += [(WAIT, "wait", 1 - mpi + wait), (TRANSFER, "transfer", 1)]
+    ends = [0, *(round(end * width) for _, _, end in parts)]
+    return [(glyph * (ends[n + 1] - ends[n]), role) for n, (glyph, role, _) in enumerate(parts)]
 
 
 def _rank(row: RankRef, _: int) -> Line:
@@ -86,6 +97,11 @@ def _now(row: RankRef, width: int) -> Line:
     if rank.state != "running":
         return [("✕ died", "critical")] if rank.state == "died" else [(rank.state, "dim")]
     if rank.call is None or rank.call_s is None:
+        thread, split = job.thread(row.index), job.split(row.index)
+        if thread and split and split.blocked > split.work + split.queued and split.blocked > 0.5:
+            return [(f"blocked {blocked_text(thread)}", "warning")]
+        if split and split.queued > max(split.work + split.blocked, 0.4):
+            return [("queued", "warning")]
         return [("working" if job.current.seen[row.index] else DASH, "dim")]
     if rank.call_s < LONG_CALL_S:
         return [(rank.call, "plain")]
@@ -124,6 +140,10 @@ def _usage(field: str) -> Callable[[RankRef], float | None]:
     return value
 
 
+def _split_pct(part: str) -> Callable[[RankRef], float | None]:
+    return lambda row: 100 * getattr(split, part) if (split := row.job.split(row.index)) else None
+
+
 def _figure(
     title: str,
     help: str,
@@ -148,15 +168,25 @@ HOST = Column[RankRef]("host", f"its node; {BLAMED} marks one that is slow as a 
 GPU = Column[RankRef]("GPU", "the GPUs that it holds", 3, _gpus, optional=4)
 MPI = _figure("MPI", "its share of time inside MPI", 4, _mpi_pct, percent, 1)
 NCCL = _figure("NCCL", "its share of time in NCCL's kernels", 4, _mpi_pct, percent, 1)
+SPLIT = (
+    _figure(
+        "queued", "its share of time outside MPI, waiting for a core", 6, _split_pct("queued"), percent, 4
+    ),
+    _figure(
+        "blocked", "its share asleep outside MPI, while its GPU idles", 7, _split_pct("blocked"), percent, 4
+    ),
+)
 COLUMNS: tuple[Column[RankRef], ...] = (
     RANK,
     ROLE,
-    Column("time", f"the last 5 s: {WORK} work, {WAIT} waiting, {TRANSFER} the rest of MPI; "
-           f"{INSIDE} MPI as sampled", 8, _bar, left=True, grow=56),
+    Column("time", f"the last 5 s: {WORK} work, {QUEUED} queued for a core, {BLOCKED} blocked, "
+           f"{WAIT} waiting, {TRANSFER} the rest of MPI; {INSIDE} MPI as sampled",
+           8, _bar, left=True, grow=56),
     MPI,
     NCCL,
     _figure("wait", "the part of that spent waiting for other ranks", 4,
             lambda row: 100 * row.job.shares.wait[row.index], percent, 2),
+    *SPLIT,
     Column("now", "the call that it is in; if that takes long, since when and for which rank", 14, _now,
            lambda row: float(row.job.current.age_s[row.index]), left=True, grow=10),
     HOST,
@@ -179,6 +209,7 @@ def columns_for(job: JobRow, zoomed: bool) -> list[Column[RankRef]]:
     unwanted = [
         MPI if job.source == "nccl" else NCCL,
         None if job.roles else ROLE,
+        *(() if job.source and any(node.stacks.tables for node in job.nodes) else SPLIT),
         None if zoomed or len(job.members.node_names) > 1 else HOST,
         None if job.node_of(0).gpus.layout.gpus else GPU,
     ]
@@ -187,6 +218,14 @@ def columns_for(job: JobRow, zoomed: bool) -> list[Column[RankRef]]:
         for column in COLUMNS
         if column not in unwanted and (processes or column.optional <= HOST.optional)
     ]
+
+
+def held_up(row: RankRef, width: int) -> list[Line]:
+    """Behind whom a rank queues and on what it blocks, if it does."""
+    split = row.job.split(row.index)
+    if not (split and split.is_held_up):
+        return []
+    return wrapped(f"rank {row.rank}: {split_text(row.job.thread(row.index), split)}", width)
 
 
 def left_out(row: RankRef, columns: Sequence[Column[RankRef]], width: int) -> list[Line]:

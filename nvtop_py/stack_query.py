@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nvtop_py.metrics.scheduling import shares_between
-from nvtop_py.metrics.stacks import Member, a_few_of_each
+from nvtop_py.metrics.stacks import ProcessRef, a_few_of_each
 from nvtop_py.model.messages import Event, Layout, Sample
 from nvtop_py.model.requests import TakeStacks
 from nvtop_py.model.stacks import ProcessStacks, Scheduling
@@ -18,7 +18,7 @@ TAKES_NO_REQUESTS = "its collector takes no requests: it is behind 'serve', simu
 
 
 class Answers(NamedTuple):
-    processes: dict[Member, ProcessStacks]
+    processes: dict[ProcessRef, ProcessStacks]
     left_out: int  # processes that were not asked, since there are too many
     problems: dict[str, str]  # by node
 
@@ -30,14 +30,14 @@ class _Node:
     scheduling: list[tuple[float, dict[int, Scheduling]]] = field(default_factory=list)
     problem: str | None = None
 
-    def members(self, host: str) -> dict[int, Member]:
+    def members(self, host: str) -> dict[int, ProcessRef]:
         processes = self.layout.processes.processes if self.layout.processes else ()
         ranks = self.layout.ranks.ranks if self.layout.ranks else ()
-        members = {p.pid: Member(host, p.pid, p.rank, p.job) for p in processes if p.resolved}
+        members = {p.pid: ProcessRef(host, p.pid, p.rank, p.job) for p in processes if p.resolved}
         # The probe knows a rank's number better than its environment does.
-        return members | {r.pid: Member(host, r.pid, r.rank, r.job) for r in ranks if r.pid in members}
+        return members | {r.pid: ProcessRef(host, r.pid, r.rank, r.job) for r in ranks if r.pid in members}
 
-    def kind(self, member: Member) -> object:
+    def kind(self, member: ProcessRef) -> object:
         readings = [(mono_s, rows[member.pid]) for mono_s, rows in self.scheduling if member.pid in rows]
         if len(readings) < 2:
             return member.job, None
@@ -76,12 +76,12 @@ def ask_for_stacks(stream: LiveStream, pids: Collection[int], seconds: float, pa
     )
 
 
-def _wanted(host: str, node: _Node, pids: Collection[int], only_node: bool) -> list[Member]:
+def _wanted(host: str, node: _Node, pids: Collection[int], only_node: bool) -> list[ProcessRef]:
     """With several nodes, a pid counts only where it is a rank or holds a GPU."""
     members = node.members(host)
     if not pids:
         return list(members.values())
-    return [members.get(pid, Member(host, pid)) for pid in pids if only_node or pid in members]
+    return [members.get(pid, ProcessRef(host, pid)) for pid in pids if only_node or pid in members]
 
 
 def _wait(stream: LiveStream, nodes: dict[str, _Node], timeout_s: float, done: Callable[[str], bool]) -> None:

@@ -1,0 +1,140 @@
+"""The stacks that have been taken of a job's ranks, and the cheap signs that call for taking some."""
+
+from collections.abc import Iterator, Sequence
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+from nvtop_py.metrics.jobs import Job, running_jobs
+from nvtop_py.metrics.ranks import JobRow
+from nvtop_py.metrics.stacks import ProcessRef, a_few_of_each
+from nvtop_py.model.stacks import ProcessStacks
+from nvtop_py.snapshot import Node, Snapshot
+from nvtop_py.store.arrays import memoized
+
+# Stacks older than this no longer count for a finding that they alone make, or as the cause of another.
+FRESH_S = 60.0
+EXPLAINS_FOR_S = 150.0
+# A sampled rank that waits is in MPI all the time, give or take a sample.
+STANDING_MPI_SHARE = 0.97
+# How much less than its peers a rank must wait, if only its stacks tell.
+MIN_LEAD = 0.15
+STARVED_BUSY_PCT = 40.0
+# A GPU that gets a batch only every few seconds shows its pattern only in the longer window.
+STARVED_WINDOWS_S = (10.0, 60.0)
+
+
+def is_recent(node: Node, process: ProcessStacks, seconds: float) -> bool:
+    return node.state == "live" and (node.wall_s or 0) - process.wall_s <= seconds
+
+
+def ref_of(job: JobRow, index: int) -> ProcessRef:
+    return ProcessRef(job.hosts[index], job.members.pids[index], int(job.ranks[index]), job.id)
+
+
+def _sampled(job: JobRow) -> Iterator[tuple[int, Node, int]]:
+    """The index, node and pid of each running rank that has stacks."""
+    for node in job.nodes:
+        for index in np.flatnonzero(job.node_indices == node.index).tolist() if node.stacks.latest else ():
+            if job.members.pids[index] in node.stacks.latest and job.live[index]:
+                yield index, node, job.members.pids[index]
+
+
+def latest_stacks(job: JobRow, max_age_s: float = FRESH_S) -> dict[int, ProcessStacks]:
+    """By index in the job."""
+    found = ((index, node, node.stacks.latest[pid]) for index, node, pid in _sampled(job))
+    return {index: process for index, node, process in found if is_recent(node, process, max_age_s)}
+
+
+def profiles(job: JobRow, max_age_s: float) -> list[dict[int, ProcessStacks]]:
+    """The ranks that were sampled together for long enough to compare them, by index; the newest first."""
+    by_request: dict[int, dict[int, ProcessStacks]] = {}
+    for index, node, pid in _sampled(job):
+        for process in node.stacks.profiles[pid]:
+            if is_recent(node, process, max_age_s):
+                by_request.setdefault(process.request, {})[index] = process
+    return [by_request[request] for request in sorted(by_request, reverse=True)]
+
+
+def representatives(job: JobRow, most: int) -> list[int]:
+    """The indices of a few running ranks of each kind: by their call, their MPI share and their CPU use."""
+
+    def kind(index: int) -> object:
+        thread, mpi = job.thread(index), job.shares.mpi[index]
+        return job.current.names[index], bool(mpi >= STANDING_MPI_SHARE), thread and thread.kind
+
+    indices = [index for index in np.flatnonzero(job.live).tolist() if job.members.pids[index]]
+    return indices if len(indices) <= most else a_few_of_each(((i, kind(i)) for i in indices), most)
+
+
+def typical_peers(job: JobRow, late: int, most: int) -> list[int]:
+    """Ranks of the same role whose MPI share is nearest to the median."""
+    role = next((role.indices for role in job.roles if late in role.indices), np.arange(len(job.ranks)))
+    others = role[(role != late) & ~np.isnan(job.shares.mpi[role])]
+    mpi = job.shares.mpi[others]
+    nearest: list[int] = others[np.argsort(abs(mpi - np.median(mpi)))[:most]].tolist() if len(mpi) else []
+    return nearest
+
+
+def may_be_stalled(job: JobRow, for_s: float) -> bool:
+    """A probe tells for how long ranks have been in their calls. Without one, the last seconds count."""
+    live = int(job.live.sum())
+    if job.source == "sampled":
+        return 2 * int((job.shares.mpi >= STANDING_MPI_SHARE).sum()) >= live > 1
+    if job.source:
+        return bool((job.current.age_s >= for_s).any())
+    return live > 1 and any(thread.idle for thread in job.threads)
+
+
+def waiting_share(process: ProcessStacks) -> float:
+    """Time queued for a core is left out: how a rank would have spent it is unknown."""
+    return process.activities.get("communication", 0) / max(1 - process.queued, 0.01)
+
+
+def least_waiting(sampled: dict[int, ProcessStacks]) -> int | None:
+    """The rank that waits clearly less than any other, while the job moves."""
+    shares = {index: waiting_share(process) for index, process in sampled.items()}
+    if len(shares) < 2 or any(process.standing or not process.native for process in sampled.values()):
+        return None
+    first, second, *_ = sorted(shares, key=lambda index: shares[index])
+    return first if shares[second] - shares[first] >= MIN_LEAD else None
+
+
+def others_waiting(sampled: dict[int, ProcessStacks], late: int) -> float:
+    return median(waiting_share(process) for index, process in sampled.items() if index != late)
+
+
+class IdleGpus(NamedTuple):
+    """GPUs of one job on one node that get work, but little."""
+
+    job: Job
+    node: Node
+    feeders: dict[int, int]  # the pid of the process that uses each, by its index in the layout
+
+
+@memoized
+def idle_gpus(snapshot: Snapshot) -> list[IdleGpus]:
+    short, long = (snapshot.gpus.mean("busy_pct", seconds / 2) for seconds in STARVED_WINDOWS_S)
+    idle = (short <= STARVED_BUSY_PCT) & ((short > 0) | ((long > 0) & (long <= STARVED_BUSY_PCT)))
+    suspects = {node.name: node for node in snapshot.where(idle & snapshot.live[:, None])}
+    found = []
+    for job in running_jobs(snapshot) if suspects else ():
+        for node in (suspects[host] for host in job.by_host if host in suspects):
+            # Ranks often keep a context on GPU 0 besides their own, so one that holds the fewest is chosen.
+            members = sorted(job.by_host[node.name], key=lambda member: -len(member.gpus))
+            feeders = {g: m.process.pid for m in members for g in m.gpus if idle[node.index, g]}
+            if feeders:
+                found.append(IdleGpus(job, node, feeders))
+    return found
+
+
+def unjudged_jobs(jobs: Sequence[JobRow]) -> list[JobRow]:
+    """Those whose ranks' waiting nothing measures: no probe, no sampling, and no stacks that show it."""
+    return [
+        job
+        for job in jobs
+        if job.source is None
+        and job.size > 1
+        and not any(map(waiting_share, latest_stacks(job, max_age_s=np.inf).values()))
+    ]
