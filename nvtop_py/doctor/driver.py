@@ -75,7 +75,7 @@ def link_checks(layout: GpuLayout) -> list[Check]:
             fix = "No setting adds them; 'nvtop-py bench gpu' shows by bandwidth whether links work."
             checks.append(Check("links", "limited", detail, fix))
     for name, gpu in _grouped_by(working, lambda gpu: gpu.fabric):
-        if gpu.fabric not in (None, "done"):
+        if gpu.fabric_is_down:
             fix = "As root: systemctl start nvidia-fabricmanager, in the version of the driver."
             checks.append(
                 Check("fabric", "limited", f"{name}: joining the NVSwitch fabric: {gpu.fabric}", fix)

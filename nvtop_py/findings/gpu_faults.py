@@ -1,11 +1,19 @@
 """What is wrong with a node's GPUs, whatever runs on them. These show at once."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from nvtop_py.findings.rule import SEVERITIES, Finding, Rule, Severity
-from nvtop_py.findings.xids import xid_meaning, xids_of
+from nvtop_py.findings.xids import (
+    DISTRUST_RESULTS,
+    KEEP_WATCHING,
+    RESET_LATER,
+    xid_advice,
+    xid_meaning,
+    xids_of,
+)
 from nvtop_py.metrics.gpus import throttle_reasons
 from nvtop_py.snapshot import Node, Snapshot, per_layout
 from nvtop_py.store.arrays import Flags
@@ -17,6 +25,12 @@ SUSTAINED_S = 10.0
 UNDER_LOAD_PCT = 50
 # The power cap is left out: it is how a GPU under full load is meant to run.
 _HARDWARE_SLOWDOWN, _TOO_HOT, _POWER_BRAKE = 0x08 | 0x40 | 0x80, 0x20 | 0x40, 0x80
+
+
+class _Fact(NamedTuple):
+    severity: Severity
+    text: str
+    advice: str
 
 
 def reporting(snapshot: Snapshot, mask: Flags | list[bool]) -> Iterator[Node]:
@@ -39,7 +53,9 @@ def gpu_lost(snapshot: Snapshot) -> Iterator[Finding]:
         for gpu in layout.gpus:
             if gpu.error:
                 evidence = [f"{gpu.name} at {gpu.pci or 'an unknown address'}, {gpu.uuid}"]
-                evidence += [_xid_fact(event.code, age_s)[1] for age_s, event in xids_of(node, gpu.uuid)[:3]]
+                evidence += [
+                    _xid_fact(event.code, age_s).text for age_s, event in xids_of(node, gpu.uuid)[:3]
+                ]
                 yield Finding(
                     "gpu-lost",
                     "critical",
@@ -51,12 +67,12 @@ def gpu_lost(snapshot: Snapshot) -> Iterator[Finding]:
                 )
 
 
-def _xid_fact(code: int | None, age_s: float) -> tuple[Severity, str]:
+def _xid_fact(code: int | None, age_s: float) -> _Fact:
     severity, meaning = xid_meaning(code)
-    return severity, f"Xid {code} ({meaning}), {duration(round(age_s))} ago"
+    return _Fact(severity, f"Xid {code} ({meaning}), {duration(round(age_s))} ago", xid_advice(code))
 
 
-def _memory_facts(node: Node, index: int) -> Iterator[tuple[Severity, str]]:
+def _memory_facts(node: Node, index: int) -> Iterator[_Fact]:
     """Counts that stand still are history, not news."""
     history = node.gpus
 
@@ -68,22 +84,16 @@ def _memory_facts(node: Node, index: int) -> Iterator[tuple[Severity, str]]:
         )
 
     if history.counter("remap_failed")[index] > 0:
-        yield "critical", "a bad memory row that could not be remapped"
+        yield _Fact("critical", "a bad memory row that could not be remapped", DISTRUST_RESULTS)
     if count := gained("ecc_uncorrected"):
-        yield "critical", plural(count, "new uncorrectable memory error")
+        yield _Fact("critical", plural(count, "new uncorrectable memory error"), DISTRUST_RESULTS)
     if history.counter("remap_pending")[index] > 0:
-        yield "warning", "a memory repair that waits for a reset"
+        yield _Fact("warning", "a memory repair that waits for a reset", RESET_LATER)
     if count := gained("rows_remapped"):
-        yield "warning", plural(count, "newly remapped memory row")
+        yield _Fact("warning", plural(count, "newly remapped memory row"), KEEP_WATCHING)
     if count := gained("ecc_corrected"):
-        yield "warning" if count >= MANY_CORRECTED else "info", plural(count, "new corrected memory error")
-
-
-_ERROR_ADVICE = {
-    "critical": "Results may be wrong. Drain the node and reset the GPU; if it comes back, replace the GPU.",
-    "warning": "Reset the GPU when it is next free (nvidia-smi -r), and see dmesg.",
-    "info": "The GPU needs nothing. For a fault in a kernel, run the program under compute-sanitizer.",
-}
+        severity: Severity = "warning" if count >= MANY_CORRECTED else "info"
+        yield _Fact(severity, plural(count, "new corrected memory error"), KEEP_WATCHING)
 
 
 def gpu_errors(snapshot: Snapshot) -> Iterator[Finding]:
@@ -94,14 +104,14 @@ def gpu_errors(snapshot: Snapshot) -> Iterator[Finding]:
             facts = [*_memory_facts(node, index)] if node.gpus.with_errors[index] else []
             facts += [_xid_fact(code, age_s) for code, age_s in newest.items() if age_s <= ERRORS_RECENT_S]
             if facts and not gpu.error:
-                facts.sort(key=lambda fact: SEVERITIES.index(fact[0]))
-                severity, worst = facts[0]
+                facts.sort(key=lambda fact: SEVERITIES.index(fact.severity))
+                severity, worst, advice = facts[0]
                 yield Finding(
                     "gpu-errors",
                     severity,
                     f"GPU {gpu.index} reports {worst}.",
-                    "\n".join(fact for _, fact in facts),
-                    _ERROR_ADVICE[severity],
+                    "\n".join(fact.text for fact in facts),
+                    advice,
                     node.name,
                     gpus=(gpu.index,),
                 )
@@ -141,32 +151,52 @@ def gpu_throttled(snapshot: Snapshot) -> Iterator[Finding]:
             )
 
 
+def _pcie_fact(node: Node, index: int) -> tuple[Severity, str] | None:
+    """An idle link slows down to save power, and many healthy machines have narrow slots."""
+    history, gpus = node.gpus, node.gpus.layout.gpus
+    generation, width = (history.latest(gauge)[index] for gauge in ("pcie_generation", "pcie_width"))
+    max_generation, max_width = history.pcie_limits[index]
+    loaded = node.samples > 1 and history.window("busy_pct", SUSTAINED_S)[:, index].min() >= UNDER_LOAD_PCT
+    slow = generation < max_generation
+    switched_widths = history.switched_pcie_width
+    twins_width = np.fmax.reduce(switched_widths[[gpu.name == gpus[index].name for gpu in gpus]])
+    link = f"Gen {number(generation)} x{number(width)}"
+    if switched_widths[index] < twins_width and (loaded or not slow):
+        return "warning", f"{link}, while others on its board have x{number(twins_width)}"
+    if not loaded or not (slow or width < max_width):
+        return None
+    fact = f"{link} instead of Gen {number(max_generation)} x{number(max_width)}"
+    if width < history.widest_pcie[index]:
+        return "warning", f"{fact}, down from x{number(history.widest_pcie[index])}"
+    return "warning" if slow else "info", fact
+
+
+_PCIE_ADVICE: dict[Severity, str] = {
+    "warning": "Copies to and from the host are slower. Compare LnkSta with LnkCap in lspci -vv; check the "
+    "slot's lanes and the BIOS, and reseat the card or its riser.",
+    "info": "It has had no more lanes while watched, and many machines are built with narrow slots. "
+    "The slot's LnkCap in lspci -vv says how many it has.",
+}
+
+
 def pcie_degraded(snapshot: Snapshot) -> Iterator[Finding]:
-    """An idle link slows down to save power, so only one that has been under load throughout is judged."""
-    links = np.stack([snapshot.gpus.latest("pcie_generation"), snapshot.gpus.latest("pcie_width")], -1)
-    slow = (links < snapshot.gpus.pcie_limits).any(-1) & (snapshot.gpus.latest("busy_pct") >= UNDER_LOAD_PCT)
-    for node in reporting(snapshot, slow):
-        loaded = node.gpus.window("busy_pct", SUSTAINED_S).min(0) >= UNDER_LOAD_PCT
-        facts = {
-            gpu.index: f"Gen {number(generation)} x{number(width)} instead of "
-            f"Gen {number(gpu.pcie_max_generation)} x{number(gpu.pcie_max_width)}"
-            for gpu, (generation, width), wanted in zip(
-                node.gpus.layout.gpus,
-                links[node.index].tolist(),
-                slow[node.index, : len(loaded)] & loaded,
-                strict=False,
-            )
-            if wanted
-        }
-        if facts and node.samples > 1:
+    gpus = snapshot.gpus
+    links = np.stack([gpus.latest("pcie_generation"), gpus.latest("pcie_width")], -1)
+    below_limit = (links < gpus.pcie_limits).any(-1) & (gpus.latest("busy_pct") >= UNDER_LOAD_PCT)
+    widths = gpus.switched_pcie_width
+    suspect = below_limit | (widths < np.fmax.reduce(widths, 1, keepdims=True, initial=np.nan))
+    for node in reporting(snapshot, suspect):
+        by_severity: dict[Severity, dict[int, str]] = {}
+        for index in np.flatnonzero(suspect[node.index]).tolist():
+            if found := _pcie_fact(node, index):
+                by_severity.setdefault(found[0], {})[node.gpus.layout.gpus[index].index] = found[1]
+        for severity, facts in by_severity.items():
             yield Finding(
                 "pcie-degraded",
-                "warning",
-                f"Under load, PCIe of {numbered('GPU', facts)} runs at "
-                f"{' or '.join(sorted({*facts.values()}))}.",
+                severity,
+                f"PCIe of {numbered('GPU', facts)} runs at {' or '.join(sorted({*facts.values()}))}.",
                 "\n".join(f"GPU {index}: {fact}" for index, fact in facts.items()),
-                "Copies to and from the host are slower. Compare LnkSta with LnkCap in lspci -vv; check the "
-                "slot's lanes and the BIOS, and reseat the card or its riser.",
+                _PCIE_ADVICE[severity],
                 node.name,
                 gpus=tuple(facts),
             )
@@ -204,6 +234,6 @@ RULES = (
         needs_s=0,
         check=pcie_degraded,
         title="a PCIe link was slow",
-        help="[A busy GPU's PCIe link is below its generation or width](gpus.md#findings)",
+        help="[A GPU's PCIe link is below its generation, or has lost lanes](gpus.md#findings)",
     ),
 )

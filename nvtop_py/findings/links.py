@@ -9,8 +9,8 @@ from nvtop_py.findings.rule import Finding, Rule
 from nvtop_py.metrics.jobs import Job, Member, running_jobs
 from nvtop_py.metrics.links import peer_groups, peer_name
 from nvtop_py.model.gpus import LINK_ASLEEP, LINK_DOWN, LINK_ERRORS, LINK_UNREAD, LINK_UNWIRED, LINK_UP
-from nvtop_py.snapshot import Node, Snapshot
-from nvtop_py.store.arrays import Flags, Ints
+from nvtop_py.snapshot import Node, Snapshot, per_layout
+from nvtop_py.store.arrays import Flags, Floats, Ints
 from nvtop_py.store.links import NodeLinks
 from nvtop_py.wording import capitalised, duration, known, numbered, percent, plural, rate
 
@@ -49,7 +49,7 @@ def _silent_and_linked(links: NodeLinks, gpu: int) -> bool:
         return bool(np.isfinite(rates).mean() > 0.5)
     # MIG turns links off; only a PCIe card may never have had them wired.
     sliced = info.mig and "pcie" not in info.name.lower()
-    return sliced or LINK_DOWN in states or info.fabric not in (None, "done")
+    return sliced or LINK_DOWN in states or info.fabric_is_down
 
 
 def _unused_by(node: Node, job: Job, members: list[Member]) -> Finding | None:
@@ -76,10 +76,16 @@ def _unused_by(node: Node, job: Job, members: list[Member]) -> Finding | None:
     named = numbered("GPU", indices)
     causes = idle_causes(Suspect(links, idle, [m.process for m in members if set(m.gpus) & set(idle)]))
     load = known(float(np.mean(busy_pct[idle])))
+    floor = links.gpu_idle_below[idle].max()
+    carried = (
+        f"under {rate(floor)} a GPU. Their counters include the protocol's own traffic, and cannot show less"
+        if floor
+        else "nothing"
+    )
     evidence = [
         f"Watched for {watched}: {job.program} ({job.id}) "
         + (f"kept {named} {percent(load)} busy" if load is not None else f"held {named} (MIG hides the load)")
-        + ", and their links carried nothing.",
+        + f", and their links carried {carried}.",
         *(
             []
             if job.certain
@@ -115,28 +121,62 @@ def uneven(snapshot: Snapshot) -> Iterator[Finding]:
     spread = (lowest < highest * UNEVEN_SHARE) & (highest >= UNEVEN_FROM_BYTES_PER_S)
     for node in _live_nodes(snapshot, spread, HOLDS_FOR_S):
         links, rates = node.links, busier[node.index]
-        slack, evidence = [], []
-        for gpu in range(len(links.layout.gpus)):
+        slack: list[tuple[list[int], float]] = []
+        resting: list[int] = []
+        for gpu, info in enumerate(links.layout.gpus):
             for peer, group in peer_groups(links, gpu).items():
                 most = np.fmax.reduce(rates[group])
+                if most < UNEVEN_FROM_BYTES_PER_S or peer == "unknown":
+                    continue
                 low = [index for index in group if rates[index] < most * UNEVEN_SHARE]
-                if low and most >= UNEVEN_FROM_BYTES_PER_S and peer != "unknown":
-                    slack += low
-                    evidence.append(
-                        f"{capitalised(_named(links, low))}: at most {rate(rates[low].max())} over"
-                        f" {duration(HOLDS_FOR_S)}, while another link to the same peer carried {rate(most)}."
-                    )
+                awake = [i for i in low if links.states[i] != LINK_ASLEEP and not info.link_bandwidth_mode]
+                resting += [index for index in low if index not in awake]
+                if awake:
+                    slack.append((awake, most))
         if slack:
-            yield Finding(
-                "nvlink-uneven",
-                "warning",
-                f"Traffic avoids {_named(links, slack)}, though other links to the same peer are busy.",
-                "\n".join(evidence),
-                "The hardware spreads traffic over all links to a peer, so suspect the link or its switch"
-                " port: look at its errors, and test it with `nvtop-py bench gpu` on an idle node.",
-                node.name,
-                gpus=_gpu_indices(links, slack),
-            )
+            yield _slack_links(node, rates, slack)
+        if resting:
+            yield _resting_links(node, resting)
+
+
+def _slack_links(node: Node, rates: Floats, groups: list[tuple[list[int], float]]) -> Finding:
+    """Each group is some links to one peer, with the rate of the busiest link to that peer."""
+    links, indices = node.links, [index for low, _ in groups for index in low]
+    evidence = (
+        f"{capitalised(_named(links, low))}: at most {rate(rates[low].max())} over"
+        f" {duration(HOLDS_FOR_S)}, while another link to the same peer carried {rate(most)}."
+        for low, most in groups
+    )
+    return Finding(
+        "nvlink-uneven",
+        "warning",
+        f"Traffic avoids {_named(links, indices)}, though other links to the same peer are busy.",
+        "\n".join(evidence),
+        "The hardware spreads traffic over all links to a peer, so suspect the link or its switch"
+        " port: look at its errors, and test it with `nvtop-py bench gpu` on an idle node.",
+        node.name,
+        gpus=_gpu_indices(links, indices),
+    )
+
+
+def _resting_links(node: Node, indices: list[int]) -> Finding:
+    """Links that the driver keeps out of use on purpose."""
+    links = node.links
+    modes = {links.layout.gpus[gpu].link_bandwidth_mode for gpu in links.gpu_of[indices]}
+    if named := ", ".join(sorted(filter(None, modes))):
+        why = f"the NVLink bandwidth mode is reduced ({named})"
+    else:
+        why = "they are asleep, as in a reduced bandwidth mode"
+    return Finding(
+        "nvlink-uneven",
+        "info",
+        f"Traffic avoids {_named(links, indices)}: {why}.",
+        f"Over {duration(HOLDS_FOR_S)}, other links to the same peer were busy.",
+        "This is a setting that saves power, and no fault. If the job needs the bandwidth, ask the"
+        " administrator for the full mode.",
+        node.name,
+        gpus=_gpu_indices(links, indices),
+    )
 
 
 def down(snapshot: Snapshot) -> Iterator[Finding]:
@@ -163,6 +203,50 @@ def down(snapshot: Snapshot) -> Iterator[Finding]:
             node.name,
             gpus=_gpu_indices(links, indices),
         )
+    yield from _unlinked(snapshot)
+
+
+@per_layout
+def _never_linked(node: Node) -> list[int]:
+    """The GPUs that have links, but have had none up while watched."""
+    return [
+        column
+        for column, gpu in enumerate(node.links.layout.gpus)
+        if gpu.links and not (gpu.mig or gpu.fabric_is_down or any(link.peer_kind for link in gpu.links))
+    ]
+
+
+def _unlinked(snapshot: Snapshot) -> Iterator[Finding]:
+    """A GPU with no link up, beside GPUs of its model that have spare links which could lead to it."""
+    for node in _live_nodes(snapshot, [bool(_never_linked(node)) for node in snapshot.ordered]):
+        gpus = node.links.layout.gpus
+        states = [set(node.links.states[node.links.span(column)]) for column in range(len(gpus))]
+        with_spares = {gpu.name for gpu, own in zip(gpus, states, strict=True) if own > {LINK_UNWIRED}}
+        indices = tuple(
+            gpus[column].index
+            for column in _never_linked(node)
+            if states[column] == {LINK_UNWIRED} and gpus[column].name in with_spares
+        )
+        if indices:
+            yield Finding(
+                "nvlink-down",
+                "info",
+                f"No NVLink is up on {numbered('GPU', indices)}, unlike on other GPUs of the same model.",
+                "The others have inactive links too, which may have led there.",
+                "That is normal for a card without a bridge. On a board that joins all its GPUs it is a"
+                " fault: look for Xid 74 in dmesg.",
+                host=node.name,
+                gpus=indices,
+            )
+
+
+def _are_serious(links: NodeLinks, index: int, risen: Floats) -> bool:
+    """NVLink 5 counts only what its error correction could not repair, so DCGM fails a GPU for one error."""
+    known_counts = dict(zip(LINK_ERRORS, links.errors[index] >= 0, strict=True))
+    capability = links.layout.gpus[links.gpu_of[index]].compute_capability or (0, 0)
+    # Pasted counts come without a capability. Only NVLink 5 has "other" errors and no replays.
+    nvlink5 = capability >= (10, 0) or (known_counts["other"] and not known_counts["replay"])
+    return bool(nvlink5 or risen.sum() >= FEW_ERRORS or risen[LINK_ERRORS.index("recovery")])
 
 
 def errors(snapshot: Snapshot) -> Iterator[Finding]:
@@ -172,7 +256,7 @@ def errors(snapshot: Snapshot) -> Iterator[Finding]:
         indices = np.flatnonzero(risen.any(axis=1))
         if not len(indices):
             continue
-        serious = risen.sum(axis=1).max() >= FEW_ERRORS or risen[:, LINK_ERRORS.index("recovery")].any()
+        serious = any(_are_serious(links, index, risen[index]) for index in indices.tolist())
         evidence = [
             f"{capitalised(_named(links, [index]))}: "
             + ", ".join(f"{kind} +{n:,.0f}" for kind, n in zip(LINK_ERRORS, risen[index], strict=True) if n)
@@ -184,8 +268,8 @@ def errors(snapshot: Snapshot) -> Iterator[Finding]:
             "warning" if serious else "info",
             f"Error counts are rising on {_named(links, indices)}.",
             "\n".join([*evidence, last]),
-            "A few replays are harmless. Counts that keep rising cost bandwidth and often precede a failed"
-            " link: drain the node and have the board or bridge checked.",
+            "Before NVLink 5, a few replays are harmless. Counts that keep rising cost bandwidth and often"
+            " precede a failed link: drain the node and have the board or bridge checked.",
             node.name,
             gpus=_gpu_indices(links, indices),
         )
@@ -223,7 +307,7 @@ RULES = (
         needs_s=0,
         check=down,
         title="an NVLink was down",
-        help="A link that should be up is not",
+        help="[A link that should be up is not](nvlink.md#faults-of-links-and-the-fabric)",
     ),
     Rule(
         "nvlink-errors",
@@ -231,7 +315,7 @@ RULES = (
         needs_s=0,
         check=errors,
         title="an NVLink had errors",
-        help="Error counts rose in the last 5 minutes; info for under ten, with no recovery",
+        help="Error counts rose in the last 5 minutes; info for a few before NVLink 5",
     ),
     Rule(
         "nvlink-unused",

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
-from nvtop_py.findings import gpu_faults, gpu_use, links, nodes, ranks, starved_gpus
+from nvtop_py.findings import fabric, gpu_faults, gpu_use, links, nodes, ranks, starved_gpus
 from nvtop_py.findings.rule import Finding, Rule, severity_order
 from nvtop_py.snapshot import Snapshot
 
 # Among findings of one severity, those of an earlier rule come first.
 RULES: tuple[Rule, ...] = (
     *nodes.RULES,
+    *fabric.RULES,
     *links.RULES,
     *gpu_faults.RULES,
     *gpu_use.RULES,

@@ -44,7 +44,8 @@ def _silent_gpus(node: Node, pids: dict[int, int]) -> _Gpus | None:
 
 def _longest_pause_s(gpus: _Gpus) -> float:
     spans_s, rates = gpus.node.links.gpu_rates.window(np.inf)
-    talking = (rates[:, gpus.indices] >= IDLE_PAYLOAD_BYTES_PER_S).any((1, 2))
+    idle_below = np.fmax(gpus.node.links.gpu_idle_below, IDLE_PAYLOAD_BYTES_PER_S)
+    talking = (rates >= idle_below[:, None])[:, gpus.indices].any((1, 2))
     return float(np.diff(np.cumsum(spans_s)[talking]).max(initial=0))
 
 

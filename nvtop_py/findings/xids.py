@@ -6,9 +6,10 @@ from nvtop_py.snapshot import Node
 
 _DEBUG = "The GPU needs nothing. For a fault in a kernel, run the program under compute-sanitizer."
 _RESTART = "Start the program again. The GPU needs no reset, unless this comes back with other programs."
-_WATCH = "The GPU can go on working. If this keeps coming, have it tested (dcgmi diag -r 3)."
+KEEP_WATCHING = "The GPU can go on working. If this keeps coming, have it tested (dcgmi diag -r 3)."
 _RESET = "Drain the node and reset the GPU (nvidia-smi -r); if it comes back, have the GPU replaced."
-_RESULTS = f"Results may be wrong. {_RESET}"
+DISTRUST_RESULTS = f"Results may be wrong. {_RESET}"
+RESET_LATER = "Reset the GPU when it is next free (nvidia-smi -r), and see dmesg."
 _READ_LOG = "Read the Xid's line in dmesg, and look it up in NVIDIA's Xid catalogue."
 _LINK = "The Xid's line in dmesg names the link. If it says Fatal, drain the node and reset the GPUs."
 
@@ -22,24 +23,24 @@ XIDS: dict[int, tuple[Severity, str, str]] = {
     43: ("info", "a program was stopped after its own fault", _DEBUG),
     45: ("info", "a program was killed while its work ran", _DEBUG),
     46: ("critical", "the GPU has stopped processing", _RESET),
-    48: ("critical", "an uncorrectable memory error", _RESULTS),
+    48: ("critical", "an uncorrectable memory error", DISTRUST_RESULTS),
     54: ("critical", "the board's auxiliary power is not connected", "Check the GPU's power cables."),
     62: ("critical", "an internal controller has halted", _RESET),
-    63: ("info", "a memory row or page was marked for repair", _WATCH),
-    64: ("critical", "a memory row or page could not be repaired", _RESULTS),
+    63: ("info", "a memory row or page was marked for repair", KEEP_WATCHING),
+    64: ("critical", "a memory row or page could not be repaired", DISTRUST_RESULTS),
     74: ("critical", "an NVLink error", _RESET),
     79: ("critical", "the GPU has fallen off the bus", "Drain the node and reboot it."),
-    92: ("warning", "a high rate of corrected memory errors", _WATCH),
+    92: ("warning", "a high rate of corrected memory errors", KEEP_WATCHING),
     94: ("warning", "an uncorrectable memory error, contained to one program", _RESTART),
-    95: ("critical", "an uncorrectable memory error that was not contained", _RESULTS),
+    95: ("critical", "an uncorrectable memory error that was not contained", DISTRUST_RESULTS),
     109: ("warning", "switching between programs timed out", _RESET),
     110: ("critical", "a security fault", _RESET),
     119: ("critical", "the GPU's firmware does not answer", _RESET),
     120: ("critical", "an error in the GPU's firmware", _RESET),
-    121: ("info", "corrected errors on the chip-to-chip link", _WATCH),
+    121: ("info", "corrected errors on the chip-to-chip link", KEEP_WATCHING),
     136: ("critical", "an NVLink failed to train", _RESET),
     137: ("info", "a kernel made a forbidden access to another GPU's memory", _DEBUG),
-    140: ("critical", "an uncorrectable memory error that the driver could not handle", _RESULTS),
+    140: ("critical", "an uncorrectable memory error that the driver could not handle", DISTRUST_RESULTS),
     143: ("critical", "the GPU failed to start", _RESET),
     # NVLink 5 has one Xid for each unit. Only the log says whether the error was fatal.
     **{
@@ -48,10 +49,10 @@ XIDS: dict[int, tuple[Severity, str, str]] = {
     },
     154: ("warning", "the driver asks for a recovery action", "Its line in dmesg names the action."),
     155: ("critical", "an NVLink error that the driver's software raised", _RESET),
-    156: ("warning", "a faulty part of the chip was retired", "Reset the GPU when it is next free."),
+    156: ("warning", "a faulty part of the chip was retired", RESET_LATER),
     158: ("critical", "a fatal timeout in the GPU", _RESET),
-    171: ("critical", "an uncorrectable error in the GPU's DRAM", _RESULTS),
-    172: ("critical", "an uncorrectable error in the GPU's SRAM", _RESULTS),
+    171: ("critical", "an uncorrectable error in the GPU's DRAM", DISTRUST_RESULTS),
+    172: ("critical", "an uncorrectable error in the GPU's SRAM", DISTRUST_RESULTS),
     173: ("critical", "the chip-to-chip link has failed", _RESET),
 }
 _UNLISTED: tuple[Severity, str, str] = ("warning", "see NVIDIA's Xid catalogue", _READ_LOG)

@@ -1,6 +1,6 @@
 """GPUs and their NVLinks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
@@ -16,7 +16,6 @@ LINK_UNWIRED = "n"
 LINK_UNREAD = "?"
 
 LINK_ERRORS = ("replay", "recovery", "crc", "other")
-FEW_LINK_ERRORS = 10
 
 FabricState = Literal["not started", "in progress", "done", "failed"]
 
@@ -81,16 +80,6 @@ THROTTLE_REASONS = {
 }
 
 
-def link_errors_are_serious(counts: Sequence[float], nvlink5: bool) -> bool:
-    """Judge one link's new errors, given in the order of LINK_ERRORS.
-
-    Up to NVLink 4, a healthy link corrects a flipped bit now and then, but does not retrain. NVLink 5 counts
-    only what its error correction could not repair, so DCGM fails a GPU for a single one.
-    """
-    total = sum(count for count in counts if count > 0)
-    return total >= (1 if nvlink5 else FEW_LINK_ERRORS) or counts[LINK_ERRORS.index("recovery")] > 0
-
-
 class LinkInfo(Struct, frozen=True, omit_defaults=True):
     id: int
     peer_kind: Literal["gpu", "switch", "cpu"] | None = None
@@ -145,6 +134,15 @@ class GpuInfo(Struct, frozen=True, omit_defaults=True):
     missing: dict[str, str] = {}  # why a gauge or counter is unknown, by its name
     fabric_faults: tuple[str, ...] = ()  # what the fabric reports as wrong, such as "bandwidth is degraded"
     link_bandwidth_mode: str | None = None  # set if reduced: "off", "half", "8 links" and the like
+
+    @property
+    def fabric_is_down(self) -> bool:
+        return self.fabric not in (None, "done")
+
+    @property
+    def switched(self) -> bool:
+        """Its links lead to NVSwitches."""
+        return any(link.peer_kind == "switch" for link in self.links)
 
     @property
     def mps(self) -> bool:

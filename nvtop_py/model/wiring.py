@@ -34,10 +34,6 @@ class _Gpu(NamedTuple):
         return {link.peer_kind for link in self.working if link.peer_kind}
 
     @property
-    def switched(self) -> bool:
-        return any(link.peer_kind == "switch" for link in self.info.links)
-
-    @property
     def links_per_peer(self) -> list[int]:
         return list(Counter(link.peer_pci for link in self.working if link.peer_kind == "gpu").values())
 
@@ -96,7 +92,7 @@ def _is_twin(gpu: _Gpu, other: _Gpu) -> bool:
     if not other.working:
         return False
     if not gpu.working:  # it may be a card without a bridge
-        return other.switched or bool(_MODULE.search(gpu.info.name) and not other.missing)
+        return other.info.switched or bool(_MODULE.search(gpu.info.name) and not other.missing)
     if gpu.peer_kinds and other.peer_kinds and not gpu.peer_kinds & other.peer_kinds:
         return False
     # In a virtual machine with part of an uneven mesh, some GPUs keep more links than others.
@@ -132,11 +128,11 @@ def _missing_for_its_model(gpu: _Gpu, alone: bool) -> set[int]:
     if not gpu.working or not gpu.missing:
         return set()
     if gpu.missing < len(gpu.inactive):  # nothing says which links are the fused ones
-        return set(sorted(gpu.inactive)[: gpu.missing]) if gpu.switched else set()
+        return set(sorted(gpu.inactive)[: gpu.missing]) if gpu.info.switched else set()
     module = _MODULE.search(name)
-    if module and gpu.switched:
+    if module and gpu.info.switched:
         return gpu.inactive
-    if gpu.switched or (module and (alone or not _CUBE_MESH.search(name))):
+    if gpu.info.switched or (module and (alone or not _CUBE_MESH.search(name))):
         # A virtual machine that lacks one GPU of a board of four lacks a third of each GPU's links.
         return gpu.inactive if 3 * len(gpu.inactive) < links else set()
     if _CARD_WITH_BRIDGES_OF_FOUR.search(name) and gpu.info.compute_capability not in ((7, 0), (7, 5)):

@@ -79,13 +79,16 @@ def _gpu_labels(node: Node) -> Iterator[Labels]:
 
 def _add_gpus(metrics: _Metrics, node: Node) -> None:
     driver = node.gpus.layout.driver or ""
-    for row, labels, energy_j in zip(
-        gpu_rows(node), _gpu_labels(node), node.gpus.counter("energy_j"), strict=True
+    for gpu, row, labels, energy_j in zip(
+        node.gpus.layout.gpus, gpu_rows(node), _gpu_labels(node), node.gpus.counter("energy_j"), strict=True
     ):
         metrics.add(
             "gpu_info", "The GPU's model and driver.", {**labels, "model": row.name, "driver": driver}, 1
         )
         metrics.add("gpu_up", "0 while the GPU is lost or does not answer.", labels, not row.error)
+        if gpu.fabric and not gpu.error:
+            meaning = "1 once the GPU has joined its NVSwitch fabric."
+            metrics.add("gpu_fabric_up", meaning, labels, not gpu.fabric_is_down)
         for name, (field, factor, meaning) in _GPU_GAUGES.items():
             value = getattr(row, field)
             if field == "sm_active_pct" and row.sm_active_source == "bound":

@@ -45,6 +45,8 @@ class GpuHistory:
             used=False,
             held=False,  # by a process that computes
             limits=np.full(2, np.nan),  # the PCIe generation and width that it should reach
+            switched=False,  # behind NVSwitches, and reached over PCIe
+            widest_pcie=np.nan,
             read_s=np.nan,
             held_idle_s=0.0,
             sums=np.zeros(len(GAUGES)),
@@ -77,6 +79,7 @@ class GpuHistory:
             table["held"][cell] = any(not user.graphics for user in gpu.users)
             # Beside a chip-to-chip link, PCIe is one lane for management.
             table["limits"][cell] = None if gpu.c2c else (gpu.pcie_max_generation, gpu.pcie_max_width)
+            table["switched"][cell] = gpu.switched and not gpu.c2c
         self._nodes[node.index] = own._replace(layout=layout)
 
     def ingest(self, batch: Batch[GpuSample]) -> None:
@@ -97,6 +100,7 @@ class GpuHistory:
         table["read_s"][nodes] = read_s
         weights_s = np.maximum(batch.span_s, _INSTANT_S)
         table.append(nodes, batch.watched_s, weights_s, rows)
+        table["widest_pcie"][nodes] = np.fmax(table["widest_pcie"][nodes], rows[..., _GAUGE["pcie_width"]])
         known = rows == rows
         table["sums"][nodes] += np.where(known, rows, 0) * weights_s[:, None, None]
         table["known_s"][nodes] += known * weights_s[:, None, None]
@@ -169,6 +173,16 @@ class _GpuFigures:
     def pcie_limits(self) -> Floats:
         """The generation and the width that each GPU's PCIe link should reach."""
         return self._table["limits"]
+
+    @property
+    def widest_pcie(self) -> Floats:
+        """The most lanes that each GPU has had while watched."""
+        return self._table["widest_pcie"]
+
+    @property
+    def switched_pcie_width(self) -> Floats:
+        """The lanes of each GPU behind NVSwitches; NaN for any other."""
+        return np.where(self._table["switched"], self.latest("pcie_width"), np.nan)
 
     @property
     def with_errors(self) -> Flags:

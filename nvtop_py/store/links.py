@@ -27,6 +27,8 @@ IDLE_PAYLOAD_BYTES_PER_S = 1e6
 IDLE_RAW_BYTES_PER_S = 5e6
 # Far less already proves that a job can reach its links: payload counters of unused links stand still.
 MOVED_PAYLOAD_BYTES = 1e5
+# Protocol overhead and a reading's delay can take a counter past its link's capacity, but not so far.
+MAX_TIMES_CAPACITY = 2.0
 ERRORS_RECENT_S = 300.0
 RING_MIB = 36
 
@@ -53,6 +55,19 @@ def _positive(spans_s: Floats) -> Floats:
     return np.where(spans_s > 0, spans_s, np.nan)
 
 
+def _plausible_rates(table: Table, name: str, nodes: Ints, readings: Ints, spans_s: Floats) -> Floats:
+    """Step a byte counter. An increase that the links cannot have carried is unknown, and in no total."""
+    gained = table.step(name, nodes, readings)
+    # At least a second's worth, in case the driver updates a counter less often than we read it.
+    max_bytes = MAX_TIMES_CAPACITY * table["capacity"][nodes] * np.fmax(spans_s, 1)
+    if (np.fmax(gained[..., 0], gained[..., 1]) > max_bytes).any():
+        implausible = gained > max_bytes[..., None]
+        table[f"{name}_total"][nodes] -= np.where(implausible, gained, 0).astype(np.int64)
+        gained[implausible] = np.nan
+    rates: Floats = gained / spans_s.repeat(2, axis=1).reshape(gained.shape)
+    return rates
+
+
 class LinkHistory:
     def __init__(self, min_ticks: int) -> None:
         self._links = Table(
@@ -76,6 +91,7 @@ class LinkHistory:
             lost=False,
             has_links=False,
             only_total=False,  # it counts nothing but the sum over its links
+            capacity=np.nan,
             idle_below=0.0,
             moved_s=np.nan,
             read_s=np.nan,
@@ -110,6 +126,8 @@ class LinkHistory:
             self._links["idle_below"][links] = IDLE_RAW_BYTES_PER_S if raw else IDLE_PAYLOAD_BYTES_PER_S
             if counted.get(gpu.uuid) != gpu.link_counter:  # the values to come count something else
                 self._links["bytes"][links] = UNKNOWN
+            capacity = sum(link.capacity_bytes_per_s or 0 for link in gpu.links)
+            self._gpus["capacity"][node.index, column] = capacity or np.nan
             self._gpus["lost"][node.index, column] = bool(gpu.error)
             self._gpus["has_links"][node.index, column] = bool(gpu.links)
             self._gpus["only_total"][node.index, column] = gpu.link_counter == "total"
@@ -148,8 +166,8 @@ class LinkHistory:
         gpu_rates = group_sums(rates, links["gpu"][nodes], gpus.columns)
         rows, totals = batch.having("link_total_bytes")
         if rows:
-            counted = (
-                gpus.step("bytes", nodes[rows], int_rows(totals, gpus.columns, 2)) / spans_s[rows, :, None]
+            counted = _plausible_rates(
+                gpus, "bytes", nodes[rows], int_rows(totals, gpus.columns, 2), spans_s[rows]
             )
             gpu_rates[rows] = np.where(gpus["only_total"][nodes[rows], :, None], counted, gpu_rates[rows])
         gpus.append(nodes, batch.watched_s, batch.span_s, gpu_rates)
@@ -159,10 +177,8 @@ class LinkHistory:
         self._ingest_tables(batch, read_s)
 
     def _rates(self, name: str, nodes: Ints, readings: list[tuple[int, ...]], gpu_spans_s: Floats) -> Floats:
-        gained = self._links.step(name, nodes, int_rows(readings, self._links.columns, 2))
         spans_s = gpu_spans_s[np.arange(len(nodes))[:, None], self._links["gpu"][nodes]]
-        rates: Floats = gained / spans_s.repeat(2, axis=1).reshape(gained.shape)
-        return rates
+        return _plausible_rates(self._links, name, nodes, int_rows(readings, self._links.columns, 2), spans_s)
 
     def _ingest_tables(self, batch: Batch[GpuSample], read_s: Floats) -> None:
         rows, readings = batch.having("link_raw_bytes")
@@ -200,6 +216,7 @@ class _LinkFigures:
         self.errors: Ints = links["errors"]  # as the driver counts them
         self.new_errors: Ints = links["errors_total"]  # while watched
         self.gpu_moved_s: Floats = gpus["moved_s"]  # when each GPU last moved bytes; NaN for never
+        self.gpu_idle_below: Floats = gpus["idle_below"]  # what raw counters cannot see; else 0
         self.gpu_has_links: Flags = gpus["has_links"]
         self.gpu_only_total: Flags = gpus["only_total"]
 

@@ -32,6 +32,7 @@ class Story:
         self.states = {(g, n): "n" if wiring[g][n] == "-" else "u" for g, n in self.links}
         self.counters = {link: [7 * GB, 9 * GB] for link in self.links}
         self.errors = {link: [0, 0, 0, 0] for link in self.links}
+        self.pcie_widths = [None] * len(self.gpus)
         self.processes = []
         self.session, self.host = session or Session(), host
         self.now_s = 500.0
@@ -53,7 +54,7 @@ class Story:
                 "job_certain": True,
                 "rank": rank,
                 "tuning": {},
-                "libraries": ("mpi", "nccl"),
+                "libraries": ("mpi", "nccl", "ucx"),
             }
             self.processes.append(ProcessInfo(pid, command=("xhpl",), **{**usual, **fields, **each(rank)}))
             self.gpus[gpu] = structs.replace(self.gpus[gpu], users=(GpuUser(pid),))
@@ -66,7 +67,9 @@ class Story:
 
     def watch(self, seconds, rate=0, busy_pct=99):
         """`rate` is sent on each link, or is a function of the GPU and link. Half of it is received."""
-        layout = Layout(GpuLayout(tuple(self.gpus), ("busy_pct",)), ProcessLayout(tuple(self.processes)))
+        layout = Layout(
+            GpuLayout(tuple(self.gpus), ("busy_pct", "pcie_width")), ProcessLayout(tuple(self.processes))
+        )
         self.session.ingest([Arrival(self.host, layout, self.now_s)])
         for _ in range(seconds + (not self.node.samples)):
             self.now_s += 1
@@ -83,7 +86,11 @@ class Story:
         per_link = [gpu.link_counter in ("payload", "raw") for gpu in self.gpus]
         return GpuSample(
             mono_s=(self.now_s,) * len(self.gpus),
-            gauges=tuple(busy_pct if gpu.users else 0 for gpu in self.gpus),
+            gauges=tuple(
+                value
+                for gpu in self.gpus
+                for value in (busy_pct if gpu.users else 0, self.pcie_widths[gpu.index])
+            ),
             link_states="".join(self.states.values()),
             link_bytes=tuple(
                 n if per_link[g] else -1 for (g, _), pair in self.counters.items() for n in pair
@@ -100,4 +107,4 @@ class Story:
 
     @property
     def findings(self):
-        return {f.id: f for f in self.session.findings if f.id.startswith("nvlink-")}
+        return {f.id: f for f in self.session.findings if f.id.startswith(("nvlink-", "fabric-"))}

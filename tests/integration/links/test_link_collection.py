@@ -141,7 +141,7 @@ def test_blackwell_payload_fields_are_passed_over_until_they_move(tmp_path):
             with_traffic(described)
         watch.tick().tick(0.4)
     assert watch.gpus[0].link_counter == "payload"
-    np.testing.assert_allclose(watch.node.links.rates.latest, planted(described), rtol=0.01)
+    np.testing.assert_allclose(watch.node.links.rates.latest(), planted(described), rtol=0.01)
 
 
 @pytest.mark.parametrize("quirk", ["echo_total", "total_only"])

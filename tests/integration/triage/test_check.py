@@ -53,6 +53,8 @@ NODES = {
     "no GPU": (lambda: Machine([], init_status=DRIVER_NOT_LOADED), 0, "no NVIDIA GPU"),
     "a repair pending": (lambda: changed(remap_pending=1), 1, "gpu-errors"),
     "a link down": (with_a_link_down, 2, "nvlink-down"),
+    "Fabric Manager not started": (lambda: changed(fabric_state=1), 2, "fabric-down"),
+    "a degraded fabric": (lambda: changed("b200", fabric_health=1), 1, "fabric-degraded"),
     "a GPU lost": (lambda: changed(status=GPU_IS_LOST), 2, "gpu-lost"),
     "GPUs with no driver": (
         lambda: Machine([], init_status=DRIVER_NOT_LOADED, driverless=4),

@@ -1,5 +1,6 @@
 """The metrics of simulated nodes."""
 
+from tests.support.link_stories import Story
 from tests.support.serving import scraped, series
 from tests.support.simulation import simulate
 
@@ -20,3 +21,11 @@ def test_what_is_unknown_or_stale_has_no_series():
     assert [line for line in scraped(session).splitlines() if line[:1] != b"#"] == [
         b"nvtop_py_collector_up 0.0"
     ]
+
+
+def test_a_fabric_that_is_down_shows_on_an_idle_node():
+    text = scraped(Story(fabric="in progress").watch(1).session)
+    assert [sample.value for sample in series(text, "gpu_fabric_up")] == [0] * 4
+    assert [sample.labels["id"] for sample in series(text, "findings")] == ["fabric-down"]
+    assert [sample.value for sample in series(scraped(simulate("healthy", 1)), "gpu_fabric_up")] == [1] * 8
+    assert not series(scraped(simulate("hpl", 1)), "gpu_fabric_up")

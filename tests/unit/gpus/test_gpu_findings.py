@@ -5,6 +5,7 @@ from msgspec import structs
 
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS, Scenario
 from nvtop_py.findings import gpu_faults, gpu_use
+from nvtop_py.metrics.gpus import gpu_rows
 from nvtop_py.model.gpus import COUNTERS, GAUGES
 from nvtop_py.model.kernels import KernelLayout
 from nvtop_py.model.messages import Event, Layout, Sample
@@ -177,6 +178,29 @@ def test_new_errors_are_found_and_weighed_by_what_they_mean(planted, severity, w
 
 
 @pytest.mark.parametrize(
+    ("code", "severity", "words", "resets"),
+    [
+        (63, "info", "marked for repair", False),
+        (92, "warning", "corrected memory errors", False),
+        (94, "warning", "contained", False),
+        (95, "critical", "not contained", True),
+        *((code, "warning", "NVLink", True) for code in range(144, 151)),
+        (155, "critical", "NVLink", True),
+    ],
+)
+def test_an_xid_asks_for_a_reset_only_where_nvidias_catalogue_does(code, severity, words, resets):
+    (finding,) = findings_of(watched(1, lambda _: {"xid": code}), RULES)
+    assert (finding.severity, words in finding.summary) == (severity, True)
+    assert ("reset the gpu" in finding.advice.lower()) == resets
+
+
+def test_the_board_limit_and_reliability_are_named_as_limits_and_are_no_fault():
+    session = watched(3, lambda _: {"throttle_bits": 0x600, "sm_clock_mhz": 1200})
+    assert gpu_rows(session.snapshot.ordered[0])[0].throttle_reasons == ("board limit", "reliability")
+    assert found(session) == []
+
+
+@pytest.mark.parametrize(
     ("counter", "severity"), [("remap_failed", "critical"), ("remap_pending", "warning")]
 )
 def test_memory_that_waits_for_repair_shows_in_the_first_sample(counter, severity):
@@ -200,8 +224,28 @@ def test_a_narrow_or_slow_pcie_link_under_load_is_degraded(seconds, figures, wor
     assert f"Gen {words} instead of Gen 5 x16" in finding.summary
 
 
+@pytest.mark.parametrize(
+    ("planted", "scenario", "severity"),
+    [
+        (lambda second: {"pcie_width": 8}, ONE_GPU, "info"),
+        (lambda second: {"pcie_width": 8}, structs.replace(TWO_GPUS, links=0), "info"),
+        (lambda second: {"pcie_width": 8 if second > 5 else 16}, ONE_GPU, "warning"),
+        (lambda second: {"pcie_width": 8}, TWO_GPUS, "warning"),
+        (lambda second: {"pcie_width": 8} | IDLE, TWO_GPUS, "warning"),
+        (lambda second: {"pcie_generation": 3}, ONE_GPU, "warning"),
+    ],
+)
+def test_few_lanes_are_a_warning_only_if_they_fell_or_twins_behind_a_switch_have_more(
+    planted, scenario, severity
+):
+    (finding,) = findings_of(watched(20, planted, scenario), RULES)
+    assert (finding.id, finding.severity, finding.gpus) == ("pcie-degraded", severity, (0,))
+    assert ("reseat" in finding.advice) == (severity == "warning")
+
+
 def test_pcie_that_idles_is_only_waking_or_stands_beside_c2c_is_not_degraded():
     slow = {"pcie_generation": 1, "pcie_width": 1}
     assert found(watched(20, lambda _: slow | IDLE)) == []
+    assert found(watched(20, lambda _: slow | IDLE, TWO_GPUS)) == []
     assert found(watched(20, lambda second: slow | (IDLE if second < 16 else {}))) == []
     assert found(watched(20, lambda _: slow, info={"c2c": True})) == []

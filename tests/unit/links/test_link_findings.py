@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from tests.support.link_stories import GB, Story
@@ -42,7 +43,6 @@ def test_the_traffic_of_an_earlier_job_excuses_no_later_one():
             "2 cgroups that each see one",
         ),
         ({"each": lambda rank: {"shm_device": f"0:{rank}"}}, "2 different /dev/shm mounts"),
-        ({"each": lambda rank: {"ipc_namespace": str(rank)}}, "2 different IPC namespaces"),
         ({"tuning": None, "libraries": None, "user": "root"}, "Could not read the environment"),
     ],
 )
@@ -64,6 +64,8 @@ def test_a_cause_in_the_job_is_quoted(fields, quoted):
         {"tuning": {"UCX_TLS": "^tcp"}},
         {"tuning": {"HPL_P2P_AS_BCAST": "1"}},
         {"libraries": ("mpi", "uct_cuda")},
+        {"libraries": ("mpi", "nccl"), "tuning": {"UCX_TLS": "tcp"}},
+        {"each": lambda rank: {"ipc_namespace": str(rank), "shm_device": "0:26"}},
         {"each": lambda rank: {"cgroup": f"/task_{rank}", "gpus_allowed": 4}},
     ],
 )
@@ -77,6 +79,7 @@ def test_what_is_no_cause_is_not_blamed(fields):
     [
         (lambda: Story(fabric="in progress").start(), "u", 99, "fabric state of GPUs 0-1 is 'in progress'"),
         (lambda: Story(fabric="not started").start(), "n", 99, "fabric state of GPUs 0-1 is 'not started'"),
+        (lambda: Story(link_bandwidth_mode="off").start(), "s", 99, "bandwidth mode of GPUs 0-1 is 'off'"),
         (lambda: Story(mig=True).start(), "n", None, "MIG is on for GPUs 0-1"),
         (lambda: Story().start(), "d", 99, "Links are down on GPUs 0-1"),
         (lambda: Story(PAIRS).start((0, 2)), "u", 99, "share no link"),
@@ -101,6 +104,18 @@ def test_a_driver_that_gives_only_totals_still_shows_an_idle_job():
 
 def test_protocol_traffic_on_raw_counters_is_not_taken_for_use():
     assert "nvlink-unused" in Story(link_counter="raw").start().watch(10, 2**20).findings
+
+
+def test_raw_counters_say_what_they_cannot_see_below():
+    story = Story(("s" * 18,) * 2, link_counter="raw").start().watch(10, 2_000_000)
+    evidence = story.findings["nvlink-unused"].evidence
+    assert ("under 90.0 MB/s a GPU" in evidence, "carried nothing" in evidence) == (True, False)
+
+
+def test_an_mpis_own_setting_is_the_cause_and_its_build_is_not_doubted():
+    story = Story().start(libraries=("mpi",), tuning={"MPICH_GPU_IPC_ENABLED": "0"}).watch(10)
+    finding = story.findings["nvlink-unused"]
+    assert ("MPICH_GPU_IPC_ENABLED=0" in finding.summary, "CUDA-aware" in finding.advice) == (True, False)
 
 
 def _asleep():
@@ -226,3 +241,55 @@ def test_full_links_are_seen_in_a_total_too():
         Story(("ss-",) * 2, link_counter="total").start().watch(10, 23 * GB).findings["nvlink-saturated"]
     )
     assert "92% of 25.0 GB/s" in finding.evidence
+
+
+@pytest.mark.parametrize(
+    ("mode", "state", "words"),
+    [("2 links", "s", "reduced (2 links)"), ("half", "u", "reduced (half)"), (None, "s", "bandwidth mode")],
+)
+def test_links_that_rest_beside_busy_ones_name_the_bandwidth_mode_and_blame_nothing(mode, state, words):
+    story = Story(link_bandwidth_mode=mode).start()
+    story.states |= {(gpu, link): state for gpu, link in story.links if link >= 2}
+    [finding] = story.watch(10, lambda gpu, link: 10 * GB * (link < 2)).findings.values()
+    assert (finding.id, finding.severity, words in finding.summary) == ("nvlink-uneven", "info", True)
+
+
+@pytest.mark.parametrize("counter", ["payload", "total"])
+def test_a_counter_far_past_the_links_capacity_is_unknown(counter):
+    story = Story(link_counter=counter).start().watch(2, GB).watch(12, 53 * 25 * GB)
+    assert story.findings == {}
+    assert np.isnan(story.node.links.gpu_mean()).all()
+    assert story.watch(1, GB).node.links.gpu_totals()[0].tolist() == [3 * 4 * GB, 3 * 2 * GB]
+
+
+@pytest.mark.parametrize(
+    ("capability", "replays", "severity"),
+    [((9, 0), 0, "info"), ((10, 0), 0, "warning"), (None, -1, "warning")],
+)
+def test_one_symbol_error_is_a_warning_on_nvlink_5(capability, replays, severity):
+    story = Story(compute_capability=capability)
+    story.errors[0, 1] = [replays, 0, 40, 0]
+    story.watch(1).errors[0, 1][2] += 1
+    assert story.watch(1).findings["nvlink-errors"].severity == severity
+
+
+def test_a_gpu_with_no_link_up_beside_directly_linked_twins_is_only_a_note():
+    [finding] = Story(("1122--", "0022--", "0011--", "------")).watch(0).findings.values()
+    assert (finding.id, finding.severity, finding.gpus) == ("nvlink-down", "info", (3,))
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"fabric": "not started"}, [("fabric-down", "critical")]),
+        ({"fabric": "in progress"}, [("fabric-down", "critical")]),
+        ({"fabric": "failed", "fabric_faults": ("a route is unhealthy",)}, [("fabric-down", "critical")]),
+        ({"fabric": "done", "fabric_faults": ("bandwidth is degraded",)}, [("fabric-degraded", "warning")]),
+        ({"fabric": "done"}, []),
+        ({"fabric": "not started", "mig": True}, []),
+    ],
+)
+def test_the_fabric_is_judged_on_an_idle_node_from_its_first_sample(fields, expected):
+    findings = Story(**fields).watch(0).findings.values()
+    assert [(finding.id, finding.severity) for finding in findings] == expected
+    assert all(fault in f.evidence for f in findings for fault in fields.get("fabric_faults", ()))

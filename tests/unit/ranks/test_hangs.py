@@ -186,6 +186,13 @@ def test_a_suspected_stall_names_no_gpu_when_all_are_alike():
     assert summary.endswith("stay busy.")
 
 
+def test_bursts_are_told_from_the_idle_traffic_of_raw_counters_and_are_no_stall():
+    story = Story(link_counter="raw", session=Session(stall_s=5)).start()
+    story.watch(1, GB).watch(8, 2**20).watch(1, GB)
+    assert not suspected(story.watch(8, 2**20))
+    assert suspected(story.watch(11, 2**20))
+
+
 def test_no_stall_is_suspected_of_a_checkpoint_of_bursts_or_of_links_that_never_moved():
     assert not suspected(Story().start().watch(5, GB).watch(60, busy_pct=0))
     assert not suspected(Story().start().watch(2, GB).watch(25).watch(2, GB).watch(40))

@@ -3,6 +3,7 @@
 from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.summary import summarise
 from tests.support.job_stories import JobStory
+from tests.support.link_stories import Story
 
 
 class Logged:
@@ -55,3 +56,7 @@ def test_what_a_hang_caused_before_it_counted_as_one_is_not_listed():
 def test_an_imbalance_from_long_before_a_hang_is_still_listed():
     story = healthy_for(1).waits([0, 1, 2], 0.5, 0.45).watch(300).stand([0, 1, 2], "Allreduce").watch(40)
     assert listed(story) == {"rank-imbalance", "mpi-bound", "rank-stalled"}
+
+
+def test_a_fabric_that_was_down_is_listed_though_no_job_ran():
+    assert listed(Story(session=Logged(), fabric="not started").watch(3)) == {"fabric-down"}
