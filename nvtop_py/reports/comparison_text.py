@@ -17,7 +17,7 @@ def comparison_sections(changes: Comparison, names: Sequence[str], full: bool) -
     findings = (("Only in A", changes.new_findings), ("Only in B", changes.gone_findings))
     endings = (("A", changes.ended_early), ("B", changes.against_ended_early))
     return [
-        [f"{run} {how}, so its figures cover only part of a run." for run, how in endings if how],
+        [f"{run} {how}, so its figures may cover only part of a run." for run, how in endings if how],
         [f"A: {names[0]}", f"B: {names[1]}"],
         _table("", changes.totals, None),
         _table("MPI function", changes.functions, most),

@@ -29,7 +29,7 @@ def verdict(summary: Summary) -> str:
 def ended_early(summary: Summary) -> str | None:
     """Why a run's times and totals are not those of a whole run."""
     if summary.stop_signal:
-        return f"was stopped by {summary.stop_signal.name}"
+        return f"was sent {summary.stop_signal.name}"
     if summary.exit_status:
         return _failed(summary.exit_status)
     if summary.jobs and any(rank.died for rank in summary.jobs[0].ranks):
@@ -46,7 +46,7 @@ def _failed(exit_status: int) -> str:
 def _how_it_ended(summary: Summary) -> Iterator[str]:
     stop, job = summary.stop_signal, summary.jobs[0] if summary.jobs else None
     if stop:
-        yield f"nvtop-py got {stop.name}{_after(summary, stop.wall_s)} and passed it on."
+        yield f"nvtop-py received {stop.name}{_after(summary, stop.wall_s)} and passed it on."
     if summary.exit_status:
         yield f"The job {_failed(summary.exit_status)}."
     elif summary.command and summary.exit_status is None:

@@ -57,7 +57,7 @@ def test_the_rank_that_was_killed_is_named_with_the_time(killed):
 
 def test_a_sigterm_to_run_is_named_and_no_rank_is_blamed(tmp_path):
     text = run_and_then(tmp_path / "r", lambda run, _: os.kill(run, signal.SIGTERM))
-    assert re.search(r"nvtop-py got SIGTERM after [\d.]+ s and passed it on", text)
+    assert re.search(r"nvtop-py received SIGTERM after [\d.]+ s and passed it on", text)
     assert "died first" not in text
 
 
