@@ -80,7 +80,7 @@ def _describe(info: GpuInfo, states: str) -> _Gpu:
 
 def _should_be_up(gpu: _Gpu, same_model: list[_Gpu], known_down: set[int]) -> set[int]:
     twins = [other for other in same_model if _is_twin(gpu, other)]
-    best = min(twins, key=lambda twin: len(twin.inactive), default=None)
+    best = max(twins, key=lambda twin: len(twin.working), default=None)
     if best is None:
         return _missing_for_its_model(gpu, alone=not same_model)
     by_model = _missing_for_its_model(gpu, alone=False) if best.missing else set()
@@ -106,7 +106,8 @@ def _missing_beside(gpu: _Gpu, twin: _Gpu, known_down: set[int]) -> set[int]:
     The two may use different ids. Then we pick links that were seen up, and next those whose neighbours are
     up, since the links to one peer usually have consecutive ids.
     """
-    if twin.inactive <= gpu.inactive:
+    short_by = len(twin.working) - (len(gpu.info.links) - len(gpu.inactive))  # unread links may be up
+    if gpu.working_ids <= twin.working_ids:
         return gpu.inactive & twin.working_ids
     size = max(twin.links_per_peer, default=1)
     working_in_group = Counter(link // size for link in gpu.working_ids)
@@ -119,7 +120,7 @@ def _missing_beside(gpu: _Gpu, twin: _Gpu, known_down: set[int]) -> set[int]:
             link,
         ),
     )
-    return set(likeliest_first[: max(len(gpu.inactive) - len(twin.inactive), 0)])
+    return set(likeliest_first[: max(short_by, 0)])
 
 
 def _missing_for_its_model(gpu: _Gpu, alone: bool) -> set[int]:

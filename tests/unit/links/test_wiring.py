@@ -49,6 +49,7 @@ def test_a_gpu_with_fewer_links_up_than_it_should_have_is_named(name, wiring, ex
     ("name", "wiring"),
     [
         (NEW, ["1111", "0000", "----"]),
+        (NEW, ["--11", "--00", "33", "22"]),  # some drivers leave out the last inactive links
         (NEW, ["ssss-----"] * 4),  # an export model, with links fused off
         (NEW, ["ssssss", "22----", "11----"]),  # other kinds of peer
         (NEW, ["1233--", "0223--", "01133-", "00122-"]),  # half of a cube mesh
