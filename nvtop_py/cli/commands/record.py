@@ -96,7 +96,7 @@ def run(args: argparse.Namespace) -> int:
     except UserError:
         live.close()
         raise
-    stream, progress = RecordedStream(live, file), _Progress()
+    stream, progress = RecordedStream(live, file, args.stall_s), _Progress()
     if args.duration == math.inf and sys.stderr.isatty():
         _say(f"recording to {args.file}; Ctrl-C ends it")
     try:
