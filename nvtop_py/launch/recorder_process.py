@@ -53,8 +53,10 @@ class RecorderProcess:
             self._pid = os.fork()
             if not self._pid:
                 _be_recorder(settings, control, screen, tee)
-        if settings.file:
+        if settings.file and self._pid:
             settings.file.close()
+        elif settings.file:
+            settings.file.discard()
         select.select([self._control], [], [], BASELINE_TIMEOUT_S)
 
     def tracer_variable(self) -> dict[str, str]:
