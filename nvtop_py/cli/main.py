@@ -3,14 +3,13 @@
 import argparse
 import errno
 import importlib
-import os
 import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from nvtop_py import __version__
-from nvtop_py.errors import UserError
+from nvtop_py.errors import UserError, discard_output
 from nvtop_py.wording import capitalised, printable
 
 # Each is a module of nvtop_py.cli.commands with `add_arguments(parser)` and `run(args) -> int`.
@@ -74,8 +73,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except OSError as error:
-        # Python flushes standard output once more on exit, and would complain again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        discard_output()
         if isinstance(error, BrokenPipeError):
             return 128 + signal.SIGPIPE
         where = error.filename or ("cannot write the output" if error.errno == errno.ENOSPC else "failed")

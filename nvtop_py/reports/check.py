@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from nvtop_py.errors import UserError
+from nvtop_py.errors import UserError, discard_output
 from nvtop_py.wording import plural, printable
 
 if TYPE_CHECKING:
@@ -42,6 +42,8 @@ def check(args: argparse.Namespace, look: "Callable[[], Session]") -> int:
         )
         verdict = nodes[0].verdict
         _print(verdict, nodes, args.json)
+    except BrokenPipeError:  # as under `| head -1`; the status still gives the verdict
+        discard_output()
     except Exception as error:
         cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
         print(f"nvtop-py: could not tell: {printable(cause)}", file=sys.stderr)

@@ -4,13 +4,15 @@ import msgspec
 
 from nvtop_py import __version__
 from nvtop_py.model.encoding import BadMessage, LineSplitter, decode
-from nvtop_py.model.messages import FORMAT, Hello, Layout, Message
+from nvtop_py.model.messages import FORMAT, Event, Hello, Layout, Message, Sample
 from nvtop_py.model.validation import EMPTY_LAYOUT, validate
 
 _MESSAGE = b'{"type":'
 _KINDS = ("hello", "layout", "sample", "event")
 # More than any banner, and little enough that a node gone wild costs the others nothing.
 MAX_NOISE_BYTES = 2**18
+# Between two samples. A collector sends at most 16 Xids for each GPU in a tick, of about 150 bytes each.
+MAX_EVENT_BYTES = 2**18
 
 
 class _Envelope(msgspec.Struct):
@@ -28,6 +30,7 @@ class StreamDecoder:
         self.noise = ""  # the last line that was no message
         self._lines = LineSplitter()
         self._noise_bytes = 0
+        self._event_bytes = 0
         self._layout = EMPTY_LAYOUT
 
     def decode(self, data: bytes) -> list[tuple[Message, bytes]]:
@@ -60,6 +63,12 @@ class StreamDecoder:
         validate(message, self._layout)
         if isinstance(message, Layout):
             self._layout = self._layout.updated(message)
+        elif isinstance(message, Sample):
+            self._event_bytes = 0
+        elif isinstance(message, Event):
+            self._event_bytes += len(line)
+            if self._event_bytes > MAX_EVENT_BYTES:
+                raise BadMessage(f"sent more than {MAX_EVENT_BYTES >> 10} KiB of events between two samples")
         self._noise_bytes, self.noise = 0, ""
         return message
 

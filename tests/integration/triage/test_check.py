@@ -149,3 +149,13 @@ def test_an_unreachable_node_is_unknown_and_the_others_are_still_judged(tmp_path
     assert (
         down.startswith("UNKNOWN n3:") and "No route to host" in down and fine.startswith("OK n[1-2]: 1 GPU")
     )
+
+
+def test_a_reader_that_has_gone_costs_no_message_and_not_the_verdict(tmp_path):
+    command = [*NVTOP_PY, "status", "--check", "--window", "0.2"]
+    environment = StandIn(tmp_path, with_a_link_down()).environment
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 2)

@@ -13,7 +13,7 @@ from msgspec import structs
 
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS
 from nvtop_py.model.encoding import encode
-from nvtop_py.model.messages import FORMAT, Hello
+from nvtop_py.model.messages import FORMAT, Event, Hello, Sample
 from nvtop_py.reports.prometheus import exposition
 from nvtop_py.reports.status_json import status_json
 from nvtop_py.session import Session
@@ -151,3 +151,13 @@ def damaged(random):
 @given(st.integers(0, 2**32))
 def test_no_value_in_a_message_breaks_the_viewer(seed):
     watch_beside_a_sound_node(damaged(Random(seed)))
+
+
+def test_a_flood_of_xids_ends_the_feed_but_all_that_a_real_collector_can_send_does_not():
+    xid = encode(Event("xid", 1.8e9, "Xid 79 on GPU 15", "GPU-0c5e71d2-9a3b-4c1d-8e2f-6b7a5d4c3e2f", 79))
+    decoder = StreamDecoder()
+    decoder.decode(encode(Hello(FORMAT, "0", "node", "boot")))
+    for second in range(20):
+        assert len(decoder.decode(xid * 16 * 16 + encode(Sample(second, 1.8e9)))) == 257
+    assert len(decoder.decode(xid * 10_000)) == 256 * 1024 // (len(xid) - 1)
+    assert decoder.fault == "sent more than 256 KiB of events between two samples"

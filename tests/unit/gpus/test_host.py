@@ -74,7 +74,8 @@ def test_aws_efa_is_counted_from_its_hardware_counters_and_no_other_port_is_coun
             | {"sys/class/infiniband/bnxt_re0/ports/1/hw_counters/tx_bytes": 100 * step}
         )
 
-    assert host_after(files(1), files(2)).network_bytes == {"ethernet": [9100, 70]}
+    host = host_after(files(1), files(2))
+    assert (host.mean("ethernet_tx_bytes_per_s"), host.mean("ethernet_rx_bytes_per_s")) == (9100 / 2, 70 / 2)
 
 
 def test_a_container_counts_its_virtual_interface_and_has_no_infiniband(host_after):
