@@ -17,13 +17,14 @@ from nvtop_py.model.messages import Event, Layout, Sample
 from nvtop_py.model.requests import SampleNow
 from nvtop_py.recording.recording import Recording
 from nvtop_py.reports.status_json import Status, Tick, live_ticks, recorded_ticks, status_of
-from nvtop_py.reports.summary.job_intervals import JobIntervals
+from nvtop_py.reports.summary.findings import timed_findings
 from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.summary import Summary, summarise
 from nvtop_py.reports.summary.verdict import verdict
 from nvtop_py.session import look, require_an_answer
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.nodes import NodeChoice, open_stream
+from nvtop_py.wording import plural, volume
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -102,13 +103,16 @@ def report(path: Path, *, only: str | None = None, stall_s: float | None = None)
     log = RunLog(stall_s or recording.stall_s)
     for _ in log.play(recording.read()):
         pass
-    return _report(summarise(log, only, recording.warnings))
+    summary = summarise(log, only, recording.warnings)
+    return Report(**structs.asdict(summary), verdict=verdict(summary))
 
 
 @contextmanager
 def measure(*, gpus: Gpus | None = None, interval_s: float = 1.0) -> Iterator[Measurement]:
     """Measures this node's GPUs and NVLinks over a `with` block, reading the counters on entry and exit."""
     measurement, log, done = Measurement(), RunLog(), threading.Event()
+    # The totals of jobs and kernels count from their own start, so we report on a run that no process is in.
+    log.runs.add("measure")
     with closing(_open(gpus=gpus, interval_s=interval_s)) as stream:
 
         def read_samples() -> None:
@@ -125,10 +129,8 @@ def measure(*, gpus: Gpus | None = None, interval_s: float = 1.0) -> Iterator[Me
             reader.join()
             last = stream.finish()
             log.ingest(last)
-            log.job_intervals = JobIntervals()  # the totals are the block's, whenever jobs came and went
-            whole = any(isinstance(arrival.message, Sample) for arrival in last)
-            missing = [] if whole else ["the collector did not answer at the end, so the totals stop earlier"]
-            measurement._report = _report(summarise(log, warnings=missing))
+            answered = any(isinstance(arrival.message, Sample) for arrival in last)
+            measurement._report = _block_report(log, answered)
 
 
 def to_builtins(value: object) -> Any:
@@ -164,8 +166,19 @@ def _has_counters(layout: Layout, sample: Sample) -> bool:
     return not (layout.gpus and layout.gpus.gpus and sample.gpus) or sample.gpus.counters is not None
 
 
-def _report(summary: Summary) -> Report:
-    return Report(**structs.asdict(summary), verdict=verdict(summary))
+def _block_report(log: RunLog, answered: bool) -> Report:
+    missing = [] if answered else ["the collector did not answer at the end, so the totals stop earlier"]
+    summary = structs.replace(
+        summarise(log, warnings=missing), findings=timed_findings(log, jobs=(), ids=None)
+    )
+    counted = [link for link in summary.links if link.state in ("active", "idle")]
+    if active := [link for link in counted if link.state == "active"]:
+        sent = volume(sum(link.tx_bytes or 0 for link in active))
+        overhead = ", with protocol overhead" if any(link.raw for link in active) else ""
+        headline = f"{plural(len(active), 'NVLink')} of {len(counted)} sent {sent}{overhead}."
+    else:
+        headline = "The NVLinks were idle." if counted else "No NVLink was measured."
+    return Report(**structs.asdict(summary), verdict=headline)
 
 
 def _open(

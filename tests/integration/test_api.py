@@ -78,7 +78,11 @@ def test_measure_counts_exactly_the_bytes_of_a_block_shorter_than_a_tick(driver,
     send(driver, 3 * 2**20)
     sent = {(link.gpu, link.link): link.tx_bytes for link in block.report.links}
     assert (sent.pop((1, 2)), set(sent.values()), len(sent)) == (5 * 2**20, {0}, 47)
-    assert block.report.warnings == []
+    assert (block.report.verdict, block.report.jobs, block.report.warnings) == (
+        "1 NVLink of 48 sent 5.2 MB.",
+        [],
+        [],
+    )
 
 
 def test_measure_reports_the_energy_of_a_block_that_raises(driver):
@@ -89,6 +93,7 @@ def test_measure_reports_the_energy_of_a_block_that_raises(driver):
         time.sleep(1)
         raise KeyError
     (gpu,) = block.report.gpus
+    assert block.report.verdict == "The NVLinks were idle."
     assert 399 <= gpu.energy_j <= 400 * (time.monotonic() - began_s)
 
 
