@@ -134,8 +134,9 @@ def _messages(node: PastedNode, gpus: list[GpuInfo], link_states: str) -> list[M
         )
         messages.append(Sample(time_s, time_s, gpus=sample))
     uuids = {gpu.pci: gpu.uuid for gpu in gpus}
-    distinct = dict.fromkeys((xid.pci, xid.code) for xid in node.xids if not xid.from_switch)
-    return messages + [Event("xid", 2.0, gpu=uuids[pci], code=code) for pci, code in distinct]
+    # A node keeps only its last events, and a log can repeat an error thousands of times.
+    distinct = {(xid.pci, xid.code, "Fatal" in xid.text): xid for xid in node.xids if not xid.from_switch}
+    return messages + [Event("xid", 2.0, xid.text, uuids[xid.pci], xid.code) for xid in distinct.values()]
 
 
 def _reworded(finding: Finding, node: PastedNode, gpus: list[GpuInfo], states: dict[int, str]) -> Finding:

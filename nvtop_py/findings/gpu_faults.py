@@ -67,9 +67,13 @@ def gpu_lost(snapshot: Snapshot) -> Iterator[Finding]:
                 )
 
 
-def _xid_fact(code: int | None, age_s: float) -> _Fact:
+def _xid_fact(code: int | None, age_s: float, fatal: bool = False) -> _Fact:
     severity, meaning = xid_meaning(code)
-    return _Fact(severity, f"Xid {code} ({meaning}), {duration(round(age_s))} ago", xid_advice(code))
+    return _Fact(
+        "critical" if fatal else severity,
+        f"Xid {code} ({meaning}), {duration(round(age_s))} ago",
+        xid_advice(code),
+    )
 
 
 def _memory_facts(node: Node, index: int) -> Iterator[_Fact]:
@@ -102,7 +106,13 @@ def gpu_errors(snapshot: Snapshot) -> Iterator[Finding]:
         for index, gpu in enumerate(node.gpus.layout.gpus):
             newest = {event.code: age_s for age_s, event in reversed(xids_of(node, gpu.uuid))}
             facts = [*_memory_facts(node, index)] if node.gpus.with_errors[index] else []
-            facts += [_xid_fact(code, age_s) for code, age_s in newest.items() if age_s <= ERRORS_RECENT_S]
+            # Only a pasted line of the kernel's log has a text, in which NVLink 5 marks its fatal errors.
+            fatal = {event.code for _, event in xids_of(node, gpu.uuid) if " Fatal " in event.text}
+            facts += [
+                _xid_fact(code, age_s, code in fatal)
+                for code, age_s in newest.items()
+                if age_s <= ERRORS_RECENT_S
+            ]
             if facts and not gpu.error:
                 facts.sort(key=lambda fact: SEVERITIES.index(fact.severity))
                 severity, worst, advice = facts[0]

@@ -155,6 +155,14 @@ def test_an_xid_line_that_was_cut_is_named(explain):
     assert len(report["findings"]) == 1 and "left out (line 2)" in report["notes"][0]
 
 
+@pytest.mark.parametrize(
+    ("words", "severity"), [(["Nonfatal"], "warning"), (["Fatal", "Nonfatal"], "critical")]
+)
+def test_a_link_error_that_the_driver_calls_fatal_is_critical(explain, words, severity):
+    log = "".join(f"NVRM: Xid (PCI:0000:dc:00): 145, RLW_RXPIPE {word} XC0 i0 Link 02\n" for word in words)
+    assert found(explain(log)) == [("gpu-errors", severity, None, [])]
+
+
 def test_an_xid_gets_its_gpus_index_from_another_paste(explain):
     log = f"[ 812.0] NVRM: GPU at PCI:0000:3b:00: {uuid(1)}\n" + xid_line(74)
     (finding,) = explain(log, link_status([ALL_UP] * 2))["findings"]
