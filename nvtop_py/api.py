@@ -22,6 +22,7 @@ from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.summary import Summary, summarise
 from nvtop_py.reports.summary.verdict import verdict
 from nvtop_py.session import look, require_an_answer
+from nvtop_py.stack_requester import StackRequester
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.nodes import NodeChoice, open_stream
 from nvtop_py.wording import plural, volume
@@ -48,6 +49,7 @@ class Sources(TypedDict, total=False):
     tls_ca: Path
     gpus: Gpus
     interval_s: float
+    stacks: bool  # False is --no-stacks
 
 
 class Report(Summary, frozen=True, kw_only=True):
@@ -77,7 +79,7 @@ def status(*, window_s: float = 1.0, stall_s: float | None = None, **sources: "U
     """
     _check_seconds("window_s", window_s, MAX_WINDOW_S)
     stream = _open(**sources)
-    session = look(stream, window_s, stall_s)
+    session = look(stream, window_s, stall_s, StackRequester(stream.request))
     require_an_answer(session)
     return status_of(session.snapshot, session.findings, window_s + 2 * stream.options.interval_s)
 
@@ -191,6 +193,7 @@ def _open(
     tls_ca: Path | None = None,
     gpus: Gpus | None = None,
     interval_s: float = 1.0,
+    stacks: bool = True,
 ) -> LiveStream:
     _check_seconds("interval_s", interval_s, MAX_INTERVAL_S)
     choice = NodeChoice(
@@ -202,7 +205,9 @@ def _open(
         token_file=None if token_file is None else os.fspath(token_file),
         tls_ca=None if tls_ca is None else os.fspath(tls_ca),
     )
-    return open_stream(choice, Options(interval_s, gpus=",".join(_words("gpus", gpus)) or None))
+    return open_stream(
+        choice, Options(interval_s, gpus=",".join(_words("gpus", gpus)) or None, stacks=stacks)
+    )
 
 
 def _words(name: str, given: int | str | Iterable[int | str] | None) -> Sequence[str]:

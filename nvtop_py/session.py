@@ -140,9 +140,11 @@ def look(
         stream.close()
 
 
-def follow(stream: LiveStream, stall_s: float | None = None) -> Iterator[Session]:
+def follow(
+    stream: LiveStream, stall_s: float | None = None, stacks: StackRequester | None = None
+) -> Iterator[Session]:
     """Gives the session once each interval, until every node has ended. A slow caller skips ticks."""
-    session = Session(stream.expected, stream.now_s(), stall_s)
+    session = Session(stream.expected, stream.now_s(), stall_s, stacks=stacks)
     interval_s, deadline_s = stream.options.interval_s, stream.now_s() + CONNECT_TIMEOUT_S
     awaited = set(stream.expected)
     while awaited and stream.now_s() < deadline_s:

@@ -57,7 +57,7 @@ def _watch(args: argparse.Namespace) -> int:
     with closing(open_chosen_stream(args)) as stream:
         from nvtop_py.reports.status_json import live_ticks, print_ticks
 
-        print_ticks(live_ticks(stream, args.stall_s))
+        print_ticks(live_ticks(stream, args.stall_s, args.pause_for_stacks))
     return 0
 
 
