@@ -3,11 +3,11 @@
 import codecs
 import contextlib
 import os
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from nvtop_py.errors import UserError
+from nvtop_py.wording import output_has_unicode
 
 MAX_FILE_BYTES = 64 * 1024
 CHOICES = {
@@ -88,15 +88,12 @@ def save_setting(path: Path, name: str, value: str) -> None:
 def chosen_theme(flags: dict[str, str | None], saved: bool = True) -> Theme:
     terminal = os.environ.get("TERM", "")
     basic = terminal in ("linux", "ansi") or terminal.startswith("vt") or terminal.endswith("-16color")
-    # In the C locale Python writes UTF-8 all the same, so only the variable shows that ASCII was asked for.
-    encoding = getattr(sys.stdout, "encoding", None) or "utf"
-    unicode = "utf" in encoding.lower() and os.environ.get("LC_ALL") not in ("C", "POSIX")
     return Theme(
         **{
             **({"colors": "16"} if basic else {}),
             **(saved_settings(settings_path()) if saved else {}),
             **({"colors": "none"} if os.environ.get("NO_COLOR") else {}),
-            **({} if unicode else {"glyphs": "ascii"}),
+            **({} if output_has_unicode() else {"glyphs": "ascii"}),
             **{name: value for name, value in flags.items() if value},
         }
     )

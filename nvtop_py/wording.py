@@ -1,7 +1,9 @@
 """Numbers and names as people read them. Unknown (None or NaN) is always a dash."""
 
 import math
+import os
 import re
+import sys
 from collections.abc import Iterable
 
 DASH = "–"
@@ -17,6 +19,7 @@ ASCII_GLYPHS = str.maketrans(
         **dict.fromkeys("●◆•", "*"),
         **dict.fromkeys("◀◂←≤", "<"),
         **dict.fromkeys("▶▸→≥", ">"),
+        **dict.fromkeys(map(chr, range(0x2801, 0x2900)), "*"),  # Braille
         "🔎": "> ",
         **dict(zip("▁▂▃▄▅▆▇░▒▓·…×✕✖▲▼↑↓○◇µ≈°⏎", "_,:=+*%:=%.~xXX!v^voou~o<", strict=True)),
     }
@@ -28,6 +31,16 @@ _ESCAPES = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)?|[()][0-~]
 def known(value: float | None) -> float | None:
     """A plain float, or None for NaN: the step from arrays to structs and JSON."""
     return None if value is None or not math.isfinite(value) else float(value)
+
+
+def output_has_unicode() -> bool:
+    # In the C locale Python writes UTF-8 all the same, so only the variable shows that ASCII was asked for.
+    encoding = getattr(sys.stdout, "encoding", None) or "utf"
+    return "utf" in encoding.lower() and os.environ.get("LC_ALL") not in ("C", "POSIX")
+
+
+def with_output_glyphs(text: str) -> str:
+    return text if output_has_unicode() else text.translate(ASCII_GLYPHS)
 
 
 def printable(text: str) -> str:

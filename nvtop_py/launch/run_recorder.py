@@ -16,7 +16,7 @@ from nvtop_py.recording.recorder import RecordedStream
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.shared import StreamOwner
 from nvtop_py.transport.stream import Arrival
-from nvtop_py.wording import printable
+from nvtop_py.wording import printable, with_output_glyphs
 
 # A job can be over before a remote collector, or a cold driver, has started.
 FIRST_SAMPLE_TIMEOUT_S = 8.0
@@ -54,7 +54,7 @@ def record_run(
     if not job.started:
         return ""
     remarks = [f"nvtop-py: {printable(file.problem)}"] if file and file.problem else []
-    return "".join(f"{line}\n" for line in [*summary_lines(summarise(log)), *remarks])
+    return with_output_glyphs("".join(f"{line}\n" for line in [*summary_lines(summarise(log)), *remarks]))
 
 
 def _silent_nodes(expected: Sequence[str], arrivals: list[Arrival]) -> set[str]:

@@ -8,7 +8,7 @@ import msgspec
 
 from nvtop_py import __version__
 from nvtop_py.findings.rule import Finding
-from nvtop_py.wording import ASCII_GLYPHS, printable
+from nvtop_py.wording import printable, with_output_glyphs
 
 WIDTH = 100
 
@@ -53,8 +53,7 @@ def print_sections(sections: Iterable[Sequence[str]]) -> None:
     """Lines, with a blank one between sections."""
     text = "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
     encoding = sys.stdout.encoding or "utf-8"
-    text = text if "utf" in encoding.lower() else text.translate(ASCII_GLYPHS)
-    print(text.encode(encoding, "replace").decode(encoding))
+    print(with_output_glyphs(text).encode(encoding, "replace").decode(encoding))
 
 
 def print_json(report: object) -> None:

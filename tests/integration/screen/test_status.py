@@ -8,8 +8,10 @@ import pytest
 from nvtop_py.model.encoding import decode
 from nvtop_py.model.messages import Event, Hello, Layout, Sample
 from nvtop_py.reports.status_text import status_sections
+from tests.support import commands
 from tests.support.commands import NVTOP_PY
 from tests.support.link_stories import Story
+from tests.support.pastes import imb_table
 from tests.support.standin_driver import StandIn
 from tests.support.standin_machines import GPU_IS_LOST, VERSION_MISMATCH, machine, planted_rates, with_traffic
 
@@ -117,10 +119,19 @@ def test_a_full_disk_under_the_output_gets_one_line():
     assert result.stderr == "nvtop-py: cannot write the output: No space left on device\n"
 
 
-def test_a_terminal_without_unicode_gets_ascii_in_place_of_our_glyphs(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+@pytest.mark.parametrize("setting", [("PYTHONIOENCODING", "ascii"), ("LC_ALL", "C")])
+def test_a_terminal_without_unicode_gets_ascii_in_place_of_our_glyphs(tmp_path, monkeypatch, setting):
+    monkeypatch.setenv(*setting)
     text = nvtop_py("status", driver=StandIn(tmp_path, "dgx-a100")).stdout
     assert ("8 GPUs" in text, "?" in text) == (True, False)
+
+
+def test_summaries_and_curves_are_ascii_in_the_c_locale(monkeypatch):
+    monkeypatch.setenv("LC_ALL", "C")
+    summary = commands.nvtop_py("run", "--", "true").stderr
+    curve = commands.nvtop_py("explain", input=imb_table("PingPong")).stdout
+    assert (summary + curve).isascii()
+    assert ("-- nvtop-py" in summary, "***" in curve) == (True, True)
 
 
 def test_a_machine_without_gpus_is_no_failure(tmp_path):
