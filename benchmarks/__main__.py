@@ -10,6 +10,7 @@ parser.add_argument("names", nargs="*", metavar="NAME")
 parser.add_argument("--nvtop", default="nvtop", help="its command")
 parser.add_argument("--nvitop", default="nvitop", help="its command")
 parser.add_argument("--mpip", help="libmpiP.so, built against the system's Open MPI")
+parser.add_argument("--against", help="a checkout of commit 1a402a2")
 args = parser.parse_args()
 
 NEED_A_GPU = {"monitor": ["--nvtop", args.nvtop, "--nvitop", args.nvitop], "cuda_probe": [], "nccl_probe": []}
@@ -22,7 +23,7 @@ BENCHMARKS = NEED_A_GPU | {
     "ping_pong": [".mpi/impi-rt"],
     "collector": [],
     "cluster": [],
-    "scaling": [],
+    "scaling": ["--against", args.against] if args.against else [],
     "recording": [],
     "day": [],
 }

@@ -10,7 +10,7 @@ from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS, Scenario
 from nvtop_py.collectors.sources import simulated_collector
 from nvtop_py.model.encoding import encode
-from nvtop_py.model.messages import Sample
+from nvtop_py.model.messages import Message, Sample
 
 RANKS_PER_NODE = 32
 # Samples name nothing, so nodes can share them. The layouts, which do, are each node's own.
@@ -23,12 +23,16 @@ def _scenario(node: int, nodes: int) -> Scenario:
     return structs.replace(SCENARIOS["healthy"], ranks=RANKS_PER_NODE, nodes=nodes, node=node)
 
 
-def lines_of(node: int, nodes: int, ticks: int, samples: bool) -> list[bytes]:
+def messages_of(node: int, nodes: int, ticks: int, samples: bool) -> list[Message]:
     with contextlib.closing(simulated_collector(_scenario(node, nodes), Options())) as collector:
         messages = (
             message for tick in range(ticks) for message in collector.tick(tick + 1, time.time() + tick)
         )
-        return [encode(message) for message in messages if isinstance(message, Sample) == samples]
+        return [message for message in messages if isinstance(message, Sample) == samples]
+
+
+def lines_of(node: int, nodes: int, ticks: int, samples: bool) -> list[bytes]:
+    return list(map(encode, messages_of(node, nodes, ticks, samples)))
 
 
 class SimulatedNodes:

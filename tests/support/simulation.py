@@ -77,6 +77,7 @@ def decoded(decoder, data):
 
 def without_mpi(message):
     """The message as it would be for a job without the MPI probe."""
+    """The message of a job that only its NCCL kernels time."""
     if isinstance(message, Layout) and message.ranks:
         infos = tuple(structs.replace(info, source=None) for info in message.ranks.ranks)
         return structs.replace(message, ranks=RankLayout(infos))

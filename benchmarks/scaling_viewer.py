@@ -1,0 +1,94 @@
+"""The viewer's work for each tick of a prepared stream, on a made-up clock, without sockets or a terminal.
+
+`benchmarks.scaling` runs this file once in each checkout that it compares, so it also knows the modules
+of commit 1a402a2. It prints the CPU seconds of a tick for each pane, and the memory at the end, as JSON.
+"""
+
+import gc
+import json
+import pickle
+import sys
+import time
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import psutil
+
+import nvtop_py
+
+if Path(nvtop_py.__path__[0], "session.py").exists():
+    from nvtop_py.playback.live_player import LivePlayer
+    from nvtop_py.transport.decoder import StreamDecoder
+    from nvtop_py.transport.stream import Received
+    from nvtop_py.tui.controls import Controls
+    from nvtop_py.tui.viewer import Viewer
+
+    def arrivals(decoder: Any, node: str, data: bytes, now_s: float) -> Any:
+        for message, line in decoder.decode(data):
+            arrival = Received(node, message, now_s)
+            arrival.line = line
+            yield arrival
+
+else:
+    from nvtop_py.controls import Controls
+    from nvtop_py.streams.feed import Feed as StreamDecoder
+    from nvtop_py.streams.playing.live_player import LivePlayer
+    from nvtop_py.streams.stream import Arrival
+    from nvtop_py.viewer import Viewer
+
+    Viewer.update = Viewer.think
+
+    def arrivals(decoder: Any, node: str, data: bytes, now_s: float) -> Any:
+        return (Arrival(node, message, now_s) for message in decoder.take(data))
+
+
+BATCHES = 20  # in each second, as the app takes them
+MEASURED_TICKS = 10  # for each pane: two rounds of tables
+PANES = {"Nodes": "n", "Ranks": "4"}
+
+
+class PreparedStream:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.expected, self.ticks, self._samples = pickle.load(file)
+        self._decoders = [StreamDecoder() for _ in self.expected]
+        self._batches = 0
+
+    def now_s(self) -> float:
+        return self._batches / BATCHES
+
+    def poll(self, timeout_s: float) -> list[Any]:
+        self._batches += 1
+        found = []
+        for node, layouts, sample in pickle.load(self._file):
+            decoder = self._decoders[node]
+            found += arrivals(decoder, self.expected[node], layouts + self._samples[sample], self.now_s())
+            assert decoder.fault is None, decoder.fault
+        return found
+
+
+def measure(stream: PreparedStream) -> dict[str, Any]:
+    gc.set_threshold(10_000, 20, 100)  # as the app does
+    viewer = Viewer(LivePlayer(stream), Controls())
+
+    def tick_s(ticks: int) -> float:
+        began_s = time.process_time()
+        for _ in range(ticks):
+            for _ in range(BATCHES):
+                viewer.player.poll()
+            viewer.update()
+            viewer.lines(160, 50)
+        return (time.process_time() - began_s) / ticks
+
+    tick_s(stream.ticks - MEASURED_TICKS * len(PANES))
+    seconds = {}
+    for pane, key in PANES.items():
+        viewer.dashboard.toggle(None)
+        viewer.press(key, key)
+        seconds[pane] = tick_s(MEASURED_TICKS)
+    return {"tick_s": seconds, "memory_mib": psutil.Process().memory_info().rss / 2**20}
+
+
+if __name__ == "__main__":
+    with open(sys.argv[1], "rb") as prepared:
+        print(json.dumps(measure(PreparedStream(prepared))))
