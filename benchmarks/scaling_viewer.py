@@ -24,10 +24,7 @@ if Path(nvtop_py.__path__[0], "session.py").exists():
     from nvtop_py.tui.viewer import Viewer
 
     def arrivals(decoder: Any, node: str, data: bytes, now_s: float) -> Any:
-        for message, line in decoder.decode(data):
-            arrival = Received(node, message, now_s)
-            arrival.line = line
-            yield arrival
+        return (Received.of(node, message, now_s, line) for message, line in decoder.decode(data))
 
 else:
     from nvtop_py.controls import Controls

@@ -7,6 +7,7 @@ from msgspec import structs
 from nvtop_py.errors import UserError
 from nvtop_py.findings.rule import Finding
 from nvtop_py.findings.rules import RULES, ranked
+from nvtop_py.model.compact import compact
 from nvtop_py.model.messages import Event
 from nvtop_py.recording.ticks import ticks_of
 from nvtop_py.snapshot import Node, Snapshot, Views
@@ -68,7 +69,7 @@ class Session:
 
     def play(self, arrivals: Iterable[Arrival]) -> Iterator[list[Arrival]]:
         """Takes recorded messages a tick at a time, and gives each tick once it is in."""
-        for tick in ticks_of(arrivals):
+        for tick in ticks_of(Arrival(node, compact(message), at_s) for node, message, at_s in arrivals):
             self.ingest(tick)
             yield tick
 

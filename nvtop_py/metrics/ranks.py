@@ -19,7 +19,8 @@ from nvtop_py.metrics.time_split import TimeSplit, gpu_busy_share, sleeps_in_mpi
 from nvtop_py.model.ranks import DIED, EXITED, FINALIZED, NO_CALL, NO_PEER, RUNNING, RankInfo, RankOrigin
 from nvtop_py.snapshot import Node, Snapshot
 from nvtop_py.store.arrays import Flags, Floats, Ints, ints, memoized
-from nvtop_py.store.ranks.job import JobRanks, JobView
+from nvtop_py.store.ranks.job import JobView
+from nvtop_py.store.ranks.members import JobRanks, RankSlots
 from nvtop_py.store.ranks.roles import Role
 from nvtop_py.store.ranks.tables import FunctionRow
 from nvtop_py.store.ranks.times import Shares, Totals
@@ -92,7 +93,7 @@ class JobRow:
         self._cluster, self._kernels = snapshot.ordered, snapshot.kernels
         self.members, self.history, self.seconds = members, history, seconds
         self.id, self.program, self.size, self.run = members.id, members.program, members.size, members.run
-        self.ranks, self.hosts = members.ranks, members.hosts
+        self.ranks = members.ranks
         self.states = history.states if history else RUNNING * len(self.ranks)
         self.roles: list[Role] = history.roles if history else []
         self.nodes = [snapshot.nodes[name] for name in members.node_names]
@@ -125,6 +126,10 @@ class JobRow:
         if not self.history:  # its nodes may have been watched for long before it began
             self.watched_s = min(self.watched_s, self.nccl.traced_s)
         return as_shares(np.where(self.live, self.nccl.share, np.nan))
+
+    @property
+    def hosts(self) -> list[str]:
+        return self.members.hosts
 
     def node_of(self, index: int) -> Node:
         return self._cluster[int(self.node_indices[index])]
@@ -320,7 +325,10 @@ def _unnumbered(snapshot: Snapshot, numbered: set[str]) -> Iterator[JobRanks]:
             for rank, (_, pid) in enumerate(processes)
         ]
         if len(infos) > 1:
-            yield JobRanks(infos, [host for host, _ in processes])
+            slots = RankSlots()
+            for info, (host, _) in zip(infos, processes, strict=True):
+                slots.add(host, [info])
+            yield JobRanks(slots)
 
 
 def run_row(snapshot: Snapshot, job: JobView) -> JobRow:

@@ -14,4 +14,5 @@ def wrong_lengths(sample: object, **lengths: int) -> list[str]:
 
 
 def within(values: tuple[int, ...], start: int, stop: int) -> bool:
-    return not values or (start <= min(values) and max(values) < stop)
+    distinct = set(values)  # mostly a few, and then this is quicker
+    return not distinct or (start <= min(distinct) and max(distinct) < stop)

@@ -8,7 +8,7 @@ MAX_LINE_BYTES = 16 * 2**20
 # Ends a message where newlines cannot be trusted. JSON never holds this byte.
 END_MARK = b"\x1e"
 
-_encoder = msgspec.json.Encoder()
+_encoder = msgspec.json.Encoder(enc_hook=list)  # for the arrays of a compact sample
 _decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 
 

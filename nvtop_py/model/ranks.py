@@ -210,6 +210,8 @@ class RankSample(Struct, frozen=True, omit_defaults=True):
     def mismatches(self, layout: RankLayout) -> Iterator[str]:
         ranks = len(layout.ranks)
         yield from wrong_lengths(self, states=ranks, times=len(TIMES) * ranks)
+        if len(self.calls) > len(CALL) * ranks:
+            yield "calls"
         if not self.states.isascii():
             yield "states"
         limits = {"index": ranks, "function": len(layout.functions), "group": len(layout.teams)}
@@ -220,6 +222,6 @@ class RankSample(Struct, frozen=True, omit_defaults=True):
             if len(values) % len(columns):
                 yield name
             first = -1 if name == "calls" else 0  # NO_CALL and NO_GROUP
-            for offset, column in enumerate(columns):
-                if column in limits and not within(values[offset :: len(columns)], first, limits[column]):
+            for column in limits.keys() & columns:
+                if not within(values[columns.index(column) :: len(columns)], first, limits[column]):
                     yield name

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import wraps
-from itertools import chain
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nvtop_py.model import UNKNOWN
+from nvtop_py.model.compact import float_array, int_array
 
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.int64]
@@ -36,12 +36,9 @@ def memoized(
     return remembered
 
 
-def ints(values: Sequence[int]) -> Ints:
-    """A number that does not fit 64 bits is no measurement."""
-    try:
-        return np.fromiter(values, np.int64, len(values))
-    except OverflowError:
-        return np.array([value if abs(value) < 2**63 else UNKNOWN for value in values], np.int64)
+def ints(*rows: Sequence[int]) -> Ints:
+    """The values of all rows, one after the other."""
+    return np.frombuffer(bytearray().join(map(int_array, rows)), np.int64)
 
 
 def with_nan(values: Ints) -> Floats:
@@ -50,11 +47,11 @@ def with_nan(values: Ints) -> Floats:
 
 def int_rows(rows: Sequence[Sequence[int]], *shape: int, fill: int = UNKNOWN) -> Ints:
     """One array of this shape for each row. A short row is filled up."""
-    return _padded(np.concatenate([ints(row) for row in rows]), rows, shape, fill)
+    return _padded(ints(*rows), rows, shape, fill)
 
 
 def float_rows(rows: Sequence[Sequence[float | None]], *shape: int) -> Floats:
-    return _padded(np.fromiter(chain.from_iterable(rows), np.float64), rows, shape, np.nan)
+    return _padded(np.frombuffer(bytearray().join(map(float_array, rows))), rows, shape, np.nan)
 
 
 def _padded(values: Array, rows: Sequence[Sequence[object]], shape: tuple[int, ...], fill: float) -> Array:
@@ -91,11 +88,14 @@ def reset(values: Array, indices: Ints, blank: object) -> Array:
 def weighted_mean(spans_s: Floats, rows: Floats) -> Floats:
     """The mean over time of the known values. Time is the last axis of `spans_s`, and the same of `rows`."""
     flat = rows.reshape(*spans_s.shape, math.prod(rows.shape[spans_s.ndim :]))
-    known = flat == flat
     weights = spans_s.astype(np.float32)[..., None, :]
-    known_s = weights @ known
+    sums: Floats = weights @ flat
+    known_s = weights.sum(-1, keepdims=True)
+    if np.isnan(sums).any():
+        known = flat == flat
+        sums, known_s = weights @ np.where(known, flat, 0), weights @ known
     known_s[known_s == 0] = np.nan
-    mean: Floats = weights @ np.where(known, flat, 0) / known_s
+    mean: Floats = sums / known_s
     return mean.reshape(spans_s.shape[:-1] + rows.shape[spans_s.ndim :])
 
 
@@ -113,5 +113,6 @@ def known_sum(values: Floats, axis: int) -> Floats:
 def group_sums(values: Floats, group_of: Array, groups: int) -> Floats:
     """Adds up the known rows of each group: [..., row, k] becomes [..., group, k]. -1 is in no group."""
     members = (np.arange(groups)[:, None] == group_of[..., None, :]).astype(np.float32)
-    known = values == values
+    if (known := values == values).all():
+        return np.where(members.any(-1, keepdims=True), members @ values, np.nan)
     return np.where(members @ known, members @ np.where(known, values, 0), np.nan)

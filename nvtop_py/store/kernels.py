@@ -5,6 +5,7 @@ Launch shapes stay with their node because one node may have thousands, and the 
 
 import heapq
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,6 @@ from nvtop_py.model.kernels import (
     Triple,
 )
 from nvtop_py.store.arrays import (
-    Array,
     Flags,
     Floats,
     Ints,
@@ -71,7 +71,7 @@ class _NodeKernels(Struct, frozen=True):
     states: str = ""
     running_s: dict[int, float] = {}
     counts: Ints = np.zeros((0, 3), np.int64)  # for each entry: calls, time in µs, longest call in ns
-    steps: tuple[tuple[float, Floats], ...] = ()  # each tick's end, and the calls and µs that entries gained
+    steps: tuple[tuple[float, Floats], ...] = ()  # each tick's end, and its rows of: entry, calls, µs gained
     ended_launches: dict[Launch, LaunchTotals] = {}
     ended_traces: dict[Trace, Floats] = {}
 
@@ -87,6 +87,13 @@ def _launch(layout: KernelLayout, index: int) -> Launch:
 
 def _launches(layout: KernelLayout) -> list[Launch]:
     return [_launch(layout, index) for index in range(len(layout.entries))]
+
+
+def _renumbered(step: Floats, moved_to: Ints) -> Floats:
+    entries = moved_to[step[:, 0].astype(np.int64)]
+    kept: Floats = step[entries >= 0]
+    kept[:, 0] = entries[entries >= 0]
+    return kept
 
 
 def _run_totals(own: _NodeKernels, counters: Ints, index: int) -> LaunchTotals:
@@ -130,7 +137,7 @@ class KernelHistory:
         old, new = _launches(own.layout), _launches(layout)
         own = self._with_ended(own, table["counters"][node.index], old, set(new), set(layout.traces))
         entries = old_indices(old, new)
-        counts = reordered(own.counts, entries, UNKNOWN)
+        counts, moved_to = reordered(own.counts, entries, UNKNOWN), old_indices(new, old)
         if own.sampled_once:  # what the first layout lists may have been listed long ago
             for index in np.flatnonzero(entries < 0):
                 counts[index] = ints(
@@ -147,7 +154,7 @@ class KernelHistory:
             states="".join((own.states + "?")[index] for index in traces),
             running_s={},
             counts=counts,
-            steps=tuple((end_s, reordered(step, entries, 0)) for end_s, step in own.steps),
+            steps=tuple((end_s, _renumbered(step, moved_to)) for end_s, step in own.steps),
         )
 
     @staticmethod
@@ -173,20 +180,19 @@ class KernelHistory:
 
     def ingest(self, batch: Batch[KernelSample]) -> None:
         for time, sample in zip(batch.times, batch.samples, strict=True):
-            own = self._nodes.get(time.node, _NO_KERNELS)
-            if sample.states:
-                self._nodes[time.node] = self._with_counts(own, time.watched_s, sample)
-            elif not own.sampled_once:
+            if not sample.states and not (own := self._nodes.get(time.node, _NO_KERNELS)).sampled_once:
                 self._nodes[time.node] = structs.replace(own, sampled_once=True)
         rows, states = batch.having("states")
         if not rows:
             return
         table, nodes, samples = self._table, batch.nodes[rows], [batch.samples[row] for row in rows]
+        self._ingest_launches(nodes.tolist(), batch.watched_s[rows].tolist(), samples)
         counters = int_rows([sample.counters for sample in samples], table.columns, len(TRACE_COUNTERS))
         before = table["counters"][nodes]
         gained = counters - before
-        known = np.minimum(before, gained).min(-1, keepdims=True) >= 0
-        table.append(nodes, batch.watched_s[rows], batch.span_s[rows], gained * known)
+        if (unknown := np.minimum(before, gained) < 0).any():
+            gained[unknown.any(-1)] = 0
+        table.append(nodes, batch.watched_s[rows], batch.span_s[rows], gained)
         table["counters"][nodes] = counters
         table["quiet_s"][nodes] = int_rows([sample.quiet_ms for sample in samples], table.columns) / 1e3
         letters = "".join([own.ljust(table.columns) for own in states]).encode("ascii", "replace")
@@ -195,21 +201,31 @@ class KernelHistory:
         if rows:
             table["unlisted"][batch.nodes[rows]] = int_rows(unlisted, table.columns, 2, fill=0) / (1, 1e6)
 
-    @staticmethod
-    def _with_counts(own: _NodeKernels, now_s: float, sample: KernelSample) -> _NodeKernels:
-        sent, counts = ints(sample.counts).reshape(-1, 4), own.counts.copy()
-        counts[sent[:, 0]] = sent[:, 1:]
-        step = np.maximum(counts - own.counts, 0, dtype=np.float32)
-        step[own.counts < 0] = 0
-        ages = zip(sample.running[::2], sample.running[1::2], strict=True) if sample.running else ()
-        return structs.replace(
-            own,
-            sampled_once=True,
-            states=sample.states,
-            running_s={index: age_ms / 1e3 for index, age_ms in ages if 0 <= index < len(counts)},
-            counts=counts,
-            steps=(*own.steps[1 - LAUNCH_TICKS :], (now_s, step[:, :2].copy())),
-        )
+    def _ingest_launches(self, nodes: list[int], ends_s: list[float], samples: list[KernelSample]) -> None:
+        """The nodes' arrays are joined for the arithmetic, and each node keeps its slice of the results."""
+        owners = [self._nodes[node] for node in nodes]
+        counts = np.concatenate([own.counts for own in owners])
+        sent = ints(*[sample.counts for sample in samples]).reshape(-1, 4)
+        first_entry = [0, *accumulate([len(own.counts) for own in owners])]
+        first_sent = [0, *accumulate([len(sample.counts) // 4 for sample in samples])]
+        entries = sent[:, 0] + np.repeat(first_entry[:-1], np.diff(first_sent))
+        steps = np.empty((len(sent), 3), np.float32)
+        steps[:, 0] = sent[:, 0]
+        for column in range(3):
+            before, now = counts[entries, column], sent[:, 1 + column]
+            counts[entries, column] = now
+            if column < 2:
+                steps[:, 1 + column] = np.maximum(now - before, 0) * (before >= 0)
+        for n, (own, sample) in enumerate(zip(owners, samples, strict=True)):
+            ages = zip(sample.running[::2], sample.running[1::2], strict=True) if sample.running else ()
+            self._nodes[nodes[n]] = structs.replace(
+                own,
+                sampled_once=True,
+                states=sample.states,
+                running_s={entry: ms / 1e3 for entry, ms in ages if 0 <= entry < len(own.counts)},
+                counts=counts[first_entry[n] : first_entry[n + 1]],
+                steps=(*own.steps[1 - LAUNCH_TICKS :], (ends_s[n], steps[first_sent[n] : first_sent[n + 1]])),
+            )
 
     def freeze(self, nodes: int) -> "ClusterKernels":
         return ClusterKernels(self._table.freeze(nodes), dict(self._nodes))
@@ -290,7 +306,8 @@ class NodeKernels(_TraceFigures):
         steps = [step for end_s, step in own.steps if end_s > own.steps[-1][0] - seconds * NEARLY_ALL]
         if not steps:
             return []
-        gained: Array = np.sum(steps, 0)
+        rows, gained = np.concatenate(steps), np.zeros((len(own.counts), 2), np.float32)
+        np.add.at(gained, rows[:, 0].astype(np.int64), rows[:, 1:])
         traced = np.nansum(self._table.last(len(steps)), 0) / 1e6
         ran: Flags = (gained[:, 0] > 0) | (gained[:, 1] > 0)
         ran[[*self.running_s]] = True

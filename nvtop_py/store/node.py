@@ -1,6 +1,8 @@
 """A node's connection and clocks, and the times that its samples are given."""
 
 from collections.abc import Sequence
+from copy import copy
+from itertools import compress
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -60,16 +62,25 @@ class SampleTime(NamedTuple):
 
 
 class Batch(Generic[Part]):
-    """One part of the samples of several nodes, with at most one sample of each."""
+    """The samples of several nodes, or one part of them. No node has more than one."""
 
     def __init__(self, times: Sequence[SampleTime], samples: Sequence[Part]) -> None:
         self.times, self.samples = times, samples
-        columns = np.array(times).T
-        self.nodes: Ints = columns[0].astype(np.int64)
-        self.watched_s: Floats = columns[2]
-        self.span_s: Floats = columns[3]
-        self.rebooted: Flags = columns[5] > 0
-        self.interval_s: Floats = columns[7]
+        nodes, _, watched_s, span_s, _, rebooted, _, interval_s = zip(*times, strict=True)
+        self.nodes: Ints = np.array(nodes)
+        self.watched_s: Floats = np.array(watched_s, np.float64)
+        self.span_s: Floats = np.array(span_s, np.float64)
+        self.rebooted: Flags = np.array(rebooted)
+        self.interval_s: Floats = np.array(interval_s, np.float64)
+
+    def of_part(self, part: str) -> "Batch[Any] | None":
+        """Of a batch of whole samples, those that have this part."""
+        parts = [getattr(sample, part) for sample in self.samples]
+        if not all(parts):
+            return Batch(list(compress(self.times, parts)), list(filter(None, parts))) if any(parts) else None
+        batch = copy(self)
+        batch.samples = parts
+        return batch
 
     def having(self, table: str) -> tuple[list[int], list[Any]]:
         """Which of the samples carry a table, and its values in each."""

@@ -133,7 +133,8 @@ class Store:
             self.troubles[f"{node.name}: {event.text}"] = None
 
     def _flush(self) -> None:
-        pending, self._pending = self._pending.values(), {}
-        for row, history in self._histories if pending else ():
-            if parts := [(time, part) for time, sample in pending if (part := getattr(sample, row.part))]:
-                history.ingest(Batch(*zip(*parts, strict=True)))
+        if self._pending:
+            whole, self._pending = Batch(*zip(*self._pending.values(), strict=True)), {}
+            for row, history in self._histories:
+                if batch := whole.of_part(row.part):
+                    history.ingest(batch)

@@ -95,7 +95,7 @@ class Table:
     def column(self, node: int, column: int) -> dict[str, Array]:
         return {name: array[node, column].copy() for name, array in self._arrays.items()}
 
-    def append(self, nodes: Ints, ends_s: Floats, spans_s: Floats, rows: Floats) -> None:
+    def append(self, nodes: Ints, ends_s: Floats, spans_s: Floats, rows: Array) -> None:
         """One tick for each of `nodes`."""
         slots = self._counts[nodes] % self._ring.rows.shape[1]
         for array, values in zip(self._ring, (rows, ends_s, spans_s), strict=True):

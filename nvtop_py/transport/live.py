@@ -169,8 +169,7 @@ class LiveStream:
                         self._drop(peer, Outcome("", ended=True))
                         break
                     continue
-                self._arrivals.append(arrival := Received(peer.shown, message, now_s))
-                arrival.line = line
+                self._arrivals.append(Received.of(peer.shown, message, now_s, line))
             if peer.attempt and peer.decoder.fault:
                 self._drop(peer, Outcome(peer.decoder.fault))
         if attempt.peers and attempt.channel.failing:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from nvtop_py.collectors.options import Options
+from nvtop_py.model.compact import compact
 from nvtop_py.model.messages import Message
 from nvtop_py.model.requests import Request
 
@@ -18,6 +19,12 @@ class Received(Arrival):
     """An arrival from a live node. It has passed validation, and its line is kept for recording."""
 
     line = b""
+
+    @classmethod
+    def of(cls, node: str, message: Message, viewer_s: float, line: bytes) -> "Received":
+        received = cls(node, compact(message), viewer_s)
+        received.line = line
+        return received
 
 
 class Stream(Protocol):

@@ -33,7 +33,7 @@ from nvtop_py.store.ranks.nccl import NcclTables, world_ranks
 from nvtop_py.store.ranks.tables import NodeTables
 
 MAX_ROUNDS = 200
-ROUNDS_MIB = 48  # over all ranks of the cluster
+ROUNDS_MIB = 32  # over all ranks of the cluster
 # Finished jobs are kept for reports. The newest few always stay; of the rest, the smallest go first.
 FINISHED_KEPT = 200
 NEWEST_KEPT = 8
@@ -66,9 +66,13 @@ def _rows(values: tuple[int, ...] | None, columns: tuple[str, ...]) -> Ints:
     return ints(values or ()).reshape(-1, len(columns))
 
 
+def _chosen(values: tuple[int, ...], columns: tuple[str, ...], rows: list[int]) -> tuple[int, ...]:
+    return tuple(value for row in rows for value in values[row * len(columns) : (row + 1) * len(columns)])
+
+
 def _renumbered(rows: Ints, part_of: Ints, part: int, *numberings: Ints) -> Ints:
     """One part's rows, with their leading columns translated."""
-    chosen: Ints = rows.compress(part_of[rows[:, 0]] == part, 0)
+    chosen: Ints = rows.compress(part_of[rows[:, 0]] == part, 0) if part or part_of.any() else rows
     for column, numbering in enumerate(numberings):
         chosen[:, column] = numbering[chosen[:, column]]
     return chosen
@@ -174,22 +178,26 @@ class RankHistory:
 
 
 def _ingest(numbering: _Numbering, time: SampleTime, sample: RankSample, max_rounds: int) -> None:
-    times, calls = _rows(sample.times, TIMES), _rows(sample.calls, CALL)[: len(sample.states)]
-    calls[:, 0], calls[:, 3] = numbering.functions[calls[:, 0]], numbering.groups[calls[:, 3]]
     for part, (job, node, indices, slots) in enumerate(numbering.parts):
-        report = Report(slots, sample.states, times, calls)
+        states, times_us, calls = sample.states, sample.times, sample.calls
         if len(numbering.parts) > 1:
-            states = "".join([sample.states[index] for index in indices.tolist()])
-            report = Report(slots, states, times[indices], calls[indices[indices < len(calls)]])
+            own = indices.tolist()
+            states = "".join([states[index] for index in own])
+            times_us, calls = _chosen(times_us, TIMES, own), _chosen(calls, CALL, own)
+        report = Report(slots, states, times_us, calls, numbering.functions, numbering.groups)
         number = job.begin_report(node, time, max_rounds)
         if sample.covered or sample.paces:
             # A collector that was started again reports the whole run again, and only the new part counts.
-            new = job.times.unreported_share(slots, with_nan(report.times_us)) if time.after_hello else 1.0
+            new = (
+                job.times.unreported_share(slots, with_nan(_rows(times_us, TIMES)))
+                if time.after_hello
+                else 1.0
+            )
             _add_waiting(numbering, part, sample, number, new)
         if sample.kernels or job.nccl.kernels:
             job.nccl.kernels[node] = _in_groups(numbering, part, _rows(sample.kernels, RUNNING_KERNEL))
         if sample.functions is not None:
-            elapsed_s = report.times_us[:, 0].max() / 1e6
+            elapsed_s = ints(times_us[:: len(TIMES)]).max() / 1e6
             _add_tables(numbering, part, sample, elapsed_s)
             if sample.launched is not None:
                 _add_nccl_tables(numbering, part, sample, elapsed_s, time.viewer_s)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -20,8 +20,9 @@ from nvtop_py.model.ranks import (
     RankInfo,
     RankOrigin,
 )
-from nvtop_py.store.arrays import Flags, Floats, Ints, reset, with_nan
+from nvtop_py.store.arrays import Floats, Ints, ints, reset, with_nan
 from nvtop_py.store.node import SampleTime
+from nvtop_py.store.ranks.members import JobRanks, RankSlots
 from nvtop_py.store.ranks.nccl import NcclHistory, NcclView, with_other_nodes
 from nvtop_py.store.ranks.progress import NodeProgress
 from nvtop_py.store.ranks.roles import Role, roles
@@ -32,31 +33,7 @@ from nvtop_py.store.table import WINDOW_S
 
 ROLES_EVERY_S = 30.0
 _IDLE = (NO_CALL, 0, NO_PEER, NO_GROUP, 0, 0)
-_SOURCES: tuple[RankOrigin, ...] = ("probe", "nccl", "sampled")
 _ALIVE = (RUNNING.encode(), FINALIZED.encode())
-
-
-class JobRanks:
-    """Who a job's ranks are, in rank order. It changes with a layout, not with every tick."""
-
-    def __init__(self, infos: Sequence[RankInfo], hosts: Sequence[str]) -> None:
-        self.infos, self.hosts = infos, hosts
-        self.id, self.program, self.run = infos[0].job, infos[0].program, infos[0].run
-        self.size = max(infos[0].size or 0, len(infos))  # more than there are, if some nodes are not watched
-        self.ranks: Ints = np.array([info.rank for info in infos], np.int64)
-        self.pids = [info.pid for info in infos]
-        self.probed: Flags = np.array([info.source in ("probe", "nccl") for info in infos])
-        self.estimated = any(info.estimated for info in infos)
-        self.notes = list(dict.fromkeys(info.note for info in infos if info.note))
-        sources = {info.source for info in infos}
-        self.source = next((source for source in _SOURCES if source in sources), None)
-        numbers = {name: number for number, name in enumerate(dict.fromkeys(hosts))}
-        self.node_names = list(numbers)
-        self.nodes: Ints = np.array([numbers[host] for host in hosts])  # into `node_names`
-
-    @cached_property
-    def pid_array(self) -> Ints:
-        return np.array(self.pids, np.int64)
 
 
 class Calls(NamedTuple):
@@ -86,7 +63,6 @@ class JobView:
     nccl: NcclView
     _usage: Floats
     _times: RankTimes
-    _order: Ints  # the slot of each rank
 
     @property
     def watched_s(self) -> float:
@@ -99,19 +75,19 @@ class JobView:
 
     def shares(self, seconds: float = WINDOW_S) -> Shares:
         """Over the last seconds, or as many of them as history holds."""
-        return Shares.of(self._times.gained_us(seconds).take(self._order, axis=0))
+        return Shares.of(self._times.gained_us(seconds).take(self.members.slots, axis=0))
 
     def last_mpi(self, ticks: int) -> Floats:
         """The MPI shares of up to so many rounds, oldest first, by the ranks."""
-        return self._times.last_mpi(ticks).take(self._order, axis=1)
+        return self._times.last_mpi(ticks).take(self.members.slots, axis=1)
 
     def totals(self) -> Totals:
-        elapsed_s, mpi_s, wait_s = self._times.now_us[self._order].T / 1e6
+        elapsed_s, mpi_s, wait_s = self._times.now_us[self.members.slots].T / 1e6
         return Totals(elapsed_s, mpi_s, np.minimum(wait_s, mpi_s))
 
     def usage(self, name: str) -> Floats:
         """A column of USAGE in the model, over the whole run."""
-        return self._usage[:, USAGE.index(name)].take(self._order)
+        return self._usage[:, USAGE.index(name)].take(self.members.slots)
 
 
 class Report(NamedTuple):
@@ -119,8 +95,14 @@ class Report(NamedTuple):
 
     slots: Ints
     states: str
-    times_us: Ints
-    calls: Ints  # only of the ranks with the probe
+    times_us: Sequence[int]  # TIMES for each rank
+    calls: Sequence[int]  # CALL for each rank with the probe
+    functions: Ints  # from the node's numbers to the job's; the last entry stands for none
+    groups: Ints
+
+
+def _process(info: RankInfo | None) -> tuple[int, int, RankOrigin] | None:
+    return (info.pid, info.start_ticks, info.source) if info else None
 
 
 class JobHistory:
@@ -135,7 +117,6 @@ class JobHistory:
         self.times = RankTimeSeries()
         self._number, self._function_names = number, function_names
         self._group_numbers: dict[int, int] = {}
-        self._nodes: dict[str, int] = {}
         self._layouts: dict[int, tuple[Sequence[RankInfo], Sequence[RankGroup], Ints]] = {}  # by node
         self._progress = NodeProgress()
         self._witnessed = False
@@ -143,25 +124,22 @@ class JobHistory:
         self._roles: tuple[float, list[Role]] = (-np.inf, [])  # with when they are due again
         self._pending: list[tuple[int, Report]] = []
         self._size = 0
-        # A rank keeps the slot in which it arrived, so that a new node moves no history.
-        self._slots: dict[int, int] = {}
-        self._infos: list[RankInfo] = []
-        self._node_of: Ints = np.zeros(0, np.int64)
+        self._ranks = RankSlots()  # the arrays below run over its slots
         self._states = np.zeros(0, "S1")
         self._calls: Ints = np.zeros((0, len(CALL)), np.int64)
         self._first_calls_made: Floats = np.zeros(0)
         self._usage: Floats = np.zeros((0, len(USAGE)))
-        self._members: tuple[JobRanks, Ints] | None = None
+        self._members: JobRanks | None = None
         self._view: JobView | None = None
 
     @property
     def running(self) -> bool:
-        states = self._states[: len(self._infos)].tobytes()
+        states = self._states[: len(self._ranks.infos)].tobytes()
         return any(state in states for state in _ALIVE)
 
     def was_another_run(self, infos: Sequence[RankInfo]) -> bool:
         """Whether these ranks are a new job that has got the id of this, finished, one."""
-        held = (self._infos[self._slots[info.rank]] if info.rank in self._slots else info for info in infos)
+        held = (self._ranks.info(info.rank) or info for info in infos)
         return not self.running and any(
             (old.pid, old.start_ticks) != (new.pid, new.start_ticks)
             for old, new in zip(held, infos, strict=True)
@@ -173,11 +151,11 @@ class JobHistory:
         """Gives this history's numbers for the node, the ranks and the groups. Ranks left out have ended."""
         if not infos:  # while its ranks are still members of their groups
             self._correct_waiting()
-        node = self._nodes.setdefault(host, len(self._nodes))
+        node = self._ranks.node(host)
         numbers = [self._group_numbers.setdefault(group.id, len(self._group_numbers)) for group in groups]
         old_infos, old_groups, slots = self._layouts.get(node, ([], [], np.zeros(0, np.int64)))
         if infos != old_infos:
-            slots = self._set_ranks(node, infos, slots)
+            slots = self._set_ranks(host, infos, slots)
         if (infos, groups) != (old_infos, old_groups):
             members = []
             for number, group in zip(numbers, groups, strict=True):
@@ -185,34 +163,27 @@ class JobHistory:
                 self.groups[number : number + 1] = [with_other_nodes(group, known)]
                 runs = group.ranges()
                 members += [
-                    (number, self._slots[i.rank]) for i in infos if any(i.rank in run for run in runs)
+                    (number, self._ranks.by_rank[i.rank]) for i in infos if any(i.rank in run for run in runs)
                 ]
             self.collectives.set_members(node, members, self.groups)
             self._layouts[node], self._view = (infos, groups, slots), None
         return node, slots, numbers
 
-    def _set_ranks(self, node: int, infos: Sequence[RankInfo], old_slots: Ints) -> Ints:
-        started = []
-        for info in infos:
-            slot = self._slots.setdefault(info.rank, len(self._slots))
-            old = self._infos[slot] if slot < len(self._infos) else None
-            if not old or (old.pid, old.start_ticks, old.source) != (info.pid, info.start_ticks, info.source):
-                started.append(slot)
-            self._infos[slot : slot + 1] = [info]
-            self._size = max(info.size or 0, self._size)
-        if started:
-            self._start(np.array(started))
-        slots = np.array([self._slots[info.rank] for info in infos], np.int64)
-        self._node_of[slots] = node
-        gone = np.setdiff1d(old_slots[self._node_of[old_slots] == node], slots)
+    def _set_ranks(self, host: str, infos: Sequence[RankInfo], old_slots: Ints) -> Ints:
+        started = [_process(self._ranks.info(info.rank)) != _process(info) for info in infos]
+        slots = self._ranks.add(host, infos)
+        self._size = max([self._size, *(info.size or 0 for info in infos)])
+        if any(started):
+            self._start(slots[started])
+        gone = np.setdiff1d(old_slots[self._ranks.node_of[old_slots] == self._ranks.node(host)], slots)
         self._states[gone[np.isin(self._states[gone], _ALIVE)]] = EXITED
         self._calls[gone, :-1] = _IDLE[:-1]
-        self._members, self._roles = None, (-np.inf, [])
+        self._members = None
         return slots
 
     def _start(self, slots: Ints) -> None:
         self.times.start(slots)
-        self._node_of = reset(self._node_of, slots, 0)
+        self._roles = -np.inf, []
         self._states = reset(self._states, slots, RUNNING)
         self._calls = reset(self._calls, slots, _IDLE)
         self._first_calls_made = reset(self._first_calls_made, slots, np.nan)
@@ -235,7 +206,7 @@ class JobHistory:
     def end_report(self, report: Report, max_rounds: int) -> None:
         self._pending.append((self._progress.reports, report))
         self._witnessed = self._witnessed or RUNNING in report.states
-        gathering = not self.times.past and len(self._infos) < self._size
+        gathering = not self.times.past and len(self._ranks.infos) < self._size
         if self._progress.complete and not gathering:
             self._end_round(max_rounds)
 
@@ -244,21 +215,27 @@ class JobHistory:
         if not self._pending:
             return
         (numbers, reports), self._pending = zip(*self._pending, strict=True), []
-        own_slots, states, times_us, own_calls = zip(*reports, strict=True)
-        slots, calls = np.concatenate(own_slots), np.concatenate(own_calls)
+        own_slots, states, times_us, own_calls, functions, groups = zip(*reports, strict=True)
+        slots, calls = np.concatenate(own_slots), ints(*own_calls).reshape(-1, len(CALL))
         self._states[slots] = np.frombuffer("".join(states).encode(), "S1")
-        self.times.add(np.repeat(numbers, list(map(len, states))), slots, with_nan(np.concatenate(times_us)))
+        times = with_nan(ints(*times_us)).reshape(len(slots), -1)
+        self.times.add(np.repeat(numbers, list(map(len, states))), slots, times)
+        probed = [len(own) // len(CALL) for own in own_calls]
         if len(calls) < len(slots):
-            slots = np.concatenate([report.slots[: len(report.calls)] for report in reports])
+            slots = np.concatenate([own[:count] for own, count in zip(own_slots, probed, strict=True)])
+        for column, numberings in ((CALL.index("function"), functions), (CALL.index("group"), groups)):
+            # Where the numberings are joined, -1 finds the last entry of the one before, which is "none" too.
+            starts = np.repeat([0, *accumulate(map(len, numberings[:-1]))], probed)
+            calls[:, column] = np.concatenate(numberings)[starts + calls[:, column]]
         self._calls[slots] = calls
         self._first_calls_made[slots] = np.fmin(self._first_calls_made[slots], calls[:, -1])
 
     def _correct_waiting(self) -> None:
-        ranks, progress = len(self._infos), self._progress
-        all_reported = len(progress.latest) == len(self._nodes) and ranks >= self._size
+        ranks, progress = len(self._ranks.infos), self._progress
+        all_reported = len(progress.latest) == len(self._ranks.nodes) and ranks >= self._size
         for corrections in (
             self.collectives.compare(progress, ranks),
-            self.paces.compare(progress, self._node_of[:ranks], all_reported),
+            self.paces.compare(progress, self._ranks.node_of, all_reported),
         ):
             if corrections and len(corrections.reports):
                 self.times.correct(corrections)
@@ -276,7 +253,8 @@ class JobHistory:
     def freeze(self) -> JobView:
         if self._view is None:
             self._correct_waiting()
-            members, order = self._members = self._members or self._sorted_members()
+            members = self._members = self._members or JobRanks(self._ranks)
+            order = members.slots
             function, age_us, peer, group, sequence, calls_made = self._calls.take(order, axis=0).T
             calls = Calls(
                 function, age_us / 1e6, peer, group, sequence, calls_made - self._first_calls_made[order]
@@ -294,21 +272,14 @@ class JobHistory:
                 nccl=self.nccl.freeze(self.collectives.found_us),
                 _usage=self._usage.copy(),
                 _times=self.times.freeze(),
-                _order=order,
             )
         return self._view
-
-    def _sorted_members(self) -> tuple[JobRanks, Ints]:
-        order, names = np.argsort(np.array(list(self._slots), np.int64)), list(self._nodes)
-        infos = [self._infos[slot] for slot in order.tolist()]
-        return JobRanks(infos, [names[node] for node in self._node_of[order].tolist()]), order
 
     def _current_roles(self, members: JobRanks) -> list[Role]:
         """A rank's pattern of calls forms early, so it is looked at ever less often, and again at the end."""
         watched_s = self.times.ended_s
         if watched_s >= self._roles[0] or not self.running:
-            found = roles(
-                [info.program for info in members.infos], *self._tables.calls_by_rank(members.ranks)
-            )
+            programs = [info.program for info in members.infos] if len(members.programs) > 1 else []
+            found = roles(programs, *self._tables.calls_by_rank(members.ranks))
             self._roles = watched_s + min(watched_s / 4, ROLES_EVERY_S), found
         return self._roles[1]
