@@ -11,7 +11,7 @@ demo: .venv/.made probes
 quick: lint probes
 	$(BIN)/python -m pytest tests/unit $(ARGS)
 
-test: .venv/.dev $(OTHER_MPIS) probes
+test: .venv/.dev .venv/.torch $(OTHER_MPIS) probes
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: .venv/.dev probes-strict
@@ -20,7 +20,7 @@ lint: .venv/.dev probes-strict
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: .venv/.dev $(OTHER_MPIS) probes
+bench: .venv/.dev .venv/.torch $(OTHER_MPIS) probes
 	$(BIN)/python -m benchmarks $(ARGS)
 
 screenshots: .venv/.dev probes
@@ -33,6 +33,11 @@ screenshots: .venv/.dev probes
 
 .venv/.dev: .venv/.made
 	$(BIN)/python -m pip install -q -e ".[dev]"
+	touch $@
+
+# For the tests' DDP jobs and DataLoaders, which run on the CPU.
+.venv/.torch: .venv/.made
+	$(BIN)/python -m pip install -q torch==2.13.0
 	touch $@
 
 .mpi/%/.made:

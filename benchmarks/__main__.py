@@ -19,6 +19,8 @@ BENCHMARKS = NEED_A_GPU | {
     "mpi_tables": [],
     "mpi_waiting": [],
     "sampling": [],
+    "stacks": [],
+    "causes": [],
     "wrap_start": [],
     "ping_pong": [".mpi/impi-rt"],
     "collector": [],

@@ -22,7 +22,6 @@ from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.summary import Summary, summarise
 from nvtop_py.reports.summary.verdict import verdict
 from nvtop_py.session import look, require_an_answer
-from nvtop_py.stack_requester import StackRequester
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.nodes import NodeChoice, open_stream
 from nvtop_py.wording import plural, volume
@@ -79,7 +78,7 @@ def status(*, window_s: float = 1.0, stall_s: float | None = None, **sources: "U
     """
     _check_seconds("window_s", window_s, MAX_WINDOW_S)
     stream = _open(**sources)
-    session = look(stream, window_s, stall_s, StackRequester(stream.request))
+    session = look(stream, window_s, stall_s)
     require_an_answer(session)
     return status_of(session.snapshot, session.findings, window_s + 2 * stream.options.interval_s)
 

@@ -110,13 +110,15 @@ class Session:
 
 
 def look(
-    stream: LiveStream, window_s: float, stall_s: float | None = None, stacks: StackRequester | None = None
+    stream: LiveStream, window_s: float, stall_s: float | None = None, pause_for_stacks: bool = False
 ) -> Session:
     """Watches each node for at least the window, unless it fails. The stream is closed afterwards."""
     try:
         began_s = due_s = stream.now_s()
         ticks = max(int(window_s / stream.options.interval_s) + 3, MIN_TICKS)
-        session = Session(stream.expected, began_s, stall_s, ticks, stacks)
+        session = Session(
+            stream.expected, began_s, stall_s, ticks, StackRequester(stream.request, pause_for_stacks)
+        )
         awaited, slow = set(stream.expected), set()
         while (left_s := max(due_s, began_s + CONNECT_TIMEOUT_S if awaited else 0) - stream.now_s()) > 0:
             session.ingest(arrivals := stream.poll(min(left_s, 0.5)))
@@ -142,9 +144,10 @@ def look(
 
 
 def follow(
-    stream: LiveStream, stall_s: float | None = None, stacks: StackRequester | None = None
+    stream: LiveStream, stall_s: float | None = None, pause_for_stacks: bool = False
 ) -> Iterator[Session]:
     """Gives the session once each interval, until every node has ended. A slow caller skips ticks."""
+    stacks = StackRequester(stream.request, pause_for_stacks)
     session = Session(stream.expected, stream.now_s(), stall_s, stacks=stacks)
     interval_s, deadline_s = stream.options.interval_s, stream.now_s() + CONNECT_TIMEOUT_S
     awaited = set(stream.expected)

@@ -58,10 +58,11 @@ def request_id(snapshot: Snapshot) -> int:
 
 
 class StackRequester:
-    def __init__(self, send: Send, pause: bool = False) -> None:
-        """`pause`: at a stall, a debugger may be run once."""
+    def __init__(self, send: Send, pause: bool = False, run: str | None = None) -> None:
+        """`pause`: at a stall, a debugger may be run once. With `run`, all other jobs are left alone."""
         self._send = send
         self._pause = pause
+        self._run = run
         self._asked: dict[str, _Asked] = {}  # by job
         self._checked_s = -CHECK_EVERY_S
 
@@ -70,9 +71,9 @@ class StackRequester:
 
     def update(self, snapshot: Snapshot) -> None:
         now_s = self._checked_s = snapshot.now_s
-        suspicions = dict(_starved_gpus(snapshot))
+        suspicions = dict(_starved_gpus(snapshot, self._run))
         for job in job_rows(snapshot):
-            if job.watched_s >= MIN_WATCHED_S and not job.simulated:
+            if job.watched_s >= MIN_WATCHED_S and not job.simulated and self._run in (None, job.run):
                 suspicion = self._stall(job, snapshot.stall_s) or _straggler(job)
                 if suspicion := suspicion or suspicions.get(job.id) or _untimed(job):
                     suspicions[job.id] = suspicion
@@ -137,11 +138,15 @@ def _untimed(job: JobRow) -> _Suspicion | None:
     return _Suspicion("untimed", lambda: _a_few(job), (gap_s, gap_s))
 
 
-def _starved_gpus(snapshot: Snapshot) -> Iterator[tuple[str, _Suspicion]]:
+def _starved_gpus(snapshot: Snapshot, run: str | None) -> Iterator[tuple[str, _Suspicion]]:
     """The GPUs of one job starve for the same reason, so a few of its processes are enough."""
     by_job: dict[str, list[ProcessRef]] = {}
     for idle in job_stacks.idle_gpus(snapshot):
-        if idle.node.watched_s >= MIN_WATCHED_S and not idle.node.simulated:
+        if (
+            idle.node.watched_s >= MIN_WATCHED_S
+            and not idle.node.simulated
+            and run in (None, idle.job.first.process.run)
+        ):
             pids = dict.fromkeys(idle.feeders.values())
             by_job.setdefault(idle.job.id, []).extend(ProcessRef(idle.node.name, pid) for pid in pids)
     for job_id, processes in by_job.items():

@@ -30,7 +30,7 @@ PROBE_SILENT = (
     "or /dev/shm is full"
 )
 ALL_ASLEEP = "the ranks sleep rather than spin, and a sample cannot tell a sleep in MPI from any other"
-ASLEEP = "time asleep counts as work, so the MPI share may be higher"
+ASLEEP = "time asleep counts as outside MPI, so the MPI share may be higher"
 QUEUED = "ranks queue for a core, so the MPI share is rough"
 
 

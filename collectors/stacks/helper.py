@@ -25,6 +25,8 @@ from nvtop_py.model.stacks import Activity, ProcessStacks, Progress, Stack
 
 POLL_EVERY_S = 0.025
 MAX_AT_ONCE = 16
+# Many processes share the samples that a few would get, so that the cost stays about the same.
+MAX_PYTHON_HZ, MIN_PYTHON_HZ, PYTHON_SAMPLES_PER_S = 50, 15, 150
 MAX_STACKS = 48
 MAX_DEPTH = 24
 MIN_FILE_BYTES_PER_S = 1e6
@@ -72,7 +74,9 @@ def stands_still(stacks: Sequence[Stack], activities: Mapping[Activity, float]) 
 class _Sampling:
     """One process, from the start of its sampling to the result."""
 
-    def __init__(self, pid: int, seconds: float, tasks: Mapping[int, Task], code: NativeCode) -> None:
+    def __init__(
+        self, pid: int, seconds: float, python_hz: int, tasks: Mapping[int, Task], code: NativeCode
+    ) -> None:
         self.pid = pid
         self._stat = proc_files.read_stat(pid)
         self._program = program_name(proc_files.read_command(pid))
@@ -80,7 +84,9 @@ class _Sampling:
         self._workers = _workers(pid, tasks) if code.is_python else []
         self._python: list[PythonSampler] = []  # its own, and one worker's
         if code.is_python and (py_spy := python_sampler.find_py_spy()):
-            self._python = [PythonSampler(py_spy, member, seconds) for member in (pid, *self._workers[:1])]
+            self._python = [
+                PythonSampler(py_spy, member, seconds, python_hz) for member in (pid, *self._workers[:1])
+            ]
         elif code.is_python:
             self._notes.add(python_sampler.MISSING)
         self.native = NativeSampler(pid, code)
@@ -145,7 +151,8 @@ def _sample(pids: Sequence[int], seconds: float) -> list[ProcessStacks]:
     readers: dict[tuple[bytes, int], tuple[libdw.AddressSpace, int]] = {}
     tasks = read_tasks()
     codes = {pid: NativeCode(pid, readers) for pid in pids}
-    samplings = [_Sampling(pid, seconds, tasks, code) for pid, code in codes.items()]
+    python_hz = min(max(PYTHON_SAMPLES_PER_S // len(pids), MIN_PYTHON_HZ), MAX_PYTHON_HZ)
+    samplings = [_Sampling(pid, seconds, python_hz, tasks, code) for pid, code in codes.items()]
     deadline_s = time.monotonic() + seconds
     while time.monotonic() < deadline_s:
         time.sleep(POLL_EVERY_S * random.uniform(0.5, 1.5))  # out of step with the job's own rhythm

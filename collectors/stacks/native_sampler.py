@@ -5,6 +5,7 @@ and can be read from its memory.
 """
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,7 +16,7 @@ from nvtop_py.collectors.stacks.libdw import ThreadState
 from nvtop_py.collectors.stacks.native_frames import NativeCode
 from nvtop_py.collectors.stacks.refusals import debugging_refusal
 from nvtop_py.collectors.stacks.scheduling import is_own
-from nvtop_py.collectors.stacks.system_calls import activity_of, sleeping_call
+from nvtop_py.collectors.stacks.system_calls import SleepingCall, activity_of, sleeping_call
 from nvtop_py.model.stacks import Activity, Stack
 
 STACK_BYTES = 16 * 1024
@@ -23,7 +24,8 @@ _X86 = perf_events.MACHINE == "x86_64"
 # perf's number for each register that unwinding needs, and DWARF's. The address comes last.
 _REGISTERS = {2: 2, 6: 6, 7: 7, 8: 16} if _X86 else {29: 29, 30: 30, 31: 31, 32: 32}
 _STACK_POINTER, _RCX = 7 if _X86 else 31, 2
-_SHAPE = perf_events.SampleShape(sum(1 << number for number in _REGISTERS), STACK_BYTES, ring_bytes=2**18)
+SHAPE = perf_events.SampleShape(sum(1 << number for number in _REGISTERS), STACK_BYTES, ring_bytes=2**18)
+_FILE_CALL = re.compile(r"read(v|64)?$|write|open|close|sync|flush")
 _WRAPPER_BYTES = 32  # how far the C library's code runs on after a system call
 
 
@@ -42,9 +44,10 @@ class NativeSampler:
         self._running: Counter[tuple[int, ...]] = Counter()
         self._returning: Counter[tuple[int, ...]] = Counter()  # just back from a system call
         self._sleeping: Counter[_Sleep] = Counter()
+        self._known: dict[SleepingCall, _Sleep] = {}
         self._sampler = None
         try:
-            self._sampler = perf_events.ThreadSampler(pid, shape=_SHAPE)
+            self._sampler = perf_events.ThreadSampler(pid, shape=SHAPE)
         except OSError as error:
             self.notes.add(perf_events.refusal(error, is_own(pid)))
 
@@ -66,9 +69,9 @@ class NativeSampler:
         if self._sampler is None:
             return
         words = self._sampler.drain()
-        for first in range(0, len(words), _SHAPE.words):
+        for first in range(0, len(words), SHAPE.words):
             # After a header and the ABI: the registers, the stack's size, the stack, and how much is filled.
-            sample = words[first + 2 : first + _SHAPE.words]
+            sample = words[first + 2 : first + SHAPE.words]
             *registers, address = sample[: len(_REGISTERS)]
             known = dict(zip(_REGISTERS.values(), registers, strict=False))
             stack = sample[len(_REGISTERS) + 1 : -1].tobytes()[: sample[-1]]
@@ -77,12 +80,17 @@ class NativeSampler:
     def _sample_sleep(self) -> None:
         if (call := sleeping_call(self._pid)) is None:
             return
+        # Under an interpreter only the innermost frames count, and those follow from where it sleeps.
+        if self._code.is_python and call in self._known:
+            self._sleeping[self._known[call]] += 1
+            return
         activity, stack = activity_of(call, self._pid), b""
         with open(f"/proc/{self._pid}/mem", "rb", buffering=0) as memory, suppress(OverflowError):
             stack = os.pread(memory.fileno(), 4 * STACK_BYTES, call.stack_pointer)
         if sleeping_call(self._pid) == call:  # or it woke up under our hands
             state = ThreadState(call.address, {_STACK_POINTER: call.stack_pointer}, call.stack_pointer, stack)
-            self._sleeping[_Sleep(self._code.unwind(state), activity, call.name, call.file)] += 1
+            sleep = self._known[call] = _Sleep(self._code.unwind(state), activity, call.name, call.file)
+            self._sleeping[sleep] += 1
 
     def close(self) -> None:
         if self._sampler:
@@ -102,7 +110,7 @@ class NativeSampler:
         for addresses, weight in weights.items() if total else ():
             frames, activity = self._code.describe(addresses, asleep=False)
             in_call = addresses in self._returning or not addresses
-            in_io = any("read" in f.function or "write" in f.function for f in frames if f.library)
+            in_io = any(_FILE_CALL.search(frame.function) for frame in frames if frame.library)
             default: Activity = "file-io" if moves_files and in_call and (in_io or not frames) else "work"
             yield Stack(frames, share * weight / total, activity or default)
 

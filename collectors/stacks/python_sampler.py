@@ -16,7 +16,6 @@ from nvtop_py.collectors.processes.proc_files import text_of
 from nvtop_py.collectors.stacks.refusals import debugging_refusal
 from nvtop_py.model.stacks import Frame, Stack
 
-RATE_HZ = 50
 END_TIMEOUT_S = 10.0
 MISSING = "Python frames need py-spy: pip install py-spy"
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python\d|^<frozen")
@@ -55,7 +54,7 @@ def find_py_spy() -> str | None:
 class PythonSampler:
     """Starts at once."""
 
-    def __init__(self, program: str, pid: int, seconds: float) -> None:
+    def __init__(self, program: str, pid: int, seconds: float, rate_hz: int) -> None:
         self.note: str | None = None
         self._pid = pid
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (`stacks` closes it)
@@ -63,7 +62,7 @@ class PythonSampler:
         self._process = subprocess.Popen(
             [
                 program, "record", "--nonblocking", "--idle", "--full-filenames", "--format=speedscope",
-                f"--pid={pid}", f"--rate={RATE_HZ}", f"--duration={math.ceil(seconds)}",
+                f"--pid={pid}", f"--rate={rate_hz}", f"--duration={math.ceil(seconds)}",
                 f"--output=/proc/self/fd/{descriptor}",
             ],
             stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE,

@@ -44,7 +44,9 @@ def record_run(
         from nvtop_py.reports.summary_text import summary_lines
         from nvtop_py.stack_requester import StackRequester
 
-        log = RunLog(settings.stall_s, StackRequester(live.request, settings.pause_for_stacks))
+        log = RunLog(
+            settings.stall_s, StackRequester(live.request, settings.pause_for_stacks, settings.run_id)
+        )
         for _ in log.play(itertools.chain(early, job.until_the_end())):  # in the same ticks as `report`
             pass
     finally:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nvtop_py.metrics.jobs import Job, running_jobs
+from nvtop_py.metrics.jobs import Job, gpus_by_pid, job_id_of, running_jobs
 from nvtop_py.metrics.ranks import JobRow
 from nvtop_py.metrics.stacks import ProcessRef, a_few_of_each
 from nvtop_py.model.stacks import ProcessStacks
@@ -118,15 +118,26 @@ def idle_gpus(snapshot: Snapshot) -> list[IdleGpus]:
     short, long = (snapshot.gpus.mean("busy_pct", seconds / 2) for seconds in STARVED_WINDOWS_S)
     idle = (short <= STARVED_BUSY_PCT) & ((short > 0) | ((long > 0) & (long <= STARVED_BUSY_PCT)))
     suspects = {node.name: node for node in snapshot.where(idle & snapshot.live[:, None])}
-    found = []
-    for job in running_jobs(snapshot) if suspects else ():
-        for node in (suspects[host] for host in job.by_host if host in suspects):
-            # Ranks often keep a context on GPU 0 besides their own, so one that holds the fewest is chosen.
-            members = sorted(job.by_host[node.name], key=lambda member: -len(member.gpus))
-            feeders = {g: m.process.pid for m in members for g in m.gpus if idle[node.index, g]}
-            if feeders:
-                found.append(IdleGpus(job, node, feeders))
-    return found
+    return [
+        IdleGpus(job, suspects[host], feeders)
+        for job in (running_jobs(snapshot) if suspects else ())
+        for host in job.by_host
+        if host in suspects
+        and (feeders := {g: pid for g, pid in _feeders(job, suspects[host]) if idle[suspects[host].index, g]})
+    ]
+
+
+def _feeders(job: Job, node: Node) -> Iterator[tuple[int, int]]:
+    """The job's GPUs on a node, each with a pid that uses it. A later pid for a GPU is the better guess."""
+    # In a container the driver names processes by the host's pids. If only one job uses CUDA, they are its.
+    processes = node.processes.layout.processes
+    unnamed = [p for p in processes if p.resolved and not p.gpus_held and "cuda" in (p.libraries or ())]
+    if {job_id_of(node.name, process) for process in unnamed} == {job.id}:
+        held = gpus_by_pid(node.gpus.layout)
+        yield from ((gpu, unnamed[0].pid) for p in processes if not p.resolved for gpu in held.get(p.pid, ()))
+    # Ranks often keep a context on GPU 0 besides their own GPU.
+    for member in sorted(job.by_host[node.name], key=lambda member: -len(member.gpus)):
+        yield from ((gpu, member.process.pid) for gpu in member.gpus if member.process.resolved)
 
 
 def unjudged_jobs(jobs: Sequence[JobRow]) -> list[JobRow]:

@@ -21,7 +21,6 @@ from nvtop_py.recording.recording import Recording
 from nvtop_py.recording.ticks import has_sample
 from nvtop_py.session import Session, follow
 from nvtop_py.snapshot import Node, Snapshot
-from nvtop_py.stack_requester import StackRequester
 from nvtop_py.store.host import GAUGES as HOST_GAUGES
 from nvtop_py.store.table import WINDOW_S
 from nvtop_py.transport.live import LiveStream
@@ -137,7 +136,7 @@ def status_json(snapshot: Snapshot, findings: Sequence[Finding], seconds: float 
 
 def live_ticks(stream: LiveStream, stall_s: float | None, pause_for_stacks: bool = False) -> Iterator[Tick]:
     began_s = stream.now_s()
-    for session in follow(stream, stall_s, StackRequester(stream.request, pause_for_stacks)):
+    for session in follow(stream, stall_s, pause_for_stacks):
         yield _tick(session, session.now_s - began_s, time.time())
 
 

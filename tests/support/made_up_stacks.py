@@ -59,19 +59,23 @@ class Rank(NamedTuple):
 class FakeNode:
     """A node with one job, which answers the session's requests. With `busy_pct`, rank 0 holds a GPU."""
 
-    def __init__(self, *ranks, busy_pct=None, pause=False):
+    def __init__(self, *ranks, busy_pct=None, pause=False, driver_pid=100):
         self.ranks, self.requests, self.now_s = list(ranks), [], 0
         self.session = Session(["node"], stacks=StackRequester(self._take, pause))
         self._busy_pct = busy_pct
         self._mpi_us, self._cpu_us = [0] * len(ranks), [0] * len(ranks)
         self._answers = {}
         size, source = len(ranks), None if ranks[0].mpi is None else "sampled"
-        gpus = (GpuInfo(0, "GPU-0", "H100", users=(GpuUser(100),)),) if busy_pct else ()
+        gpus = (GpuInfo(0, "GPU-0", "H100", users=(GpuUser(driver_pid),)),) if busy_pct else ()
+        processes = [
+            ProcessInfo(100 + n, command=("app",), job="job", rank=n, libraries=("cuda",))
+            for n in range(size)
+        ]
+        if driver_pid != 100:  # as inside a container
+            processes.append(ProcessInfo(driver_pid, resolved=False))
         layout = Layout(
             gpus=GpuLayout(gpus=gpus, gauges=("busy_pct",)),
-            processes=ProcessLayout(
-                tuple(ProcessInfo(100 + n, command=("app",), job="job", rank=n) for n in range(size))
-            ),
+            processes=ProcessLayout(tuple(processes)),
             ranks=RankLayout(tuple(RankInfo("job", n, size, 100 + n, 0, "app", source) for n in range(size))),
         )
         self._send(Hello(1, "0", "node", "boot"), layout)

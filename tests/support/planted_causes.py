@@ -3,9 +3,7 @@
 import os
 import subprocess
 import sys
-import uuid
 from contextlib import closing, contextmanager
-from typing import NamedTuple
 
 import psutil
 
@@ -17,13 +15,9 @@ from nvtop_py.transport.local import local_route
 from tests.support.mpi_installs import MPICH_4, MPICH_5, OPEN_MPI_4
 from tests.support.paths import PROGRAMS
 from tests.support.processes import eventually, free_port, terminate_tree
+from tests.support.requirements import require_torch
 
 SCRIPT = PROGRAMS / "planted_causes.py"
-
-
-class Job(NamedTuple):
-    run: str  # its NVTOP_PY_RUN, which tells it from other jobs on the machine
-    pids: list  # by rank
 
 
 def line_of(source, text):
@@ -32,10 +26,11 @@ def line_of(source, text):
     return next(number for number, line in enumerate(lines, 1) if text in line)
 
 
-def _start(language, case, ranks, folder, probed, run):
+def _start(language, case, ranks, folder, probed):
     if language in ("gloo", "nccl"):
+        require_torch()
         world = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-        environment = os.environ | world | {"NVTOP_PY_RUN": run, "OMP_NUM_THREADS": "1"}
+        environment = os.environ | world | {"OMP_NUM_THREADS": "1"}
         return [
             subprocess.Popen(
                 [sys.executable, SCRIPT, language, case],
@@ -50,27 +45,26 @@ def _start(language, case, ranks, folder, probed, run):
     else:
         mpi = MPICH_4 if language == "c" else OPEN_MPI_4
         program = [mpi.compile(f"planted_causes.{'c' if language == 'c' else 'f90'}", "-g", "-O2")]
-    return [mpi.start(ranks, *program, case, probed=probed, cwd=folder, NVTOP_PY_RUN=run)]
+    return [mpi.start(ranks, *program, case, probed=probed, cwd=folder)]
 
 
 @contextmanager
 def planted(language, case, folder, ranks=2, probed=False):
-    """`language` is c, fortran, python (mpi4py), gloo or nccl. The job has started up when this yields."""
-    run = uuid.uuid4().hex[:12]
-    started = _start(language, case, ranks, folder, probed, run)
+    """`language` is c, fortran, python (mpi4py), gloo or nccl. Gives the ranks' pids once they work."""
+    started = _start(language, case, ranks, folder, probed)
     try:
         if language in ("gloo", "nccl"):
             assert [process.stdout.readline() for process in started] == [b"ready\n"] * ranks
-            yield Job(run, [process.pid for process in started])
+            yield [process.pid for process in started]
         else:
             assert started[0].stdout.readline().startswith("ready")
-            yield Job(run, eventually(lambda: _ranks_below(started[0].pid, ranks)))
+            yield eventually(lambda: ranks_below(started[0].pid, ranks))
     finally:
         for process in started:
             terminate_tree(process)
 
 
-def _ranks_below(launcher, ranks):
+def ranks_below(launcher, ranks):
     found = {}
     for process in psutil.Process(launcher).children(recursive=True):
         variables = process.environ()

@@ -1,5 +1,6 @@
 """Skips a test that this machine cannot run, and says at the end what would let it run."""
 
+import importlib.util
 import os
 import re
 import shutil
@@ -45,6 +46,11 @@ def program(name):
 
 def _find(name):
     return shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
+
+
+def require_torch():
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("needs PyTorch: make test installs it")
 
 
 def require_root():

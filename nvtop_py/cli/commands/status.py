@@ -67,9 +67,8 @@ def _look(
     """numpy is imported only now, while the collectors start."""
     with quick_imports():
         from nvtop_py.session import look
-        from nvtop_py.stack_requester import StackRequester
 
-    return look(stream, window_s, stall_s, StackRequester(stream.request, pause))
+    return look(stream, window_s, stall_s, pause)
 
 
 def _lacks_gpus(layout: GpuLayout, chosen: str | None) -> bool:

@@ -85,13 +85,11 @@ def answer(source, *requests):
     ],
 )
 def test_the_stuck_rank_comes_first_with_its_line_and_file(language, source, opening, exchange, tmp_path):
-    with planted(language, "stuck", tmp_path, ranks=3) as job:
-        eventually(
-            lambda: psutil.Process(job.pids[2]).status() == "sleeping" and (tmp_path / "pipe").exists()
-        )
-        text = nvtop_py("stacks", "--no-pause", *job.pids).stdout
+    with planted(language, "stuck", tmp_path, ranks=3) as pids:
+        eventually(lambda: psutil.Process(pids[2]).status() == "sleeping" and (tmp_path / "pipe").exists())
+        text = nvtop_py("stacks", "--no-pause", *pids).stdout
     odd, rest = text.split("  ranks 0-1 ")
-    assert f"pid {job.pids[2]}): blocked on pipe" in odd and "  rank 2 " in odd
+    assert f"pid {pids[2]}): blocked on pipe" in odd and "  rank 2 " in odd
     assert f"write_checkpoint ({source}:{line_of(source, opening)})" in odd
     assert "waiting for other ranks\n      Allreduce\n" in rest
     assert f"({source}:{line_of(source, exchange)})" in rest

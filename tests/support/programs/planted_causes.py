@@ -8,6 +8,7 @@ import sys
 import time
 
 library, planted = sys.argv[1:]
+BLOCK = b"x" * 2**24
 
 
 def smooth():
@@ -24,7 +25,7 @@ def wait_for_licence():
 
 def write_checkpoint(path):
     with open(path, "wb") as file:
-        file.write(bytes(2**25))
+        file.write(BLOCK)
         os.fsync(file.fileno())
 
 

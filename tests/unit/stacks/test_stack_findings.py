@@ -119,8 +119,10 @@ def test_a_job_whose_waiting_nothing_shows_is_said_not_to_be_judged():
     assert unjudged_text(FakeNode(*[gloo(COMPUTES, 0.7)] * 2).run(12).session.snapshot) == ""
 
 
-def test_a_gpu_behind_a_slow_data_loader_is_starved():
-    finding = only(FakeNode(Rank(LOADS, None, 0.1), busy_pct=lambda _: 11).run(12), "gpu-starved")
+@pytest.mark.parametrize("driver_pid", [100, 98765], ids=["on the host", "in a container"])
+def test_a_gpu_behind_a_slow_data_loader_is_starved(driver_pid):
+    node = FakeNode(Rank(LOADS, None, 0.1), busy_pct=lambda _: 11, driver_pid=driver_pid)
+    finding = only(node.run(12), "gpu-starved")
     assert (finding.severity, finding.cause, finding.gpus) == ("warning", "data-loader", (0,))
     assert finding.summary == (
         "GPU 0 is idle 89% of the time: app waits for its DataLoader, whose one worker is in "

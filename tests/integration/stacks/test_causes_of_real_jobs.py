@@ -1,0 +1,123 @@
+"""Real jobs that nobody prepared, watched as a user would."""
+
+import os
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from nvtop_py.collectors.stacks.helper import take_stacks
+from nvtop_py.collectors.stacks.scheduling import SchedulingReader
+from nvtop_py.metrics.causes import why_gpu_idles, why_late
+from nvtop_py.metrics.stack_stalls import state_of
+from nvtop_py.model.requests import TakeStacks
+from tests.support.commands import NVTOP_PY, nvtop_py, report
+from tests.support.mpi_installs import MPICH_4
+from tests.support.paths import PROGRAMS
+from tests.support.planted_causes import line_of, planted, watch
+from tests.support.processes import eventually, terminate_tree
+from tests.support.requirements import require_torch
+from tests.support.terminal import Terminal
+
+
+def on_one_core(pids):
+    """So that whatever else the machine does slows all of them alike."""
+    for pid in pids:
+        os.sched_setaffinity(pid, {min(os.sched_getaffinity(0))})
+
+
+@pytest.mark.parametrize(
+    ("language", "cause", "function", "source", "line"),
+    [
+        ("c", "more-work", "refine_mesh", "planted_causes.c", "SPIN(3 * STEP / 2)"),
+        ("fortran", "more-work", "refine_mesh", "planted_causes.f90", "0.25d0"),
+        ("python", "garbage-collection", "tidy_up", "planted_causes.py", "gc.collect()"),
+    ],
+)
+def test_the_cause_and_the_line_of_the_extra_time_are_found(
+    language, cause, function, source, line, tmp_path
+):
+    with planted(language, cause, tmp_path) as pids:
+        on_one_core(pids)
+        peer, late = take_stacks(TakeStacks(1, tuple(pids), 3))
+    why = why_late(late, [peer])
+    assert (why.cause, why.where.function, why.where.line) == (cause, function, line_of(source, line))
+
+
+def test_a_rank_that_keeps_writing_is_moving(tmp_path):
+    with planted("c", "long-checkpoint", tmp_path) as pids:
+        eventually((tmp_path / "checkpoint").exists)
+        assert state_of(take_stacks(TakeStacks(1, (pids[1],), 1))[0]) == "moving"
+
+
+def test_a_data_loaders_worker_is_followed_to_its_function():
+    require_torch()
+    trainer = subprocess.Popen(
+        [sys.executable, PROGRAMS / "slow_loader.py", "cpu", "1"], stdout=subprocess.PIPE
+    )
+    try:
+        trainer.stdout.readline()
+        (process,) = take_stacks(TakeStacks(1, (trainer.pid,), 1))
+    finally:
+        terminate_tree(trainer)
+    why = why_gpu_idles(process)
+    assert (why.cause, process.workers, why.where.function) == ("data-loader", 1, "decode_image")
+
+
+def test_a_hung_ddp_job_on_gloo_is_stalled_by_the_rank_that_differs(tmp_path):
+    with planted("gloo", "stuck", tmp_path) as pids:
+        finding = next(f for _, _, findings in watch(pids, 90, stall_s=3) for f in findings if f.where)
+    assert (finding.id, finding.severity, finding.ranks, finding.cause) == (
+        "rank-stalled",
+        "warning",
+        (1,),
+        "blocked",
+    )
+    assert finding.where.line == line_of("planted_causes.py", "open(path")
+
+
+def test_the_screen_shows_stacks_and_next_mornings_report_still_has_the_line(tmp_path):
+    line = f"write_checkpoint (planted_causes.c:{line_of('planted_causes.c', 'open(path')})"
+    job = MPICH_4.command(2, MPICH_4.compile("planted_causes.c", "-g", "-O2"), "stuck")
+    command = [*NVTOP_PY, "run", "--stall=2", "--record=night.zst", "--", *job]
+    with Terminal(command, cwd=tmp_path, size=(120, 40)) as terminal:
+        terminal.wait_for("it is blocked on pipe")
+        terminal.press("s")
+        terminal.wait_for(line)
+        terminal.press("4", "enter")
+        terminal.wait_for("1 process ·")
+        terminal.press("ctrl+c")
+        terminal.wait_exit()
+    (stall,) = (f for f in report(tmp_path / "night.zst")["findings"] if f["id"] == "rank-stalled")
+    assert (stall["ranks"], stall["cause"], stall["where"]["function"]) == (
+        [1],
+        "blocked",
+        "write_checkpoint",
+    )
+    text = " ".join(nvtop_py("report", "--full", tmp_path / "night.zst").stdout.split())
+    assert line in text and "gdb" not in text
+
+
+def test_a_queued_process_is_told_behind_whom_and_whether_its_cgroup_throttles_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("NVTOP_PY_SYSTEM_ROOT", str(tmp_path))
+    (tmp_path / "sys/fs/cgroup/cpu").mkdir(parents=True)
+    spinners = [psutil.Popen(["yes"], stdout=subprocess.DEVNULL) for _ in range(2)]
+    reader, pids = SchedulingReader(name_files=True), [spinner.pid for spinner in spinners]
+
+    def read(times_throttled):
+        for folder in ("sys/fs/cgroup", "sys/fs/cgroup/cpu"):  # versions 2 and 1
+            (tmp_path / folder / "cpu.stat").write_text(f"nr_periods 9\nnr_throttled {times_throttled}\n")
+        return reader.read(pids, time.monotonic())[0]
+
+    try:
+        on_one_core(pids)
+        row = eventually(lambda: (row := read(0)).behind and row, pause_s=0.3)
+        time.sleep(0.3)
+        assert (row.throttled, read(5).throttled) == (False, True)
+        assert f"yes (pid {pids[1]})" in row.behind
+    finally:
+        for spinner in spinners:
+            spinner.kill()
+            spinner.wait()
