@@ -1,14 +1,9 @@
 """Ranks under the MPI probe, as collectors on one or several pretended nodes see them."""
 
-import contextlib
-import time
-
 import pytest
 
 from nvtop_py.collectors.collector import Collector, local_hello
 from nvtop_py.collectors.ranks.probed_ranks import ProbedRanks
-from nvtop_py.collectors.source import Tick
-from nvtop_py.model.messages import Layout
 from tests.support.collector_watch import CollectorWatch
 
 
@@ -57,11 +52,3 @@ def finished_jobs():
 
 def counts(job):
     return {row.name: (row.calls, row.bytes) for row in job.tables.functions()}
-
-
-def reported_bytes(function):
-    """The bytes that the collector sends for a finished rank's function."""
-    with contextlib.closing(ProbedRanks()) as source:
-        layout, sample, _ = source.read(Tick(time.monotonic(), time.time(), True, Layout()))
-    functions, moved = sample.functions[1::5], sample.functions[4::5]
-    return moved[functions.index(layout.functions.index(function))]

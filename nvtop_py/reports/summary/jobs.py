@@ -25,7 +25,7 @@ class FunctionTotal(Struct, frozen=True):
     name: str
     calls: int  # summed over ranks, as are the bytes
     mean_s: float  # a rank's time in it, averaged over ranks
-    bytes: int
+    bytes: int | None
     time_pct: float | None  # of a rank's elapsed time
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
+from nvtop_py.model import UNKNOWN
 from nvtop_py.model.ranks import TABLES
 from nvtop_py.store.arrays import Flags, Floats, Ints, memoized
 from nvtop_py.store.table import WINDOW_S
@@ -24,7 +25,7 @@ class FunctionRow(Struct, frozen=True):
     name: str
     calls: int  # summed over ranks, as are the bytes
     mean_s: float  # a rank's time in it, averaged over the ranks with the probe
-    bytes: int
+    bytes: int | None  # None if a rank does not know its own
     sizes: dict[int, int]  # calls by `size_class`
 
 
@@ -79,6 +80,8 @@ class RankTables:
         totals = np.zeros((len(self._names), 3), np.int64)
         for column in range(3):  # far quicker than all at once
             np.add.at(totals[:, column], rows[:, 1], rows[:, 2 + column])
+        whole_run = self._rows("functions") if recent else rows
+        unknown_bytes = set(whole_run[whole_run[:, 4] == UNKNOWN, 1].tolist())
         sizes: dict[int, dict[int, int]] = {}
         _, function_of, class_of, calls_of = self._rows("sizes", recent).T
         for function, size_class, calls in zip(
@@ -92,7 +95,7 @@ class RankTables:
                 self._names[function],
                 max(int(totals[function, 0]), 0),
                 max(int(totals[function, 1]), 0) / 1e6 / ranks,
-                max(int(totals[function, 2]), 0),
+                None if function in unknown_bytes else max(int(totals[function, 2]), 0),
                 {size: calls for size, calls in sorted(sizes.get(function, {}).items()) if calls > 0},
             )
             for function in np.argsort(-totals[:, 1], kind="stable").tolist()

@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from nvtop_py.collectors.probes import probe_path
-from nvtop_py.model import UNKNOWN
 from nvtop_py.model.ranks import ANY_PEER, NO_CALL
+from tests.support.commands import nvtop_py, report
 from tests.support.mpi_installs import (
     EVERY_MPI,
     INTEL_MPI,
@@ -20,7 +20,7 @@ from tests.support.mpi_installs import (
     WITH_MPI4PY,
 )
 from tests.support.paths import PROGRAMS
-from tests.support.rank_watch import RankWatch, counts, finished_jobs, reported_bytes
+from tests.support.rank_watch import RankWatch, counts, finished_jobs
 
 # These need a second job, or stand in for Init.
 NOT_IN_EVERY_CALL = {
@@ -129,9 +129,15 @@ def test_a_communicator_of_unknown_origin_keeps_the_ranks_collectives_in_step():
     assert list(job.usage("sent_bytes")) == [4, 0]
 
 
-def test_the_bytes_of_a_request_of_unknown_origin_are_unknown():
-    MPICH_5.run(1, MPICH_5.compile("mpi_awkward.c"), "unseen_request")
-    assert (reported_bytes("Start"), reported_bytes("Recv")) == (UNKNOWN, 4)
+def test_the_bytes_of_a_request_of_unknown_origin_are_unknown(tmp_path):
+    command = MPICH_5.command(2, MPICH_5.compile("mpi_awkward.c"), "unseen_request")
+    nvtop_py("run", "--no-ui", "--record", tmp_path / "run.zst", "--", *command)
+    (job,) = report(tmp_path / "run.zst")["jobs"]
+    moved = {row["name"]: (row["calls"], row["bytes"]) for row in job["functions"]}
+    assert (moved["Start"], moved["Recv"]) == ((2, None), (2, 8))
+    assert re.search(
+        r"Start .* 2 +–$", nvtop_py("report", "--full", tmp_path / "run.zst").stdout, re.MULTILINE
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 
 from nvtop_py.collectors.probes import probe_path
-from nvtop_py.model import UNKNOWN
 from tests.support.mpi_installs import EVERY_MPI, MPICH_5, OPEN_MPI_5
 from tests.support.paths import PROGRAMS, VENV
-from tests.support.rank_watch import RankWatch, counts, finished_jobs, reported_bytes
+from tests.support.rank_watch import RankWatch, counts, finished_jobs
 from tests.support.requirements import in_namespaces
 
 TWO_FAMILIES = pytest.mark.parametrize("mpi", [MPICH_5, OPEN_MPI_5], ids=str)
@@ -50,7 +49,7 @@ def test_a_thread_may_free_a_datatype_that_another_is_receiving_with(tmp_path):
         finally:
             (tmp_path / "finish").touch()
         assert watch.through(launcher) == "sum 1\n"
-    assert reported_bytes("Recv") == UNKNOWN
+    assert counts(watch.job)["Recv"] == (2, None)
 
 
 @pytest.mark.parametrize("case", ["fork", "close"])

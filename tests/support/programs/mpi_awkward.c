@@ -186,10 +186,12 @@ static void unseen_comm(void) {
     MPI_Allgather(MPI_IN_PLACE, 0, MPI_INT, (int[2]){0}, 1, MPI_INT, comm);
 }
 
+/* The probe sees every rank's request being made, except rank 0's. */
 static void unseen_request(void) {
     MPI_Request request;
-    ((__typeof__(&MPI_Send_init))unseen("PMPI_Send_init"))(&value, 1, MPI_INT, 0, 0, WORLD, &request);
-    MPI_Start(&request), MPI_Recv(&rank, 1, MPI_INT, 0, 0, WORLD, IGNORE), MPI_Wait(&request, IGNORE);
+    __typeof__(&MPI_Send_init) send_init = rank ? MPI_Send_init : unseen("PMPI_Send_init");
+    send_init(&rank, 1, MPI_INT, rank, 0, WORLD, &request);
+    MPI_Start(&request), MPI_Recv(&value, 1, MPI_INT, rank, 0, WORLD, IGNORE), MPI_Wait(&request, IGNORE);
 }
 
 /* Request i sends i % 7 bytes. Every other one is freed before the rest are started. */
