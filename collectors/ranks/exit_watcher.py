@@ -91,6 +91,8 @@ class ExitWatcher:
                     self._close_pidfd(self._processes.pop(name))
 
     def close(self) -> None:
+        if self._epoll.closed:
+            return
         os.close(self._stop)
         self._thread.join()
         for process in self._processes.values():

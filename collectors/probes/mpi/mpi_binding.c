@@ -26,6 +26,8 @@ static bool parse_name(const char *name, enum function *function, enum form *for
         return false;
     name += *form + 4;
     for (*function = 0; *function < EXPORTED_FUNCTIONS; ++*function) {
+        if (*name != *function_names[*function])
+            continue;
         size_t length = strlen(function_names[*function]);
         if (strncmp(name, function_names[*function], length))
             continue;
@@ -53,12 +55,12 @@ static void rebind(const struct loaded *loaded, const Elf64_Rela *relocation, bo
     const char *name = loaded->object.strings + symbol->st_name;
     enum function function;
     enum form form;
-    if (!parse_name(name, &function, &form))
+    void *ours = defined_in(&loaded->probe, name);
+    if (!ours || !parse_name(name, &function, &form))
         return;
     void **slot = (void **)(loaded->object.base + relocation->r_offset);
-    void *ours = defined_in(&loaded->probe, name);
     bool unbound = is_call && contains(&loaded->object, *slot); /* it points at the loader's stub until then */
-    if (!ours || (unbound ? find_symbol(RTLD_DEFAULT, name) : *slot) != ours)
+    if ((unbound ? find_symbol(RTLD_DEFAULT, name) : *slot) != ours)
         return;
     void *global = find_symbol(RTLD_NEXT, name), *local = defined_in_scope(&loaded->scope, name);
     void *bare = global ? global : local;

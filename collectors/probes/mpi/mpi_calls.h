@@ -23,7 +23,7 @@ struct thread {
     uint64_t untimed_polls;
     uint64_t cpu_read_at, cpu_ns;
     struct comm_cache comms;
-    struct type_cache types;
+    struct handle_table types;
     struct thread *next_free;
     struct current_call unseen; /* for a thread that the file has no room for */
     /* Places in the file's cells, plus one. A function's calls go by at most two methods: BY_SIZE or its own. */

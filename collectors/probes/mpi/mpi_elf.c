@@ -29,7 +29,7 @@ static word dynamic_value(const struct object *object, Elf64_Sxword tag) {
 /* glibc adds the base to these in place, unless they are in read-only memory. */
 static const void *dynamic_address(const struct object *object, Elf64_Sxword tag) {
     word value = dynamic_value(object, tag);
-    return (const void *)(value && value < object->base ? object->base + value : value);
+    return (const void *)(!value || contains(object, (void *)value) ? value : object->base + value);
 }
 
 static struct relocations read_relocations(const struct object *object, Elf64_Sxword table, Elf64_Sxword size) {
@@ -114,9 +114,16 @@ void *defined_in(const struct object *object, const char *name) {
     return function;
 }
 
+/* This runs in every process, so it calls nothing that a sanitizer intercepts. */
+static bool starts_with(const char *name, const char *prefix) {
+    while (*prefix && *prefix == *name)
+        prefix++, name++;
+    return !*prefix;
+}
+
 static bool any_starts_with(const struct object *object, struct relocations list, const char *prefix) {
     for (const Elf64_Rela *relocation = list.first; relocation < list.end; relocation++)
-        if (!strncmp(object->strings + symbol_of(object, relocation)->st_name, prefix, strlen(prefix)))
+        if (starts_with(object->strings + symbol_of(object, relocation)->st_name, prefix))
             return true;
     return false;
 }

@@ -21,6 +21,7 @@ const char *const function_names[EXPORTED_FUNCTIONS] = {
 #define TWO ONE
 #include "mpi_functions.h"
     "Abort",
+    "Type_commit",
     "Type_free",
 };
 

@@ -22,6 +22,7 @@ enum function {
 #include "mpi_functions.h"
     FUNCTIONS, /* those above are counted */
     F_Abort = FUNCTIONS,
+    F_Type_commit,
     F_Type_free,
     EXPORTED_FUNCTIONS
 };

@@ -7,25 +7,31 @@
 
 uint64_t type_freed_at[1 << TYPE_BITS];
 
+/* By hash, datatypes that were committed and not yet freed. Asking about these cannot fail. */
+static word committed[1 << TYPE_BITS];
+
 /* Keeps the program from freeing a datatype while we ask about it. */
 static pthread_mutex_t asking = PTHREAD_MUTEX_INITIALIZER;
 
 /* Another thread may free a datatype while a call still uses it. Its handle is then no longer valid. */
-const struct known_type *look_up_type(struct known_type *entry, word handle, uint64_t call_start) {
+const struct known_type *look_up_type(struct handle_table *types, word handle, uint64_t call_start) {
     static const struct known_type nothing;
     if (!handle || handle == mpi.null_datatype)
         return &nothing;
+    size_t hash = hash_of_handle(handle, TYPE_BITS);
     int64_t bytes = -1;
-    pthread_mutex_lock(&asking);
-    bool valid = type_freed_at[hash_of_handle(handle, TYPE_BITS)] <= call_start;
-    struct muted_errors muted = mute_errors();
+    if (threaded)
+        pthread_mutex_lock(&asking);
+    bool valid = type_freed_at[hash] <= call_start;
+    struct muted_errors muted = committed[hash] == handle ? (struct muted_errors){0} : mute_errors();
     bool known = valid && mpi.Type_size_x(handle, &bytes) == 0 && bytes >= 0;
     unmute_errors(muted);
-    pthread_mutex_unlock(&asking);
-    if (!known)
-        return NULL;
-    *entry = (struct known_type){handle, (uint64_t)bytes, call_start};
-    return entry;
+    if (threaded)
+        pthread_mutex_unlock(&asking);
+    struct known_type *type = known ? add_handle(types, handle, sizeof *type) : NULL;
+    if (type)
+        *type = (struct known_type){type->entry, (uint64_t)bytes, call_start};
+    return type;
 }
 
 /* For a second at most: this thread may hold a lock of MPI's that the one who asks is waiting for. */
@@ -34,22 +40,33 @@ static void wait_until_nobody_asks(void) {
         pthread_mutex_unlock(&asking);
 }
 
+static int commit_type(enum form form, word datatype) {
+    int error = call_next(F_Type_commit, form, datatype, 0, 0, 0);
+    if (recording && datatype && !error)
+        committed[hash_of_handle(handle_at(datatype, 0), TYPE_BITS)] = handle_at(datatype, 0);
+    return error;
+}
+
 static int free_type(enum form form, word datatype) {
     if (recording && datatype) {
-        type_freed_at[hash_of_handle(handle_at(datatype, 0), TYPE_BITS)] = now_ticks();
+        size_t hash = hash_of_handle(handle_at(datatype, 0), TYPE_BITS);
+        type_freed_at[hash] = now_ticks();
+        committed[hash] = 0;
         if (threaded)
             wait_until_nobody_asks();
     }
     return call_next(F_Type_free, form, datatype, 0, 0, 0);
 }
 
-PROBE_EXPORT int MPI_Type_free(word datatype);
-PROBE_EXPORT int PMPI_Type_free(word datatype);
+#define EXPORT(prefix, form) \
+    PROBE_EXPORT int prefix##_Type_commit(word); \
+    PROBE_EXPORT int prefix##_Type_free(word); \
+    int prefix##_Type_commit(word datatype) { \
+        return commit_type(form, datatype); \
+    } \
+    int prefix##_Type_free(word datatype) { \
+        return free_type(form, datatype); \
+    }
 
-int MPI_Type_free(word datatype) {
-    return free_type(PLAIN, datatype);
-}
-
-int PMPI_Type_free(word datatype) {
-    return free_type(PROFILING, datatype);
-}
+EXPORT(MPI, PLAIN)
+EXPORT(PMPI, PROFILING)

@@ -8,28 +8,25 @@
 
 #define TYPE_BITS 8
 
-/* One to a thread, indexed by the handle's hash. */
-struct type_cache {
-    struct known_type {
-        word handle;
-        uint64_t bytes;
-        uint64_t known_at; /* in ticks */
-    } entries[1 << TYPE_BITS];
+/* Each thread has its own table of these, so it takes no lock. */
+struct known_type {
+    struct handle_entry entry;
+    uint64_t bytes;
+    uint64_t known_at; /* in ticks */
 };
 
 /* When a datatype with this hash was last freed, in ticks. MPI reuses handles. */
 extern uint64_t type_freed_at[1 << TYPE_BITS];
 
-const struct known_type *look_up_type(struct known_type *entry, word handle, uint64_t call_start);
+const struct known_type *look_up_type(struct handle_table *types, word handle, uint64_t call_start);
 
 /* NULL if the size cannot be known. */
-ALWAYS_INLINE const struct known_type *find_type(struct type_cache *cache, word argument, uint64_t call_start) {
+ALWAYS_INLINE const struct known_type *find_type(struct handle_table *types, word argument, uint64_t call_start) {
     word handle = argument & mpi.handle_mask;
-    size_t hash = hash_of_handle(handle, TYPE_BITS);
-    struct known_type *entry = &cache->entries[hash];
-    if (UNLIKELY(entry->handle != handle || entry->known_at <= type_freed_at[hash]))
-        return look_up_type(entry, handle, call_start);
-    return entry;
+    const struct known_type *type = find_handle(types, handle);
+    if (UNLIKELY(!type || type->known_at <= type_freed_at[hash_of_handle(handle, TYPE_BITS)]))
+        return look_up_type(types, handle, call_start);
+    return type;
 }
 
 #pragma GCC visibility pop

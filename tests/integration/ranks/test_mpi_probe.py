@@ -169,7 +169,7 @@ def test_a_rank_that_has_not_arrived_is_one_collective_behind(tmp_path):
         finally:
             (tmp_path / "finish").touch()
     team = job.calls.group[0]
-    assert job.teams[team].members() == [1, 0]
+    assert job.groups[team].members() == [1, 0]
     assert list(job.tables.entered(team, job.members.ranks)) == [2, 1]
 
 

@@ -44,6 +44,8 @@ class Files:
         mpi, other = self.mpi, OPEN_MPI_5 if self.mpi is MPICH_5 else MPICH_5
         if name == "python":
             return f"{mpi.python} {PROGRAMS / 'beside_mpi4py.py'}"
+        if name == "libasan":
+            return subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
         if name == "mumps" and not Path("/usr/include/dmumps_c.h").exists():
             pytest.skip("needs MUMPS: apt-get install libmumps-seq-dev")
         builder, *recipe = {
@@ -76,6 +78,7 @@ CASES = {
     "an error handler that aborts": Case("{awkward} abort_in_handler", allreduces=0, succeeds=False),
     "AddressSanitizer": Case("{asan} plain", "sum 1"),
     "AddressSanitizer finds a bug": Case("{asan_own_defaults} overflow", allreduces=0, succeeds=False),
+    "AddressSanitizer, preloaded": Case("{load} now {plugin}", "plugin 7", 2, preload="{libasan}"),
     "LeakSanitizer": Case("{lsan} plain", "sum 1"),
     "ThreadSanitizer": Case("{tsan} plain", "sum 1"),
     "gprof": Case("{gprof} plain", "sum 1"),
@@ -124,6 +127,15 @@ def test_a_program_does_the_same_bare_and_probed(case, mpi, tmp_path):
 def test_the_other_mpis_report_invalid_handles_as_they_do_bare(case, mpi):
     program = (1, mpi.compile("mpi_awkward.c"), *case.split())
     assert mpi.run(*program) == mpi.run(*program, probed=False)
+
+
+def test_an_mpi_behind_one_that_is_never_started_runs_unmeasured(tmp_path):
+    files = Files(MPICH_5)
+    words = "{load} unused {other_plugin} now {plugin}".format_map(files).split()
+    bare = outcome(words, MPICH_5.environment(), tmp_path)
+    assert "plugin 7" in bare[1]
+    assert outcome(words, MPICH_5.environment(probed=True), tmp_path) == bare
+    assert finished_jobs() == []
 
 
 @pytest.mark.parametrize("verb", [["run", "--no-ui"], ["wrap"]], ids=str)

@@ -45,7 +45,7 @@ def test_a_thread_may_free_a_datatype_that_another_is_receiving_with(tmp_path):
     program = MPICH_5.compile("mpi_awkward.c")
     with RankWatch() as watch, MPICH_5.start(1, program, "free_type_threads", cwd=tmp_path) as launcher:
         try:
-            watch.until(lambda job: "Send" in counts(job) and job.calls().age_s[0] > 0.2)
+            watch.until(lambda job: "Send" in counts(job) and job.calls.age_s[0] > 0.2)
         finally:
             (tmp_path / "finish").touch()
         assert watch.through(launcher) == "sum 1\n"

@@ -136,6 +136,7 @@ def test_a_job_in_its_own_namespaces_is_seen_from_the_host(tmp_path):
             (tmp_path / "finish").touch()
         container.wait()
         watch.tick()
+        (job,) = mine()
     assert (job.states, counts(job)["Allreduce"]) == ("e", (1, 4))
 
 

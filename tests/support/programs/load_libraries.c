@@ -1,5 +1,6 @@
 /* load_libraries [HOW LIBRARY]...: opens each library and calls its `work`. At the end it calls them all again.
- * HOW holds any of: lazy, global, deep, and unload, which closes it again unused. It has no MPI of its own. */
+ * HOW holds any of: lazy, global, deep, unused, and unload, which closes it again unused.
+ * The program has no MPI of its own. */
 #include <dlfcn.h>
 #include <stdio.h>
 #include <string.h>
@@ -21,7 +22,7 @@ int main(int argc, char **argv) {
         }
         if (strstr(argv[i], "unload")) {
             dlclose(library);
-        } else {
+        } else if (!strstr(argv[i], "unused")) {
             works[count] = dlsym(library, "work");
             works[count++]();
         }

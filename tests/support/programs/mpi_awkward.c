@@ -103,6 +103,11 @@ static void invalid_types(int with_handler) {
         refused += MPI_Alltoallw(&value, (int[]){1}, (int[]){0}, &types[i], &result, (int[]){1}, (int[]){0},
                                  &types[i], comm) != MPI_SUCCESS;
     }
+#ifdef MPICH /* in Open MPI, this would point to freed memory */
+    MPI_Datatype stale = types[1];
+    MPI_Type_commit(&types[1]), MPI_Bcast(&value, 1, types[1], 0, comm), MPI_Type_free(&types[1]);
+    MPI_Bcast(&value, 1, stale, 0, comm);
+#endif
     printf("%d refused\n", refused);
 }
 
