@@ -21,6 +21,7 @@ ASCII_GLYPHS = str.maketrans(
         **dict.fromkeys("▶▸→≥", ">"),
         **dict.fromkeys(map(chr, range(0x2801, 0x2900)), "*"),  # Braille
         "🔎": "> ",
+        "↔": "-",
         **dict(zip("▁▂▃▄▅▆▇░▒▓·…×✕✖▲▼↑↓○◇µ≈°⏎", "_,:=+*%:=%.~xXX!v^voou~o<", strict=True)),
     }
 )

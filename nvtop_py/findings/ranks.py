@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from nvtop_py.findings import from_stacks, placement, silent_links, stalls
+from nvtop_py.findings import from_stacks, nccl, placement, silent_links, stalls
 from nvtop_py.findings.causes import outside_text, with_straggler_cause
 from nvtop_py.findings.rank_names import rank_located, ranks_named, sentence
 from nvtop_py.findings.rule import Finding, Rule, Severity
@@ -77,13 +77,16 @@ def _mpi_bound(job: JobRow) -> Finding:
 def _lost_pct(job: JobRow) -> float:
     """Samples do not tell waiting from transfer, but what a rank spends beyond the least is waiting."""
     beyond = job.shares.mpi - np.fmin.reduce(job.shares.mpi)
-    return (mean_pct(beyond) if job.imbalance_pct is None else job.imbalance_pct) or 0.0
+    if job.imbalance_pct is None:
+        return mean_pct(beyond) or 0.0
+    return job.imbalance_pct - (job.overlapped_pct or 0)
 
 
 def is_imbalanced(job: JobRow) -> bool:
-    """Without the MPI probe, ranks also differ by chance or by design, so there someone must stand out."""
+    """Without a probe's times, ranks also differ by chance or by design, so there someone must stand out."""
     min_pct = max(IMBALANCE_PCT, 100 * job.unseen_share)
-    return _lost_pct(job) >= min_pct and (job.source == "probe" or job.blamed != (None, None))
+    exact = job.source == "probe" or (job.timed_by_nccl_probe and not job.estimated)
+    return _lost_pct(job) >= min_pct and (exact or job.blamed != (None, None))
 
 
 def _imbalance(job: JobRow) -> Finding:
@@ -93,6 +96,7 @@ def _imbalance(job: JobRow) -> Finding:
         f"{_over(job)}, the ranks waited for {number(_lost_pct(job), 1, '%')} of the time"
         f"{' in NCCL kernels' if job.source == 'nccl' else ''}.",
         f"The load balance is {number(job.load_balance, 2)}.",
+        *nccl.waiting_evidence(job),
     ]
     for role in job.roles:
         members = ranks_named(job.ranks[role.indices])
@@ -103,8 +107,8 @@ def _imbalance(job: JobRow) -> Finding:
         host, there = job.slow_node, job.members.nodes == job.members.nodes[slow_node]
         summary = f"Node {host} is slow as a whole: the ranks of {job.program} spend {lost} waiting for it."
         evidence.append(
-            f"Its {ranks_named(job.ranks[there])} were outside MPI {percent(mean_pct(work[there]))} of the"
-            f" time, the others {percent(mean_pct(work[~there]))}."
+            f"Its {ranks_named(job.ranks[there])} were outside {job.library} {percent(mean_pct(work[there]))}"
+            f" of the time, the others {percent(mean_pct(work[~there]))}."
         )
         blamed = job.ranks[there].tolist()
         advice = "Compare its clocks, throttling and other load with its peers', or run without it."
@@ -116,8 +120,14 @@ def _imbalance(job: JobRow) -> Finding:
             f" the others {percent(mean_pct(np.delete(work, slowest)))}."
         )
         advice = "See whether it has more to do (data, I/O, logging), or a slower or shared core or GPU."
-        if job.source != "probe":
+        if job.source != "probe" and not job.timed_by_nccl_probe:
             advice += " A rank with a role of its own looks the same from outside."
+    elif job.waits_mostly_in_send_and_recv:
+        severity = "info"
+        summary = (
+            f"The ranks of {job.program} spend {lost} waiting in Send and Recv, as a pipeline's stages do."
+        )
+        advice = "More micro-batches make a pipeline's bubble smaller. Give its stages equal work."
     elif job.roles:
         severity = "info"
         summary = (
@@ -180,6 +190,7 @@ _STALLED = Rule(
     explains=STALL_SYMPTOMS,
 )
 RULES = (
+    nccl.MISMATCH,
     _STALLED,
     _STALLED._replace(check=from_stacks.stalled),
     _STALLED._replace(check=from_stacks.suspected),

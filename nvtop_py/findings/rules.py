@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from nvtop_py.findings import fabric, gpu_faults, gpu_use, links, nodes, ranks, starved_gpus
 from nvtop_py.findings.rule import Finding, Rule, severity_order
+from nvtop_py.model.ranks import base_job
 from nvtop_py.snapshot import Snapshot
 
 # Among findings of one severity, those of an earlier rule come first.
@@ -20,9 +21,14 @@ RULES: tuple[Rule, ...] = (
 
 def ranked(found: Sequence[tuple[Rule, Finding]]) -> list[Finding]:
     """Worst first, without the findings that another one explains."""
-    explained = {(symptom, finding.job) for rule, finding in found for symptom in rule.explains}
-    findings = [finding for _, finding in found if (finding.id, finding.job) not in explained]
+    explained = {(symptom, _job_of(finding)) for rule, finding in found for symptom in rule.explains}
+    findings = [finding for _, finding in found if (finding.id, _job_of(finding)) not in explained]
     return sorted(findings, key=severity_order)
+
+
+def _job_of(finding: Finding) -> str | None:
+    """A stall in a job's MPI or in its NCCL explains the symptoms of both."""
+    return finding.job and base_job(finding.job)
 
 
 def too_early(snapshot: Snapshot, rules: Iterable[Rule] = RULES) -> list[str]:

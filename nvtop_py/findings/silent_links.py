@@ -11,6 +11,7 @@ import numpy as np
 from nvtop_py.findings.rule import Finding
 from nvtop_py.metrics.jobs import Job, running_jobs
 from nvtop_py.metrics.ranks import IDLE_MPI_SHARE, job_rows
+from nvtop_py.model.ranks import base_job
 from nvtop_py.snapshot import Node, Snapshot
 from nvtop_py.store.arrays import Floats
 from nvtop_py.store.links import IDLE_PAYLOAD_BYTES_PER_S
@@ -114,9 +115,10 @@ def suspected(snapshot: Snapshot) -> Iterator[Finding]:
         return
     # A probe that sees the ranks communicate, or sees their kernels, knows better.
     probed = {
-        job.id
+        base_job(job.id)
         for job in job_rows(snapshot)
-        if job.source == "nccl" or (job.source == "probe" and (job.shares.mpi >= IDLE_MPI_SHARE).any())
+        if (job.source == "nccl" and job.mpi_pct is not None)
+        or (job.source == "probe" and (job.shares.mpi >= IDLE_MPI_SHARE).any())
     }
     for job in running_jobs(snapshot):
         if job.id in probed or not any(silent[snapshot.nodes[host].index].any() for host in job.by_host):

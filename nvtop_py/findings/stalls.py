@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from nvtop_py.findings.causes import with_stacks
+from nvtop_py.findings.nccl import held_up_on_gpu
 from nvtop_py.findings.rank_names import nodes_named, rank_located, ranks_named, sentence
 from nvtop_py.findings.rule import Finding, Severity
 from nvtop_py.metrics.hangs import Hang, Wait, hang_of
@@ -100,8 +101,9 @@ def _cause(job: JobRow, hang: Hang) -> tuple[str, str]:
             " and D a file system or driver.",
         )
     if len(hang.absent):
+        arrived = "arrived" if job.current.sizes is None else "entered it"
         return (
-            f"{_has(job.ranks[hang.absent])} not arrived",
+            f"{_has(job.ranks[hang.absent])} not {arrived}",
             f"While it hangs, `nvtop-py stacks` shows where rank {job.ranks[hang.absent[0]]} is."
             " If such a wait is normal for this job, raise --stall.",
         )
@@ -122,12 +124,13 @@ def _evidence(job: JobRow, hang: Hang) -> Iterator[str]:
         yield sentence(f"{ranks_named(job.ranks[wait.indices])}: {_where(wait)}{whom}")
     for index in np.concatenate([hang.died, hang.ended, hang.absent])[:MAX_NAMED].tolist():
         row = job.rank_row(index)
-        outside = "is outside NCCL" if job.nccl else "is outside MPI"
+        outside = f"is outside {job.library}"
         doing = {
             "running": f"is in {row.call}" if row.call else outside,
-            "died": "ended without MPI_Finalize",
+            "died": "was killed or crashed" if job.source == "nccl" else "ended without MPI_Finalize",
         }
         yield f"{rank_located(job, index)} {doing.get(row.state, 'has ' + row.state)}."
+    yield from held_up_on_gpu(job, hang)
     if len(hang.unseen):
         yield sentence(_unseen(job, hang))
     if any(wait.call == PRESUMED for wait in hang.waits):

@@ -49,6 +49,8 @@ def probe_environment(
     asan_options = environment.get(ASAN_OPTIONS, "")
     if mpi and mpi_path and _ASAN_ALLOWS_PRELOAD not in asan_options:
         changed[ASAN_OPTIONS] = f"{asan_options}:{_ASAN_ALLOWS_PRELOAD}".removeprefix(":")
+    if (nccl_path := probe_file("nccl")) and _is_free(environment.get(NCCL_VARIABLE, ""), nccl_path):
+        _put(changed, NCCL_VARIABLE, nccl_path if nccl else "")
     return changed
 
 

@@ -39,7 +39,7 @@ def bus_factor(function: str, ranks: int) -> float:
 
 
 def collective_rows(job: JobView, nodes: Sequence[Node], recent: bool) -> list[CollectiveRow]:
-    """The one that takes the most time first. `nodes` has each rank's node."""
+    """The one that takes the most time first. `nodes` are the job's own."""
     rates = job.nccl.rates(recent)
     keys, of_key = np.unique(rates.series << 32 | rates.ranks, return_inverse=True)
     calls, moved, time, wait = (
@@ -58,8 +58,8 @@ def collective_rows(job: JobView, nodes: Sequence[Node], recent: bool) -> list[C
             continue
         name, group, ranks = job.function_names[series.function], job.groups[series.group], end - start
         across = rates.across[series.compared_as] if series.compared_as >= 0 else 0
-        waiting = np.clip((wait[own].sum() + across) / ranks, 0, time[own].mean())
-        transfer = time[own].mean() - waiting
+        transfer = np.clip(time[own].mean() - wait[own].mean(), 0, time[own].mean()) * (1 - across)
+        waiting = time[own].mean() - transfer
         if name not in POINT_TO_POINT:
             transfer = _best_transfer(transfer, time[own], min_transfer)
         if series.group not in capacities:
@@ -97,7 +97,7 @@ def _link_capacity(job: JobView, nodes: Sequence[Node], group: int) -> float | N
     indices = np.flatnonzero(np.isin(job.members.ranks, job.groups[group].members()))
     if len(indices) < job.groups[group].size or len(set(job.members.nodes[indices].tolist())) != 1:
         return None
-    node, pids = nodes[indices[0]], set(job.members.pid_array[indices].tolist())
+    node, pids = nodes[job.members.nodes[indices[0]]], set(job.members.pid_array[indices].tolist())
     processes = [usage.process for usage in node.processes.everyone() if usage.process.pid in pids]
     held, layout = {uuid for process in processes for uuid in process.gpus_held}, node.gpus.layout
     gpus = [index for index, gpu in enumerate(layout.gpus) if gpu.uuid in held]

@@ -7,7 +7,7 @@ import numpy as np
 from nvtop_py.metrics.ranks import JobRow
 from nvtop_py.model.ranks import ANY_PEER, DIED, NO_GROUP
 from nvtop_py.store.arrays import Flags, Ints, memoized
-from nvtop_py.store.ranks.job import JobView
+from nvtop_py.store.ranks.job import Calls, JobView
 from nvtop_py.store.ranks.roles import POLL
 
 # A launcher that ends a job takes its ranks down one by one. A death matters once others go on waiting.
@@ -28,7 +28,7 @@ class Wait(NamedTuple):
 
 
 class Hang(NamedTuple):
-    waits: list[Wait]  # the largest first
+    waits: list[Wait]  # the largest first; for NCCL, before those, the ones that wait only for absent ranks
     absent: Ints  # the indices of the awaited ranks that stand in no call themselves
     ended: Ints  # the indices of the awaited ranks that have finalized or exited
     died: Ints
@@ -57,18 +57,20 @@ def hang_of(job: JobRow, stall_s: float, tables_s: float) -> Hang | None:
     states = np.frombuffer(job.states.encode("ascii", "replace"), "S1")
     died = np.flatnonzero(states == DIED.encode())
     stuck = job.current.age_s >= (min(AFTER_DEATH_S, stall_s) if len(died) else stall_s)
-    history = job.history if job.source == "probe" else None
+    history, calls = job.history if job.current.calls else None, job.current.calls
     if history and stuck.any():
         stuck &= ~((job.current.age_s > tables_s) & _other_threads_call(history))
     if not stuck.any():
         return None
-    edges = _edges(history, job.live, stuck) if history else _Edges({}, {}, set(), False)
+    edges = _edges(history, calls, job.live, stuck) if history and calls else _Edges({}, {}, set(), False)
     waits = _waits(job, stuck, edges)
     awaited = np.unique(np.concatenate([_awaited(job, wait) for wait in waits]))
     wanted = np.isin(job.ranks, awaited) & ~stuck
     ended = wanted & ~job.live & (states != b"r") & (states != DIED.encode())
     absent = wanted & job.current.seen
     unseen = np.setdiff1d(awaited, job.ranks[stuck | absent | ended | (states == DIED.encode())])
+    if job.nccl_probe:  # the others wait only because these do
+        waits.sort(key=lambda wait: not np.isin(_awaited(job, wait), job.ranks[~stuck]).all())
     # A collective may need only its root, so a cycle through one is certain only if nobody is left to move.
     closed = not (absent.any() or len(unseen))
     cycle = _cycle(job.ranks, edges, through_collectives=closed)
@@ -98,8 +100,8 @@ def _other_threads_call(history: JobView) -> Flags:
     return np.where(history.tables.cover(history.members.ranks, recent=True), in_tables, in_count)
 
 
-def _edges(history: JobView, live: Flags, stuck: Flags) -> _Edges:
-    calls, indices = history.calls, np.flatnonzero(stuck)
+def _edges(history: JobView, calls: Calls, live: Flags, stuck: Flags) -> _Edges:
+    indices = np.flatnonzero(stuck)
     collectives: dict[tuple[int, int], list[int]] = {}
     for index in indices[calls.group[indices] != NO_GROUP].tolist():
         collectives.setdefault((int(calls.group[index]), int(calls.sequence[index])), []).append(index)
@@ -109,9 +111,7 @@ def _edges(history: JobView, live: Flags, stuck: Flags) -> _Edges:
         inside = live & (calls.group == group) & (calls.sequence >= sequence)
         # Some leave a Reduce or Bcast before the last has come.
         arrived = inside | (history.tables.entered(group, history.members.ranks) >= sequence)
-        missing = np.setdiff1d(
-            np.array(history.groups[group].members(), np.int64), history.members.ranks[arrived]
-        )
+        missing = np.setdiff1d(_possible_members(history, group), history.members.ranks[arrived])
         lacking |= dict.fromkeys(members, missing)
         mismatched |= len(np.unique(calls.function[members])) > 1
     peers = {index: int(calls.peer[index]) for index in indices.tolist() if index not in lacking}
@@ -121,10 +121,20 @@ def _edges(history: JobView, live: Flags, stuck: Flags) -> _Edges:
     )
 
 
+def _possible_members(history: JobView, group: int) -> Ints:
+    """An NCCL communicator's members on nodes that are not watched may be any of those nodes' ranks."""
+    members = np.array(history.groups[group].members(), np.int64)
+    if len(members) == history.groups[group].size:
+        return members
+    return np.union1d(
+        members, np.setdiff1d(np.arange(min(history.members.size, 2**20)), history.members.ranks)
+    )
+
+
 def _waits(job: JobRow, stuck: Flags, edges: _Edges) -> list[Wait]:
     by_call: dict[str, list[int]] = {}
     for index in np.flatnonzero(stuck).tolist():
-        by_call.setdefault(job.current.names[index] or "MPI", []).append(index)
+        by_call.setdefault(job.call_in_full(index) or "MPI", []).append(index)
     waits = []
     for call, indices in by_call.items():
         lacking = {

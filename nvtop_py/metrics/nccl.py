@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from nvtop_py.metrics.kernel_names import is_nccl, short_name
-from nvtop_py.model.kernels import TRACE_BLIND
+from nvtop_py.model.kernels import TRACE_BLIND, TRACE_COUNTERS
 from nvtop_py.snapshot import Node
 from nvtop_py.store.arrays import Floats, Ints, memoized
-from nvtop_py.store.kernels import CLOCK, NCCL, SAMPLED_WINDOW_S, ClusterKernels
+from nvtop_py.store.kernels import CLOCK, KERNEL, NCCL, SAMPLED_WINDOW_S, ClusterKernels
 from nvtop_py.store.ranks.times import Shares
 from nvtop_py.store.table import WINDOW_S
 
@@ -117,3 +117,27 @@ def nccl_totals(cluster: Sequence[Node], nodes: Ints, pids: Ints) -> tuple[Float
         [totals.get(key, (np.nan, np.nan)) for key in zip(nodes.tolist(), pids.tolist(), strict=True)]
     )
     return both[:, 0], np.minimum(both[:, 1], both[:, 0])
+
+
+def compute_shares(
+    kernels: ClusterKernels, cluster: Sequence[Node], nodes: Ints, pids: Ints, seconds: float | None
+) -> Floats:
+    """Each process's share of time in kernels other than NCCL's; NaN without the CUDA probe."""
+    unknown = np.full(len(TRACE_COUNTERS), np.nan)
+    if seconds is None:
+        by_process = {
+            (node, trace.pid): totals_s
+            for node in set(nodes.tolist())
+            for trace, totals_s in cluster[node].kernels.run_traces().items()
+            if totals_s[NCCL] > 0
+        }
+        times = np.array(
+            [by_process.get(key, unknown) for key in zip(nodes.tolist(), pids.tolist(), strict=True)]
+        )
+    else:
+        traces = nccl_traces(kernels, nodes, pids)
+        times = np.tile(unknown, (len(pids), 1))
+        times[traces >= 0] = kernels.gained_us(seconds)[nodes[traces >= 0], traces[traces >= 0]]
+    clock = np.where(times[:, CLOCK] > 0, times[:, CLOCK], np.nan)
+    shares: Floats = np.minimum((times[:, KERNEL] - times[:, NCCL]) / clock, 1)
+    return shares

@@ -12,25 +12,49 @@ import numpy as np
 from msgspec import Struct, to_builtins
 
 from nvtop_py.metrics.balance import Blame, Uncertainty, blame, load_balance, mean_pct
+from nvtop_py.metrics.collectives import POINT_TO_POINT, CollectiveRow, collective_rows
 from nvtop_py.metrics.jobs import running_jobs
-from nvtop_py.metrics.nccl import NcclRanks, as_shares, nccl_past, nccl_ranks, nccl_totals, nccl_traces
+from nvtop_py.metrics.nccl import (
+    NcclRanks,
+    as_shares,
+    compute_shares,
+    nccl_past,
+    nccl_ranks,
+    nccl_totals,
+    nccl_traces,
+)
+from nvtop_py.metrics.nccl_calls import nccl_calls
+from nvtop_py.metrics.nccl_groups import compared_ranks, waiting_chain
+from nvtop_py.metrics.nccl_transports import TransportRow, transport_rows
 from nvtop_py.metrics.scheduling import ThreadShares
 from nvtop_py.metrics.time_split import TimeSplit, gpu_busy_share, sleeps_in_mpi, split_time, thread_shares
-from nvtop_py.model.ranks import DIED, EXITED, FINALIZED, NO_CALL, NO_PEER, RUNNING, RankInfo, RankOrigin
+from nvtop_py.model.ranks import (
+    DIED,
+    EXITED,
+    FINALIZED,
+    NCCL_SIDE,
+    NO_CALL,
+    NO_PEER,
+    RUNNING,
+    RankInfo,
+    RankOrigin,
+)
 from nvtop_py.snapshot import Node, Snapshot
 from nvtop_py.store.arrays import Flags, Floats, Ints, ints, memoized
-from nvtop_py.store.ranks.job import JobView
+from nvtop_py.store.kernels import SAMPLED_WINDOW_S
+from nvtop_py.store.ranks.job import Calls, JobView
 from nvtop_py.store.ranks.members import JobRanks, RankSlots
 from nvtop_py.store.ranks.roles import Role
 from nvtop_py.store.ranks.tables import FunctionRow
 from nvtop_py.store.ranks.times import Shares, Totals
 from nvtop_py.store.table import WINDOW_S
-from nvtop_py.wording import known
+from nvtop_py.wording import known, volume
 
 # A job whose middle rank spends less than this in MPI may have used it only to start NCCL.
 IDLE_MPI_SHARE = 0.01
 NCCL_OVER_MPI = 4
 SAMPLES_PER_S = 99
+LONG_CALL_S = 1.0
 GUESSED_RANKS = "no launcher numbered these processes, so ranks follow the order of their pids"
 _STATES = {RUNNING: "running", FINALIZED: "finalized", EXITED: "exited", DIED: "died"}
 
@@ -70,6 +94,9 @@ class JobStatus(Struct, frozen=True):
     load_balance: float | None
     straggler: int | None
     slow_node: str | None
+    overlapped_pct: float | None
+    collectives: Sequence[CollectiveRow]
+    transports: Sequence[TransportRow]
     groups: Sequence[GroupRow]
     ranks: Sequence[RankRow]
 
@@ -81,6 +108,8 @@ class Current(NamedTuple):
     age_s: Floats  # 0 outside a call
     peers: Ints
     seen: Flags  # the ranks of which this is known
+    calls: Calls | None = None  # with their groups and sequence numbers, if a probe tells them
+    sizes: Ints | None = None  # their bytes, if the NCCL probe tells them
 
 
 class JobRow:
@@ -95,7 +124,10 @@ class JobRow:
         self.id, self.program, self.size, self.run = members.id, members.program, members.size, members.run
         self.ranks = members.ranks
         self.states = history.states if history else RUNNING * len(self.ranks)
-        self.roles: list[Role] = history.roles if history else []
+        # An NCCL job's ranks are compared by their communicators instead.
+        self.roles: list[Role] = history.roles if history and members.source != "nccl" else []
+        self.nccl_probe = history if history and history.nccl.counts_calls else None
+        self._nccl_remarks = snapshot.nccl
         self.nodes = [snapshot.nodes[name] for name in members.node_names]
         self.node_indices: Ints = np.array([node.index for node in self.nodes])[members.nodes]  # of each rank
         self.watched_s = history.watched_s if history else min(node.watched_s for node in self.nodes)
@@ -103,23 +135,27 @@ class JobRow:
         self.live: Flags = ~self.stale & (np.frombuffer(self.states.encode(), "S1") == RUNNING.encode())
         self.nccl: NcclRanks | None = None
         self.source: RankOrigin = members.source
-        self.shares = self._choose_timing()
+        self.timed_by_nccl_probe = False
+        self.shares = self._choose_timing(has_nccl_side=snapshot.ranks.job(self.id + NCCL_SIDE) is not None)
 
-    def _choose_timing(self) -> Shares:
-        """MPI's times, by the probe or by sampling, unless the job's communication is in NCCL's kernels."""
+    def _choose_timing(self, has_nccl_side: bool) -> Shares:
+        """A probe's times, or those of sampling. Failing those, NCCL's kernels as the CUDA probe saw them."""
         unknown = np.full(len(self.ranks), np.nan)
+        if self.history and self.source == "nccl":
+            self.timed_by_nccl_probe = not np.isnan(self.history.totals().mpi_s).all()
+        if self.timed_by_nccl_probe and self.members.estimated and self.seconds is not None:
+            self.seconds = max(self.seconds, SAMPLED_WINDOW_S)
+        may_use_kernels = not (self.timed_by_nccl_probe or has_nccl_side)
         if self.seconds is None:
             self.totals = self.history.totals() if self.history else Totals(unknown, unknown, unknown)
             elapsed_s, nccl_s = nccl_totals(self._cluster, self.node_indices, self.members.pid_array)
             # Starting MPI can take seconds, so over a whole run NCCL counts if it took several times as long.
-            if np.nansum(nccl_s) > NCCL_OVER_MPI * np.nansum(self.totals.mpi_s):
+            if may_use_kernels and np.nansum(nccl_s) > NCCL_OVER_MPI * np.nansum(self.totals.mpi_s):
                 self.source, self.totals = "nccl", Totals(elapsed_s, *as_shares(nccl_s))
             return self.totals.shares()
         shares = self.history.shares(self.seconds) if self.history else Shares(unknown, unknown)
-        if _hardly_any(shares.mpi[self.live]):
-            self.nccl = nccl_ranks(
-                self._kernels, self._cluster, self.node_indices, self.members.pid_array, self.seconds
-            )
+        if may_use_kernels and _hardly_any(shares.mpi[self.live]):
+            self.nccl = self._nccl_kernels(self.seconds)
         if not self.nccl:
             return Shares(*(np.where(self.live, share, np.nan) for share in shares))
         self.source, self.seconds = "nccl", self.nccl.seconds
@@ -131,8 +167,15 @@ class JobRow:
     def hosts(self) -> list[str]:
         return self.members.hosts
 
+    def _nccl_kernels(self, seconds: float) -> NcclRanks | None:
+        return nccl_ranks(self._kernels, self._cluster, self.node_indices, self.members.pid_array, seconds)
+
     def node_of(self, index: int) -> Node:
         return self._cluster[int(self.node_indices[index])]
+
+    @property
+    def library(self) -> str:
+        return "NCCL" if self.source == "nccl" else "MPI"
 
     @property
     def simulated(self) -> bool:
@@ -145,6 +188,15 @@ class JobRow:
     @cached_property
     def imbalance_pct(self) -> float | None:
         return mean_pct(self.shares.wait)
+
+    @cached_property
+    def overlapped_pct(self) -> float | None:
+        """At least this much of `imbalance_pct` lost no time, since other kernels ran meanwhile."""
+        if not self.timed_by_nccl_probe:
+            return None
+        pids = self.members.pid_array
+        computing = compute_shares(self._kernels, self._cluster, self.node_indices, pids, self.seconds)
+        return mean_pct(np.maximum(self.shares.wait - (1 - computing), 0))
 
     @cached_property
     def load_balance(self) -> float | None:
@@ -168,7 +220,40 @@ class JobRow:
         groups = [role.indices for role in self.roles] or [np.arange(len(self.ranks))]
         span_s = min(self.seconds or np.inf, self.watched_s)
         samples = SAMPLES_PER_S * span_s if self.source == "sampled" else None
-        return blame(self.shares, groups, self.members.nodes, Uncertainty(samples, self.unseen_share))
+        uncertainty = Uncertainty(samples, self.unseen_share)
+        blamed = blame(self.shares, groups, self.members.nodes, uncertainty)
+        if self.nccl_probe and self.timed_by_nccl_probe:
+            groups = compared_ranks(self.nccl_probe, self.shares.mpi, self.seconds is not None) or groups
+            return blamed._replace(
+                straggler=blame(self.shares, groups, self.members.nodes, uncertainty).straggler
+            )
+        return blamed
+
+    @property
+    def waiting_chain(self) -> list[int]:
+        """Ranks that each wait for the next, up to the straggler."""
+        if not self.nccl_probe or self.blamed.straggler is None:
+            return []
+        chain = waiting_chain(self.nccl_probe, self.blamed.straggler, self.seconds is not None)
+        return [int(self.ranks[index]) for index in chain]
+
+    @cached_property
+    def collectives(self) -> list[CollectiveRow]:
+        return self.collectives_over(recent=self.seconds is not None)
+
+    def collectives_over(self, recent: bool) -> list[CollectiveRow]:
+        return collective_rows(self.nccl_probe, self.nodes, recent) if self.nccl_probe else []
+
+    @property
+    def waits_mostly_in_send_and_recv(self) -> bool:
+        waits = [
+            (row.name in POINT_TO_POINT, (row.wait_pct or 0) * len(row.ranks)) for row in self.collectives
+        ]
+        return 2 * sum(wait for between_two, wait in waits if between_two) > sum(wait for _, wait in waits)
+
+    @cached_property
+    def transports(self) -> list[TransportRow]:
+        return transport_rows(log for _, log in self._nccl_remarks.logs(self.id))
 
     @property
     def straggler(self) -> int | None:
@@ -180,6 +265,8 @@ class JobRow:
 
     @property
     def estimated(self) -> bool:
+        if self.timed_by_nccl_probe:
+            return self.members.estimated
         return self.nccl.sampled if self.nccl else self.source == "sampled"
 
     @cached_property
@@ -187,6 +274,12 @@ class JobRow:
         """What is missing from these figures, and why."""
         unseen = self.size - len(self.ranks)
         notes = [] if self.source == "nccl" and self.history else list(self.members.notes)
+        # Outside `run`, the advice to use it says enough of a job that nothing measures.
+        lacks_nccl_probe = not self.timed_by_nccl_probe and (
+            self.source == "nccl" or (self.run and not self.source)
+        )
+        if lacks_nccl_probe and (why := self._nccl_remarks.note(self.id)):
+            notes.append(why if self.mpi_pct is None else f"waiting is estimated from NCCL's kernels: {why}")
         if unseen > 0:
             notes.append(
                 f"{unseen:,} of {self.size:,} ranks are not watched: add their nodes with -H or --job"
@@ -195,17 +288,37 @@ class JobRow:
 
     @cached_property
     def current(self) -> Current:
+        """Between its windows the NCCL probe sees only some hangs, and the CUDA probe may see more."""
+        kernels = self.nccl
+        if self.nccl_probe:
+            sees_kernels = self.timed_by_nccl_probe and not self.estimated
+            calls, sizes = nccl_calls(self.nccl_probe, sees_kernels)
+            if sees_kernels:
+                return self._told(self.nccl_probe, calls, sizes)
+            kernels = kernels or self._nccl_kernels(self.seconds or WINDOW_S)
+            if not kernels or calls.age_s.max() >= LONG_CALL_S:
+                return self._told(self.nccl_probe, calls, sizes)
         peers = np.full(len(self.ranks), NO_PEER)
-        if self.nccl:
-            names, age_s, seen = self.nccl.calls, self.nccl.age_s, ~np.isnan(self.nccl.share)
-        elif self.history and self.source == "probe":
-            calls = self.history.calls
-            names = np.array([*self.history.function_names, None], object)[calls.function].tolist()
-            age_s, seen = np.where(calls.function == NO_CALL, 0, calls.age_s), self.members.probed
-            peers = calls.peer
-        else:
-            names, age_s, seen = [None] * len(self.ranks), np.zeros(len(self.ranks)), np.False_ & self.live
-        return Current(names, np.where(seen & self.live, age_s, 0), peers, seen & self.live)
+        if kernels:
+            seen = ~np.isnan(kernels.share) & self.live
+            return Current(kernels.calls, np.where(seen, kernels.age_s, 0), peers, seen)
+        if self.history and self.source == "probe":
+            return self._told(self.history, self.history.calls)
+        return Current([None] * len(self.ranks), np.zeros(len(self.ranks)), peers, np.False_ & self.live)
+
+    def _told(self, history: JobView, calls: Calls, sizes: Ints | None = None) -> Current:
+        names = np.array([*history.function_names, None], object)[calls.function].tolist()
+        seen = self.members.probed & self.live
+        age_s = np.where(seen & (calls.function != NO_CALL), calls.age_s, 0)
+        return Current(names, age_s, calls.peer, seen, calls, sizes)
+
+    def call_in_full(self, index: int) -> str | None:
+        """Such as "AllReduce 1,407 of 64.0 MB", as far as that is known."""
+        names, _, _, _, calls, sizes = self.current
+        if calls is None or sizes is None or not names[index]:
+            return names[index]
+        number = f" {calls.sequence[index]:,}" if calls.sequence[index] else ""
+        return f"{names[index]}{number} of {volume(sizes[index])}"
 
     def cpu_pct(self, index: int) -> float | None:
         usage = self.node_of(index).processes.usage(self.members.pids[index])
@@ -295,11 +408,17 @@ def _job_rows(snapshot: Snapshot, seconds: float) -> list[JobRow]:
     ]
     numbered = {job.members.id for job in running}
     rows += [JobRow(snapshot, members, None, seconds) for members in _unnumbered(snapshot, numbered)]
-    return sorted(rows, key=lambda row: (row.source is None, -row.size))
+    return sorted(rows, key=lambda row: (row.source is None, -row.size, _only_starts_nccl(row, numbered)))
+
+
+def _only_starts_nccl(row: JobRow, job_ids: set[str]) -> bool:
+    return row.id + NCCL_SIDE in job_ids and _hardly_any(row.shares.mpi[row.live])
 
 
 def _unnumbered(snapshot: Snapshot, numbered: set[str]) -> Iterator[JobRanks]:
     """Processes that one program spawned itself carry no rank, but their NCCL kernels show them up."""
+    unnamed = [job.members for job in snapshot.ranks.running() if job.members.id.startswith("nccl:")]
+    timed = {process for members in unnamed for process in zip(members.hosts, members.pids, strict=True)}
     for job in running_jobs(snapshot):
         first = job.first
         if job.id in numbered or job.size < 2 or first.process.rank is not None:
@@ -310,6 +429,8 @@ def _unnumbered(snapshot: Snapshot, numbered: set[str]) -> Iterator[JobRanks]:
             continue
         processes = sorted((member.host, member.process.pid) for member in job.members)
         nodes = np.array([snapshot.nodes[host].index for host, _ in processes])
+        if not timed.isdisjoint(processes):  # the NCCL probe has them, as a job of another id
+            continue
         traced = nccl_traces(snapshot.kernels, nodes, ints([pid for _, pid in processes])) >= 0
         processes = list(compress(processes, traced))
         infos = [

@@ -21,6 +21,7 @@ def comparison_sections(changes: Comparison, names: Sequence[str], full: bool) -
         [f"A: {names[0]}", f"B: {names[1]}"],
         _table("", changes.totals, None),
         _table("MPI function", changes.functions, most),
+        _table("NCCL bus bandwidth", changes.collectives, most),
         _table("Sent on a link", moved, most),
         _kernel_lines(changes.kernels, most),
         [f"{label}: {', '.join(ids)}" for label, ids in findings if ids],

@@ -9,8 +9,9 @@ from prometheus_client.registry import Collector
 from nvtop_py.findings.rule import Finding
 from nvtop_py.metrics.gpus import gpu_rows
 from nvtop_py.metrics.links import link_rows
+from nvtop_py.metrics.ranks import job_rows
 from nvtop_py.model.gpus import LINK_ERRORS, LINK_UNREAD
-from nvtop_py.model.ranks import FINALIZED, RUNNING
+from nvtop_py.model.ranks import FINALIZED, RUNNING, size_class
 from nvtop_py.snapshot import Node, Snapshot
 from nvtop_py.wording import known
 
@@ -35,6 +36,22 @@ _GPU_GAUGES = {
         "Sent over PCIe; the driver gives only a rate.",
     ),
     "pcie_receive_bytes_per_second": ("pcie_rx_bytes_per_s", 1, "Received over PCIe."),
+}
+# The same, of `CollectiveRow`.
+_NCCL_GAUGES = {
+    "calls_per_second": ("calls_per_s", 1, "A rank's NCCL calls of this function and size."),
+    "call_bytes": ("bytes", 1, "The mean size of those calls."),
+    "time_ratio": ("time_pct", 0.01, "Share of a rank's time in them."),
+    "wait_ratio": (
+        "wait_pct",
+        0.01,
+        "Share of a rank's time spent in them waiting for this node's other ranks.",
+    ),
+    "bus_bytes_per_second": (
+        "bus_bytes_per_s",
+        1,
+        "nccl-tests' bus bandwidth, over the transfer time alone.",
+    ),
 }
 _WAYS = ("transmit", "receive")
 Labels = dict[str, str]
@@ -66,6 +83,7 @@ def exposition(snapshot: Snapshot, findings: Iterable[Finding]) -> bytes:
         _add_gpus(metrics, node)
         _add_links(metrics, node)
         _add_ranks(metrics, snapshot)
+        _add_nccl(metrics, snapshot)
         found = [(finding.id, finding.severity) for finding in findings]
         for rule, severity in dict.fromkeys(found):
             labels = {"id": rule, "severity": severity}
@@ -158,8 +176,31 @@ def _add_ranks(metrics: _Metrics, snapshot: Snapshot) -> None:
                 labels,
                 totals.elapsed_s[index],
             )
-            metrics.add("rank_mpi_seconds_total", "Time inside MPI.", labels, totals.mpi_s[index])
+            metrics.add(
+                "rank_mpi_seconds_total",
+                "Time inside MPI, or in NCCL's kernels.",
+                labels,
+                totals.mpi_s[index],
+            )
             # Waiting is revised downwards when a call ends, which a counter may not be.
             metrics.add(
                 "rank_wait_ratio", "Share of time spent waiting for other ranks.", labels, shares.wait[index]
             )
+
+
+def _add_nccl(metrics: _Metrics, snapshot: Snapshot) -> None:
+    for job in job_rows(snapshot):
+        for row in job.collectives:
+            labels = {
+                "job_id": job.id,
+                "communicator": row.communicator,
+                "function": row.name,
+                "below_bytes": str(2 ** size_class(row.bytes)),
+            }
+            for name, (field, factor, meaning) in _NCCL_GAUGES.items():
+                value = getattr(row, field)
+                metrics.add(f"nccl_{name}", meaning, labels, None if value is None else value * factor)
+        for path in job.transports:
+            peer = "" if path.peer is None else str(path.peer)
+            labels = {"job_id": job.id, "rank": str(path.rank), "peer": peer, "via": path.via}
+            metrics.add("nccl_transport_info", "How a rank reaches a peer, from NCCL's log.", labels, 1)

@@ -93,7 +93,7 @@ def _held_up(job: JobRow, rank: RankRow) -> str:
 
 
 def _job_lines(job: JobRow) -> list[str]:
-    library = "NCCL" if job.source == "nccl" else "MPI"
+    library = job.library
     about = [
         f"job {job.id}",
         job.program,

@@ -8,7 +8,7 @@ from nvtop_py.reports.plain_text import aligned, finding_lines, paragraphs
 from nvtop_py.reports.summary.gpus import KernelTotal, LinkTotal
 from nvtop_py.reports.summary.jobs import RankTotal
 from nvtop_py.reports.summary.summary import Summary
-from nvtop_py.reports.summary_text import WIDTH, function_table, job_lines
+from nvtop_py.reports.summary_text import WIDTH, collective_table, function_table, job_lines
 from nvtop_py.wording import count, percent, volume
 
 _LINKS_PER_LINE = 3
@@ -17,17 +17,20 @@ _LINKS_PER_LINE = 3
 def full_sections(summary: Summary) -> Iterator[list[str]]:
     for index, job in enumerate(summary.jobs):
         yield [f"Job {job.id}: {job.program}", *(job_lines(job) if index else ())]
-        yield _rank_table(job.ranks)
+        yield _rank_table(job.ranks, job.library)
         yield function_table(job.functions, WIDTH)
+        yield collective_table(job.collectives, full=True)
+        yield paragraphs([f"{words}: {pairs}" for words, pairs in job.paths.items()], "Paths, ")
     yield _kernel_table(summary.kernels)
     yield _link_table(summary.own_links)
     for finding in summary.findings:
         spans = ", ".join(say.when_held(*span_s) for span_s in finding.spans_s) or "over the whole run"
         yield [*finding_lines([finding]), *paragraphs([spans], "    When: ")]
+    yield paragraphs(summary.nccl_warnings, "NCCL WARN: ")
     yield paragraphs(summary.warnings, "Note: ")
 
 
-def _rank_table(ranks: Sequence[RankTotal]) -> list[str]:
+def _rank_table(ranks: Sequence[RankTotal], library: str) -> list[str]:
     rows = [
         (
             str(r.rank),
@@ -38,7 +41,7 @@ def _rank_table(ranks: Sequence[RankTotal]) -> list[str]:
         )
         for r in ranks
     ]
-    titles = ("Rank", "host", "elapsed", "MPI", "waiting", "working", "queued", "blocked", "")
+    titles = ("Rank", "host", "elapsed", library, "waiting", "working", "queued", "blocked", "")
     return aligned([titles, *rows], "><>>>>>><") if rows else []
 
 

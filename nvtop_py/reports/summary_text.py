@@ -3,9 +3,11 @@
 import textwrap
 from collections.abc import Sequence
 from itertools import zip_longest
+from operator import itemgetter
 
 from rich.cells import cell_len, set_cell_size
 
+from nvtop_py.metrics.collectives import CollectiveRow
 from nvtop_py.reports import summary_wording as say
 from nvtop_py.reports.plain_text import aligned
 from nvtop_py.reports.summary.gpus import KernelTotal
@@ -13,12 +15,14 @@ from nvtop_py.reports.summary.jobs import FunctionTotal, JobTotal
 from nvtop_py.reports.summary.summary import Summary
 from nvtop_py.reports.summary.usage import Spread
 from nvtop_py.reports.summary.verdict import ending, verdict
-from nvtop_py.wording import DASH, count, memory, number, percent, plural, printable, volume
+from nvtop_py.wording import DASH, count, memory, number, percent, plural, printable, ranges, rate, volume
 
 WIDTH = 80
 HEIGHT = 23  # the prompt takes the last line
 TOP_FUNCTIONS = 5
 TOP_KERNELS = 3
+TOP_COLLECTIVES = 4
+TOP_NCCL_WARNINGS = 2
 _LABEL = 11
 _TIMES_WIDTH = 30
 
@@ -64,6 +68,7 @@ def _note_lines(summary: Summary) -> list[str]:
     programs = ", ".join(dict.fromkeys(job.program for job in others))
     more = f"({len(warnings)}, see report --full) " * (len(warnings) > 1)
     return [
+        *_labelled("NCCL WARN", summary.nccl_warnings[:TOP_NCCL_WARNINGS]),
         *_labelled("Also", [f"{plural(len(others), 'more job')} (report --full): {programs}"] * bool(others)),
         *_labelled("Note", [more + warning for warning in warnings[:1]]),
     ]
@@ -79,7 +84,7 @@ def _heading(summary: Summary) -> str:
 def job_lines(job: JobTotal) -> list[str]:
     times = [f"{'Elapsed':{_LABEL}}{say.seconds(job.elapsed_s):>10}"]
     if job.mpi_s is not None:
-        mpi, mark = "NCCL time" if job.source == "nccl" else "MPI time", "~" * (job.source == "sampled")
+        mpi, mark = f"{job.library} time", "~" * job.estimated
         times += [
             f"{mpi:{_LABEL}}{mark + say.seconds(job.mpi_s):>10}{say.share(job.mpi_pct):>7}",
             f"{'Imbalance':{_LABEL}}{say.seconds(job.imbalance_s):>10}{say.share(job.imbalance_pct):>7}",
@@ -88,7 +93,11 @@ def job_lines(job: JobTotal) -> list[str]:
             f"{'Straggler':{_LABEL}}{say.straggler(job):>8}",
         ]
     note = say.SOURCE_NOTES.get(job.source or "")
-    beside = function_table(job.functions[:TOP_FUNCTIONS], 14) or ["", f"({note})" if note else ""]
+    beside = (
+        collective_table(job.collectives[:TOP_COLLECTIVES], full=False)
+        or function_table(job.functions[:TOP_FUNCTIONS], 14)
+        or ["", f"({note})" if note else ""]
+    )
     pairs = zip_longest(times, beside, fillvalue="")
     sampled = " (as last sampled)" * (job.usage_sampled and job.read_bytes is not None)
     return [
@@ -126,6 +135,20 @@ def function_table(functions: Sequence[FunctionTotal], name_width: int) -> list[
         for f in functions
     ]
     return aligned([("Function", "time", "share", "calls", "bytes"), *rows], "<>>>>") if rows else []
+
+
+def collective_table(collectives: Sequence[CollectiveRow], full: bool) -> list[str]:
+    headings = ("Collective", "ranks", "size", "algorithm", "per s", "share", "wait", "bus", "NVLink")
+    rows = [
+        (
+            c.name, cut(ranges(c.ranks), 12), volume(c.bytes), c.algorithm or DASH, number(c.calls_per_s, 1),
+            percent(c.time_pct), percent(c.wait_pct), rate(c.bus_bytes_per_s), rate(c.link_bytes_per_s),
+        )
+        for c in collectives
+    ]  # fmt: skip
+    if full:
+        return aligned([headings, *rows], "<<><>>>>>") if rows else []
+    return aligned([itemgetter(0, 2, 5, 6, 7)(row) for row in (headings, *rows)], "<>>>>") if rows else []
 
 
 def _gpu_lines(summary: Summary) -> list[str]:

@@ -8,7 +8,7 @@ from nvtop_py.reports.summary.findings import TimedFinding
 from nvtop_py.reports.summary.gpus import KernelTotal, LinkTotal
 from nvtop_py.reports.summary.jobs import JobTotal
 from nvtop_py.reports.summary.summary import Summary
-from nvtop_py.wording import DASH, clock, duration, memory, number, numbered, plural, volume
+from nvtop_py.wording import DASH, clock, duration, memory, number, numbered, plural, rate, volume
 
 SOURCE_NOTES = {
     "sampled": "estimated by sampling",
@@ -123,7 +123,8 @@ def quiet_links(summary: Summary) -> str:
 def figure(value: float | None, unit: Unit) -> str:
     if unit in ("count", "ratio"):
         return number(value, 2 if unit == "ratio" else 0)
-    return {"s": seconds, "pct": share, "bytes": volume, "memory": memory, "j": energy}[unit](value)
+    words = {"s": seconds, "pct": share, "bytes": volume, "memory": memory, "j": energy, "rate": rate}
+    return words[unit](value)
 
 
 def difference(change: Change) -> str:

@@ -245,19 +245,19 @@ class _TraceFigures:
         return found
 
     @memoized
-    def _gained_us(self, seconds: float) -> Floats:
+    def gained_us(self, seconds: float) -> Floats:
         gained: Floats = np.nansum(self._table.window(seconds)[1], -3)
         return gained
 
     def shares(self, seconds: float = WINDOW_S) -> Floats:
         """The share of time in each of KERNEL, SM and NCCL; NaN for a trace that reports no more."""
-        shares = shares_of(self._gained_us(seconds))
+        shares = shares_of(self.gained_us(seconds))
         shares[self.in_state(TRACE_ENDED, TRACE_TAKEN)] = np.nan
         return shares
 
     def sampled(self, seconds: float = WINDOW_S) -> Flags:
         """Whether the figures of the last seconds are estimates."""
-        return self._gained_us(seconds)[..., SAMPLED] > 0
+        return self.gained_us(seconds)[..., SAMPLED] > 0
 
     def last_nccl_shares(self, ticks: int) -> Floats:
         """For each of up to so many ticks, oldest first, on an axis before that of the traces."""

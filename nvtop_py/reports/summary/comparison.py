@@ -6,11 +6,13 @@ from typing import Literal
 from msgspec import Struct
 
 from nvtop_py.model.kernels import Triple
+from nvtop_py.model.ranks import size_class
 from nvtop_py.reports.summary.gpus import KernelTotal, LinkTotal
 from nvtop_py.reports.summary.summary import Summary
 from nvtop_py.reports.summary.verdict import ended_early
+from nvtop_py.wording import memory, plural
 
-Unit = Literal["s", "pct", "bytes", "memory", "j", "count", "ratio"]
+Unit = Literal["s", "pct", "bytes", "memory", "j", "count", "ratio", "rate"]
 _Figure = tuple[str, Unit, float | None]
 
 
@@ -46,6 +48,7 @@ class Comparison(Struct, frozen=True):
     against_ended_early: str | None
     totals: Sequence[Change]
     functions: Sequence[Change]
+    collectives: Sequence[Change]  # NCCL's bus bandwidth
     links: Sequence[Change]  # bytes sent; the largest change first, as with functions and kernels
     kernels: Sequence[KernelChange]
     new_findings: Sequence[str]
@@ -64,6 +67,7 @@ def compare(summary: Summary, against: Summary) -> Comparison:
         ended_early(against),
         totals,
         _matched("s", _functions(summary), _functions(against)),
+        _matched("rate", _bus_bandwidths(summary), _bus_bandwidths(against)),
         _matched("bytes", *_links(summary, against)),
         _kernels(summary.kernels, against.kernels),
         sorted(ids - against_ids),
@@ -84,13 +88,14 @@ def _size(change: Change) -> float:
 
 def _figures(summary: Summary) -> Iterator[_Figure]:
     job = summary.jobs[0] if summary.jobs else None
-    memory = job.resident.per_rank if job else None
+    resident = job.resident.per_rank if job else None
     measured = [link for link in summary.own_links if link.state in ("idle", "active")]
     yield "Elapsed", "s", job.elapsed_s if job and job.ranks else summary.elapsed_s
     yield "Ranks", "count", job.size if job else None
+    library = job.library if job else "MPI"
     of_job: tuple[tuple[str, Unit, str], ...] = (
-        ("MPI time", "s", "mpi_s"),
-        ("MPI share", "pct", "mpi_pct"),
+        (f"{library} time", "s", "mpi_s"),
+        (f"{library} share", "pct", "mpi_pct"),
         ("Imbalance", "s", "imbalance_s"),
         ("Imbalance share", "pct", "imbalance_pct"),
         ("Load balance", "ratio", "load_balance"),
@@ -99,7 +104,7 @@ def _figures(summary: Summary) -> Iterator[_Figure]:
         ("Written", "bytes", "written_bytes"),
     )
     yield from ((name, unit, getattr(job, field, None)) for name, unit, field in of_job)
-    yield "Peak memory of a rank", "memory", memory.peak_bytes if memory else None
+    yield "Peak memory of a rank", "memory", resident.peak_bytes if resident else None
     yield "GPUs busy", "pct", summary.gpu_mean("busy_pct")
     sm_active_pct = summary.gpu_mean("sm_active_pct")
     yield "SMs active", "pct", None if summary.sm_active_is_bound else sm_active_pct
@@ -117,6 +122,16 @@ def _matched(unit: Unit, values: dict[str, float], against: dict[str, float]) ->
 
 def _functions(summary: Summary) -> dict[str, float]:
     return {row.name: row.mean_s for job in summary.jobs[:1] for row in job.functions}
+
+
+def _bus_bandwidths(summary: Summary) -> dict[str, float]:
+    """Communicators have new ids in each run, so those of one size are taken together, by their slowest."""
+    slowest: dict[str, float] = {}
+    for row in next((job.collectives for job in summary.jobs if job.collectives), ()):
+        if row.bus_bytes_per_s is not None and row.bytes:
+            name = f"{row.name} {memory(2 ** (size_class(row.bytes) - 1))}+, {plural(len(row.ranks), 'rank')}"
+            slowest[name] = min(row.bus_bytes_per_s, slowest.get(name, row.bus_bytes_per_s))
+    return slowest
 
 
 def _links(summary: Summary, against: Summary) -> list[dict[str, float]]:

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import Struct
 
+from nvtop_py.metrics.collectives import CollectiveRow
 from nvtop_py.metrics.jobs import job_id_of
+from nvtop_py.metrics.nccl_transports import TransportRow, pairs_by_path
 from nvtop_py.metrics.ranks import JobRow, run_row
 from nvtop_py.model.programs import program_name
-from nvtop_py.model.ranks import DIED, EXITED, RankOrigin
+from nvtop_py.model.ranks import DIED, EXITED, RankOrigin, base_job
 from nvtop_py.reports.summary.deaths import Death, first_death
 from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.usage import MEASURES, Footprint, Usage, extremes, footprint, total, usage_of
@@ -49,6 +51,7 @@ class JobTotal(Struct, frozen=True, kw_only=True):
     id: str
     program: str
     source: RankOrigin = None
+    estimated: bool = False
     running: bool  # when last seen
     size: int | None = None  # more than there are `ranks` if some were not watched
     processes: int
@@ -60,6 +63,7 @@ class JobTotal(Struct, frozen=True, kw_only=True):
     mpi_pct: float | None = None
     imbalance_s: float | None = None
     imbalance_pct: float | None = None
+    overlapped_pct: float | None = None
     io_s: float | None = None  # in MPI-IO
     load_balance: float | None = None
     straggler: int | None = None
@@ -71,7 +75,17 @@ class JobTotal(Struct, frozen=True, kw_only=True):
     virtual: Footprint
     usage_sampled: bool  # memory and I/O are as last seen, and may lack the last seconds
     functions: Sequence[FunctionTotal] = ()
+    collectives: Sequence[CollectiveRow] = ()
+    transports: Sequence[TransportRow] = ()
     ranks: Sequence[RankTotal] = ()
+
+    @property
+    def library(self) -> str:
+        return "NCCL" if self.source == "nccl" else "MPI"
+
+    @property
+    def paths(self) -> dict[str, str]:
+        return pairs_by_path(self.transports)
 
     @property
     def mostly_start_up(self) -> bool:
@@ -107,12 +121,23 @@ def every_job(log: RunLog, runs: Collection[str]) -> list[SummarizedJob]:
     for one in seen:
         by_job.setdefault(job_id_of(one.host, one.usage.process), []).append(one)
     histories = [job for job in snapshot.ranks.jobs if (job.members.run in runs if runs else job.witnessed)]
-    found = [_of_ranks(log, history, by_job.get(history.members.id, [])) for history in histories]
+    found = [_of_ranks(log, history, by_job.get(base_job(history.members.id), [])) for history in histories]
     ranked = {history.members.id for history in histories}
     others = [_of_processes(job, own) for job, own in by_job.items() if job not in ranked]
     # The rest are launchers and scripts, which count only if they are all there is.
     found += [job for job in others if any(one.usage.process.gpus_held for one in job.processes)]
-    return sorted(found or others, key=lambda job: -job.total.processes * (job.total.elapsed_s or 0))
+    lengths: dict[str, float] = {}
+    for job in found or others:
+        job_id, length = base_job(job.total.id), job.total.processes * (job.total.elapsed_s or 0)
+        lengths[job_id] = max(lengths.get(job_id, 0), length)
+    return sorted(
+        found or others, key=lambda job: (-lengths[base_job(job.total.id)], -_communication_s(job.total))
+    )
+
+
+def _communication_s(job: JobTotal) -> float:
+    """It decides which side comes first in a job with both MPI and NCCL."""
+    return (job.mpi_s or 0) - sum(one.mean_s for one in job.functions if starts_or_ends_mpi(one.name))
 
 
 def _of_ranks(log: RunLog, history: JobView, processes: list[Seen]) -> SummarizedJob:
@@ -159,6 +184,7 @@ def _of_ranks(log: RunLog, history: JobView, processes: list[Seen]) -> Summarize
         id=history.members.id,
         program=history.members.program,
         source=row.source,
+        estimated=row.estimated,
         running=history.running,
         size=history.members.size,
         elapsed_s=float(np.nanmax(totals.elapsed_s)) if mean_elapsed_s else _seen_for_s(processes),
@@ -166,6 +192,7 @@ def _of_ranks(log: RunLog, history: JobView, processes: list[Seen]) -> Summarize
         mpi_pct=row.mpi_pct,
         imbalance_s=known_mean(totals.wait_s),
         imbalance_pct=row.imbalance_pct,
+        overlapped_pct=row.overlapped_pct,
         io_s=known_mean(history.usage("io_us") / 1e6),
         load_balance=row.load_balance,
         straggler=row.straggler,
@@ -176,8 +203,10 @@ def _of_ranks(log: RunLog, history: JobView, processes: list[Seen]) -> Summarize
         functions=[
             FunctionTotal(one.name, one.calls, one.mean_s, one.bytes, one.mean_s * pct_per_s)
             for one in history.tables.functions()
-            if mean_elapsed_s
+            if mean_elapsed_s and (history.members.source != "nccl" or row.timed_by_nccl_probe)
         ],
+        collectives=row.collectives,
+        transports=row.transports,
         ranks=ranks,
         **_resources(usages),
     )

@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 from nvtop_py.errors import UserError
 from nvtop_py.metrics.kernels import KernelRow, kernel_rows, run_grid_bounds
 from nvtop_py.model.kernels import Trace
+from nvtop_py.model.ranks import base_job
 from nvtop_py.reports.summary.findings import TimedFinding, timed_findings
 from nvtop_py.reports.summary.gpus import (
     GpuTotal,
@@ -24,6 +25,7 @@ from nvtop_py.snapshot import Node
 from nvtop_py.wording import duration, plural
 
 _LATE_START_S = 3.0
+_MAX_NCCL_WARNINGS = 20
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU)
 
 
@@ -49,6 +51,7 @@ class Summary(Struct, frozen=True):
     kernels: Sequence[KernelTotal]
     findings: Sequence[TimedFinding]
     warnings: Sequence[str]  # what may be missing from these figures
+    nccl_warnings: Sequence[str]  # the first different WARN lines of its log, each with where it is from
     output: Sequence[str]  # the job's last lines, if `run` kept them
 
     @property
@@ -118,8 +121,22 @@ def summarise(log: RunLog, only_job: str | None = None, warnings: Sequence[str] 
         kernels=kernel_totals(row for rows in kernels.values() for row in rows),
         findings=timed_findings(log, found, ids if only_job or log.runs else None),
         warnings=[*warnings, *log.session.troubles, *_unwatched(found, nodes, log.length_s)],
+        nccl_warnings=_nccl_warnings(log, ids),
         output=log.output,
     )
+
+
+def _nccl_warnings(log: RunLog, job_ids: set[str]) -> list[str]:
+    writers: dict[str, list[str]] = {}
+    for job_id in sorted(set(map(base_job, job_ids))):
+        for host, nccl_log in log.session.snapshot.nccl.logs(job_id):
+            who = f"pid {nccl_log.pid}" if nccl_log.rank is None else f"rank {nccl_log.rank}"
+            for warning in nccl_log.warnings:
+                writers.setdefault(warning, []).append(f"{who} on {host}")
+    return [
+        f"{warning} ({first}, and {len(others):,} more)" if others else f"{warning} ({first})"
+        for warning, (first, *others) in list(writers.items())[:_MAX_NCCL_WARNINGS]
+    ]
 
 
 def _stop_signal(log: RunLog) -> StopSignal | None:

@@ -101,8 +101,8 @@ def _sentences(summary: Summary) -> Iterator[str]:
 
 
 def _about_mpi(job: JobTotal, mpi_pct: float, found: set[str]) -> str:
-    library = "NCCL" if job.source == "nccl" else "MPI"
-    share = f"{'about ' * (job.source == 'sampled')}{_pct(mpi_pct)} of the time"
+    library = job.library
+    share = f"{'about ' * job.estimated}{_pct(mpi_pct)} of the time"
     wait_pct = job.imbalance_pct
     if not found:
         if library == "MPI" and mpi_pct < MPI_BOUND_PCT:

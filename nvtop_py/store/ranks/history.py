@@ -261,5 +261,5 @@ def _add_nccl_tables(
     for rows in (launched, mismatched):
         rows[:, LAUNCH.index("function")] = numbering.functions[rows[:, LAUNCH.index("function")]]
     job.nccl.add_tables(
-        node, NcclTables(series, launched, mismatched, elapsed_s, viewer_s, job.collectives.found_us)
+        node, NcclTables(series, launched, mismatched, elapsed_s, viewer_s, job.collectives.totals_us)
     )

@@ -269,7 +269,7 @@ class JobHistory:
                 roles=self._current_roles(members),
                 calls=calls,
                 tables=self._tables.copy(),
-                nccl=self.nccl.freeze(self.collectives.found_us),
+                nccl=self.nccl.freeze(self.collectives.totals_us),
                 _usage=self._usage.copy(),
                 _times=self.times.freeze(),
             )

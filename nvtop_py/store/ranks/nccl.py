@@ -22,7 +22,7 @@ class NcclTables(NamedTuple):
     mismatched: Ints
     elapsed_s: float  # of its ranks
     viewer_s: float
-    across_us: Floats  # per group: the waiting that had been found across nodes by then
+    across_us: Floats  # `CollectivesAcrossNodes.totals_us` as of then
 
 
 class Rates(NamedTuple):
@@ -34,7 +34,7 @@ class Rates(NamedTuple):
     bytes: Floats
     time: Floats  # NaN while nothing is timed
     wait: Floats  # as far as the rank's own node can tell
-    across: Floats  # per group: the rest of the waiting, summed over its ranks
+    across: Floats  # per group: the share of the rest of `time` that was waiting for other nodes
     span_s: float
 
 
@@ -54,17 +54,18 @@ class NcclView:
     def rates(self, recent: bool) -> Rates:
         """Over the whole run, or between tables that are about 5 s apart."""
         keys, gains, spans_s = [np.empty((0, 2), np.int64)], [np.empty((0, 4))], [0.0]
-        across = np.zeros(len(self._across_us))
         for tables in self._tables:
             ends = [(tables[-1], 1), (tables[0], -1)] if recent and len(tables) > 1 else [(tables[-1], 1)]
             span_s = sum(sign * end.elapsed_s for end, sign in ends)
             for end, sign in ends if span_s > 0 else ():
                 keys.append(end.series[:, :2])
                 gains.append(with_nan(end.series[:, 2:]) * (sign / span_s) * (1, 1, 1e-6, 1e-6))
-                if len(spans_s) == 1:  # it is a figure of the whole job, so one node's clock will do
-                    found_us = end.across_us if len(ends) > 1 else self._across_us
-                    across[: len(found_us)] += sign * found_us / 1e6 / span_s
-            spans_s += [span_s] if span_s > 0 else []
+            spans_s.append(span_s)
+        across_us = self._across_us.copy()
+        if recent and self._tables and len(self._tables[0]) > 1:
+            earlier_us = self._tables[0][0].across_us
+            across_us[: len(earlier_us)] -= earlier_us
+        across = np.clip(across_us[:, 1] / np.maximum(across_us[:, 0], 1), 0, 1)
         (ranks, series), (calls, moved, time, wait) = np.concatenate(keys).T, np.concatenate(gains).T
         return Rates(ranks, series, calls, moved, time, wait, across, max(spans_s))
 

@@ -110,7 +110,8 @@ class CollectivesAcrossNodes:
         self._final: Ints = np.zeros(0, np.int64)
         self._known_from_s: Floats = np.zeros(0)
         self._open = _OpenRows(4)
-        self.found_us: Floats = np.zeros(0)  # summed over its ranks; replaced and never changed
+        # Summed over its ranks: the time that nodes took for transfer, and the waiting that was found in that.
+        self.totals_us: Floats = np.zeros((0, 2))  # replaced and never changed
 
     def set_members(self, node: int, members: Sequence[tuple[int, int]], groups: Sequence[RankGroup]) -> None:
         """`members` pairs each group with each of its ranks on this node."""
@@ -126,7 +127,7 @@ class CollectivesAcrossNodes:
             self._covered = np.pad(self._covered, (more_nodes, more_groups, (0, 0)))
             self._wait_share = np.pad(self._wait_share, (more_nodes, more_groups))
             self._final = np.pad(self._final, more_groups)
-            self.found_us = np.pad(self.found_us, more_groups)
+            self.totals_us = np.pad(self.totals_us, (more_groups, (0, 0)))
             self._known_from_s = np.pad(self._known_from_s, more_groups, constant_values=np.inf)
 
     def add(self, node: int, report: int, covered: Ints, instances: Ints) -> None:
@@ -138,9 +139,11 @@ class CollectivesAcrossNodes:
         self._open.add(node, report, instances)
 
     def compare(self, progress: NodeProgress, ranks: int) -> Corrections | None:
+        new = slice(len(self._open.rows), None)
         if not self._open.merge_new():
             return None
         node, _, _, group, sequence, _, worth_us = self._open.rows.T
+        new_us = self._over_ranks(node[new], group[new], worth_us[new])
         reporters, after, through, gathering = self._comparable(progress)
         compared = (after[group] < sequence) & (sequence <= through[group])
         compared_shares = self._wait_shares(self._open.rows[compared], reporters)
@@ -152,9 +155,8 @@ class CollectivesAcrossNodes:
         kept = ~closing[group] | (sequence > through[group])
         kept[np.flatnonzero(kept)[: -_PENDING_PER_NODE * len(self._members_by_node)]] = False
         node, report, change_us, group = self._open.credit(worth_us * shares, kept).T[:4]
-        member_node, member_group, _ = self._members
-        by_member_us = self._sums(node, group, change_us)[member_node, member_group]
-        self.found_us = self.found_us + np.bincount(member_group, by_member_us, len(self.found_us))
+        found_us = self._over_ranks(node, group, change_us)
+        self.totals_us = self.totals_us + np.stack([new_us, found_us], axis=1)
         return Corrections(
             report, lambda chosen: self._by_rank(self._sums(node, group, change_us * chosen), ranks)
         )
@@ -192,6 +194,12 @@ class CollectivesAcrossNodes:
             .astype(np.float64)
             .reshape(nodes, groups)
         )
+
+    def _over_ranks(self, node: Ints, group: Ints, values: Ints) -> Floats:
+        """Each group's sum, in which a node's value counts once for each of its ranks."""
+        member_node, member_group, _ = self._members
+        by_member = self._sums(node, group, values)[member_node, member_group]
+        return np.bincount(member_group, by_member, len(self._sizes)).astype(np.float64)
 
     def _by_rank(self, by_node_and_group: Floats, ranks: int) -> Floats:
         member_node, member_group, member_rank = self._members

@@ -82,6 +82,7 @@ def test_the_environment_gains_the_probes_and_nothing_else(verb):
         "LD_PRELOAD": str(probe_path("mpi")),
         "ASAN_OPTIONS": "verify_asan_link_order=0",
         "CUDA_INJECTION64_PATH": str(probe_path("cuda")),
+        "NCCL_PROFILER_PLUGIN": str(probe_path("nccl")),
     }
 
 

@@ -5,6 +5,7 @@ from functools import partial
 from string import ascii_uppercase
 from typing import Any
 
+from nvtop_py.metrics.collectives import CollectiveRow
 from nvtop_py.metrics.job_stacks import ref_of
 from nvtop_py.metrics.ranks import JobRow, job_rows
 from nvtop_py.store.arrays import Floats
@@ -13,6 +14,7 @@ from nvtop_py.store.ranks.job import JobView
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
 from nvtop_py.widgets.base.table import Column, Table
 from nvtop_py.widgets.base.text import Line, beside, joined, sentence, width_of, wrapped
+from nvtop_py.widgets.panes.ranks.collectives import COLLECTIVE_COLUMNS, collective_key, transport_lines
 from nvtop_py.widgets.panes.ranks.functions import FUNCTION_COLUMNS, Use, function_uses, sizes_of
 from nvtop_py.widgets.panes.ranks.maps import heat_map, traffic_matrix
 from nvtop_py.widgets.panes.ranks.table import (
@@ -28,13 +30,13 @@ from nvtop_py.widgets.panes.ranks.table import (
 from nvtop_py.wording import number, numbered, percent, plural
 
 NO_JOB = "No MPI or NCCL job is running. Start one, best with: nvtop-py run -- mpirun -n 4 ./app"
-NEEDS_PROBE = "This view needs the MPI probe: start the job with `nvtop-py run` or `nvtop-py wrap`."
+NEEDS_PROBE = "This view needs the MPI or NCCL probe: start the job with `nvtop-py run` or `nvtop-py wrap`."
 # The key, the name and the help of each view.
 VIEWS = (
     ("r", "ranks", "each rank's time and place, worst first"),
     ("h", "heat map", "each rank's work over the last minutes"),
-    ("c", "calls", "the MPI functions, with their time, calls and message sizes"),
-    ("t", "traffic", "the bytes that each rank has sent to each other"),
+    ("c", "calls", "the MPI functions or NCCL collectives, with their time, calls and sizes"),
+    ("t", "traffic", "the bytes that each rank has sent to each other, and NCCL's paths"),
 )
 MAX_OVERVIEW_RANKS = 16
 MIN_EXTRA_LINES = 4
@@ -53,6 +55,7 @@ class RanksPane(Pane):
         self.preferred_run: str | None = None
         self._ranks = Table[RankRef](shell, COLUMNS, lambda row: row.rank, _searched)
         self._functions = Table[Use](shell, FUNCTION_COLUMNS, lambda use: use.function.name)
+        self._collectives = Table[CollectiveRow](shell, COLLECTIVE_COLUMNS, collective_key)
         self._jobs: list[JobRow] = []
         self._chosen: str | None = None  # a job's id, once the user has picked one
         self._shown: JobRow | None = None
@@ -125,19 +128,28 @@ class RanksPane(Pane):
         return [*lines[: height - len(notes)], *notes]
 
     def _draw_view(self, width: int, height: int) -> list[Line]:
-        history = self._job.history if self._job.source == "probe" else None
+        history = self._job.history if self._job.source == "probe" else self._job.nccl_probe
         if self._view == "ranks":
             return self._draw_ranks(history, width, height)
         if self._view == "heat map":
             return self._draw_heat(width, height)
+        if self._view == "traffic":
+            return self._draw_traffic(history, width, height)
         if not history:
             return wrapped(NEEDS_PROBE, width, "dim")
-        if self._view == "calls":
-            lines = self._draw_functions(history, width, height)
-            use = self._functions.current
-            sizes = sizes_of(use, width) if use else []
-            return [*lines, [], *sizes] if len(lines) + len(sizes) < height else lines
-        return traffic_matrix(history, width, height)
+        lines = self._draw_functions(history, width, height)
+        use = None if self._job.nccl_probe else self._functions.current
+        sizes = sizes_of(use, width) if use else []
+        return [*lines, [], *sizes] if len(lines) + len(sizes) < height else lines
+
+    def _draw_traffic(self, history: JobView | None, width: int, height: int) -> list[Line]:
+        job = self._job
+        paths = (
+            [[], *transport_lines(job.transports, width)] if job.source == "nccl" or job.transports else []
+        )
+        if not history:
+            return [*wrapped(NEEDS_PROBE, width, "dim"), *paths]
+        return [*traffic_matrix(history, width, max(height - len(paths), MIN_EXTRA_LINES)), *paths]
 
     def _draw_ranks(self, history: JobView | None, width: int, height: int) -> list[Line]:
         """A small job leaves room for the other views below its table."""
@@ -165,10 +177,16 @@ class RanksPane(Pane):
         return heat_map(self._job, self._work, interval_s, self._busiest, width, height)
 
     def _draw_functions(self, history: JobView, width: int, height: int) -> list[Line]:
-        if not self._functions_filled:
+        if not self._functions_filled and self._job.nccl_probe:
+            self._collectives.fill(self._job.collectives_over(self._recent))
+        elif not self._functions_filled:
             self._functions.fill(function_uses(history, self._recent))
-            self._functions_filled = True
-        return self._functions.draw(width, height, cursor=self._view == "calls")
+        self._functions_filled = True
+        return self._calls.draw(width, height, cursor=self._view == "calls")
+
+    @property
+    def _calls(self) -> Table[Any]:
+        return self._collectives if self._shown and self._shown.nccl_probe else self._functions
 
     def _notes(self, width: int) -> list[Line]:
         job = self._job
@@ -206,15 +224,16 @@ class RanksPane(Pane):
 
     def _figures(self) -> list[str]:
         job = self._job
+        overlapped = f" ({percent(job.overlapped_pct)} beside work)" if (job.overlapped_pct or 0) >= 1 else ""
         return [
-            "" if job.imbalance_pct is None else f"waiting {percent(job.imbalance_pct)}",
+            "" if job.imbalance_pct is None else f"waiting {percent(job.imbalance_pct)}{overlapped}",
             "" if job.load_balance is None else f"balance {number(job.load_balance, 2)}",
         ]
 
     def title(self) -> Line:
         job = self._job
         several = f"{self._jobs.index(job) + 1}/{len(self._jobs)}" if len(self._jobs) > 1 else ""
-        share = f"{'NCCL' if job.source == 'nccl' else 'MPI'} {percent(job.mpi_pct)}"
+        share = f"{job.library} {percent(job.mpi_pct)}"
         return joined(
             [
                 [("sampled", "warning")] if job.estimated else "",
@@ -232,7 +251,7 @@ class RanksPane(Pane):
             blamed and [(f"{BLAMED} waiting for {blamed}", "warning")],
             self._figures()[1] if not self._terse and self._width < WHOLE_TITLE_FROM_WIDTH else "",
             table.remark() if table and not self._terse else "",
-            ("last 5 s" if self._recent else "whole run") if table is self._functions else "",
+            ("last 5 s" if self._recent else "whole run") if table is self._calls else "",
             legend(job, self._ranks.rows[:MAX_OVERVIEW_RANKS]) if table is self._ranks else "",
             "j: next job" if len(self._jobs) > 1 else "",
         ]
@@ -241,7 +260,7 @@ class RanksPane(Pane):
         return joined(parts)
 
     def _table(self) -> Table[Any] | None:
-        tables: dict[str, Table[Any]] = {"ranks": self._ranks, "calls": self._functions}
+        tables: dict[str, Table[Any]] = {"ranks": self._ranks, "calls": self._calls}
         return tables.get(self._view) if self.zoomed else self._ranks
 
     def keys(self) -> Sequence[Key]:
@@ -292,13 +311,13 @@ class RanksPane(Pane):
         return None
 
     def terms(self) -> Sequence[tuple[str, str]]:
-        columns: list[Column[Any]] = [*COLUMNS, *FUNCTION_COLUMNS]
+        columns: list[Column[Any]] = [*COLUMNS, *self._calls.columns]
         return [
             ("waiting", "the imbalance: the ranks' mean share of time spent waiting for each other"),
             ("balance", "the ranks' mean time outside MPI over the longest; 1 is perfect"),
             (
                 "sampled",
-                "estimated from samples, since the job runs without the MPI probe or is traced in windows",
+                "estimated from samples, since the job runs without a probe or is timed in windows",
             ),
             *((column.title.strip(), column.help) for column in columns if column.title),
         ]

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from nvtop_py.metrics.jobs import gpus_by_pid
-from nvtop_py.metrics.ranks import JobRow
+from nvtop_py.metrics.ranks import LONG_CALL_S, JobRow
 from nvtop_py.metrics.time_split import MIN_NAMED_SHARE, TimeSplit, blocked_text, split_text
 from nvtop_py.model.ranks import ANY_PEER, DIED
 from nvtop_py.snapshot import Node
@@ -19,7 +19,6 @@ from nvtop_py.wording import DASH, duration, known, memory, number, percent, ran
 WORK, WAIT, TRANSFER, INSIDE = "█", "░", "▒", "▓"
 QUEUED, BLOCKED = "▄", "▁"
 BLAMED = "◀"
-LONG_CALL_S = 1.0
 
 
 class RankRef(Struct, frozen=True, gc=False):
