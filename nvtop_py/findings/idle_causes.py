@@ -95,8 +95,7 @@ def idle_causes(suspect: Suspect) -> list[Cause]:
             " after it starts cannot be seen."
         )
         fix = (
-            "See whether the job exchanges data between GPUs at all (NCCL_DEBUG=INFO names the transport)."
-            " `nvtop-py bench gpu` tests the counters."
+            "See whether the job exchanges data between GPUs at all. `nvtop-py bench gpu` tests the counters."
         )
         causes.append(Cause("no known cause found", seen, fix))
     return causes

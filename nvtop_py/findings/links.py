@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from nvtop_py.findings.idle_causes import Suspect, idle_causes
+from nvtop_py.findings.nccl import detours
 from nvtop_py.findings.rule import Finding, Rule
 from nvtop_py.metrics.jobs import Job, Member, running_jobs
 from nvtop_py.metrics.links import peer_groups, peer_name
@@ -22,6 +23,7 @@ UNEVEN_FROM_BYTES_PER_S = 0.5e9
 SATURATED_SHARE = 0.85
 # A healthy link corrects a flipped bit now and then. Retraining, or a steady rise, is another matter.
 FEW_ERRORS = 10
+MAX_FACTS = 4
 
 
 def _live_nodes(snapshot: Snapshot, mask: Flags | list[bool], watched_s: float = 0) -> Iterator[Node]:
@@ -82,6 +84,7 @@ def _unused_by(node: Node, job: Job, members: list[Member]) -> Finding | None:
         if floor
         else "nothing"
     )
+    facts = detours(node, job.id)
     evidence = [
         f"Watched for {watched}: {job.program} ({job.id}) "
         + (f"kept {named} {percent(load)} busy" if load is not None else f"held {named} (MIG hides the load)")
@@ -91,14 +94,19 @@ def _unused_by(node: Node, job: Job, members: list[Member]) -> Finding | None:
             if job.certain
             else ["These processes only share a container or Slurm step; they may be unrelated."]
         ),
+        *(f"{fact}." for fact in facts[:MAX_FACTS]),
         *(cause.seen for cause in causes),
     ]
+    what = facts[0] if facts else f"{job.program} leaves NVLink idle on {named}"
+    fixes = [cause.fix for cause in causes]
+    if not facts and any({"nccl", "torch"} & {*(member.process.libraries or ())} for member in members):
+        fixes.append("Under `nvtop-py run --nccl-log`, NCCL says which path each pair of GPUs uses.")
     return Finding(
         "nvlink-unused",
         "warning" if job.certain else "info",
-        f"{job.program} leaves NVLink idle on {named}: {causes[0].brief} (watched {watched}).",
+        f"{what}: {causes[0].brief} (watched {watched}).",
         "\n".join(evidence),
-        " ".join(cause.fix for cause in causes),
+        " ".join(fixes),
         node.name,
         job.id,
         indices,

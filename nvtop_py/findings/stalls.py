@@ -127,7 +127,7 @@ def _evidence(job: JobRow, hang: Hang) -> Iterator[str]:
         outside = f"is outside {job.library}"
         doing = {
             "running": f"is in {row.call}" if row.call else outside,
-            "died": "was killed or crashed" if job.source == "nccl" else "ended without MPI_Finalize",
+            "died": "ended abruptly" if job.source == "nccl" else "ended without MPI_Finalize",
         }
         yield f"{rank_located(job, index)} {doing.get(row.state, 'has ' + row.state)}."
     yield from held_up_on_gpu(job, hang)

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import os
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -37,7 +38,7 @@ def _obstacle(command: Sequence[str], environment: Mapping[str, str]) -> str | N
     for place, settings in {"the environment": environment, **files}.items():
         if name := next((name for name in settings if name.startswith(_PREFIX)), None):
             return f"{name} is set in {place}"
-    if any(_PREFIX in word for word in command):
+    if any(re.search(rf"{_PREFIX}\w*(=|$)", word) for word in command):
         return f"the command sets {_PREFIX}"
     # If NCCL cannot open its file, it writes the whole log into the job's output.
     if index_of(command, CONTAINER_RUNTIMES) is not None or any(

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec import Struct
 
-from nvtop_py.metrics.links import peer_index
-from nvtop_py.model.gpus import LINK_DOWN, LINK_UNWIRED
+from nvtop_py.metrics.links import peer_groups
 from nvtop_py.snapshot import Node
 from nvtop_py.store.arrays import Floats
 from nvtop_py.store.ranks.job import JobView
@@ -101,15 +100,14 @@ def _link_capacity(job: JobView, nodes: Sequence[Node], group: int) -> float | N
     processes = [usage.process for usage in node.processes.everyone() if usage.process.pid in pids]
     held, layout = {uuid for process in processes for uuid in process.gpus_held}, node.gpus.layout
     gpus = [index for index, gpu in enumerate(layout.gpus) if gpu.uuid in held]
+    links = [link for gpu in layout.gpus for link in gpu.links]
     capacities = [
         sum(
-            link.capacity_bytes_per_s or 0
-            for link, state in zip(
-                layout.gpus[gpu].links, node.links.states[node.links.span(gpu)], strict=False
-            )
-            if state not in (LINK_DOWN, LINK_UNWIRED)
-            and (link.peer_kind == "switch" or peer_index(layout, link) in gpus)
+            links[index].capacity_bytes_per_s or 0
+            for peer, own in peer_groups(node.links, gpu).items()
+            if peer == "switch" or peer in gpus
+            for index in own
         )
         for gpu in gpus
     ]
-    return min(capacities) or None if len(gpus) > 1 else None
+    return (min(capacities) or None) if len(gpus) > 1 else None

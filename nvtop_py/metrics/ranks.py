@@ -279,7 +279,7 @@ class JobRow:
             self.source == "nccl" or (self.run and not self.source)
         )
         if lacks_nccl_probe and (why := self._nccl_remarks.note(self.id)):
-            notes.append(why if self.mpi_pct is None else f"waiting is estimated from NCCL's kernels: {why}")
+            notes.append(why if self.mpi_pct is None else f"{why}, so waiting is estimated from kernel time")
         if unseen > 0:
             notes.append(
                 f"{unseen:,} of {self.size:,} ranks are not watched: add their nodes with -H or --job"

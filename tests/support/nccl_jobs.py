@@ -8,13 +8,17 @@ import sys
 import tempfile
 import time
 
+import pytest
+
 from nvtop_py.collectors.collector import Collector, local_hello
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.probes import probe_file
 from nvtop_py.collectors.processes.source import ProcessSource
 from nvtop_py.collectors.ranks.source import RankSource
+from nvtop_py.metrics.ranks import run_row
 from nvtop_py.model.encoding import decode, encode
 from nvtop_py.model.messages import Event, Layout
+from tests.support.collector_watch import CollectorWatch
 from tests.support.paths import ROOT, SUPPORT
 
 STANDIN = SUPPORT / "standin_nccl" / "nccl.c"
@@ -140,6 +144,29 @@ def started(plan, folder, nodes=None, command=None, per_rank=None, **variables):
 def node_collector(with_processes=False):
     sources = {"processes": ProcessSource()} if with_processes else {}
     return Collector(local_hello(1.0), sources | {"ranks": RankSource(Options(sampling=False))})
+
+
+class NcclWatch(CollectorWatch):
+    """Each of `folders` stands for a node; without any, the test's own probe folder is watched."""
+
+    def __init__(self, *folders, stall_s=None):
+        collectors = {}
+        for number, folder in enumerate(folders or [None]):
+            with pytest.MonkeyPatch.context() as patch:
+                if folder:
+                    patch.setenv("NVTOP_PY_PROBE_DIR", str(folder))
+                collectors[f"node{number}"] = node_collector()
+        super().__init__(collectors)
+        self.session.stall_s = stall_s or self.session.stall_s
+
+    def whole_run(self):
+        (job,) = self.session.snapshot.ranks.jobs
+        return run_row(self.session.snapshot, job)
+
+    def finding(self, finding_id, when=lambda finding: True):
+        return self.until(
+            lambda: next((f for f in self.session.findings if f.id == finding_id and when(f)), None)
+        )
 
 
 def collected(with_processes=False):

@@ -59,10 +59,10 @@ def _how_it_ended(summary: Summary) -> Iterator[str]:
     ):
         where = f" on {first.host}" if job.nodes > 1 else ""
         order = " first" if len(died) > 1 else ""
-        yield f"Rank {first.rank}{where} died{order}{_after(summary, first.wall_s)}: {_cause(first)}."
+        yield f"Rank {first.rank}{where} died{order}{_after(summary, first.wall_s)}: {_cause(first, job)}."
     else:
         which = numbered("rank", died) if len(died) < 6 else f"{len(died)} ranks"
-        yield f"{which.capitalize()} ended without MPI_Finalize."
+        yield f"{which.capitalize()} {_ended_abruptly(job)}."
 
 
 def _after(summary: Summary, wall_s: float | None) -> str:
@@ -71,14 +71,18 @@ def _after(summary: Summary, wall_s: float | None) -> str:
     return f" after {duration(wall_s - summary.started_wall_s)}"
 
 
-def _cause(death: Death) -> str:
+def _cause(death: Death, job: JobTotal) -> str:
     if death.abort_code is not None:
         return f"it called MPI_Abort with code {death.abort_code}"
     if death.signal is not None:
         return f"killed by {_SIGNALS.get(128 + death.signal, f'signal {death.signal}')}"
     if death.exit_code is not None:
         return f"it exited with status {death.exit_code} without MPI_Finalize"
-    return "it ended without MPI_Finalize"
+    return f"it {_ended_abruptly(job)}"
+
+
+def _ended_abruptly(job: JobTotal) -> str:
+    return "ended abruptly" if job.source == "nccl" else "ended without MPI_Finalize"
 
 
 def _sentences(summary: Summary) -> Iterator[str]:

@@ -110,7 +110,7 @@ class CollectivesAcrossNodes:
         self._final: Ints = np.zeros(0, np.int64)
         self._known_from_s: Floats = np.zeros(0)
         self._open = _OpenRows(4)
-        # Summed over its ranks: the time that nodes took for transfer, and the waiting that was found in that.
+        # Summed over its ranks: what the nodes counted as transfer, and the waiting found in that.
         self.totals_us: Floats = np.zeros((0, 2))  # replaced and never changed
 
     def set_members(self, node: int, members: Sequence[tuple[int, int]], groups: Sequence[RankGroup]) -> None:

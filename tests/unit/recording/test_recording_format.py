@@ -48,6 +48,10 @@ def test_the_columns_of_the_flat_arrays_are_those_on_the_page():
         "PEER",
         "ENTERED",
         "USAGE",
+        "RUNNING_KERNEL",
+        "SERIES_TOTAL",
+        "SENT",
+        "LAUNCH",
     )
     arrays = [
         gpus.LINK_ERRORS,
