@@ -30,7 +30,7 @@ from nvtop_py.widgets.panes.ranks.table import (
 from nvtop_py.wording import number, numbered, percent, plural
 
 NO_JOB = "No MPI or NCCL job is running. Start one, best with: nvtop-py run -- mpirun -n 4 ./app"
-NEEDS_PROBE = "This view needs the MPI probe or the NCCL probe: start the job with `nvtop-py run` or `nvtop-py wrap`."
+NEEDS_PROBE = "This view needs the MPI probe or NCCL's: start the job with `nvtop-py run` or `nvtop-py wrap`."
 # The key, the name and the help of each view.
 VIEWS = (
     ("r", "ranks", "each rank's time and place, worst first"),
