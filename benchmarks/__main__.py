@@ -26,6 +26,7 @@ BENCHMARKS = NEED_A_GPU | {
     "collector": [],
     "cluster": [],
     "scaling": ["--against", args.against] if args.against else [],
+    "one_node": ["--against", args.against] if args.against else [],
     "recording": [],
     "day": [],
 }

@@ -17,6 +17,7 @@ import psutil
 import nvtop_py
 
 if Path(nvtop_py.__path__[0], "session.py").exists():
+    from nvtop_py.garbage import collect_less_often
     from nvtop_py.playback.live_player import LivePlayer
     from nvtop_py.transport.decoder import StreamDecoder
     from nvtop_py.transport.stream import Received
@@ -34,6 +35,9 @@ else:
     from nvtop_py.viewer import Viewer
 
     Viewer.update = Viewer.think
+
+    def collect_less_often(nodes: int) -> None:
+        gc.set_threshold(10_000, 20, 100)  # as its app does
 
     def arrivals(decoder: Any, node: str, data: bytes, now_s: float) -> Any:
         return (Arrival(node, message, now_s) for message in decoder.take(data))
@@ -65,7 +69,7 @@ class PreparedStream:
 
 
 def measure(stream: PreparedStream) -> dict[str, Any]:
-    gc.set_threshold(10_000, 20, 100)  # as the app does
+    collect_less_often(len(stream.expected))
     viewer = Viewer(LivePlayer(stream), Controls())
 
     def tick_s(ticks: int) -> float:

@@ -58,7 +58,7 @@ class Dashboard:
         self._page: Pane | None = None  # help or a text, over whatever is zoomed
         self._frame: Frame | None = None
         self._updated: set[Pane] = set()
-        self._drawn: set[Pane] = set()  # a pane that has never had a frame cannot take keys
+        self._drawn: set[Pane] = set()  # a pane without a frame cannot take keys
         self._places: list[Place] = []
         self._padded = False
         self._back = Key("escape", "back", "back to the overview", self._go_back)
@@ -79,6 +79,9 @@ class Dashboard:
     def update(self, frame: Frame) -> None:
         self._frame = frame
         self._updated.clear()
+        for pane in self._drawn - {self._page, self._zoomed, *(place.pane for place in self._places)}:
+            self._drawn.remove(pane)
+            pane.release()
 
     def toggle(self, pane: Pane | None) -> None:
         """Zoom a pane; None, or the pane that is zoomed, gives the overview."""
@@ -112,6 +115,8 @@ class Dashboard:
         self.toggle(order[order.index(self._zoomed) + 1])
 
     def _next_job(self) -> None:
+        if self._frame:
+            self._refresh(self._frame, self.ranks)
         self.ranks.next_job()
         self._updated.discard(self.ranks)
 

@@ -11,7 +11,7 @@ import numpy as np
 from nvtop_py.metrics.kernel_names import is_nccl, short_name
 from nvtop_py.model.kernels import TRACE_BLIND, TRACE_COUNTERS
 from nvtop_py.snapshot import Node
-from nvtop_py.store.arrays import Floats, Ints, memoized
+from nvtop_py.store.arrays import Array, Floats, Ints, memoized
 from nvtop_py.store.kernels import CLOCK, KERNEL, NCCL, SAMPLED_WINDOW_S, ClusterKernels
 from nvtop_py.store.ranks.times import Shares
 from nvtop_py.store.table import WINDOW_S
@@ -24,7 +24,7 @@ class NcclRanks(NamedTuple):
     """Arrays over a job's ranks."""
 
     share: Floats  # NaN for a rank without the CUDA probe or without NCCL
-    calls: list[str | None]  # the kernel that has not been seen to end
+    calls: Array  # the name of the kernel that has not been seen to end, or None
     age_s: Floats
     traces: Ints  # each rank's trace on its node, or -1
     sampled: bool
@@ -65,7 +65,7 @@ def nccl_ranks(
     if kernels.sampled(seconds)[np.unique(nodes)].any():
         seconds = max(seconds, SAMPLED_WINDOW_S)
     share = np.where(traced, kernels.shares(seconds)[nodes, traces, NCCL], np.nan).astype(np.float64)
-    calls: list[str | None] = [None] * len(pids)
+    calls = np.empty(len(pids), object)
     age_s = np.zeros(len(pids))
     for rank in np.flatnonzero(traced & kernels.in_state(TRACE_BLIND)[nodes, traces]).tolist():
         if _keeps_gpu_busy(cluster[nodes[rank]], int(pids[rank]), traces[rank]):
@@ -75,8 +75,8 @@ def nccl_ranks(
         for name, running_s in running.get(key, ()):
             if is_nccl(name):
                 calls[rank], age_s[rank] = _collective(short_name(name)), running_s
-    if PRESUMED in calls:
-        presumed = np.array(calls, object) == PRESUMED
+    if age_s.any():
+        presumed = calls == PRESUMED
         share[presumed] = np.fmax(share, np.minimum(age_s / WINDOW_S, 1))[presumed]
     own = nodes[traced], traces[traced]
     sampled, traced_s = kernels.sampled(seconds)[own].any(), kernels.totals_s()[..., CLOCK][own].max()

@@ -40,7 +40,7 @@ from nvtop_py.model.ranks import (
     RankOrigin,
 )
 from nvtop_py.snapshot import Node, Snapshot
-from nvtop_py.store.arrays import Flags, Floats, Ints, ints, memoized
+from nvtop_py.store.arrays import Array, Flags, Floats, Ints, ints, memoized
 from nvtop_py.store.kernels import SAMPLED_WINDOW_S
 from nvtop_py.store.ranks.job import Calls, JobView
 from nvtop_py.store.ranks.members import JobRanks, RankSlots
@@ -104,7 +104,7 @@ class JobStatus(Struct, frozen=True):
 class Current(NamedTuple):
     """What each rank is in now."""
 
-    names: Sequence[str | None]
+    names: Array  # of str, or None
     age_s: Floats  # 0 outside a call
     peers: Ints
     seen: Flags  # the ranks of which this is known
@@ -304,10 +304,12 @@ class JobRow:
             return Current(kernels.calls, np.where(seen, kernels.age_s, 0), peers, seen)
         if self.history and self.source == "probe":
             return self._told(self.history, self.history.calls)
-        return Current([None] * len(self.ranks), np.zeros(len(self.ranks)), peers, np.False_ & self.live)
+        return Current(
+            np.empty(len(self.ranks), object), np.zeros(len(self.ranks)), peers, np.False_ & self.live
+        )
 
     def _told(self, history: JobView, calls: Calls, sizes: Ints | None = None) -> Current:
-        names = np.array([*history.function_names, None], object)[calls.function].tolist()
+        names = np.array([*history.function_names, None], object)[calls.function]
         seen = self.members.probed & self.live
         age_s = np.where(seen & (calls.function != NO_CALL), calls.age_s, 0)
         return Current(names, age_s, calls.peer, seen, calls, sizes)

@@ -12,7 +12,7 @@ from nvtop_py.store.arrays import Array, Flags, Floats, float_rows, int_rows, me
 from nvtop_py.store.node import Batch, NodeStatus
 from nvtop_py.store.table import HISTORY_TICKS, WINDOW_S, Table, TableView, counter
 
-RING_MIB = 56
+RING_MIB = 32
 _GAUGE = {name: column for column, name in enumerate(GAUGES)}
 _COUNTER = {name: column for column, name in enumerate(COUNTERS)}
 _MEMORY_ERRORS = slice(_COUNTER["ecc_corrected"], _COUNTER["rows_remapped"] + 1)

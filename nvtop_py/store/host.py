@@ -1,12 +1,12 @@
 """Each node's CPU, memory and network rates over the last minutes."""
 
 import math
-from typing import NamedTuple
+from typing import get_args
 
 import numpy as np
 
 from nvtop_py.model.host import Adapter, HostLayout, HostSample, Network
-from nvtop_py.store.arrays import Floats, memoized
+from nvtop_py.store.arrays import Floats, memoized, old_indices
 from nvtop_py.store.node import Batch, NodeStatus, SampleTime
 from nvtop_py.store.table import WINDOW_S, Table, TableView
 
@@ -18,21 +18,16 @@ GAUGES = (
     "ethernet_tx_bytes_per_s",
     "ethernet_rx_bytes_per_s",
 )
-RING_MIB = 8
+RING_MIB = 4
 _COLUMNS = {name: column for column, name in enumerate(GAUGES)}
-
-
-class _Reading(NamedTuple):
-    mono_s: float
-    cpu_ticks: tuple[int, ...]
-    adapter_bytes: dict[Adapter, tuple[int, ...]]
+_SENT_COLUMNS = {network: _COLUMNS[f"{network}_tx_bytes_per_s"] for network in get_args(Network)}
 
 
 class HostHistory:
     def __init__(self, min_ticks: int) -> None:
         self._table = Table(len(GAUGES), RING_MIB, min_ticks)
         self._layouts: dict[int, HostLayout] = {}
-        self._readings: dict[int, _Reading] = {}
+        self._readings: dict[int, tuple[float, HostSample, tuple[Adapter, ...]]] = {}  # the last of each node
 
     def set_layout(self, node: NodeStatus, layout: HostLayout) -> None:
         self._layouts[node.index] = layout
@@ -45,25 +40,25 @@ class HostHistory:
     def _row(self, time: SampleTime, sample: HostSample) -> list[float]:
         """GAUGES, and then the seconds that they cover. For so few numbers Python is quicker than numpy."""
         adapters = self._layouts[time.node].adapters if time.node in self._layouts else ()
-        counted = {adapter: sample.network_bytes[2 * n : 2 * n + 2] for n, adapter in enumerate(adapters)}
-        last, self._readings[time.node] = (
-            self._readings.get(time.node),
-            _Reading(time.mono_s, sample.cpu_ticks, counted),
-        )
+        last_s, last, last_adapters = self._readings.get(time.node, (time.mono_s, sample, adapters))
+        self._readings[time.node] = time.mono_s, sample, adapters
         row = [math.nan] * len(GAUGES)
         if sample.memory_used_bytes is not None:
             row[1] = float(sample.memory_used_bytes)
-        if last is None or time.rebooted or (span_s := time.mono_s - last.mono_s) <= 0:
+        if time.rebooted or (span_s := time.mono_s - last_s) <= 0:
             return [*row, 0.0]
         if last.cpu_ticks and sample.cpu_ticks:
             busy, total = sample.cpu_ticks[0] - last.cpu_ticks[0], sample.cpu_ticks[1] - last.cpu_ticks[1]
             row[0] = min(100 * busy / total, 100) if total > 0 and busy >= 0 else math.nan
-        for adapter, (tx, rx) in counted.items():
-            old_tx, old_rx = last.adapter_bytes.get(adapter, (-1, -1))
+        before = range(len(adapters)) if adapters is last_adapters else old_indices(last_adapters, adapters)
+        for index, old in enumerate(before):
+            tx, rx = sample.network_bytes[2 * index : 2 * index + 2]
+            old_tx, old_rx = last.network_bytes[2 * old : 2 * old + 2] if old >= 0 else (-1, -1)
             if 0 <= old_tx <= tx and 0 <= old_rx <= rx:
-                first = _COLUMNS[f"{adapter.network}_tx_bytes_per_s"]
-                for column, moved in enumerate((tx - old_tx, rx - old_rx), first):
-                    row[column] = moved / span_s + (0 if math.isnan(row[column]) else row[column])
+                sent = _SENT_COLUMNS[adapters[index].network]
+                known = row[sent] == row[sent]
+                row[sent] = (tx - old_tx) / span_s + (row[sent] if known else 0)
+                row[sent + 1] = (rx - old_rx) / span_s + (row[sent + 1] if known else 0)
         return [*row, span_s]
 
     def freeze(self, nodes: int) -> "ClusterHosts":

@@ -39,7 +39,7 @@ CLOCK, KERNEL, SM, NCCL, SAMPLED = range(len(TRACE_COUNTERS))
 SAMPLED_WINDOW_S = 20.0  # estimates need longer to settle than counts do
 LAUNCH_TICKS = 32
 MAX_ENDED = 1000  # launches, and traces, for each node
-RING_MIB = 24
+RING_MIB = 20
 
 
 class Launch(NamedTuple):
@@ -120,7 +120,7 @@ class KernelHistory:
         self._table = Table(
             len(TRACE_COUNTERS),
             RING_MIB,
-            min_ticks,
+            max(min_ticks, int(SAMPLED_WINDOW_S) + 1),
             pid=0,
             state=np.uint8(0),
             quiet_s=np.nan,

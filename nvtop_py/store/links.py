@@ -30,7 +30,8 @@ MOVED_PAYLOAD_BYTES = 1e5
 # Protocol overhead and a reading's delay can take a counter past its link's capacity, but not so far.
 MAX_TIMES_CAPACITY = 2.0
 ERRORS_RECENT_S = 300.0
-RING_MIB = 36
+RING_MIB = 20
+GPU_RING_MIB = 8
 
 
 class _NodeLinks(NamedTuple):
@@ -86,7 +87,7 @@ class LinkHistory:
         )
         self._gpus = Table(
             2,
-            RING_MIB,
+            GPU_RING_MIB,
             min_ticks,
             lost=False,
             has_links=False,

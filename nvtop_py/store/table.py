@@ -16,7 +16,7 @@ from nvtop_py.store.arrays import Array, Flags, Floats, Ints, memoized, reordere
 WINDOW_S = 5.0  # what "now" means on the live screen
 HISTORY_TICKS = 240
 # A ring that would outgrow its memory holds fewer ticks, but enough for every rule at the usual interval.
-MIN_TICKS = 24
+MIN_TICKS = 12
 # This much of a window counts as all of it. Otherwise jitter would often add a tick to the window.
 NEARLY_ALL = 0.98
 # A view shares the ring with its table. Only after this many more samples does it lose its oldest tick.
@@ -52,6 +52,7 @@ class Table:
         self._ring = _Ring.empty(0, SPARE_TICKS + 1, 0, values)
         self._counts: Ints = np.zeros(0, np.int64)  # how many rows each node has added
         self._ring_is_shared = False
+        self._frozen: dict[str, Array] = {}
 
     def __getitem__(self, name: str) -> Array:
         return self._arrays[name]
@@ -121,10 +122,21 @@ class Table:
         self._ring_is_shared = True
         ring, counts = _Ring(*(array[:nodes] for array in self._ring)), self._counts[:nodes].copy()
         ends_s = ring.ends_s[np.arange(nodes), (counts - 1) % ring.ends_s.shape[1]]
-        arrays = {name: array[:nodes].copy() for name, array in self._arrays.items()}
-        for array in arrays.values():
-            array.flags.writeable = False
-        return TableView(arrays, ring, counts, ends_s)
+        for name, array in self._arrays.items():
+            # Many arrays seldom change, and then one copy serves every snapshot.
+            if not name.endswith("_missed") and not _same_bytes(self._frozen.get(name), array[:nodes]):
+                self._frozen[name] = array[:nodes].copy()
+                self._frozen[name].flags.writeable = False
+        return TableView(dict(self._frozen), ring, counts, ends_s)
+
+
+def _same_bytes(frozen: Array | None, array: Array) -> bool:
+    if frozen is None or frozen.shape != array.shape:
+        return False
+    bits = f"u{array.itemsize}"  # as which NaN equals NaN
+    return all(
+        np.array_equal(frozen[rows].view(bits), array[rows].view(bits)) for rows in (slice(8), slice(8, None))
+    )
 
 
 class TableView:

@@ -1,11 +1,10 @@
 """Opens the screen on a player. Textual and numpy are imported here, after the collectors have started."""
 
-import gc
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from nvtop_py.garbage import collect_less_often, quick_imports
 from nvtop_py.settings import ScreenSettings
 from nvtop_py.transport.stream import CollectorStream
 
@@ -18,18 +17,6 @@ def why_no_screen() -> str | None:
         if not os.isatty(descriptor):
             return f"standard {name} is not a terminal"
     return "TERM is 'dumb'" if os.environ.get("TERM") == "dumb" else None
-
-
-@contextmanager
-def quick_imports() -> Iterator[None]:
-    """Nothing that an import makes is garbage, and our arrays are too small for a pool of BLAS threads."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def show(
@@ -48,8 +35,7 @@ def show(
     viewer = Viewer(player, Controls(stream, settings.readonly), job_output, trouble)
     # Textual holds a change back until its next frame, and its timer runs only while there is one to show.
     os.environ.setdefault("TEXTUAL_FPS", "500")
-    # A full collection stops the keys for 30 ms with 128 nodes, and ticks leave next to no cycles behind.
-    gc.set_threshold(10_000, 20, 100)
+    collect_less_often(len(player.session.statuses))
     with AlternateScreen() as alternate:
         if not job_output:  # under `run` the screen must not show before it has the keys, Ctrl-C among them
             alternate.paint(viewer, settings.theme)

@@ -69,6 +69,9 @@ class Pane:
     def update(self, frame: Frame) -> None:
         raise NotImplementedError
 
+    def release(self) -> None:
+        """Called when it is hidden, to let go of its snapshot: that of a large cluster has many megabytes."""
+
     def draw(self, width: int, height: int) -> list[Line]:
         """The inside of the box; not called while `empty`. Lines are padded and cut by the screen."""
         raise NotImplementedError

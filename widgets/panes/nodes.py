@@ -175,6 +175,10 @@ class NodesPane(Pane):
     def _searchable(row: NodeRow) -> str:
         return " ".join([row.node.name, row.node.state, *(text for text, _ in _remarks(row))])
 
+    def release(self) -> None:
+        self._rows = []
+        self._table.fill([])
+
     def update(self, frame: Frame) -> None:
         self._rows = node_rows(frame.snapshot, frame.findings)
         self._estimated = any(job.estimated for job in job_rows(frame.snapshot))

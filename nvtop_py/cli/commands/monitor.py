@@ -15,9 +15,10 @@ from nvtop_py.cli.options import (
     screen_settings,
 )
 from nvtop_py.errors import UserError
+from nvtop_py.garbage import quick_imports
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.stream import Stream
-from nvtop_py.tui.screen import quick_imports, show, why_no_screen
+from nvtop_py.tui.screen import show, why_no_screen
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,12 +15,12 @@ from nvtop_py.cli.options import (
     seconds,
 )
 from nvtop_py.errors import UserError
+from nvtop_py.garbage import quick_imports
 from nvtop_py.model.messages import Event, Sample
 from nvtop_py.recording.file import RecordingFile
 from nvtop_py.recording.recorder import RecordedStream
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.stream import Arrival
-from nvtop_py.tui.screen import quick_imports
 from nvtop_py.wording import clock, plural, printable, volume
 
 

@@ -6,8 +6,9 @@ import sys
 
 from nvtop_py.cli.options import add_screen_arguments, screen_settings
 from nvtop_py.errors import UserError
+from nvtop_py.garbage import quick_imports
 from nvtop_py.recording.recording import Recording
-from nvtop_py.tui.screen import quick_imports, show, why_no_screen
+from nvtop_py.tui.screen import show, why_no_screen
 from nvtop_py.wording import printable
 
 

@@ -10,6 +10,7 @@ import msgspec
 from nvtop_py.cli.commands.replay import open_recording
 from nvtop_py.cli.options import add_overwrite_argument, add_stall_argument
 from nvtop_py.errors import UserError
+from nvtop_py.garbage import collect_less_often
 from nvtop_py.recording.recording import Recording
 from nvtop_py.reports.comparison_text import comparison_sections
 from nvtop_py.reports.plain_text import print_json, print_sections
@@ -39,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    collect_less_often(nodes=1000)  # how many there are is not known before the reading
     recordings = [open_recording(path) for path in (args.path, args.against) if path is not None]
     if args.html is not None:
         _check_page(Path(args.html), args.overwrite, [args.path, args.against])

@@ -163,8 +163,9 @@ def _show_job(
     connection: socket.socket, run_id: str, args: argparse.Namespace, job_output: Callable[[], bytes]
 ) -> int:
     """Runs in the screen's own process, where nothing that goes wrong can stop the job."""
+    from nvtop_py.garbage import quick_imports
     from nvtop_py.transport.shared import SharedStream
-    from nvtop_py.tui.screen import quick_imports, show
+    from nvtop_py.tui.screen import show
 
     with quick_imports():
         from nvtop_py.playback.live_player import LivePlayer

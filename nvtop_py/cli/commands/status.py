@@ -12,10 +12,10 @@ from nvtop_py.cli.options import (
     seconds,
 )
 from nvtop_py.errors import UserError
+from nvtop_py.garbage import quick_imports
 from nvtop_py.model.gpus import GpuLayout
 from nvtop_py.reports.check import add_check_arguments, check
 from nvtop_py.transport.live import LiveStream
-from nvtop_py.tui.screen import quick_imports
 
 if TYPE_CHECKING:
     from nvtop_py.session import Session

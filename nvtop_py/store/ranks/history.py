@@ -33,7 +33,7 @@ from nvtop_py.store.ranks.nccl import NcclTables, world_ranks
 from nvtop_py.store.ranks.tables import NodeTables
 
 MAX_ROUNDS = 200
-ROUNDS_MIB = 32  # over all ranks of the cluster
+ROUNDS_MIB = 24  # over all ranks of the cluster
 # Finished jobs are kept for reports. The newest few always stay; of the rest, the smallest go first.
 FINISHED_KEPT = 200
 NEWEST_KEPT = 8

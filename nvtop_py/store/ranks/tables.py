@@ -11,6 +11,8 @@ from nvtop_py.model.ranks import TABLES
 from nvtop_py.store.arrays import Flags, Floats, Ints, memoized
 from nvtop_py.store.table import WINDOW_S
 
+_NO_ROWS = np.zeros((0, 3), np.int64)
+
 
 class NodeTables(NamedTuple):
     """One node's rows for one job, with rank numbers for indices, and the history's functions and groups."""
@@ -52,7 +54,8 @@ class RankTables:
     def add(self, node: int, tables: NodeTables, elapsed_s: float) -> None:
         """A node's first tables cover all of its ranks' `elapsed_s`, which is recent only in a young job."""
         if node in self._latest:
-            self._earlier[node] = self._latest[node]
+            # Nothing asks what the other two gained.
+            self._earlier[node] = self._latest[node]._replace(peers=_NO_ROWS, entered=_NO_ROWS)
         elif elapsed_s <= 2 * WINDOW_S:
             self._earlier[node] = NodeTables(*(rows[:0] for rows in tables))
         self._latest[node] = tables

@@ -336,7 +336,7 @@ def test_an_nccl_kernel_counts_as_waiting_until_it_ends(start, watcher):
     job.do(f"launch({NCCL!r}, 60)")
     watcher.until(lambda: (watcher.history.totals_s()[:, NCCL_TIME] > 2).any())
     wait, total_s = in_nccl(watcher, job, 0.1), watcher.history.totals_s()[0, NCCL_TIME]
-    assert wait.calls == ["NCCL AllReduce"]
+    assert wait.calls.tolist() == ["NCCL AllReduce"]
     assert (wait.share[0], wait.age_s[0]) == (approx(1, abs=0.01), approx(total_s, abs=0.01))
 
 

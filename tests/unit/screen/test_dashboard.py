@@ -1,4 +1,5 @@
 import random
+import weakref
 
 import pytest
 from msgspec import structs
@@ -8,7 +9,7 @@ from nvtop_py.collectors.simulated.scenarios import SCENARIOS
 from nvtop_py.widgets.base.palette import in_ascii
 from nvtop_py.widgets.panes.gpus.pane import GpusPane
 from tests.support.screens import press, text_of, viewer_of
-from tests.support.simulation import drawn, simulate
+from tests.support.simulation import arrivals, drawn, simulate
 
 HOSTILE = ("train.py", "--dirs", "[/data]", "[bold]", "\x1b[2J\x1b]0;title\x07", "名前", "a\nb")
 MACHINES = {
@@ -91,3 +92,15 @@ def test_sixteen_gpus_in_a_small_box_are_numbers_in_two_bands():
     assert [row[0] for row in rows] == ["GPU", "busy", "SMs", "mem", "power"] * 2
     assert rows[0][1:] + rows[5][1:] == [str(gpu) for gpu in range(16)]
     assert rows[3][1:] == ["76"] * 8  # 61 of 80 GiB
+
+
+def test_hidden_panes_keep_no_snapshot_alive():
+    viewer = viewer_of("tour", 12)
+    for keys in ("1", "2", "3", "4h", "c", "p", "n"):
+        press(viewer, keys, (120, 40))
+    links = weakref.ref(viewer.frame.snapshot.links)
+    job = weakref.ref(viewer.frame.snapshot.ranks.jobs[0])
+    press(viewer, "f", (120, 40))
+    viewer.player.session.ingest(list(arrivals("tour", 13))[-1:])
+    viewer.update()
+    assert (links(), job()) == (None, None)

@@ -41,6 +41,9 @@ class GpusPane(Pane):
         self._table_lines = 0
         self._remark = ""
 
+    def release(self) -> None:
+        del self._node
+
     def update(self, frame: Frame) -> None:
         self._node = node = frame.node
         layout, rows = node.gpus.layout, gpu_rows(node)

@@ -32,6 +32,9 @@ class KernelsPane(Pane):
         self._whole_run = False
         self._seconds = WINDOW_S
 
+    def release(self) -> None:
+        self._node = None
+
     def update(self, frame: Frame) -> None:
         self._node = frame.node
         self._indices.clear()

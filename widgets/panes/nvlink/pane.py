@@ -66,6 +66,9 @@ class NvlinkPane(Pane):
         self._lines_per_gpu = 1
         self._shown = 0
 
+    def release(self) -> None:
+        del self._node, self._links
+
     def update(self, frame: Frame) -> None:
         self._node: Node = frame.node
         links = self._links = frame.node.links

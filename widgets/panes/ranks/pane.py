@@ -76,6 +76,10 @@ class RanksPane(Pane):
         """The border has no room for the job's figures, so they take the place of the column titles."""
         return not self.zoomed and self._width < TERSE_BELOW_WIDTH
 
+    def release(self) -> None:
+        self._jobs, self._shown, self._work = [], None, None
+        self._ranks.fill([])
+
     def update(self, frame: Frame) -> None:
         self._jobs = job_rows(frame.snapshot)
         if not self._jobs:

@@ -1,8 +1,9 @@
 """The table of a job's ranks. A row is an index in the job's arrays, so 4,096 of them cost little."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
 from string import ascii_uppercase
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -12,6 +13,7 @@ from nvtop_py.metrics.ranks import LONG_CALL_S, JobRow
 from nvtop_py.metrics.time_split import MIN_NAMED_SHARE, TimeSplit, blocked_text, split_text
 from nvtop_py.model.ranks import ANY_PEER, DIED
 from nvtop_py.snapshot import Node
+from nvtop_py.store.arrays import Ints
 from nvtop_py.widgets.base.table import Column, arrange
 from nvtop_py.widgets.base.text import Line, Role, fit, joined, line_of, wrapped
 from nvtop_py.wording import DASH, duration, known, memory, number, percent, ranges, rate
@@ -21,7 +23,7 @@ QUEUED, BLOCKED = "▄", "▁"
 BLAMED = "◀"
 
 
-class RankRef(Struct, frozen=True, gc=False):
+class RankRef(Struct, frozen=True):
     job: JobRow
     index: int
 
@@ -38,7 +40,24 @@ class RankRef(Struct, frozen=True, gc=False):
         return int(self.job.ranks[self.index])
 
 
-def worst_first(job: JobRow) -> list[RankRef]:
+class _RankRefs(Sequence[RankRef]):
+    """Made when they are asked for: a page shows a few dozen of a job's tens of thousands."""
+
+    def __init__(self, job: JobRow, order: Ints) -> None:
+        self._job, self._order = job, order
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __iter__(self) -> Iterator[RankRef]:
+        return map(RankRef, repeat(self._job), self._order.tolist())
+
+    def __getitem__(self, at: Any) -> Any:
+        chosen = self._order[at]
+        return _RankRefs(self._job, chosen) if isinstance(at, slice) else RankRef(self._job, int(chosen))
+
+
+def worst_first(job: JobRow) -> Sequence[RankRef]:
     """The dead, then role by role those that the others wait for, and last the unknown."""
     role_of = np.zeros(len(job.ranks))
     for position, role in enumerate(job.roles):
@@ -48,7 +67,7 @@ def worst_first(job: JobRow) -> list[RankRef]:
     )
     # Whole per cent keep equal ranks from changing position with every tick.
     order = np.lexsort((np.round(job.shares.mpi * 100), role_of, np.isnan(job.shares.mpi), alive))
-    return list(map(RankRef, repeat(job), order.tolist()))
+    return _RankRefs(job, order)
 
 
 def legend(job: JobRow, shown: Sequence[RankRef]) -> Line:

@@ -1,0 +1,23 @@
+"""Python's garbage collector, tuned for our own commands. The Python API leaves it as it is."""
+
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """Nothing that an import makes is garbage, and our arrays are too small for a pool of BLAS threads."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def collect_less_often(nodes: int) -> None:
+    """A tick leaves hardly any cycles behind, and a full collection stops the keys for 30 ms at 128 nodes."""
+    gc.set_threshold(10_000 + 100 * nodes, 20, 100)
