@@ -65,12 +65,14 @@ def planted_run(name, folder):
             rival = subprocess.Popen([sys.executable, "-c", "while True: pass"])
             rivals.callback(terminate_tree, rival)
             os.sched_setaffinity(rival.pid, os.sched_getaffinity(pids[-1]))
-        for elapsed_s, _, findings in watch(pids, 30 if language == "gloo" else 15):
+        for elapsed_s, session, findings in watch(pids, 30 if language == "gloo" else 15):
+            latest = session.snapshot.ordered[0].stacks.latest
             for finding in findings:
                 if finding.cause:
                     told = finding.ranks, finding.cause, finding.where and finding.where.function
                     return told == ((1,), cause, FUNCTIONS[cause]), f"{elapsed_s:4.1f} s  {finding.summary}"
-    return False, f"no cause; {[finding.summary for finding in findings]}"
+    sampled = [(p.activities, p.queued, *p.notes) for p in latest.values()]
+    return False, f"no cause, from {sampled}: {findings[0].summary if findings else 'no finding'}"
 
 
 def start_application(name, folder):
