@@ -21,12 +21,13 @@ from nvtop_py.collectors.stacks.python_sampler import PythonSampler
 from nvtop_py.collectors.stacks.scheduling import Task, read_tasks, scheduled_us
 from nvtop_py.model.programs import program_name
 from nvtop_py.model.requests import TakeStacks
-from nvtop_py.model.stacks import Activity, ProcessStacks, Progress, Stack
+from nvtop_py.model.stacks import MIN_PROFILE_S, Activity, ProcessStacks, Progress, Stack
 
 POLL_EVERY_S = 0.025
 MAX_AT_ONCE = 16
 # Many processes share the samples that a few would get, so that the cost stays about the same.
 MAX_PYTHON_HZ, MIN_PYTHON_HZ, PYTHON_SAMPLES_PER_S = 50, 15, 150
+MAX_ASKED_FOR_GARBAGE = 4
 MAX_STACKS = 48
 MAX_DEPTH = 24
 MIN_FILE_BYTES_PER_S = 1e6
@@ -161,7 +162,22 @@ def _sample(pids: Sequence[int], seconds: float) -> list[ProcessStacks]:
     tasks = read_tasks()
     for sampling in samplings:
         sampling.stop(tasks)
-    return [sampling.result() for sampling in samplings]
+    results = [sampling.result() for sampling in samplings]
+    if seconds < MIN_PROFILE_S or len(pids) > MAX_ASKED_FOR_GARBAGE:
+        return results
+    return [
+        _with_garbage(process) if codes[process.pid].hides_garbage_collection else process
+        for process in results
+    ]
+
+
+def _with_garbage(process: ProcessStacks) -> ProcessStacks:
+    work = process.activities.get("work", 0)
+    share = python_sampler.share_collecting_garbage(process.pid) if process.python and work else 0
+    garbage = round(min(share * (1 - process.queued), work), 4)
+    return replace(
+        process, activities={**process.activities, "work": work - garbage, "garbage-collection": garbage}
+    )
 
 
 def _with_paused_stack(process: ProcessStacks) -> ProcessStacks:

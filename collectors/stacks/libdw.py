@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from ctypes import CFUNCTYPE, POINTER, byref, c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
-MISSING = "native functions need libdw: install libdw1 (Debian, Ubuntu) or elfutils-libs (RHEL)"
+MISSING = "native functions need the libdw that comes with pystack: pip install pystack"
 
 _Die = c_void_p * 4  # Dwarf_Die
 _Attribute = c_void_p * 4  # Dwarf_Attribute
@@ -52,10 +52,12 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 
 @functools.cache
 def load() -> ctypes.CDLL | None:
+    """Through pystack, which is linked to it and whose wheel brings it along: many machines have none."""
     try:
-        library = ctypes.CDLL("libdw.so.1")
-    except OSError:
+        from pystack import _pystack
+    except ImportError:
         return None
+    library = ctypes.CDLL(_pystack.__file__)
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments

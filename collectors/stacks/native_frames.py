@@ -10,11 +10,15 @@ from typing import Literal, NamedTuple
 
 from nvtop_py.collectors.processes import proc_files
 from nvtop_py.collectors.ranks.code_map import MPI_LIBRARY
+from nvtop_py.collectors.ranks.perf_events import MACHINE
 from nvtop_py.collectors.stacks import libdw
+from nvtop_py.collectors.stacks.frame_pointer import Read, find_frame_pointer
 from nvtop_py.model.stacks import Activity, Frame
 
 MAX_NAME_CHARACTERS = 120
 UNNAMED = "?"
+NEIGHBOUR_BYTES = 1024
+_RBP = 6  # as DWARF numbers it
 
 Owner = Literal["system", "communication", "gpu", "threads", "python", "torch", "library", "program"]
 # By the binary's file name; the first match counts.
@@ -107,6 +111,8 @@ class NativeCode:
         self.is_python = any(binary.owner == "python" for binary in self._binaries)
         self._has_gpu = any(binary.owner == "gpu" for binary in self._binaries)
         self._readers = readers
+        self._frame_pointers: dict[object, int | None] = {}
+        self.hides_garbage_collection = False  # its interpreter is stripped
         self._space = None
         if library := libdw.load():
             root = b"/proc/%d/root" % pid
@@ -118,6 +124,34 @@ class NativeCode:
     def unwind(self, state: libdw.ThreadState) -> tuple[int, ...]:
         # Under an interpreter, the frames further out are all the interpreter's.
         return self._space.unwind(state, 20 if self.is_python else 64) if self._space else (state.address,)
+
+    def unwind_sleeping(self, state: libdw.ThreadState, read: Read) -> tuple[int, ...]:
+        """`state` has no register but the stack pointer."""
+        addresses = self.unwind(state)
+        if MACHINE != "x86_64" or self._space is None:
+            return addresses
+        key = state.stack_pointer, addresses
+        if key not in self._frame_pointers:
+            its_own = functools.partial(self._same_function, addresses[-1])
+            self._frame_pointers[key] = find_frame_pointer(
+                state, read, lambda a: bool(self._binary(a)), its_own
+            )
+        if (frame_pointer := self._frame_pointers[key]) is None:
+            return addresses
+        return max(
+            addresses,
+            self.unwind(state._replace(registers={**state.registers, _RBP: frame_pointer})),
+            key=len,
+        )
+
+    def _same_function(self, address: int, start: int) -> bool:
+        binary = self._binary(address)
+        if binary is None or binary is not self._binary(start):
+            return False
+        name, other = (self._frames_at(where, binary)[0].function for where in (address, start))
+        # The C library is stripped, and its functions often jump to a neighbour instead of calling it.
+        may_be_near = name == UNNAMED or binary.owner == "system"
+        return name == other != UNNAMED or (may_be_near and abs(address - start) < NEIGHBOUR_BYTES)
 
     def _binary(self, address: int) -> Binary | None:
         index = bisect(self._starts, address) - 1
@@ -162,7 +196,9 @@ class NativeCode:
         if "gpu" in owners:
             return "gpu"
         if not asleep:
-            return "garbage-collection" if _COLLECTS_GARBAGE.search(names("python", 6)) else None
+            interpreter = names("python", 6)
+            self.hides_garbage_collection |= UNNAMED in interpreter
+            return "garbage-collection" if _COLLECTS_GARBAGE.search(interpreter) else None
         torch = names("torch", 4)
         if re.search(r"c10d::|gloo::", torch):
             return "communication"

@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from nvtop_py.collectors.ranks import perf_events
@@ -84,13 +85,18 @@ class NativeSampler:
         if self._code.is_python and call in self._known:
             self._sleeping[self._known[call]] += 1
             return
-        activity, stack = activity_of(call, self._pid), b""
+        activity = activity_of(call, self._pid)
         with open(f"/proc/{self._pid}/mem", "rb", buffering=0) as memory, suppress(OverflowError):
-            stack = os.pread(memory.fileno(), 4 * STACK_BYTES, call.stack_pointer)
-        if sleeping_call(self._pid) == call:  # or it woke up under our hands
-            state = ThreadState(call.address, {_STACK_POINTER: call.stack_pointer}, call.stack_pointer, stack)
-            sleep = self._known[call] = _Sleep(self._code.unwind(state), activity, call.name, call.file)
-            self._sleeping[sleep] += 1
+            read = partial(os.pread, memory.fileno())
+            stack = read(4 * STACK_BYTES, call.stack_pointer)
+            if sleeping_call(self._pid) == call:  # or it woke up under our hands
+                state = ThreadState(
+                    call.address, {_STACK_POINTER: call.stack_pointer}, call.stack_pointer, stack
+                )
+                self._known[call] = _Sleep(
+                    self._code.unwind_sleeping(state, read), activity, call.name, call.file
+                )
+                self._sleeping[self._known[call]] += 1
 
     def close(self) -> None:
         if self._sampler:

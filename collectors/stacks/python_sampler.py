@@ -2,11 +2,13 @@
 
 import math
 import os
+import random
 import re
 import shutil
 import subprocess
 import sysconfig
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Sequence
 
@@ -17,6 +19,7 @@ from nvtop_py.collectors.stacks.refusals import debugging_refusal
 from nvtop_py.model.stacks import Frame, Stack
 
 END_TIMEOUT_S = 10.0
+MIN_GC_READINGS, MAX_GC_READINGS = 6, 24
 MISSING = "Python frames need py-spy: pip install py-spy"
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python\d|^<frozen")
 
@@ -102,6 +105,25 @@ class PythonSampler:
             return debugging_refusal(self._pid)
         reason = errors.partition("Error: ")[2].partition("\n")[0][:200] or "it gave no reason"
         return f"py-spy cannot read this Python ({reason}): a newer one may, pip install -U py-spy"
+
+
+def share_collecting_garbage(pid: int) -> float:
+    """For an interpreter whose native frames have no names. pystack reads its flag, without a pause.
+
+    Each reading takes some 20 ms, so there are only a few unless one of those finds it collecting.
+    """
+    from pystack.engine import get_process_threads
+    from pystack.errors import PystackError
+
+    readings: list[bool] = []
+    while len(readings) < (MAX_GC_READINGS if any(readings) else MIN_GC_READINGS):
+        try:
+            threads = get_process_threads(pid, stop_process=False)
+        except (PystackError, OSError, RuntimeError, ValueError):  # it changed while it was read
+            threads = []
+        readings.append(any(thread.is_gc_collecting == 1 for thread in threads))
+        time.sleep(random.uniform(0, 0.04))
+    return sum(readings) / len(readings)
 
 
 def _shortened(frames: Sequence[Frame]) -> tuple[Frame, ...]:

@@ -6,6 +6,9 @@ from msgspec import Struct
 
 from nvtop_py.model.times import Seconds
 
+# Shorter samplings show where a process is, but are too noisy to compare its time with another's.
+MIN_PROFILE_S = 3.0
+
 Activity = Literal[
     "work",
     "communication",  # waiting in MPI, NCCL or gloo

@@ -4,11 +4,9 @@ from typing import NamedTuple
 
 from msgspec import Struct, structs
 
-from nvtop_py.model.stacks import ProcessStacks, Scheduling, StackLayout, StackSample
+from nvtop_py.model.stacks import MIN_PROFILE_S, ProcessStacks, Scheduling, StackLayout, StackSample
 from nvtop_py.store.node import Batch, NodeStatus
 
-# Shorter samplings show where a process is, but are too noisy to compare its time with another's.
-MIN_PROFILE_S = 3.0
 MIN_SPAN_S = 4.0
 MAX_ENDED = 1024  # for each node; the oldest are forgotten
 

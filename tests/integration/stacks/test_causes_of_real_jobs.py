@@ -18,7 +18,7 @@ from tests.support.mpi_installs import MPICH_4
 from tests.support.paths import PROGRAMS
 from tests.support.planted_causes import line_of, planted, watch
 from tests.support.processes import eventually, terminate_tree
-from tests.support.requirements import require_torch
+from tests.support.requirements import program, require_torch
 from tests.support.terminal import Terminal
 
 
@@ -44,6 +44,18 @@ def test_the_cause_and_the_line_of_the_extra_time_are_found(
         peer, late = take_stacks(TakeStacks(1, tuple(pids), 3))
     why = why_late(late, [peer])
     assert (why.cause, why.where.function, why.where.line) == (cause, function, line_of(source, line))
+
+
+def test_garbage_collection_is_found_in_a_python_without_symbols():
+    """As Debian's and Ubuntu's are."""
+    script = "import gc\nheap = [[n] for n in range(300_000)]\nprint(flush=True)\nwhile True: gc.collect()"
+    python = subprocess.Popen([program("/usr/bin/python3"), "-c", script], stdout=subprocess.PIPE)
+    try:
+        python.stdout.readline()
+        (process,) = take_stacks(TakeStacks(1, (python.pid,), 3))
+    finally:
+        terminate_tree(python)
+    assert process.activity == "garbage-collection"
 
 
 def test_a_rank_that_keeps_writing_is_moving(tmp_path):

@@ -16,6 +16,7 @@ from nvtop_py.collectors.probes import probe_path
 from nvtop_py.collectors.processes.proc_files import read_stat
 from nvtop_py.collectors.source import Tick
 from nvtop_py.collectors.stacks import debugger, refusals
+from nvtop_py.collectors.stacks.helper import take_stacks
 from nvtop_py.collectors.stacks.source import StackSource
 from nvtop_py.model.messages import Layout
 from nvtop_py.model.requests import TakeStacks
@@ -25,11 +26,11 @@ from tests.support.planted_causes import line_of, planted
 from tests.support.processes import eventually
 from tests.support.requirements import program, require_root
 
-# Built without optimisation, its frames cannot be unwound without a register that /proc does not give.
+# Its frames need a register that /proc does not give, and the call through a pointer hides where that points.
 SLEEPER = """
 #include <unistd.h>
 void nap(const char *password) { pause(); }
-void outer(void) { nap("hunter2"); }
+void outer(void) { void (*volatile call)(const char *) = nap; call("hunter2"); }
 int main(void) { write(1, "!", 1); outer(); }
 """
 
@@ -104,6 +105,21 @@ def test_only_a_debugger_gives_the_whole_stack_of_this_sleeper(sleeper):
         ("outer", 4),
         ("main", 5),
     ]
+
+
+@pytest.mark.parametrize("flags", [["-fcf-protection=none"], ["-Wl,-z,ibtplt"], ["-fno-plt"]], ids=str)
+def test_a_sleeper_in_a_library_with_frame_pointers_is_unwound_without_a_pause(flags, tmp_path):
+    """`rest` has a large frame, which still holds the return addresses of `earlier`."""
+    (tmp_path / "rest.c").write_text("#include <unistd.h>\nvoid rest(void) { char unused[2000]; pause(); }")
+    (tmp_path / "app.c").write_text(
+        "#include <unistd.h>\nvoid rest(void);\nvoid earlier(int n) { if (n) earlier(n - 1); }\n"
+        'void step(void) { rest(); }\nint main(void) { write(1, "!", 1); earlier(40); step(); }'
+    )
+    subprocess.run(["cc", "-shared", "-fPIC", "rest.c", "-o", "librest.so"], cwd=tmp_path, check=True)
+    subprocess.run(["cc", *flags, "-Wl,-z,now", "app.c", tmp_path / "librest.so"], cwd=tmp_path, check=True)
+    with asleep(tmp_path / "a.out") as process:
+        (sampled,) = take_stacks(TakeStacks(1, (process.pid,), 0.2))
+    assert [frame.function for frame in sampled.native[0].frames] == ["pause", "rest", "step", "main"]
 
 
 def test_gdb_serves_without_eu_stack_and_shows_no_argument(sleeper, tmp_path, monkeypatch):
