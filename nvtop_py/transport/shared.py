@@ -45,7 +45,7 @@ class _Forward(msgspec.Struct, tag="forward"):
     request: Request
 
 
-_encoder = msgspec.json.Encoder()
+_encoder = msgspec.json.Encoder(enc_hook=list)  # for the arrays of a compact sample
 _arrival_decoder = msgspec.json.Decoder(Arrival)
 _command_decoder: msgspec.json.Decoder[_Restart | _Forward] = msgspec.json.Decoder(_Restart | _Forward)
 
