@@ -33,6 +33,8 @@ MAX_DEPTH = 24
 MIN_FILE_BYTES_PER_S = 1e6
 # A loop that wakes up now and then to look for a file still stands in one place.
 MIN_STANDING_SHARE = 0.9
+# A loop that polls for messages may copy a little as well.
+MAX_TRANSFER_PART = 0.05
 
 
 def _progress(pid: int, tasks: Mapping[int, Task]) -> Progress:
@@ -68,7 +70,9 @@ def stands_still(stacks: Sequence[Stack], activities: Mapping[Activity, float]) 
     for stack in placed:
         shares[stack.place] += stack.share  # type: ignore[assignment]
     if activities.get("communication", 0) > 0.5 * sum(activities.values()):
-        return len(shares) == 1 and "transfer" not in activities
+        return len(shares) == 1 and activities.get("transfer", 0) < MAX_TRANSFER_PART * sum(
+            activities.values()
+        )
     return bool(shares) and max(shares.values()) >= MIN_STANDING_SHARE * shares.total()
 
 

@@ -108,16 +108,16 @@ class NativeSampler:
         due = on_core_s * 1e9 / perf_events.PERIOD_NS
         withheld = due - self._running.total() if self._sampler and not self._sampler.sees_kernel else 0
         if withheld > 0.1 * due:
-            # Only root gets samples inside system calls. That time goes to those seen to return from one.
-            callers = self._returning or Counter([()])
+            # Only root gets samples inside system calls. That time goes to those seen to make one.
+            in_files = Counter(sleep.addresses for sleep in self._sleeping if sleep.activity == "file-io")
+            callers = self._returning or (in_files if moves_files else None) or Counter([()])
             for addresses, count in callers.items():
                 weights[addresses] = weights.get(addresses, 0) + round(withheld * count / callers.total())
         total = sum(weights.values())
         for addresses, weight in weights.items() if total else ():
             frames, activity = self._code.describe(addresses, asleep=False)
-            in_call = addresses in self._returning or not addresses
             in_io = any(_FILE_CALL.search(frame.function) for frame in frames if frame.library)
-            default: Activity = "file-io" if moves_files and in_call and (in_io or not frames) else "work"
+            default: Activity = "file-io" if moves_files and (in_io or not addresses) else "work"
             yield Stack(frames, share * weight / total, activity or default)
 
     def sleeping_stacks(self, share: float, other_threads_work: bool) -> Iterator[Stack]:

@@ -107,4 +107,6 @@ def stall_of(processes: Mapping[ProcessRef, ProcessStacks], size: int, stall_s: 
     if "waiting-for-gpu" in states.values():
         return None  # one long kernel looks the same
     mismatched = complete and _cannot_match(set(map(_call, processes.values())))
+    if not mismatched and any("transfer" in process.activities for process in processes.values()):
+        return None  # a benchmark of one call
     return StackStall(mismatched, seconds, waiting, [], mismatched)

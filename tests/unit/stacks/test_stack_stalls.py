@@ -56,6 +56,11 @@ def test_less_evidence_is_only_a_suspicion(odd):
     assert verdict(WAITING, WAITING, odd) == ("suspected", [2])
 
 
+def test_a_benchmark_that_is_ever_seen_to_copy_is_not_suspected():
+    copying = standing(ALLREDUCE, "communication", activities={"communication": 0.99, "transfer": 0.01})
+    assert verdict(WAITING, copying) is None
+
+
 def test_nobody_is_stalled_if_nobody_waits_or_all_wait_for_their_gpus():
     assert verdict(STUCK, STUCK) is None
     assert verdict(IN_A_KERNEL, IN_A_KERNEL) is None
