@@ -2,7 +2,7 @@
 
 Each rank records a weighted sample of its collectives. A collective is in every member's sample only if it
 is in the fastest member's. So the weight that all members share, divided by a rank's own weight, is the
-fraction of its time that was transfer. docs/probes.md explains the sampling.
+fraction of its time that was transfer. docs/internals/probes.md explains the sampling.
 """
 
 from bisect import bisect_right

@@ -1,4 +1,4 @@
-"""Writes arrivals as the chunks of a recording. docs/format.md describes the format."""
+"""Writes arrivals as the chunks of a recording. docs/internals/format.md describes the format."""
 
 import time
 from collections.abc import Iterable, Sequence

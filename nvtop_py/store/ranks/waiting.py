@@ -1,7 +1,7 @@
 """The waiting that no node can see alone: for ranks on other nodes.
 
 A collector takes for transfer whatever time even its quickest rank spent in a call. Where a rank on
-another node was quicker still, the difference was waiting too. docs/probes.md has the method.
+another node was quicker still, the difference was waiting too. docs/internals/probes.md has the method.
 
 Every row is credited with the best estimate at once, and corrected as the other nodes report.
 """

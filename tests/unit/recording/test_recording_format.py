@@ -12,7 +12,7 @@ from tests.support.commands import nvtop_py, report
 from tests.support.paths import ROOT
 from tests.support.recordings import text_of
 
-PAGE = ROOT / "docs" / "format.md"
+PAGE = ROOT / "docs" / "internals" / "format.md"
 H100 = ROOT / "nvtop_py" / "demo" / "h100.jsonl.zst"
 
 
