@@ -86,6 +86,11 @@ class ProbeFile:
         except OSError:
             return b""
 
+    def write(self, offset: int, data: bytes) -> None:
+        """Write into the body, if the file still allows it."""
+        with contextlib.suppress(OSError), open(f"/proc/self/fd/{self._descriptor}", "r+b", 0) as file:
+            os.pwrite(file.fileno(), data, HEADER_BYTES + offset)
+
     def check_writer(self) -> None:
         self.alive = self.alive and _writer(self._descriptor, self.name) is not None
 

@@ -8,7 +8,7 @@ from msgspec import structs
 from nvtop_py.collectors.collector import Collector, local_hello
 from nvtop_py.collectors.gpu.source import GpuSource
 from nvtop_py.collectors.host import HostSource
-from nvtop_py.collectors.kernels.source import KernelSource
+from nvtop_py.collectors.kernels.source import LINGER_S, KernelSource
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.processes.source import ProcessSource
 from nvtop_py.collectors.ranks.source import RankSource
@@ -21,7 +21,7 @@ from nvtop_py.collectors.simulated.ranks import SimulatedRanks
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS, Scenario
 from nvtop_py.collectors.source import Source
 from nvtop_py.collectors.stacks.source import StackSource
-from nvtop_py.model.requests import TakeStacks
+from nvtop_py.model.requests import Attach, TakeStacks
 
 
 class SourceRow(NamedTuple):
@@ -35,7 +35,9 @@ SOURCES = (
     SourceRow("gpus", GpuSource, SimulatedGpus),
     SourceRow("processes", lambda _: ProcessSource(), SimulatedProcesses),
     SourceRow("ranks", RankSource, lambda each: SimulatedNccl(each) if each.nccl else SimulatedRanks(each)),
-    SourceRow("kernels", lambda _: KernelSource(), SimulatedKernels),
+    SourceRow(
+        "kernels", lambda options: KernelSource(LINGER_S + round(options.interval_s)), SimulatedKernels
+    ),
     SourceRow("host", lambda _: HostSource(), SimulatedHost),
     SourceRow("stacks", StackSource, None),
 )
@@ -44,7 +46,7 @@ SOURCES = (
 def build_collector(options: Options) -> Collector:
     if options.simulate:
         return simulated_collector(SCENARIOS[options.simulate], options)
-    hello = local_hello(options.interval_s, requests=[TakeStacks] if options.stacks else [])
+    hello = local_hello(options.interval_s, requests=[Attach, TakeStacks] if options.stacks else [Attach])
     return Collector(hello, {row.part: row.real(options) for row in SOURCES})
 
 

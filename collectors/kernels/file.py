@@ -1,5 +1,6 @@
 """Parses a CUDA probe's file, whose layout is in probes/cuda/cuda_body.h. Its contents are untrusted."""
 
+import os
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from nvtop_py.collectors.probe_files import ProbeFile
 from nvtop_py.model.kernels import Triple
 
 BODY_VERSION = 1
-FULL, SAMPLED, TAKEN, NO_CUPTI, REFUSED = range(5)
+FULL, SAMPLED, TAKEN, NO_CUPTI, REFUSED, PAUSED, STARTING = range(7)
 
 DEVICES = 16
 SLOTS = 1024
@@ -22,6 +23,11 @@ SHAPE = struct.Struct("=11I")
 COUNTS_OFFSET = HEAD.size + DEVICES * DEVICE.size
 SHAPES_OFFSET = COUNTS_OFFSET + SLOTS * COUNT.size
 NAMES_OFFSET = SHAPES_OFFSET + SLOTS * SHAPE.size
+# The words of `struct cuda_control`, and its path.
+WORD = struct.Struct("=I")
+ATTACHED_OFFSET = NAMES_OFFSET + NAME_BYTES
+LEASE_OFFSET, START_OFFSET, CUPTI_OFFSET = (ATTACHED_OFFSET + WORD.size * index for index in (1, 2, 3))
+PATH_BYTES = 4096
 
 _READ_ATTEMPTS = 3
 
@@ -97,3 +103,25 @@ def read_shape(file: ProbeFile, slot: int, serial: int) -> tuple[int, NamedShape
     return device, NamedShape(
         name.decode(errors="replace"), (x, y, z), (rest[0], rest[1], rest[2]), *rest[3:]
     )
+
+
+def is_attached(file: ProbeFile) -> bool:
+    """Whether `attach` loaded this probe. Only such a probe reads what the functions below write."""
+    return any(file.read(ATTACHED_OFFSET, WORD.size))
+
+
+def renew_lease(file: ProbeFile, lease_s: int) -> None:
+    """Keep the probe tracing for so long. It pauses when the last lease has run out."""
+    file.write(LEASE_OFFSET, WORD.pack(lease_s))
+
+
+def request_start(file: ProbeFile, extra_cupti: str) -> None:
+    file.write(CUPTI_OFFSET, os.fsencode(extra_cupti)[: PATH_BYTES - 1] + b"\0")
+    file.write(START_OFFSET, WORD.pack(1))
+
+
+def is_starting(file: ProbeFile) -> bool:
+    if any(file.read(START_OFFSET, WORD.size)):
+        return True
+    body = read_body(file)
+    return body is not None and body.state == STARTING

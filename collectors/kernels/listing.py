@@ -6,7 +6,7 @@ The choice should seldom change, because each change sends the whole layout agai
 import heapq
 from typing import NamedTuple
 
-from nvtop_py.collectors.kernels.file import Body, NamedShape, read_shape
+from nvtop_py.collectors.kernels.file import Body, NamedShape, is_attached, read_shape
 from nvtop_py.collectors.probe_files import ProbeFile
 
 # A shape replaces a listed one only if it has this share of the kernel time, and twice the other's time.
@@ -26,6 +26,7 @@ class KernelListing:
     def __init__(self, file: ProbeFile, body: Body) -> None:
         self.file = file
         self.body = body
+        self.attached = is_attached(file)
         self.listed: dict[int, ListedShape] = {}  # by slot
         self._previous: Body | None = None  # at the previous tick
         self._ranked: Body | None = None  # at the last tick with tables

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from nvtop_py.collectors.kernels.file import FULL, NO_CUPTI, REFUSED, SAMPLED, TAKEN, Body
+from nvtop_py.collectors.kernels.file import FULL, NO_CUPTI, PAUSED, REFUSED, SAMPLED, STARTING, TAKEN, Body
 from nvtop_py.collectors.probes import other_folder_note, probe_path
 from nvtop_py.model.messages import Layout
 from nvtop_py.model.processes import ProcessInfo
@@ -16,7 +16,7 @@ NO_LIBRARY = "found no CUPTI library that suits its driver; pip install 'nvtop-p
 def kernel_note(layout: Layout, probed: Mapping[int, tuple[str, Body]]) -> str | None:
     """The explanation, or None if every process reports. `probed` holds the live pids with the probe."""
     for pid, (program, body) in probed.items():
-        if problem := _probe_problem(body):
+        if problem := probe_problem(body):
             return f"{program} (pid {pid}) {problem}"
     gpus = layout.gpus.gpus if layout.gpus else ()
     if not gpus:
@@ -52,12 +52,15 @@ def kernel_note(layout: Layout, probed: Mapping[int, tuple[str, Body]]) -> str |
     return f"{who} {_why_silent(process)}"
 
 
-def _probe_problem(body: Body) -> str | None:
+def probe_problem(body: Body) -> str | None:
+    """Why a probe is not tracing, as the rest of a sentence about its process."""
     if body.state in (FULL, SAMPLED):
         return None
     return {
         TAKEN: "is being traced by another tool, such as torch.profiler; the probe has stepped aside",
         NO_CUPTI: NO_LIBRARY,
+        PAUSED: "has a probe that paused when nobody watched; attach again to wake it",
+        STARTING: "is starting CUPTI, which holds up its launches until its running kernels end",
         REFUSED: f"could not start CUPTI (error {body.cupti_error}); `nvtop-py doctor` says more",
     }.get(body.state, "has a probe file that makes no sense")
 

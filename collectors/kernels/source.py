@@ -2,7 +2,17 @@
 
 from msgspec import structs
 
-from nvtop_py.collectors.kernels.file import BODY_VERSION, SAMPLED, TAKEN, Device, read_body
+from nvtop_py.collectors.attach.requests import AttachRequests
+from nvtop_py.collectors.kernels.file import (
+    BODY_VERSION,
+    PAUSED,
+    SAMPLED,
+    STARTING,
+    TAKEN,
+    Device,
+    read_body,
+    renew_lease,
+)
 from nvtop_py.collectors.kernels.listing import KernelListing
 from nvtop_py.collectors.kernels.notes import kernel_note
 from nvtop_py.collectors.probe_files import ProbeFile, ProbeFiles
@@ -11,6 +21,7 @@ from nvtop_py.model.kernels import (
     TRACE_BLIND,
     TRACE_ENDED,
     TRACE_FULL,
+    TRACE_PAUSED,
     TRACE_SAMPLED,
     TRACE_TAKEN,
     Entry,
@@ -25,10 +36,14 @@ from nvtop_py.model.programs import program_name
 MAX_LISTED, MIN_LISTED_EACH = 320, 12
 MAX_SENT, MIN_SENT_EACH = 48, 3
 KEEP_ENDED_S = 5.0
+# An attached probe goes on for so long after the tick at which its last collector was due.
+LINGER_S = 10
 
 
 class KernelSource:
-    def __init__(self) -> None:
+    def __init__(self, lease_s: int = LINGER_S) -> None:
+        self._lease_s = lease_s
+        self._attaches = AttachRequests(self._live_files)
         self._files = ProbeFiles("cuda", BODY_VERSION)
         self._listings: dict[ProbeFile, KernelListing] = {}
         self._ended_s: dict[ProbeFile, float] = {}
@@ -40,6 +55,9 @@ class KernelSource:
     def read(self, tick: Tick) -> Reading:
         ended_now = self._read_files(tick)
         listings = self._listings.values()
+        for listing in listings:
+            if listing.attached and listing.file.alive:
+                renew_lease(listing.file, self._lease_s)
         processes = max(sum(bool(listing.body.devices) for listing in listings), 1)
         max_listed = max(MAX_LISTED // processes, MIN_LISTED_EACH)
         revised = [
@@ -50,11 +68,16 @@ class KernelSource:
             self._traces = traces
             self._layout = self._build_layout()
         self._update_note(tick)
+        if (replies := self._attaches.advance(tick)) != self._layout.attaches:
+            self._layout = structs.replace(self._layout, attaches=replies)
         max_sent = None if tick.tables or ended_now else max(MAX_SENT // processes, MIN_SENT_EACH)
         return Reading(self._layout, self._sample(max_sent))
 
     def close(self) -> None:
         self._files.close()
+
+    def _live_files(self) -> dict[int, ProbeFile]:
+        return {file.pid: file for file in self._listings if file.alive}
 
     def _read_files(self, tick: Tick) -> set[ProbeFile]:
         """Read every file, and return those whose process has ended since the last tick."""
@@ -100,8 +123,12 @@ class KernelSource:
         traces = tuple(
             _trace(listing.file, listing.body.devices[ordinal]) for listing, ordinal in self._traces
         )
-        return KernelLayout(
-            traces, tuple(names), tuple(shapes), tuple(entries if traces else ()), self._layout.note
+        return structs.replace(
+            self._layout,
+            traces=traces,
+            names=tuple(names),
+            shapes=tuple(shapes),
+            entries=tuple(entries if traces else ()),
         )
 
     def _update_note(self, tick: Tick) -> None:
@@ -161,10 +188,12 @@ def _times_ns(listing: KernelListing, device: Device) -> tuple[int, ...]:
 
 
 def _is_reporting(listing: KernelListing) -> bool:
-    return listing.file.alive and listing.body.state != TAKEN
+    return listing.file.alive and listing.body.state not in (TAKEN, PAUSED, STARTING)
 
 
 def _state(listing: KernelListing, device: Device) -> str:
+    if not listing.file.alive:
+        return TRACE_ENDED
     if not _is_reporting(listing):
-        return TRACE_TAKEN if listing.file.alive else TRACE_ENDED
+        return TRACE_TAKEN if listing.body.state == TAKEN else TRACE_PAUSED
     return TRACE_BLIND if device.blind else TRACE_SAMPLED if listing.body.state == SAMPLED else TRACE_FULL

@@ -13,3 +13,8 @@ def cupti_extra_path() -> str | None:
             if os.path.isfile(path := os.path.join(os.path.abspath(root), "nvidia", place)):
                 return path
     return None
+
+
+def extra_cupti() -> str | None:
+    """The library that the user named, or else the extra's."""
+    return os.environ.get(CUPTI_VARIABLE) or cupti_extra_path()

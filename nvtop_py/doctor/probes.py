@@ -4,7 +4,7 @@ import os
 import sys
 
 from nvtop_py.collectors.probes import FOLDER_VARIABLE, probe_path
-from nvtop_py.collectors.probes.cupti_extra import CUPTI_VARIABLE, cupti_extra_path
+from nvtop_py.collectors.probes.cupti_extra import extra_cupti
 from nvtop_py.doctor.check import Check
 from nvtop_py.doctor.programs import Output, output_of
 from nvtop_py.launch.environment import INJECTION, PRELOAD, probe_environment
@@ -64,7 +64,7 @@ def cuda_probe_checks() -> list[Check]:
 def cupti_checks(driver_cuda: str | None) -> list[Check]:
     """The probe's own search, for a job that brings no CUPTI. One newer than the driver refuses to start."""
     newest = int(driver_cuda.split(".")[0]) if driver_cuda else NEWEST_CUDA
-    extra = os.environ.get(CUPTI_VARIABLE) or cupti_extra_path() or ""
+    extra = extra_cupti() or ""
     toolkits = [toolkit for toolkit in (os.environ.get("CUDA_HOME"), "/usr/local/cuda") if toolkit]
     folders = [f"{toolkit}/{folder}" for toolkit in toolkits for folder in ("lib64", "extras/CUPTI/lib64")]
     candidates = []

@@ -9,7 +9,15 @@ from msgspec import Struct
 
 from nvtop_py.metrics.kernel_names import is_nccl, short_name
 from nvtop_py.metrics.occupancy import Limiter, occupancy, sms_at_most, waves
-from nvtop_py.model.kernels import TRACE_BLIND, TRACE_COUNTERS, TRACE_ENDED, TRACE_TAKEN, Trace, Triple
+from nvtop_py.model.kernels import (
+    TRACE_BLIND,
+    TRACE_COUNTERS,
+    TRACE_ENDED,
+    TRACE_PAUSED,
+    TRACE_TAKEN,
+    Trace,
+    Triple,
+)
 from nvtop_py.snapshot import Node, Snapshot, per_layout
 from nvtop_py.store.arrays import Floats, Ints, group_sums, int_rows, memoized
 from nvtop_py.store.kernels import (
@@ -99,7 +107,7 @@ def _bounds(shares: Floats, gpu_of: Ints, needed: Ints) -> GridBounds:
 def _recent_bounds(
     kernels: NodeKernels | ClusterKernels, gpu_of: Ints, needed: Ints, seconds: float
 ) -> GridBounds:
-    unseen = kernels.in_state(TRACE_ENDED, TRACE_TAKEN, TRACE_BLIND)
+    unseen = kernels.in_state(TRACE_ENDED, TRACE_PAUSED, TRACE_TAKEN, TRACE_BLIND)
     return _bounds(kernels.shares(seconds), np.where(unseen, -1, gpu_of), needed)
 
 

@@ -1,6 +1,7 @@
 """The kernels that probed processes launch, counted per launch shape."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 from msgspec import Struct
 
@@ -11,6 +12,7 @@ TRACE_FULL = "f"
 TRACE_SAMPLED = "s"  # traced in short windows; its counters are scaled up, and so estimates
 TRACE_BLIND = "b"  # its launches stopped between two windows, so a last one may be running unseen
 TRACE_TAKEN = "t"  # another tool has taken CUPTI's records
+TRACE_PAUSED = "p"  # it was attached, and has paused since nobody watched
 TRACE_ENDED = "e"
 
 # `clock_us` is the probe's own time: rates over it do not depend on when the collector read it.
@@ -51,12 +53,21 @@ class Entry(Struct, frozen=True, array_like=True):
     earlier_us: int = 0
 
 
+class AttachReply(Struct, frozen=True, omit_defaults=True):
+    """Where an `Attach` request stands. `working` and `waiting` are followed by another reply."""
+
+    id: int
+    state: Literal["working", "waiting", "ready", "needs-force", "attached", "refused"]
+    text: str = ""  # `ready` and `needs-force` give the question for the user
+
+
 class KernelLayout(Struct, frozen=True, omit_defaults=True):
     traces: tuple[Trace, ...] = ()
     names: tuple[str, ...] = ()  # demangled, where the job's C++ library could
     shapes: tuple[Shape, ...] = ()
     entries: tuple[Entry, ...] = ()
     note: str | None = None  # why no probe reports, or not for every process, and what to do
+    attaches: tuple[AttachReply, ...] = ()  # to the latest requests
 
     def is_consistent(self) -> bool:
         return (

@@ -28,8 +28,9 @@ class Attach(_Request, frozen=True, tag="attach"):
 
     id: int  # comes back with the answer
     pid: int
-    start_ticks: int
-    force: bool = False
+    start_ticks: int = 0  # 0: whichever process has that pid
+    force: bool = False  # go on although the job could hang
+    confirmed: bool = False  # without it the collector only checks, and replies with the question to ask
 
 
 Request = SampleNow | TakeStacks | Attach

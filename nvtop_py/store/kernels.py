@@ -15,6 +15,7 @@ from nvtop_py.model import UNKNOWN
 from nvtop_py.model.kernels import (
     TRACE_COUNTERS,
     TRACE_ENDED,
+    TRACE_PAUSED,
     TRACE_TAKEN,
     KernelLayout,
     KernelSample,
@@ -252,7 +253,7 @@ class _TraceFigures:
     def shares(self, seconds: float = WINDOW_S) -> Floats:
         """The share of time in each of KERNEL, SM and NCCL; NaN for a trace that reports no more."""
         shares = shares_of(self.gained_us(seconds))
-        shares[self.in_state(TRACE_ENDED, TRACE_TAKEN)] = np.nan
+        shares[self.in_state(TRACE_ENDED, TRACE_PAUSED, TRACE_TAKEN)] = np.nan
         return shares
 
     def sampled(self, seconds: float = WINDOW_S) -> Flags:

@@ -144,6 +144,19 @@ def test_pytorch_is_sampled_within_5_points_and_its_profiler_still_sees_every_ke
     assert any("layer_norm" in kernel["name"] for kernel in sampled)
 
 
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_a_profiler_that_starts_while_we_sample_gets_every_kernel_and_true_times(framework):
+    with running(python_with(framework), PROGRAMS / "profiled.py", framework) as job:
+        ours = job.status(when=lambda status: status.kernels and status.kernels[0]["sampled"]).kernels[0]
+        print(file=job.process.stdin, flush=True)
+        profiles = [json.loads(job.process.stdout.readline()) for _ in range(2)]
+        print(ours["name"], ours["mean_s"], profiles)
+        job.status(when=lambda status: "another tool" in (status.node["kernel_note"] or ""), timeout_s=5)
+    for seen in profiles:
+        assert (seen["count"], seen["inside"]) == (2000, 2000)
+        assert (seen["spread"] > 0.5, 1000 < seen["median_ns"] < 10_000) == (True, True)  # 8 MiB of traffic
+
+
 def test_jax_shows_its_kernels():
     with running(python_with("jax"), PROGRAMS / "jax_layers.py") as job:
         status = job.status(when=lambda status: sum(kernel["calls"] > 50 for kernel in status.kernels) > 1)

@@ -29,10 +29,10 @@ class CollectorWatch:
         for collector in self.collectors.values():
             collector.close()
 
-    def tick(self, pause_s=0.0, tables=True):
+    def tick(self, pause_s=0.0, tables=True, requests=()):
         """With a pause, the nodes tick evenly out of step."""
         for node, collector in self.collectors.items():
-            for message in collector.tick(time.monotonic(), time.time(), last=tables):
+            for message in collector.tick(time.monotonic(), time.time(), last=tables, requests=requests):
                 assert not isinstance(message, Event), message
                 self.messages.append(decode(encode(message)))
                 self.session.ingest([Arrival(node, self.messages[-1], time.monotonic())])

@@ -16,7 +16,8 @@ SOURCES = SUPPORT / "standin_cuda"
 JOB = [sys.executable, str(SOURCES / "job.py")]
 
 
-def build_libraries(folder, cupti=True):
+def build_libraries(folder, cupti="13.0"):
+    """`cupti` is "13.0", "13.5" or None."""
     flags = ["-O2", "-shared", "-fPIC", "-pthread", "-Wall", "-Werror"]
     driver = folder / "libcuda.so.1"
     subprocess.run(
@@ -24,6 +25,8 @@ def build_libraries(folder, cupti=True):
     )
     if cupti:
         command = ["cc", *flags, "-Wl,-soname,libcupti.so.13", SOURCES / "cupti.c", driver]
+        if cupti == "13.5":
+            command.append("-DNEW")
         subprocess.run([*command, "-o", folder / "libcupti.so.13"], check=True)
     return folder
 
@@ -35,9 +38,9 @@ def gpu_uuid(index):
 class Job:
     """Runs what it is told to, in the words of standin_cuda/job.py."""
 
-    def __init__(self, libraries, before="", command=JOB, **variables):
+    def __init__(self, libraries, before="", command=JOB, probed=True, **variables):
         environment = {"LD_LIBRARY_PATH": str(libraries), **variables}
-        if command is JOB:
+        if command is JOB and probed:
             environment["CUDA_INJECTION64_PATH"] = str(probe_path("cuda"))
         self.process = subprocess.Popen(
             command, env=os.environ | environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -62,8 +65,8 @@ class Job:
 class KernelWatch(CollectorWatch):
     PAUSE_S = 0.2
 
-    def __init__(self, **sources):
-        super().__init__({"here": Collector(local_hello(0.2), {**sources, "kernels": KernelSource()})})
+    def __init__(self, lease_s=10, **sources):
+        super().__init__({"here": Collector(local_hello(0.2), {**sources, "kernels": KernelSource(lease_s)})})
         self.tick()
 
     @property
@@ -74,11 +77,14 @@ class KernelWatch(CollectorWatch):
     def history(self):
         return self.node.kernels
 
-    def tick(self, pause_s=0.0, tables=False):
-        super().tick(pause_s, tables)
+    def tick(self, pause_s=0.0, tables=False, requests=()):
+        super().tick(pause_s, tables, requests)
 
     def describe(self):
         return self.history.states, self.history.layout.note, self.run()
+
+    def reply(self, request):
+        return next(it for it in self.history.layout.attaches if it.id == request.id)
 
     def now(self, seconds=5):
         return {row.name: row for row in kernel_rows(self.history, seconds=seconds)}

@@ -9,8 +9,10 @@
 #define CUDA_SLOTS 1024
 #define CUDA_NAME_BYTES (512 * 1024)
 #define CUDA_LONGEST_NAME 4096
+#define CUDA_PATH_BYTES 4096
 
-enum cuda_state { CUDA_FULL, CUDA_SAMPLED, CUDA_TAKEN, CUDA_NO_CUPTI, CUDA_REFUSED };
+/* Only a probe that was attached is ever paused or starting. */
+enum cuda_state { CUDA_FULL, CUDA_SAMPLED, CUDA_TAKEN, CUDA_NO_CUPTI, CUDA_REFUSED, CUDA_PAUSED, CUDA_STARTING };
 
 struct cuda_device {
     uint8_t uuid[16];
@@ -33,6 +35,14 @@ struct cuda_shape {
     uint32_t registers, static_shared_bytes, dynamic_shared_bytes;
 };
 
+/* The only part that collectors write, and only for a probe that was attached. */
+struct cuda_control {
+    uint32_t is_attached; /* set by the probe */
+    uint32_t lease_s;     /* "go on for so long"; the probe takes it and leaves 0 */
+    uint32_t start;       /* 1 asks it to start or wake; it leaves 0 once its state says so */
+    char cupti[CUDA_PATH_BYTES]; /* stands in for NVTOP_PY_CUPTI */
+};
+
 struct cuda_body {
     uint64_t sequence; /* odd while the probe is writing */
     uint64_t clock_ns; /* since the probe started */
@@ -44,4 +54,5 @@ struct cuda_body {
     struct cuda_count counts[CUDA_SLOTS];
     struct cuda_shape shapes[CUDA_SLOTS];
     char names[CUDA_NAME_BYTES]; /* each ends with a zero byte, and is never moved */
+    struct cuda_control control;
 };

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cuda_libraries.h"
 #include "../shared/old_glibc.h"
 
 #define WAYS 16 /* a shape can lie in so many slots; when all are held, it takes one over */
@@ -29,7 +30,7 @@ static uint64_t hash_of(const void *data, size_t bytes) {
     return hash ^ hash >> 32;
 }
 
-/* As is_nccl in analysis/kernels/names.py. */
+/* As is_nccl in metrics/kernel_names.py. */
 bool is_nccl(const char *name) {
     return strstr(name, "ncclDevKernel") || strstr(name, "ncclKernel") || strstr(name, "ncclSym");
 }

@@ -1,98 +1,39 @@
-/* Finds CUPTI, and shares it politely with other tools. */
+/* Shares CUPTI with other tools. From 13.3 on it tells what is being traced; before, we look in its memory. */
 #define _GNU_SOURCE
 #include "cuda_cupti.h"
 
 #include <dlfcn.h>
 #include <link.h>
-#include <stdarg.h>
-#include <stdio.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "../shared/old_glibc.h"
+#include "cuda_libraries.h"
+#include "../shared/probe_file.h"
 
-#define OLDEST_MAJOR 11
-#define PATH_BYTES 4096
 #define PEER_COPY_KIND 22u /* CUPTI_ACTIVITY_KIND_MEMCPY2 */
+#define BUFFER_SIZE_ATTRIBUTE 0u
+#define SET_CLOCK "cuptiActivityRegisterTimestampCallback"
 
 struct cupti cupti;
-static void *volatile *request_word;
+static int (*register_callbacks)(buffer_request *, buffer_return *);
+static int (*enable)(uint32_t kind), (*disable)(uint32_t kind);
+static int (*get_attribute)(uint32_t attribute, size_t *bytes, void *value);
+static int (*set_clock)(void *clock);
+static int (*get_enabled_kinds)(void *subscriber, uint32_t *kinds, uint32_t *bytes, uint32_t *count); /* 13.3 */
+static int (*get_struct_size)(uint32_t kind, uint32_t version, size_t *bytes); /* 13.2 */
+
+static void *volatile *request_word; /* where a CUPTI before 13.3 keeps the callback that lends buffers */
 static void *own_request;
+static atomic_bool is_tracing, is_taken;
+static pthread_mutex_t switching = PTHREAD_MUTEX_INITIALIZER; /* held to switch any tracing on or off */
 
-void *driver_function(const char *name) {
-    static void *driver;
-    if (!driver)
-        driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-    return driver ? dlsym(driver, name) : NULL;
-}
-
-struct loaded {
-    char cupti[PATH_BYTES], runtime_folder[PATH_BYTES], packages[PATH_BYTES];
-};
-
-static int note_library(struct dl_phdr_info *library, size_t size, void *notes) {
-    (void)size;
-    struct loaded *loaded = notes;
-    const char *path = library->dlpi_name, *at;
-    if (strstr(path, "/libcupti") && strstr(path, ".so") && !*loaded->cupti)
-        snprintf(loaded->cupti, PATH_BYTES, "%s", path);
-    if ((at = strstr(path, "/libcudart.so")))
-        snprintf(loaded->runtime_folder, PATH_BYTES, "%.*s", (int)(at - path), path);
-    if ((at = strstr(path, "-packages/")))
-        snprintf(loaded->packages, PATH_BYTES, "%.*s-packages", (int)(at - path), path);
-    return 0;
-}
-
-__attribute__((format(printf, 1, 2))) static void *open_library(const char *format, ...) {
-    char path[PATH_BYTES];
-    va_list parts;
-    va_start(parts, format);
-    vsnprintf(path, sizeof path, format, parts);
-    va_end(parts);
-    return dlopen(path, RTLD_LAZY);
-}
-
-/* The job's own wheel comes first: once a libcupti is loaded, a later `import torch` is bound to it. */
-static void *open_major(const struct loaded *loaded, int major) {
-    const char *extra = getenv("NVTOP_PY_CUPTI"), *home = getenv("CUDA_HOME");
-    char name[32];
-    snprintf(name, sizeof name, "libcupti.so.%d", major);
-    void *library = NULL;
-    if (*loaded->packages)
-        library = open_library("%s/nvidia/cu%d/lib/%s", loaded->packages, major, name);
-    if (!library && *loaded->packages)
-        library = open_library("%s/nvidia/cuda_cupti/lib/%s", loaded->packages, name);
-    if (!library && *loaded->runtime_folder)
-        library = open_library("%s/%s", loaded->runtime_folder, name);
-    if (!library && extra && strstr(extra, name))
-        library = open_library("%s", extra);
-    if (!library)
-        library = open_library("%s", name);
-    const char *toolkits[] = {home && *home ? home : NULL, "/usr/local/cuda"};
-    for (size_t i = 0; i < sizeof toolkits / sizeof *toolkits && !library; i++)
-        if (toolkits[i] && !(library = open_library("%s/lib64/%s", toolkits[i], name)))
-            library = open_library("%s/extras/CUPTI/lib64/%s", toolkits[i], name);
-    return library;
-}
-
-static void *open_cupti(void) {
-    static struct loaded loaded;
-    dl_iterate_phdr(note_library, &loaded);
-    if (*loaded.cupti)
-        return dlopen(loaded.cupti, RTLD_LAZY | RTLD_NOLOAD);
-    /* A CUPTI of a later major version than the driver's refuses to start. */
-    int version = 0, (*driver_version)(int *) = driver_function("cuDriverGetVersion");
-    if (driver_version)
-        driver_version(&version);
-    void *library = NULL;
-    for (int major = version / 1000; major >= OLDEST_MAJOR && !library; major--)
-        library = open_major(&loaded, major);
-    /* CUDA 11 put its minor version in the name as well, so only the bare name is certain to match. */
-    return library ? library : open_library("libcupti.so");
-}
-
-/* A record's size grows with CUPTI's version. CUPTI tells it by stepping over a made-up record. */
+/* A record's size grows with CUPTI's version. An old one tells it only by stepping over a made-up record. */
 static size_t measure_record(void) {
+    size_t bytes;
+    if (get_struct_size && get_struct_size(KERNEL_KIND, 0, &bytes) == 0)
+        return bytes >= sizeof(struct kernel_record) ? bytes : 0;
     _Alignas(8) uint32_t words[512];
     for (size_t i = 0; i < sizeof words / sizeof *words; i++)
         words[i] = KERNEL_KIND;
@@ -100,18 +41,26 @@ static size_t measure_record(void) {
     for (int step = 0; step < 2; step++)
         if (cupti.next_record((uint8_t *)words, sizeof words, &record) != 0)
             return 0;
-    size_t bytes = (size_t)((char *)record - (char *)words);
+    bytes = (size_t)((char *)record - (char *)words);
     return bytes >= sizeof *record ? bytes : 0;
 }
 
-bool cupti_load(void) {
-    void *library = open_cupti();
-    bool found = library && (cupti.register_callbacks = dlsym(library, "cuptiActivityRegisterCallbacks")) &&
-                 (cupti.enable = dlsym(library, "cuptiActivityEnable")) &&
-                 (cupti.disable = dlsym(library, "cuptiActivityDisable")) &&
+bool cupti_load(const char *extra_path) {
+    void *library = open_cupti(extra_path);
+    bool found = library && (register_callbacks = dlsym(library, "cuptiActivityRegisterCallbacks")) &&
+                 (enable = dlsym(library, "cuptiActivityEnable")) &&
+                 (disable = dlsym(library, "cuptiActivityDisable")) &&
                  (cupti.flush = dlsym(library, "cuptiActivityFlushAll")) &&
                  (cupti.next_record = dlsym(library, "cuptiActivityGetNextRecord")) &&
                  (cupti.dropped_records = dlsym(library, "cuptiActivityGetNumDroppedRecords"));
+    if (found) {
+        get_attribute = dlsym(library, "cuptiActivityGetAttribute");
+        set_clock = dlsym(library, SET_CLOCK);
+        /* 13.2 has the call too, but lists kinds that are not enabled. This other one came with 13.3. */
+        if (dlsym(library, "cuptiIsTracingSessionRunning"))
+            get_enabled_kinds = dlsym(library, "cuptiActivityGetEnabledKinds");
+        get_struct_size = dlsym(library, "cuptiActivityGetStructSize");
+    }
     dlerror(); /* the misses above are not the program's to find */
     return found;
 }
@@ -130,7 +79,7 @@ static int find_variables(struct dl_phdr_info *library, size_t size, void *found
         uintptr_t start = library->dlpi_addr + segment->p_vaddr, end = start + segment->p_memsz;
         if (segment->p_type != PT_LOAD)
             continue;
-        is_cupti |= start <= (uintptr_t)cupti.register_callbacks && (uintptr_t)cupti.register_callbacks < end;
+        is_cupti |= start <= (uintptr_t)register_callbacks && (uintptr_t)register_callbacks < end;
         start = (start + 7) & ~(uintptr_t)7;
         if (segment->p_flags & PF_W && end > start)
             words = (struct words){(void **)start, (end - start) / sizeof(void *)};
@@ -142,13 +91,13 @@ static int find_variables(struct dl_phdr_info *library, size_t size, void *found
 
 /* CUPTI has one pair of callbacks, and no call that tells whose they are. So we look for the words in which
  * it keeps ours: what they held before, and hold later, is another tool's. They are only ever read. */
-int cupti_claim(buffer_request *request, buffer_return *give_back) {
+static int claim_by_search(buffer_request *request, buffer_return *give_back) {
     struct words words = {0};
     dl_iterate_phdr(find_variables, &words);
     void **before = words.count ? malloc(words.count * sizeof *before) : NULL;
     if (before)
         memcpy(before, words.first, words.count * sizeof *before);
-    int result = cupti.register_callbacks(request, give_back);
+    int result = register_callbacks(request, give_back);
     void *their_request = NULL, *their_return = NULL;
     own_request = request;
     for (size_t i = 0; before && i < words.count; i++) {
@@ -159,18 +108,42 @@ int cupti_claim(buffer_request *request, buffer_return *give_back) {
     }
     free(before);
     if (their_request && their_return)
-        cupti.register_callbacks(their_request, their_return);
-    if (result == 0)
-        cupti.record_bytes = measure_record();
+        register_callbacks(their_request, their_return);
     return result;
 }
 
+/* Any other kind of record than ours, or kernels switched on or off by somebody else. */
+static bool kinds_are_anothers(void) {
+    /* Unlike the question, this initializes CUPTI, which another tool may have shut down. */
+    size_t value, value_bytes = sizeof value;
+    if (get_attribute(BUFFER_SIZE_ATTRIBUTE, &value_bytes, &value) != 0)
+        return false;
+    uint32_t first = 0, bytes = sizeof first, count = 0;
+    if (get_enabled_kinds(NULL, &first, &bytes, &count) != 0)
+        return false;
+    return is_tracing ? count != 1 || first != KERNEL_KIND : count != 0;
+}
+
+bool cupti_look_for_takeover(void) {
+    if (!is_taken && (get_enabled_kinds ? kinds_are_anothers() : request_word && *request_word != own_request))
+        is_taken = true;
+    return is_taken;
+}
+
 bool cupti_taken(void) {
-    return request_word && *request_word != own_request;
+    return is_taken;
+}
+
+void cupti_note_lost_buffers(void) {
+    if (request_word)
+        return; /* the word is the better witness */
+    if (!is_taken && !is_tracing)
+        enable(KERNEL_KIND); /* our pause has cut its trace */
+    is_taken = true;
 }
 
 bool cupti_can_pause(void) {
-    return request_word != NULL;
+    return get_enabled_kinds || request_word;
 }
 
 /* If tracing began before there was a context, a first pause that falls inside a launch ends that thread's
@@ -178,10 +151,64 @@ bool cupti_can_pause(void) {
  * once the tracing of some GPU work has been switched on while a context exists. Peer copies are the rarest. */
 void cupti_prepare_to_pause(void) {
     static bool is_prepared;
-    if (is_prepared || cupti_taken())
-        return;
-    is_prepared = true;
-    cupti.enable(PEER_COPY_KIND);
-    if (!cupti_taken())
-        cupti.disable(PEER_COPY_KIND);
+    pthread_mutex_lock(&switching);
+    if (!is_prepared && !cupti_look_for_takeover()) {
+        is_prepared = true;
+        enable(PEER_COPY_KIND);
+        disable(PEER_COPY_KIND);
+    }
+    pthread_mutex_unlock(&switching);
+}
+
+void cupti_pause(void) {
+    pthread_mutex_lock(&switching);
+    if (is_tracing && !cupti_look_for_takeover()) {
+        is_tracing = disable(KERNEL_KIND) != 0;
+        if (cupti_look_for_takeover()) /* in this very moment: what we switched off was already theirs */
+            enable(KERNEL_KIND);
+    }
+    pthread_mutex_unlock(&switching);
+}
+
+int cupti_resume(void) {
+    int result = 0;
+    pthread_mutex_lock(&switching);
+    if (!is_tracing && !cupti_look_for_takeover())
+        is_tracing = (result = enable(KERNEL_KIND)) == 0;
+    pthread_mutex_unlock(&switching);
+    return result;
+}
+
+bool cupti_is_tracing(void) {
+    return is_tracing;
+}
+
+/* torch.profiler begins by giving CUPTI its own clock. From 13.4 on that is refused while anything is traced,
+ * and the profile would come out empty. So PyTorch's call comes here first, on its own thread. */
+static int step_aside_and_set_clock(void *clock) {
+    if (probe_file_is_mine()) {
+        cupti_prepare_to_pause();
+        pthread_mutex_lock(&switching);
+        bool was_ours = !cupti_look_for_takeover();
+        is_taken = true;
+        if (was_ours) {
+            disable(KERNEL_KIND);
+            cupti.flush(FLUSH_FORCED); /* or the profiler would be handed our buffers */
+        }
+        pthread_mutex_unlock(&switching);
+    }
+    return set_clock(clock);
+}
+
+int cupti_claim(buffer_request *request, buffer_return *give_back) {
+    if (cupti_look_for_takeover() || request_word)
+        return 0;
+    int result = get_enabled_kinds ? register_callbacks(request, give_back) : claim_by_search(request, give_back);
+    if (result != 0)
+        return result;
+    cupti.record_bytes = measure_record();
+    if (get_enabled_kinds)
+        redirect_calls("libtorch_cpu.so", SET_CLOCK, set_clock, step_aside_and_set_clock);
+    dlerror();
+    return 0;
 }

@@ -26,14 +26,11 @@ struct kernel_record {
     uint32_t graph; /* 0 outside a graph; from CUpti_ActivityKernel5 on */
 };
 
-typedef void buffer_request(uint8_t **buffer, size_t *bytes, size_t *most_records);
+typedef void buffer_request(uint8_t **buffer, size_t *bytes, size_t *max_records);
 typedef void buffer_return(void *context, uint32_t stream, uint8_t *buffer, size_t bytes, size_t valid_bytes);
 
 /* cuptiSubscribe is left out on purpose: a process can have one subscriber, and torch.profiler needs it. */
 struct cupti {
-    int (*register_callbacks)(buffer_request *, buffer_return *);
-    int (*enable)(uint32_t kind);
-    int (*disable)(uint32_t kind);
     int (*flush)(uint32_t flags);
     int (*next_record)(uint8_t *buffer, size_t valid_bytes, struct kernel_record **record);
     int (*dropped_records)(void *context, uint32_t stream, size_t *dropped);
@@ -41,20 +38,26 @@ struct cupti {
 };
 extern struct cupti cupti;
 
-/* Fills `cupti` from the library that the job uses, or else from one that the driver can work with. */
-bool cupti_load(void);
+/* False if there is no CUPTI to fill `cupti` from. */
+bool cupti_load(const char *extra_path);
 
-/* Registers the callbacks and gives CUPTI's result. Those of a tool that came first are put back. */
+/* Registers the callbacks and gives CUPTI's result. A tool that came first keeps its own. */
 int cupti_claim(buffer_request *request, buffer_return *give_back);
 
-/* Whether another tool's callbacks stand in place of ours. */
+/* Switch the tracing of kernels on and off, unless another tool has taken over. */
+int cupti_resume(void);
+void cupti_pause(void);
+bool cupti_is_tracing(void);
+
+/* Whether another tool has taken over. Looking can take 60 µs; `cupti_taken` only repeats what was found. */
+bool cupti_look_for_takeover(void);
 bool cupti_taken(void);
+
+/* Buffers of ours have not come back, which is the only sign of a tool that traces nothing but kernels. */
+void cupti_note_lost_buffers(void);
 
 /* False if a takeover could not be noticed. A pause might then cut another tool's trace. */
 bool cupti_can_pause(void);
 
 /* Must come before the first pause, and after the first launch. */
 void cupti_prepare_to_pause(void);
-
-/* A function of the driver, which is loaded: it is what loaded the probe. */
-void *driver_function(const char *name);

@@ -1,19 +1,17 @@
 #include "cuda_rhythm.h"
 
-#include <string.h>
-
 #include "cuda_counts.h"
+#include "cuda_graphs.h"
 #include "../shared/old_glibc.h"
 
 #define RATE_OVER_NS 1e9
 #define GRAPHS_REMEMBERED_NS 5000000000u
-#define GRAPH_PLACES 256
 
 /* Tracing slows a launch, so a window holds up to a tenth too few of them. Grid ids count every launch,
  * traced or not, and so tell by how much. */
 #define COMPARED_OVER_RECORDS 4096
-#define LEAST_CORRECTION 0.8
-#define MOST_CORRECTION 1.3
+#define MIN_CORRECTION 0.8
+#define MAX_CORRECTION 1.3
 
 static double rate_per_s, carry;
 static uint64_t launches, quiet_ns, graphs_fresh_ns;
@@ -23,21 +21,6 @@ static struct {
     int64_t grid_id;
     double counted, estimated;
 } contexts[CUDA_DEVICES];
-static struct {
-    uint32_t id, correlation;
-    uint64_t start_ns, period_ns;
-} graphs[GRAPH_PLACES];
-
-static void note_graph(const struct kernel_record *record) {
-    __typeof__(*graphs) *graph = &graphs[record->graph % GRAPH_PLACES];
-    graphs_fresh_ns = GRAPHS_REMEMBERED_NS;
-    if (graph->id == record->graph && graph->correlation == record->correlation)
-        return;
-    uint64_t period_ns = graph->id == record->graph ? record->start_ns - graph->start_ns : UINT64_MAX;
-    if (graph->id && period_ns > graph->period_ns)
-        graph->period_ns = period_ns;
-    graph->id = record->graph, graph->correlation = record->correlation, graph->start_ns = record->start_ns;
-}
 
 static double correction(const struct kernel_record *record, uint32_t weight) {
     __typeof__(*contexts) *context = &contexts[record->device];
@@ -50,14 +33,15 @@ static double correction(const struct kernel_record *record, uint32_t weight) {
     context->counted += (double)launched - context->counted / COMPARED_OVER_RECORDS;
     context->estimated += weight - context->estimated / COMPARED_OVER_RECORDS;
     double ratio = context->counted / context->estimated;
-    return ratio < LEAST_CORRECTION ? LEAST_CORRECTION : ratio > MOST_CORRECTION ? MOST_CORRECTION : ratio;
+    return ratio < MIN_CORRECTION ? MIN_CORRECTION : ratio > MAX_CORRECTION ? MAX_CORRECTION : ratio;
 }
 
 uint32_t rhythm_note(const struct kernel_record *record, uint32_t weight) {
     has_nccl = has_nccl || is_nccl(record->name);
     quiet_ns = 0;
     if (cupti.record_bytes && record->graph) {
-        note_graph(record);
+        graphs_note_finished(record);
+        graphs_fresh_ns = GRAPHS_REMEMBERED_NS;
     } else {
         carry += weight * correction(record, weight);
         weight = (uint32_t)carry;
@@ -85,14 +69,4 @@ bool uses_nccl(void) {
 
 bool uses_graphs(void) {
     return graphs_fresh_ns > 0;
-}
-
-uint64_t take_graph_period_ns(void) {
-    uint64_t longest_ns = 0;
-    for (size_t i = 0; i < GRAPH_PLACES; i++) {
-        uint64_t period_ns = graphs[i].id && !graphs[i].period_ns ? UINT64_MAX : graphs[i].period_ns;
-        longest_ns = period_ns > longest_ns ? period_ns : longest_ns;
-    }
-    memset(graphs, 0, sizeof graphs);
-    return longest_ns ? longest_ns : UINT64_MAX;
 }

@@ -13,7 +13,3 @@ void rhythm_advance(uint64_t span_ns);
 double launches_per_s(void);
 bool uses_nccl(void);
 bool uses_graphs(void);
-
-/* The longest time between two launches of one graph since the last call; UINT64_MAX unless each graph that
- * ran was seen at least twice. */
-uint64_t take_graph_period_ns(void);

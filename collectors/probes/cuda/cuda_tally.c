@@ -7,7 +7,7 @@
 /* The oldest unfinished launch may only be waiting for a copy. After this long it counts as running. */
 #define LONG_NS 1000000000u
 /* A sampled kernel stands for others like it, but a wait of 30 s is not one of many. */
-#define MOST_INFERRED_NS 2000000000u
+#define MAX_INFERRED_NS 2000000000u
 
 static struct device {
     const struct kernel_record *oldest; /* the oldest unfinished launch of this round */
@@ -66,7 +66,7 @@ void tally_finished(const struct kernel_record *record, uint32_t weight) {
         device->is_running = false;
     }
     uint64_t time_ns = record->end_ns - record->start_ns, calls = rhythm_note(record, weight);
-    uint64_t credit_ns = least(time_ns * calls, time_ns + MOST_INFERRED_NS);
+    uint64_t credit_ns = least(time_ns * calls, time_ns + MAX_INFERRED_NS);
     if (is_watched) {
         credit_ns -= least(device->credited_ns, credit_ns);
         device->is_running = false;

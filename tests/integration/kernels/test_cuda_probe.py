@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -13,6 +14,7 @@ from pytest import approx
 
 from nvtop_py.collectors.kernels import file as kernel_file
 from nvtop_py.collectors.probe_files import HEADER_BYTES
+from nvtop_py.collectors.probes import probe_path
 from nvtop_py.metrics.kernels import grid_bounds, kernel_rows
 from nvtop_py.metrics.nccl import nccl_ranks
 from nvtop_py.model.gpus import GpuInfo, GpuLayout
@@ -21,7 +23,7 @@ from nvtop_py.store.kernels import NCCL as NCCL_TIME
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.widgets.panes.kernels.pane import KernelsPane
 from tests.support.commands import NVTOP_PY, status_json
-from tests.support.cuda_jobs import JOB, Job, KernelWatch, build_libraries, gpu_uuid
+from tests.support.cuda_jobs import JOB, SOURCES, Job, KernelWatch, build_libraries, gpu_uuid
 from tests.support.paths import ROOT
 from tests.support.processes import eventually
 from tests.support.simulation import drawn
@@ -40,6 +42,11 @@ for _step in steps({seconds}):
 @pytest.fixture(scope="module")
 def libraries(tmp_path_factory):
     return build_libraries(tmp_path_factory.mktemp("cuda"))
+
+
+@pytest.fixture(scope="module")
+def libraries_by_cupti(libraries, tmp_path_factory):
+    return {"13.0": libraries, "13.5": build_libraries(tmp_path_factory.mktemp("cuda"), "13.5")}
 
 
 @pytest.fixture
@@ -294,19 +301,44 @@ def test_a_steady_job_sends_its_shapes_once_and_only_the_top_ones_each_tick(star
 
 
 @pytest.mark.parametrize("frequent", [False, True], ids=["while tracing", "while sampling"])
-def test_a_tool_that_takes_over_sees_every_kernel(start, watcher, frequent):
-    job = start()
+@pytest.mark.parametrize("cupti", ["13.0", "13.5"])
+def test_a_tool_that_takes_over_sees_every_kernel(start, watcher, libraries_by_cupti, cupti, frequent):
+    job = start(libraries=libraries_by_cupti[cupti])
     job.do(FREQUENT.format(seconds=1.5) if frequent else "launch('a', 1e-3); synchronize()")
     watcher.until(lambda: watcher.history.layout.traces and watcher.history.quiet_s[0] > 0)
-    job.do("cupti().standin_start_tool()")
+    assert (watcher.run()["a"].sampled, watcher.history.layout.note) == (frequent, None)
+    job.do(f"cupti().standin_start_tool({cupti == '13.5'})")
     launched = job.do(FREQUENT.format(seconds=1) + "_ = 120 * (_step + 1)")
     assert job.do("cupti().cuptiActivityFlushAll(0); _ = counter('tool_records')") == launched
     watcher.until(lambda: watcher.history.states == "t")
     assert "another tool" in watcher.history.layout.note
 
 
-def test_a_tool_that_came_first_keeps_its_callbacks(start, watcher):
-    job = start("cupti().standin_start_tool()")
+@pytest.mark.parametrize("binding", ["-Wl,-z,now,-z,relro", "-fno-plt"])
+def test_pytorchs_profiler_can_set_its_clock_and_gets_every_kernel(
+    start, watcher, libraries_by_cupti, tmp_path, binding
+):
+    folder, torch = libraries_by_cupti["13.5"], tmp_path / "libtorch_cpu.so"
+    flags = ["-shared", "-fPIC", binding, f"-Wl,-soname,{torch.name}", "-o", torch]
+    subprocess.run(["cc", *flags, SOURCES / "torch.c", folder / "libcupti.so.13"], check=True)
+    job = start(f"torch = ctypes.CDLL('{torch}')", libraries=folder)
+    assert job.do("launch('before', 1e-4); _ = torch.start_profiler()") == 0
+    job.do("for i in range(10): launch('a', 1e-4)\nsynchronize(); cupti().cuptiActivityFlushAll(0)")
+    assert job.do("_ = counter('tool_records')") == 10
+    watcher.until(lambda: "another tool" in (watcher.history.layout.note or ""))
+
+
+def test_a_tool_that_traces_only_kernels_is_noticed_by_the_buffer_that_it_gets(
+    start, watcher, libraries_by_cupti
+):
+    job = start(libraries=libraries_by_cupti["13.5"])
+    job.do("launch('a', 0.3); cupti().standin_start_tool(False)")
+    watcher.until(lambda: "another tool" in (watcher.history.layout.note or ""))
+
+
+@pytest.mark.parametrize("cupti", ["13.0", "13.5"])
+def test_a_tool_that_came_first_keeps_its_callbacks(start, watcher, libraries_by_cupti, cupti):
+    job = start("cupti().standin_start_tool(False)", libraries=libraries_by_cupti[cupti])
     job.do("for i in range(10): launch('a', 1e-4)\nsynchronize(); cupti().cuptiActivityFlushAll(0)")
     assert job.do("_ = counter('tool_records')") == 10
     watcher.tick()
@@ -368,10 +400,27 @@ def test_a_cupti_that_refuses_costs_the_job_nothing_and_is_named(start, watcher)
 
 def test_the_cupti_of_the_extra_is_found_by_its_variable(start, watcher, libraries, tmp_path):
     job = start(
-        libraries=build_libraries(tmp_path, cupti=False), NVTOP_PY_CUPTI=str(libraries / "libcupti.so.13")
+        libraries=build_libraries(tmp_path, cupti=None), NVTOP_PY_CUPTI=str(libraries / "libcupti.so.13")
     )
     job.do("launch('a', 1e-3); synchronize()")
     assert watcher.after(job)["a"].calls == 1
+
+
+@pytest.mark.parametrize("ours", ["elsewhere", "job/site-packages"])
+def test_the_jobs_own_cupti_12_is_preferred_to_our_13(start, libraries, tmp_path, ours):
+    theirs = tmp_path / "job/site-packages/nvidia/cuda_cupti/lib/libcupti.so.12"
+    extra = tmp_path / ours / "nvidia/cu13/lib/libcupti.so.13"
+    for path in (theirs, extra):
+        path.parent.mkdir(parents=True)
+        shutil.copy(libraries / "libcupti.so.13", path)
+    module = shutil.copy(probe_path("mpi"), tmp_path / "job/site-packages/module.so")
+    probe = tmp_path / "ours/site-packages/libnvtop_py_cuda.so"
+    probe.parent.mkdir(parents=True)
+    shutil.copy(probe_path("cuda"), probe)
+    job = start(
+        f"ctypes.CDLL('{module}')", probed=False, CUDA_INJECTION64_PATH=str(probe), NVTOP_PY_CUPTI=str(extra)
+    )
+    assert [it.path for it in psutil.Process(job.pid).memory_maps() if "libcupti" in it.path] == [str(theirs)]
 
 
 def test_a_job_runs_on_without_a_place_for_the_probe_file(start):
@@ -409,6 +458,11 @@ def test_pythons_offsets_are_those_of_the_header(tmp_path):
         "offsetof(struct cuda_body, counts)": kernel_file.COUNTS_OFFSET,
         "offsetof(struct cuda_body, shapes)": kernel_file.SHAPES_OFFSET,
         "offsetof(struct cuda_body, names)": kernel_file.NAMES_OFFSET,
+        "offsetof(struct cuda_body, control.is_attached)": kernel_file.ATTACHED_OFFSET,
+        "offsetof(struct cuda_body, control.lease_s)": kernel_file.LEASE_OFFSET,
+        "offsetof(struct cuda_body, control.start)": kernel_file.START_OFFSET,
+        "offsetof(struct cuda_body, control.cupti)": kernel_file.CUPTI_OFFSET,
+        "CUDA_PATH_BYTES": kernel_file.PATH_BYTES,
         "sizeof(struct cuda_device)": kernel_file.DEVICE.size,
         "sizeof(struct cuda_shape)": kernel_file.SHAPE.size,
         "CUDA_BODY_VERSION": kernel_file.BODY_VERSION,
@@ -416,7 +470,7 @@ def test_pythons_offsets_are_those_of_the_header(tmp_path):
         "CUDA_LONGEST_NAME": kernel_file.MAX_NAME_BYTES,
         **{
             f"CUDA_{state}": getattr(kernel_file, state)
-            for state in ("SAMPLED", "TAKEN", "NO_CUPTI", "REFUSED")
+            for state in ("SAMPLED", "TAKEN", "NO_CUPTI", "REFUSED", "PAUSED", "STARTING")
         },
     }
     checks = "".join(f'_Static_assert({what} == {value}, "{what}");\n' for what, value in expected.items())

@@ -3,9 +3,11 @@
  * - a flush closes the open buffer, and fills in times in launch order, up to the first unfinished kernel;
  * - only a forced flush hands back a buffer with unfinished records, and their times never follow;
  * - an untraced launch of a graph overwrites the end times of its last traced launch, until they are read;
+ * - its start waits for the kernels that are running;
  * - the callbacks that were registered last get every buffer;
  * - the first pause ends the tracing for good, unless copies or kernels have been switched on since there was a
- *   context. The real one does so only when the pause falls inside a launch. */
+ *   context. The real one does so only when the pause falls inside a launch.
+ * With -DNEW it is 13.5, which tells what is being traced, and keeps its callbacks on the heap. */
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdlib.h>
@@ -13,7 +15,13 @@
 
 #include "launch.h"
 
+#ifdef NEW
+#define RECORD_BYTES 248
+#define USES_HEAP true
+#else
 #define RECORD_BYTES 216
+#define USES_HEAP getenv("STANDIN_CUPTI_USES_HEAP")
+#endif
 #define FIELD(record, type, offset) (*(type *)((record) + (offset)))
 
 struct buffer {
@@ -93,8 +101,10 @@ static void listen(const struct launch *launch) {
 int cuptiActivityRegisterCallbacks(void *new_request, void *new_complete) {
     if (getenv("STANDIN_CUPTI_ERROR"))
         return atoi(getenv("STANDIN_CUPTI_ERROR"));
+    if (!callbacks)
+        standin_synchronize(0, 0);
     pthread_mutex_lock(&lock);
-    callbacks = getenv("STANDIN_CUPTI_USES_HEAP") ? malloc(sizeof *callbacks) : &in_variables;
+    callbacks = USES_HEAP ? malloc(sizeof *callbacks) : &in_variables;
     *callbacks = (struct callbacks){new_request, new_complete};
     launch_listener = listen;
     pthread_mutex_unlock(&lock);
@@ -103,15 +113,43 @@ int cuptiActivityRegisterCallbacks(void *new_request, void *new_complete) {
 
 int cuptiActivityEnable(uint32_t kind) {
     can_resume |= has_context && (kind == 1 || kind == 10 || kind == 22) && !(kinds & 1ull << kind);
-    kinds |= 1ull << kind;
+    __atomic_fetch_or(&kinds, 1ull << kind, __ATOMIC_SEQ_CST);
     return 0;
 }
 
 int cuptiActivityDisable(uint32_t kind) {
     is_dead |= has_context && !can_resume;
-    kinds &= ~(1ull << kind);
+    __atomic_fetch_and(&kinds, ~(1ull << kind), __ATOMIC_SEQ_CST);
     return 0;
 }
+
+#ifdef NEW
+int cuptiIsTracingSessionRunning(uint8_t *is_running) {
+    *is_running = callbacks != NULL;
+    return 0;
+}
+
+int cuptiActivityGetAttribute(uint32_t attribute, size_t *bytes, void *value) {
+    return 0;
+}
+
+int cuptiActivityRegisterTimestampCallback(void *clock) {
+    return kinds ? 14 : 0;
+}
+
+int cuptiActivityGetEnabledKinds(void *subscriber, uint32_t *listed, uint32_t *bytes, uint32_t *count) {
+    *count = 0;
+    for (uint64_t left = kinds; left; left &= left - 1, ++*count)
+        if (*count < *bytes / sizeof *listed)
+            listed[*count] = (uint32_t)__builtin_ctzll(left);
+    return 0;
+}
+
+int cuptiActivityGetStructSize(uint32_t kind, uint32_t version, size_t *bytes) {
+    *bytes = RECORD_BYTES;
+    return 0;
+}
+#endif
 
 int standin_other_kinds(void) {
     return __builtin_popcountll(kinds & ~(1ull << 10));
@@ -188,7 +226,9 @@ static void tool_complete(void *context, uint32_t stream, uint8_t *bytes, size_t
     }
 }
 
-void standin_start_tool(void) {
+void standin_start_tool(bool with_copies) {
     cuptiActivityRegisterCallbacks(tool_request, tool_complete);
+    if (with_copies)
+        cuptiActivityEnable(1);
     cuptiActivityEnable(10);
 }

@@ -1,7 +1,10 @@
 /* A libcuda.so.1 whose kernels only take time. Its GPUs are H100s, with the UUIDs of the NVML stand-in's. */
 #include <dlfcn.h>
+#include <poll.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 
 #include "launch.h"
 
@@ -9,7 +12,16 @@ void (*launch_listener)(const struct launch *);
 static uint64_t free_at_ns[16][16]; /* by device and stream */
 static int64_t last_grid_id;
 
+static void *wait_for_events(void *unused) {
+    prctl(PR_SET_NAME, "cuda00001400006");
+    for (;;)
+        getenv("STANDIN_DRIVER_NEVER_POLLS") ? nanosleep(&(struct timespec){1}, NULL) : poll(NULL, 0, -1);
+    return unused;
+}
+
 int cuInit(unsigned flags) {
+    pthread_t thread;
+    pthread_create(&thread, NULL, wait_for_events, NULL);
     const char *path = getenv("CUDA_INJECTION64_PATH");
     void *library = path ? dlopen(path, RTLD_NOW) : NULL;
     int (*initialize)(void) = library ? dlsym(library, "InitializeInjection") : NULL;
@@ -17,7 +29,7 @@ int cuInit(unsigned flags) {
 }
 
 int cuDriverGetVersion(int *version) {
-    *version = 13000;
+    *version = getenv("STANDIN_CUDA_VERSION") ? atoi(getenv("STANDIN_CUDA_VERSION")) : 13000;
     return 0;
 }
 

@@ -1,0 +1,132 @@
+#define _GNU_SOURCE
+#include "cuda_libraries.h"
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <link.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "../shared/probe_file.h"
+
+#define OLDEST_MAJOR 11
+#define PATH_BYTES 4096
+
+void *driver_function(const char *name) {
+    static void *driver;
+    if (!driver)
+        driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    return driver ? dlsym(driver, name) : NULL;
+}
+
+/* What the job's loaded libraries tell. */
+static struct {
+    char cupti[PATH_BYTES], runtime_folder[PATH_BYTES], packages[PATH_BYTES];
+    int runtime_major;
+} job;
+
+static int note_library(struct dl_phdr_info *library, size_t size, void *unused) {
+    (void)size, (void)unused;
+    const char *path = library->dlpi_name, *at;
+    if (strstr(path, "/libcupti") && strstr(path, ".so") && !*job.cupti)
+        snprintf(job.cupti, PATH_BYTES, "%s", path);
+    if ((at = strstr(path, "/libcudart.so"))) {
+        snprintf(job.runtime_folder, PATH_BYTES, "%.*s", (int)(at - path), path);
+        job.runtime_major = (int)probe_number_after(at, ".so.");
+    }
+    if ((at = strstr(path, "-packages/")) && !strstr(path, "/libnvtop_py_"))
+        snprintf(job.packages, PATH_BYTES, "%.*s-packages", (int)(at - path), path);
+    return 0;
+}
+
+/* `unwanted` is a path to pass over, or NULL. */
+__attribute__((format(printf, 2, 3))) static void *open_library(const char *unwanted, const char *format, ...) {
+    char path[PATH_BYTES];
+    va_list parts;
+    va_start(parts, format);
+    vsnprintf(path, sizeof path, format, parts);
+    va_end(parts);
+    return unwanted && !strcmp(path, unwanted) ? NULL : dlopen(path, RTLD_LAZY);
+}
+
+static void *open_from_job(int major, const char *unwanted) {
+    void *library = NULL;
+    if (*job.packages)
+        library = open_library(unwanted, "%s/nvidia/cu%d/lib/libcupti.so.%d", job.packages, major, major);
+    if (!library && *job.packages)
+        library = open_library(unwanted, "%s/nvidia/cuda_cupti/lib/libcupti.so.%d", job.packages, major);
+    if (!library && *job.runtime_folder)
+        library = open_library(unwanted, "%s/libcupti.so.%d", job.runtime_folder, major);
+    return library;
+}
+
+static void *open_from_elsewhere(int major, const char *extra) {
+    const char *home = getenv("CUDA_HOME");
+    char name[32];
+    snprintf(name, sizeof name, "libcupti.so.%d", major);
+    void *library = extra && strstr(extra, name) ? dlopen(extra, RTLD_LAZY) : NULL;
+    if (!library)
+        library = dlopen(name, RTLD_LAZY);
+    const char *toolkits[] = {home && *home ? home : NULL, "/usr/local/cuda"};
+    for (size_t i = 0; i < sizeof toolkits / sizeof *toolkits && !library; i++)
+        if (toolkits[i] && !(library = open_library(NULL, "%s/lib64/%s", toolkits[i], name)))
+            library = open_library(NULL, "%s/extras/CUPTI/lib64/%s", toolkits[i], name);
+    return library;
+}
+
+/* The job's own comes first, whatever its version: a later `import torch` would load it beside ours. */
+void *open_cupti(const char *extra) {
+    dl_iterate_phdr(note_library, NULL);
+    if (*job.cupti)
+        return dlopen(job.cupti, RTLD_LAZY | RTLD_NOLOAD);
+    /* A CUPTI of a later major version than the driver's refuses to start. */
+    int version = 0, (*driver_version)(int *) = driver_function("cuDriverGetVersion");
+    if (driver_version)
+        driver_version(&version);
+    int newest = version / 1000;
+    void *library = job.runtime_major <= newest ? open_from_job(job.runtime_major, NULL) : NULL;
+    for (int major = newest; major >= OLDEST_MAJOR && !library; major--)
+        library = open_from_job(major, extra); /* which may be installed among the job's packages */
+    for (int major = newest; major >= OLDEST_MAJOR && !library; major--)
+        library = open_from_elsewhere(major, extra);
+    /* CUDA 11 put its minor version in the name as well, so only the bare name is certain to match. */
+    return library ? library : dlopen("libcupti.so", RTLD_LAZY);
+}
+
+static uintptr_t dynamic_entry(const struct link_map *library, int tag) {
+    for (const ElfW(Dyn) *entry = library->l_ld; entry->d_tag != DT_NULL; entry++)
+        if (entry->d_tag == tag)
+            return entry->d_un.d_val;
+    return 0;
+}
+
+/* The loader adds the library's base to these only where it may write to them. */
+static const void *dynamic_table(const struct link_map *library, int tag) {
+    uintptr_t address = dynamic_entry(library, tag);
+    return (void *)(address < library->l_addr ? library->l_addr + address : address);
+}
+
+void redirect_calls(const char *library_name, const char *symbol, void *original, void *replacement) {
+    struct link_map *library = dlopen(library_name, RTLD_LAZY | RTLD_NOLOAD); /* glibc's handle is the map */
+    if (!library || !original || dlsym(library, symbol) != original)
+        return;
+    const ElfW(Sym) *symbols = dynamic_table(library, DT_SYMTAB);
+    const char *names = dynamic_table(library, DT_STRTAB);
+    const int tables[2][2] = {{DT_JMPREL, DT_PLTRELSZ}, {DT_RELA, DT_RELASZ}};
+    int memory = open("/proc/self/mem", O_WRONLY | O_CLOEXEC); /* the slots are often read-only by now */
+    if (memory < 0)
+        return;
+    for (size_t i = 0; i < 2; i++) {
+        const ElfW(Rela) *slot = dynamic_table(library, tables[i][0]);
+        for (size_t left = dynamic_entry(library, tables[i][1]) / sizeof *slot; left; left--, slot++) {
+            size_t index = ELF64_R_SYM(slot->r_info);
+            if (index && !strcmp(names + symbols[index].st_name, symbol) &&
+                pwrite(memory, &replacement, sizeof replacement, (off_t)(library->l_addr + slot->r_offset)) < 0)
+                break;
+        }
+    }
+    close(memory);
+}
