@@ -1,7 +1,7 @@
 """What the CUDA probe costs a job. Needs a GPU that nothing else is using, nvcc and PyTorch.
 
-Each program runs with the probe and without, and the two take turns so that drift hits both alike. The CUDA C
-programs also run beside a CUPTI that traces nothing, which is the least that any tool built on it can cost.
+Each program runs with the probe and without, and the two take turns so that drift hits both alike. Each also
+runs beside a CUPTI that traces nothing, which is the least that any tool built on it can cost.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import os
 import statistics
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
@@ -22,11 +23,11 @@ def turn(process: subprocess.Popen[str]) -> float:
     return float(process.stdout.readline())
 
 
-def warmed_up(command: list[str], **variables: str) -> subprocess.Popen[str]:
+def started(command: list[str], **variables: str) -> subprocess.Popen[str]:
     process = subprocess.Popen(
         command, env=os.environ | variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     )
-    turn(process)
+    assert process.stdout and process.stdout.readline() == "ready\n"
     return process
 
 
@@ -35,13 +36,12 @@ def cupti_of(pid: int) -> str:
 
 
 def rounds_s(command: list[str], rounds: int) -> list[dict[str, float]]:
-    """For each round, the time `bare`, `probed`, and for CUDA C with an `idle` CUPTI."""
-    processes = {
-        "bare": warmed_up(command),
-        "probed": warmed_up(command, CUDA_INJECTION64_PATH=str(probe_path("cuda"))),
-    }
-    if command[0] == kernels_program():
-        processes["idle"] = warmed_up(command, IDLE_CUPTI=cupti_of(processes["probed"].pid))
+    """For each round, the time `bare`, `probed`, and with an `idle` CUPTI."""
+    with ThreadPoolExecutor() as pool:
+        bare = pool.submit(started, command)
+        probed = started(command, CUDA_INJECTION64_PATH=str(probe_path("cuda")))
+        idle = started(command, IDLE_CUPTI=cupti_of(probed.pid))
+    processes = {"bare": bare.result(), "probed": probed, "idle": idle}
     times_s = [{kind: turn(process) for kind, process in processes.items()} for _ in range(rounds)]
     for process in processes.values():
         process.communicate()
@@ -55,30 +55,35 @@ def added(times_s: list[dict[str, float]], kind: str, unit: str) -> list[float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--only", default="", metavar="TEXT", help="the cases with this in their name")
+    args = parser.parse_args()
     if not os.path.exists("/dev/nvidiactl"):
         print("skipped: needs an NVIDIA GPU")
         return 0
+    train = [sys.executable, str(PROGRAMS / "train.py"), "time"]
     cases = (
         ("launch of an empty kernel", [kernels_program(), "time-launch"], "µs", 1.0),
         # Even while paused, CUPTI spends CPU time on each node of a graph. Queued launches hide that.
         ("empty kernel in a graph, ten launches queued", [kernels_program(), "time-graph", "10"], "µs", 0.3),
         ("empty kernel in a graph, each launch awaited", [kernels_program(), "time-graph", "1"], "µs", 0.3),
-        ("PyTorch training step", [sys.executable, str(PROGRAMS / "train.py"), "time"], "%", 0.5),
+        ("PyTorch training step, bound by the GPU", [*train, "large"], "%", 0.5),
+        ("short PyTorch step, eager", [*train, "small"], "%", 0.5),
+        ("short PyTorch step, replayed from a graph", [*train, "graph"], "%", 0.5),
     )
     missed = False
     for name, command, unit, target in cases:
-        times_s = rounds_s(command, rounds)
+        if args.only not in name:
+            continue
+        times_s = rounds_s(command, args.rounds)
         costs = added(times_s, "probed", unit)
         cost, bare_us = statistics.median(costs), statistics.median(it["bare"] for it in times_s) * 1e6
         missed |= cost > target
-        line = (
+        print(
             f"{name}: {bare_us:,.2f} µs bare, {cost:+.2f} {unit} with the probe"
-            f" (rounds {min(costs):+.2f} to {max(costs):+.2f}; target {target} {unit})"
+            f" (rounds {min(costs):+.2f} to {max(costs):+.2f}; target {target} {unit}),"
+            f" {statistics.median(added(times_s, 'idle', unit)):+.2f} with an idle CUPTI",
+            flush=True,
         )
-        if "idle" in times_s[0]:
-            line += f", {statistics.median(added(times_s, 'idle', unit)):+.2f} with an idle CUPTI"
-        print(line, flush=True)
     return int(missed)
 
 

@@ -1,8 +1,10 @@
 // Kernels whose shape and duration are known. Build: nvcc -O2 -arch=native kernels.cu -lcuda -ldl
-// Usage: kernels spin [BLOCKS] | long | streams | graph QUEUED | shapes | bursts | time-launch | time-graph QUEUED
+// Usage: kernels spin [BLOCKS] | long | streams | graph QUEUED | shapes | bursts | repeat
+//                | time-launch | time-graph QUEUED
 // With IDLE_CUPTI=PATH, that CUPTI is started and traces nothing.
 #include <cuda.h>
 #include <dlfcn.h>
+#include <poll.h>
 
 #include <chrono>
 #include <cstdio>
@@ -23,6 +25,7 @@ __global__ void spin(long long span_ns) { wait_for(span_ns); }
 __global__ void large(long long span_ns) { wait_for(span_ns); }
 __global__ void small(long long span_ns) { wait_for(span_ns); }
 __global__ void empty() {}
+__global__ void add_indexes(unsigned *sum) { atomicAdd(sum, blockIdx.x * blockDim.x + threadIdx.x); }
 
 // Keeps about Values registers alive, and holds Words floats of static shared memory.
 template <int Values, int Words> __global__ void hungry(volatile float *data) {
@@ -98,8 +101,22 @@ static void shapes() {
     check(cudaDeviceSynchronize());
 }
 
+// Until the input ends, adds up 0 to 1023 and checks the sum.
+static void repeat_sum() {
+    unsigned *sum, result;
+    check(cudaMalloc(&sum, sizeof *sum));
+    puts("ready");
+    for (pollfd input = {0, POLLIN, 0}; poll(&input, 1, 10) == 0;) {
+        check(cudaMemset(sum, 0, sizeof *sum));
+        add_indexes<<<8, 128>>>(sum);
+        check(cudaMemcpy(&result, sum, sizeof result, cudaMemcpyDeviceToHost));
+        check(result != 1023 * 1024 / 2);
+    }
+}
+
 // For each line of input, prints the seconds that one kernel takes in a steady stream of them.
 static void time_on_demand(const std::function<void()> &step, int kernels) {
+    puts("ready");
     while (getchar() == '\n') {
         repeat(step, 0.6);  // after a silence, the probe traces in full for a moment
         printf("%g\n", repeat(step, 0.9) / kernels);
@@ -150,6 +167,7 @@ int main(int count, char **words) {
              repeat([&] { launch(graph, number); });
          }},
         {"shapes", shapes},
+        {"repeat", repeat_sum},
         {"bursts", [] {
              for (auto kernel : {small, large})
                  repeat([&] {
