@@ -16,6 +16,7 @@ from nvtop_py.wording import capitalised, printable
 COMMANDS = {
     "run": "start a job under the probes, watch it and sum it up",
     "wrap": "load the probes into one rank; goes before the program inside mpirun or srun",
+    "attach": "show the kernels of a job that is already running (experimental)",
     "demo": "take a tour that needs no GPU",
     "status": "take one look, with findings",
     "stacks": "show where every rank is now",

@@ -1,11 +1,11 @@
-"""What the screen can do to the world: signal a process, take stacks, and turn DCGM on or off."""
+"""What the screen can do to the world: signal a process, take stacks, attach, and turn DCGM on or off."""
 
 import signal
 from collections.abc import Sequence
 
 from nvtop_py.errors import UserError
 from nvtop_py.metrics.stacks import ProcessRef
-from nvtop_py.model.requests import TakeStacks
+from nvtop_py.model.requests import Request, TakeStacks
 from nvtop_py.snapshot import Node, Snapshot
 from nvtop_py.stack_query import TAKES_NO_REQUESTS
 from nvtop_py.stack_requester import request_id, send_requests
@@ -46,6 +46,13 @@ class Controls:
         if not send_requests(stream.request, processes, request):
             raise UserError(f"{node.name}: {node.stacks.note or node.cause or TAKES_NO_REQUESTS}.")
         return request.id
+
+    def check_allowed(self, node: Node) -> None:
+        """Whether this screen may change anything on that node."""
+        self._live_stream(node)
+
+    def request(self, node: str, request: Request) -> bool:
+        return self._stream is not None and self._stream.request(node, request)
 
     def dcgm_question(self, node: Node) -> str:
         if self._live_stream(node).options.dcgm:

@@ -11,6 +11,7 @@ from nvtop_py.metrics.stacks import ProcessRef
 from nvtop_py.playback.player import Player
 from nvtop_py.snapshot import Snapshot
 from nvtop_py.store.node import NodeStatus
+from nvtop_py.tui.attaching import AttachDialog
 from nvtop_py.tui.controls import Controls
 from nvtop_py.widgets.base.pane import Frame, Key
 from nvtop_py.widgets.base.text import Line
@@ -42,6 +43,7 @@ class Viewer:
         self._node_name = ""
         self._frame: Frame | None = None
         self.footer = Footer()
+        self._attaching = AttachDialog(controls, self.footer)
         self.dashboard = Dashboard(self, self.footer, self._keys(), self.has_job)
         self.dashboard.ranks.preferred_run = os.environ.get("NVTOP_PY_RUN_SHOWN")
         if self.many_live_nodes and not self.has_job:
@@ -104,6 +106,9 @@ class Viewer:
             return
         self.player.add_findings(session.findings)
         self._show(session.snapshot, session.findings)
+        if self.player.following and not self.footer.prompt:
+            with self.refusals():
+                self._attaching.update(self.frame)
         if self._job_output and self.dashboard.output:
             self.dashboard.output.take(self._job_output())
         if not self._told_trouble and (trouble := self._trouble()):
@@ -168,6 +173,11 @@ class Viewer:
 
         question = self._controls.signal_question(self.frame.snapshot.nodes[node], pid, number)
         self.confirm(question, partial(send_signal, pid, start_ticks, number))
+
+    def attach(self, node: str, pid: int) -> None:
+        if self.player.live and not self.player.following:
+            raise UserError("This is the past. Press 9 to go back to now.")
+        self._attaching.begin(self.frame, node, pid)
 
     def toggle_dcgm(self) -> None:
         node = self.frame.node

@@ -46,6 +46,9 @@ class Shell(Protocol):
     def signal(self, node: str, pid: int, start_ticks: int, number: int) -> None:
         """Signal a process, after a confirmation, or say why not."""
 
+    def attach(self, node: str, pid: int) -> None:
+        """Load the CUDA probe into a process, after a confirmation, or say why not."""
+
     def toggle_dcgm(self) -> None:
         """Start or stop reading DCGM, after a warning."""
 

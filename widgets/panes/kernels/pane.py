@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from nvtop_py.metrics.kernels import KernelRow, grid_bounds, kernel_rows, unseen_remark
-from nvtop_py.model.kernels import TRACE_SAMPLED, TRACE_TAKEN
+from nvtop_py.model.kernels import TRACE_PAUSED, TRACE_SAMPLED, TRACE_TAKEN
+from nvtop_py.model.requests import Attach, request_name
 from nvtop_py.snapshot import Node
 from nvtop_py.store.kernels import KERNEL, SAMPLED_WINDOW_S
 from nvtop_py.store.table import WINDOW_S
@@ -16,6 +17,7 @@ from nvtop_py.wording import known, numbered, percent, plural
 
 OVERVIEW_ROWS = 12
 DETAIL_FROM_HEIGHT = 14
+ATTACH_HINT = "To attach to a running process (experimental), press p, then a"
 
 
 class KernelsPane(Pane):
@@ -56,8 +58,9 @@ class KernelsPane(Pane):
 
     def _why_empty(self, node: Node) -> str:
         history = node.kernels
-        if not history.layout.traces or TRACE_TAKEN in history.states:
-            return history.layout.note or "no kernels have been reported yet"
+        if not history.layout.traces or TRACE_TAKEN in history.states or TRACE_PAUSED in history.states:
+            note = history.layout.note or "no kernels have been reported yet"
+            return f"{note}. {ATTACH_HINT}" if _can_attach(node) else note
         if unseen := unseen_remark(node):
             return f"{unseen}; it shows once launches resume"
         later = "; t shows the whole run" if self.zoomed else ""
@@ -173,6 +176,14 @@ class KernelsPane(Pane):
     def _searchable(self, row: KernelRow) -> str:
         gpu = self._indices.get(row.gpu_uuid)
         return f"{row.full_name} {row.program} pid {row.pid} rank {row.rank} gpu {gpu}"
+
+
+def _can_attach(node: Node) -> bool:
+    """Whether its collector can, and some process on a GPU was started without a CUDA tool."""
+    takes_requests = node.hello is not None and request_name(Attach) in node.hello.requests
+    return takes_requests and any(
+        it.gpus_held and it.cuda_probe == "absent" for it in node.processes.by_pid.values()
+    )
 
 
 def _identity(row: KernelRow) -> tuple[object, ...]:

@@ -97,6 +97,7 @@ class ProcessesPane(Pane):
             Key("u", "", "show only the selected process's user, or all again", self._toggle_user),
             Key("enter", "stack", "show the selected process's stack", self._show_stack),
             Key("k f9", "signal", "send a signal, after a confirmation", self._ask_signal),
+            Key("a", "attach", "show its kernels by loading the CUDA probe (experimental)", self._attach),
             Key("e w", "details", "the whole command, job, probes and tuning variables", self._show),
         ]
 
@@ -158,6 +159,14 @@ class ProcessesPane(Pane):
         if (row := self._table.current) and row.process.resolved:
             process = row.process
             self.shell.show_stacks(ProcessRef(self._node, process.pid, process.rank, process.job))
+
+    def _attach(self) -> None:
+        if (row := self._table.current) and row.process.resolved:
+            self.shell.attach(self._node, row.process.pid)
+        elif row:
+            self.shell.notify(
+                f"Not attached: pid {row.process.pid} is the driver's, and may name another process here."
+            )
 
     def _ask_signal(self) -> None:
         row, node = self._table.current, self._node
