@@ -103,7 +103,8 @@ def straggler(snapshot: Snapshot) -> Iterator[Finding]:
 
 def unjudged_text(snapshot: Snapshot) -> str:
     """Having no finding says nothing about a job whose waiting is not measured. Empty if there is none."""
-    programs = ", ".join(dict.fromkeys(job.program for job in job_stacks.unjudged_jobs(job_rows(snapshot))))
-    return (
-        programs and f"Not judged: the waiting of {programs} is not measured; start it with `nvtop-py run`."
-    )
+    if not (jobs := job_stacks.unjudged_jobs(job_rows(snapshot))):
+        return ""
+    cure = "" if all(job.run for job in jobs) else "; start it with `nvtop-py run`"
+    programs = ", ".join(dict.fromkeys(job.program for job in jobs))
+    return f"Not judged: the waiting of {programs} is not measured{cure}."
