@@ -70,7 +70,7 @@ RULES = (
         needs_s=0,
         check=down,
         title="the NVSwitch fabric was down",
-        help="[A GPU has not joined its NVSwitch fabric](nvlink.md#faults-of-links-and-the-fabric)",
+        help="A GPU has not joined its NVSwitch fabric",
     ),
     Rule(
         "fabric-degraded",
@@ -78,6 +78,6 @@ RULES = (
         needs_s=0,
         check=degraded,
         title="the NVSwitch fabric was degraded",
-        help="[The fabric reports lost bandwidth or another fault](nvlink.md#faults-of-links-and-the-fabric)",
+        help="The fabric reports lost bandwidth or another fault",
     ),
 )

@@ -219,7 +219,7 @@ RULES = (
         needs_s=0,
         check=gpu_lost,
         title="a GPU was lost",
-        help="[A GPU has fallen off the bus, does not answer, or has no working driver](gpus.md#findings)",
+        help="A GPU has fallen off the bus, does not answer, or has no working driver",
     ),
     Rule(
         "gpu-errors",
@@ -227,8 +227,7 @@ RULES = (
         needs_s=0,
         check=gpu_errors,
         title="a GPU had errors",
-        help="[A recent Xid or memory error, or a memory repair that is pending or has"
-        " failed](gpus.md#findings)",
+        help="A recent Xid or memory error, or a memory repair that is pending or has failed",
     ),
     Rule(
         "gpu-throttled",
@@ -236,7 +235,7 @@ RULES = (
         needs_s=0,
         check=gpu_throttled,
         title="a GPU was slowed down",
-        help="[Heat or the power supply holds a GPU's clocks down](gpus.md#findings)",
+        help="Heat or the power supply holds a GPU's clocks down",
     ),
     Rule(
         "pcie-degraded",
@@ -244,6 +243,6 @@ RULES = (
         needs_s=0,
         check=pcie_degraded,
         title="a PCIe link was slow",
-        help="[A GPU's PCIe link is below its generation, or has lost lanes](gpus.md#findings)",
+        help="A GPU's PCIe link is below its generation, or has lost lanes",
     ),
 )

@@ -151,7 +151,7 @@ RULES = (
         needs_s=UNDERFILLED_FOR_S,
         check=gpu_underfilled,
         title="kernels were too small to fill a GPU",
-        help="[A GPU looks busy, but under a quarter of its SMs are active](gpus.md#findings)",
+        help="A GPU looks busy, but under a quarter of its SMs are active",
     ),
     Rule(
         "gpu-held-idle",
@@ -159,6 +159,6 @@ RULES = (
         needs_s=IDLE_FOR_S,
         check=gpu_held_idle,
         title="a GPU was held but idle",
-        help="[A process holds a GPU and has run nothing on it for a minute](gpus.md#findings)",
+        help="A process holds a GPU and has run nothing on it for a minute",
     ),
 )

@@ -315,7 +315,7 @@ RULES = (
         needs_s=0,
         check=down,
         title="an NVLink was down",
-        help="[A link that should be up is not](nvlink.md#faults-of-links-and-the-fabric)",
+        help="A link that should be up is not",
     ),
     Rule(
         "nvlink-errors",
@@ -331,8 +331,7 @@ RULES = (
         needs_s=HOLDS_FOR_S,
         check=unused,
         title="NVLink went unused",
-        help="[A job keeps linked GPUs busy, and their links carry"
-        " nothing](nvlink.md#why-a-job-leaves-nvlink-idle)",
+        help="A job keeps linked GPUs busy, and their links carry nothing",
     ),
     Rule(
         "nvlink-uneven",

@@ -98,5 +98,5 @@ MISMATCH = Rule(
     needs_s=0,
     check=_mismatches,
     title="ranks called different collectives",
-    help="[Ranks of an NCCL communicator call different collectives or sizes](nccl.md#hangs-and-mismatches)",
+    help="Ranks of an NCCL communicator call different collectives or sizes",
 )

@@ -52,6 +52,6 @@ RULES = (
         needs_s=0,
         check=node_unreachable,
         title="a node fell silent",
-        help="[A node has been silent for 15 s, or never answered](clusters.md)",
+        help="A node has been silent for 15 s, or never answered",
     ),
 )

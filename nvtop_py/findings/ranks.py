@@ -186,7 +186,7 @@ _STALLED = Rule(
     needs_s=0,
     check=stalls.stalled,
     title="ranks stood still",
-    help="[Ranks have waited in one call for longer than `--stall`, or are deadlocked](ranks.md#hangs)",
+    help="Ranks have waited in one call for longer than `--stall`, or are deadlocked",
     explains=STALL_SYMPTOMS,
 )
 RULES = (
@@ -202,8 +202,7 @@ RULES = (
         needs_s=0,
         check=partial(placement.crowding, finding_id="ranks-share-core"),
         title="ranks shared a core",
-        help="[More ranks are bound to some cores than there are of those"
-        " cores](ranks.md#the-other-findings)",
+        help="More ranks are bound to some cores than there are of those cores",
     ),
     Rule(
         "ranks-share-gpu",
@@ -211,7 +210,7 @@ RULES = (
         needs_s=placement.SETTLES_IN_S,
         check=partial(placement.crowding, finding_id="ranks-share-gpu"),
         title="ranks shared a GPU",
-        help="[Ranks crowd one GPU beside free ones, or are spread unevenly](ranks.md#the-other-findings)",
+        help="Ranks crowd one GPU beside free ones, or are spread unevenly",
     ),
     Rule(
         "rank-imbalance",
@@ -219,8 +218,7 @@ RULES = (
         needs_s=HOLDS_FOR_S,
         check=_imbalances,
         title="",
-        help="[Ranks wait for each other for 5 % of the time; it names the"
-        " straggler](ranks.md#the-other-findings)",
+        help="Ranks wait for each other for 5 % of the time; it names the straggler",
     ),
     Rule(
         "mpi-bound",
@@ -228,6 +226,6 @@ RULES = (
         needs_s=HOLDS_FOR_S,
         check=partial(_lasting, holds=_is_mpi_bound, finding=_mpi_bound),
         title="",
-        help="[MPI takes 10 % of the time or more](ranks.md#the-other-findings)",
+        help="MPI takes 10 % of the time or more",
     ),
 )

@@ -110,6 +110,6 @@ RULES = (
         needs_s=STARVED_WINDOWS_S[0],
         check=gpu_starved,
         title="a GPU waited for its program",
-        help="[A GPU gets work but mostly idles; it says what the program does](stacks.md#a-starved-gpu)",
+        help="A GPU gets work but mostly idles; it says what the program does",
     ),
 )
