@@ -1,6 +1,5 @@
 """`status --check`: a verdict for each node, and an exit status as monitoring plugins give it."""
 
-import argparse
 import sys
 from collections import defaultdict
 from collections.abc import Callable
@@ -17,20 +16,7 @@ STATUSES: "dict[Verdict, int]" = {"ok": 0, "warning": 1, "critical": 2, "unknown
 _WORST_FIRST: "tuple[Verdict, ...]" = ("critical", "warning", "unknown", "ok")
 
 
-def add_check_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--check",
-        action="store_true",
-        help="judge each node, never its jobs; exit with 0 fine, 1 warning, 2 critical, 3 could not tell",
-    )
-    parser.add_argument(
-        "--fail-on",
-        choices=("warning", "critical"),
-        help="with --check: 'critical' exits with 0 for anything less, as a Slurm prolog needs",
-    )
-
-
-def check(args: argparse.Namespace, look: "Callable[[], Session]") -> int:
+def check(look: "Callable[[], Session]", as_json: bool, fail_on: str | None) -> int:
     """No failure of our own may pass for a fault of the node: a prolog would drain it."""
     verdict: Verdict = "unknown"
     try:
@@ -41,13 +27,13 @@ def check(args: argparse.Namespace, look: "Callable[[], Session]") -> int:
             node_health(session.snapshot, session.findings), key=lambda node: _WORST_FIRST.index(node.verdict)
         )
         verdict = nodes[0].verdict
-        _print(verdict, nodes, args.json)
+        _print(verdict, nodes, as_json)
     except BrokenPipeError:  # as under `| head -1`; the status still gives the verdict
         discard_output()
     except Exception as error:
         cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
         print(f"nvtop-py: could not tell: {printable(cause)}", file=sys.stderr)
-    return 0 if args.fail_on == "critical" and verdict != "critical" else STATUSES[verdict]
+    return 0 if fail_on == "critical" and verdict != "critical" else STATUSES[verdict]
 
 
 def _print(verdict: "Verdict", nodes: "list[Health]", as_json: bool) -> None:

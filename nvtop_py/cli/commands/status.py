@@ -14,7 +14,7 @@ from nvtop_py.cli.options import (
 from nvtop_py.errors import UserError
 from nvtop_py.garbage import quick_imports
 from nvtop_py.model.gpus import GpuLayout
-from nvtop_py.reports.check import add_check_arguments, check
+from nvtop_py.reports.check import check
 from nvtop_py.transport.live import LiveStream
 
 if TYPE_CHECKING:
@@ -35,7 +35,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long to watch (default: 1); findings about a job need 10",
     )
-    add_check_arguments(parser)
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="judge each node, never its jobs; exit with 0 fine, 1 warning, 2 critical, 3 could not tell",
+    )
+    parser.add_argument(
+        "--fail-on",
+        choices=("warning", "critical"),
+        help="with --check: 'critical' exits with 0 for anything less, as a Slurm prolog needs",
+    )
     add_stall_argument(parser)
     add_pause_argument(parser)
     add_node_arguments(parser)
@@ -45,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
     if args.watch:
         return _watch(args)
     if args.check or args.fail_on:
-        return check(args, lambda: _look(open_chosen_stream(args), args.window_s))
+        return check(lambda: _look(open_chosen_stream(args), args.window_s), args.json, args.fail_on)
     return print_status(
         open_chosen_stream(args), args.window_s, args.stall_s, args.json, args.pause_for_stacks
     )

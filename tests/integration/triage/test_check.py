@@ -1,6 +1,5 @@
 """`status --check`, from the stand-in driver to the exit status."""
 
-import argparse
 import json
 import shlex
 import subprocess
@@ -88,7 +87,7 @@ def test_a_failure_of_our_own_never_drains_a_node(capsys, fail_on, status):
     def look():
         raise OSError("no more descriptors")
 
-    assert check(argparse.Namespace(json=False, fail_on=fail_on), look) == status
+    assert check(look, as_json=False, fail_on=fail_on) == status
     assert capsys.readouterr().err == "nvtop-py: could not tell: OSError: no more descriptors\n"
 
 
