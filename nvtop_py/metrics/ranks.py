@@ -318,7 +318,7 @@ class JobRow:
         """Such as "AllReduce 1,407 of 64.0 MB", as far as that is known."""
         names, _, _, _, calls, sizes = self.current
         if calls is None or sizes is None or not names[index]:
-            return names[index]
+            return str(names[index]) if names[index] else None
         number = f" {calls.sequence[index]:,}" if calls.sequence[index] else ""
         return f"{names[index]}{number} of {volume(sizes[index])}"
 
