@@ -7,6 +7,8 @@ from msgspec import structs
 from nvtop_py.errors import UserError
 from nvtop_py.findings.rule import Finding
 from nvtop_py.findings.rules import RULES, ranked
+from nvtop_py.findings.served import with_served
+from nvtop_py.findings.tracker import FindingTracker
 from nvtop_py.model.compact import compact
 from nvtop_py.model.messages import Event
 from nvtop_py.recording.ticks import ticks_of
@@ -42,6 +44,7 @@ class Session:
         self._stack_requester = stacks
         self.stall_s = stall_s or STALL_S
         self._store = Store(nodes, now_s, min_ticks)
+        self._tracker = FindingTracker()
         self._snapshot: Snapshot | None = None
         self._findings: list[Finding] | None = None
 
@@ -100,7 +103,7 @@ class Session:
                 yield
                 found += [(rule, finding) for finding in rule.check(snapshot)]
             if snapshot is self._snapshot:
-                self._findings = ranked(found)
+                self._findings = self._tracker.complete(snapshot, with_served(snapshot, ranked(found)))
                 self.ask_for_stacks()
 
     def ask_for_stacks(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, wraps
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -100,6 +101,21 @@ class Snapshot(Views):
     @cached_property
     def watched_s(self) -> Floats:
         return np.array([node.watched_s for node in self.nodes.values()])
+
+    @cached_property
+    def _unix_offset_s(self) -> float | None:
+        """The median of a few nodes, so that one wrong clock does not matter."""
+        spoken = (node.wall_s - node.last_seen_s for node in self.nodes.values() if node.wall_s)
+        offsets_s = sorted(islice(spoken, 5))
+        return offsets_s[(len(offsets_s) - 1) // 2] if offsets_s else None
+
+    def unix_time(self, viewer_s: float) -> float | None:
+        """A time of the viewer's clock on the nodes' clocks. None until a node has sent a sample."""
+        return None if self._unix_offset_s is None else round(viewer_s + self._unix_offset_s, 3)
+
+    @property
+    def wall_s(self) -> float | None:
+        return self.unix_time(self.now_s)
 
     def where(self, mask: Flags | Iterable[bool]) -> list[Node]:
         """The nodes that a mask chooses. A mask of [node, gpu] chooses those with any such GPU."""

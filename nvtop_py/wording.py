@@ -4,6 +4,7 @@ import math
 import os
 import re
 import sys
+import time
 from collections.abc import Iterable
 
 DASH = "–"
@@ -112,6 +113,13 @@ def duration(seconds: float | None) -> str:
 def clock(seconds: float) -> str:
     whole = int(seconds)
     return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}"
+
+
+def time_of_day(wall_s: float, today_s: float | None = None) -> str:
+    """Local time. It has the date too if that is not the date of `today_s`."""
+    moment = time.localtime(wall_s)
+    same_day = today_s is None or time.localtime(today_s)[:3] == moment[:3]
+    return time.strftime("%H:%M:%S" if same_day else "%d %b %H:%M:%S", moment)
 
 
 def plural(amount: int, noun: str, nouns: str | None = None) -> str:

@@ -1,4 +1,5 @@
 import os
+import time
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,6 +12,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 # The tests start the program hundreds of times, and each start would compile it again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Screens and reports show local times.
+os.environ["TZ"] = "UTC"
+time.tzset()
 
 
 def pytest_addoption(parser):

@@ -136,6 +136,14 @@ def add_stall_argument(parser: "argparse._ActionsContainer") -> None:
     )
 
 
+def add_alert_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--on-finding",
+        metavar="CMD",
+        help="run this shell command when a warning starts or ends, with the finding as JSON on its input",
+    )
+
+
 def add_pause_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--pause-for-stacks",

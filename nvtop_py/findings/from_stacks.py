@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec import structs
+
 from nvtop_py.findings.causes import with_stacks, with_straggler_cause
 from nvtop_py.findings.rank_names import rank_located, ranks_named, sentence
 from nvtop_py.findings.rule import Finding
@@ -36,6 +38,7 @@ def _stalls(snapshot: Snapshot, certain: bool) -> Iterator[Finding]:
         if stall and stall.certain == certain:
             waiting = merge({ref: sampled[indices[ref]] for ref in stall.waiting})
             finding = _stall(job, stall, "; ".join(group_text(group) for group in waiting[:2]))
+            finding = structs.replace(finding, since_s=snapshot.unix_time(snapshot.now_s - stall.seconds))
             yield with_stacks(finding, job, [indices[ref] for ref in stall.odd])
 
 

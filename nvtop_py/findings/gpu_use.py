@@ -141,6 +141,7 @@ def gpu_held_idle(snapshot: Snapshot) -> Iterator[Finding]:
                 node.name,
                 job.id if job else None,
                 indices,
+                since_s=snapshot.unix_time(node.last_seen_s - float(history.held_idle_s[held].min())),
             )
 
 

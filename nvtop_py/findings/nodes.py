@@ -34,6 +34,7 @@ def node_unreachable(snapshot: Snapshot) -> Iterable[Finding]:
             "Check that the node is up and that you can log in to it. A running monitor keeps trying, and "
             "until it gets through, that node's GPUs and ranks count as unknown.",
             host=first.name if len(nodes) == 1 else None,
+            since_s=snapshot.unix_time(first.last_seen_s) if first.samples else None,
         )
 
 

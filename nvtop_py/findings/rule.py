@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from msgspec import Struct
 
 from nvtop_py.metrics.causes import Cause
+from nvtop_py.model.times import Seconds
+from nvtop_py.wording import numbered
 
 if TYPE_CHECKING:
     from nvtop_py.snapshot import Snapshot
@@ -29,14 +31,26 @@ class Finding(Struct, frozen=True):
     host: str | None = None
     job: str | None = None
     gpus: tuple[int, ...] = ()
-    ranks: tuple[int, ...] = ()  # those that it blames
+    ranks: tuple[int, ...] = ()  # those that it blames, or else those on its GPUs
     cause: Cause | None = None
     where: Where | None = None
+    user: str | None = None  # who owns the job
+    since_s: Seconds | None = None  # Unix time; a rule sets it only if it knows the real start
 
 
 def severity_order(finding: Finding) -> int:
     """A key that sorts the worst first."""
     return SEVERITIES.index(finding.severity)
+
+
+def owner_text(finding: Finding) -> str:
+    """Such as 'user ada, job slurm:4417.0, ranks 2-3'. Empty for a fault of the node."""
+    facts = (
+        finding.user and f"user {finding.user}",
+        finding.job and f"job {finding.job}",
+        numbered("rank", finding.ranks) if finding.ranks else "",
+    )
+    return ", ".join(filter(None, facts))
 
 
 class Rule(NamedTuple):

@@ -17,6 +17,7 @@ RULES: tuple[Rule, ...] = (
     *ranks.RULES,
     *starved_gpus.RULES,
 )
+RULE_BY_ID = {rule.id: rule for rule in RULES}
 
 
 def ranked(found: Sequence[tuple[Rule, Finding]]) -> list[Finding]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import structs
 
 from nvtop_py.findings.rule import Finding
 from nvtop_py.metrics.jobs import Job, running_jobs
@@ -128,9 +129,6 @@ def suspected(snapshot: Snapshot) -> Iterator[Finding]:
             if member.gpus and snapshot.nodes[member.host].state == "live":
                 by_host.setdefault(member.host, {}).update(dict.fromkeys(member.gpus, member.process.pid))
         parts = [part for host, pids in by_host.items() if (part := _silent_gpus(snapshot.nodes[host], pids))]
-        if (
-            parts
-            and min(part.silent_s for part in parts) >= snapshot.stall_s
-            and (found := _suspicion(job, parts))
-        ):
-            yield found
+        silent_s = min((part.silent_s for part in parts), default=0.0)
+        if silent_s >= snapshot.stall_s and (found := _suspicion(job, parts)):
+            yield structs.replace(found, since_s=snapshot.unix_time(snapshot.now_s - float(silent_s)))

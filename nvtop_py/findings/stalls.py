@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+from msgspec import structs
 
 from nvtop_py.findings.causes import with_stacks
 from nvtop_py.findings.nccl import held_up_on_gpu
@@ -35,14 +36,21 @@ def stalled(snapshot: Snapshot) -> Iterator[Finding]:
     for job, hang in _hangs(snapshot):
         if _stops_the_job(job, hang):
             certain = hang.cycle or len(hang.died) or hang.mismatched
-            yield _finding(job, hang, "critical" if certain else "warning")
+            yield _dated(snapshot, job, hang, _finding(job, hang, "critical" if certain else "warning"))
 
 
 def partly_stalled(snapshot: Snapshot) -> Iterator[Finding]:
     """A few ranks may wait by design, and a master or server that receives from anyone surely does."""
     for job, hang in _hangs(snapshot):
         if not _stops_the_job(job, hang) and not all(wait.any_source for wait in hang.waits):
-            yield _finding(job, hang, "info")
+            yield _dated(snapshot, job, hang, _finding(job, hang, "info"))
+
+
+def _dated(snapshot: Snapshot, job: JobRow, hang: Hang, finding: Finding) -> Finding:
+    """From when the last of the waiting ranks entered its call."""
+    last = min(hang.cycle or hang.waits[0].indices.tolist(), key=job.current.age_s.__getitem__)
+    began_s = job.node_of(last).last_seen_s - float(job.current.age_s[last])
+    return structs.replace(finding, since_s=snapshot.unix_time(began_s))
 
 
 def _has(ranks: Ints) -> str:

@@ -13,8 +13,9 @@ MAX_INTERVALS = 1000
 
 class FindingInterval(Struct):
     finding: Finding  # its last wording at its worst severity
-    start_s: float
+    start_s: float  # when its rule first fired
     end_s: float
+    began_s: float  # its real start, which may be earlier, and even before watching began
 
 
 class Position(Struct, frozen=True):
@@ -38,6 +39,24 @@ def subject(finding: Finding) -> tuple[object, ...]:
     return finding.id, finding.host, finding.job, finding.gpus
 
 
+class PastFinding(Struct, frozen=True):
+    finding: Finding
+    began_wall_s: float
+    ended_wall_s: float
+
+
+def past_findings(position: Position, wall_s: float, current: Iterable[Finding]) -> list[PastFinding]:
+    """Those that were over at the player's position, whose Unix time is `wall_s`. The latest comes first."""
+    holding, offset_s = set(map(subject, current)), wall_s - position.at_s
+    over = [
+        PastFinding(interval.finding, interval.began_s + offset_s, interval.end_s + offset_s)
+        for interval in position.intervals
+        if interval.end_s <= position.at_s
+        and (position.at_s - interval.end_s > JOINING_GAP_S or subject(interval.finding) not in holding)
+    ]
+    return sorted(over, key=lambda past: -past.ended_wall_s)
+
+
 def evaluation_gap_s(elapsed_s: float) -> float:
     """How often the rules run over a recording. They look at 5 s or more, so nothing is missed."""
     return 0.9 if elapsed_s < 600 else 4.5
@@ -49,7 +68,8 @@ class FindingLog:
         self._latest: dict[tuple[object, ...], FindingInterval] = {}
         self._noted_s = 0.0
 
-    def add(self, at_s: float, findings: Iterable[Finding]) -> None:
+    def add(self, at_s: float, findings: Iterable[Finding], wall_s: float | None = None) -> None:
+        """`wall_s` is the Unix time of `at_s`."""
         for finding in findings:
             interval = self._latest.get(subject(finding))
             full = len(self.intervals) >= MAX_INTERVALS
@@ -62,7 +82,8 @@ class FindingLog:
                 continue
             if full:
                 self._drop_mildest()
-            self._latest[subject(finding)] = FindingInterval(finding, at_s, at_s)
+            held_s = max(wall_s - finding.since_s, 0) if wall_s and finding.since_s else 0
+            self._latest[subject(finding)] = FindingInterval(finding, at_s, at_s, at_s - held_s)
             self.intervals.append(self._latest[subject(finding)])
         self._noted_s = at_s
 

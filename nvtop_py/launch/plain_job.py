@@ -17,6 +17,7 @@ def run_plain(exec_job: Callable[[], NoReturn], recorder: RecorderProcess) -> in
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     job = fork(exec_job)
     recorder.job_started()
+    recorder.print_alerts()
     while True:
         ended, status = os.waitpid(job, os.WNOHANG)
         if ended:

@@ -8,13 +8,14 @@ import os
 import select
 import signal
 import socket
+import threading
 import time
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.processes.proc_files import read_stat
-from nvtop_py.launch.children import signal_if_alive, unblock_signals
+from nvtop_py.launch.children import say, signal_if_alive, unblock_signals
 from nvtop_py.recording.file import RecordingFile
 from nvtop_py.transport.channel import Route
 from nvtop_py.transport.forked import close_all_but, set_process_name
@@ -36,6 +37,14 @@ class RunSettings(NamedTuple):
     file: RecordingFile | None
     kept_lines: int  # how many of the last lines of the job's output to record
     pause_for_stacks: bool = False
+    on_finding: str | None = None
+
+
+class RecorderSockets(NamedTuple):
+    control: socket.socket
+    screen: socket.socket
+    tee: socket.socket
+    alerts: socket.socket
 
 
 class RecorderProcess:
@@ -49,10 +58,12 @@ class RecorderProcess:
         self._control, control = socket.socketpair()
         self.screen_socket, screen = socket.socketpair()  # for a `SharedStream`
         self.tee_socket, tee = socket.socketpair()  # for `exec_with_tee`
-        with control, screen, tee, contextlib.suppress(OSError):
+        self._alerts, alerts = socket.socketpair(type=socket.SOCK_SEQPACKET)  # a line to each packet
+        self._alert_printer: threading.Thread | None = None
+        with control, screen, tee, alerts, contextlib.suppress(OSError):
             self._pid = os.fork()
             if not self._pid:
-                _be_recorder(settings, control, screen, tee)
+                _be_recorder(settings, RecorderSockets(control, screen, tee, alerts))
         if settings.file and self._pid:
             settings.file.close()
         elif settings.file:
@@ -67,6 +78,22 @@ class RecorderProcess:
     def job_started(self) -> None:
         self.tee_socket.close()
         self._tell(f"start {time.monotonic()} 0\n")
+
+    def print_alerts(self) -> None:
+        """From now on. It takes a thread, so that a standard error that blocks holds up no signal.
+
+        Call it after the last fork, and with signals blocked.
+        """
+
+        def print_all() -> None:
+            with contextlib.suppress(OSError):
+                while line := self._alerts.recv(2**16):
+                    say(line.decode(errors="replace"))
+
+        with contextlib.suppress(RuntimeError):  # no thread is to be had
+            printer = threading.Thread(target=print_all, daemon=True)
+            printer.start()
+            self._alert_printer = printer
 
     def got_signal(self, number: int) -> None:
         self._tell(f"signal {time.monotonic()} {int(number)}\n")
@@ -84,6 +111,8 @@ class RecorderProcess:
         if not summary.endswith(b"\0"):
             summary = b"nvtop-py: no summary, since the process that records the job died or hangs\n"
         self._control.close()
+        if self._alert_printer:
+            self._alert_printer.join(1.0)
         with contextlib.suppress(OSError), open(2, "wb", closefd=False) as errors:
             errors.write(summary.rstrip(b"\0"))
 
@@ -104,9 +133,7 @@ class RecorderProcess:
             self._control.send(line.encode(), socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 
 
-def _be_recorder(
-    settings: RunSettings, control: socket.socket, screen: socket.socket, tee: socket.socket
-) -> NoReturn:
+def _be_recorder(settings: RunSettings, sockets: RecorderSockets) -> NoReturn:
     try:
         os.setsid()
         set_process_name("nvtop-recorder")
@@ -114,20 +141,15 @@ def _be_recorder(
             signal.signal(number, lambda *_: None)
         unblock_signals()
         # Whoever reads the job's output waits for every holder of the pipe.
-        kept = {
-            control.fileno(),
-            screen.fileno(),
-            tee.fileno(),
-            settings.file.descriptor if settings.file else -1,
-        }
+        kept = {*(each.fileno() for each in sockets), settings.file.descriptor if settings.file else -1}
         close_all_but(kept)
         for standard in sorted({0, 1, 2} - kept):
             os.dup2(os.open(os.devnull, os.O_RDWR), standard)
         from nvtop_py.launch.run_recorder import record_run
 
-        text = record_run(settings, control, screen, tee)
+        text = record_run(settings, sockets)
     except BaseException as error:
         text = f"nvtop-py: no summary: {ascii(str(error) or type(error).__name__)[1:-1]}\n"
     with contextlib.suppress(OSError):
-        control.sendall(text.encode(errors="replace") + b"\0")
+        sockets.control.sendall(text.encode(errors="replace") + b"\0")
     os._exit(0)

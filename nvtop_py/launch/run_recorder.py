@@ -1,6 +1,7 @@
 """The child of `run` that owns the collectors: it records, feeds the screen and writes the summary."""
 
 import contextlib
+import functools
 import itertools
 import os
 import select
@@ -10,7 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from nvtop_py.launch.output_tail import last_lines
-from nvtop_py.launch.recorder_process import RunSettings
+from nvtop_py.launch.recorder_process import RecorderSockets, RunSettings
 from nvtop_py.model.messages import Event, Sample
 from nvtop_py.recording.recorder import RecordedStream
 from nvtop_py.transport.live import LiveStream
@@ -23,10 +24,10 @@ FIRST_SAMPLE_TIMEOUT_S = 8.0
 _MAX_COMMAND_LENGTH = 4096
 
 
-def record_run(
-    settings: RunSettings, control: socket.socket, screen: socket.socket, tee: socket.socket
-) -> str:
+def record_run(settings: RunSettings, sockets: RecorderSockets) -> str:
     """Returns the summary, once `control` has told of the job's exit or has closed."""
+    control, screen, tee, alert_socket = sockets
+    run_pid = os.getppid()
     live, file = LiveStream(settings.routes, settings.options), settings.file
     stream = RecordedStream(live, file, settings.stall_s) if file else live
     job = _JobStream(stream, settings, control, StreamOwner(live, screen), tee)
@@ -39,6 +40,7 @@ def record_run(
             control.sendall(b"\n")
 
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or numpy starts a thread on each of the job's cores
+        from nvtop_py.alerts import Alerts
         from nvtop_py.reports.summary.log import RunLog
         from nvtop_py.reports.summary.summary import summarise
         from nvtop_py.reports.summary_text import summary_lines
@@ -47,16 +49,25 @@ def record_run(
         log = RunLog(
             settings.stall_s, StackRequester(live.request, settings.pause_for_stacks, settings.run_id)
         )
+        alerts = Alerts(functools.partial(_send_line, alert_socket), settings.on_finding, run_pid)
         for _ in log.play(itertools.chain(early, job.until_the_end())):  # in the same ticks as `report`
-            pass
+            if not job.over:
+                alerts.update(log.own_findings, log.length_s, log.unix_time(log.length_s))
     finally:
         while not job.over:  # a fault in the analysis must cost neither the recording nor the screen
             job.poll()
         stream.close()
+    alerts.close(job_ended=True)
     if not job.started:
         return ""
     remarks = [f"nvtop-py: {printable(file.problem)}"] if file and file.problem else []
     return with_output_glyphs("".join(f"{line}\n" for line in [*summary_lines(summarise(log)), *remarks]))
+
+
+def _send_line(alert_socket: socket.socket, line: str) -> None:
+    """Under the screen nobody reads these, and they are dropped once the socket is full."""
+    with contextlib.suppress(OSError):
+        alert_socket.send(line.encode()[:4096], socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 
 
 def _silent_nodes(expected: Sequence[str], arrivals: list[Arrival]) -> set[str]:

@@ -1,8 +1,9 @@
 """The live monitor's player: it follows a stream, and can pause and scroll back in it."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
+from nvtop_py.alerts import Alerts
 from nvtop_py.findings.rule import Finding
 from nvtop_py.findings.timeline import FindingInterval, FindingLog
 from nvtop_py.playback.backlog import without_backlog
@@ -20,8 +21,13 @@ class LivePlayer(Player):
     live = True
 
     def __init__(
-        self, stream: Stream, stall_s: float | None = None, stacks: StackRequester | None = None
+        self,
+        stream: Stream,
+        stall_s: float | None = None,
+        stacks: StackRequester | None = None,
+        alerts: Alerts | None = None,
     ) -> None:
+        self._alerts = alerts
         self._stream = stream
         self._scrollback = Scrollback(stream.now_s())
         session = Session(stream.expected, stream.now_s(), stall_s, stacks=stacks)
@@ -42,9 +48,11 @@ class LivePlayer(Player):
     def close(self) -> None:
         self._stream.close()
 
-    def add_findings(self, findings: Iterable[Finding]) -> None:
+    def add_findings(self, findings: Sequence[Finding]) -> None:
         if self.following:
-            self._log.add(self.end_s, findings)
+            self._log.add(self.end_s, findings, self.session.snapshot.wall_s)
+            if self._alerts:
+                self._alerts.update(findings, self.session.now_s, self.session.snapshot.wall_s)
 
     def poll(self) -> bool:
         arrivals = self._stream.poll(0)

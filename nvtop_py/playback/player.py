@@ -69,7 +69,7 @@ class Player:
     def fileno(self) -> int | None:
         return None
 
-    def add_findings(self, findings: Iterable[Finding]) -> None:
+    def add_findings(self, findings: Sequence[Finding]) -> None:
         """Those of the session as it is now, for the timeline."""
 
     @property

@@ -59,7 +59,7 @@ def _survey(recording: Recording, stall_s: float) -> None:
     with contextlib.suppress(UserError):  # the player meets the same damage, and names it
         for _ in session.play(recording.read()):
             if session.now_s >= evaluate_at_s:
-                log.add(session.now_s, session.findings)
+                log.add(session.now_s, session.findings, session.snapshot.wall_s)
                 evaluate_at_s = session.now_s + evaluation_gap_s(session.now_s)
             if time.monotonic() >= tell_at_s:
                 tell(session.now_s)

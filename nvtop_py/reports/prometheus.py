@@ -1,6 +1,7 @@
 """A node's GPUs, links and ranks as Prometheus metrics: base units, and no series for what is unknown."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -53,6 +54,7 @@ _NCCL_GAUGES = {
         "nccl-tests' bus bandwidth, over the transfer time alone.",
     ),
 }
+MAX_FINDING_SERIES = 100
 _WAYS = ("transmit", "receive")
 Labels = dict[str, str]
 
@@ -72,7 +74,7 @@ class _Metrics(Collector):
         return self._families.values()
 
 
-def exposition(snapshot: Snapshot, findings: Iterable[Finding]) -> bytes:
+def exposition(snapshot: Snapshot, findings: Sequence[Finding]) -> bytes:
     """Of the one node that `serve` watches; Prometheus adds `instance` itself."""
     metrics = _Metrics()
     node = next(iter(snapshot.nodes.values()), None)
@@ -84,11 +86,23 @@ def exposition(snapshot: Snapshot, findings: Iterable[Finding]) -> bytes:
         _add_links(metrics, node)
         _add_ranks(metrics, snapshot)
         _add_nccl(metrics, snapshot)
-        found = [(finding.id, finding.severity) for finding in findings]
-        for rule, severity in dict.fromkeys(found):
-            labels = {"id": rule, "severity": severity}
-            metrics.add("findings", "How many findings hold now.", labels, found.count((rule, severity)))
+        _add_findings(metrics, findings)
     return generate_latest(metrics)
+
+
+def _add_findings(metrics: _Metrics, findings: Sequence[Finding]) -> None:
+    for (rule, severity), found in Counter((finding.id, finding.severity) for finding in findings).items():
+        metrics.add("findings", "How many findings hold now.", {"id": rule, "severity": severity}, found)
+    # The worst come first. Two findings may have the same labels, which Prometheus would refuse.
+    names = ("id", "severity", "job_id", "user", "gpu", "cause")
+    series = dict.fromkeys(
+        (finding.id, finding.severity, finding.job or "", finding.user or "", str(gpu), finding.cause or "")
+        for finding in findings
+        for gpu in finding.gpus or [""]
+    )
+    for values in list(series)[:MAX_FINDING_SERIES]:
+        meaning = "A finding that holds now, once for each of its GPUs."
+        metrics.add("finding_info", meaning, dict(zip(names, values, strict=True)), 1)
 
 
 def _gpu_labels(node: Node) -> Iterator[Labels]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from nvtop_py.findings.rule import owner_text
 from nvtop_py.reports import summary_wording as say
 from nvtop_py.reports.plain_text import aligned, finding_lines, paragraphs
 from nvtop_py.reports.summary.gpus import KernelTotal, LinkTotal
@@ -25,7 +26,11 @@ def full_sections(summary: Summary) -> Iterator[list[str]]:
     yield _link_table(summary.own_links)
     for finding in summary.findings:
         spans = ", ".join(say.when_held(*span_s) for span_s in finding.spans_s) or "over the whole run"
-        yield [*finding_lines([finding]), *paragraphs([spans], "    When: ")]
+        yield [
+            *finding_lines([finding]),
+            *paragraphs([spans], "    When: "),
+            *paragraphs([owner_text(finding)], "    Whose: "),
+        ]
     yield paragraphs(summary.nccl_warnings, "NCCL WARN: ")
     yield paragraphs(summary.warnings, "Note: ")
 

@@ -29,6 +29,7 @@ class NodeStatus(Struct):
     watched_s: float = 0.0
     samples: int = 0
     events: tuple[Event, ...] = ()
+    served: Event | None = None  # the latest findings of the `serve` that it is behind
     sampled_since_hello: bool = True
     derived: dict[object, Any] = {}  # what has been computed from `layout`; a new layout gets a new one
 

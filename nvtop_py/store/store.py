@@ -127,6 +127,8 @@ class Store:
         elif event.kind == "lost":
             recent = node.samples and self._late_s(node) <= UNREACHABLE_AFTER_S
             node.state, node.problem = "stale" if recent else "unreachable", event.text
+        elif event.kind == "findings":
+            node.served = event
         else:
             node.events = (*node.events[1 - MAX_EVENTS :], event)
         if event.kind in ("lost", "fault") and event.text and len(self.troubles) < MAX_TROUBLES:

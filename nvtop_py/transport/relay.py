@@ -29,6 +29,7 @@ class Relay:
         self._sample = b""  # the latest, while it fits the layout
         self._sample_s = 0.0
         self._problem: Event | None = None
+        self._findings = b""
 
     def send(self, messages: Sequence[Message]) -> None:
         # The collector takes requests from us, but we take none from viewers.
@@ -44,6 +45,8 @@ class Relay:
                 self._sample, self._sample_s = line, now_s
             elif message.kind == "lost":
                 self._problem, self._sample = message, b""
+            elif message.kind == "findings":
+                self._findings = line
         data = b"".join(lines)
         for viewer, caught_up_s in list(self._viewers.items()):
             backlog = viewer.transport.get_write_buffer_size()
@@ -64,7 +67,7 @@ class Relay:
             return b""
         fresh = time.monotonic() - self._sample_s < 2 * self._hello.interval_s
         latest = encode(self._problem) if self._problem else self._sample if fresh else b""
-        return encode(self._hello) + encode(self._layout) + latest
+        return encode(self._hello) + encode(self._layout) + self._findings + latest
 
     async def serve_viewer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.suppress(OSError, ValueError, asyncio.TimeoutError):

@@ -7,6 +7,7 @@ from functools import partial
 
 from nvtop_py.errors import UserError
 from nvtop_py.findings.rule import Finding
+from nvtop_py.findings.timeline import past_findings
 from nvtop_py.metrics.stacks import ProcessRef
 from nvtop_py.playback.player import Player
 from nvtop_py.snapshot import Snapshot
@@ -116,7 +117,10 @@ class Viewer:
             self.notify(trouble)
 
     def _show(self, snapshot: Snapshot, findings: Sequence[Finding]) -> None:
-        self._frame = Frame(snapshot, snapshot.nodes.get(self._node_name) or snapshot.ordered[0], findings)
+        node = snapshot.nodes.get(self._node_name) or snapshot.ordered[0]
+        position = self.player.position
+        past = past_findings(position, snapshot.wall_s or position.wall_s, findings)
+        self._frame = Frame(snapshot, node, findings, past)
         self.dashboard.update(self._frame)
 
     def lines(self, width: int, height: int) -> list[Line]:

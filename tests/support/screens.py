@@ -8,11 +8,10 @@ from nvtop_py.tui.viewer import Viewer
 from tests.support.simulation import START_S, arrivals
 
 
-class _Ticks:
+class Ticks:
     """A stream that gives one tick for each poll."""
 
-    def __init__(self, scenario, seconds):
-        everything = list(arrivals(scenario, seconds))
+    def __init__(self, everything):
         self.expected = list(dict.fromkeys(arrival.node for arrival in everything))
         self.left = [list(tick) for _, tick in groupby(everything, lambda arrival: arrival.viewer_s)]
         self._now_s = START_S
@@ -27,7 +26,7 @@ class _Ticks:
 
 
 def viewer_of(scenario, seconds, job_output=None):
-    stream = _Ticks(scenario, seconds)
+    stream = Ticks(list(arrivals(scenario, seconds)))
     viewer = Viewer(LivePlayer(stream), Controls(), job_output)
     while stream.left:
         viewer.player.poll()

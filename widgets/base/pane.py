@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from nvtop_py.findings.rule import Finding
+from nvtop_py.findings.timeline import PastFinding
 from nvtop_py.metrics.stacks import ProcessRef
 from nvtop_py.snapshot import Node, Snapshot
 from nvtop_py.widgets.base.text import Line, wrapped
@@ -15,6 +16,7 @@ class Frame(NamedTuple):
     snapshot: Snapshot
     node: Node  # the one that the GPU, link, kernel and process panes show
     findings: Sequence[Finding]
+    past: Sequence[PastFinding] = ()
 
 
 class Key(NamedTuple):

@@ -1,14 +1,15 @@
-"""Findings: the worst in one line, and all of them with evidence and advice."""
+"""Findings: the worst in one line, all of them with evidence and advice, and those that are over."""
 
 from collections.abc import Sequence
 
 from nvtop_py.findings.from_stacks import unjudged_text
-from nvtop_py.findings.rule import Finding, Severity
+from nvtop_py.findings.rule import Finding, Severity, owner_text
 from nvtop_py.findings.rules import too_early
+from nvtop_py.findings.timeline import PastFinding
 from nvtop_py.widgets.base.page import Page
 from nvtop_py.widgets.base.pane import Frame, Shell
 from nvtop_py.widgets.base.text import Line, Role, beside, joined, width_of, wrapped
-from nvtop_py.wording import plural
+from nvtop_py.wording import plural, time_of_day
 
 MAX_SHOWN = 200
 _MARKS: dict[Severity, tuple[str, Role]] = {
@@ -23,6 +24,14 @@ def _summary(finding: Finding, many_nodes: bool) -> str:
     return finding.summary if named else f"{finding.host}: {finding.summary}"
 
 
+def _heading(finding: Finding, when: str) -> Line:
+    mark, role = _MARKS[finding.severity]
+    facts = ", ".join(filter(None, (when, owner_text(finding))))
+    return joined(
+        [[(f"{mark} {finding.severity}", role)], [(finding.id, "heading")], [(facts, "dim")] if facts else []]
+    )
+
+
 def _unjudged(frame: Frame) -> str:
     """The rules pass over a silent node, so having no finding says nothing about it."""
     stale = [node.name for node in frame.snapshot.nodes.values() if node.state == "stale"]
@@ -33,7 +42,8 @@ def _unjudged(frame: Frame) -> str:
 
 def worst_lines(frame: Frame, width: int, most: int) -> list[Line]:
     if not frame.findings:
-        return [[(f" {_unjudged(frame) or 'No findings.'}", "dim")]]
+        calm = f"No findings now; f lists {len(frame.past):,} earlier." if frame.past else "No findings."
+        return [[(f" {_unjudged(frame) or calm}", "dim")]]
     worst, others = frame.findings[0], len(frame.findings) - 1
     mark, role = _MARKS[worst.severity]
     hint: Line = [("  f", "key"), (f" {others} more " if others else " why ", "dim")]
@@ -51,12 +61,14 @@ class FindingsPane(Page):
     def __init__(self, shell: Shell) -> None:
         super().__init__(shell)
         self._findings: Sequence[Finding] = ()
+        self._past: Sequence[PastFinding] = ()
+        self._wall_s: float | None = None
         self._many_nodes = False
         self._unjudged = ""
         self._remarks: list[str] = []
 
     def update(self, frame: Frame) -> None:
-        self._findings = frame.findings
+        self._findings, self._past, self._wall_s = frame.findings, frame.past, frame.snapshot.wall_s
         self._many_nodes = len(frame.snapshot.nodes) > 1
         self._unjudged = _unjudged(frame)
         waiting = too_early(frame.snapshot)
@@ -76,13 +88,26 @@ class FindingsPane(Page):
         if self._unjudged:
             lines += [*wrapped(self._unjudged, width, "warning"), []]
         elif not self._findings:
-            lines += [[("Nothing looks wrong.", "good")], []]
+            lines += [[("Nothing is wrong now." if self._past else "Nothing looks wrong.", "good")], []]
         for finding in self._findings[:MAX_SHOWN]:
-            mark, role = _MARKS[finding.severity]
-            lines.append(joined([[(f"{mark} {finding.severity}", role)], [(finding.id, "heading")]]))
+            since = f"since {time_of_day(finding.since_s, self._wall_s)}" if finding.since_s else ""
+            lines.append(_heading(finding, since))
             lines += wrapped(_summary(finding, self._many_nodes), width, "strong", "  ")
             lines += wrapped(finding.evidence, width, "plain", "    ")
             lines += [*wrapped(f"→ {finding.advice}", width, "good", "  ", hang=2), []]
         if (hidden := len(self._findings) - MAX_SHOWN) > 0:
             lines += wrapped(f"And {hidden:,} more; `nvtop-py status` lists them all.", width, "dim")
-        return lines + [line for remark in self._remarks for line in wrapped(remark, width, "dim")]
+        lines += [line for remark in self._remarks for line in wrapped(remark, width, "dim")]
+        if self._past and self._remarks:
+            lines.append([])
+        return lines + self._past_lines(width)
+
+    def _past_lines(self, width: int) -> list[Line]:
+        lines: list[Line] = [[("Earlier, and over now", "heading")]] if self._past else []
+        for past in self._past[:MAX_SHOWN]:
+            began, ended = (
+                time_of_day(at_s, self._wall_s) for at_s in (past.began_wall_s, past.ended_wall_s)
+            )
+            lines.append(_heading(past.finding, f"{began} to {ended}"))
+            lines += wrapped(_summary(past.finding, self._many_nodes), width, "plain", "  ")
+        return lines

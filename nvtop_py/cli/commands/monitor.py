@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from nvtop_py.cli.commands.status import WINDOW_S, print_status
 from nvtop_py.cli.options import (
+    add_alert_argument,
     add_node_arguments,
     add_pause_argument,
     add_record_arguments,
@@ -24,6 +25,7 @@ from nvtop_py.tui.screen import show, why_no_screen
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_node_arguments(parser)
     add_screen_arguments(parser)
+    add_alert_argument(parser)
     add_pause_argument(parser)
     add_record_arguments(parser)
 
@@ -53,11 +55,14 @@ def watch(stream: LiveStream, args: argparse.Namespace, window_s: float = WINDOW
             closers.pop_all()
             closers.callback(watched.close)
         with quick_imports():
+            from nvtop_py.alerts import Alerts
             from nvtop_py.playback.live_player import LivePlayer
             from nvtop_py.stack_requester import StackRequester
 
+        alerts = Alerts(lambda line: None, getattr(args, "on_finding", None))
+        closers.callback(alerts.close)
         status = show(
-            LivePlayer(watched, args.stall_s, StackRequester(stream.request, may_pause(args))),
+            LivePlayer(watched, args.stall_s, StackRequester(stream.request, may_pause(args)), alerts),
             screen_settings(args),
             stream,
             trouble=lambda: file.problem if file else None,

@@ -1,12 +1,13 @@
 """`nvtop-py record`: keep the stream in a file, without a screen."""
 
 import argparse
+import contextlib
 import math
 import signal
 import sys
-from collections.abc import Callable
 
 from nvtop_py.cli.options import (
+    add_alert_argument,
     add_node_arguments,
     add_overwrite_argument,
     add_pause_argument,
@@ -23,6 +24,8 @@ from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.wording import clock, plural, printable, volume
 
+_RULES_EVERY_S = 0.9
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="by custom NAME.jsonl.zst")
@@ -35,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_overwrite_argument(parser)
     add_stall_argument(parser)
+    add_alert_argument(parser)
     add_pause_argument(parser)
     add_node_arguments(parser)
 
@@ -63,25 +67,34 @@ class _Progress:
 
 
 def _say(text: str) -> None:
-    print(f"nvtop-py: {printable(text)}", file=sys.stderr)
+    with contextlib.suppress(OSError):  # a recording outlives the terminal that it was started in
+        print(f"nvtop-py: {printable(text)}", file=sys.stderr)
 
 
-def _stack_taker(live: LiveStream, args: argparse.Namespace) -> Callable[[list[Arrival]], None]:
-    """Stacks can be taken only while the job runs, so a session follows the stream to ask for them."""
-    if not args.stacks:
-        return lambda arrivals: None
-    with quick_imports():
-        from nvtop_py.session import Session
-        from nvtop_py.stack_requester import StackRequester
+class _Watch:
+    """Runs the rules beside the recording, to tell of warnings and to take stacks while the job runs."""
 
-    stacks = StackRequester(live.request, args.pause_for_stacks)
-    session = Session(live.expected, live.now_s(), args.stall_s, stacks=stacks)
+    def __init__(self, live: LiveStream, args: argparse.Namespace) -> None:
+        with quick_imports():
+            from nvtop_py.alerts import Alerts
+            from nvtop_py.session import Session
+            from nvtop_py.stack_requester import StackRequester
 
-    def follow(arrivals: list[Arrival]) -> None:
-        session.ingest(arrivals, live.now_s())
+        stacks = StackRequester(live.request, args.pause_for_stacks) if args.stacks else None
+        self._session = Session(live.expected, live.now_s(), args.stall_s, stacks=stacks)
+        self._alerts = Alerts(_say, args.on_finding)
+        self._due_s = 0.0
+
+    def ingest(self, arrivals: list[Arrival], now_s: float) -> None:
+        session = self._session
+        session.ingest(arrivals, now_s)
+        if now_s >= self._due_s:
+            self._due_s = now_s + _RULES_EVERY_S
+            self._alerts.update(session.findings, now_s, session.snapshot.wall_s)
         session.ask_for_stacks()
 
-    return follow
+    def close(self) -> None:
+        self._alerts.close()
 
 
 def run(args: argparse.Namespace) -> int:
@@ -100,13 +113,14 @@ def run(args: argparse.Namespace) -> int:
     if args.duration == math.inf and sys.stderr.isatty():
         _say(f"recording to {args.file}; Ctrl-C ends it")
     try:
-        look_for_trouble = _stack_taker(live, args)
+        watch = _Watch(live, args)
         while not stop and not file.problem and not progress.ended.issuperset(stream.expected):
             if (left_s := progress.first_s + args.duration - stream.now_s()) <= 0:
                 break
             progress.note(arrivals := stream.poll(min(left_s, 0.5)))
-            look_for_trouble(arrivals)
+            watch.ingest(arrivals, live.now_s())
         progress.note(stream.finish())
+        watch.close()
     finally:
         stream.close()
     if file.problem:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from nvtop_py.cli.options import (
+    add_alert_argument,
     add_command_argument,
     add_node_arguments,
     add_pause_argument,
@@ -56,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_record_arguments(parser)
     add_node_arguments(parser)
     add_screen_arguments(parser)
+    add_alert_argument(parser)
     add_pause_argument(parser)
     add_command_argument(parser, "CMD")
 
@@ -90,6 +92,7 @@ def run(args: argparse.Namespace) -> int:
             file,
             args.keep_output,
             may_pause(args),
+            args.on_finding,
         )
     )
     if args.stacks:

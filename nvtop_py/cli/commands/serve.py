@@ -9,12 +9,17 @@ import socket
 import ssl
 import sys
 
+from nvtop_py.alerts import Alerts
 from nvtop_py.cli.options import (
+    add_alert_argument,
     add_collector_arguments,
     add_simulation_arguments,
+    add_stall_argument,
     collector_options,
 )
+from nvtop_py.findings.served import FindingSender
 from nvtop_py.model.messages import Event
+from nvtop_py.session import Session
 from nvtop_py.transport.address import PROMETHEUS_PORT, STREAM_PORT, parse_address, read_token
 from nvtop_py.transport.listener import accept_clients, check_guarded, listening, server_tls
 from nvtop_py.transport.live import LiveStream
@@ -48,6 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     guard.add_argument("--tls-cert", metavar="FILE", help="this node's certificate, in PEM form")
     guard.add_argument("--tls-key", metavar="FILE", help="its key, unless that is in the same file")
+    add_stall_argument(parser)
+    add_alert_argument(parser)
     add_collector_arguments(parser)
     add_simulation_arguments(parser)
 
@@ -64,7 +71,9 @@ def run(args: argparse.Namespace) -> int:
         stream = stack.enter_context(contextlib.closing(LiveStream([local_route()], collector_options(args))))
         for whom, (_, address) in bound.items():
             _say(f"listening for {whom} on {address}")
-        asyncio.run(_serve(stream, [listener for listener, _ in bound.values()], token, tls))
+        alerts = stack.enter_context(contextlib.closing(Alerts(_say, args.on_finding)))
+        listeners = [listener for listener, _ in bound.values()]
+        asyncio.run(_serve(stream, Session(stall_s=args.stall_s), alerts, listeners, token, tls))
     return 0
 
 
@@ -74,7 +83,12 @@ def _say(text: str) -> None:
 
 
 async def _serve(
-    stream: LiveStream, listeners: list[socket.socket], token: bytes | None, tls: ssl.SSLContext | None
+    stream: LiveStream,
+    session: Session,
+    alerts: Alerts,
+    listeners: list[socket.socket],
+    token: bytes | None,
+    tls: ssl.SSLContext | None,
 ) -> None:
     loop = asyncio.get_running_loop()
     stopped = asyncio.Event()
@@ -83,14 +97,12 @@ async def _serve(
             loop.add_signal_handler(number, stopped.set)
     relay = Relay(token)
     acceptors = [loop.create_task(accept_clients(listeners[0], relay.serve_viewer, tls, VIEWERS_SHARE, _say))]
-    session = None
+    sender = FindingSender()
     if len(listeners) > 1:
         from nvtop_py.reports.prometheus import exposition
-        from nvtop_py.session import Session
 
-        watched = session = Session()
         answer = functools.partial(
-            answer_scrape, lambda: exposition(watched.snapshot, watched.findings), token
+            answer_scrape, lambda: exposition(session.snapshot, session.findings), token
         )
         acceptors.append(loop.create_task(accept_clients(listeners[1], answer, tls, SCRAPES_SHARE, _say)))
 
@@ -100,12 +112,13 @@ async def _serve(
         for arrival in arrivals:
             if isinstance(arrival.message, Event) and arrival.message.kind in ("lost", "fault"):
                 _say(f"{arrival.node}: {arrival.message.text}")
-        if session:
-            session.ingest(arrivals, stream.now_s())
+        session.ingest(arrivals, stream.now_s())
 
     loop.add_reader(stream.fileno(), pass_on)
     while not stopped.is_set():
         pass_on()
+        alerts.update(session.findings, session.now_s, session.snapshot.wall_s)
+        relay.send(sender.events(session.findings, session.snapshot))
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(stopped.wait(), 1)
     loop.remove_reader(stream.fileno())

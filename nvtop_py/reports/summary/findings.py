@@ -1,6 +1,7 @@
 """The findings of a run's summary: those seen as it went, and those that its totals show."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from msgspec import structs
 
@@ -43,9 +44,15 @@ def timed_findings(
         whole = next((finding for key, finding in overall.items() if key == about), None)
         finding = whole or min(own, key=lambda e: (severity_order(e.finding), e.start_s - e.end_s)).finding
         finding = _with_cause(finding, own) if whole else finding
-        spans_s = [(round(interval.start_s, 3), round(interval.end_s, 3)) for interval in own]
-        start_s, end_s = (spans_s[0][0], spans_s[-1][1]) if own else (0.0, round(log.length_s, 3))
-        words = structs.asdict(finding)
+        first_s, last_s = log.job_spans.within(finding.job, log.length_s)
+        spans_s = [
+            (round(max(e.began_s, first_s), 3), round(max(min(e.end_s, last_s), e.start_s), 3)) for e in own
+        ]
+        start_s, end_s = (spans_s[0][0], spans_s[-1][1]) if own else (round(first_s, 3), round(last_s, 3))
+        words: dict[str, Any] = structs.asdict(finding) | {
+            "since_s": own[0].finding.since_s if own else log.unix_time(start_s),
+            "user": finding.user or log.job_spans.of(finding.job).user,
+        }
         findings.append(
             TimedFinding(**words, start_s=start_s, end_s=end_s, spans_s=spans_s, overall=bool(whole))
         )

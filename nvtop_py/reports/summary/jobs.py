@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from nvtop_py.metrics.collectives import CollectiveRow
 from nvtop_py.metrics.jobs import job_id_of
@@ -50,6 +50,10 @@ class RankTotal(Struct, frozen=True):
 class JobTotal(Struct, frozen=True, kw_only=True):
     id: str
     program: str
+    user: str | None = None
+    # When it ran, counted from the start of the recording.
+    start_s: float = 0.0
+    end_s: float = 0.0
     source: RankOrigin = None
     estimated: bool = False
     running: bool  # when last seen
@@ -126,18 +130,22 @@ def every_job(log: RunLog, runs: Collection[str]) -> list[SummarizedJob]:
     others = [_of_processes(job, own) for job, own in by_job.items() if job not in ranked]
     # The rest are launchers and scripts, which count only if they are all there is.
     found += [job for job in others if any(one.usage.process.gpus_held for one in job.processes)]
+    dated = [job._replace(total=_dated(job.total, log)) for job in found or others]
     lengths: dict[str, float] = {}
-    for job in found or others:
+    for job in dated:
         job_id, length = base_job(job.total.id), job.total.processes * (job.total.elapsed_s or 0)
         lengths[job_id] = max(lengths.get(job_id, 0), length)
-    return sorted(
-        found or others, key=lambda job: (-lengths[base_job(job.total.id)], -_communication_s(job.total))
-    )
+    return sorted(dated, key=lambda job: (-lengths[base_job(job.total.id)], -_communication_s(job.total)))
 
 
 def _communication_s(job: JobTotal) -> float:
     """It decides which side comes first in a job with both MPI and NCCL."""
     return (job.mpi_s or 0) - sum(one.mean_s for one in job.functions if starts_or_ends_mpi(one.name))
+
+
+def _dated(job: JobTotal, log: RunLog) -> JobTotal:
+    start_s, end_s = (round(at_s, 3) for at_s in log.job_spans.within(job.id, log.length_s))
+    return structs.replace(job, user=log.job_spans.of(job.id).user, start_s=start_s, end_s=end_s)
 
 
 def _of_ranks(log: RunLog, history: JobView, processes: list[Seen]) -> SummarizedJob:

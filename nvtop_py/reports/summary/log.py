@@ -8,9 +8,10 @@ import numpy as np
 from nvtop_py.findings.rule import Finding
 from nvtop_py.findings.timeline import MAX_INTERVALS, FindingLog, evaluation_gap_s
 from nvtop_py.metrics.ranks import job_rows
-from nvtop_py.model.messages import Event, Sample
+from nvtop_py.model.messages import Event, Layout, Sample
 from nvtop_py.model.ranks import DIED, NO_CALL, RUNNING
 from nvtop_py.reports.summary.job_intervals import JobIntervals
+from nvtop_py.reports.summary.job_spans import JobSpans
 from nvtop_py.reports.summary.time_series import TimeSeries, reading
 from nvtop_py.session import Session
 from nvtop_py.stack_requester import StackRequester
@@ -30,8 +31,10 @@ class RunLog:
     def __init__(self, stall_s: float | None = None, stacks: StackRequester | None = None) -> None:
         self.session = Session(stall_s=stall_s, stacks=stacks)
         self.findings = FindingLog()
+        self.own_findings: list[Finding] = []  # those that hold now, about these runs or their nodes
         self.series = TimeSeries()
         self.job_intervals = JobIntervals()
+        self.job_spans = JobSpans()
         self.runs: set[str] = set()  # the marks of the jobs that `run` or `wrap` started
         self.starts: list[Event] = []
         self.exit: Event | None = None
@@ -56,8 +59,11 @@ class RunLog:
             self._follow(tick)
             yield self.length_s
 
+    def unix_time(self, at_s: float) -> float | None:
+        return None if self.first_wall_s is None else round(self.first_wall_s + at_s, 3)
+
     def _follow(self, arrivals: Sequence[Arrival]) -> None:
-        sampled = set()
+        sampled, rearranged = set(), set()
         for name, message, viewer_s in arrivals:
             self._origin_s = viewer_s if self._origin_s is None else self._origin_s
             self.length_s = viewer_s - self._origin_s
@@ -66,6 +72,10 @@ class RunLog:
                 self.first_wall_s = self.first_wall_s or message.wall_s - self.length_s
             elif isinstance(message, Event):
                 self._add_event(message)
+            elif isinstance(message, Layout) and (message.processes or message.ranks):
+                rearranged.add(name)
+        for name in rearranged:
+            self.job_spans.add(self.session.statuses[name], self.length_s)
         if sampled and not self.runs:  # a run is watched for as long as it lasts, and no longer
             self.job_intervals.add(self.session.snapshot, sampled)
         if sampled and self.length_s >= self._evaluated_s + evaluation_gap_s(self.length_s):
@@ -85,7 +95,10 @@ class RunLog:
     def _evaluate(self) -> None:
         span_s, self._evaluated_s = self.length_s - self._evaluated_s, self.length_s
         snapshot, findings = self.session.snapshot, self.session.findings
-        self.findings.add(self.length_s, findings)
+        self.findings.add(self.length_s, findings, snapshot.wall_s)
+        self.own_findings = [
+            f for f in findings if f.job is None or self.job_spans.of(f.job).run in self.runs
+        ]
         for finding in findings:
             if finding.id == "rank-stalled" and finding.severity != "info":
                 self._add_stall(finding)

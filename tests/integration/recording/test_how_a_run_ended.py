@@ -75,7 +75,8 @@ def test_a_recording_keeps_the_stall_limit_of_its_run(tmp_path):
     program = "from mpi4py import MPI; import time\n"
     program += "MPI.COMM_WORLD.Barrier(); time.sleep(4 * MPI.COMM_WORLD.rank); MPI.COMM_WORLD.Barrier()"
     job, path = MPICH_5.command(2, MPICH_5.python, "-c", program), tmp_path / "r"
-    summary = nvtop_py("run", "--stall", 1, "--record", path, "--", *job).stderr
+    errors = nvtop_py("run", "--stall", 1, "--record", path, "--", *job).stderr
+    summary = errors[errors.index("── nvtop-py") :]
     assert "rank-stalled" in summary
     assert nvtop_py("report", path).stdout == summary
     assert "rank-stalled" in nvtop_py("replay", path, "--json").stdout

@@ -1,5 +1,7 @@
 """The metrics of simulated nodes."""
 
+from nvtop_py.findings.rule import Finding
+from nvtop_py.reports.prometheus import exposition
 from tests.support.link_stories import Story
 from tests.support.serving import scraped, series
 from tests.support.simulation import simulate
@@ -29,3 +31,24 @@ def test_a_fabric_that_is_down_shows_on_an_idle_node():
     assert [sample.labels["id"] for sample in series(text, "findings")] == ["fabric-down"]
     assert [sample.value for sample in series(scraped(simulate("healthy", 1)), "gpu_fabric_up")] == [1] * 8
     assert not series(scraped(simulate("hpl", 1)), "gpu_fabric_up")
+
+
+def test_findings_have_their_labels_and_a_bounded_number_of_distinct_series():
+    starved = [
+        Finding(
+            "gpu-starved", "warning", "", "", "", "n", f"j{n // 2}", (0, 1), cause="data-loader", user='a"b'
+        )
+        for n in range(500)
+    ]
+    text = exposition(simulate("healthy", 1).snapshot, starved)
+    labels = [sample.labels for sample in series(text, "finding_info")]
+    assert len({tuple(each.values()) for each in labels}) == len(labels) == 100
+    assert labels[1] == {
+        "id": "gpu-starved",
+        "severity": "warning",
+        "job_id": "j0",
+        "user": 'a"b',
+        "gpu": "1",
+        "cause": "data-loader",
+    }
+    assert [sample.value for sample in series(text, "findings")] == [500]

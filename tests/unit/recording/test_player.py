@@ -230,8 +230,8 @@ def test_endless_findings_take_bounded_memory_and_the_worst_stays():
 
 def test_the_timeline_shows_the_place_the_findings_and_how_far_they_are_known():
     intervals = [
-        FindingInterval(finding(), 100, 125),
-        FindingInterval(finding(severity="critical"), 120, 120),
+        FindingInterval(finding(), 100, 125, 100),
+        FindingInterval(finding(severity="critical"), 120, 120, 120),
     ]
     position = Position(0, 35, 200, WALL_S, False, False, False, 4, intervals, 155, None)
     assert plain([timeline(position, 47)], 47) == "     4× 00:00:35 ━━━●──────▲═✖───···· 00:03:20"

@@ -1,22 +1,9 @@
 """Which of the findings that came and went during a run its summary lists."""
 
-from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.summary import summarise
 from tests.support.job_stories import JobStory
 from tests.support.link_stories import Story
-
-
-class Logged:
-    """Stands where a story expects its session, and hands all that it is told to a run's log."""
-
-    def __init__(self):
-        self.log = RunLog()
-
-    def ingest(self, arrivals, now_s=None):
-        self.log.ingest(arrivals)
-
-    def __getattr__(self, name):
-        return getattr(self.log.session, name)
+from tests.support.logged import Logged
 
 
 def healthy_for(seconds):
