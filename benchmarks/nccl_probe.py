@@ -98,11 +98,13 @@ def costs_too_much(
     pairs: list[tuple[Job, Job]], rounds: int, name: str, case: str, target_pct: float
 ) -> bool:
     steps_s = [[job.play(case)["step_s"] for job in pair] for _ in range(rounds) for pair in pairs]
-    added_pct = [100 * (probed_s / bare_s - 1) for bare_s, probed_s in steps_s]
-    low, cost, high = statistics.quantiles(added_pct)
+    added_pct = sorted(100 * (probed_s / bare_s - 1) for bare_s, probed_s in steps_s)
+    # The median lies between these with a chance of about 95 %.
+    margin = max(len(added_pct) // 2 - round(len(added_pct) ** 0.5), 0)
+    low, cost, high = added_pct[margin], statistics.median(added_pct), added_pct[-1 - margin]
     print(
         f"{name}: {statistics.median(bare_s for bare_s, _ in steps_s) * 1e6:,.1f} µs bare, {cost:+.2f} % with"
-        f" the probe (quartiles {low:+.2f} and {high:+.2f}; target {target_pct} %)",
+        f" the probe ({low:+.2f} to {high:+.2f}; target {target_pct} %)",
         flush=True,
     )
     return bool(cost > target_pct)
@@ -110,7 +112,7 @@ def costs_too_much(
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=32)
     rounds = parser.parse_args().rounds
     with contextlib.ExitStack() as stack:
 

@@ -16,6 +16,7 @@ def simulated(folder):
     tour = {"demo": [], "demo_gpus": ["2"], "demo_ranks": ["4"]}
     shoot(["demo"], (120, 44), 45, {folder / f"{name}.png": keys for name, keys in tour.items()})
     shoot(["demo", "hpl"], (80, 24), 14, {folder / "demo_hpl.png": [], folder / "demo_hpl_why.png": ["f"]})
+    shoot(["demo", "nccl"], (120, 44), 14, {folder / "demo_nccl.png": ["4"]})
     light = ["demo", "failed-link", "--theme", "light"]
     shoot(light, (120, 36), 45, {folder / "demo_failed_link.png": ["1", "down", "right", "right"]})
 

@@ -18,7 +18,7 @@ FUNCTIONS = (
 SEND, SEND_RECV = FUNCTIONS.index("Send"), FUNCTIONS.index("SendRecv")
 
 FACTS = struct.Struct("=9q184s")
-COMMUNICATOR = struct.Struct(f"=Q2i3Q2i3Q{8 * RECENT_CALLS}s")
+COMMUNICATOR = struct.Struct(f"=Q2i3Q2i3Qq2Q{8 * RECENT_CALLS}s")
 SERIES = struct.Struct("=QH2B28s5Q")
 PEER = struct.Struct("=2IQ")
 INSTANCE = struct.Struct("=4Q")
@@ -68,6 +68,9 @@ class Communicator(NamedTuple):
     sequence: int = 0
     bytes: int = 0
     since_ns: int = 0
+    host_function: int = -1
+    host_bytes: int = 0
+    host_since_ns: int = 0
     recent: RawBytes = b""
 
     def recent_calls(self) -> dict[int, tuple[int, int]]:

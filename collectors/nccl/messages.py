@@ -103,15 +103,14 @@ class NcclMessages:
             *((rank.nccl_us, rank.wait_us) if job.timing else (UNKNOWN, UNKNOWN)),
         )
         calls_made = sum(counts.calls for counts in rank.counts.series.values())
-        running = [] if rank.ended else rank.running_kernels()
-        if not running:
+        if not (call := rank.current_call()):
             rows["calls"] += NO_CALL, 0, NO_PEER, NO_GROUP, 0, calls_made
             return
-        kernel, group = running[0], self._groups[job, group_id(running[0])]
-        rows["calls"] += self._first_function + kernel.function, rank.age_us(kernel.since_ns), NO_PEER
-        rows["calls"] += (group, kernel.sequence) if kernel.function < SEND else (NO_GROUP, 0)
+        group = self._groups[job, group_id(call)]
+        rows["calls"] += self._first_function + call.function, rank.age_us(call.since_ns), NO_PEER
+        rows["calls"] += (group, call.sequence) if call.sequence and call.function < SEND else (NO_GROUP, 0)
         rows["calls"].append(calls_made)
-        rows["kernels"] += self._indexes[rank], group, max(kernel.peer, NO_PEER), kernel.bytes
+        rows["kernels"] += self._indexes[rank], group, max(call.peer, NO_PEER), call.bytes
 
     def _add_job_tables(self, job: NcclJob, rows: Rows) -> None:
         sizes: Counter[tuple[int, int]] = Counter()

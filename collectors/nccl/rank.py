@@ -1,5 +1,7 @@
 """The state and times of one rank that has the NCCL probe."""
 
+from itertools import chain
+
 from nvtop_py.collectors.nccl.file import FUNCTIONS, Communicator, Counts, Mode, SeriesCounts
 from nvtop_py.collectors.ranks.waiting_by_size import Waiter
 from nvtop_py.model.ranks import DIED, EXITED, RUNNING, RankInfo
@@ -81,6 +83,19 @@ class NcclRank:
             return []
         busy = [each for each in self.counts.communicators.values() if 0 <= each.function < len(FUNCTIONS)]
         return sorted(busy, key=lambda each: each.since_ns)
+
+    def current_call(self) -> Communicator | None:
+        """The oldest running kernel, or else a call that NCCL has not launched yet, which has no number."""
+        if self.ended or not self.counting:
+            return None
+        on_host = (
+            Communicator(
+                c.id, c.rank, c.size, function=c.host_function, bytes=c.host_bytes, since_ns=c.host_since_ns
+            )
+            for c in self.counts.communicators.values()
+            if 0 <= c.host_function < len(FUNCTIONS)
+        )
+        return next(chain(self.running_kernels(), on_host), None)
 
     def age_us(self, since_ns: int) -> int:
         return max(self.now_ns - since_ns, 0) // 1000

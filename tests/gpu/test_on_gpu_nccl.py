@@ -1,4 +1,4 @@
-"""Two NCCL ranks on one real GPU. Rank 1 comes 40 ms late to each all-reduce, so rank 0 waits."""
+"""Two NCCL ranks on one real GPU, without the NCCL probe. Rank 1 comes 40 ms late to each all-reduce."""
 
 import sys
 
@@ -47,7 +47,7 @@ def test_nccl_kernels_name_the_late_rank_traced_sampled_and_in_a_wait_of_30_s(tm
         "--nproc-per-node=2",
         f"--master-port={free_port()}",
     ]
-    with running(*torchrun, PROGRAMS / "nccl_ranks.py", orders) as job:
+    with running(*torchrun, PROGRAMS / "nccl_ranks.py", orders, flags=["--no-nccl-probe"]) as job:
         job.status(
             when=lambda status: sum(kernel["nccl"] and kernel["calls"] > 10 for kernel in status.kernels) == 2
         )

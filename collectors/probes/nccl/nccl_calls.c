@@ -28,8 +28,8 @@ struct call {
     uint64_t start_ns, stop_ns;
 };
 
-/* A handle is the address of a call, plus one of these. */
-enum { GROUP_HANDLE, TASK_HANDLE, CHANNEL_HANDLE, HANDLE_BITS };
+/* A handle is the address of a call plus one of the first three, or that of a context plus the last. */
+enum { GROUP_HANDLE, TASK_HANDLE, CHANNEL_HANDLE, HOST_HANDLE };
 
 /* Never freed: communicators that were split off share a proxy thread, which outlives some of them. */
 struct context {
@@ -77,6 +77,13 @@ static int collective_named(const char *name) {
     return function;
 }
 
+/* NCCL makes an all-to-all, a gather and a scatter of both. */
+static int send_or_recv_named(const char *name) {
+    if (!strcmp(name, "Send"))
+        return SEND;
+    return strcmp(name, "Recv") ? SEND_RECV : RECV;
+}
+
 /* Either thread may be the first to need the row. If both add one, one of those stays blank. */
 static struct series *series_of(const struct call *call) {
     struct context *context = call->context;
@@ -101,6 +108,7 @@ static struct series *series_of(const struct call *call) {
 }
 
 static struct call *begin_call(struct context *context) {
+    STORE(context->shown->host_function, NO_FUNCTION);
     struct call *call = &context->calls[context->launches++ % CALLS_IN_FLIGHT];
     *call = (struct call){
         .context = context, .function = NO_FUNCTION, .peer = NO_PEER, .not_before_ns = LOAD(context->last_stop_ns)};
@@ -108,16 +116,36 @@ static struct call *begin_call(struct context *context) {
 }
 
 /* Sizes are those of nccl-tests: of the whole array, not of one rank's part. */
+static uint64_t array_bytes(const struct context *context, int function, size_t count, const char *datatype) {
+    uint64_t parts = function == ALL_GATHER || function == REDUCE_SCATTER ? (uint64_t)context->shown->size : 1;
+    return count * element_bytes(datatype) * parts;
+}
+
+/* Of a group of calls, the last is shown. */
+static void note_host_call(struct context *context, const struct event *event) {
+    bool collective = event->type == EVENT_COLLECTIVE_CALL;
+    if (collective ? event->collective_call.captured : event->send_or_recv_call.captured) {
+        note_capture();
+    } else if (event->parent == (char *)context + HOST_HANDLE) {
+        /* Both kinds of event begin with the same three fields. */
+        const char *name = event->collective_call.function;
+        int function = collective ? collective_named(name) : send_or_recv_named(name);
+        STORE(context->shown->host_since_ns, probe_monotonic_ns());
+        STORE(context->shown->host_bytes,
+              array_bytes(context, function, event->collective_call.count, event->collective_call.datatype));
+        STORE(context->shown->host_function, function);
+    }
+}
+
 static void add_collective(struct call *call, const struct event *event) {
     int function = collective_named(event->collective.function);
-    uint64_t parts = function == ALL_GATHER || function == REDUCE_SCATTER ? (uint64_t)call->context->shown->size : 1;
     if (call->function == NO_FUNCTION) {
         call->function = function;
         call->sequence = call->context->shown->entered + 1;
         call->algorithm = event->collective.algorithm;
         call->protocol = event->collective.protocol;
     }
-    call->collective_bytes += event->collective.count * element_bytes(event->collective.datatype) * parts;
+    call->collective_bytes += array_bytes(call->context, function, event->collective.count, event->collective.datatype);
     call->channels += event->collective.channels;
 }
 
@@ -139,7 +167,7 @@ static unsigned channels_in_use(uint64_t bytes, unsigned channels) {
 
 static void add_send_or_recv(struct call *call, const struct event *event) {
     const struct communicator *shown = call->context->shown;
-    int peer = event->send_or_recv.peer, function = strcmp(event->send_or_recv.function, "Send") ? RECV : SEND;
+    int peer = event->send_or_recv.peer, function = send_or_recv_named(event->send_or_recv.function);
     if (peer == shown->rank || peer < 0 || peer >= shown->size) {
         /* NCCL counts a copy to oneself on the GPU but not on the host, and from then on reports older times. */
         change_mode(COUNTING_AFTER_SELF_SEND);
@@ -232,8 +260,9 @@ static void count_time(const struct call *call) {
     STORE(series->timed_calls, sequence);
 }
 
-static struct call *call_of(void *handle, uintptr_t kind) {
-    return ((uintptr_t)handle & HANDLE_BITS) == kind ? (struct call *)((uintptr_t)handle & ~(uintptr_t)HANDLE_BITS) : NULL;
+/* NULL unless the handle is of this kind. */
+static void *target_of(void *handle, uintptr_t kind) {
+    return ((uintptr_t)handle & HOST_HANDLE) == kind ? (void *)((uintptr_t)handle - kind) : NULL;
 }
 
 static int start_event(void *context, void **handle, struct event *event) {
@@ -243,31 +272,35 @@ static int start_event(void *context, void **handle, struct event *event) {
         return 0;
     if (event->type == EVENT_GROUP) {
         *handle = begin_call(context);
-    } else if (event->type == EVENT_COLLECTIVE && (call = call_of(event->collective.group, GROUP_HANDLE))) {
+    } else if (event->type == EVENT_COLLECTIVE && (call = target_of(event->collective.group, GROUP_HANDLE))) {
         add_collective(call, event);
         *handle = (char *)call + TASK_HANDLE;
-    } else if (event->type == EVENT_SEND_OR_RECV && (call = call_of(event->send_or_recv.group, GROUP_HANDLE))) {
+    } else if (event->type == EVENT_SEND_OR_RECV && (call = target_of(event->send_or_recv.group, GROUP_HANDLE))) {
         add_send_or_recv(call, event);
         *handle = (char *)call + TASK_HANDLE;
-    } else if (event->type == EVENT_KERNEL_CHANNEL && is_timing() && (call = call_of(event->parent, TASK_HANDLE))) {
+    } else if (event->type == EVENT_KERNEL_CHANNEL && is_timing() && (call = target_of(event->parent, TASK_HANDLE))) {
         start_channel(call, event->kernel_channel.start_ns);
         *handle = (char *)call + CHANNEL_HANDLE;
-    } else if ((event->type == EVENT_COLLECTIVE_CALL && event->collective_call.captured) ||
-               (event->type == EVENT_SEND_OR_RECV_CALL && event->send_or_recv_call.captured)) {
-        note_capture();
+    } else if (event->type == EVENT_GROUP_CALL) {
+        *handle = (char *)context + HOST_HANDLE;
+    } else if (event->type == EVENT_COLLECTIVE_CALL || event->type == EVENT_SEND_OR_RECV_CALL) {
+        note_host_call(context, event);
     }
     return 0;
 }
 
 static int stop_event(void *handle) {
-    struct call *call = call_of(handle, GROUP_HANDLE);
+    struct call *call = target_of(handle, GROUP_HANDLE);
+    struct context *context = target_of(handle, HOST_HANDLE);
     if (call)
         count_launch(call);
+    else if (context)
+        STORE(context->shown->host_function, NO_FUNCTION);
     return 0;
 }
 
 static int record_state(void *handle, int state, struct event_state *details) {
-    struct call *call = call_of(handle, CHANNEL_HANDLE);
+    struct call *call = target_of(handle, CHANNEL_HANDLE);
     if (!call || state != STATE_KERNEL_CHANNEL_STOP || call->function == NO_FUNCTION)
         return 0;
     if (details->stop_ns > call->stop_ns)
@@ -301,7 +334,7 @@ static int init(void **handle, uint64_t id, int *events, const char *name, int n
     struct communicator *shown = context->shown = &file->communicators[row - 1];
     shown->id = id;
     shown->rank = rank;
-    shown->function = NO_FUNCTION;
+    shown->host_function = shown->function = NO_FUNCTION;
     __atomic_store_n(&shown->size, size, __ATOMIC_SEQ_CST);
     check_one_gpu(shown);
     *handle = context;

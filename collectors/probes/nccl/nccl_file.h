@@ -53,6 +53,9 @@ struct communicator {
     uint64_t sequence; /* of the last collective whose kernel has started */
     uint64_t bytes;
     uint64_t since_ns;
+    /* The call that the program is in, until NCCL has launched it. The first of a kind waits there for the peers. */
+    int64_t host_function; /* or NO_FUNCTION */
+    uint64_t host_bytes, host_since_ns;
     /* The last collectives by sequence number, each in one word so that a reader never gets half of one:
      * 44 bits of bytes, the low 16 of the sequence number, and 4 of the function. */
     uint64_t recent[RECENT_CALLS];

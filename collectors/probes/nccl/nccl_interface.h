@@ -14,7 +14,9 @@ enum {
     EVENT_COLLECTIVE = 1 << 1,     /* its stop means "enqueued" */
     EVENT_SEND_OR_RECV = 1 << 2,
     EVENT_KERNEL_CHANNEL = 1 << 6, /* one channel's work on the GPU, told by NCCL's proxy thread */
-    EVENT_COLLECTIVE_CALL = 1 << 9, /* the program's own call; the only events while a graph is captured */
+    /* The program's own calls, which are the only events while a graph is captured. */
+    EVENT_GROUP_CALL = 1 << 8, /* it holds the next two, and stops when NCCL returns to the program */
+    EVENT_COLLECTIVE_CALL = 1 << 9,
     EVENT_SEND_OR_RECV_CALL = 1 << 10,
 };
 
@@ -22,7 +24,7 @@ enum {
 
 struct event {
     uint64_t type;
-    void *parent; /* of a kernel channel: the handle of its collective, Send or Recv */
+    void *parent; /* the handle of the event that holds it */
     int rank;
     union {
         struct {

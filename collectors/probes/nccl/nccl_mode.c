@@ -5,7 +5,8 @@
 #include "nccl_probe.h"
 
 #define COUNTING_EVENTS \
-    (EVENT_GROUP | EVENT_COLLECTIVE | EVENT_SEND_OR_RECV | EVENT_COLLECTIVE_CALL | EVENT_SEND_OR_RECV_CALL)
+    (EVENT_GROUP | EVENT_COLLECTIVE | EVENT_SEND_OR_RECV | EVENT_GROUP_CALL | EVENT_COLLECTIVE_CALL | \
+     EVENT_SEND_OR_RECV_CALL)
 
 /* The version on which the cost of kernel-channel events has been measured. Others get them in windows. */
 #define MEASURED_VERSION 22809

@@ -146,6 +146,17 @@ def test_a_hang_names_the_collective_and_the_rank_that_has_not_entered_it(tmp_pa
     assert "collective-mismatch" not in {each.id for each in watch.session.findings}
 
 
+def test_ranks_that_wait_on_the_host_for_nccl_to_connect_them_are_a_hang_too(tmp_path):
+    plan = Plan(3)
+    for rank in (0, 1):
+        plan.call(rank, "AllGather 1000 ncclInt8 -1", verb="connect")
+    with NcclWatch(stall_s=STALL_S) as watch, started(plan, tmp_path) as job:
+        job.played()
+        finding = watch.finding("rank-stalled", lambda finding: finding.summary.startswith("2 ranks"))
+    assert finding.summary.startswith("2 ranks in AllGather of 3.0 kB for ")
+    assert finding.summary.endswith("; rank 2 has not entered it.")
+
+
 def test_two_receives_across_nodes_are_a_deadlock(tmp_path):
     plan, folders = Plan(3), node_folders(tmp_path, 3)
     pair = plan.communicator([2, 0])

@@ -20,8 +20,8 @@ import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 
 LATE_S = 0.1
-STEPS = 32
-TIMED_S = 0.25
+STEPS = 20
+TIMED_S = 0.06
 
 
 def floats(kib):
@@ -123,14 +123,23 @@ def ddp():
 
 def missing():
     x = floats(2048)
-    time.sleep(8 if rank == size - 1 else 0)
+    time.sleep(6 if rank == size - 1 else 0)
     dist.all_reduce(x)
+
+
+def missing_sender():
+    """NCCL connects the two at their first message, so the receiver waits on the host."""
+    if rank == 1:
+        time.sleep(6)
+        dist.send(floats(1), 0)
+    elif rank == 0:
+        dist.recv(floats(1), 1)
 
 
 def mismatch():
     """It ends the job, since NCCL cannot go on."""
     dist.all_reduce(floats(4 if rank else 8))
-    time.sleep(7)
+    time.sleep(4)
     os._exit(0)
 
 

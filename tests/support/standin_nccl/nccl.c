@@ -5,6 +5,7 @@
  *   THREAD call    COMMUNICATOR START_US STOP_US [FUNCTION COUNT DATATYPE PEER]...
  *   THREAD capture ...    as call, but into a graph: nothing is launched
  *   THREAD replay  ...    as call, but with the events that the last capture asked for
+ *   THREAD connect ...    as call, but it never gets as far as the launch
  *   THREAD sync    COMMUNICATOR    waits for its kernels
  *
  * Times count from the start of the script, and events wait for them. A kernel whose STOP_US is -1 never ends.
@@ -117,38 +118,7 @@ static void hand_to_proxy(struct communicator *communicator, struct kernel kerne
     __atomic_fetch_add(&timed_calls, 1, __ATOMIC_RELAXED);
 }
 
-static void call(struct communicator *communicator, const char *verb, const char *words) {
-    struct kernel kernel = {0};
-    struct event tasks[TASKS];
-    char functions[TASKS][20], datatypes[TASKS][20];
-    bool capture = !strcmp(verb, "capture"), replay = !strcmp(verb, "replay");
-    int used, peer, count = 0;
-    size_t elements;
-    sscanf(words, "%ld %ld%n", &kernel.start_us, &kernel.stop_us, &used);
-    wait_until(kernel.start_us);
-    /* NCCL reads the mask before it tells of the call. */
-    int asked = replay ? graph_events : __atomic_load_n(&events, __ATOMIC_RELAXED);
-    if (!asked)
-        return;
-    for (; sscanf(words += used, "%s %zu %s %d%n", functions[count], &elements, datatypes[count], &peer, &used) == 4; count++) {
-        const char *function = functions[count], *datatype = datatypes[count];
-        struct event own_call = {.type = EVENT_COLLECTIVE_CALL, .collective_call = {function, elements, datatype, .captured = capture}};
-        tasks[count] = (struct event){.type = EVENT_COLLECTIVE, .collective = {.function = function, .count = elements,
-            .datatype = datatype, .channels = CHANNELS, .algorithm = "RING", .protocol = "LL128"}};
-        if (peer >= 0) {
-            own_call = (struct event){.type = EVENT_SEND_OR_RECV_CALL, .send_or_recv_call = {function, elements, datatype, .captured = capture}};
-            tasks[count] = (struct event){.type = EVENT_SEND_OR_RECV, .send_or_recv = {function, NULL, datatype, elements, peer, CHANNELS}};
-        }
-        void *handle = NULL;
-        if (!replay)
-            profiler->start_event(communicator->context, &handle, &own_call);
-        if (handle)
-            profiler->stop_event(handle);
-    }
-    if (capture) {
-        graph_events = asked;
-        return;
-    }
+static void launch(struct communicator *communicator, struct kernel kernel, struct event *tasks, int count, int asked) {
     void *group = NULL, *handles[TASKS];
     profiler->start_event(communicator->context, &group, &(struct event){.type = EVENT_GROUP});
     for (int i = 0; i < count; i++) {
@@ -165,6 +135,48 @@ static void call(struct communicator *communicator, const char *verb, const char
             profiler->stop_event(handles[i]);
     if (group)
         profiler->stop_event(group);
+}
+
+static void call(struct communicator *communicator, const char *verb, const char *words) {
+    struct kernel kernel = {0};
+    struct event tasks[TASKS];
+    char functions[TASKS][20], datatypes[TASKS][20];
+    bool capture = !strcmp(verb, "capture"), replay = !strcmp(verb, "replay");
+    int used, peer, count = 0;
+    size_t elements;
+    sscanf(words, "%ld %ld%n", &kernel.start_us, &kernel.stop_us, &used);
+    wait_until(kernel.start_us);
+    /* NCCL reads the mask before it tells of the call. */
+    int asked = replay ? graph_events : __atomic_load_n(&events, __ATOMIC_RELAXED);
+    if (!asked)
+        return;
+    void *group_call = NULL;
+    if (!replay)
+        profiler->start_event(communicator->context, &group_call, &(struct event){.type = EVENT_GROUP_CALL});
+    for (; sscanf(words += used, "%s %zu %s %d%n", functions[count], &elements, datatypes[count], &peer, &used) == 4; count++) {
+        const char *function = functions[count], *datatype = datatypes[count];
+        struct event own_call = {.type = EVENT_COLLECTIVE_CALL, .collective_call = {function, elements, datatype, .captured = capture}};
+        tasks[count] = (struct event){.type = EVENT_COLLECTIVE, .collective = {.function = function, .count = elements,
+            .datatype = datatype, .channels = CHANNELS, .algorithm = "RING", .protocol = "LL128"}};
+        if (peer >= 0) {
+            own_call = (struct event){.type = EVENT_SEND_OR_RECV_CALL, .send_or_recv_call = {function, elements, datatype, .captured = capture}};
+            tasks[count] = (struct event){.type = EVENT_SEND_OR_RECV, .send_or_recv = {function, NULL, datatype, elements, peer, CHANNELS}};
+        }
+        void *handle = NULL;
+        own_call.parent = group_call;
+        if (!replay)
+            profiler->start_event(communicator->context, &handle, &own_call);
+        if (handle)
+            profiler->stop_event(handle);
+    }
+    if (!strcmp(verb, "connect"))
+        return;
+    if (capture)
+        graph_events = asked;
+    else
+        launch(communicator, kernel, tasks, count, asked);
+    if (group_call)
+        profiler->stop_event(group_call);
 }
 
 static void init(struct communicator *communicator, const char *words) {

@@ -1,0 +1,130 @@
+"""Real PyTorch jobs under the NCCL probe, whose ranks share one GPU. Their waiting is planted."""
+
+import json
+import os
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from pytest import approx
+
+from tests.support.commands import nvtop_py, report
+from tests.support.gpu_jobs import PROGRAMS
+from tests.support.processes import free_port
+
+pytestmark = pytest.mark.gpu
+
+# A graph comes last: NCCL gives no times for replays that follow an ordinary call.
+JOBS = {
+    "four": (4, ["rotating", "groups", "pipeline", "ddp", "graph"]),
+    "two": (2, ["fixed", "rotating", "missing", "mismatch"]),
+    "connecting": (2, ["missing_sender", "all_to_all"]),
+    "mixed": (2, ["graph_and_calls"]),
+}
+# Ranks take turns on the one GPU in slices of 2 ms, beside the 100 ms that are planted in each step.
+SLICES = 0.06
+
+
+class Run:
+    def __init__(self, folder, size, cases):
+        folder.mkdir()
+        torchrun = [sys.executable, "-m", "torch.distributed.run", f"--master-port={free_port()}"]
+        command = [*torchrun, f"--nproc-per-node={size}", PROGRAMS / "nccl_cases.py", *cases]
+        variables = {
+            "NVTOP_PY_PROBE_DIR": folder,
+            "XDG_CACHE_HOME": folder,
+            "NCCL_CASES_LOCK": folder.parent / "lock",
+        }
+        flags = ["--no-ui", "--nccl-log", "--stall", 3, "--record", folder / "run.zst"]
+        done = nvtop_py("run", *flags, "--", *command, env=os.environ | variables)
+        print(done.stderr[-2500:])
+        results = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+        self.planted_s = {result["case"]: sum(result.get("wait_s", ())) for result in results}
+        self.report = report(folder / "run.zst")
+        (self.job,) = (job for job in self.report["jobs"] if job["source"] == "nccl")
+
+    def rows(self, name, low_kib, high_kib):
+        return [
+            row
+            for row in self.job["collectives"]
+            if row["name"] == name and low_kib <= row["bytes"] / 1024 <= high_kib
+        ]
+
+    def wait_s(self, *which):
+        return (
+            sum(row["wait_pct"] / 100 * len(row["ranks"]) for row in self.rows(*which))
+            * self.job["elapsed_s"]
+        )
+
+    def summaries(self, finding_id):
+        return [finding["summary"] for finding in self.report["findings"] if finding["id"] == finding_id]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """The jobs start side by side, and take turns on the GPU."""
+    pytest.importorskip("torch")
+    folder = tmp_path_factory.mktemp("nccl")
+    (folder / "lock").touch()
+    with ThreadPoolExecutor(len(JOBS)) as pool:
+        return dict(zip(JOBS, pool.map(lambda name: Run(folder / name, *JOBS[name]), JOBS), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("job", "case", "kib"),
+    [
+        ("two", "fixed", 4),
+        ("two", "rotating", 8),
+        ("four", "rotating", 8),
+        ("four", "groups", 16),
+        ("four", "graph", 64),
+    ],
+)
+def test_waiting_is_as_planted(runs, job, case, kib):
+    assert runs[job].wait_s("AllReduce", kib, kib) == approx(runs[job].planted_s[case], rel=SLICES)
+
+
+def test_ddps_buckets_hold_its_late_ranks_waiting(runs):
+    """The backward passes of all four share the GPU, so some more waiting is real."""
+    assert 0.9 < runs["four"].wait_s("AllReduce", 1024, 4095) / runs["four"].planted_s["ddp"] < 1.5
+
+
+def test_each_sub_group_waits_for_its_own_members(runs):
+    waits = {tuple(row["ranks"]): row["wait_pct"] for row in runs["four"].rows("AllReduce", 16, 16)}
+    assert waits.pop((0, 1)) < min(waits.values()) / 10
+    assert set(waits) == {(2, 3), (0, 2), (1, 3)}
+
+
+def test_three_ranks_wait_in_recv_for_the_one_that_holds_the_message_up(runs):
+    assert runs["four"].wait_s("Recv", 32, 32) == approx(3 * 20 * 0.1, rel=0.4)
+    assert [row["ranks"] for row in runs["four"].rows("Send", 32, 32)] == [[0, 1, 2, 3]]
+
+
+def test_a_missing_rank_is_named_in_a_kernel_and_while_nccl_connects(runs):
+    pattern = r"Rank 0 in {} for .* s; rank 1 has not entered it"
+    assert any(
+        re.match(pattern.format(r"AllReduce \d+ of 2.1 MB"), s) for s in runs["two"].summaries("rank-stalled")
+    )
+    assert re.match(pattern.format("Recv of 1.0 kB"), runs["connecting"].summaries("rank-stalled")[0])
+
+
+def test_only_the_job_with_different_sizes_has_a_mismatch(runs):
+    found = {
+        name: summaries for name, run in runs.items() if (summaries := run.summaries("collective-mismatch"))
+    }
+    assert list(found) == ["two"]
+    assert found["two"][0].endswith("rank 0 AllReduce of 8.2 kB, rank 1 AllReduce of 4.1 kB.")
+
+
+@pytest.mark.parametrize(("job", "why"), [("connecting", "all-to-all"), ("mixed", "repeats old times")])
+def test_where_nccls_times_go_wrong_the_estimate_takes_over(runs, job, why):
+    assert any(why in warning for warning in runs[job].report["warnings"])
+    assert runs[job].job["mpi_s"] > 1
+
+
+def test_the_log_names_the_sockets_between_the_ranks(runs):
+    assert runs["two"].job["transports"] == [
+        {"rank": 0, "peer": 1, "via": "net"},
+        {"rank": 1, "peer": 0, "via": "net"},
+    ]
