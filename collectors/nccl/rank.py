@@ -29,6 +29,7 @@ class SeriesTimes(Waiter):
             self._timed_wait_us = timed_wait_us
         if not in_windows:
             self.time_us, self.wait_us = counts.timed_ns / 1e3, timed_wait_us
+            self._calls_filled_in = counts.timed_calls
         elif self.timed_calls:
             calls, self._calls_filled_in = counts.calls - self._calls_filled_in, counts.calls
             self.time_us += calls * self._mean_time_us

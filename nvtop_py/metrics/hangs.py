@@ -34,7 +34,7 @@ class Hang(NamedTuple):
     died: Ints
     unseen: Ints  # awaited ranks of the world of which nothing is known: silent, unwatched or without probe
     cycle: list[int]  # indices, each waiting for the next and the last for the first
-    mismatched: bool  # ranks meet in one collective of a communicator with different functions
+    mismatched: bool  # ranks meet in one collective of a communicator with different functions or sizes
     frozen: list[int]  # indices that stand in a call but do not run, while others spin
 
     @property
@@ -62,7 +62,11 @@ def hang_of(job: JobRow, stall_s: float, tables_s: float) -> Hang | None:
         stuck &= ~((job.current.age_s > tables_s) & _other_threads_call(history))
     if not stuck.any():
         return None
-    edges = _edges(history, calls, job.live, stuck) if history and calls else _Edges({}, {}, set(), False)
+    edges = (
+        _edges(history, calls, job.current.sizes, job.live, stuck)
+        if history and calls
+        else _Edges({}, {}, set(), False)
+    )
     waits = _waits(job, stuck, edges)
     awaited = np.unique(np.concatenate([_awaited(job, wait) for wait in waits]))
     wanted = np.isin(job.ranks, awaited) & ~stuck
@@ -100,7 +104,7 @@ def _other_threads_call(history: JobView) -> Flags:
     return np.where(history.tables.cover(history.members.ranks, recent=True), in_tables, in_count)
 
 
-def _edges(history: JobView, calls: Calls, live: Flags, stuck: Flags) -> _Edges:
+def _edges(history: JobView, calls: Calls, sizes: Ints | None, live: Flags, stuck: Flags) -> _Edges:
     indices = np.flatnonzero(stuck)
     collectives: dict[tuple[int, int], list[int]] = {}
     for index in indices[calls.group[indices] != NO_GROUP].tolist():
@@ -114,6 +118,7 @@ def _edges(history: JobView, calls: Calls, live: Flags, stuck: Flags) -> _Edges:
         missing = np.setdiff1d(_possible_members(history, group), history.members.ranks[arrived])
         lacking |= dict.fromkeys(members, missing)
         mismatched |= len(np.unique(calls.function[members])) > 1
+        mismatched |= sizes is not None and len(np.unique(sizes[members])) > 1
     peers = {index: int(calls.peer[index]) for index in indices.tolist() if index not in lacking}
     any_source = {index for index, peer in peers.items() if peer == ANY_PEER}
     return _Edges(

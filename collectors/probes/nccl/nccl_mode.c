@@ -13,6 +13,10 @@
 /* A window is the last calls of each period. That is prime, so that windows move through a program's step. */
 #define WINDOW_CALLS 8
 #define PERIOD_CALLS 83
+/* Timing adds about 1.2 µs to a call, which is 2 % of this. Ranks are at most a launch queue apart, so over so
+ * many calls they all find the same rate. */
+#define TIGHT_LOOP_NS_PER_CALL 60000
+#define TIGHT_LOOP_CALLS (100 * PERIOD_CALLS)
 
 static int *wanted_events; /* NCCL's own variable, which it reads at every call */
 static bool graph_is_timed;
@@ -70,19 +74,28 @@ void note_capture(void) {
         change_mode(OFF_FOR_GRAPH);
 }
 
+static void look_for_tight_loop(void) {
+    static uint64_t looked_ns;
+    uint64_t now_ns = probe_monotonic_ns(), before_ns = LOAD(looked_ns) ?: (uint64_t)file->facts.started_ns;
+    STORE(looked_ns, now_ns);
+    if (now_ns - before_ns < (uint64_t)TIGHT_LOOP_CALLS * TIGHT_LOOP_NS_PER_CALL && !LOAD(graph_is_timed))
+        change_mode(TIMING_WINDOWS);
+}
+
 /* Windows go by the count of calls and not by the clock, so that all ranks time the same collectives. The count is
  * that of the busiest communicator, on which ranks agree even if some of them have other groups too. Once that has
  * been quiet for a period, all other calls count. `sequence` is 0 for Send and Recv. */
 void move_window(uint64_t sequence) {
     static uint64_t highest_sequence, calls_since;
-    if (LOAD(file->facts.mode) != TIMING_WINDOWS)
-        return;
     uint64_t position = sequence;
     if (sequence > LOAD(highest_sequence)) {
         STORE(highest_sequence, sequence);
         STORE(calls_since, 0);
+        if (sequence % TIGHT_LOOP_CALLS == 0)
+            look_for_tight_loop();
     } else if ((position = ADD(calls_since, 1)) < PERIOD_CALLS) {
         return;
     }
-    ask_for_events(position % PERIOD_CALLS >= PERIOD_CALLS - WINDOW_CALLS);
+    if (LOAD(file->facts.mode) == TIMING_WINDOWS)
+        ask_for_events(position % PERIOD_CALLS >= PERIOD_CALLS - WINDOW_CALLS);
 }

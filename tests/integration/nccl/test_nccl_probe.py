@@ -14,7 +14,17 @@ from nvtop_py.collectors.nccl import file as nccl_file
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.ranks import SERIES_TOTAL
 from tests.support.c_structs import field_offsets
-from tests.support.nccl_jobs import COMPILE, MB, PROBE_SOURCES, STANDIN, Plan, collected, rows, started
+from tests.support.nccl_jobs import (
+    COMPILE,
+    MB,
+    PROBE_SOURCES,
+    STANDIN,
+    NcclWatch,
+    Plan,
+    collected,
+    rows,
+    started,
+)
 
 UNMEASURED = {"STANDIN_NCCL_VERSION": "23102"}
 CALL = "AllReduce 256 ncclFloat32 -1"
@@ -110,6 +120,18 @@ def test_an_unmeasured_nccl_is_timed_for_a_tenth_of_its_calls_and_scaled_up(tmp_
     layout, sample = collected()
     assert [info.estimated for info in layout.ranks] == [True, True]
     assert sample.times[1::3] == approx(plan.nccl_us, rel=0.01)
+
+
+def test_a_tight_loop_goes_over_to_windows_on_the_measured_nccl_too(tmp_path):
+    plan = Plan(2)
+    for _ in range(25_000):
+        plan.collective(floats=256, transfer_us=20)
+    with NcclWatch() as watch, started(plan, tmp_path) as job:
+        watch.until(lambda: watch.session.snapshot.ranks.jobs)
+        assert all(timed < 20_000 for _, timed in job.played())
+        watch.tick()
+        whole = watch.whole_run()
+    assert whole.estimated and whole.totals.mpi_s == approx([0.5, 0.5], rel=0.01)
 
 
 def test_replayed_graphs_are_timed_on_the_measured_nccl(tmp_path):

@@ -177,9 +177,14 @@ def test_two_receives_across_nodes_are_a_deadlock(tmp_path):
 )
 def test_ranks_that_differ_in_a_collective_or_its_size_are_named(tmp_path, nodes, odd, words):
     usual, folders = "AllReduce 1000 ncclFloat32 -1", node_folders(tmp_path, nodes)
-    with NcclWatch(*folders) as watch, started(hung([usual, usual, odd, usual]), tmp_path, folders) as job:
+    with (
+        NcclWatch(*folders, stall_s=STALL_S) as watch,
+        started(hung([usual, usual, odd, usual]), tmp_path, folders) as job,
+    ):
         job.played()
         finding = watch.finding("collective-mismatch")
+        stall = watch.finding("rank-stalled", lambda stall: stall.severity == "critical")
+    assert stall.summary.endswith("call different collectives.")
     assert finding.summary.startswith("Ranks call different collectives in turn 4: ")
     assert finding.summary.endswith(words)
     assert (finding.severity, finding.ranks) == ("critical", (2,))
