@@ -7,14 +7,23 @@ import sys
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME")
-parser.add_argument("--nvtop", default="nvtop", help="its command")
+parser.add_argument("--nvtop", help="its command; `monitor` then watches this machine's real GPUs")
 parser.add_argument("--nvitop", default="nvitop", help="its command")
 parser.add_argument("--mpip", help="libmpiP.so, built against the system's Open MPI")
 parser.add_argument("--against", help="a checkout of commit 1a402a2")
 args = parser.parse_args()
 
-NEED_A_GPU = {"monitor": ["--nvtop", args.nvtop, "--nvitop", args.nvitop], "cuda_probe": [], "nccl_probe": []}
-BENCHMARKS = NEED_A_GPU | {
+AGAINST = ["--against", args.against] if args.against else []
+NEED_A_GPU = ("cuda_probe", "nccl_probe")
+BENCHMARKS = {
+    "monitor": [
+        "--nvitop",
+        args.nvitop,
+        *AGAINST,
+        *(["--real", "--nvtop", args.nvtop] if args.nvtop else []),
+    ],
+    "cuda_probe": [],
+    "nccl_probe": [],
     "mpi_probe": ["--mpip", args.mpip] if args.mpip else [],
     "mpi_tables": [],
     "mpi_waiting": [],
@@ -25,8 +34,7 @@ BENCHMARKS = NEED_A_GPU | {
     "ping_pong": [".mpi/impi-rt"],
     "collector": [],
     "cluster": [],
-    "scaling": ["--against", args.against] if args.against else [],
-    "one_node": ["--against", args.against] if args.against else [],
+    "scaling": AGAINST,
     "recording": [],
     "day": [],
 }
