@@ -15,7 +15,7 @@ from nvtop_py.collectors.gpu.nvlink.fabric import read_bandwidth_mode, read_fabr
 from nvtop_py.collectors.gpu.nvlink.links import LinkReading, Links
 from nvtop_py.collectors.gpu.users import UserReading, Users
 from nvtop_py.collectors.host import host_memory
-from nvtop_py.model.gpus import NEEDS_DCGM, PROFILED, GpuInfo
+from nvtop_py.model.gpus import NEEDS_DCGM, NO_UUID, PROFILED, GpuInfo
 
 _C2C_LINK_COUNT = 170
 _UNIFIED = re.compile(r"\b(GB10|Thor|Orin)\b")  # these report no memory, or figures that mean nothing
@@ -39,7 +39,7 @@ class GpuReading(NamedTuple):
 
 
 def unidentified(index: int) -> GpuInfo:
-    return GpuInfo(index, f"GPU-unknown-{index}", "NVIDIA GPU")
+    return GpuInfo(index, f"{NO_UUID}{index}", "NVIDIA GPU")
 
 
 def _cores_per_sm(capability: tuple[int, int]) -> int:

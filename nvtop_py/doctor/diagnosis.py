@@ -72,7 +72,7 @@ def _platform() -> dict[str, str | None]:
 def _panes(layout: GpuLayout, lacking: set[str]) -> list[Check]:
     def pane(name: str, shows: str, needs: tuple[str, ...], losses: dict[str, str]) -> Check:
         if absent := [need for need in needs if need in lacking]:
-            return Check(name, "missing", f"nothing; see {' and '.join(absent)} below")
+            return Check(name, "missing", f"cannot be measured; see {' and '.join(absent)} below")
         lost = dict.fromkeys(loss for check, loss in losses.items() if check in lacking)
         return Check(name, "limited" if lost else "ok", "; ".join([shows, *lost]))
 

@@ -52,7 +52,9 @@ def gpu_lost(snapshot: Snapshot) -> Iterator[Finding]:
             yield Finding("gpu-lost", "critical", summary, "NVML shows no GPU.", advice, node.name)
         for gpu in layout.gpus:
             if gpu.error:
-                evidence = [f"{gpu.name} at {gpu.pci or 'an unknown address'}, {gpu.uuid}"]
+                evidence = [
+                    f"{gpu.name} at {gpu.pci or 'an unknown address'}, {gpu.known_uuid or 'UUID unknown'}"
+                ]
                 evidence += [
                     _xid_fact(event.code, age_s).text for age_s, event in xids_of(node, gpu.uuid)[:3]
                 ]

@@ -37,7 +37,11 @@ def _over(job: JobRow) -> str:
 
 def _is_mpi_bound(job: JobRow) -> bool:
     """NCCL's kernels may run beside the computation, so their share alone is no loss."""
-    return job.source != "nccl" and job.size > 1 and (job.mpi_pct or 0) * _past_start(job) >= MPI_BOUND_PCT
+    mpi_pct = (job.mpi_pct or 0) * _past_start(job)
+    if job.source == "nccl" or job.size < 2 or mpi_pct < MPI_BOUND_PCT:
+        return False
+    # Where the time is mostly waiting and little else, `rank-imbalance` has said it all.
+    return not (is_imbalanced(job) and mpi_pct - job.lost_pct < min(MPI_BOUND_PCT, job.lost_pct))
 
 
 def _past_start(job: JobRow) -> float:
@@ -74,28 +78,21 @@ def _mpi_bound(job: JobRow) -> Finding:
     )
 
 
-def _lost_pct(job: JobRow) -> float:
-    """Samples do not tell waiting from transfer, but what a rank spends beyond the least is waiting."""
-    beyond = job.shares.mpi - np.fmin.reduce(job.shares.mpi)
-    if job.imbalance_pct is None:
-        return mean_pct(beyond) or 0.0
-    return job.imbalance_pct - (job.overlapped_pct or 0)
-
-
 def is_imbalanced(job: JobRow) -> bool:
     """Without a probe's times, ranks also differ by chance or by design, so there someone must stand out."""
     min_pct = max(IMBALANCE_PCT, 100 * job.unseen_share)
     exact = job.source == "probe" or (job.timed_by_nccl_probe and not job.estimated)
-    return _lost_pct(job) >= min_pct and (exact or job.blamed != (None, None))
+    return job.lost_pct >= min_pct and (exact or job.blamed != (None, None))
 
 
 def _imbalance(job: JobRow) -> Finding:
     work, (slowest, slow_node) = job.shares.work, job.blamed
-    lost = f"{'about ' if job.estimated else ''}{percent(_lost_pct(job))} of their time"
+    lost = f"{'about ' if job.estimated else ''}{percent(job.lost_pct)} of their time"
     evidence = [
-        f"{_over(job)}, the ranks waited for {number(_lost_pct(job), 1, '%')} of the time"
+        f"{_over(job)}, the ranks waited for {number(job.lost_pct, 1, '%')} of the time"
         f"{' in NCCL kernels' if job.source == 'nccl' else ''}.",
-        f"The load balance is {number(job.load_balance, 2)}.",
+        "Evening out the work could save up to that much."
+        f" The load balance is {number(job.load_balance, 2)}, where 1 is perfect.",
         *nccl.waiting_evidence(job),
     ]
     for role in job.roles:
@@ -139,9 +136,8 @@ def _imbalance(job: JobRow) -> Finding:
             f"The ranks of {job.program} spend {lost} waiting for each other, and no one rank is the cause."
         )
         busiest = np.flatnonzero(work >= np.fmax.reduce(work) - IMBALANCE_PCT / 100)
-        evidence.append(
-            f"The most work, {percent(mean_pct(work[busiest]))}: {ranks_named(job.ranks[busiest])}."
-        )
+        named, outside = ranks_named(job.ranks[busiest]), percent(mean_pct(work[busiest]))
+        evidence.append(sentence(f"{named} worked the most: {outside} of the time outside {job.library}"))
         advice = "Several ranks are slow, or they take turns. The heat map of the Ranks pane shows which."
     finding = Finding(
         "rank-imbalance",
@@ -185,7 +181,7 @@ _STALLED = Rule(
     about="job",
     needs_s=0,
     check=stalls.stalled,
-    title="ranks stood still",
+    title="the job hung",
     help="Ranks have waited in one call for longer than `--stall`, or are deadlocked",
     explains=STALL_SYMPTOMS,
 )
@@ -226,6 +222,6 @@ RULES = (
         needs_s=HOLDS_FOR_S,
         check=partial(_lasting, holds=_is_mpi_bound, finding=_mpi_bound),
         title="",
-        help="MPI takes 10 % of the time or more",
+        help="MPI takes 10 % of the time or more, and not just by waiting",
     ),
 )

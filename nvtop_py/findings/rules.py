@@ -33,6 +33,16 @@ def _job_of(finding: Finding) -> str | None:
 
 
 def too_early(snapshot: Snapshot, rules: Iterable[Rule] = RULES) -> list[str]:
-    """The ids of the rules that have not watched for long enough to judge."""
+    """The ids of the rules that have not watched for long enough to judge the hardware that is there."""
     watched_s = snapshot.watched_s.max(initial=0)
-    return sorted({rule.id for rule in rules if rule.needs_s > watched_s})
+    return sorted({rule.id for rule in rules if rule.needs_s > watched_s and _has_hardware(snapshot, rule)})
+
+
+def _has_hardware(snapshot: Snapshot, rule: Rule) -> bool:
+    """A finding's id names the hardware that it is about."""
+    layouts = (node.gpus.layout for node in snapshot.ordered)
+    if "nvlink" in rule.id:
+        return any(layout.starting or any(gpu.links for gpu in layout.gpus) for layout in layouts)
+    if "gpu" in rule.id:
+        return any(layout.starting or layout.gpus for layout in layouts)
+    return True

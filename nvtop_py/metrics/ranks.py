@@ -48,7 +48,7 @@ from nvtop_py.store.ranks.roles import Role
 from nvtop_py.store.ranks.tables import FunctionRow
 from nvtop_py.store.ranks.times import Shares, Totals
 from nvtop_py.store.table import WINDOW_S
-from nvtop_py.wording import known, volume
+from nvtop_py.wording import known, percent, volume
 
 # A job whose middle rank spends less than this in MPI may have used it only to start NCCL.
 IDLE_MPI_SHARE = 0.01
@@ -197,6 +197,24 @@ class JobRow:
         pids = self.members.pid_array
         computing = compute_shares(self._kernels, self._cluster, self.node_indices, pids, self.seconds)
         return mean_pct(np.maximum(self.shares.wait - (1 - computing), 0))
+
+    @cached_property
+    def lost_pct(self) -> float:
+        """The share of the time that even work could save."""
+        if self.imbalance_pct is None:
+            # Samples do not tell waiting from transfer, but what a rank spends beyond the least is waiting.
+            return mean_pct(self.shares.mpi - np.fmin.reduce(self.shares.mpi)) or 0.0
+        return self.imbalance_pct - (self.overlapped_pct or 0)
+
+    @property
+    def estimated_waiting_pct(self) -> float | None:
+        """Where no probe measures waiting, but one rank or node stands out."""
+        return self.lost_pct if self.imbalance_pct is None and self.blamed.typical is not None else None
+
+    @property
+    def waiting_text(self) -> str:
+        estimate_pct = self.estimated_waiting_pct
+        return percent(self.imbalance_pct) if estimate_pct is None else f"~{percent(estimate_pct)}"
 
     @cached_property
     def load_balance(self) -> float | None:

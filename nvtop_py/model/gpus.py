@@ -51,6 +51,7 @@ GAUGES = (
 )
 # The gauges that only GPM or DCGM gives, and why a GPU without GPM lacks them.
 PROFILED = GAUGES[1:7]
+NO_UUID = "GPU-unknown-"  # with its index, this identifies a GPU whose UUID cannot be read
 NEEDS_DCGM = "this GPU has no GPM, so only DCGM can measure it (--dcgm, or d in the GPUs pane)"
 
 # Read with the tables. Energy and ECC count from the driver's start, rows and pages over the GPU's life.
@@ -134,6 +135,10 @@ class GpuInfo(Struct, frozen=True, omit_defaults=True):
     missing: dict[str, str] = {}  # why a gauge or counter is unknown, by its name
     fabric_faults: tuple[str, ...] = ()  # what the fabric reports as wrong, such as "bandwidth is degraded"
     link_bandwidth_mode: str | None = None  # set if reduced: "off", "half", "8 links" and the like
+
+    @property
+    def known_uuid(self) -> str | None:
+        return None if self.uuid.startswith(NO_UUID) else self.uuid
 
     @property
     def fabric_is_down(self) -> bool:

@@ -7,16 +7,20 @@ from typing import NamedTuple
 
 from nvtop_py.reports.summary.jobs import RankTotal
 from nvtop_py.reports.summary.time_series import TimeSeries
-from nvtop_py.wording import clock, memory, number, rate
+from nvtop_py.wording import memory, number, rate
 
 WIDTH, HEIGHT = 440, 130  # of the plot, in the SVG's units
 MAX_RANK_BARS = 16
 MAX_RANK_COLUMNS = 220
 _TIME_STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21_600, 43_200, 86_400)
 
+# A colour means the same all over the page, so any other series is grey.
+_TONES = {"in MPI": "transfer", "waiting": "wait", "SMs active": "sms"}
+
 
 class Curve(NamedTuple):
     label: str
+    tone: str  # its class in the style sheet
     line: str  # SVG paths, with gaps where nothing is known
     area: str
 
@@ -84,8 +88,9 @@ def _round_up(value: float) -> float:
 
 def _time_ticks(length_s: float) -> list[tuple[float, str]]:
     step_s = next((step for step in _TIME_STEPS_S if length_s / step < 7), math.ceil(length_s / 6))
+    unit_s, unit = (3600, "h") if step_s >= 3600 else (60, "min") if step_s >= 60 else (1, "s")
     return [
-        (WIDTH * at_s / length_s, clock(at_s)[3:] if length_s < 3600 else clock(at_s)[:-3])
+        (WIDTH * at_s / length_s, f"{at_s / unit_s:.0f} {unit}")
         for at_s in range(0, int(length_s) + 1, step_s)
     ]
 
@@ -102,7 +107,7 @@ def _curve(label: str, points: Sequence[tuple[float, float, float]], length_s: f
             outline = "".join(f"V{y:.1f}H{right:.1f}" for _, right, y in steps)
             line += f"M{steps[0][0]:.1f} {steps[0][2]:.1f}{outline}"
             area += f"M{steps[0][0]:.1f} {HEIGHT}{outline}V{HEIGHT}Z"
-    return Curve(label, line, area)
+    return Curve(label, _TONES.get(label, "gauge"), line, area)
 
 
 def rank_bars(ranks: Sequence[RankTotal]) -> list[RankBar]:

@@ -31,7 +31,7 @@ def comparison_sections(changes: Comparison, names: Sequence[str], full: bool) -
 def _rows(heading: str, changes: Sequence[Change]) -> list[str]:
     rows = [
         (
-            cut_middle(c.name, 40),
+            cut_middle(say.label(c), 40),
             say.figure(c.value, c.unit),
             say.figure(c.against, c.unit),
             say.difference(c),

@@ -26,7 +26,7 @@ def _gpu_cells(gpu: GpuRow, links: Sequence[LinkRow], sums: Sequence[float]) -> 
         str(gpu.index),
         gpu.name.removeprefix("NVIDIA "),
         percent(gpu.busy_pct),
-        "≤" * (gpu.sm_active_source == "bound") + percent(gpu.sm_active_pct),
+        ("≤" if gpu.sm_active_source == "bound" else "") + percent(gpu.sm_active_pct),
         percent(gpu.sm_occupancy_pct),
         memory(gpu.memory_used_bytes),
         number(gpu.power_w, unit=" W"),
@@ -48,14 +48,14 @@ def _kernel_lines(node: Node, seconds: float) -> list[str]:
             kernel.name[: KERNEL_NAME_WIDTH - 1] + "…"
             if len(kernel.name) > KERNEL_NAME_WIDTH
             else kernel.name,
-            "~" * kernel.sampled + percent(kernel.time_pct),
+            ("~" if kernel.sampled else "") + percent(kernel.time_pct),
             *("×".join(map(str, shape)) for shape in (kernel.grid, kernel.block)),
             f"{number(kernel.sms_at_most)} of {number(kernel.sm_count)}",
         ]
         for kernel in kernels
     ]
     lines = aligned([["GPU", "kernel", "time", "grid", "block", "SMs at most"], *rows], "><>>>>")
-    return lines + ["~: sampled"] * any(kernel.sampled for kernel in kernels)
+    return [*lines, "~: sampled"] if any(kernel.sampled for kernel in kernels) else lines
 
 
 def _node_sections(node: Node, seconds: float) -> Iterator[list[str]]:
@@ -70,7 +70,7 @@ def _node_sections(node: Node, seconds: float) -> Iterator[list[str]]:
         plural(len(layout.gpus), "GPU") + (f" ({layout.hidden} more not visible)" if layout.hidden else ""),
         *([f"driver {layout.driver}"] if layout.driver else []),
         f"watched for {duration(node.watched_s)}",
-        *[f"figures of the last {duration(kept_s)}"] * (node.watched_s > kept_s),
+        *([f"figures of the last {duration(kept_s)}"] if node.watched_s > kept_s else []),
         *([f"{node.state}: {node.cause}"] if node.state != "live" else []),
     ]
     lines = [" · ".join(about)]
@@ -98,14 +98,16 @@ def _job_lines(job: JobRow) -> list[str]:
         f"job {job.id}",
         job.program,
         plural(job.size, "rank"),
-        *["SIMULATED"] * job.simulated,
-        f"{library} {percent(job.mpi_pct)}" + " (sampled)" * job.estimated,
-        f"waiting {percent(job.imbalance_pct)}",
+        *(["SIMULATED"] if job.simulated else []),
+        f"{library} {percent(job.mpi_pct)}" + (" (sampled)" if job.estimated else ""),
+        f"waiting {job.waiting_text}",
         f"load balance {number(job.load_balance, 2)}",
         *([f"straggler: rank {job.straggler}"] if job.straggler is not None else []),
     ]
     ranks = job.rank_rows()
+    cut = []
     if len(ranks) > MAX_RANKS:
+        cut = [f"These are the {MAX_RANKS} ranks with the least {library} time."]
         ranks = sorted(ranks, key=lambda rank: rank.mpi_pct or 0)[:MAX_RANKS]
     rows = [
         [
@@ -124,7 +126,6 @@ def _job_lines(job: JobRow) -> list[str]:
         ]
         for rank in ranks
     ]
-    cut = [f"These are the {MAX_RANKS} ranks with the least {library} time."] * (len(ranks) < len(job.ranks))
     return [
         *paragraphs([" · ".join(about)], "", "  "),
         *aligned([["rank", "host", "pid", library, "waiting", "now"], *rows], "><>>><"),

@@ -53,8 +53,8 @@ def _rank_table(ranks: Sequence[RankTotal], library: str) -> list[str]:
 def _kernel_table(kernels: Sequence[KernelTotal]) -> list[str]:
     rows = [
         (
-            "~" * kernel.sampled + say.seconds(kernel.time_s),
-            "~" * kernel.sampled + count(kernel.calls),
+            say.roughly(say.seconds(kernel.time_s), kernel.sampled),
+            say.roughly(count(kernel.calls), kernel.sampled),
             say.dimensions(kernel.grid),
             say.dimensions(kernel.block),
             say.sms_at_most(kernel),

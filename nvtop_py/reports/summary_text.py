@@ -14,7 +14,7 @@ from nvtop_py.reports.summary.gpus import KernelTotal
 from nvtop_py.reports.summary.jobs import FunctionTotal, JobTotal
 from nvtop_py.reports.summary.summary import Summary
 from nvtop_py.reports.summary.usage import Spread
-from nvtop_py.reports.summary.verdict import ending, verdict
+from nvtop_py.reports.summary.verdict import ending, headline_finding, verdict_sentences
 from nvtop_py.wording import DASH, count, memory, number, percent, plural, printable, ranges, rate, volume
 
 WIDTH = 80
@@ -23,6 +23,7 @@ TOP_FUNCTIONS = 5
 TOP_KERNELS = 3
 TOP_COLLECTIVES = 4
 TOP_NCCL_WARNINGS = 2
+MAX_SENTENCE_LINES = 4
 _LABEL = 11
 _TIMES_WIDTH = 30
 
@@ -42,56 +43,76 @@ def _labelled(label: str, texts: Sequence[str]) -> list[str]:
     return [cut(f"{name:{_LABEL}}{text}") for name, text in zip_longest([label], texts, fillvalue="") if text]
 
 
-def _wrapped(text: str, width: int, most_lines: int) -> list[str]:
+def _wrapped(text: str, width: int, indent: str = "") -> list[str]:
     return textwrap.wrap(
-        printable(text), width, max_lines=most_lines, placeholder=" …", break_on_hyphens=False
+        printable(text),
+        width,
+        subsequent_indent=indent,
+        max_lines=MAX_SENTENCE_LINES,
+        placeholder=" …",
+        break_on_hyphens=False,
     )
 
 
 def summary_lines(summary: Summary) -> list[str]:
-    top = [_heading(summary), *map(cut, _wrapped(verdict(summary), WIDTH, 3))]
-    figures = [*(job_lines(summary.jobs[0]) if summary.jobs else []), *_gpu_lines(summary)]
+    """Memory and I/O give way to the most serious finding."""
+    lines = _screenful(summary, resources=True)
+    return lines if len(lines) <= HEIGHT else _screenful(summary, resources=False)
+
+
+def _screenful(summary: Summary, resources: bool) -> list[str]:
+    top = [_heading(summary), *_verdict_lines(summary)]
+    figures = [*(job_lines(summary.jobs[0], resources) if summary.jobs else []), *_gpu_lines(summary)]
     notes = _note_lines(summary)
     room = HEIGHT - len(top) - len(figures) - len(notes)
-    kernels = summary.kernels[: max(min(room - min(len(summary.findings), 2), TOP_KERNELS), 1)]
-    body = [
-        *figures,
-        *_labelled("Kernels", _kernel_table(kernels)),
-        *_finding_lines(summary, room - len(kernels)),
-        *notes,
-    ]
-    return [*top, *[""] * (0 < len(body) < HEIGHT - len(top)), *body]
+    findings = _finding_lines(summary, room - min(len(summary.kernels), 1))
+    kernels = summary.kernels[: max(min(room - len(findings), TOP_KERNELS), 1)]
+    body = [*figures, *_labelled("Kernels", _kernel_table(kernels)), *findings, *notes]
+    gap = [""] if 0 < len(body) < HEIGHT - len(top) else []
+    return [*top, *gap, *body]
+
+
+def _verdict_lines(summary: Summary) -> list[str]:
+    """Whole sentences. The last ones are the least important, and their figures follow anyway."""
+    sentences = verdict_sentences(summary)
+    while len(sentences) > 1 and len(textwrap.wrap(" ".join(sentences), WIDTH)) > MAX_SENTENCE_LINES:
+        sentences.pop()
+    return [cut(line) for line in _wrapped(" ".join(sentences), WIDTH)]
 
 
 def _note_lines(summary: Summary) -> list[str]:
     others, warnings = summary.jobs[1:], summary.warnings
-    programs = ", ".join(dict.fromkeys(job.program for job in others))
-    more = f"({len(warnings)}, see report --full) " * (len(warnings) > 1)
-    return [
-        *_labelled("NCCL WARN", summary.nccl_warnings[:TOP_NCCL_WARNINGS]),
-        *_labelled("Also", [f"{plural(len(others), 'more job')} (report --full): {programs}"] * bool(others)),
-        *_labelled("Note", [more + warning for warning in warnings[:1]]),
-    ]
+    lines = _labelled("NCCL WARN", summary.nccl_warnings[:TOP_NCCL_WARNINGS])
+    if others:
+        programs = ", ".join(dict.fromkeys(job.program for job in others))
+        lines += _labelled("Also", [f"{plural(len(others), 'more job')} (report --full): {programs}"])
+    if warnings:
+        more = f"({len(warnings)}, see report --full) " if len(warnings) > 1 else ""
+        lines += _labelled("Note", [more + warnings[0]])
+    return lines
 
 
 def _heading(summary: Summary) -> str:
-    facts = ["SIMULATED" * summary.simulated, say.seconds(summary.elapsed_s), ending(summary.exit_status)]
+    facts = [
+        "SIMULATED" if summary.simulated else "",
+        say.seconds(summary.elapsed_s),
+        ending(summary.exit_status),
+    ]
     after = "".join(f" · {fact}" for fact in facts if fact)
     text = f"── nvtop-py · {cut(say.title(summary), WIDTH - 17 - len(after))}{after} "
     return cut(text + "─" * (WIDTH - cell_len(text)))
 
 
-def job_lines(job: JobTotal) -> list[str]:
+def job_lines(job: JobTotal, resources: bool = True) -> list[str]:
     times = [f"{'Elapsed':{_LABEL}}{say.seconds(job.elapsed_s):>10}"]
     if job.mpi_s is not None:
-        mpi, mark = f"{job.library} time", "~" * job.estimated
-        times += [
-            f"{mpi:{_LABEL}}{mark + say.seconds(job.mpi_s):>10}{say.share(job.mpi_pct):>7}",
-            f"{'Imbalance':{_LABEL}}{say.seconds(job.imbalance_s):>10}{say.share(job.imbalance_pct):>7}",
-            *[f"{'MPI-IO':{_LABEL}}{say.seconds(job.io_s):>10}"] * (job.source != "nccl"),
-            f"{'Balance':{_LABEL}}{number(job.load_balance, 2):>8}",
-            f"{'Straggler':{_LABEL}}{say.straggler(job):>8}",
-        ]
+        mpi, mpi_time = f"{job.library} time", say.roughly(say.seconds(job.mpi_s), job.estimated)
+        times.append(f"{mpi:{_LABEL}}{mpi_time:>10}{say.share(job.mpi_pct):>7}")
+        times.append(f"{' waiting':{_LABEL}}{say.waiting_time(job):>10}{say.waiting_share(job):>7}")
+        if job.source != "nccl":
+            times.append(f"{' MPI-IO':{_LABEL}}{say.seconds(job.io_s):>10}")
+        times.append(f"Load balance{number(job.load_balance, 2):>7}")
+        times.append(f"{'Straggler':{_LABEL}}{say.straggler(job):>8}")
     note = say.SOURCE_NOTES.get(job.source or "")
     beside = (
         collective_table(job.collectives[:TOP_COLLECTIVES], full=False)
@@ -99,13 +120,15 @@ def job_lines(job: JobTotal) -> list[str]:
         or ["", f"({note})" if note else ""]
     )
     pairs = zip_longest(times, beside, fillvalue="")
-    sampled = " (as last sampled)" * (job.usage_sampled and job.read_bytes is not None)
-    return [
+    lines = [
         *_labelled("Ranks" if job.ranks else "Job", [say.placement(job)]),
         *(cut(f"{cut(left, _TIMES_WIDTH):{_TIMES_WIDTH}} {right}".rstrip()) for left, right in pairs if left),
-        *_labelled("I/O", [f"{volume(job.read_bytes)} read, {volume(job.written_bytes)} written{sampled}"]),
-        *_memory_lines(job),
     ]
+    if resources:
+        sampled = " (as last sampled)" if job.usage_sampled and job.read_bytes is not None else ""
+        moved = f"{volume(job.read_bytes)} read, {volume(job.written_bytes)} written{sampled}"
+        lines += [*_labelled("I/O", [moved]), *_memory_lines(job)]
+    return lines
 
 
 def _memory_lines(job: JobTotal) -> list[str]:
@@ -138,7 +161,7 @@ def function_table(functions: Sequence[FunctionTotal], name_width: int) -> list[
 
 
 def collective_table(collectives: Sequence[CollectiveRow], full: bool) -> list[str]:
-    headings = ("Collective", "ranks", "size", "algorithm", "per s", "share", "wait", "bus", "NVLink")
+    headings = ("Collective", "ranks", "size", "algorithm", "per s", "share", "waiting", "bus", "NVLink")
     rows = [
         (
             c.name, cut(ranges(c.ranks), 12), volume(c.bytes), c.algorithm or DASH, number(c.calls_per_s, 1),
@@ -155,7 +178,7 @@ def _gpu_lines(summary: Summary) -> list[str]:
     gpus = summary.own_gpus
     if not gpus:
         return []
-    bound = "≤" * summary.sm_active_is_bound
+    bound = "≤" if summary.sm_active_is_bound else ""
     figures = (
         f"busy {percent(summary.gpu_mean('busy_pct'))}, SMs active {bound}"
         f"{percent(summary.gpu_mean('sm_active_pct'))}, energy {say.energy(summary.gpu_sum('energy_j'))}"
@@ -174,7 +197,7 @@ def _kernel_table(kernels: Sequence[KernelTotal]) -> list[str]:
         return []
     rows = [
         (
-            f"{'~' * kernel.sampled}{percent(kernel.time_pct)}",
+            say.roughly(percent(kernel.time_pct), kernel.sampled),
             f"grid {say.dimensions(kernel.grid)}",
             f"≤{plural(kernel.sms_at_most, 'SM')}" if kernel.sms_at_most else "",
         )
@@ -185,18 +208,16 @@ def _kernel_table(kernels: Sequence[KernelTotal]) -> list[str]:
 
 
 def _finding_lines(summary: Summary, room: int) -> list[str]:
-    """Each in full if all fit, else one line each, else the worst and a count of the rest."""
-    texts = [f"{say.when(finding)} {finding.id}: {finding.summary}" for finding in summary.findings]
-    for most_lines in (3, 2):
-        lines = [
-            "  " * (index > 0) + line
-            for text in texts
-            for index, line in enumerate(_wrapped(text, WIDTH - _LABEL - 2, most_lines))
-        ]
-        if len(lines) <= room:
-            return _labelled("Findings", lines)
-    if len(texts) > room:
-        shown = max(room - 1, 0)
-        rest = ", ".join(dict.fromkeys(finding.id for finding in summary.findings[shown:]))
-        texts[shown:] = [f"{len(texts) - shown}{' more' * bool(shown)} (report --full): {rest}"]
-    return _labelled("Findings", texts)
+    """A finding is shown whole or only named, since its end is often the cause. The first always shows."""
+    findings, headline = summary.findings, headline_finding(summary)
+    lines: list[str] = []
+    for index, finding in enumerate(findings):
+        text = f"{say.when(finding)} {finding.id}: {'see above' if finding is headline else finding.summary}"
+        own = _wrapped(text, WIDTH - _LABEL, indent="  ")
+        needed = len(own) if finding is findings[-1] else len(own) + 1
+        if lines and len(lines) + needed > room:
+            rest = ", ".join(dict.fromkeys(finding.id for finding in findings[index:]))
+            lines.append(f"{len(findings) - index} more (report --full): {rest}")
+            break
+        lines += own
+    return _labelled("Findings", lines)

@@ -27,6 +27,27 @@ def share(value_pct: float | None) -> str:
     return number(value_pct, 1, "%")
 
 
+def roughly(figure: str, estimated: bool) -> str:
+    return f"~{figure}" if estimated else figure
+
+
+def waiting_share(job: JobTotal) -> str:
+    if job.estimated_waiting_pct is None:
+        return share(job.imbalance_pct)
+    return f"~{share(job.estimated_waiting_pct)}"
+
+
+def waiting_time(job: JobTotal) -> str:
+    if job.estimated_waiting_pct is None or not (job.mpi_s and job.mpi_pct):
+        return seconds(job.imbalance_s)
+    return f"~{seconds(job.mpi_s * job.estimated_waiting_pct / job.mpi_pct)}"
+
+
+def label(change: Change) -> str:
+    """JSON keeps its names for waiting."""
+    return {"Imbalance": "Waiting time", "Imbalance share": "Waiting share"}.get(change.name, change.name)
+
+
 def energy(value_j: float | None) -> str:
     if value_j is None or value_j < 1e4:
         return number(value_j, 0, " J")
@@ -101,11 +122,14 @@ def link_traffic(summary: Summary) -> str:
     if sent is None or not links:
         note = next((gpu.link_note for gpu in summary.own_gpus if gpu.link_note), None)
         return note or ("not measured" if links else "no links")
-    text = f"{volume(sent)} sent{' with protocol overhead' * any(link.raw for link in links)}"
+    text = f"{volume(sent)} sent"
+    if any(link.raw for link in links):
+        text += " with protocol overhead"
     if not each:
         return f"{text}; the driver gives no count per link"
     extremes = " to ".join(dict.fromkeys((volume(each[0]), volume(each[-1]))))
-    return f"{text} on {plural(len(each), 'link')}" + f", {extremes} each" * bool(each[-1])
+    text += f" on {plural(len(each), 'link')}"
+    return f"{text}, {extremes} each" if each[-1] else text
 
 
 def quiet_links(summary: Summary) -> str:
@@ -117,7 +141,9 @@ def quiet_links(summary: Summary) -> str:
     parts = [f"{len(down)} down: {which_links(down, many_hosts)}"] if down else []
     if idle:
         parts.append(f"{len(idle) if active else 'all'} stayed idle: {which_links(idle, many_hosts)}")
-    return "; ".join([*parts, *["none stayed idle"] * (bool(active) and not idle)])
+    elif active:
+        parts.append("none stayed idle")
+    return "; ".join(parts)
 
 
 def figure(value: float | None, unit: Unit) -> str:

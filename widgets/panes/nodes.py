@@ -10,6 +10,7 @@ from typing import get_args
 from nvtop_py.findings.node_ranking import NodeRow, node_rows
 from nvtop_py.metrics.ranks import job_rows
 from nvtop_py.model.host import Network
+from nvtop_py.snapshot import Snapshot
 from nvtop_py.store.node import NodeState
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
 from nvtop_py.widgets.base.table import Column, Table
@@ -144,7 +145,7 @@ _COLUMNS: tuple[Column[NodeRow], ...] = (
         optional=7,
     ),
     _figure_column("mpi_pct", "MPI", "its ranks' time in MPI; a slow node has the least", 5, 1),
-    _figure_column("wait_pct", "wait", "its ranks' time waiting for others", 5, 3),
+    _figure_column("wait_pct", "waiting", "its ranks' time waiting for others", 7, 3),
     Column(
         "remarks",
         "why it is not live, its worst finding, or how it differs from its peers",
@@ -156,6 +157,15 @@ _COLUMNS: tuple[Column[NodeRow], ...] = (
 )
 
 
+def _absent_hardware(snapshot: Snapshot) -> tuple[str, ...]:
+    """The titles of the columns about hardware that no node has."""
+    if any(gpu.links for node in snapshot.ordered for gpu in node.gpus.layout.gpus):
+        return ()
+    if any(node.gpus.layout.gpus for node in snapshot.ordered):
+        return ("NVLink",)
+    return ("GPUs", "busy", "SMs", "NVLink", "temp")
+
+
 class NodesPane(Pane):
     name = "Nodes"
     hotkey = "n"
@@ -164,7 +174,7 @@ class NodesPane(Pane):
         super().__init__(shell)
         self._table = Table(shell, (_NAME, *_COLUMNS), lambda row: row.node.name, self._searchable)
         self._rows: list[NodeRow] = []
-        self._name_width = 4
+        self._name, self._name_width = _NAME, 4
         self._estimated = False
         self._cells = False
         self._across = 1  # cells to a line
@@ -185,7 +195,9 @@ class NodesPane(Pane):
         width = min(max([4, *map(len, frame.snapshot.nodes)]), _LONGEST_NAME)
         if width != self._name_width:
             self._name_width = width
-            self._table.columns = (replace(_NAME, width=width + 2), *_COLUMNS)
+            self._name = replace(_NAME, width=width + 2)
+        absent = _absent_hardware(frame.snapshot)
+        self._table.columns = (self._name, *(column for column in _COLUMNS if column.title not in absent))
         self._table.fill(self._rows)
 
     def wanted_height(self, width: int) -> int:
@@ -214,7 +226,7 @@ class NodesPane(Pane):
         if len(lines) >= height and len(remarks) > 1:
             *lines, last = ([remark] for remark in remarks[: height - 1])
             more = len(remarks) - len(lines) - 1
-            lines.append(beside(last, [(f"  {more} more" * (more > 0), "dim")], width))
+            lines.append(beside(last, [(f"  {more} more" if more else "", "dim")], width))
         return [heading, *lines]
 
     def _draw_cells(self, width: int, height: int) -> list[Line]:
@@ -249,7 +261,8 @@ class NodesPane(Pane):
             (simulated, "simulated", "simulated"),
         ]
         parts: list[Line] = [[(f"{amount:,} {what}", role)] for amount, what, role in counts if amount]
-        return joined([plural(len(self._rows), "node"), *parts, "MPI time estimated" * self._estimated])
+        estimated = "MPI time estimated" if self._estimated else ""
+        return joined([plural(len(self._rows), "node"), *parts, estimated])
 
     def caption(self) -> Line:
         legend = "✕ unreachable  ? stale  ▲ finding  ◇ unlike its peers"

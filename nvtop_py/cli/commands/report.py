@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         _write_page(Path(args.html), summary_page(summary, logs[0].series, changes, args.against))
     elif changes:
         names = [
-            f"{path}{' (simulated)' * run.simulated}"
+            f"{path}{' (simulated)' if run.simulated else ''}"
             for path, run in ((args.path, summary), (args.against, others[0]))
         ]
         print_sections(comparison_sections(changes, names, args.full))

@@ -68,6 +68,7 @@ class JobTotal(Struct, frozen=True, kw_only=True):
     imbalance_s: float | None = None
     imbalance_pct: float | None = None
     overlapped_pct: float | None = None
+    estimated_waiting_pct: float | None = None  # stands in for `imbalance_pct` where no probe measures that
     io_s: float | None = None  # in MPI-IO
     load_balance: float | None = None
     straggler: int | None = None
@@ -201,6 +202,7 @@ def _of_ranks(log: RunLog, history: JobView, processes: list[Seen]) -> Summarize
         imbalance_s=known_mean(totals.wait_s),
         imbalance_pct=row.imbalance_pct,
         overlapped_pct=row.overlapped_pct,
+        estimated_waiting_pct=row.estimated_waiting_pct,
         io_s=known_mean(history.usage("io_us") / 1e6),
         load_balance=row.load_balance,
         straggler=row.straggler,

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from nvtop_py.findings.ranks import MPI_BOUND_PCT
 from nvtop_py.findings.rules import RULES
 from nvtop_py.reports.summary.deaths import CLOCK_ERROR_S, Death
+from nvtop_py.reports.summary.findings import TimedFinding
 from nvtop_py.reports.summary.jobs import JobTotal
 from nvtop_py.reports.summary.summary import Summary
 from nvtop_py.wording import duration, number, numbered
@@ -23,7 +24,15 @@ def ending(exit_status: int | None) -> str | None:
 
 
 def verdict(summary: Summary) -> str:
-    return " ".join(_sentences(summary)) or "Nothing was measured."
+    return " ".join(verdict_sentences(summary))
+
+
+def headline_finding(summary: Summary) -> TimedFinding | None:
+    """A hang or a critical fault, which the verdict quotes."""
+    for finding in summary.findings:
+        if finding.severity == "critical" or (finding.id, finding.severity) == ("rank-stalled", "warning"):
+            return finding
+    return None
 
 
 def ended_early(summary: Summary) -> str | None:
@@ -85,49 +94,82 @@ def _ended_abruptly(job: JobTotal) -> str:
     return "ended abruptly" if job.source == "nccl" else "ended without MPI_Finalize"
 
 
-def _sentences(summary: Summary) -> Iterator[str]:
-    job = summary.jobs[0] if summary.jobs else None
-    yield from _how_it_ended(summary)
+def verdict_sentences(summary: Summary) -> list[str]:
+    """What went wrong comes before the figures that are merely of interest."""
+    job, headline = summary.jobs[0] if summary.jobs else None, headline_finding(summary)
+    sentences = list(_how_it_ended(summary))
+    if headline:
+        sentences.insert(len(sentences) if _died_before(summary, headline) else 0, headline.summary)
+    figures = list(_about_gpus(summary))
     if job and job.mpi_pct is not None:
-        yield _about_mpi(job, job.mpi_pct, {f.id for f in summary.findings if f.job == job.id and f.overall})
+        if found := {f.id for f in summary.findings if f.job == job.id and f.overall}:
+            sentences.append(_time_lost(job, job.mpi_pct, found))
+        elif not (headline and headline.job == job.id):  # a hang's time in MPI says nothing of the program
+            figures.insert(0, _time_in_mpi(job, job.mpi_pct))
+    troubles = [finding for finding in summary.findings if finding.severity != "info"]
+    titles = (_TITLES.get(finding.id) for finding in troubles if not headline or finding.id != headline.id)
+    if named := list(dict.fromkeys(filter(None, titles)))[:3]:
+        sentences.append(f"Look into this: {'; '.join(named)}.")
+    if not troubles and not summary.on_gpus and not (job and job.mpi_pct is not None):
+        on_gpus = ", and no job was seen on a GPU" if summary.gpus else ""
+        figures.append(f"No MPI call was measured{on_gpus}.")
+    elif not troubles and not ended_early(summary):
+        figures.append("Nothing else stands out.")
+    return sentences + figures or ["Nothing was measured."]
+
+
+def _died_before(summary: Summary, finding: TimedFinding) -> bool:
+    """Then the death is the cause. Otherwise the job was ended because of what the finding says."""
+    death = summary.jobs[0].first_death if summary.jobs else None
+    if death is None or death.wall_s is None or summary.started_wall_s is None:
+        return False
+    return death.wall_s - summary.started_wall_s < finding.start_s
+
+
+def _about_gpus(summary: Summary) -> Iterator[str]:
     if summary.on_gpus and (busy_pct := summary.gpu_mean("busy_pct")) is not None:
-        sm_pct, limit = summary.gpu_mean("sm_active_pct"), "at most " * summary.sm_active_is_bound
+        sm_pct, limit = summary.gpu_mean("sm_active_pct"), "at most " if summary.sm_active_is_bound else ""
         sms = "" if sm_pct is None else f", with {limit}{_pct(sm_pct)} of the SMs active"
         subject = "The GPUs were" if len(summary.own_gpus) > 1 else "The GPU was"
         yield f"{subject} busy {_pct(busy_pct)} of the time{sms}."
-    troubles = [_TITLES.get(finding.id) for finding in summary.findings if finding.severity != "info"]
-    if named := list(dict.fromkeys(filter(None, troubles)))[:3]:
-        yield f"Look into this: {'; '.join(named)}."
-    elif not summary.on_gpus and not (job and job.mpi_pct is not None):
-        yield "No MPI call was measured, and no job was seen on a GPU."
-    elif not troubles and not ended_early(summary):
-        yield "Nothing else stands out."
 
 
-def _about_mpi(job: JobTotal, mpi_pct: float, found: set[str]) -> str:
-    library = job.library
-    share = f"{'about ' * job.estimated}{_pct(mpi_pct)} of the time"
-    wait_pct = job.imbalance_pct
-    if not found:
-        if library == "MPI" and mpi_pct < MPI_BOUND_PCT:
-            return f"Not MPI bound: MPI takes {share}."
-        remark = ", but mostly to start and end: too short a run to judge" * job.mostly_start_up
-        return f"{library} takes {share}{remark}."
-    opening = f"{library} bound" if "mpi-bound" in found else "Unbalanced"
+def _takes(job: JobTotal, mpi_pct: float) -> str:
+    return f"{job.library} takes {'about ' if job.estimated else ''}{_pct(mpi_pct)} of the time"
+
+
+def _time_in_mpi(job: JobTotal, mpi_pct: float) -> str:
+    takes = _takes(job, mpi_pct)
+    if job.library == "MPI" and mpi_pct < MPI_BOUND_PCT:
+        return f"Not MPI bound: {takes}."
+    if job.mostly_start_up:
+        return f"{takes}, but mostly to start and end: too short a run to judge."
+    return f"{takes}."
+
+
+def _time_lost(job: JobTotal, mpi_pct: float, found: set[str]) -> str:
+    """It leads with waiting or with transfer, whichever costs more."""
+    wait_pct = job.estimated_waiting_pct if job.imbalance_pct is None else job.imbalance_pct
+    takes = _takes(job, mpi_pct)
+    if wait_pct is None:
+        return f"MPI bound: {takes}."
+    whom = _awaited(job)
+    if "mpi-bound" in found and wait_pct <= mpi_pct / 2:
+        most = "".join(f" in {row.name}" for row in job.functions[:1] if (row.time_pct or 0) > mpi_pct / 2)
+        waiting = f"waiting for {whom}" if whom else "waiting"
+        return f"MPI bound: {takes}, mostly transfer{most} rather than {waiting} ({_pct(wait_pct)})."
+    who = f"the others wait for {whom}" if whom else "the ranks wait for each other"
+    saved = f"{'about' if job.estimated else 'up to'} {_pct(wait_pct - (job.overlapped_pct or 0))}"
+    rest = f"the rest of {job.library} takes {_pct(max(mpi_pct - wait_pct, 0))}"
+    return f"Unbalanced: {who}. Evening out the work could save {saved} of the time; {rest}."
+
+
+def _awaited(job: JobTotal) -> str | None:
     if any(rank.died for rank in job.ranks):
-        cause = ""  # naming a straggler next to a death would read as its cause
-    elif job.straggler is not None:
-        cause = f", and the others wait for rank {job.straggler}"
-    elif job.slow_node:
-        cause = f", and the others wait for node {job.slow_node}"
-    elif wait_pct is None:
-        cause = ""
-    elif wait_pct > mpi_pct / 2:
-        cause = ", mostly ranks waiting for each other"
-    else:
-        most = [f" in {row.name}" for row in job.functions[:1] if (row.time_pct or 0) > mpi_pct / 2]
-        cause = f", mostly transfer{''.join(most)} rather than waiting ({_pct(wait_pct)})"
-    return f"{opening}: {library} takes {share}{cause}."
+        return None  # naming a straggler next to a death would read as its cause
+    if job.straggler is not None:
+        return f"rank {job.straggler}"
+    return f"node {job.slow_node}" if job.slow_node else None
 
 
 def _pct(value_pct: float) -> str:

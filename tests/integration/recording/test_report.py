@@ -108,8 +108,8 @@ def test_only_what_happened_during_a_job_is_counted_though_it_was_noticed_late(t
     [
         ("healthy", set(), "Nothing else stands out"),
         ("hpl", {"nvlink-unused"}, "NVLink went unused"),
-        ("tour", {"gpu-underfilled", "mpi-bound", "rank-imbalance"}, "the others wait for rank 3"),
-        ("hang", {"rank-stalled"}, "ranks stood still"),
+        ("tour", {"gpu-underfilled", "rank-imbalance"}, "the others wait for rank 3"),
+        ("hang", {"rank-stalled"}, "; rank 6 has not arrived."),
     ],
 )
 def test_each_story_gets_its_findings_and_its_verdict(folder, name, findings, verdict):
@@ -133,7 +133,8 @@ def test_the_text_says_all_that_aps_does_and_more_on_one_screen(folder):
     text = nvtop_py("report", folder / "hpl").stdout
     for words in (
         "xhpl", "SIMULATED", "8 ranks on 1 node, 8 per node", "threads each", "Elapsed", "MPI time",
-        "Imbalance", "MPI-IO", "Allreduce", "written", "resident", "virtual", "Straggler", "SMs active ≤",
+        "waiting", "Load balance",
+        "MPI-IO", "Allreduce", "written", "resident", "virtual", "Straggler", "SMs active ≤",
         "energy", "all stayed idle: GPUs 0-7 links 0-11", "grid 2048×64×1", "-00:01:00 nvlink-unused",
     ):  # fmt: skip
         assert words in text

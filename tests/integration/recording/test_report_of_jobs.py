@@ -36,8 +36,7 @@ def test_a_planted_jobs_times_are_within_3_per_cent_of_its_own_timers(tmp_path):
     assert job["elapsed_s"] == pytest.approx(max(own["elapsed_s"] for own in timers), rel=0.03)
     assert job["mpi_s"] == pytest.approx(statistics.mean(own["mpi_s"] for own in timers), rel=0.03)
     assert job["imbalance_s"] == pytest.approx(waiting_s, abs=0.03 * waiting_s + unclear_s)
-    assert "MPI bound" in text
-    assert "wait for rank 1" in text
+    assert "Unbalanced: the others wait for rank 1." in text
     assert text == nvtop_py("report", tmp_path / "r").stdout
 
 

@@ -21,7 +21,7 @@ def others(size, *absent):
 
 def test_a_stall_is_named_thirty_seconds_after_the_calls_start_and_hides_its_symptoms():
     story = JobStory(8, nodes=8).watch(3).stand(others(64, 17), "Allreduce")
-    assert story.watch(29).findings.keys() == {"mpi-bound", "rank-imbalance"}
+    assert story.watch(29).findings.keys() == {"rank-imbalance"}
     assert story.watch(1).findings.keys() == {"rank-stalled"}
     finding = story.watch(10).findings["rank-stalled"]
     assert finding.summary == "63 ranks in Allreduce for 40 s; rank 17 has not arrived."

@@ -30,6 +30,20 @@ def test_much_transfer_without_waiting_is_only_mpi_bound():
     assert JobStory(4).waits(range(4), 0.4, 0.01).watch(10).findings.keys() == {"mpi-bound"}
 
 
+@pytest.mark.parametrize(
+    ("mpi", "waiting", "expected"),
+    [(0.53, 0.52, {"rank-imbalance"}), (0.53, 0.30, {"rank-imbalance", "mpi-bound"})],
+)
+def test_mpi_time_that_is_nearly_all_waiting_gets_one_finding(mpi, waiting, expected):
+    assert JobStory(4).waits(range(4), mpi, waiting).watch(10).findings.keys() == expected
+
+
+def test_ranks_that_are_slow_together_are_named_in_a_sentence():
+    story = JobStory(4).waits([0, 1], 0.5, 0.1).waits([2, 3], 0.9, 0.5).watch(10)
+    evidence = story.findings["rank-imbalance"].evidence
+    assert "Ranks 0-1 worked the most: 50% of the time outside MPI." in evidence
+
+
 def test_waiting_must_hold_for_a_while_and_still_hold():
     story = JobStory(4).waits(range(3), 0.9, 0.9).watch(5)
     assert not story.findings
@@ -52,7 +66,7 @@ def test_figures_follow_their_definitions():
 
 @pytest.mark.parametrize(
     ("scenario", "expected"),
-    [("healthy", []), ("straggler", ["rank-imbalance", "mpi-bound"]), ("hang", ["rank-stalled"])],
+    [("healthy", []), ("straggler", ["rank-imbalance"]), ("hang", ["rank-stalled"])],
 )
 def test_each_demo_scenario_gets_its_findings_and_no_others(scenario, expected):
     assert [finding.id for finding in simulate(scenario, 45).findings] == expected

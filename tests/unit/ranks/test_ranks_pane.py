@@ -24,10 +24,11 @@ def large():
     return simulate(Scenario("", gpus=0, ranks=256, nodes=16, slow_rank=1717), 6)
 
 
-def test_the_smallest_overview_has_the_straggler_the_balance_and_the_count(straggling):
-    title, summary, first, *_ = drawn(RanksPane, straggling, 38, 4, zoomed=False).splitlines()
+def test_the_smallest_overview_has_column_titles_the_straggler_the_balance_and_the_count(straggling):
+    title, summary, titles, first, _, caption = drawn(RanksPane, straggling, 38, 4, zoomed=False).splitlines()
     assert re.fullmatch(r"MPI \d\d%", title)
-    assert re.fullmatch(r"waiting \d\d% · balance 0\.\d\d · 3 of 8", summary)
+    assert re.fullmatch(r"waiting \d\d% · load balance 0\.\d\d", summary)
+    assert (titles.split(), caption) == (["rank", "time", "MPI", "now"], "1-2 of 8")
     assert first.split()[0] == "5◀"
 
 
@@ -68,14 +69,19 @@ def test_one_slow_rank_of_4096_stands_out_in_the_heat_map(large):
 def test_the_heat_map_shows_a_slow_rank_that_changes():
     story = JobStory(2).waits([0], 0.8, 0.8).waits([1], 0, 0).watch(3)
     story.waits([0], 0, 0).waits([1], 0.8, 0.8).watch(2)
-    rows = drawn(RanksPane, story.session, 78, 19, keys="h").splitlines()[4:8:3]  # each is three lines tall
+    rows = drawn(RanksPane, story.session, 78, 19, keys="h").splitlines()[5:9:3]  # each is three lines tall
     assert [row.split()[1] for row in rows] == ["·" * 12 + "█" * 8, "█" * 12 + "·" * 8]
+
+
+def test_the_maps_do_not_use_the_glyphs_for_waiting_and_transfer(straggling, large):
+    for session, view in itertools.product((straggling, large), "ht"):
+        assert not {*drawn(RanksPane, session, 78, 19, keys=view)} & {*"░▒▓"}
 
 
 def test_functions_come_with_time_calls_and_sizes(straggling):
     rows = drawn(RanksPane, straggling, 118, 19, keys="c").splitlines()[3:8]
     # The last table is from second 11 of a job that had run for 60, at 12 steps a second on 8 ranks.
-    assert re.match(r"Allreduce .* 6\.8k .* 28\.6 GB +4 MiB\+", rows[0])
+    assert re.match(r"Allreduce .* 6\.8k .* 28\.6 GB +4-8 MiB", rows[0])
     assert " 480 " in drawn(RanksPane, straggling, 118, 19, keys="cw").splitlines()[3]
 
 

@@ -1,9 +1,21 @@
-"""Which of the findings that came and went during a run its summary lists."""
+"""Which of the findings that came and went during a run its summary lists, and how it words them."""
 
+import re
+
+import pytest
+from msgspec import structs
+
+from nvtop_py.reports.charts import time_charts
+from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.summary import summarise
+from nvtop_py.reports.summary.verdict import verdict
+from nvtop_py.reports.summary_html import summary_page
+from nvtop_py.reports.summary_text import summary_lines
+from nvtop_py.widgets.panes.ranks.pane import RanksPane
 from tests.support.job_stories import JobStory
 from tests.support.link_stories import Story
 from tests.support.logged import Logged
+from tests.support.simulation import arrivals, drawn
 
 
 def healthy_for(seconds):
@@ -20,30 +32,84 @@ def listed(story):
 
 def test_a_rank_that_writes_the_results_in_the_last_seconds_is_no_straggler():
     story = healthy_for(60).waits([1, 2, 3], 0.6, 0.55).watch(2)
-    assert (seen_live(story), listed(story)) == ({"rank-imbalance", "mpi-bound"}, set())
+    assert (seen_live(story), listed(story)) == ({"rank-imbalance"}, set())
 
 
 def test_a_long_phase_of_imbalance_is_listed_though_the_whole_run_does_not_show_it():
     story = healthy_for(300).waits([1, 2, 3], 0.3, 0.25).watch(25).waits([1, 2, 3], 0.05, 0.01).watch(20)
     findings = summarise(story.session.log).findings
-    assert {(finding.id, finding.overall) for finding in findings} == {
-        ("rank-imbalance", False),
-        ("mpi-bound", False),
-    }
+    assert {(finding.id, finding.overall) for finding in findings} == {("rank-imbalance", False)}
 
 
 def test_what_a_hang_caused_before_it_counted_as_one_is_not_listed():
     story = healthy_for(60).stand([0, 1, 2], "Allreduce").watch(40)
     assert (seen_live(story), listed(story)) == (
-        {"rank-imbalance", "mpi-bound", "rank-stalled"},
+        {"rank-imbalance", "rank-stalled"},
         {"rank-stalled"},
     )
 
 
 def test_an_imbalance_from_long_before_a_hang_is_still_listed():
     story = healthy_for(1).waits([0, 1, 2], 0.5, 0.45).watch(300).stand([0, 1, 2], "Allreduce").watch(40)
-    assert listed(story) == {"rank-imbalance", "mpi-bound", "rank-stalled"}
+    assert listed(story) == {"rank-imbalance", "rank-stalled"}
 
 
 def test_a_fabric_that_was_down_is_listed_though_no_job_ran():
     assert listed(Story(session=Logged(), fabric="not started").watch(3)) == {"fabric-down"}
+
+
+def text_of(story):
+    return " ".join(" ".join(summary_lines(summarise(story.session.log))).split())
+
+
+def test_waiting_leads_the_verdict_with_what_curing_it_would_gain():
+    story = JobStory(4, session=Logged()).waits([0, 1, 2], 0.70, 0.69).waits([3], 0.02, 0.01).watch(30)
+    assert verdict(summarise(story.session.log)) == (
+        "Unbalanced: the others wait for rank 3."
+        " Evening out the work could save up to 52% of the time; the rest of MPI takes 1.0%."
+    )
+
+
+def test_a_deadlock_is_the_headline():
+    story = JobStory(2, session=Logged()).watch(60).stand([0, 1], "Recv", lambda rank: 1 - rank).watch(40)
+    assert re.fullmatch(
+        r"Deadlock for \d+ s: rank 0 waits in Recv for rank 1, rank 1 waits in Recv for rank 0\.",
+        verdict(summarise(story.session.log)),
+    )
+
+
+def test_a_sampled_job_has_one_figure_for_its_waiting():
+    story = JobStory(2, source="sampled", session=Logged()).waits([0], 0.7, 0).waits([1], 0.06, 0).watch(30)
+    text, log = text_of(story), story.session.log
+    assert "could save about 32% of the time" in text
+    assert re.search(r"waiting ~[\d.]+ s ~32\.0%", text)
+    page = summary_page(summarise(log), log.series, None, None)
+    assert ("<b>~32.0%</b>" in page, "needs the probe" in page, "Imbalance" in page) == (True, False, False)
+
+
+def test_a_finding_in_the_summary_is_whole_or_only_named():
+    summary = summarise(healthy_for(30).waits([1, 2, 3], 0.6, 0.55).watch(60).session.log)
+    told = [f"Fault {n} {'is told at length, ' * 7}and this is its cause." for n in range(6)]
+    findings = [structs.replace(summary.findings[0], summary=text) for text in told]
+    lines = summary_lines(structs.replace(summary, findings=findings))
+    text = " ".join(" ".join(lines).split())
+    shown = text.count("Fault ")
+    assert 0 < shown < 6 and len(lines) <= 23
+    assert all(whole in text for whole in told[:shown])
+    assert f"{6 - shown} more (report --full): rank-imbalance" in text
+
+
+@pytest.mark.parametrize(("seconds", "second_tick"), [(20, "5 s"), (200, "30 s"), (400, "1 min")])
+def test_charts_name_their_unit_of_time_and_keep_each_colour_to_one_meaning(seconds, second_tick):
+    (chart,) = time_charts(healthy_for(20).session.log.series, seconds)
+    assert chart.x_ticks[1][1] == second_tick
+    assert {curve.label: curve.tone for curve in chart.curves} == {"in MPI": "transfer", "waiting": "wait"}
+
+
+def test_a_functions_share_is_the_same_on_screen_and_in_the_report():
+    log = RunLog()
+    for arrival in arrivals("straggler", 31):
+        log.ingest([arrival])
+    longest = summarise(log).jobs[0].functions[0]
+    row = drawn(RanksPane, log.session, 78, 19, keys="c").splitlines()[3].split()
+    assert [row[0], row[2]] == [longest.name, f"{longest.time_pct:.0f}%"]

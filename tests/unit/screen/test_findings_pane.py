@@ -1,7 +1,11 @@
+import pytest
+
+from nvtop_py.collectors.simulated.scenarios import Scenario
 from nvtop_py.widgets.base.pane import Frame
 from nvtop_py.widgets.panes.findings import FindingsPane, worst_lines
+from nvtop_py.widgets.panes.nodes import NodesPane
 from tests.support.link_stories import Story
-from tests.support.simulation import drawn
+from tests.support.simulation import drawn, simulate
 
 
 def test_a_stale_node_gets_no_clean_bill_of_health():
@@ -12,3 +16,15 @@ def test_a_stale_node_gets_no_clean_bill_of_health():
     assert "Nothing looks wrong" not in text
     assert "the data of node is stale" in text
     assert "stale" in worst_lines(Frame(story.session.snapshot, story.node, ()), 80, 1)[0][0][0]
+
+
+@pytest.mark.parametrize(
+    ("hardware", "gpus", "links"),
+    [({"gpus": 0}, False, False), ({"links": 0}, True, False), ({}, True, True)],
+)
+def test_nothing_is_said_of_hardware_that_is_not_there(hardware, gpus, links):
+    session = simulate(Scenario("", **hardware), 2)
+    findings, nodes = (drawn(pane, session, 200, 20) for pane in (FindingsPane, NodesPane))
+    assert "rank-imbalance" in findings
+    assert ("gpu-" in findings, "nvlink-" in findings) == (gpus, links)
+    assert ("busy" in nodes, "NVLink" in nodes) == (gpus, links)

@@ -47,7 +47,7 @@ def _band(gpus: Sequence[Shown], cells: int) -> list[Line]:
     ]
     bounded = cells < NUMBER_CELLS and any(gpu.row.sm_active_source == "bound" for gpu in gpus)
     return [line("GPU", indices)] + [
-        line(label + " ≤" * (bounded and label == "SMs"), [_cell(gpu.row, label, cells) for gpu in gpus])
+        line("SMs ≤" if bounded and label == "SMs" else label, [_cell(gpu.row, label, cells) for gpu in gpus])
         for label, value in _FIGURES.items()
         if any(value(gpu.row) is not None for gpu in gpus)
     ]

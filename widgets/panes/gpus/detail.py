@@ -62,7 +62,7 @@ def facts(node: Node, gpu: Shown) -> Iterator[tuple[str, str]]:
         yield from _reasons(node, gpu)
     capability = info.compute_capability and "compute capability {}.{}".format(*info.compute_capability)
     yield "model", _parts(row.name, info.sm_count is not None and f"{info.sm_count} SMs", capability)
-    yield "address", _parts(info.pci, info.uuid)
+    yield "address", _parts(info.pci, info.known_uuid) or DASH
     yield "driver", _parts(layout.driver or DASH, layout.cuda and f"CUDA up to {layout.cuda}")
 
 
@@ -107,7 +107,7 @@ def _figures(node: Node, gpu: Shown) -> Iterator[tuple[str, str]]:
             f"Gen {number(row.pcie_generation)} x{number(row.pcie_width)} of "
             f"Gen {number(info.pcie_max_generation)} x{number(info.pcie_max_width)}",
             f"tx {rate(row.pcie_tx_bytes_per_s)}, rx {rate(row.pcie_rx_bytes_per_s)}"
-            f"{' (sampled)' * info.pcie_sampled}",
+            f"{' (sampled)' if info.pcie_sampled else ''}",
             f"replays {number(row.pcie_replays)}",
         ),
     )

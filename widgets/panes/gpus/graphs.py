@@ -42,7 +42,7 @@ def series_of(node: Node, gpu: Shown) -> list[Series]:
         Series("power", own("power_w"), info.power_limit_w, lambda watts: number(watts, 0, " W"), "wait"),
         Series("tensor", own("tensor_pct"), 100, percent, "good"),
         Series("memory bandwidth", own("memory_bandwidth_pct"), 100, percent, "transfer"),
-        Series(f"PCIe{', sampled' * info.pcie_sampled}", both_ways("pcie"), None, rate, "transfer"),
+        Series("PCIe, sampled" if info.pcie_sampled else "PCIe", both_ways("pcie"), None, rate, "transfer"),
         Series("C2C", both_ways("c2c"), None, rate, "transfer"),
         Series("temperature", own("temperature_c"), 100, lambda degrees: number(degrees, 0, " °C"), "wait"),
         *_host_use(node),
@@ -82,7 +82,8 @@ def _drawn(series: Series, width: int, height: int, interval_s: float) -> list[L
     values = series.values[-width:]
     top = series.top or float(np.nanmax(values, initial=1e6))
     title: Line = [(f"{series.title} ", "heading"), (series.worded(float(values[-1])), "strong")]
-    scales = (f" to {series.worded(top)} · {duration(width * interval_s)}", f" to {series.worded(top)}")
+    axis, span = f"0-{series.worded(top)}", duration(width * interval_s)
+    scales = (f" scale {axis} · last {span}", f" scale {axis}", f" {axis}")
     scale = next((text for text in scales if len(text) <= width - width_of(title)), "")
     lines = graph((values / top).tolist(), width, height - 1, series.role)
     return [beside(title, [(scale, "dim")], width), *lines]
@@ -104,7 +105,8 @@ def graphs(every: list[Series], page: int, width: int, height: int, interval_s: 
         cells = [
             _drawn(series, cell_width, cell_height, interval_s) for series in every[start : start + across]
         ]
-        lines += [[]] * (apart and start > first)
+        if apart and start > first:
+            lines.append([])
         gap: Line = [(" " * GAP, "plain")]
         lines += [
             [span for part in parts for span in (*part, *gap)][:-1] for parts in zip(*cells, strict=True)

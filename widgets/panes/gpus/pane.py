@@ -75,7 +75,7 @@ class GpusPane(Pane):
 
     def draw(self, width: int, height: int) -> list[Line]:
         if not self.zoomed and height <= len(self._gpus):
-            self._remark = "per cent of full"
+            self._remark = "in per cent"
             return gpus_across(self._gpus, width, height)
         self._table_lines = min(len(self._gpus) + 1, max(height // 2, 2)) if self.zoomed else height
         lines = self._rows(width)
@@ -104,7 +104,7 @@ class GpusPane(Pane):
         rule += [("─" * max(width - 4 - len(heading) - len(more), 0), "border"), (more, "dim")]
         details = details[:room]
         spare = height - 1 - len(details)
-        gap: list[Line] = [[]] * (spare > 2 * LOWEST)
+        gap: list[Line] = [[]] if spare > 2 * LOWEST else []
         drawn = graphs(series, self._graph_page, width, spare - len(gap), self._node.interval_s)
         return [rule, *details, *gap, *drawn][:height]
 
@@ -132,9 +132,9 @@ class GpusPane(Pane):
             [
                 f"{plural(hidden, 'more GPU')} not visible" if hidden else "",
                 "MIG mode" if any(gpu.info.mig for gpu in self._gpus) else "",
-                "≤ bound from grids" if "bound" in sources else "",
+                "≤ at most, going by the grids" if "bound" in sources else "",
                 "SMs from DCGM" if "dcgm" in sources else "",
-                f"SMs active {DASH}: {'enter' if self.zoomed else self.hotkey} says why" if lacking else "",
+                f"SM activity unknown (press {'enter' if self.zoomed else self.hotkey})" if lacking else "",
                 self._remark,
             ]
         )

@@ -197,7 +197,9 @@ class NvlinkPane(Pane):
         wanted_top = min(max(self._top, self._gpu - self._shown + 1), self._gpu, len(gpus) - self._shown)
         self._top = wanted_top if self.zoomed else 0
 
-        titles = "".join(title.rjust(SUM_WIDTH) for title in ("tx", "rx", *buses)) + "  history" * bool(spare)
+        titles = "".join(title.rjust(SUM_WIDTH) for title in ("tx", "rx", *buses))
+        if spare:
+            titles += "  history"
         lines: list[Line] = [
             [("GPU", "heading"), *link_grid.heading(self._ids, self._form), (titles, "heading")]
         ]
@@ -210,8 +212,10 @@ class NvlinkPane(Pane):
                 for values in ((self._sums[gpu] / self._scale).tolist(), [bus[gpu] for bus in buses.values()])
             ]
             line: Line = [(f"{gpus[gpu].index:3}", "critical" if gpus[gpu].error else "strong"), *rows[0]]
-            line += [(figures[0], "plain"), (figures[1] + "  " * bool(spare), "dim")]
-            lines.append(line + (self._history(gpu, history, spare) if spare else []))
+            line += [(figures[0], "plain"), (figures[1], "dim")]
+            if spare:
+                line += [("  ", "dim"), *self._history(gpu, history, spare)]
+            lines.append(line)
             lines += [[(" rx", "dim"), *received] for received in rows[1:]]
         return lines
 
@@ -221,9 +225,10 @@ class NvlinkPane(Pane):
         gpus = len(links.layout.gpus)
         shown: Line = [(f"{self._shown} of {gpus} GPUs", "warning")] if self._shown < gpus else []
         if self._topology:
-            return joined([shown, line_of(f"{'raw ' * only_raw}GB/s sent, from row to column", "heading")])
+            unit = "raw GB/s" if only_raw else "GB/s"
+            return joined([shown, line_of(f"{unit} sent, from row to column", "heading")])
         raw = self._raw or only_raw
-        what = f"{'raw ' * raw}{self._unit} {self._direction}"
+        what = f"{'raw ' if raw else ''}{self._unit} {self._direction}"
         if self._totals:
             since = "mark" if self._node.name in self._marked_s else "start"
             waiting = self._raw and not self._span_s()
@@ -265,7 +270,7 @@ class NvlinkPane(Pane):
             Key("down", "", "select the GPU below", partial(self._move, 1, 0)),
         )
         if self._topology:  # the matrix has one form, and no cursor
-            keys = tuple(key._replace(label="links" * (key.keys == "t")) for key in keys)
+            keys = tuple(key._replace(label="links" if key.keys == "t" else "") for key in keys)
         return () if self.empty else keys
 
     def _switch(self, flag: str) -> partial[None]:

@@ -39,7 +39,7 @@ def topology(links: NodeLinks, found: Mapping[tuple[int, int], LinkPath], width:
                 "" if source == target else _cell(found.get((source, target)), roomy), cells, right=True
             )
         lines.append([*line, (figure(sent / 1e9, 5).rjust(8), "plain")])
-    remarks = [SWITCH_REMARK] * any(path.switched for path in found.values())
+    remarks = [SWITCH_REMARK] if any(path.switched for path in found.values()) else []
     if roomy and found:
         most = max(path.links for path in found.values())
         remarks.append(f"NV{most}: the pair is joined by {plural(most, 'link')}.")

@@ -80,7 +80,8 @@ class ProcessesPane(Pane):
 
     def title(self) -> Line:
         total, on_gpus = len(self._rows), sum(bool(row.gpus) for row in self._rows)
-        return joined([plural(total, "process", "processes"), f"{on_gpus} on GPUs" * (0 < on_gpus < total)])
+        some = f"{on_gpus} on GPUs" if 0 < on_gpus < total else ""
+        return joined([plural(total, "process", "processes"), some])
 
     def caption(self) -> str:
         return self._table.remark()

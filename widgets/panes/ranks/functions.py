@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from nvtop_py.metrics.balance import mean_pct
+from nvtop_py.metrics.ranks import JobRow
 from nvtop_py.store.ranks.job import JobView
 from nvtop_py.store.ranks.tables import FunctionRow
 from nvtop_py.widgets.base.table import Column
@@ -15,13 +17,19 @@ SIZE_CELLS = 16
 class Use(NamedTuple):
     function: FunctionRow
     share: float  # of the time in all functions
+    time_pct: float | None  # of a rank's time, as in a report
     ranks: int
 
 
-def function_uses(history: JobView, recent: bool) -> list[Use]:
+def function_uses(job: JobRow, history: JobView, recent: bool) -> list[Use]:
     functions = history.tables.functions(recent)
     total_s = sum(function.mean_s for function in functions) or 1
-    return [Use(function, function.mean_s / total_s, len(history.members.ranks)) for function in functions]
+    mpi_pct = job.mpi_pct if recent else mean_pct(history.totals().shares().mpi)
+    shares = [function.mean_s / total_s for function in functions]
+    return [
+        Use(function, share, None if mpi_pct is None else share * mpi_pct, len(job.ranks))
+        for function, share in zip(functions, shares, strict=True)
+    ]
 
 
 def _usual_size(use: Use, _: int) -> str:
@@ -33,7 +41,10 @@ def _usual_size(use: Use, _: int) -> str:
 def _size(size_class: int) -> str:
     if not 0 <= size_class <= 64:
         return DASH
-    return f"{memory(2 ** (size_class - 1)).replace('.0', '')}+" if size_class else "0 B"
+    if not size_class:
+        return "0 B"
+    least, unit = memory(2 ** (size_class - 1)).split()
+    return f"{float(least):.0f}-{2 * float(least):.0f} {unit}"
 
 
 def sizes_of(use: Use, width: int) -> list[Line]:
@@ -44,7 +55,7 @@ def sizes_of(use: Use, width: int) -> list[Line]:
     total = sum(sizes.values())
     lines: list[Line] = [[(use.function.name, "strong"), (" by message size", "heading")]]
     for size_class, calls in sizes.items():
-        figures = f"{_size(size_class):>9}  {count(calls):>6} calls  {percent(100 * calls / total):>5}  "
+        figures = f"{_size(size_class):>12}  {count(calls):>6} calls  {percent(100 * calls / total):>5}  "
         lines.append([(figures, "plain"), *bar(calls / total, min(width - len(figures), 40), "transfer")])
     return lines
 
@@ -66,8 +77,8 @@ def _each_s(use: Use) -> float:
 FUNCTION_COLUMNS: tuple[Column[Use], ...] = (
     Column("function", "the MPI function, without its prefix", 14, lambda use, _: use.function.name,
            lambda use: use.function.name, left=True, grow=12),
-    Column("", "", 6, lambda use, width: bar(use.share, width, "wait"), grow=24, optional=5),
-    Column("share", "its part of the time in all MPI functions", 5, lambda use, _: percent(100 * use.share),
+    Column("", "", 6, lambda use, width: bar(use.share, width, "transfer"), grow=24, optional=5),
+    Column("share", "the share of a rank's time that it takes", 5, lambda use, _: percent(use.time_pct),
            lambda use: use.share),
     Column("per rank", "a rank's time in it, averaged over the ranks", 8,
            lambda use, _: duration(use.function.mean_s), lambda use: use.function.mean_s),
@@ -76,7 +87,7 @@ FUNCTION_COLUMNS: tuple[Column[Use], ...] = (
     Column("each", "the mean time of a call", 7, lambda use, _: duration(_each_s(use)), _each_s, optional=4),
     Column("bytes", "the bytes of its messages, summed over the ranks", 8,
            lambda use, _: volume(use.function.bytes or None), lambda use: use.function.bytes, optional=1),
-    Column("usual", "the commonest message size, to a power of two", 8, _usual_size, optional=2),
+    Column("message size", "the range that most of its messages fall in", 12, _usual_size, optional=2),
     Column("1B   1K   1M  1G", "calls by message size; each cell is a factor of four", SIZE_CELLS, _histogram,
            left=True, optional=3),
 )  # fmt: skip

@@ -7,11 +7,12 @@ import numpy as np
 from nvtop_py.metrics.ranks import JobRow
 from nvtop_py.store.arrays import Floats, Ints
 from nvtop_py.store.ranks.job import JobView
-from nvtop_py.widgets.base.text import HEAT, Line, Role, beside, fit
+from nvtop_py.widgets.base.text import HEAT, LEVELS, Line, Role, beside, fit
 from nvtop_py.widgets.panes.ranks.table import BLAMED
 from nvtop_py.wording import duration, percent, volume
 
-SHADES = "·░▒▓█"
+# Heights, because the bars beside them use ░ and ▒ for waiting and transfer.
+EIGHTHS = (0, 2, 5, 6, 8)
 # Ranks that differ by less than this would otherwise use up the whole scale on noise.
 MIN_SPAN = 0.25
 DECADES = 3  # of bytes that the traffic matrix's shades span
@@ -21,21 +22,29 @@ TALLEST_ROW = 3
 _BLANK: tuple[str, Role] = (" ", "plain")
 
 
-def _shaded(levels: Ints, cells: int = 1) -> Line:
+def _glyph(eighths: int, line: int, tall: int) -> str:
+    """One line, counted from the bottom, of a column that is `tall` lines high."""
+    filled = min(eighths * tall - line * len(LEVELS), len(LEVELS))
+    if filled > 0:
+        return LEVELS[filled - 1]
+    return " " if line else "·"
+
+
+def _shaded(levels: Ints, cells: int = 1, line: int = 0, tall: int = 1) -> Line:
     """-1 is blank."""
-    looks = [*zip(SHADES, HEAT, strict=True), _BLANK]
+    looks = [*zip((_glyph(eighths, line, tall) for eighths in EIGHTHS), HEAT, strict=True), _BLANK]
     return [
         (looks[level][0] * cells * len(list(run)), looks[level][1]) for level, run in groupby(levels.tolist())
     ]
 
 
 def _levels(shares: Floats) -> Ints:
-    levels = np.clip(np.nan_to_num(shares) * len(SHADES), 0, len(SHADES) - 1)
+    levels = np.clip(np.nan_to_num(shares) * len(EIGHTHS), 0, len(EIGHTHS) - 1)
     return np.where(np.isnan(shares), -1, levels).astype(np.int64)
 
 
 def _scale(low: str, high: str) -> Line:
-    return [(f"{low} ", "dim"), *_shaded(np.arange(len(SHADES))), (f" {high}", "dim")]
+    return [(f"{low} ", "dim"), *_shaded(np.arange(len(EIGHTHS))), (f" {high}", "dim")]
 
 
 def _starts(ranks: int, room: int) -> Ints:
@@ -71,16 +80,18 @@ def heat_map(
     high = max(np.ceil(values.max(initial=0) * 10) / 10, MIN_SPAN)
     low = min(np.floor(values.min(initial=high) * 10) / 10, high - MIN_SPAN)
     levels = _levels((shown - low) / (high - low))
-    what = "work" if len(starts) == len(job.ranks) else f"work of the {'busiest' if busiest else 'idlest'}"
+    what = "outside " + job.library
+    if len(starts) < len(job.ranks):
+        what = f"{'busiest' if busiest else 'idlest'} rank {what}"
     scale = _scale(f"{what} {percent(100 * low)}", percent(100 * high))
     span: Line = [(f"last {duration(len(shown) * interval_s)}", "dim")]
     lines: list[Line] = [[("rank".rjust(left) + "  ", "heading"), *beside(scale, span, room)]]
     tall = min(max((height - 1) // len(labels), 1), TALLEST_ROW)
     for row, label in enumerate(labels):
-        strip = fit(_shaded(levels[:, row], cells), room, right=True)
-        band: list[Line] = [[(" " * (left + 2), "plain"), *strip]] * tall
-        band[(tall - 1) // 2] = [(label.rjust(left) + "  ", "plain"), *strip, (marks.get(row, ""), "warning")]
-        lines += band
+        for line in reversed(range(tall)):
+            strip = fit(_shaded(levels[:, row], cells, line, tall), room, right=True)
+            name, mark = ("", "") if line else (label, marks.get(row, ""))
+            lines.append([(name.rjust(left) + "  ", "plain"), *strip, (mark, "warning")])
     return lines
 
 

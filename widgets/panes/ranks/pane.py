@@ -13,7 +13,7 @@ from nvtop_py.store.ranks.history import MAX_ROUNDS
 from nvtop_py.store.ranks.job import JobView
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
 from nvtop_py.widgets.base.table import Column, Table
-from nvtop_py.widgets.base.text import Line, beside, joined, sentence, width_of, wrapped
+from nvtop_py.widgets.base.text import Line, beside, joined, line_of, sentence, whole_parts, width_of, wrapped
 from nvtop_py.widgets.panes.ranks.collectives import COLLECTIVE_COLUMNS, collective_key, transport_lines
 from nvtop_py.widgets.panes.ranks.functions import FUNCTION_COLUMNS, Use, function_uses, sizes_of
 from nvtop_py.widgets.panes.ranks.maps import heat_map, traffic_matrix
@@ -27,14 +27,14 @@ from nvtop_py.widgets.panes.ranks.table import (
     legend,
     worst_first,
 )
-from nvtop_py.wording import number, numbered, percent, plural
+from nvtop_py.wording import DASH, number, numbered, percent, plural
 
 NO_JOB = "No MPI or NCCL job is running. Start one, best with: nvtop-py run -- mpirun -n 4 ./app"
 NEEDS_PROBE = "This view needs the MPI probe or NCCL's: start the job with `nvtop-py run` or `nvtop-py wrap`."
 # The key, the name and the help of each view.
 VIEWS = (
     ("r", "ranks", "each rank's time and place, worst first"),
-    ("h", "heat map", "each rank's work over the last minutes"),
+    ("h", "heat map", "each rank's time outside MPI over the last minutes"),
     ("c", "calls", "the MPI functions or NCCL collectives, with their time, calls and sizes"),
     ("t", "traffic", "the bytes that each rank has sent to each other, and NCCL's paths"),
 )
@@ -42,7 +42,7 @@ MAX_OVERVIEW_RANKS = 16
 MIN_EXTRA_LINES = 4
 MIN_FUNCTION_LINES = 7
 TERSE_BELOW_WIDTH = 44
-WHOLE_TITLE_FROM_WIDTH = 66
+WHOLE_TITLE_FROM_WIDTH = 70
 
 
 class RanksPane(Pane):
@@ -73,7 +73,7 @@ class RanksPane(Pane):
 
     @property
     def _terse(self) -> bool:
-        """The border has no room for the job's figures, so they take the place of the column titles."""
+        """The border has no room for the job's figures, so they get a line of their own."""
         return not self.zoomed and self._width < TERSE_BELOW_WIDTH
 
     def release(self) -> None:
@@ -109,7 +109,8 @@ class RanksPane(Pane):
         self._chosen = ids[(ids.index(self._chosen if self._chosen in ids else self._job.id) + 1) % len(ids)]
 
     def wanted_height(self, width: int) -> int:
-        return 1 + min(len(self._job.ranks), MAX_OVERVIEW_RANKS) + len(self._notes(width))
+        head = 2 if width < TERSE_BELOW_WIDTH and self._job.source else 1
+        return head + min(len(self._job.ranks), MAX_OVERVIEW_RANKS) + len(self._notes(width))
 
     def draw(self, width: int, height: int) -> list[Line]:
         self._width = width
@@ -123,13 +124,11 @@ class RanksPane(Pane):
     def _draw_small(self, notes: list[Line], width: int, height: int) -> list[Line]:
         # Without figures, the reason matters more than the rows.
         notes = notes[: height if self._job.source is None else max(height - 3, 0)]
-        lines = self._ranks.draw(width, height - len(notes), cursor=False)
-        if self._terse:
-            shown = (
-                f"{len(lines) - 1} of {len(self._job.ranks):,}" if len(lines) <= len(self._job.ranks) else ""
-            )
-            lines[0] = [(" · ".join(filter(None, [*self._figures(), shown])), "heading")]
-        return [*lines[: height - len(notes)], *notes]
+        room = height - len(notes)
+        figures = joined(line_of(figure, "heading") for figure in self._figures() if figure)
+        head = [whole_parts(figures, width)] if self._terse and figures and room > 2 else []
+        lines = head + self._ranks.draw(width, room - len(head), cursor=False)
+        return lines[:room] + notes
 
     def _draw_view(self, width: int, height: int) -> list[Line]:
         history = self._job.history if self._job.source == "probe" else self._job.nccl_probe
@@ -184,7 +183,7 @@ class RanksPane(Pane):
         if not self._functions_filled and self._job.nccl_probe:
             self._collectives.fill(self._job.collectives_over(self._recent))
         elif not self._functions_filled:
-            self._functions.fill(function_uses(history, self._recent))
+            self._functions.fill(function_uses(self._job, history, self._recent))
         self._functions_filled = True
         return self._calls.draw(width, height, cursor=self._view == "calls")
 
@@ -230,8 +229,8 @@ class RanksPane(Pane):
         job = self._job
         overlapped = f" ({percent(job.overlapped_pct)} beside work)" if (job.overlapped_pct or 0) >= 1 else ""
         return [
-            "" if job.imbalance_pct is None else f"waiting {percent(job.imbalance_pct)}{overlapped}",
-            "" if job.load_balance is None else f"balance {number(job.load_balance, 2)}",
+            "" if job.waiting_text == DASH else f"waiting {job.waiting_text}{overlapped}",
+            "" if job.load_balance is None else f"load balance {number(job.load_balance, 2)}",
         ]
 
     def title(self) -> Line:
@@ -250,11 +249,13 @@ class RanksPane(Pane):
 
     def caption(self) -> Line:
         job, table = self._job, self._table()
+        if self._terse:
+            return line_of(self._ranks.remark())
         blamed = job.slow_node or ("" if job.straggler is None else f"rank {job.straggler}")
         parts: list[str | Line] = [
             blamed and [(f"{BLAMED} waiting for {blamed}", "warning")],
-            self._figures()[1] if not self._terse and self._width < WHOLE_TITLE_FROM_WIDTH else "",
-            table.remark() if table and not self._terse else "",
+            self._figures()[1] if self._width < WHOLE_TITLE_FROM_WIDTH else "",
+            table.remark() if table else "",
             ("last 5 s" if self._recent else "whole run") if table is self._calls else "",
             legend(job, self._ranks.rows[:MAX_OVERVIEW_RANKS]) if table is self._ranks else "",
             "j: next job" if len(self._jobs) > 1 else "",
@@ -317,8 +318,8 @@ class RanksPane(Pane):
     def terms(self) -> Sequence[tuple[str, str]]:
         columns: list[Column[Any]] = [*COLUMNS, *self._calls.columns]
         return [
-            ("waiting", "the imbalance: the ranks' mean share of time spent waiting for each other"),
-            ("balance", "the ranks' mean time outside MPI over the longest; 1 is perfect"),
+            ("waiting", "in the title, the ranks' mean: what even work could save; ~ marks an estimate"),
+            ("load balance", "the ranks' mean time outside MPI over the longest; 1 is perfect"),
             (
                 "sampled",
                 "estimated from samples, since the job runs without a probe or is timed in windows",

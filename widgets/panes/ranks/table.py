@@ -80,9 +80,9 @@ def legend(job: JobRow, shown: Sequence[RankRef]) -> Line:
     if any(split and split.blocked >= MIN_NAMED_SHARE for split in splits):
         parts.append((BLOCKED, "critical", "blocked"))
     if job.imbalance_pct is None:
-        parts.append((INSIDE, "wait", "MPI"))
+        parts.append((INSIDE, "transfer", "MPI"))
     else:
-        parts += [(WAIT, "wait", "wait"), (TRANSFER, "transfer", "transfer")]
+        parts += [(WAIT, "wait", "waiting"), (TRANSFER, "transfer", "transfer")]
     return joined(([(glyph, role), (f" {word}", "dim")] for glyph, role, word in parts), "  ")
 
 
@@ -98,7 +98,7 @@ def _bar(row: RankRef, width: int) -> Line:
         (BLOCKED, "critical", 1 - mpi),
     ]
     if wait is None:
-        parts.append((INSIDE, "wait", 1))
+        parts.append((INSIDE, "transfer", 1))
     else:
         parts += [(WAIT, "wait", 1 - mpi + wait), (TRANSFER, "transfer", 1)]
     ends = [0, *(round(end * width) for _, _, end in parts)]
@@ -202,7 +202,7 @@ COLUMNS: tuple[Column[RankRef], ...] = (
            8, _bar, left=True, grow=56),
     MPI,
     NCCL,
-    _figure("wait", "the part of that spent waiting for other ranks", 4,
+    _figure("waiting", "its share of time waiting for other ranks, which is part of that", 7,
             lambda row: 100 * row.job.shares.wait[row.index], percent, 2),
     *SPLIT,
     Column("now", "the call that it is in; if that takes long, since when and for which rank", 14, _now,
@@ -212,7 +212,7 @@ COLUMNS: tuple[Column[RankRef], ...] = (
     Column("pid", "its process on that node", 7, lambda row, _: str(row.pid or DASH), optional=11),
     Column("cores", "the cores that it may run on", 7, _cores, grow=4, optional=5),
     _figure("CPU", "100% is one core; a waiting rank usually spins", 5, _usage("cpu_pct"), percent, 10),
-    _figure("thr", "its threads", 3, _usage("threads"), number, 6),
+    _figure("threads", "how many it has", 7, _usage("threads"), number, 6),
     _figure("memory", "its resident memory", 8, _usage("resident_bytes"), memory, 7),
     _figure("read", "what it reads from files and pipes", 9, _usage("read_bytes_per_s"), rate, 8),
     _figure("written", "what it writes to files and pipes", 9, _usage("written_bytes_per_s"), rate, 9),
