@@ -10,7 +10,6 @@ from nvtop_py.findings.rules import RULES
 from nvtop_py.reports import prometheus
 from nvtop_py.widgets.base.pane import Shell
 from nvtop_py.widgets.dashboard import PANES
-from nvtop_py.widgets.panes.help import key_name
 from tests.support.paths import ROOT
 from tests.support.screens import viewer_of
 from tests.support.simulation import frame_of, simulate
@@ -33,7 +32,8 @@ def check_table(request):
 
 
 def key_cells(keys):
-    return [(f"`{key_name(key)}`", key.help) for key in keys if key.keys not in CURSOR_KEYS]
+    shown = [key for key in keys if key.keys not in CURSOR_KEYS]
+    return [(" ".join(f"`{name}`" for name in key.keys.split()), key.help) for key in shown]
 
 
 def test_the_reference_lists_every_key_with_its_help(check_table):
