@@ -21,7 +21,7 @@ pytestmark = pytest.mark.gpu
 
 # The slowest to start come first. An NCCL job has two ranks, so these are 200 attaches.
 JOBS = {"compiled": 6, "nccl": 5, "jax": 10, "eager": 12, "graph": 12, "cupy": 20, "c": 130}
-AT_ONCE = 24
+AT_ONCE = 12
 
 
 def body_of(path):

@@ -12,6 +12,7 @@ from pytest import approx
 
 from nvtop_py.collectors.probes import probe_path
 from nvtop_py.metrics.kernels import kernel_rows
+from nvtop_py.store.kernels import SAMPLED_WINDOW_S
 from tests.support.commands import NVTOP_PY
 from tests.support.cuda_jobs import KernelWatch
 from tests.support.gpu_jobs import PROGRAMS, kernels_program, running
@@ -68,7 +69,7 @@ def test_kernels_of_two_streams_are_both_counted(kernels):
 def test_the_kernels_of_a_graph_keep_their_durations_while_sampled(kernels, queued):
     with running(kernels, "graph", queued) as job:
         job.status()
-        named = job.status(4).named
+        named = job.status(SAMPLED_WINDOW_S).named  # as the pane does: 4 s hold only a few sampled bursts
     assert named["large"]["sampled"]
     assert (named["large"]["mean_s"], named["small"]["mean_s"]) == approx((90e-6, 10e-6), abs=2.5e-6)
     assert named["large"]["time_s"] / (named["large"]["time_s"] + named["small"]["time_s"]) == approx(
