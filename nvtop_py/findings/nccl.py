@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from nvtop_py.findings.rank_names import ranks_named, sentence
 from nvtop_py.findings.rule import Finding, Rule
+from nvtop_py.metrics.collectives import most_waited_in
 from nvtop_py.metrics.hangs import Hang
 from nvtop_py.metrics.links import link_paths
 from nvtop_py.metrics.nccl_calls import Mismatch, first_mismatch, has_launched
@@ -64,7 +65,7 @@ def waiting_evidence(job: JobRow) -> Iterator[str]:
     """What the NCCL probe adds to `rank-imbalance`."""
     if len(chain := job.waiting_chain) > 2:
         yield _chain_sentence(chain)
-    if job.collectives and (row := max(job.collectives, key=lambda row: row.wait_pct or 0)).wait_pct:
+    if job.nccl_probe and (row := most_waited_in(job.nccl_probe, recent=job.seconds is not None)):
         yield f"The most waiting is in {row.name} of {volume(row.bytes)}, among {ranks_named(row.ranks)}."
     if job.timed_by_nccl_probe and job.overlapped_pct is None:
         yield "All waiting counts as lost, since no kernels were traced that could show it to overlap."

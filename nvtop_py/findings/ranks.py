@@ -10,6 +10,7 @@ from nvtop_py.findings.causes import outside_text, with_straggler_cause
 from nvtop_py.findings.rank_names import rank_located, ranks_named, sentence
 from nvtop_py.findings.rule import Finding, Rule, Severity
 from nvtop_py.metrics.balance import mean_pct
+from nvtop_py.metrics.collectives import waits_mostly_in_send_and_recv
 from nvtop_py.metrics.ranks import JobRow, job_rows
 from nvtop_py.snapshot import Snapshot
 from nvtop_py.store.ranks.tables import starts_or_ends_mpi
@@ -119,7 +120,7 @@ def _imbalance(job: JobRow) -> Finding:
         advice = "See whether it has more to do (data, I/O, logging), or a slower or shared core or GPU."
         if job.source != "probe" and not job.timed_by_nccl_probe:
             advice += " A rank with a role of its own looks the same from outside."
-    elif job.waits_mostly_in_send_and_recv:
+    elif job.nccl_probe and waits_mostly_in_send_and_recv(job.nccl_probe, recent=job.seconds is not None):
         severity = "info"
         summary = (
             f"The ranks of {job.program} spend {lost} waiting in Send and Recv, as a pipeline's stages do."

@@ -12,7 +12,7 @@ import numpy as np
 from msgspec import Struct, to_builtins
 
 from nvtop_py.metrics.balance import Blame, Uncertainty, blame, load_balance, mean_pct
-from nvtop_py.metrics.collectives import POINT_TO_POINT, CollectiveRow, collective_rows
+from nvtop_py.metrics.collectives import CollectiveRow, collective_rows
 from nvtop_py.metrics.jobs import running_jobs
 from nvtop_py.metrics.nccl import (
     NcclRanks,
@@ -262,13 +262,6 @@ class JobRow:
     def collectives_over(self, recent: bool) -> list[CollectiveRow]:
         return collective_rows(self.nccl_probe, self.nodes, recent) if self.nccl_probe else []
 
-    @property
-    def waits_mostly_in_send_and_recv(self) -> bool:
-        waits = [
-            (row.name in POINT_TO_POINT, (row.wait_pct or 0) * len(row.ranks)) for row in self.collectives
-        ]
-        return 2 * sum(wait for between_two, wait in waits if between_two) > sum(wait for _, wait in waits)
-
     @cached_property
     def transports(self) -> list[TransportRow]:
         return transport_rows(log for _, log in self._nccl_remarks.logs(self.id))
@@ -334,11 +327,12 @@ class JobRow:
 
     def call_in_full(self, index: int) -> str | None:
         """Such as "AllReduce 1,407 of 64.0 MB", as far as that is known."""
-        names, _, _, _, calls, sizes = self.current
-        if calls is None or sizes is None or not names[index]:
-            return str(names[index]) if names[index] else None
+        name: str | None = self.current.names[index]
+        calls, sizes = self.current.calls, self.current.sizes
+        if calls is None or sizes is None or not name:
+            return name
         number = f" {calls.sequence[index]:,}" if calls.sequence[index] else ""
-        return f"{names[index]}{number} of {volume(sizes[index])}"
+        return f"{name}{number} of {volume(sizes[index])}"
 
     def cpu_pct(self, index: int) -> float | None:
         usage = self.node_of(index).processes.usage(self.members.pids[index])

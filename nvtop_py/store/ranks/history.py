@@ -29,7 +29,7 @@ from nvtop_py.model.ranks import (
 from nvtop_py.store.arrays import Ints, ints, with_nan
 from nvtop_py.store.node import Batch, NodeStatus, SampleTime
 from nvtop_py.store.ranks.job import JobHistory, JobView, Report
-from nvtop_py.store.ranks.nccl import NcclTables, world_ranks
+from nvtop_py.store.ranks.nccl import NcclTables
 from nvtop_py.store.ranks.tables import NodeTables
 
 MAX_ROUNDS = 200
@@ -226,15 +226,10 @@ def _add_waiting(numbering: _Numbering, part: int, sample: RankSample, report: i
 def _add_tables(numbering: _Numbering, part: int, sample: RankSample, elapsed_s: float) -> None:
     job, node, indices, slots = numbering.parts[part]
     by_rank = (numbering.part_of_rank, part, numbering.ranks)
-    peers = _renumbered(_rows(sample.peers, PEER), *by_rank)
-    if sample.sent:
-        senders, groups, members, sent_bytes = _in_groups(numbering, part, _rows(sample.sent, SENT)).T
-        sent = np.stack([senders, world_ranks(job.groups, groups, members), sent_bytes], axis=1)
-        peers = np.concatenate([peers, sent[sent[:, 1] >= 0]])
     tables = NodeTables(
         _renumbered(_rows(sample.functions, FUNCTION), *by_rank, numbering.functions),
         _renumbered(_rows(sample.sizes, SIZE), *by_rank, numbering.functions),
-        peers,
+        _renumbered(_rows(sample.peers, PEER), *by_rank),
         _renumbered(_rows(sample.entered, ENTERED), *by_rank, numbering.groups),
     )
     usage = _rows(sample.usage, USAGE)
@@ -255,11 +250,12 @@ def _add_nccl_tables(
     series = _rows(sample.series, SERIES_TOTAL)
     series = series[numbering.part_of_series[series[:, 1]] == part]
     series = _renumbered(series, numbering.part_of_rank, part, numbering.ranks, numbering.series)
+    sent = _in_groups(numbering, part, _rows(sample.sent, SENT))
     launched, mismatched = (
         _in_groups(numbering, part, _rows(rows, LAUNCH)) for rows in (sample.launched, sample.mismatched)
     )
     for rows in (launched, mismatched):
         rows[:, LAUNCH.index("function")] = numbering.functions[rows[:, LAUNCH.index("function")]]
     job.nccl.add_tables(
-        node, NcclTables(series, launched, mismatched, elapsed_s, viewer_s, job.collectives.totals_us)
+        node, NcclTables(series, sent, launched, mismatched, elapsed_s, viewer_s, job.collectives.totals_us)
     )

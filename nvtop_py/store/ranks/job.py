@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from nvtop_py.model.ranks import (
 from nvtop_py.store.arrays import Floats, Ints, ints, reset, with_nan
 from nvtop_py.store.node import SampleTime
 from nvtop_py.store.ranks.members import JobRanks, RankSlots
-from nvtop_py.store.ranks.nccl import NcclHistory, NcclView, with_other_nodes
+from nvtop_py.store.ranks.nccl import NcclHistory, NcclView, with_other_nodes, world_ranks
 from nvtop_py.store.ranks.progress import NodeProgress
 from nvtop_py.store.ranks.roles import Role, roles
 from nvtop_py.store.ranks.tables import NodeTables, RankTables
@@ -84,6 +85,16 @@ class JobView:
     def totals(self) -> Totals:
         elapsed_s, mpi_s, wait_s = self._times.now_us[self.members.slots].T / 1e6
         return Totals(elapsed_s, mpi_s, np.minimum(wait_s, mpi_s))
+
+    @cached_property
+    def traffic(self) -> tuple[Ints, Ints, Ints]:
+        """As `RankTables.traffic`, for NCCL too. Only the nodes together know whom its members stand for."""
+        if not len(sent := self.nccl.sent()):
+            return self.tables.traffic()
+        senders, groups, members, sent_bytes = sent.T
+        receivers = world_ranks(self.groups, groups, members)
+        known = receivers >= 0
+        return senders[known], receivers[known], sent_bytes[known]
 
     def usage(self, name: str) -> Floats:
         """A column of USAGE in the model, over the whole run."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import structs
 
-from nvtop_py.model.ranks import LAUNCH, RUNNING_KERNEL, RankGroup, Series
+from nvtop_py.model.ranks import LAUNCH, RUNNING_KERNEL, SENT, RankGroup, Series
 from nvtop_py.store.arrays import Floats, Ints, memoized, with_nan
 from nvtop_py.store.table import NEARLY_ALL, WINDOW_S
 
@@ -18,6 +18,7 @@ class NcclTables(NamedTuple):
     """One node's rows for one job, with rank numbers for indices, and the history's other numbers."""
 
     series: Ints
+    sent: Ints
     launched: Ints
     mismatched: Ints
     elapsed_s: float  # of its ranks
@@ -75,6 +76,9 @@ class NcclView:
         latest = [tables[-1] for tables in self._tables]
         came_s = np.repeat([each.viewer_s for each in latest], [len(each.launched) for each in latest])
         return _joined([each.launched for each in latest], LAUNCH), came_s
+
+    def sent(self) -> Ints:
+        return _joined([tables[-1].sent for tables in self._tables], SENT)
 
     def mismatched(self) -> Ints:
         return _joined([tables[-1].mismatched for tables in self._tables], LAUNCH)

@@ -6,6 +6,8 @@ import shlex
 import pytest
 from pytest import approx
 
+from nvtop_py.collectors.nccl.file import FACTS, Facts
+from nvtop_py.collectors.probe_files import HEADER_BYTES
 from nvtop_py.findings.ranks import balance_findings
 from nvtop_py.metrics.ranks import job_rows
 from tests.support.commands import nvtop_py, report
@@ -24,12 +26,23 @@ def node_folders(tmp_path, nodes):
 
 def whole_run(plan, tmp_path, nodes=1, **variables):
     folders = node_folders(tmp_path, nodes)
-    with NcclWatch(*folders) as watch, started(plan, tmp_path, folders, **variables) as job:
+    with started(plan, tmp_path, folders, **variables) as job:
         job.played()
-        watch.tick()
         assert job.end() == [0] * plan.size
+    for path in tmp_path.glob("node*/nccl-*"):
+        plant_lifetime(path, max(plan.now_us))
+    with NcclWatch(*folders) as watch:
         watch.tick()
         return watch.whole_run()
+
+
+def plant_lifetime(path, us):
+    """The ranks' real lifetimes differ by how busy the machine is, and their shares of time would too."""
+    contents = bytearray(path.read_bytes())
+    facts = Facts._make(FACTS.unpack_from(contents, HEADER_BYTES))
+    FACTS.pack_into(contents, HEADER_BYTES, *facts._replace(started_ns=facts.ended_ns - 1000 * us))
+    path.unlink()
+    path.write_bytes(contents)
 
 
 def assert_waiting_is_as_planted(job, plan):
@@ -89,7 +102,7 @@ def test_send_and_recv_show_from_rank_to_rank_and_their_waiting_is_found(tmp_pat
         plan.send(stages[1], 1, 2, floats=MB + 1)
     job = whole_run(plan, tmp_path, nodes)
     assert job.totals.wait_s == approx([us / 1e6 for us in plan.wait_us], rel=0.01, abs=0.002)
-    traffic = sorted(zip(*(column.tolist() for column in job.history.tables.traffic()), strict=True))
+    traffic = sorted(zip(*(column.tolist() for column in job.history.traffic), strict=True))
     assert traffic == [(0, 3, 40 * MB), (1, 2, 40 * MB + 40)]
 
 

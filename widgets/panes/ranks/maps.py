@@ -97,7 +97,7 @@ def heat_map(
 
 def traffic_matrix(history: JobView, width: int, height: int) -> list[Line]:
     """Point-to-point bytes of the whole run, from the rank of a row to the rank of a column."""
-    senders, receivers, sent_bytes = history.tables.traffic()
+    senders, receivers, sent_bytes = history.traffic
     total, on_node = (float(np.nansum(history.usage(name))) for name in ("sent_bytes", "sent_on_node_bytes"))
     if not total or not len(senders):
         return [[("No point-to-point message has been sent. Collectives do not count here.", "dim")]]
