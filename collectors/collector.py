@@ -10,6 +10,7 @@ from msgspec import structs
 
 from nvtop_py import __version__
 from nvtop_py.collectors.host_name import this_host
+from nvtop_py.collectors.mark_reader import MarkReader
 from nvtop_py.collectors.source import Reading, Source, Tick, Worker
 from nvtop_py.model.messages import FORMAT, Event, Hello, Layout, Message, Sample
 from nvtop_py.model.requests import Request, SampleNow, request_name
@@ -75,8 +76,9 @@ class Collector:
     A source that blocks keeps the thread that it is on, and the others go on with a new one.
     """
 
-    def __init__(self, hello: Hello, sources: Mapping[str, Source]) -> None:
+    def __init__(self, hello: Hello, sources: Mapping[str, Source], marks: MarkReader | None = None) -> None:
         self.hello = hello
+        self._marks = marks
         self._sources = sources
         self._worker = Worker("sources", _Batch.run)
         self._blocked: dict[str, _Batch] = {}
@@ -95,7 +97,7 @@ class Collector:
             self._tables_due_s = mono_s + TABLES_EVERY_S - self.hello.interval_s / 2
         changed: dict[str, Any] = {}
         samples: dict[str, Any] = {}
-        events: list[Event] = []
+        events = self._marks.read() if self._marks else []
         for part, result in self._read(Tick(mono_s, wall_s, tables, self._layout, tuple(requests))):
             if isinstance(result, Exception):
                 events += self._fault(part, result, wall_s)
@@ -144,6 +146,8 @@ class Collector:
         return [] if reported == fault else [Event("fault", wall_s, fault)]
 
     def close(self) -> None:
+        if self._marks:
+            self._marks.close()
         self._worker.close()
         for part, source in self._sources.items():
             if part not in self._blocked:

@@ -9,6 +9,7 @@ from nvtop_py.collectors.collector import Collector, local_hello
 from nvtop_py.collectors.gpu.source import GpuSource
 from nvtop_py.collectors.host import HostSource
 from nvtop_py.collectors.kernels.source import LINGER_S, KernelSource
+from nvtop_py.collectors.mark_reader import MarkReader
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.processes.source import ProcessSource
 from nvtop_py.collectors.ranks.source import RankSource
@@ -47,7 +48,7 @@ def build_collector(options: Options) -> Collector:
     if options.simulate:
         return simulated_collector(SCENARIOS[options.simulate], options)
     hello = local_hello(options.interval_s, requests=[Attach, TakeStacks] if options.stacks else [Attach])
-    return Collector(hello, {row.part: row.real(options) for row in SOURCES})
+    return Collector(hello, {row.part: row.real(options) for row in SOURCES}, MarkReader())
 
 
 def simulated_collector(scenario: Scenario, options: Options) -> Collector:

@@ -12,6 +12,7 @@ __all__ = [
     "Tick",
     "UserError",
     "__version__",
+    "mark",
     "measure",
     "replay",
     "report",
@@ -25,12 +26,18 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from nvtop_py.api import Measurement, Report, measure, replay, report, status, to_builtins, watch
     from nvtop_py.errors import UserError
+    from nvtop_py.marks import mark
     from nvtop_py.reports.status_json import Status, Tick
 else:
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'nvtop_py' has no attribute '{name}'")
+        if name == "mark":  # without the imports of the rest
+            from nvtop_py.marks import mark
+
+            globals()["mark"] = mark
+            return mark
         import nvtop_py.api
 
         return getattr(nvtop_py.api, name)

@@ -62,11 +62,12 @@ class Event(Struct, frozen=True, omit_defaults=True, tag="event"):
     `start`, `exit`: the job of `run` began with the command `text`, or ended with the status `code`.
     `signal`: `run` got the signal `code`, and the job got it too.
     `output`: the job's last lines, as `text`.
+    `mark`: the process `code` called `nvtop_py.mark(text)`.
     `findings`: those that hold on a `serve`, as JSON in `text`.
     `fault`: a source of the collector failed. `lost`, `ended`: the stream broke, or reached its end.
     """
 
-    kind: Literal["xid", "start", "signal", "exit", "output", "findings", "fault", "lost", "ended"]
+    kind: Literal["xid", "start", "signal", "exit", "output", "mark", "findings", "fault", "lost", "ended"]
     wall_s: Seconds
     text: str = ""
     gpu: str | None = None  # a UUID

@@ -8,6 +8,7 @@ from nvtop_py.errors import UserError
 from nvtop_py.findings.rule import Finding
 from nvtop_py.findings.timeline import FindingInterval, Position
 from nvtop_py.recording.ticks import ticks_of
+from nvtop_py.recording.time_text import offset_of, span_text
 from nvtop_py.session import Session
 from nvtop_py.store.table import HISTORY_TICKS
 from nvtop_py.transport.stream import Arrival
@@ -124,6 +125,21 @@ class Player:
         gaps_s = [(interval.start_s - here.at_s) * direction for interval in here.intervals]
         tenth_s = max((here.end_s - here.start_s) / 10, 30.0)
         self.skip(direction * min([tenth_s, *(gap_s for gap_s in gaps_s if gap_s > margin_s + 0.01)]) + 0.002)
+
+    def go_to(self, text: str) -> None:
+        """To a time as the user typed it, or without one to the next finding, however far that is."""
+        here = self.position
+        if text.strip():
+            start_wall_s, length_s = here.wall_s - (here.at_s - here.start_s), here.end_s - here.start_s
+            offset_s = offset_of(text, start_wall_s, length_s)
+            if not -60 < offset_s <= length_s + 1:
+                raise UserError(f"That is outside what is known, {span_text(start_wall_s, length_s)}.")
+            self.seek(here.start_s + offset_s)
+        elif later_s := [each.start_s for each in here.intervals if each.start_s > here.at_s + 0.01]:
+            self.seek(min(later_s) + 0.002)
+        else:
+            so_far = "" if here.surveyed_s >= here.end_s else " in the part that has been searched so far"
+            raise UserError(f"There is no later finding{so_far}.")
 
     def seek(self, at_s: float) -> None:
         at_s = min(max(at_s, self._reader.start_s), self.end_s)

@@ -16,7 +16,7 @@ class RecordingPlayer(Player):
     ) -> None:
         super().__init__(Session(stall_s=stall_s), recording, recording.wall_s, clock)
         self._recording = recording
-        self._survey = Survey(recording.path, self.session.stall_s)
+        self._survey = Survey(recording, self.session.stall_s)
         self.seek(0.0)
 
     @property

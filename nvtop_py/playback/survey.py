@@ -1,11 +1,11 @@
 """Finds a recording's findings in a process of its own, so that the screen never waits for them."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import msgspec
 
@@ -20,14 +20,14 @@ _PROGRESS_EVERY_S = 1.0
 
 
 class Survey:
-    def __init__(self, path: Path, stall_s: float) -> None:
+    def __init__(self, recording: Recording, stall_s: float) -> None:
         self.intervals: list[FindingInterval] = []
         self.reached_s = 0.0
         self._splitter = LineSplitter()
         self._pipe, answers = os.pipe()
         (*python, _), folder = own_command()
         self._process = subprocess.Popen(
-            [*python, __name__, path.absolute(), str(stall_s)],
+            [*python, __name__, recording.path.absolute(), json.dumps([stall_s, recording.part])],
             stdin=subprocess.DEVNULL, stdout=answers, stderr=subprocess.DEVNULL, cwd=folder,
         )  # fmt: skip
         os.close(answers)
@@ -67,6 +67,13 @@ def _survey(recording: Recording, stall_s: float) -> None:
     tell(recording.end_s)
 
 
+def _main(path: str, stall_s: float, part: list[float] | None) -> None:
+    recording = Recording(path)
+    if part:
+        recording.cut(*part)
+    _survey(recording, stall_s)
+
+
 if __name__ == "__main__":
     os.nice(10)
-    _survey(Recording(sys.argv[1]), float(sys.argv[2]))
+    _main(sys.argv[1], *json.loads(sys.argv[2]))

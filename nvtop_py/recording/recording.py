@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nvtop_py.errors import UserError
-from nvtop_py.model.messages import Hello
+from nvtop_py.model.messages import Hello, Sample
 from nvtop_py.recording.clock_offsets import JobStart, clocks_ahead_s, job_starts_s
 from nvtop_py.recording.file import SUFFIX
 from nvtop_py.recording.file_reader import FileReader, NoRecording
+from nvtop_py.recording.part import within
+from nvtop_py.recording.time_text import span_text
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.wording import clock, duration, plural
 
@@ -22,6 +24,7 @@ class Recording:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.warnings: list[str] = []
+        self.part: tuple[float, float] | None = None  # of the whole, once it has been cut
         self._nodes: set[str] = set()
         self._readers = self._folder() if self.path.is_dir() else [FileReader(self.path, self._nodes)]
         self._names = self._distinct_names()
@@ -44,6 +47,18 @@ class Recording:
 
     def read(self, from_s: float = 0.0) -> Iterator[Arrival]:
         """The samples from `from_s` on, after whatever it takes to understand them."""
+        if self.part:
+            return within(self._read_whole(self.part[0] + from_s), *self.part)
+        return self._read_whole(from_s)
+
+    def cut(self, from_s: float, to_s: float) -> None:
+        """From now on it is only this part, whose time starts at 0 again."""
+        self.part = from_s, to_s
+        self.wall_s, self.end_s = self.wall_s + from_s, to_s - from_s
+        if not any(isinstance(arrival.message, Sample) for arrival in self.read()):
+            raise UserError(f"{self.path} has no sample {span_text(self.wall_s, self.end_s)}")
+
+    def _read_whole(self, from_s: float) -> Iterator[Arrival]:
         return heapq.merge(
             *(self._read(reader, from_s) for reader in self._readers), key=lambda a: a.viewer_s
         )

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from nvtop_py import __version__, wording
 from nvtop_py.findings.rule import owner_text
-from nvtop_py.reports import charts, summary_wording
+from nvtop_py.reports import charts, summary_wording, timeline_text
 from nvtop_py.reports.summary.comparison import Comparison
 from nvtop_py.reports.summary.gpus import LinkTotal
 from nvtop_py.reports.summary.summary import Summary
@@ -49,7 +49,9 @@ def summary_page(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(say=summary_wording, words=wording, plot=charts, owner_text=owner_text)
+    environment.globals.update(
+        say=summary_wording, words=wording, plot=charts, timeline=timeline_text, owner_text=owner_text
+    )
     started_s = summary.started_wall_s
     return environment.get_template("summary_page.jinja").render(
         summary=summary,

@@ -10,12 +10,15 @@ from nvtop_py.reports.summary.gpus import KernelTotal, LinkTotal
 from nvtop_py.reports.summary.jobs import RankTotal
 from nvtop_py.reports.summary.summary import Summary
 from nvtop_py.reports.summary_text import WIDTH, collective_table, function_table, job_lines
+from nvtop_py.reports.timeline_text import is_eventful, timeline_lines
 from nvtop_py.wording import count, percent, volume
 
 _LINKS_PER_LINE = 3
 
 
 def full_sections(summary: Summary) -> Iterator[list[str]]:
+    if not is_eventful(summary):  # or it opens the report
+        yield timeline_lines(summary, full=True)
     for index, job in enumerate(summary.jobs):
         yield [f"Job {job.id}: {job.program}", *(job_lines(job) if index else ())]
         yield _rank_table(job.ranks, job.library)

@@ -129,7 +129,7 @@ class Store:
             node.state, node.problem = "stale" if recent else "unreachable", event.text
         elif event.kind == "findings":
             node.served = event
-        else:
+        elif event.kind != "mark":  # they would push the Xids out
             node.events = (*node.events[1 - MAX_EVENTS :], event)
         if event.kind in ("lost", "fault") and event.text and len(self.troubles) < MAX_TROUBLES:
             self.troubles[f"{node.name}: {event.text}"] = None

@@ -68,12 +68,25 @@ class Viewer:
             move("]", "forward", f"{SKIP_S:g} s on", partial(player.skip, SKIP_S)),
             move("{", "", "back to a finding, by a tenth of the whole at most", partial(player.leap, -1)),
             move("}", "leap", "on to a finding, by a tenth of the whole at most", partial(player.leap, 1)),
+            Key(
+                "@",
+                "" if player.live else "go to",
+                "go to a time, or to the next finding",
+                self._ask_for_time,
+            ),
             move("+ =", "faster", "play the past faster", partial(player.change_speed, 1)),
             move("-", "", "play the past more slowly", partial(player.change_speed, -1)),
             move("0", "", "to the start", partial(player.seek, float("-inf"))),
             move("9", "", "to the end; live, back to now", partial(player.seek, float("inf"))),
             Key("q f10", "quit", "close the screen; the job of `run` carries on", self._quit),
         ]
+
+    def _ask_for_time(self) -> None:
+        def go_to(text: str) -> None:
+            self.player.go_to(text)
+            self.update()
+
+        self.ask("Go to 02:30, 10m, -30s, or Enter for the next finding", "", go_to)
 
     def _quit(self) -> None:
         self.quitting = True

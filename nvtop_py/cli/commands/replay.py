@@ -7,7 +7,9 @@ import sys
 from nvtop_py.cli.options import add_screen_arguments, screen_settings
 from nvtop_py.errors import UserError
 from nvtop_py.garbage import quick_imports
+from nvtop_py.recording.part import chosen_part
 from nvtop_py.recording.recording import Recording
+from nvtop_py.recording.time_text import EXAMPLES
 from nvtop_py.tui.screen import show, why_no_screen
 from nvtop_py.wording import printable
 
@@ -15,7 +17,21 @@ from nvtop_py.wording import printable
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a recording, or a folder of them")
     parser.add_argument("--json", action="store_true", help="print the status of each tick, one to a line")
+    add_part_arguments(parser)
     add_screen_arguments(parser)
+
+
+def add_part_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "a part of the recording", f"A TIME is like {EXAMPLES} (as --from=-10m)."
+    )
+    group.add_argument("--from", dest="first", metavar="TIME", help="leave out what came before")
+    group.add_argument("--to", dest="last", metavar="TIME", help="leave out what came after")
+
+
+def cut_as_asked(recording: Recording, args: argparse.Namespace) -> None:
+    if args.first is not None or args.last is not None:
+        recording.cut(*chosen_part(args.first, args.last, recording.wall_s, recording.end_s))
 
 
 def open_recording(path: str) -> Recording:
@@ -27,6 +43,7 @@ def open_recording(path: str) -> Recording:
 
 def run(args: argparse.Namespace) -> int:
     recording = open_recording(args.path)
+    cut_as_asked(recording, args)
     if args.json:
         from nvtop_py.reports.status_json import print_ticks, recorded_ticks
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from nvtop_py.cli.commands.replay import open_recording
+from nvtop_py.cli.commands.replay import add_part_arguments, cut_as_asked, open_recording
 from nvtop_py.cli.options import add_overwrite_argument, add_stall_argument
 from nvtop_py.errors import UserError
 from nvtop_py.garbage import collect_less_often
@@ -20,6 +20,7 @@ from nvtop_py.reports.summary.summary import Summary, summarise
 from nvtop_py.reports.summary.verdict import verdict
 from nvtop_py.reports.summary_tables import full_sections
 from nvtop_py.reports.summary_text import summary_lines
+from nvtop_py.reports.timeline_text import is_eventful, timeline_lines
 from nvtop_py.wording import clock
 
 _PROGRESS_EVERY_TICKS = 1000
@@ -36,12 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_overwrite_argument(parser)
     parser.add_argument("--against", metavar="PATH", help="show what changed since this other recording")
     parser.add_argument("--only", metavar="JOB", help="of several jobs, the one with this id or program")
+    add_part_arguments(parser)
     add_stall_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     collect_less_often(nodes=1000)  # how many there are is not known before the reading
     recordings = [open_recording(path) for path in (args.path, args.against) if path is not None]
+    cut_as_asked(recordings[0], args)
     if args.html is not None:
         _check_page(Path(args.html), args.overwrite, [args.path, args.against])
     logs = [_read(recording, args.stall_s or recording.stall_s) for recording in recordings]
@@ -66,7 +69,10 @@ def run(args: argparse.Namespace) -> int:
         output = (
             ["The job's last lines:", *(f"  {line}" for line in summary.output)] if summary.output else []
         )
-        print_sections([summary_lines(summary), *(full_sections(summary) if args.full else ()), output])
+        opening = timeline_lines(summary, args.full) if is_eventful(summary) else []
+        print_sections(
+            [opening, summary_lines(summary), *(full_sections(summary) if args.full else ()), output]
+        )
     return 0
 
 

@@ -10,6 +10,7 @@ from nvtop_py.findings.timeline import MAX_INTERVALS, FindingLog, evaluation_gap
 from nvtop_py.metrics.ranks import job_rows
 from nvtop_py.model.messages import Event, Layout, Sample
 from nvtop_py.model.ranks import DIED, NO_CALL, RUNNING
+from nvtop_py.reports.summary.events import EventLog
 from nvtop_py.reports.summary.job_intervals import JobIntervals
 from nvtop_py.reports.summary.job_spans import JobSpans
 from nvtop_py.reports.summary.time_series import TimeSeries, reading
@@ -35,6 +36,7 @@ class RunLog:
         self.series = TimeSeries()
         self.job_intervals = JobIntervals()
         self.job_spans = JobSpans()
+        self.events = EventLog()
         self.runs: set[str] = set()  # the marks of the jobs that `run` or `wrap` started
         self.starts: list[Event] = []
         self.exit: Event | None = None
@@ -62,6 +64,13 @@ class RunLog:
     def unix_time(self, at_s: float) -> float | None:
         return None if self.first_wall_s is None else round(self.first_wall_s + at_s, 3)
 
+    def offset_of(self, host: str, wall_s: float) -> float:
+        """A time on that node's clock, which may be wrong, counted from the start."""
+        node = self.session.statuses[host]
+        if node.wall_s is None:
+            return self.length_s
+        return round(max(node.last_seen_s - (self._origin_s or 0) + wall_s - node.wall_s, 0), 3)
+
     def _follow(self, arrivals: Sequence[Arrival]) -> None:
         sampled, rearranged = set(), set()
         for name, message, viewer_s in arrivals:
@@ -71,7 +80,7 @@ class RunLog:
                 sampled.add(name)
                 self.first_wall_s = self.first_wall_s or message.wall_s - self.length_s
             elif isinstance(message, Event):
-                self._add_event(message)
+                self._add_event(name, message)
             elif isinstance(message, Layout) and (message.processes or message.ranks):
                 rearranged.add(name)
         for name in rearranged:
@@ -81,8 +90,12 @@ class RunLog:
         if sampled and self.length_s >= self._evaluated_s + evaluation_gap_s(self.length_s):
             self._evaluate()
 
-    def _add_event(self, event: Event) -> None:
-        if event.kind == "start" and event.run and event.run not in self.runs:
+    def _add_event(self, host: str, event: Event) -> None:
+        if event.kind == "mark":
+            self.events.add_mark(self.session.statuses[host], event, self.offset_of(host, event.wall_s))
+        elif event.kind == "xid":
+            self.events.add_xid(self.session.statuses[host], event, self.offset_of(host, event.wall_s))
+        elif event.kind == "start" and event.run and event.run not in self.runs:
             self.runs.add(event.run)
             self.starts.append(event)
         elif event.kind == "exit":

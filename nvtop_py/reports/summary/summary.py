@@ -21,6 +21,7 @@ from nvtop_py.reports.summary.gpus import (
 )
 from nvtop_py.reports.summary.jobs import JobTotal, SummarizedJob, every_job
 from nvtop_py.reports.summary.log import RunLog
+from nvtop_py.reports.summary.timeline import TimelineEntry, timeline
 from nvtop_py.snapshot import Node
 from nvtop_py.wording import duration, plural
 
@@ -50,6 +51,7 @@ class Summary(Struct, frozen=True):
     links: Sequence[LinkTotal]
     kernels: Sequence[KernelTotal]
     findings: Sequence[TimedFinding]
+    timeline: Sequence[TimelineEntry]
     warnings: Sequence[str]  # what may be missing from these figures
     nccl_warnings: Sequence[str]  # the first different WARN lines of its log, each with where it is from
     output: Sequence[str]  # the job's last lines, if `run` kept them
@@ -106,6 +108,8 @@ def summarise(log: RunLog, only_job: str | None = None, warnings: Sequence[str] 
     jobs = [job.total for job in found]
     if log.exit and len(jobs) == 1 and not only_job and jobs[0].source is None:  # no probe has timed it
         jobs = [structs.replace(jobs[0], elapsed_s=elapsed_s)]
+    chosen = ids if only_job or log.runs else None
+    findings = timed_findings(log, found, chosen)
     return Summary(
         command=start.text or None if start else None,
         exit_status=log.exit.code if log.exit else None,
@@ -119,7 +123,8 @@ def summarise(log: RunLog, only_job: str | None = None, warnings: Sequence[str] 
         gpus=[gpu for node in nodes for gpu in gpu_totals(node, counts[node], held, bounds[node])],
         links=[link for node in nodes for link in link_totals(node, counts[node], held)],
         kernels=kernel_totals(row for rows in kernels.values() for row in rows),
-        findings=timed_findings(log, found, ids if only_job or log.runs else None),
+        findings=findings,
+        timeline=timeline(log, jobs, findings, chosen),
         warnings=[*warnings, *log.session.troubles, *_unwatched(found, nodes, log.length_s)],
         nccl_warnings=_nccl_warnings(log, ids),
         output=log.output,

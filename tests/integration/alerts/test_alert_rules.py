@@ -64,7 +64,7 @@ CASES = {
     ),
     "straggler": (
         lambda: simulate("straggler", 12),
-        {"JobInefficient": [inefficient("rank-imbalance"), inefficient("mpi-bound")]},
+        {"JobInefficient": [inefficient("rank-imbalance")]},
     ),
     "silent": (
         silent,

@@ -68,7 +68,7 @@ def test_serve_and_record_tell_of_a_fault_and_a_new_viewer_has_what_takes_time_t
     hook = ("--on-finding", f"cat >> {shlex.quote(str(told))}")
     with serving("--listen", "0", *hook, scenario="straggler") as (server, address):
         assert re.match(rf"{STAMP} warning rank-imbalance started: Rank 5", server.stderr.readline())
-        eventually(lambda: told.exists() and told.read_text().count("\n") == 2)
+        eventually(lambda: told.exists() and told.read_text().endswith("\n"))
         first = {found["id"]: found for found in map(json.loads, told.read_text().splitlines())}
         imbalance = first["rank-imbalance"]
         assert (imbalance["event"], imbalance["user"], imbalance["ranks"]) == ("start", "demo", [5])

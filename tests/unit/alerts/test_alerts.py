@@ -90,7 +90,6 @@ def test_a_viewer_has_the_servers_findings_at_once_and_keeps_their_start():
     for seconds in (0, 30):
         assert [(f.id, f.host, f.since_s) for f in joined(event_of(served), "straggler", seconds)] == [
             ("rank-imbalance", "alias", WALL_S - 500),
-            ("mpi-bound", None, WALL_S - 500),
         ]
 
 

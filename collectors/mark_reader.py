@@ -1,0 +1,58 @@
+"""Receives the marks that this user's programs set with `nvtop_py.mark`."""
+
+import contextlib
+import errno
+import os
+
+from nvtop_py.marks import MAX_CHARACTERS, PIPE_FLAGS, list_pipes, pipe_folder
+from nvtop_py.model.messages import Event
+
+MAX_PER_TICK = 32
+_PIPE_BYTES = 2**16  # what Linux gives a pipe
+
+
+class MarkReader:
+    """Where it cannot have a pipe, it gets no marks."""
+
+    def __init__(self) -> None:
+        self._pipe: int | None = None
+        name = os.urandom(8).hex()
+        self._path, hidden = f"{pipe_folder()}/{name}", f"{pipe_folder()}/.{name}"
+        with contextlib.suppress(OSError):
+            os.makedirs(pipe_folder(), 0o700, exist_ok=True)
+            for path in list_pipes():
+                _remove_if_unread(path)
+            # It gets its name only once it has a reader, or another collector might remove it.
+            os.mkfifo(hidden, 0o600)
+            self._pipe = os.open(hidden, os.O_RDWR | PIPE_FLAGS)
+            os.rename(hidden, self._path)
+
+    def read(self) -> list[Event]:
+        """A mark that several ranks have set counts once."""
+        marks: dict[tuple[str, str], Event] = {}
+        with contextlib.suppress(OSError):
+            data = b"" if self._pipe is None else os.read(self._pipe, _PIPE_BYTES)
+            for line in data.decode(errors="replace").split("\n"):
+                with contextlib.suppress(ValueError):
+                    wall_us, pid, run, text = line.split("\t", 3)
+                    wall_s, text = int(wall_us[:16]) / 1e6, text[:MAX_CHARACTERS]
+                    mark = Event("mark", abs(wall_s), text, code=int(pid[:9]), run=run[:64] or None)
+                    marks.setdefault((run, text), mark)
+        return list(marks.values())[:MAX_PER_TICK]
+
+    def close(self) -> None:
+        if self._pipe is not None:
+            with contextlib.suppress(OSError):
+                os.unlink(self._path)
+            os.close(self._pipe)
+            self._pipe = None
+
+
+def _remove_if_unread(path: str) -> None:
+    """A collector that was killed leaves its pipe."""
+    try:
+        os.close(os.open(path, os.O_WRONLY | PIPE_FLAGS))
+    except OSError as error:
+        if error.errno == errno.ENXIO:
+            with contextlib.suppress(OSError):
+                os.unlink(path)

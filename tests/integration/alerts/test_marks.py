@@ -1,0 +1,63 @@
+"""`nvtop_py.mark` from real processes."""
+
+import os
+import subprocess
+import sys
+
+import nvtop_py
+from nvtop_py.collectors.mark_reader import MAX_PER_TICK, MarkReader
+from nvtop_py.marks import pipe_folder
+from tests.support import commands
+from tests.support.mpi_installs import MPICH_5
+
+JOB = """
+import time, nvtop_py
+from mpi4py import MPI
+for epoch in range(2):
+    time.sleep(1.5)
+    MPI.COMM_WORLD.Barrier()
+    nvtop_py.mark(f"epoch {epoch}")
+    if MPI.COMM_WORLD.rank == 0: print(time.time())
+"""
+
+
+def test_the_marks_of_a_job_are_on_its_timeline_once_and_on_time(tmp_path):
+    job = MPICH_5.command(2, MPICH_5.python, "-c", JOB)
+    times_s = commands.nvtop_py("run", "--record", tmp_path / "r", "--", *job).stdout.split()
+    marks = [entry for entry in commands.report(tmp_path / "r")["timeline"] if entry["kind"] == "mark"]
+    assert [mark["text"] for mark in marks] == ["epoch 0", "epoch 1"]
+    assert all(abs(mark["wall_s"] - float(at_s)) < 1 for mark, at_s in zip(marks, times_s, strict=True))
+    assert " mark      epoch 0" in commands.nvtop_py("report", tmp_path / "r").stdout
+
+
+def test_a_mark_imports_nothing_else():
+    program = "import os, sys, time; before = set(sys.modules); import nvtop_py; nvtop_py.mark('x')\n"
+    program += "print(*sorted(set(sys.modules) - before))"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("nvtop_py nvtop_py.marks\n", "")
+
+
+def own_marks(reader):
+    return [event.text for event in reader.read() if event.code == os.getpid()]
+
+
+def test_every_collector_gets_a_mark_and_a_flood_neither_waits_nor_gets_through():
+    first, second = MarkReader(), MarkReader()
+    try:
+        nvtop_py.mark("a\tb\nc \udcff" + "é" * 5000)
+        assert own_marks(first) == own_marks(second) == ["a\tb c ?" + "é" * 193]
+        for step in range(5000):
+            nvtop_py.mark(step)
+        assert own_marks(first) == list(map(str, range(MAX_PER_TICK)))
+        assert own_marks(first) == []
+    finally:
+        first.close()
+        second.close()
+
+
+def test_the_pipe_of_a_killed_collector_does_no_harm_and_is_removed():
+    MarkReader().close()
+    os.mkfifo(left := f"{pipe_folder()}/left-by-{os.getpid()}")
+    nvtop_py.mark("nobody reads this")
+    MarkReader().close()
+    assert not os.path.exists(left)
