@@ -26,7 +26,7 @@ from nvtop_py.model.stacks import MIN_PROFILE_S, Activity, ProcessStacks, Progre
 POLL_EVERY_S = 0.025
 MAX_AT_ONCE = 16
 # Many processes share the samples that a few would get, so that the cost stays about the same.
-MAX_PYTHON_HZ, MIN_PYTHON_HZ, PYTHON_SAMPLES_PER_S = 50, 15, 150
+SAMPLES_PER_S, MIN_HZ, MAX_HZ, MAX_PYTHON_HZ = 198, 23, 99, 50
 MAX_ASKED_FOR_GARBAGE = 4
 MAX_STACKS = 48
 MAX_DEPTH = 24
@@ -80,7 +80,7 @@ class _Sampling:
     """One process, from the start of its sampling to the result."""
 
     def __init__(
-        self, pid: int, seconds: float, python_hz: int, tasks: Mapping[int, Task], code: NativeCode
+        self, pid: int, seconds: float, rate_hz: int, tasks: Mapping[int, Task], code: NativeCode
     ) -> None:
         self.pid = pid
         self._stat = proc_files.read_stat(pid)
@@ -90,11 +90,13 @@ class _Sampling:
         self._python: list[PythonSampler] = []  # its own, and one worker's
         if code.is_python and (py_spy := python_sampler.find_py_spy()):
             self._python = [
-                PythonSampler(py_spy, member, seconds, python_hz) for member in (pid, *self._workers[:1])
+                PythonSampler(py_spy, member, seconds, min(2 * rate_hz // 3, MAX_PYTHON_HZ))
+                for member in (pid, *self._workers[:1])
             ]
         elif code.is_python:
             self._notes.add(python_sampler.MISSING)
-        self.native = NativeSampler(pid, code)
+        # Under Python, native samples need only tell what kind of work it is.
+        self.native = NativeSampler(pid, code, rate_hz // 2 if self._python else rate_hz)
         self._since, self._scheduled_us = _progress(pid, tasks), scheduled_us(pid) or (0, 0)
 
     def stop(self, tasks: Mapping[int, Task]) -> None:
@@ -156,8 +158,8 @@ def _sample(pids: Sequence[int], seconds: float) -> list[ProcessStacks]:
     readers: dict[tuple[bytes, int], tuple[libdw.AddressSpace, int]] = {}
     tasks = read_tasks()
     codes = {pid: NativeCode(pid, readers) for pid in pids}
-    python_hz = min(max(PYTHON_SAMPLES_PER_S // len(pids), MIN_PYTHON_HZ), MAX_PYTHON_HZ)
-    samplings = [_Sampling(pid, seconds, python_hz, tasks, code) for pid, code in codes.items()]
+    rate_hz = min(max(SAMPLES_PER_S // len(pids), MIN_HZ), MAX_HZ)
+    samplings = [_Sampling(pid, seconds, rate_hz, tasks, code) for pid, code in codes.items()]
     deadline_s = time.monotonic() + seconds
     while time.monotonic() < deadline_s:
         time.sleep(POLL_EVERY_S * random.uniform(0.5, 1.5))  # out of step with the job's own rhythm

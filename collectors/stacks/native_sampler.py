@@ -38,17 +38,18 @@ class _Sleep(NamedTuple):
 
 
 class NativeSampler:
-    def __init__(self, pid: int, code: NativeCode) -> None:
+    def __init__(self, pid: int, code: NativeCode, rate_hz: int) -> None:
         self.notes: set[str] = set()
         self._pid = pid
         self._code = code
+        self._rate_hz = rate_hz
         self._running: Counter[tuple[int, ...]] = Counter()
         self._returning: Counter[tuple[int, ...]] = Counter()  # just back from a system call
         self._sleeping: Counter[_Sleep] = Counter()
         self._known: dict[SleepingCall, _Sleep] = {}
         self._sampler = None
         try:
-            self._sampler = perf_events.ThreadSampler(pid, shape=SHAPE)
+            self._sampler = perf_events.ThreadSampler(pid, 10**9 // rate_hz, SHAPE)
         except OSError as error:
             self.notes.add(perf_events.refusal(error, is_own(pid)))
 
@@ -105,7 +106,7 @@ class NativeSampler:
     def running_stacks(self, share: float, on_core_s: float, moves_files: bool) -> Iterator[Stack]:
         """They divide `share` among them. `moves_files`: it read or wrote a lot meanwhile."""
         weights = dict(self._running)
-        due = on_core_s * 1e9 / perf_events.PERIOD_NS
+        due = on_core_s * self._rate_hz
         withheld = due - self._running.total() if self._sampler and not self._sampler.sees_kernel else 0
         if withheld > 0.1 * due:
             # Only root gets samples inside system calls. That time goes to those seen to make one.
