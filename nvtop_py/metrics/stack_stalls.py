@@ -63,8 +63,8 @@ def does_io_or_has_busy_children(process: ProcessStacks) -> bool:
 
 def state_of(process: ProcessStacks) -> State:
     since, until = process.since, process.until
-    if not (since and until and process.stacks):
-        return "unclear"
+    if not (since and until and process.stacks and until.mono_s > since.mono_s):
+        return "moving" if does_io_or_has_busy_children(process) else "unclear"
     if not process.standing:
         return "moving"
     if process.activity == "communication" or _call(process):

@@ -61,7 +61,7 @@ class FakeNode:
 
     def __init__(self, *ranks, busy_pct=None, pause=False, driver_pid=100):
         self.ranks, self.requests, self.now_s = list(ranks), [], 0
-        self.session = Session(["node"], stacks=StackRequester(self._take, pause))
+        self.session = Session(["node"], stacks=StackRequester(self.request, pause))
         self._busy_pct = busy_pct
         self._mpi_us, self._cpu_us = [0] * len(ranks), [0] * len(ranks)
         self._answers = {}
@@ -83,7 +83,7 @@ class FakeNode:
     def _send(self, *messages):
         self.session.ingest(Arrival("node", message, self.now_s) for message in messages)
 
-    def _take(self, node, request):
+    def request(self, node, request):
         self.requests.append((self.now_s, request))
         return True
 

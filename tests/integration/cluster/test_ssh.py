@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support.commands import NVTOP_PY, status_json
+from tests.support.commands import NVTOP_PY, nvtop_py, status_json
 from tests.support.processes import collectors_below, eventually, free_port, gone
 from tests.support.requirements import program
 from tests.support.ssh_server import client_settings, make_keys, server_settings, write_command
@@ -76,6 +76,12 @@ def test_a_range_of_hosts_is_watched_though_nvtop_py_is_on_no_path_there():
 def test_a_request_reaches_its_node():
     with StreamWatch("--interval=3600", "-H", "node[01-02]") as watching:
         assert samples_after_a_request(watching, "node02") == {"node01": 2, "node02": 3}
+
+
+def test_stacks_are_taken_on_the_node_behind_ssh():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as reader:
+        text = nvtop_py("stacks", "-H", "node01", "--no-pause", "--window=0.2", reader.pid).stdout
+    assert f"pid {reader.pid} (node01): blocked on pipe:[" in text
 
 
 def test_the_search_paths_of_a_module_and_the_probe_folder_reach_the_node(server, monkeypatch):

@@ -1,14 +1,19 @@
 """From made-up scheduler counts, through the session's own requests, to findings. The clock is fake."""
 
+from argparse import Namespace
 from itertools import pairwise
 
 import pytest
 from msgspec.structs import replace
 
+from nvtop_py.cli.options import may_pause
+from nvtop_py.errors import UserError
 from nvtop_py.findings.from_stacks import unjudged_text
 from nvtop_py.findings.rule import Where
 from nvtop_py.metrics.ranks import job_rows
+from nvtop_py.metrics.stacks import ProcessRef
 from nvtop_py.model.stacks import Stack
+from nvtop_py.tui.controls import Controls
 from tests.support.made_up_stacks import ALLREDUCE, FakeNode, Rank, frames, sampled
 
 SMOOTH = "smooth:20 < main:9"
@@ -99,6 +104,16 @@ def test_a_debugger_is_allowed_once_and_only_at_a_stall_if_the_user_said_so():
     ]
     assert len(paused_s) == 1 and paused_s[0] > 30
     assert not any(request.pause for _, request in FakeNode(COMPUTES, REFINES, pause=True).run(99).requests)
+
+
+def test_readonly_takes_stacks_but_allows_no_debugger():
+    node = FakeNode(COMPUTES, COMPUTES).run(2)
+    controls, wanted = Controls(node, readonly=True), [ProcessRef("node", 100)]
+    controls.take_stacks(node.session.snapshot, wanted, pause=False)
+    with pytest.raises(UserError, match="--readonly"):
+        controls.take_stacks(node.session.snapshot, wanted, pause=True)
+    assert [(request.pids, request.pause) for _, request in node.requests] == [((100,), False)]
+    assert not may_pause(Namespace(pause_for_stacks=True, readonly=True))
 
 
 def test_a_straggler_on_gloo_needs_two_samplings_that_agree():

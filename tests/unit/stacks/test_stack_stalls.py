@@ -40,8 +40,18 @@ def test_a_rank_that_differs_and_gets_nothing_done_stalls_the_job(waiting):
         sampled(("a:1", 0.5, "work"), ("b:2", 0.5, "work")),
         standing(WRITING, "file-io", cpu=0, still_s=20),
         IN_A_KERNEL,
+        sampled(io_bytes=10**6),
     ],
-    ids=["checkpoint", "compiler", "server", "python server", "at work", "not yet", "long kernel"],
+    ids=[
+        "checkpoint",
+        "compiler",
+        "server",
+        "python server",
+        "at work",
+        "not yet",
+        "long kernel",
+        "refused, writes",
+    ],
 )
 def test_ranks_may_wait_for_one_that_is_healthy(odd):
     assert verdict(WAITING, WAITING, odd) is None
