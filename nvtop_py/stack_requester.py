@@ -95,13 +95,15 @@ class StackRequester:
     def _stall(self, job: JobRow, stall_s: float) -> _Suspicion | None:
         if not job_stacks.may_be_stalled(job, for_s=stall_s / 3):
             return None
-        sampled = job_stacks.latest_stacks(job).values()
+        sampled = job_stacks.latest_stacks(job, job_stacks.EXPLAINS_FOR_S).values()
         stood_s = min((standing_s(process) for process in sampled if process.stacks), default=0)
-        stalled = max(stood_s, job.current.age_s.max()) >= stall_s
+        stalled = bool(job.current.age_s.max() >= stall_s or job_stacks.unprobed_stall(job, stall_s))
         if stalled:
             gaps_s = FINDING_GAP_S, FINDING_GAP_S
+        elif stood_s >= stall_s:  # an idle server, or one long kernel
+            gaps_s = FINDING_GAP_S, EXPLAINING_GAPS_S[1]
         elif stood_s:  # the next sampling ends just as that becomes a stall
-            gaps_s = (stall_s - stood_s + 1,) * 2
+            gaps_s = (min(stall_s - stood_s + 1, EXPLAINING_GAPS_S[1]),) * 2
         else:  # a benchmark, a long checkpoint, or not yet sampled
             gaps_s = ROUTINE_GAPS_S[0], FINDING_GAP_S + SAMPLING_S
         pause = self._pause and stalled

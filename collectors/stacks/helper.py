@@ -7,7 +7,6 @@ debug information all cost the collector nothing.
 import random
 import sys
 import time
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
@@ -21,7 +20,7 @@ from nvtop_py.collectors.stacks.python_sampler import PythonSampler
 from nvtop_py.collectors.stacks.scheduling import Task, read_tasks, scheduled_us
 from nvtop_py.model.programs import program_name
 from nvtop_py.model.requests import TakeStacks
-from nvtop_py.model.stacks import MIN_PROFILE_S, Activity, ProcessStacks, Progress, Stack
+from nvtop_py.model.stacks import MIN_PROFILE_S, Activity, Frame, ProcessStacks, Progress, Stack
 
 POLL_EVERY_S = 0.025
 MAX_AT_ONCE = 16
@@ -66,14 +65,13 @@ def stands_still(stacks: Sequence[Stack], activities: Mapping[Activity, float]) 
     """Whether the samples show it in one place. One that communicates must never be seen anywhere else."""
     # A stack that could not be unwound as far as the program says nothing either way.
     placed = [stack for stack in stacks if not all(frame.library for frame in stack.frames)] or stacks
-    shares: Counter[tuple[object, ...]] = Counter()
+    shares: dict[tuple[Frame, ...], float] = {}
     for stack in placed:
-        shares[stack.place] += stack.share  # type: ignore[assignment]
-    if activities.get("communication", 0) > 0.5 * sum(activities.values()):
-        return len(shares) == 1 and activities.get("transfer", 0) < MAX_TRANSFER_PART * sum(
-            activities.values()
-        )
-    return bool(shares) and max(shares.values()) >= MIN_STANDING_SHARE * shares.total()
+        shares[stack.place] = shares.get(stack.place, 0) + stack.share
+    total = sum(activities.values())
+    if activities.get("communication", 0) > total / 2:
+        return len(shares) == 1 and activities.get("transfer", 0) < MAX_TRANSFER_PART * total
+    return bool(shares) and max(shares.values()) >= MIN_STANDING_SHARE * sum(shares.values())
 
 
 class _Sampling:

@@ -112,7 +112,7 @@ class NativeCode:
         self._has_gpu = any(binary.owner == "gpu" for binary in self._binaries)
         self._readers = readers
         self._frame_pointers: dict[object, int | None] = {}
-        self.hides_garbage_collection = False  # its interpreter is stripped
+        self._interpreter_names: list[str] = []
         self._space = None
         if library := libdw.load():
             root = b"/proc/%d/root" % pid
@@ -120,6 +120,11 @@ class NativeCode:
             self._space = libdw.AddressSpace(
                 library, [(path, b.start, b.end) for path, b in zip(paths, self._binaries, strict=True)]
             )
+
+    @property
+    def hides_garbage_collection(self) -> bool:
+        """Its interpreter is stripped, judging by the stacks described so far."""
+        return 5 * self._interpreter_names.count(UNNAMED) > len(self._interpreter_names)
 
     def unwind(self, state: libdw.ThreadState) -> tuple[int, ...]:
         # Under an interpreter, the frames further out are all the interpreter's.
@@ -197,7 +202,7 @@ class NativeCode:
             return "gpu"
         if not asleep:
             interpreter = names("python", 6)
-            self.hides_garbage_collection |= UNNAMED in interpreter
+            self._interpreter_names += interpreter.split()
             return "garbage-collection" if _COLLECTS_GARBAGE.search(interpreter) else None
         torch = names("torch", 4)
         if re.search(r"c10d::|gloo::", torch):

@@ -126,9 +126,10 @@ def with_straggler_cause(finding: Finding, job: JobRow, late: int) -> Finding:
     )
 
 
-def with_stacks(finding: Finding, job: JobRow, odd: Sequence[int]) -> Finding:
+def with_stacks(
+    finding: Finding, job: JobRow, sampled: dict[int, ProcessStacks], odd: Sequence[int]
+) -> Finding:
     """For a stall: where each group of ranks stands. `odd` are the indices of the awaited ranks."""
-    sampled = job_stacks.latest_stacks(job)
     groups = merge({job_stacks.ref_of(job, index): process for index, process in sampled.items()})
     lines = [
         sentence(", ".join(filter(None, (group_text(group, max_depth=3), group_state(group)))))

@@ -9,37 +9,21 @@ from nvtop_py.findings.rank_names import rank_located, ranks_named, sentence
 from nvtop_py.findings.rule import Finding
 from nvtop_py.metrics import job_stacks
 from nvtop_py.metrics.ranks import JobRow, job_rows
-from nvtop_py.metrics.scheduling import IDLE_SHARE
-from nvtop_py.metrics.stack_stalls import StackStall, stall_of, state_of
+from nvtop_py.metrics.stack_stalls import StackStall
 from nvtop_py.metrics.stacks import group_text, merge
-from nvtop_py.model.stacks import ProcessStacks
 from nvtop_py.snapshot import Snapshot
 from nvtop_py.wording import duration, percent, plural
 
 
-def _has_moved_on(job: JobRow, index: int, process: ProcessStacks) -> bool:
-    """A rank that was stuck has used the CPU since its stacks were taken."""
-    thread = job.thread(index)
-    if state_of(process) != "stuck" or not (thread and process.until):
-        return False
-    since_s = max((job.node_of(index).mono_s or 0) - process.until.mono_s, 1)
-    return thread.latest.cpu_us / 1e6 - process.until.cpu_ms / 1e3 > 2 * IDLE_SHARE * since_s
-
-
 def _stalls(snapshot: Snapshot, certain: bool) -> Iterator[Finding]:
     for job in job_rows(snapshot):
-        sampled = job_stacks.latest_stacks(job) if job.source in (None, "sampled") else {}
-        if not (sampled and job_stacks.may_be_stalled(job, snapshot.stall_s)):
-            continue
-        if any(_has_moved_on(job, index, process) for index, process in sampled.items()):
-            continue
-        indices = {job_stacks.ref_of(job, index): index for index in sampled}
-        stall = stall_of({ref: sampled[index] for ref, index in indices.items()}, job.size, snapshot.stall_s)
-        if stall and stall.certain == certain:
+        if (stall := job_stacks.unprobed_stall(job, snapshot.stall_s)) and stall.certain == certain:
+            sampled = job_stacks.latest_stacks(job)
+            indices = {job_stacks.ref_of(job, index): index for index in sampled}
             waiting = merge({ref: sampled[indices[ref]] for ref in stall.waiting})
             finding = _stall(job, stall, "; ".join(group_text(group) for group in waiting[:2]))
             finding = structs.replace(finding, since_s=snapshot.unix_time(snapshot.now_s - stall.seconds))
-            yield with_stacks(finding, job, [indices[ref] for ref in stall.odd])
+            yield with_stacks(finding, job, sampled, [indices[ref] for ref in stall.odd])
 
 
 def _stall(job: JobRow, stall: StackStall, places: str) -> Finding:

@@ -10,8 +10,10 @@ from nvtop_py.findings.nccl import held_up_on_gpu
 from nvtop_py.findings.rank_names import nodes_named, rank_located, ranks_named, sentence
 from nvtop_py.findings.rule import Finding, Severity
 from nvtop_py.metrics.hangs import Hang, Wait, hang_of
+from nvtop_py.metrics.job_stacks import FRESH_S, latest_stacks
 from nvtop_py.metrics.nccl import PRESUMED
 from nvtop_py.metrics.ranks import JobRow, job_rows
+from nvtop_py.model.stacks import MIN_PROFILE_S
 from nvtop_py.snapshot import Snapshot
 from nvtop_py.store.arrays import Ints
 from nvtop_py.store.table import WINDOW_S
@@ -166,4 +168,6 @@ def _finding(job: JobRow, hang: Hang, severity: Severity) -> Finding:
         "rank-stalled", severity, sentence(summary), evidence, advice, host, job.id, ranks=ranks
     )
     only_absent = not (len(hang.died) or len(hang.ended) or hang.mismatched or hang.frozen or hang.cycle)
-    return with_stacks(finding, job, hang.absent.tolist() if only_absent else [])
+    # Stacks from before the ranks began to wait would show some other part of the program.
+    sampled = latest_stacks(job, min(FRESH_S, hang.waits[0].age_s - MIN_PROFILE_S - 1))
+    return with_stacks(finding, job, sampled, hang.absent.tolist() if only_absent else [])

@@ -8,6 +8,8 @@ import numpy as np
 
 from nvtop_py.metrics.jobs import Job, gpus_by_pid, job_id_of, running_jobs
 from nvtop_py.metrics.ranks import JobRow
+from nvtop_py.metrics.scheduling import IDLE_SHARE
+from nvtop_py.metrics.stack_stalls import StackStall, stall_of, state_of
 from nvtop_py.metrics.stacks import ProcessRef, a_few_of_each
 from nvtop_py.model.stacks import ProcessStacks
 from nvtop_py.snapshot import Node, Snapshot
@@ -83,8 +85,26 @@ def may_be_stalled(job: JobRow, for_s: float) -> bool:
     if job.source == "sampled":
         return 2 * int((job.shares.mpi >= STANDING_MPI_SHARE).sum()) >= live > 1
     if job.source:
-        return bool((job.current.age_s >= for_s).any())
+        return 2 * int((job.current.age_s >= for_s).sum()) >= live > 0
     return live > 1 and any(thread.idle for thread in job.threads)
+
+
+def _has_moved_on(job: JobRow, index: int, process: ProcessStacks) -> bool:
+    """A rank that was stuck has used the CPU since its stacks were taken."""
+    thread = job.thread(index)
+    if state_of(process) != "stuck" or not (thread and process.until):
+        return False
+    since_s = max((job.node_of(index).mono_s or 0) - process.until.mono_s, 1)
+    return thread.latest.cpu_us / 1e6 - process.until.cpu_ms / 1e3 > 2 * IDLE_SHARE * since_s
+
+
+def unprobed_stall(job: JobRow, stall_s: float) -> StackStall | None:
+    sampled = latest_stacks(job) if job.source in (None, "sampled") else {}
+    if not (sampled and may_be_stalled(job, stall_s)):
+        return None
+    if any(_has_moved_on(job, index, process) for index, process in sampled.items()):
+        return None
+    return stall_of({ref_of(job, index): process for index, process in sampled.items()}, job.size, stall_s)
 
 
 def waiting_share(process: ProcessStacks) -> float:
@@ -95,10 +115,11 @@ def waiting_share(process: ProcessStacks) -> float:
 def least_waiting(sampled: dict[int, ProcessStacks]) -> int | None:
     """The rank that waits clearly less than any other, while the job moves."""
     shares = {index: waiting_share(process) for index, process in sampled.items()}
-    if len(shares) < 2 or any(process.standing or not process.native for process in sampled.values()):
+    if len(shares) < 2 or not all(process.native for process in sampled.values()):
         return None
     first, second, *_ = sorted(shares, key=lambda index: shares[index])
-    return first if shares[second] - shares[first] >= MIN_LEAD else None
+    moves = not sampled[second].standing
+    return first if moves and shares[second] - shares[first] >= MIN_LEAD else None
 
 
 def others_waiting(sampled: dict[int, ProcessStacks], late: int) -> float:

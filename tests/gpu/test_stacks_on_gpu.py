@@ -1,14 +1,8 @@
 """PyTorch on a real GPU, started without `nvtop-py run`."""
 
-import subprocess
-import sys
-
 import pytest
 
-from tests.support.paths import PROGRAMS
-from tests.support.planted_causes import line_of, planted, watch
-from tests.support.processes import terminate_tree
-from tests.support.requirements import require_torch
+from tests.support.planted_causes import line_of, planted, slow_loader, watch
 
 pytestmark = pytest.mark.gpu
 
@@ -25,15 +19,8 @@ def first(finding_id, pids, seconds, **settings):
 
 
 def test_a_gpu_behind_a_slow_data_loader_is_starved():
-    require_torch()
-    trainer = subprocess.Popen(
-        [sys.executable, PROGRAMS / "slow_loader.py", "cuda", "1"], stdout=subprocess.PIPE
-    )
-    try:
-        trainer.stdout.readline()
-        finding, _ = first("gpu-starved", [trainer.pid], 16)
-    finally:
-        terminate_tree(trainer)
+    with slow_loader("cuda") as pid:
+        finding, _ = first("gpu-starved", [pid], 16)
     assert (finding.severity, finding.cause, finding.where.function) == (
         "warning",
         "data-loader",

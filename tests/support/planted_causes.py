@@ -73,6 +73,18 @@ def ranks_below(launcher, ranks):
     return [found[rank] for rank in range(ranks)] if len(found) == ranks else None
 
 
+@contextmanager
+def slow_loader(device):
+    """The pid of a training loop that waits for its DataLoader's one worker."""
+    require_torch()
+    trainer = subprocess.Popen([sys.executable, PROGRAMS / "slow_loader.py", device], stdout=subprocess.PIPE)
+    try:
+        trainer.stdout.readline()
+        yield trainer.pid
+    finally:
+        terminate_tree(trainer)
+
+
 def watch(pids, seconds, stall_s=None, interval_s=1.0, pause=False):
     """Follows a real collector as the monitor does. Gives the time, the session and the job's findings."""
     with closing(LiveStream([local_route()], Options(interval_s))) as stream:

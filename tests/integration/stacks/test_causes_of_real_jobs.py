@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import time
 
 import psutil
@@ -15,10 +14,9 @@ from nvtop_py.metrics.stack_stalls import state_of
 from nvtop_py.model.requests import TakeStacks
 from tests.support.commands import NVTOP_PY, nvtop_py, report
 from tests.support.mpi_installs import MPICH_4
-from tests.support.paths import PROGRAMS
-from tests.support.planted_causes import line_of, planted, watch
+from tests.support.planted_causes import line_of, planted, slow_loader, watch
 from tests.support.processes import eventually, terminate_tree
-from tests.support.requirements import program, require_torch
+from tests.support.requirements import program
 from tests.support.terminal import Terminal
 
 
@@ -65,15 +63,8 @@ def test_a_rank_that_keeps_writing_is_moving(tmp_path):
 
 
 def test_a_data_loaders_worker_is_followed_to_its_function():
-    require_torch()
-    trainer = subprocess.Popen(
-        [sys.executable, PROGRAMS / "slow_loader.py", "cpu", "1"], stdout=subprocess.PIPE
-    )
-    try:
-        trainer.stdout.readline()
-        (process,) = take_stacks(TakeStacks(1, (trainer.pid,), 1))
-    finally:
-        terminate_tree(trainer)
+    with slow_loader("cpu") as pid:
+        (process,) = take_stacks(TakeStacks(1, (pid,), 1))
     why = why_gpu_idles(process)
     assert (why.cause, process.workers, why.where.function) == ("data-loader", 1, "decode_image")
 

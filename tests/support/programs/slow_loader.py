@@ -1,10 +1,10 @@
-"""slow_loader.py cpu|cuda WORKERS: training that spends nearly all its time waiting for its DataLoader."""
+"""slow_loader.py cpu|cuda: training that spends nearly all its time waiting for its DataLoader."""
 
 import sys
 
 import torch
 
-device, workers = sys.argv[1], int(sys.argv[2])
+device = sys.argv[1]
 
 
 def decode_image():
@@ -20,7 +20,7 @@ class Images(torch.utils.data.Dataset):
 
 
 weights = torch.ones((4096, 4096) if device == "cuda" else (8, 8), device=device)
-for step, batch in enumerate(torch.utils.data.DataLoader(Images(), num_workers=workers)):
+for step, batch in enumerate(torch.utils.data.DataLoader(Images(), num_workers=1)):
     (weights @ weights * batch.to(device)).sum().item()
     if step == 0:
         print("ready", flush=True)

@@ -126,6 +126,18 @@ def test_a_straggler_on_gloo_needs_two_samplings_that_agree():
     assert node.run(7).session.findings == []
 
 
+def test_a_straggler_on_gloo_may_spend_all_its_time_on_one_line():
+    node = FakeNode(gloo(COMPUTES, 0.7), Rank(sampled((SMOOTH, 1, "work")), None))
+    assert only(node.run(22), "rank-imbalance").ranks == (1,)
+
+
+def test_an_idle_server_is_left_in_peace_and_never_paused():
+    listens = Rank(sampled(("epoll_wait < serve:3", 1, "input"), cpu=0), None, on_core=0)
+    node = FakeNode(listens, gloo(SPINS, 0), pause=True).run(600)
+    assert node.session.findings == [] and not any(request.pause for _, request in node.requests)
+    assert node.requests[-1][0] - node.requests[-2][0] == 120
+
+
 def test_a_job_whose_waiting_nothing_shows_is_said_not_to_be_judged():
     in_kernels = Rank(sampled(("sync < step:8", 1, "gpu")), mpi=None)
     assert "Not judged: the waiting of app" in unjudged_text(
