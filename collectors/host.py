@@ -38,10 +38,22 @@ def host_memory() -> tuple[int | None, int | None]:
     return total << 10, (total - available) >> 10 << 20
 
 
-def _cpu_ticks() -> tuple[int, ...]:
+def _busy_and_all(line: str) -> tuple[int, ...]:
     # The guest times that follow these eight are already part of user and nice.
-    ticks = [int(word) for word in read_text("/proc/stat", 256).split()[1:9]]
+    ticks = [int(word) for word in line.split()[1:9]]
     return (sum(ticks) - ticks[3] - ticks[4], sum(ticks)) if len(ticks) == 8 else ()
+
+
+def _core_ticks() -> dict[int, tuple[int, ...]]:
+    """Of the cores that are online."""
+    lines = read_text("/proc/stat", 2**20).splitlines()[1:]
+    return {int(line.split()[0][3:]): _busy_and_all(line) for line in lines if line.startswith("cpu")}
+
+
+def _tenth(before: tuple[int, ...] | None, now: tuple[int, ...] | None) -> str:
+    if not before or not now or now[1] <= before[1]:
+        return "-"
+    return str(min(max(10 * (now[0] - before[0]) // (now[1] - before[1]), 0), 9))
 
 
 def _counter_files() -> dict[Adapter, tuple[str, str, int]]:
@@ -80,6 +92,7 @@ class HostSource:
         self._layout = HostLayout()
         self._files: dict[Adapter, tuple[str, str, int]] = {}
         self._adapters_due_s = float("-inf")
+        self._core_ticks: dict[int, tuple[int, ...]] = {}
 
     def read(self, tick: Tick) -> Reading:
         total_bytes, used_bytes = host_memory()
@@ -92,7 +105,16 @@ class HostSource:
             for *paths, unit_bytes in self._files.values()
             for path in paths
         )
-        return Reading(self._layout, HostSample(_cpu_ticks(), used_bytes, network_bytes))
+        totals = _busy_and_all(read_text("/proc/stat", 256)), used_bytes, network_bytes
+        if not tick.tables:
+            return Reading(self._layout, HostSample(*totals))
+        load = tuple(map(float, read_text("/proc/loadavg").split()[:3]))
+        return Reading(self._layout, HostSample(*totals, core_tenths=self._core_tenths(), load=load))
+
+    def _core_tenths(self) -> str:
+        before, self._core_ticks = self._core_ticks, _core_ticks()
+        cores = range(max(self._core_ticks, default=-1) + 1)
+        return "".join(_tenth(before.get(core), self._core_ticks.get(core)) for core in cores)
 
     def close(self) -> None:
         pass

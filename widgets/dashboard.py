@@ -62,7 +62,7 @@ class Dashboard:
         self._places: list[Place] = []
         self._padded = False
         self._back = Key("escape", "back", "back to the overview", self._go_back)
-        self._help = Key("? f1", "help", "this help", self._toggle_help)
+        self._help = Key("? f1", "help", "this help; / searches it", self._toggle_help)
         self.keys = [
             *(Key(pane.hotkey, "", f"zoom {pane.name}", partial(self.toggle, pane)) for pane in self._panes),
             Key("tab", "", "zoom the next pane", self._zoom_next),

@@ -1,5 +1,6 @@
-"""The first line: what is being watched, and whether it is live."""
+"""The first line: what is being watched, the time of day of that data, and whether it is live."""
 
+import time
 from collections import Counter
 
 from nvtop_py.metrics.jobs import running_jobs
@@ -7,6 +8,8 @@ from nvtop_py.snapshot import Node
 from nvtop_py.widgets.base.pane import Frame
 from nvtop_py.widgets.base.text import Line, beside, joined
 from nvtop_py.wording import clock, duration, plural
+
+WATCHED_FROM_WIDTH = 100
 
 
 def _hardware(node: Node) -> str:
@@ -50,6 +53,9 @@ def header(frame: Frame, width: int, playback: str) -> Line:
             _work(frame),
         ]
     )
-    state: Line = [(f"{clock(node.watched_s)}  ", "dim")]
+    times = [] if node.wall_s is None else [time.strftime("%H:%M:%S", time.localtime(node.wall_s))]
+    if width >= WATCHED_FROM_WIDTH:
+        times.append(f"watched {clock(node.watched_s)}")
+    state: Line = [(f"{' · '.join(times)}  ", "dim")]
     state += [(f"○ {playback}", "warning")] if playback else _state(frame)
     return beside(about, [("  ", "plain"), *state, (" ", "plain")], width)

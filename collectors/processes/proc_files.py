@@ -31,12 +31,16 @@ _STATUS = (b"\nThreads:", b"\nVmRSS:", b"\nVmHWM:", b"\nVmSize:", b"\nVmPeak:")
 
 class Stat(NamedTuple):
     name: str
-    stopped: bool
+    state: str  # the letter that `ps` shows
     parent: int
     cpu_ms: int
     start_ticks: int
     image: bytes  # changes with each exec: where the code and the stack were put
     loaded: bool  # its code has an address, which is the last step of an exec
+
+    @property
+    def stopped(self) -> bool:
+        return self.state == "T"
 
 
 class Status(NamedTuple):
@@ -87,7 +91,7 @@ def read_stat(pid: int) -> Stat | None:
     image = name if fields[25] == b"0" else b" ".join(fields[23:26])
     return Stat(
         name=text_of(name),
-        stopped=fields[0] == b"T",
+        state=text_of(fields[0]),
         parent=int(fields[1]),
         cpu_ms=cpu_ms,
         start_ticks=int(fields[19]),

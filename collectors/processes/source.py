@@ -58,7 +58,8 @@ class ProcessSource:
         if not tables:
             return Reading(self._layout, ProcessSample(cpu_ms))
         usage = (*(value for process in self._listed for value in process.usage), *unknown * len(USAGE))
-        return Reading(self._layout, ProcessSample(cpu_ms, usage))
+        states = "".join(process.stat.state for process in self._listed) + "?" * len(self._unresolved)
+        return Reading(self._layout, ProcessSample(cpu_ms, usage, states))
 
     def close(self) -> None:
         pass

@@ -33,7 +33,13 @@ class SimulatedHost:
         rates = (busy_cores * TICKS_PER_S, CORES * TICKS_PER_S, fabric, fabric, input_rate / 60, input_rate)
         self._counts = [count + rate * span_s for count, rate in zip(self._counts, rates, strict=True)]
         counts = tuple(map(int, self._counts))
-        return Reading(self._layout, HostSample(counts[:2], (24 + 9 * scenario.ranks) << 30, counts[2:]))
+        totals = counts[:2], (24 + 9 * scenario.ranks) << 30, counts[2:]
+        if not tick.tables:
+            return Reading(self._layout, HostSample(*totals))
+        # Each rank has four cores, and spins on the first.
+        tenths = (("9000" if hung else "9864") * scenario.ranks)[:CORES].ljust(CORES, "0")
+        load = (round(busy_cores, 2),) * 3
+        return Reading(self._layout, HostSample(*totals, core_tenths=tenths, load=load))
 
     def close(self) -> None:
         pass

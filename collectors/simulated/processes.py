@@ -29,7 +29,7 @@ class SimulatedProcesses:
         # Waiting ranks spin, so every rank keeps a core busy in every scenario.
         cpu_ms = tuple(int(age_s * (1000 + 7 * (n % 5))) for n in indices)
         usage = tuple(value for n in indices for value in _usage(n, age_s)) if tick.tables or first else None
-        return Reading(self._layout, ProcessSample(cpu_ms, usage))
+        return Reading(self._layout, ProcessSample(cpu_ms, usage, "R" * len(indices) if usage else ""))
 
     def close(self) -> None:
         pass

@@ -453,11 +453,12 @@ def _unnumbered(snapshot: Snapshot, numbered: set[str]) -> Iterator[JobRanks]:
                 rank,
                 len(processes),
                 pid,
+                snapshot.nodes[host].processes.by_pid[pid].start_ticks,
                 program=job.program,
                 run=first.process.run,
                 note=GUESSED_RANKS,
             )
-            for rank, (_, pid) in enumerate(processes)
+            for rank, (host, pid) in enumerate(processes)
         ]
         if len(infos) > 1:
             slots = RankSlots()

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from nvtop_py.model import within, wrong_lengths
 
+MAX_CORES = 8192  # as Linux has it
 Network = Literal["infiniband", "ethernet"]
 
 
@@ -25,10 +26,17 @@ class HostSample(Struct, frozen=True, omit_defaults=True):
     cpu_ticks: tuple[int, ...] = ()  # since boot, over all cores: busy, and busy or idle
     memory_used_bytes: int | None = None  # all but what the kernel could hand out without swapping
     network_bytes: tuple[int, ...] = ()  # per adapter: sent, received
+    # Tables. A digit for each core is far cheaper to send and decode than its two counters.
+    core_tenths: str = ""  # per core: the tenths of the time since the last table that it was busy, or "-"
+    load: tuple[float, ...] = ()  # the load average over 1, 5 and 15 minutes
 
     def mismatches(self, layout: HostLayout) -> Iterator[str]:
         yield from wrong_lengths(self, network_bytes=2 * len(layout.adapters))
         if len(self.cpu_ticks) not in (0, 2):
             yield "cpu_ticks"
+        if len(self.core_tenths) > MAX_CORES or self.core_tenths.strip("-0123456789"):
+            yield "core_tenths"
+        if self.load and (len(self.load) != 3 or not all(0 <= average < 1e9 for average in self.load)):
+            yield "load"
         if not within((*self.cpu_ticks, *self.network_bytes, self.memory_used_bytes or 0), -1, 2**64):
             yield "a count out of range"

@@ -72,8 +72,11 @@ class ProcessSample(Struct, frozen=True, omit_defaults=True):
     cpu_ms: tuple[int, ...] = ()  # per process: user and system time of all its threads since it started
     # A table, also sent with each new layout and while a process is young.
     usage: tuple[int, ...] | None = None  # per process, in the order of USAGE
+    states: str = ""  # with that table, per process: the letter that `ps` gives its main thread, or "?"
 
     def mismatches(self, layout: ProcessLayout) -> Iterator[str]:
         yield from wrong_lengths(self, cpu_ms=len(layout.processes))
         if self.usage and len(self.usage) != len(USAGE) * len(layout.processes):
             yield "usage"
+        if self.states and len(self.states) != len(layout.processes):
+            yield "states"

@@ -28,6 +28,7 @@ class HostHistory:
         self._table = Table(len(GAUGES), RING_MIB, min_ticks)
         self._layouts: dict[int, HostLayout] = {}
         self._readings: dict[int, tuple[float, HostSample, tuple[Adapter, ...]]] = {}  # the last of each node
+        self._cores: dict[int, HostSample] = {}  # the last that had the tables
 
     def set_layout(self, node: NodeStatus, layout: HostLayout) -> None:
         self._layouts[node.index] = layout
@@ -42,6 +43,8 @@ class HostHistory:
         adapters = self._layouts[time.node].adapters if time.node in self._layouts else ()
         last_s, last, last_adapters = self._readings.get(time.node, (time.mono_s, sample, adapters))
         self._readings[time.node] = time.mono_s, sample, adapters
+        if sample.load:
+            self._cores[time.node] = sample
         row = [math.nan] * len(GAUGES)
         if sample.memory_used_bytes is not None:
             row[1] = float(sample.memory_used_bytes)
@@ -63,14 +66,16 @@ class HostHistory:
 
     def freeze(self, nodes: int) -> "ClusterHosts":
         self._table.reserve(nodes, 1)
-        return ClusterHosts(self._table.freeze(nodes), dict(self._layouts))
+        return ClusterHosts(self._table.freeze(nodes), dict(self._layouts), dict(self._cores))
 
 
 class ClusterHosts:
     """Arrays over the nodes. NaN is unknown, as for a network that a node does not have."""
 
-    def __init__(self, table: TableView, layouts: dict[int, HostLayout]) -> None:
-        self.table, self.layouts = table, layouts
+    def __init__(
+        self, table: TableView, layouts: dict[int, HostLayout], cores: dict[int, HostSample]
+    ) -> None:
+        self.table, self.layouts, self.cores = table, layouts, cores
 
     def latest(self, gauge: str) -> Floats:
         return self.table.latest()[:, 0, _COLUMNS[gauge]]
@@ -90,6 +95,11 @@ class NodeHost:
     def __init__(self, hosts: ClusterHosts, node: int) -> None:
         self._hosts, self._node = hosts, node
         self.layout = hosts.layouts.get(node, HostLayout())
+
+    @property
+    def cores(self) -> HostSample:
+        """The last sample with `core_tenths` and `load`."""
+        return self._hosts.cores.get(self._node) or HostSample()
 
     def has(self, network: Network) -> bool:
         return any(adapter.network == network for adapter in self.layout.adapters)

@@ -38,6 +38,7 @@ class ProcessUsage(Struct, frozen=True):
     written_bytes: int | None
     read_bytes_per_s: float | None
     written_bytes_per_s: float | None
+    state: str | None  # the letter that `ps` shows
 
 
 _Identity = tuple[int, int]  # pid, start_ticks
@@ -72,6 +73,7 @@ class NodeProcesses(Struct, frozen=True):
     indices: dict[_Identity, int] = {}
     ended: dict[_Identity, ProcessUsage] = {}
     cpu: tuple[_CpuReading, ...] = ()
+    states: str = ""  # a letter for each process; empty until this layout has had its table
     table_s: float = 0.0  # when the last table came
     first_seen_s: Floats = _NO_ROWS[:, 0]
     # One row for each process, in the order of USAGE.
@@ -94,7 +96,9 @@ class NodeProcesses(Struct, frozen=True):
             for name in ("first_seen_s", "latest", "peaks", "rates")
         }
         by_pid = {process.pid: process for process in layout.processes}
-        return structs.replace(self, layout=layout, by_pid=by_pid, indices=indices, ended=ended, **arrays)
+        return structs.replace(
+            self, states="", layout=layout, by_pid=by_pid, indices=indices, ended=ended, **arrays
+        )
 
     def with_sample(self, time: SampleTime, sample: ProcessSample) -> "NodeProcesses":
         now_s = time.watched_s
@@ -108,6 +112,7 @@ class NodeProcesses(Struct, frozen=True):
         return structs.replace(
             self,
             cpu=cpu,
+            states=sample.states,
             table_s=now_s,
             first_seen_s=np.fmin(self.first_seen_s, now_s),
             latest=table,
@@ -148,6 +153,7 @@ class NodeProcesses(Struct, frozen=True):
             written_bytes=_whole(most[_WRITTEN]),
             read_bytes_per_s=_measured(rates[_READ]),
             written_bytes_per_s=_measured(rates[_WRITTEN]),
+            state=self.states[index : index + 1].strip("?") or None,
         )
 
 

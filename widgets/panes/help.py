@@ -45,9 +45,36 @@ class HelpPage(Page):
                 section = (f"{pane.name} ({pane.hotkey})", _key_entries(pane.keys()), list(pane.terms()))
                 sections.insert(0 if pane is first else len(sections), section)
         self._sections = sections
+        self._search = ""
 
     def lines(self, width: int) -> list[Line]:
-        lines = wrapped("A dash is unknown, never zero. Live figures are means over 5 s.", width, "dim")
+        lines: list[Line] = []
         for heading, keys, terms in self._sections:
-            lines += [[], [(heading, "strong")], *_entries(terms, width, False), *_entries(keys, width, True)]
-        return lines
+            found = _entries(self._matching(terms), width, False) + _entries(
+                self._matching(keys), width, True
+            )
+            if found:
+                lines += [[], [(heading, "strong")], *found]
+        if not lines:
+            return wrapped(f"Nothing in the help has '{self._search}'.", width, "dim")
+        return (
+            wrapped("A dash is unknown, never zero. Live figures are means over 5 s.", width, "dim") + lines
+        )
+
+    def _matching(self, entries: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+        return [entry for entry in entries if self._search.lower() in " ".join(entry).lower()]
+
+    def title(self) -> str:
+        return f"search: {self._search}" if self._search else ""
+
+    def keys(self) -> Sequence[Key]:
+        return [
+            Key("/ f3", "search", "show only the lines with some text", self._ask_search),
+            *super().keys(),
+        ]
+
+    def _ask_search(self) -> None:
+        def answered(text: str) -> None:
+            self._search, self.top = text.strip(), 0
+
+        self.shell.ask("search", "", answered)

@@ -24,7 +24,7 @@ def demo(*arguments, **options):
 
 
 def clock(text):
-    return re.search(r"\d\d:\d\d:\d\d", text)[0]
+    return re.search(r"watched (\d\d:\d\d:\d\d)", text)[1]
 
 
 def gone(processes):
@@ -53,7 +53,7 @@ def test_the_monitor_shows_the_drivers_rates_and_takes_its_keys(tmp_path):
 
 def test_pause_holds_the_picture_and_the_past_can_be_seen():
     with demo("healthy") as terminal:
-        terminal.wait_for("00:00:03")
+        terminal.wait_for("watched 00:00:03")
         terminal.press("space")
         held = clock(terminal.wait_for("paused"))
         terminal.pump(2.5)

@@ -1,6 +1,8 @@
 """The host's CPU, memory and network, from the real /proc and a made-up /sys."""
 
 import math
+import os
+import time
 
 import psutil
 import pytest
@@ -104,3 +106,24 @@ def test_cpu_use_is_the_busy_share_of_the_ticks_between_samples():
     for second, ticks in enumerate([(9000, 10_000), (9100, 10_400)]):
         session.ingest([Arrival("node", Sample(second, 0, host=HostSample(ticks)), second)])
     assert session.snapshot.nodes["node"].host.mean("cpu_pct") == 25
+
+
+def test_a_core_that_spins_is_busy_and_the_load_is_the_kernels():
+    source, cores = HostSource(), os.sched_getaffinity(0)
+    first = source.read(Tick(0, 0, True, Layout())).sample
+    os.sched_setaffinity(0, {max(cores)})
+    try:
+        until_s = time.monotonic() + 0.4
+        while time.monotonic() < until_s:
+            pass
+        sample = source.read(Tick(1, 0, True, Layout())).sample
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert (set(first.core_tenths), sample.core_tenths[max(cores)] in "89") == ({"-"}, True)
+    assert sample.load[2] == pytest.approx(os.getloadavg()[2], abs=0.5)
+    assert source.read(Tick(2, 0, False, Layout())).sample.core_tenths == ""
+
+
+@pytest.mark.parametrize("wrong", [{"core_tenths": "1²3"}, {"load": (1.0,)}, {"load": (1, 2, math.inf)}])
+def test_impossible_cores_and_loads_are_refused(wrong):
+    assert list(HostSample(**wrong).mismatches(HostLayout())) == list(wrong)

@@ -5,8 +5,9 @@ from unittest.mock import Mock
 import pytest
 from rich.cells import cell_len
 
-from nvtop_py.model.messages import Layout
-from nvtop_py.model.processes import ProcessInfo, ProcessLayout
+from nvtop_py.model.host import HostSample
+from nvtop_py.model.messages import Layout, Sample
+from nvtop_py.model.processes import USAGE, ProcessInfo, ProcessLayout, ProcessSample
 from nvtop_py.session import Session
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.widgets.base.pane import Shell
@@ -92,3 +93,19 @@ def test_an_unresolved_pid_or_a_mere_parent_gets_no_signal(pane):
     drawn(pane, cluster_of(ProcessInfo(3, resolved=False)), 80, 5, keys="k")
     drawn(pane, cluster_of(ProcessInfo(3, 1, ancestors=((2, "sh"),))), 80, 5, keys=["t", "home", "k"])
     assert (pane.shell.notify.call_count, pane.shell.ask.call_count) == (2, 0)
+
+
+def test_each_core_the_load_and_each_processs_state_are_shown(pane):
+    session = Session()
+    processes = ProcessLayout((ProcessInfo(3, 1), ProcessInfo(4, 1)))
+    sample = Sample(
+        0,
+        0,
+        processes=ProcessSample((0, 0), (1,) * 2 * len(USAGE), "TD"),
+        host=HostSample(core_tenths="90-", load=(1.5, 0.25, 0.0)),
+    )
+    session.ingest(Arrival("a", message, 0) for message in (Layout(processes=processes), sample))
+    title, cores, _, first, second, *_ = drawn(pane, session, 78, 19).splitlines()
+    assert title.endswith("load 1.50 0.25 0.00")
+    assert cores.split() == ["cores", "0", "█" * 10, "1", "·" * 10, "2", "–"]
+    assert ("stopped" in first, "disk" in second) == (True, True)

@@ -130,3 +130,20 @@ def test_no_size_view_or_key_breaks_it(straggling, large):
         pane = RanksPane(Mock(spec=Shell))
         drawn(pane, session, width, height, keys=[*">>>>>>>I", "end", *"hxc>w", "down", "t", "left", "right"])
         pane.click(3, 2)
+
+
+def test_the_selected_rank_can_be_signalled(large):
+    shell = Mock(spec=Shell)
+    drawn(RanksPane(shell), large, 78, 19, keys="k")
+    prompt, _, answered = shell.ask.call_args.args
+    answered("usr1")
+    assert prompt == "signal for rank 1717 (Enter: TERM)"
+    shell.signal.assert_called_once_with("sim-07", 41_181, 100_181, 10)  # the 181st of that node's 256
+
+
+def test_a_dead_rank_or_one_that_is_not_shown_gets_no_signal(straggling):
+    story, shell = JobStory(2).watch(2), Mock(spec=Shell)
+    story.states[1] = "d"
+    drawn(RanksPane(shell), story.watch(1).session, 78, 19, keys="k")
+    drawn(RanksPane(shell), straggling, 78, 19, keys="hk")
+    assert (shell.notify.call_count, shell.ask.call_count) == (2, 0)

@@ -104,3 +104,22 @@ def test_hidden_panes_keep_no_snapshot_alive():
     viewer.player.session.ingest(list(arrivals("tour", 13))[-1:])
     viewer.update()
     assert (links(), job()) == (None, None)
+
+
+@pytest.mark.usefixtures("in_utc")
+def test_the_header_has_the_time_of_day_at_which_the_data_was_taken():
+    viewer = viewer_of("healthy", 12)  # from 2027-01-15 08:00:00 UTC
+    assert text_of(viewer.lines(80, 24)[:1]).endswith("08:00:12  ● live 1 s")
+    assert "08:00:11 · watched 00:00:11" in text_of(press(viewer, ",", (120, 24))[:1])
+
+
+def test_the_help_can_be_searched():
+    viewer = viewer_of("healthy", 2)
+    press(viewer, "?/", (100, 30))
+    viewer.answer("Signal")
+    text = text_of(viewer.lines(100, 30))
+    assert all(words in text for words in ("Ranks (4)", "Processes (p)", "send a signal", "search: Signal"))
+    assert "sort by" not in text and "Kernels (3)" not in text
+    press(viewer, "/", (100, 30))
+    viewer.answer("xyzzy")
+    assert "Nothing in the help has 'xyzzy'." in text_of(viewer.lines(100, 30))

@@ -15,6 +15,11 @@ _PROBE_STATES = {
     "absent": "not set",
     None: "unknown",
 }
+_STATES = {"R": "running", "S": "sleeping", "D": "disk", "T": "stopped", "t": "traced"}
+
+
+def state_name(usage: ProcessUsage) -> str:
+    return _STATES.get(usage.state, usage.state) if usage.state else DASH
 
 
 def age(seconds: float | None) -> str:
@@ -40,6 +45,7 @@ def process_details(usage: ProcessUsage) -> str:
     facts = {
         "command": shlex.join(process.command),
         "user": process.user,
+        "state": state_name(usage),
         "parents": " < ".join(f"{name} {pid}" for pid, name in process.ancestors),
         "job": f"{process.job or DASH}{rank}",
         "container": process.container,

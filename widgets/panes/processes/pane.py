@@ -1,18 +1,28 @@
 """The processes that hold a GPU or are ranks, with htop's keys."""
 
-import signal
 from collections.abc import Callable, Sequence
 
 from nvtop_py.metrics.processes import ProcessRow, as_tree, process_rows
 from nvtop_py.metrics.stacks import ProcessRef
+from nvtop_py.model.host import HostSample
 from nvtop_py.model.processes import ProcessInfo
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
 from nvtop_py.widgets.base.table import Column, Table
 from nvtop_py.widgets.base.text import Line, joined, wrapped
-from nvtop_py.widgets.panes.processes.detail import EXITED, FACT_CELLS, UNRESOLVED, age, process_details
+from nvtop_py.widgets.panes.processes.cores import core_lines, load_text
+from nvtop_py.widgets.panes.processes.detail import (
+    EXITED,
+    FACT_CELLS,
+    UNRESOLVED,
+    age,
+    process_details,
+    state_name,
+)
+from nvtop_py.widgets.panes.signal_prompt import ask_signal
 from nvtop_py.wording import memory, percent, plural, ranges
 
 MIN_DETAIL_LINES = 6
+NO_PROCESS = "No process holds a GPU or is a rank of a job on this node."
 
 
 class _ProcessTable(Table[ProcessRow]):
@@ -47,11 +57,14 @@ class ProcessesPane(Pane):
         self._table = _ProcessTable(shell, self._columns, _identity, _searchable)
         self._rows: list[ProcessRow] = []
         self._node = ""
+        self._cores = HostSample()
+        self._table_top = 0
 
     def update(self, frame: Frame) -> None:
         self._node = frame.node.name
+        self._cores = frame.node.host.cores
         self._rows = process_rows(frame.node)
-        self.empty = None if self._rows else "No process holds a GPU or is a rank of a job on this node."
+        self.empty = None if self._rows or (self.zoomed and self._cores.core_tenths) else NO_PROCESS
         present = {
             "GPU": any(row.gpus for row in self._rows),
             "rank": any(row.process.rank is not None for row in self._rows),
@@ -64,6 +77,13 @@ class ProcessesPane(Pane):
         self._table.fill(self._rows)
 
     def draw(self, width: int, height: int) -> list[Line]:
+        cores = core_lines(self._cores.core_tenths, width, height // 4) if self.zoomed else []
+        self._table_top = len(cores)
+        return cores + self._draw_table(width, height - len(cores))
+
+    def _draw_table(self, width: int, height: int) -> list[Line]:
+        if not self._rows:
+            return wrapped(NO_PROCESS, width, "dim")
         lines = self._table.draw(width, height, cursor=self.zoomed)
         row, spare = self._table.current, height - len(lines) - 1
         if row is None:
@@ -81,7 +101,7 @@ class ProcessesPane(Pane):
     def title(self) -> Line:
         total, on_gpus = len(self._rows), sum(bool(row.gpus) for row in self._rows)
         some = f"{on_gpus} on GPUs" if 0 < on_gpus < total else ""
-        return joined([plural(total, "process", "processes"), some])
+        return joined([plural(total, "process", "processes"), some, load_text(self._cores.load)])
 
     def caption(self) -> str:
         return self._table.remark()
@@ -97,16 +117,26 @@ class ProcessesPane(Pane):
             Key("N", "", "sort by pid", lambda: self._sort("pid")),
             Key("u", "", "show only the selected process's user, or all again", self._toggle_user),
             Key("enter", "stack", "show the selected process's stack", self._show_stack),
-            Key("k f9", "signal", "send a signal, after a confirmation", self._ask_signal),
+            Key(
+                "k f9",
+                "signal",
+                "send a signal to the selected process, after a confirmation",
+                self._ask_signal,
+            ),
             Key("a", "attach", "show its kernels by loading the CUDA probe (experimental)", self._attach),
             Key("e w", "details", "the whole command, job, probes and tuning variables", self._show),
         ]
 
     def terms(self) -> Sequence[tuple[str, str]]:
-        return [(column.title, column.help) for column in self._columns]
+        return [
+            ("cores", "how busy each of the node's cores was over the last 5 s"),
+            ("load", "the node's load average over 1, 5 and 15 minutes"),
+            *((column.title, column.help) for column in self._columns),
+        ]
 
     def click(self, x: int, y: int) -> None:
-        self._table.click(x, y)
+        if y >= self._table_top:
+            self._table.click(x, y - self._table_top)
 
     def _all_columns(self) -> list[Column[ProcessRow]]:
         return [
@@ -118,8 +148,10 @@ class ProcessesPane(Pane):
             _measure("GPU mem", "its memory on all its GPUs", 8, lambda row: row.gpu_memory_bytes, memory),
             _measure("GPU use", "the share of time in which its kernels ran", 7,
                      lambda row: row.gpu_busy_pct, percent, optional=1),
+            Column("state", "of its main thread, read every 5 s; disk is asleep in a file system or driver", 8,
+                   _state, lambda row: row.usage and row.usage.state, left=True, optional=2),
             _measure("CPU", "of one core; a waiting MPI rank spins at 100%", 6,
-                     lambda row: row.usage.cpu_pct if row.usage else None, percent, optional=2),
+                     lambda row: row.usage.cpu_pct if row.usage else None, percent, optional=1),
             _measure("memory", "resident in the host's memory", 8,
                      lambda row: row.usage.resident_bytes if row.usage else None, memory, optional=5),
             _measure("time", "since it started", 8, lambda row: row.age_s, age, optional=6),
@@ -182,14 +214,7 @@ class ProcessesPane(Pane):
         if row.usage is None:
             self.shell.notify(f"No signal: pid {process.pid} is shown only as a parent, and is not followed.")
             return
-
-        def answered(text: str) -> None:
-            if number := _signal_named(text):
-                self.shell.signal(node, process.pid, process.start_ticks, number)
-            else:
-                self.shell.notify(f"'{text}' is no signal; try TERM, INT, KILL, USR1, STOP or CONT.")
-
-        self.shell.ask(f"signal for {process.pid} (Enter: TERM)", "", answered)
+        ask_signal(self.shell, str(process.pid), node=node, pid=process.pid, start_ticks=process.start_ticks)
 
 
 def _text(
@@ -225,6 +250,12 @@ def _pid(row: ProcessRow, _: int) -> Line:
     return [(f"{'' if row.process.resolved else '?'}{row.process.pid}", "plain" if row.usage else "dim")]
 
 
+def _state(row: ProcessRow, _: int) -> Line:
+    if row.usage is None:
+        return []
+    return [(state_name(row.usage), "warning" if row.usage.state in ("D", "T", "t") else "plain")]
+
+
 def _identity(row: ProcessRow) -> tuple[int, int]:
     return row.process.pid, row.process.start_ticks
 
@@ -233,8 +264,3 @@ def _searchable(row: ProcessRow) -> str:
     process = row.process
     words = (str(process.pid), f"user:{process.user}", process.job, process.slurm_job, process.container)
     return " ".join(filter(None, (*words, *process.command)))
-
-
-def _signal_named(text: str) -> int | None:
-    name = text.strip().lstrip("-").upper().removeprefix("SIG") or "TERM"
-    return next((known for known in signal.Signals if name in (known.name[3:], str(known.value))), None)

@@ -27,6 +27,7 @@ from nvtop_py.widgets.panes.ranks.table import (
     legend,
     worst_first,
 )
+from nvtop_py.widgets.panes.signal_prompt import ask_signal
 from nvtop_py.wording import DASH, number, numbered, percent, plural
 
 NO_JOB = "No MPI or NCCL job is running. Start one, best with: nvtop-py run -- mpirun -n 4 ./app"
@@ -271,6 +272,7 @@ class RanksPane(Pane):
     def keys(self) -> Sequence[Key]:
         table = self._table()
         stack = "stack" if self._view == "ranks" else ""
+        signal = "signal" if self._view == "ranks" else ""
         window = "window" if self._view == "calls" else ""
         extreme = "busiest/idlest" if self._view == "heat map" else ""
         return [
@@ -280,6 +282,7 @@ class RanksPane(Pane):
             Key("w", window, "calls: the whole run, or the last 5 s", self._flip_window),
             Key("x", extreme, "heat map: each row's busiest rank, or its idlest", self._flip_extreme),
             Key("enter", stack, "show the selected rank's stack", self._show_stack),
+            Key("k f9", signal, "send a signal to the selected rank, after a confirmation", self._ask_signal),
             Key("g", "", "show the GPUs and links of the selected rank's node", self._open_node),
             *(table.keys() if table else ()),
         ]  # fmt: skip
@@ -304,6 +307,20 @@ class RanksPane(Pane):
     def _show_stack(self) -> None:
         if self._shown and (row := self._ranks.current):
             self.shell.show_stacks(ref_of(row.job, row.index))
+
+    def _ask_signal(self) -> None:
+        row = self._ranks.current
+        if row is None:
+            return
+        if self._view != "ranks":
+            self.shell.notify("No rank is selected in this view: press r, and choose one.")
+        elif not row.job.live[row.index]:
+            self.shell.notify(f"No signal: rank {row.rank} is not known to be running.")
+        else:
+            start_ticks = row.job.members.infos[row.index].start_ticks
+            ask_signal(
+                self.shell, f"rank {row.rank}", node=row.node.name, pid=row.pid, start_ticks=start_ticks
+            )
 
     def click(self, x: int, y: int) -> None:
         if y == 0:
