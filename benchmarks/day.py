@@ -33,7 +33,7 @@ JOB = "from mpi4py import MPI; import time; time.sleep(0.2); MPI.COMM_WORLD.Barr
 
 class HurriedNodes:
     def __init__(self) -> None:
-        self._collectors = [build_collector(Options(simulate="tour")), build_collector(Options())]
+        self._collectors = [build_collector(Options(simulate="underfilled")), build_collector(Options())]
         self.expected = [collector.hello.host for collector in self._collectors]
         self._now_s = time.monotonic()
 

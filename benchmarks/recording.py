@@ -25,7 +25,7 @@ SEEKS = 20
 
 
 def size_of_an_hour(folder):
-    path = write_recording(folder / "hour", arrivals("tour", 3600))
+    path = write_recording(folder / "hour", arrivals("underfilled", 3600))
     text = text_of(path)
     size_mb, gzip_mb = path.stat().st_size / 1e6, len(zlib.compress(text)) / 1e6
     print(
@@ -66,7 +66,7 @@ def seeking(path):
 def main(hours=24.0):
     with tempfile.TemporaryDirectory() as name:
         small = size_of_an_hour(Path(name))
-        day = write_recording(Path(name) / "day", arrivals("tour", int(hours * 3600)), closed=False)
+        day = write_recording(Path(name) / "day", arrivals("underfilled", int(hours * 3600)), closed=False)
         print(f"{hours:g} hours from a killed recorder: {day.stat().st_size / 1e6:.0f} MB", flush=True)
         quick = subprocess.run([sys.executable, "-m", __spec__.name, "--seek", day]).returncode == 0
     return small and quick

@@ -19,7 +19,9 @@ from nvtop_py.collectors.simulated.kernels import SimulatedKernels
 from nvtop_py.collectors.simulated.nccl import SimulatedNccl
 from nvtop_py.collectors.simulated.processes import SimulatedProcesses
 from nvtop_py.collectors.simulated.ranks import SimulatedRanks
+from nvtop_py.collectors.simulated.real_ranks import MixedProcesses, RankStacks
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS, Scenario
+from nvtop_py.collectors.simulated.stacks import SimulatedStacks
 from nvtop_py.collectors.source import Source
 from nvtop_py.collectors.stacks.source import StackSource
 from nvtop_py.model.requests import Attach, TakeStacks
@@ -53,10 +55,12 @@ def build_collector(options: Options) -> Collector:
 
 def simulated_collector(scenario: Scenario, options: Options) -> Collector:
     sources = {row.part: row.simulated(scenario) for row in SOURCES if row.simulated}
-    simulated = tuple(sources)
+    real: dict[str, Source] = {}
     if options.real_ranks:
-        sources["processes"] = SimulatedProcesses(scenario, as_ranks=False)
-        sources["ranks"] = RankSource(options._replace(sampling=False))
-        simulated = tuple(part for part in simulated if part != "ranks")
-    hello = local_hello(options.interval_s, simulated)
-    return Collector(structs.replace(hello, host=f"sim-{scenario.node + 1:02}"), sources)
+        sources["processes"] = MixedProcesses(scenario)
+        real = {"ranks": RankSource(options._replace(sampling=False)), "stacks": RankStacks(options)}
+    elif scenario.slow_checkpoint:
+        sources["stacks"] = SimulatedStacks(scenario)
+    simulated = tuple(part for part in sources if part not in real)
+    hello = local_hello(options.interval_s, simulated, [TakeStacks] if real and options.stacks else [])
+    return Collector(structs.replace(hello, host=f"sim-{scenario.node + 1:02}"), sources | real)

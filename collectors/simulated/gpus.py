@@ -63,7 +63,7 @@ def _gpu(scenario: Scenario, index: int) -> GpuInfo:
         link_counter="payload" if scenario.links else "none",
         link_note=None if scenario.links else "this GPU has no NVLink",
         fabric="done" if hopper and scenario.links else None,
-        users=tuple(GpuUser(FIRST_PID + rank) for rank in range(index, scenario.ranks, scenario.gpus)),
+        users=tuple(GpuUser(FIRST_PID + n) for n in range(index, scenario.processes, scenario.gpus)),
         minor=index,
         sm_source="gpm" if hopper else None,
         max_sm_clock_mhz=1980 if hopper else 1410,
@@ -108,13 +108,13 @@ class SimulatedGpus:
             moving_s = max(min(self._age_s, HANG_AFTER_S) - before_s, 0)
         # The steps of a job rise and fall together on all of its GPUs.
         swing = 0.6 * math.sin(self._age_s * 0.9) + 0.4 * math.sin(self._age_s * 0.23)
-        linked = not scenario.links_idle and min(scenario.ranks, scenario.gpus) > 1
+        linked = min(scenario.ranks, scenario.gpus) > 1
         gauges: list[float | None] = []
         for gpu in gpus:
             values = self._gauges(gpu, swing)
             gauges += map(values.get, GAUGES)
             self._energy_j[gpu.index] += values["power_w"] * (self._age_s - before_s)
-            if linked and gpu.users:
+            if linked and gpu.users and not self._avoids_links(gpu):
                 share = (0.58 + 0.16 * swing) * self._random.uniform(0.97, 1.03)
                 self._moved_bytes[gpu.index] += LINK_BYTES_PER_S * share * moving_s
         link_bytes = tuple(
@@ -142,6 +142,12 @@ class SimulatedGpus:
         )
         return Reading(self._layout, sample)
 
+    def _avoids_links(self, gpu: GpuInfo) -> bool:
+        return self._scenario.links_idle or self._runs_second_job(gpu)
+
+    def _runs_second_job(self, gpu: GpuInfo) -> bool:
+        return self._scenario.ranks <= gpu.index < self._scenario.processes
+
     def _runs(self, gpu: GpuInfo, rank: int | None) -> bool:
         scenario = self._scenario
         local = -1 if rank is None else rank - scenario.node * scenario.ranks
@@ -153,6 +159,8 @@ class SimulatedGpus:
             return _IDLE
         if scenario.absent_rank is not None and self._age_s > HANG_AFTER_S:
             return _IDLE if self._runs(gpu, scenario.absent_rank) else _SPINNING
+        if self._runs_second_job(gpu):
+            return _WORKING
         if gpu.index == scenario.underfilled_gpu:
             return _UNDERFILLED
         return _WORKING if scenario.slow_rank is None or self._runs(gpu, scenario.slow_rank) else _WAITING
@@ -161,7 +169,7 @@ class SimulatedGpus:
         load, noise = self._load(gpu), self._random.uniform(-1, 1)
         steady = load not in (_WORKING, _WAITING)
         scale = 1 if steady else 1 - 0.06 * swing + 0.025 * noise
-        pcie_bytes_per_s = 0.0 if load in (_IDLE, _SPINNING) else 11e9 if self._scenario.links_idle else 4e8
+        pcie_bytes_per_s = 0.0 if load in (_IDLE, _SPINNING) else 11e9 if self._avoids_links(gpu) else 4e8
         pcie_bytes_per_s *= 1 + 0.2 * swing + 0.1 * noise
         values = {
             "busy_pct": load.busy_pct if steady else load.busy_pct - round(1 + noise),
@@ -174,7 +182,7 @@ class SimulatedGpus:
             "throttle_bits": 0 if load.busy_pct else 1,
             "encoder_pct": 0,
             "decoder_pct": 0,
-            "pcie_tx_bytes_per_s": round(pcie_bytes_per_s * (1 if self._scenario.links_idle else 0.15), -5),
+            "pcie_tx_bytes_per_s": round(pcie_bytes_per_s * (1 if self._avoids_links(gpu) else 0.15), -5),
             "pcie_rx_bytes_per_s": round(pcie_bytes_per_s, -5),
             "pcie_generation": gpu.pcie_max_generation or 0,
             "pcie_width": 16,

@@ -28,7 +28,7 @@ class SimulatedHost:
         scenario, around = self._scenario, self._random.uniform
         hung = scenario.absent_rank is not None and tick.mono_s - self._start_s > HANG_AFTER_S
         fabric = 38e9 * around(0.9, 1.1) if scenario.nodes > 1 and not hung else 0
-        busy_cores = min(scenario.ranks * (1 if hung else around(2.6, 3.2)) + 0.4, CORES)
+        busy_cores = min(scenario.processes * (1 if hung else around(2.6, 3.2)) + 0.4, CORES)
         input_rate = 2e4 if hung else 180e6 * around(0.6, 1.4)
         rates = (busy_cores * TICKS_PER_S, CORES * TICKS_PER_S, fabric, fabric, input_rate / 60, input_rate)
         self._counts = [count + rate * span_s for count, rate in zip(self._counts, rates, strict=True)]
@@ -37,7 +37,7 @@ class SimulatedHost:
         if not tick.tables:
             return Reading(self._layout, HostSample(*totals))
         # Each rank has four cores, and spins on the first.
-        tenths = (("9000" if hung else "9864") * scenario.ranks)[:CORES].ljust(CORES, "0")
+        tenths = (("9000" if hung else "9864") * scenario.processes)[:CORES].ljust(CORES, "0")
         load = (round(busy_cores, 2),) * 3
         return Reading(self._layout, HostSample(*totals, core_tenths=tenths, load=load))
 

@@ -75,7 +75,7 @@ _LINPACK = (
 def _kernels(scenario: Scenario, rank: int) -> tuple[_Kernel, ...]:
     if rank % scenario.gpus == scenario.underfilled_gpu:
         return _UNDERFILLED
-    if scenario.program[0] == "xhpl":
+    if scenario.program[0] == "xhpl" or rank >= scenario.ranks:
         return _LINPACK
     if scenario.slow_rank in (None, scenario.node * scenario.ranks + rank):
         return _TRAINING
@@ -91,7 +91,7 @@ class SimulatedKernels:
         self._random = random.Random(scenario.node)
         self._started_s: float | None = None
         self._sm_count = 108 if scenario.links == 12 else 132
-        ranks = range(scenario.ranks if scenario.gpus else 0)
+        ranks = range(scenario.processes if scenario.gpus else 0)
         self._kernels = [_kernels(scenario, rank) for rank in ranks]
         shapes = {
             kernel[:5]: Shape(
@@ -108,8 +108,8 @@ class SimulatedKernels:
                     gpu=scenario.gpu_uuid(rank % scenario.gpus),
                     sm_count=self._sm_count,
                     compute_capability=(8, 0) if scenario.links == 12 else (9, 0),
-                    program=program_name(scenario.program),
-                    rank=scenario.node * scenario.ranks + rank,
+                    program=program_name(scenario.program) if rank < scenario.ranks else "xhpl",
+                    rank=scenario.node * scenario.ranks + rank if rank < scenario.ranks else None,
                 )
                 for rank in ranks
             ),

@@ -1,12 +1,15 @@
 """The ranks of a simulated node as processes."""
 
-from nvtop_py.collectors.simulated.scenarios import FIRST_PID, JOB, Scenario
+from msgspec import structs
+
+from nvtop_py.collectors.simulated.scenarios import FIRST_PID, HPL_TUNING, JOB, Scenario
 from nvtop_py.collectors.source import Reading, Tick
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout, ProcessSample
 
 _AGE_S = 2530  # how long the job has run when the simulation begins
 _CORES_PER_RANK = 4
 _GIB = 2**30
+_MPI_LIBRARIES = ("mpi", "uct_cuda", "cuda")
 
 
 class SimulatedProcesses:
@@ -18,7 +21,7 @@ class SimulatedProcesses:
         self._began_s = 0.0
 
     def read(self, tick: Tick) -> Reading:
-        indices = range(self._scenario.ranks)
+        indices = range(self._scenario.processes)
         first = self._layout is None
         if self._layout is None:
             self._began_s = tick.mono_s
@@ -37,7 +40,7 @@ class SimulatedProcesses:
     def _process(self, index: int, started_wall_s: float) -> ProcessInfo:
         scenario = self._scenario
         python = scenario.program[0].startswith("python")
-        return ProcessInfo(
+        process = ProcessInfo(
             pid=FIRST_PID + index,
             start_ticks=100_000 + index,
             user="demo",
@@ -50,7 +53,7 @@ class SimulatedProcesses:
             size=scenario.nodes * scenario.ranks,
             cores=tuple(range(index * _CORES_PER_RANK, (index + 1) * _CORES_PER_RANK)),
             tuning=scenario.tuning,
-            libraries=("mpi", "nccl", "cuda") if python else ("mpi", "uct_cuda", "cuda"),
+            libraries=("mpi", "nccl", "cuda") if python else _MPI_LIBRARIES,
             mpi_probe="ours",
             cuda_probe="ours",
             gpus_held=(scenario.gpu_uuid(index % scenario.gpus),) if scenario.gpus else (),
@@ -60,6 +63,19 @@ class SimulatedProcesses:
             shm_device="0:26",
             container=scenario.container,
             slurm_job="4417",
+        )
+        if index < scenario.ranks:
+            return process
+        return structs.replace(
+            process,
+            command=("xhpl",),
+            job="slurm:4421.0",
+            rank=None,
+            size=scenario.hpl_gpus,
+            tuning=HPL_TUNING,
+            libraries=_MPI_LIBRARIES,
+            cgroup="/slurm/job_4421/step_0",
+            slurm_job="4421",
         )
 
 

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 FIRST_PID = 41_000  # the process of a node's n-th rank has pid FIRST_PID + n
 JOB = "slurm:4417.0"
+HPL_TUNING = {"UCX_TLS": "sm,self,cuda_copy"}  # it lacks cuda_ipc, the transport that uses NVLink
 
 
 class Scenario(Struct, frozen=True):
@@ -22,6 +23,13 @@ class Scenario(Struct, frozen=True):
     nccl: bool = False  # the ranks call NCCL, and no MPI
     tuning: dict[str, str] = {}
     container: str | None = None
+    slow_checkpoint: bool = False  # the ranks have stacks, which show why the slow one is late
+    hpl_gpus: int = 0  # so many GPUs after the ranks' run HPL as a second job, whose links are idle
+
+    @property
+    def processes(self) -> int:
+        """The ranks, and then those of the second job."""
+        return self.ranks + self.hpl_gpus
 
     def gpu_uuid(self, index: int) -> str:
         return f"GPU-simulated-{self.node:04}-{index:02}"
@@ -29,17 +37,21 @@ class Scenario(Struct, frozen=True):
 
 SCENARIOS = {
     "tour": Scenario(
-        "a real MPI job with one slow rank, beside a node with one underfilled GPU",
+        "idle links, an underfilled GPU and a late rank of a real MPI job, each with its cause",
+        ranks=6,
+        hpl_gpus=2,
         underfilled_gpu=2,
         slow_rank=3,
+        slow_checkpoint=True,
     ),
+    "underfilled": Scenario("one underfilled GPU, and one slow rank", underfilled_gpu=2, slow_rank=3),
     "healthy": Scenario("a training job with nothing wrong"),
     "hpl": Scenario(
         "HPL in a container on a DGX A100, with every link idle",
         program=("xhpl",),
         links=12,
         links_idle=True,
-        tuning={"UCX_TLS": "sm,self,cuda_copy"},
+        tuning=HPL_TUNING,
         container="docker:3f9c1a7be2d0",
     ),
     "failed-link": Scenario("one NVLink is down", failed_link=(1, 3)),

@@ -10,7 +10,9 @@ from array import array
 from pathlib import Path
 
 # The work is sleep, and the slow rank is not much slower, because a rank that waits in MPI spins on a core.
-WORK_S = (0.076, 0.080, 0.078, 0.100)
+WORK_S = 0.075
+CHECKPOINT_S = 0.030
+SLOW_RANK = 3
 HALO_DOUBLES = 8192
 
 
@@ -19,6 +21,14 @@ def _runs(pid: int) -> bool:
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] != b"Z"
     except OSError:
         return False
+
+
+def compute() -> None:
+    time.sleep(WORK_S)
+
+
+def save_checkpoint() -> None:
+    time.sleep(CHECKPOINT_S)
 
 
 def main(watched: list[int]) -> None:
@@ -30,7 +40,9 @@ def main(watched: list[int]) -> None:
     step = array("i", [0])
     wanted = array("i", [1])
     while wanted[0]:
-        time.sleep(WORK_S[world.rank % len(WORK_S)])
+        compute()
+        if world.rank == SLOW_RANK:
+            save_checkpoint()
         wanted[0] = all(map(_runs, watched))
         world.Allreduce(MPI.IN_PLACE, wanted, MPI.MIN)
         world.Sendrecv(edge, after, recvbuf=halo, source=before)

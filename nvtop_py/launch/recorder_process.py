@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 from nvtop_py.collectors.options import Options
-from nvtop_py.collectors.processes.proc_files import read_stat
 from nvtop_py.launch.children import say, signal_if_alive, unblock_signals
+from nvtop_py.launch.environment import tracer_variable
 from nvtop_py.recording.file import RecordingFile
 from nvtop_py.transport.channel import Route
 from nvtop_py.transport.forked import close_all_but, set_process_name
@@ -71,9 +71,7 @@ class RecorderProcess:
         select.select([self._control], [], [], BASELINE_TIMEOUT_S)
 
     def tracer_variable(self) -> dict[str, str]:
-        """With it, the job's probe lets the recorder's collector read stacks where Yama would refuse."""
-        stat = read_stat(self._pid)
-        return {"NVTOP_PY_TRACER": f"{self._pid}:{stat.start_ticks}"} if stat else {}
+        return tracer_variable(self._pid)
 
     def job_started(self) -> None:
         self.tee_socket.close()

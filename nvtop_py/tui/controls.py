@@ -41,7 +41,7 @@ class Controls:
         node = snapshot.nodes[processes[0].host]
         if self._stream is None:
             raise UserError("This is a recording: it has only the stacks that were taken when it was made.")
-        stream = self._live_stream(node) if pause or node.simulated else self._stream
+        stream = self._live_stream(node) if pause or "ranks" in node.simulated else self._stream
         request = TakeStacks(request_id(snapshot), (), SAMPLING_S, pause, by_user=True)
         if not send_requests(stream.request, processes, request):
             raise UserError(f"{node.name}: {node.stacks.note or node.cause or TAKES_NO_REQUESTS}.")

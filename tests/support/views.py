@@ -13,7 +13,7 @@ THEMES = ["dark", "light"]
 MACHINES = {
     0: structs.replace(SCENARIOS["straggler"], gpus=0),
     1: structs.replace(SCENARIOS["healthy"], gpus=1, links=0, ranks=1, underfilled_gpu=0),
-    8: structs.replace(SCENARIOS["tour"], failed_link=(1, 3)),
+    8: structs.replace(SCENARIOS["underfilled"], failed_link=(1, 3)),
     16: structs.replace(SCENARIOS["hpl"], gpus=16, ranks=16),
 }
 # Each view, by the keys that lead there from the one before.

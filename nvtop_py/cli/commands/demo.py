@@ -19,7 +19,7 @@ from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.probes import FOLDER_VARIABLE, probe_path
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS
 from nvtop_py.errors import UserError
-from nvtop_py.launch.environment import probe_environment
+from nvtop_py.launch.environment import probe_environment, tracer_variable
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.local import local_route, own_command
 from nvtop_py.tui.screen import why_no_screen
@@ -91,7 +91,8 @@ def _mpi_job() -> Iterator[str | None]:
     (*python, _), folder = own_command()
     job = subprocess.Popen(
         [launcher, "-n", str(RANKS), *python, "nvtop_py.demo.job", str(os.getpid())],
-        env=probe_environment({**_OPEN_MPI_SETTINGS, **os.environ, "PATH": folders}, cuda=False),
+        env=probe_environment({**_OPEN_MPI_SETTINGS, **os.environ, "PATH": folders}, cuda=False)
+        | tracer_variable(os.getpid()),
         cwd=folder,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,

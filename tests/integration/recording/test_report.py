@@ -27,7 +27,7 @@ HOSTILE = '<script>alert(1)</script><img src=x onerror=alert(2)>\x1b[2J{{7*7}}�
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("recordings")
-    for name in ("tour", "healthy", "hpl", "hang"):
+    for name in ("underfilled", "healthy", "hpl", "hang"):
         simulated_recording(folder / name, name, 60)
     return folder
 
@@ -70,7 +70,7 @@ def one_gpu(busy_pct, jobs_at, down_s=()):
 
 
 def test_json_has_the_keys_that_are_promised(folder):
-    summary = report(folder / "tour")
+    summary = report(folder / "underfilled")
     (job,) = summary["jobs"]
     assert {"version", "jobs", "links", "findings", "verdict"} <= set(summary)
     assert {"id", "source", "mpi_pct", "imbalance_pct", "load_balance", "elapsed_s", "mpi_s"} <= set(job)
@@ -108,7 +108,7 @@ def test_only_what_happened_during_a_job_is_counted_though_it_was_noticed_late(t
     [
         ("healthy", set(), "Nothing else stands out"),
         ("hpl", {"nvlink-unused"}, "NVLink went unused"),
-        ("tour", {"gpu-underfilled", "rank-imbalance"}, "the others wait for rank 3"),
+        ("underfilled", {"gpu-underfilled", "rank-imbalance"}, "the others wait for rank 3"),
         ("hang", {"rank-stalled"}, "; rank 6 has not arrived."),
     ],
 )
@@ -153,16 +153,16 @@ def test_a_comparison_shows_changed_times_traffic_and_grids(folder, tmp_path):
     def with_a_wider_grid(arrival):
         return arrival._replace(message=decode(encode(arrival.message).replace(b"[8,1,1]", b"[264,1,1]")))
 
-    mended = structs.replace(SCENARIOS["tour"], slow_rank=None, failed_link=(1, 3))
+    mended = structs.replace(SCENARIOS["underfilled"], slow_rank=None, failed_link=(1, 3))
     path = write_recording(tmp_path / "mended", map(with_a_wider_grid, arrivals(mended, 60)))
-    summary = report(path, "--against", folder / "tour")
+    summary = report(path, "--against", folder / "underfilled")
     changes, now, then = summary["changes"], summary["jobs"][0], summary["against"]["jobs"][0]
     (mpi,) = [change for change in changes["totals"] if change["name"] == "MPI time"]
     assert mpi["change_pct"] == pytest.approx(100 * (now["mpi_s"] / then["mpi_s"] - 1))
     assert mpi["change_pct"] < -50
     assert (changes["links"][0]["name"], changes["links"][0]["change_pct"]) == ("GPU 1 link 3", -100)
     assert (changes["new_findings"], "rank-imbalance" in changes["gone_findings"]) == (["nvlink-down"], True)
-    text = nvtop_py("report", path, "--against", folder / "tour").stdout
+    text = nvtop_py("report", path, "--against", folder / "underfilled").stdout
     assert "A: grid 264×1×1, block 128×1×1, at most 132 SMs\n  B: grid 8×1×1" in text
 
 
@@ -184,8 +184,10 @@ def test_a_long_course_keeps_few_points_and_its_mean():
 
 def test_a_page_replaces_no_file_unasked(folder):
     before = (folder / "hpl").read_bytes()
-    assert "--overwrite" in nvtop_py("report", folder / "tour", "--html", folder / "hpl", status=1).stderr
-    for sources in ([folder / "hpl"], [folder / "tour", "--against", folder / "hpl"]):
+    assert (
+        "--overwrite" in nvtop_py("report", folder / "underfilled", "--html", folder / "hpl", status=1).stderr
+    )
+    for sources in ([folder / "hpl"], [folder / "underfilled", "--against", folder / "hpl"]):
         refusal = nvtop_py("report", *sources, "--html", folder / "hpl", "--overwrite", status=1).stderr
         assert "the recording itself" in refusal
     assert (folder / "hpl").read_bytes() == before
@@ -209,9 +211,9 @@ def opened(browser, path, width=1200):
 
 
 def test_the_page_draws_its_charts_in_a_browser_with_no_network(browser, folder, tmp_path):
-    nvtop_py("report", folder / "tour", "--html", tmp_path / "page.html", "--against", folder / "hpl")
+    nvtop_py("report", folder / "underfilled", "--html", tmp_path / "page.html", "--against", folder / "hpl")
     page, noise = opened(browser, tmp_path / "page.html")
-    summary = report(folder / "tour")
+    summary = report(folder / "underfilled")
     assert (noise, page.inner_text("#verdict")) == ([], summary["verdict"])
     assert [line.bounding_box()["width"] > 300 for line in page.locator(".chart .line").all()] == [True] * 8
     work, whole = (

@@ -72,6 +72,12 @@ def test_the_tour_has_real_ranks_with_a_slow_one_beside_simulated_gpus():
         assert "4 Ranks · sim" not in text
         family = psutil.Process(terminal.process.pid).children(recursive=True)
         assert sum("nvtop_py.demo.job" in process.cmdline() for process in family) >= 4
+        terminal.press("f")
+        text = terminal.wait_for("save_checkpoint (job.py:")
+        assert "UCX_TLS=sm,self,cuda_copy" in text and "launches 8 blocks for 132 SMs" in text
+        pid = re.search(r"Rank 3 \(pid (\d+)", text)[1]
+        terminal.press("p")
+        assert re.search(rf" {pid} .* 3 .*nvtop_py.demo.job", terminal.wait_for("the 4 ranks are real"))
         terminal.press("q")
         assert terminal.wait_exit() == 0
         terminal.wait_for(lambda _: gone(family))

@@ -19,13 +19,13 @@ from tests.support.simulation import drawn, frame_of, simulate
 
 
 def test_busy_stands_beside_sms_active_and_the_underfilled_gpu_is_marked():
-    text = drawn(GpusPane, simulate("tour", 12), 48, 9, zoomed=False)
+    text = drawn(GpusPane, simulate("underfilled", 12), 48, 9, zoomed=False)
     assert re.search(r"▲2 +100% +\S+ +6% +0.4% +61/80G +1\d\d W", text)
     assert text.count("▲") == 1
 
 
 def test_a_low_box_still_shows_every_gpu():
-    lines = drawn(GpusPane, simulate("tour", 3), 38, 3, zoomed=False).splitlines()
+    lines = drawn(GpusPane, simulate("underfilled", 3), 38, 3, zoomed=False).splitlines()
     assert lines[1].split() == ["GPU", *"01234567"]
     assert (lines[2].split()[3], lines[3].split()[3]) == ("100", "6")
 

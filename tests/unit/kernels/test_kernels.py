@@ -250,7 +250,7 @@ def test_a_machine_without_kernels_is_told_why(monkeypatch):
 
 @pytest.fixture(scope="module")
 def tour():
-    return simulate("tour", 8)
+    return simulate("underfilled", 8)
 
 
 def test_the_pane_puts_grid_bound_and_measured_activity_side_by_side(tour):

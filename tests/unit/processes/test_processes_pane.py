@@ -29,7 +29,7 @@ def pane():
 
 
 def test_a_row_has_user_gpu_memory_time_rank_slurm_job_container_and_command():
-    row = drawn(ProcessesPane, simulate("hpl", 10), 198, 12).splitlines()[5].split()
+    row = drawn(ProcessesPane, simulate("hpl", 10), 198, 12).splitlines()[6].split()
     assert row[:3] == ["41003", "demo", "3"]
     assert row[-7:] == ["6.2", "GiB", "00:42:20", "3", "4417", row[-2], "xhpl"]
     assert row[-2].startswith("docker:3f9c")
@@ -37,11 +37,11 @@ def test_a_row_has_user_gpu_memory_time_rank_slurm_job_container_and_command():
 
 def test_htops_key_sorts_by_memory_and_a_filter_keeps_what_matches(pane):
     session = simulate("healthy", 6)
-    assert drawn(pane, session, 120, 12, keys="M").splitlines()[2].split()[0] == "41007"
+    assert drawn(pane, session, 120, 12, keys="M").splitlines()[4].split()[0] == "41007"
     drawn(pane, session, 120, 12, keys="/")
     pane.shell.ask.call_args.args[2]("41002")
     table, _, details = drawn(pane, session, 120, 12).partition("─")
-    assert [line.split()[0] for line in table.splitlines()[2:]] == ["41002"]
+    assert [line.split()[0] for line in table.splitlines()[4:]] == ["41002"]
     assert "rank 2 of 8" in details
 
 

@@ -39,7 +39,7 @@ def five_minutes(tmp_path_factory):
 
 
 def test_every_message_comes_back_once_from_its_node_at_its_time(tmp_path):
-    heard = [*arrivals("tour", 70), Arrival("sim-01", Event("xid", 5.0, "a\nb", "GPU-0", 79), 1071.0)]
+    heard = [*arrivals("underfilled", 70), Arrival("sim-01", Event("xid", 5.0, "a\nb", "GPU-0", 79), 1071.0)]
     recording = Recording(write_recording(tmp_path / "tour.zst", heard))
     read = list(recording.read())
     assert [arrival[:2] for arrival in read] == [arrival[:2] for arrival in heard]

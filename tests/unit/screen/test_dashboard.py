@@ -17,7 +17,7 @@ MACHINES = {
     "no GPU": structs.replace(SCENARIOS["straggler"], gpus=0),
     "no job": structs.replace(SCENARIOS["healthy"], ranks=0),
     "one GPU": structs.replace(SCENARIOS["healthy"], gpus=1, links=0, ranks=1),
-    "sixteen GPUs": structs.replace(SCENARIOS["tour"], gpus=16, ranks=16),
+    "sixteen GPUs": structs.replace(SCENARIOS["underfilled"], gpus=16, ranks=16),
     "three nodes": structs.replace(SCENARIOS["hang"], nodes=3),
     "hostile names": structs.replace(SCENARIOS["hpl"], program=("".join(HOSTILE[2:]), *HOSTILE)),
 }
@@ -42,7 +42,7 @@ def test_any_keys_and_clicks_at_any_size_give_a_full_screen_of_plain_text(name):
             viewer.press(key, key if len(key) == 1 else None)
 
 
-@pytest.mark.parametrize("name", ["tour", "hpl", "three nodes"])
+@pytest.mark.parametrize("name", ["underfilled", "hpl", "three nodes"])
 def test_every_glyph_of_ours_has_an_ascii_form(name):
     viewer = viewer_of(MACHINES[name], 12)
     glyphs = {glyph for key in "1234pnf?" for glyph in text_of(press(viewer, key, (200, 200)))}
@@ -50,7 +50,7 @@ def test_every_glyph_of_ours_has_an_ascii_form(name):
 
 
 def test_no_pane_hides_a_key_of_the_whole_screen():
-    viewer = viewer_of("tour", 3, bytes)
+    viewer = viewer_of("underfilled", 3, bytes)
     everywhere = {name for key in viewer.dashboard.keys for name in key.keys.split()}
     for hotkey in "1234pnfo":
         press(viewer, hotkey, (120, 40))
@@ -59,7 +59,7 @@ def test_no_pane_hides_a_key_of_the_whole_screen():
 
 
 def test_eight_gpus_keep_all_their_links_and_every_pane_at_eighty_columns():
-    text = text_of(viewer_of("tour", 12).lines(80, 24))
+    text = text_of(viewer_of("underfilled", 12).lines(80, 24))
     assert all(name in text for name in ("1 NVLink", "2 GPUs", "3 Kernels", "4 Ranks"))
     assert [row[1:4] for row in text.splitlines()[3:11]] == [f"{gpu:3}" for gpu in range(8)]
 
@@ -95,13 +95,13 @@ def test_sixteen_gpus_in_a_small_box_are_numbers_in_two_bands():
 
 
 def test_hidden_panes_keep_no_snapshot_alive():
-    viewer = viewer_of("tour", 12)
+    viewer = viewer_of("underfilled", 12)
     for keys in ("1", "2", "3", "4h", "c", "p", "n"):
         press(viewer, keys, (120, 40))
     links = weakref.ref(viewer.frame.snapshot.links)
     job = weakref.ref(viewer.frame.snapshot.ranks.jobs[0])
     press(viewer, "f", (120, 40))
-    viewer.player.session.ingest(list(arrivals("tour", 13))[-1:])
+    viewer.player.session.ingest(list(arrivals("underfilled", 13))[-1:])
     viewer.update()
     assert (links(), job()) == (None, None)
 

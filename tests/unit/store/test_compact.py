@@ -6,7 +6,7 @@ from nvtop_py.model.encoding import encode
 from tests.support.simulation import arrivals
 
 
-@pytest.mark.parametrize("scenario", ["tour", "nccl"])
+@pytest.mark.parametrize("scenario", ["underfilled", "nccl"])
 def test_a_compact_message_is_recorded_as_it_was_sent(scenario):
     for _, message, _ in arrivals(scenario, 6):
         sent = encode(message)

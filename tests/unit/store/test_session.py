@@ -39,7 +39,7 @@ def later(heard, seconds):
         yield Arrival(node, message, at_s + seconds)
 
 
-@pytest.mark.parametrize("scenario", ["tour", "hang", "nccl", "nccl-hang"])
+@pytest.mark.parametrize("scenario", ["underfilled", "hang", "nccl", "nccl-hang"])
 def test_a_snapshot_stays_as_it_was_through_more_samples_new_layouts_and_new_nodes(scenario):
     heard = list(arrivals(scenario, 26))
     early = [arrival for arrival in heard if arrival.viewer_s <= START_S + 20]

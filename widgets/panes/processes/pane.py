@@ -59,11 +59,14 @@ class ProcessesPane(Pane):
         self._node = ""
         self._cores = HostSample()
         self._table_top = 0
+        self._real_ranks = 0  # among the demo's simulated processes
 
     def update(self, frame: Frame) -> None:
         self._node = frame.node.name
         self._cores = frame.node.host.cores
         self._rows = process_rows(frame.node)
+        mixed = frame.node.simulated and "ranks" not in frame.node.simulated
+        self._real_ranks = sum(row.process.rank is not None for row in self._rows) if mixed else 0
         self.empty = None if self._rows or (self.zoomed and self._cores.core_tenths) else NO_PROCESS
         present = {
             "GPU": any(row.gpus for row in self._rows),
@@ -101,6 +104,8 @@ class ProcessesPane(Pane):
     def title(self) -> Line:
         total, on_gpus = len(self._rows), sum(bool(row.gpus) for row in self._rows)
         some = f"{on_gpus} on GPUs" if 0 < on_gpus < total else ""
+        if self._real_ranks:
+            some = f"the {self._real_ranks} ranks are real"
         return joined([plural(total, "process", "processes"), some, load_text(self._cores.load)])
 
     def caption(self) -> str:
@@ -148,8 +153,8 @@ class ProcessesPane(Pane):
             _measure("GPU mem", "its memory on all its GPUs", 8, lambda row: row.gpu_memory_bytes, memory),
             _measure("GPU use", "the share of time in which its kernels ran", 7,
                      lambda row: row.gpu_busy_pct, percent, optional=1),
-            Column("state", "of its main thread, read every 5 s; disk is asleep in a file system or driver", 8,
-                   _state, lambda row: row.usage and row.usage.state, left=True, optional=2),
+            Column("state", "of its main thread, every 5 s; disk: asleep in a file system or driver", 8,
+                   _state, lambda row: row.usage.state if row.usage else None, left=True, optional=2),
             _measure("CPU", "of one core; a waiting MPI rank spins at 100%", 6,
                      lambda row: row.usage.cpu_pct if row.usage else None, percent, optional=1),
             _measure("memory", "resident in the host's memory", 8,

@@ -117,7 +117,8 @@ def _now(row: RankRef, width: int) -> Line:
     if rank.call is None or rank.call_s is None:
         thread, split = job.thread(row.index), job.split(row.index)
         if thread and split and split.blocked > split.work + split.queued and split.blocked > 0.5:
-            return [(f"blocked {blocked_text(thread)}", "warning")]
+            text = f"blocked {blocked_text(thread)}"
+            return [(text if len(text) <= width else "blocked", "warning")]
         if split and split.queued > max(split.work + split.blocked, 0.4):
             return [("queued", "warning")]
         return [("working" if job.current.seen[row.index] else DASH, "dim")]

@@ -1,0 +1,54 @@
+"""The stacks of a simulated node's ranks: the slow one writes a checkpoint while the others wait."""
+
+from nvtop_py.collectors.simulated.ranks import STRAGGLER_SHARE
+from nvtop_py.collectors.simulated.scenarios import FIRST_PID, Scenario
+from nvtop_py.collectors.source import Reading, Tick
+from nvtop_py.model.stacks import Frame, ProcessStacks, Stack, StackLayout
+
+EVERY_S = 30.0
+SAMPLING_S = 4.0
+
+_MAIN = Frame("main", "train.py", 112)
+_STEP = Stack((Frame("train_step", "train.py", 61), _MAIN), 1 - STRAGGLER_SHARE)
+_WAIT = Stack(
+    (Frame("MPI_Allreduce", "libmpi.so", library=True), Frame("average_gradients", "train.py", 74), _MAIN),
+    STRAGGLER_SHARE,
+    "communication",
+)
+_CHECKPOINT = Stack(
+    (Frame("write", "libc.so", library=True), Frame("save_checkpoint", "train.py", 88), _MAIN),
+    STRAGGLER_SHARE,
+    "file-io",
+    "/scratch/model.pt",
+)
+
+
+class SimulatedStacks:
+    def __init__(self, scenario: Scenario) -> None:
+        self._scenario = scenario
+        self._layout = StackLayout()
+        self._due_s = float("-inf")
+
+    def read(self, tick: Tick) -> Reading:
+        if tick.mono_s >= self._due_s:
+            self._due_s = tick.mono_s + EVERY_S
+            self._layout = StackLayout(tuple(self._sampled(n, tick) for n in range(self._scenario.ranks)))
+        return Reading(self._layout)
+
+    def _sampled(self, index: int, tick: Tick) -> ProcessStacks:
+        scenario = self._scenario
+        slow = scenario.node * scenario.ranks + index == scenario.slow_rank
+        stacks = (_STEP, _CHECKPOINT if slow else _WAIT)
+        return ProcessStacks(
+            FIRST_PID + index,
+            request=round(tick.mono_s),
+            program=scenario.program[-1],
+            wall_s=tick.wall_s,
+            seconds=SAMPLING_S,
+            on_core=_STEP.share if slow else 1.0,
+            activities={stack.activity: stack.share for stack in stacks},
+            native=stacks,
+        )
+
+    def close(self) -> None:
+        pass
