@@ -66,8 +66,8 @@ def gpu_underfilled(snapshot: Snapshot) -> Iterator[Finding]:
                 job is None or _may_wait_in_nccl(job)
             )
             evidence = [
-                f"GPU {gpus[index].index}: busy {busy_pct[index]:.0f} %, SMs active "
-                f"{'at most ' if np.isnan(measured_pct[index]) else ''}{sm_pct[index]:.0f} %, "
+                f"GPU {gpus[index].index}: busy {busy_pct[index]:.0f}%, SMs active "
+                f"{'at most ' if np.isnan(measured_pct[index]) else ''}{sm_pct[index]:.0f}%, "
                 f"over {duration(UNDERFILLED_FOR_S)}"
                 for index in held
             ]
@@ -77,7 +77,7 @@ def gpu_underfilled(snapshot: Snapshot) -> Iterator[Finding]:
                 "gpu-underfilled",
                 "info" if unsure else "warning",
                 f"{numbered('GPU', indices)} {'looks' if len(held) == 1 else 'look'} "
-                f"{busy_pct[worst]:.0f} % busy, but {cause}.",
+                f"{busy_pct[worst]:.0f}% busy, but {cause}.",
                 "\n".join([*evidence, *facts]),
                 advice,
                 node.name,
@@ -88,12 +88,12 @@ def gpu_underfilled(snapshot: Snapshot) -> Iterator[Finding]:
 
 def _explained(kernel: KernelRow | None, sm_pct: float, unsure: bool) -> tuple[str, list[str], str]:
     """The end of the summary, further evidence, and advice."""
-    cause = f"only {sm_pct:.0f} % of the SMs are active"
+    cause = f"only {sm_pct:.0f}% of the SMs are active"
     if kernel is None:
         facts = ["The job may be waiting in NCCL, whose kernels are small on purpose."] if unsure else []
         return cause, facts, "Start the job with nvtop-py run to see which kernel it is, and its grid."
     grid, block = ("×".join(map(str, shape)) for shape in (kernel.grid, kernel.block))
-    facts = [f"{kernel.name}: {number(kernel.time_pct)} % of the time, grid {grid}, block {block}"]
+    facts = [f"{kernel.name}: {number(kernel.time_pct)}% of the time, grid {grid}, block {block}"]
     if kernel.sm_count and kernel.blocks < kernel.sm_count:
         return (
             f"{kernel.name} launches {plural(kernel.blocks, 'block')} for {kernel.sm_count} SMs",

@@ -119,7 +119,7 @@ def setting_causes(processes: Sequence[ProcessInfo]) -> Iterator[Cause]:
             found = _look_up(process, setting.name)
             if found and setting.is_read_by(process) and setting.turns_off(found[0]):
                 quoted = f"{setting.name}={found[0]}"
-                yield Cause(quoted, f"{quoted} stands in {found[1]}.", setting.fix.format(name=setting.name))
+                yield Cause(quoted, f"{quoted} is set in {found[1]}.", setting.fix.format(name=setting.name))
                 break
 
 

@@ -33,6 +33,6 @@ def test_nothing_is_said_of_hardware_that_is_not_there(hardware, gpus, links):
 def test_the_tour_tells_three_stories_each_with_its_cause():
     links, gpu, rank = (finding.summary for finding in simulate("tour", 200).findings)
     assert links.startswith("xhpl leaves NVLink idle on GPUs 6-7: UCX_TLS=sm,self,cuda_copy")
-    assert gpu == "GPU 2 looks 100 % busy, but reduce_rows<float> launches 8 blocks for 132 SMs."
+    assert gpu == "GPU 2 looks 100% busy, but reduce_rows<float> launches 8 blocks for 132 SMs."
     assert rank.startswith("Rank 3 is the straggler")
     assert rank.endswith("in save_checkpoint (train.py:88), on /scratch/model.pt.")
