@@ -58,7 +58,7 @@ def test_a_value_is_read_as_its_library_reads_it(name, causes, harmless):
 def test_ucx_conf_counts_unless_the_environment_or_an_earlier_file_overrides_it():
     site = {"/etc/ucx/ucx.conf": {"UCX_TLS": "rc,sm"}}
     [cause] = setting_causes([rank("ucx", ucx_files=site)])
-    assert cause.seen == "UCX_TLS=rc,sm stands in /etc/ucx/ucx.conf."
+    assert cause.seen == "UCX_TLS=rc,sm is set in /etc/ucx/ucx.conf."
     assert list(setting_causes([rank("ucx", {"UCX_TLS": "all"}, ucx_files=site)])) == []
     assert list(setting_causes([rank("ucx", ucx_files={"./ucx.conf": {"UCX_TLS": "cuda"}} | site)])) == []
 

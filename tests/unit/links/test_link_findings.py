@@ -29,10 +29,10 @@ def test_the_traffic_of_an_earlier_job_excuses_no_later_one():
 @pytest.mark.parametrize(
     ("fields", "quoted"),
     [
-        ({"tuning": {"NCCL_P2P_DISABLE": "1"}}, "NCCL_P2P_DISABLE=1 stands in the environment of pid 100"),
+        ({"tuning": {"NCCL_P2P_DISABLE": "1"}}, "NCCL_P2P_DISABLE=1 is set in the environment of pid 100"),
         ({"tuning": {"NCCL_P2P_LEVEL": "LOC"}}, "NCCL_P2P_LEVEL=LOC"),
         ({"tuning": {"NCCL_P2P_LEVEL": "0"}}, "NCCL_P2P_LEVEL=0"),
-        ({"nccl_files": {"/etc/nccl.conf": {"NCCL_P2P_DISABLE": "1"}}}, "=1 stands in /etc/nccl.conf"),
+        ({"nccl_files": {"/etc/nccl.conf": {"NCCL_P2P_DISABLE": "1"}}}, "=1 is set in /etc/nccl.conf"),
         ({"tuning": {"UCX_TLS": "sm,self,cuda_copy"}}, "UCX_TLS=sm,self,cuda_copy"),
         ({"tuning": {"UCX_TLS": "^cuda_ipc"}}, "UCX_TLS=^cuda_ipc"),
         ({"tuning": {"UCX_TLS": "^tcp,cuda"}}, "UCX_TLS=^tcp,cuda"),
