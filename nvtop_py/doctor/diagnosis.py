@@ -30,6 +30,7 @@ def diagnose() -> Diagnosis:
     with ThreadPoolExecutor() as pool:
         found = pool.submit(find_profilers)
         mpi_probe, cuda_probe = pool.submit(probes.mpi_probe_checks), pool.submit(probes.cuda_probe_checks)
+        nccl_probe = pool.submit(probes.nccl_probe_checks)
         with closing(GpuWatch(Options())) as watch:
             layout = watch.layout
         cupti = pool.submit(probes.cupti_checks, layout.cuda)
@@ -41,6 +42,7 @@ def diagnose() -> Diagnosis:
             "Probes": cuda_probe.result()
             + cupti.result()
             + mpi_probe.result()
+            + nccl_probe.result()
             + system.shared_memory_checks(),
             "MPI": libraries.result(),
             "Stacks": stacks.stack_checks(),

@@ -2,8 +2,9 @@
 
 import os
 import sys
+from pathlib import Path
 
-from nvtop_py.collectors.probes import FOLDER_VARIABLE, probe_path
+from nvtop_py.collectors.probes import FOLDER_VARIABLE, NCCL_VARIABLE, probe_path
 from nvtop_py.collectors.probes.cupti_extra import extra_cupti
 from nvtop_py.doctor.check import Check
 from nvtop_py.doctor.programs import Output, output_of
@@ -49,16 +50,24 @@ def mpi_probe_checks() -> list[Check]:
 
 
 def cuda_probe_checks() -> list[Check]:
-    path = probe_path("cuda")
+    return [_plugin_check("CUDA probe", probe_path("cuda"), "InitializeInjection", INJECTION, "the driver")]
+
+
+def nccl_probe_checks() -> list[Check]:
+    return [_plugin_check("NCCL probe", probe_path("nccl"), "ncclProfiler_v5", NCCL_VARIABLE, "NCCL")]
+
+
+def _plugin_check(name: str, path: Path | None, symbol: str, variable: str, loader: str) -> Check:
+    """For a probe that `loader` finds through a variable, which has room for one library."""
     if path is None:
-        return [_unbuilt("CUDA probe")]
-    loaded = _python(_FIND_SYMBOL, str(path), "InitializeInjection")
+        return _unbuilt(name)
+    loaded = _python(_FIND_SYMBOL, str(path), symbol)
     if not loaded.succeeded:
-        return [Check("CUDA probe", "missing", f"it does not load: {loaded.last_line}", _REBUILD)]
-    if os.path.basename(other := os.environ.get(INJECTION, "")) not in ("", path.name):
-        detail = f"it loads, but stays off: the driver takes one tool, and {INJECTION} names {other}"
-        return [Check("CUDA probe", "missing", detail, f"unset {INJECTION}")]
-    return [Check("CUDA probe", "ok", f"{path} loads")]
+        return Check(name, "missing", f"it does not load: {loaded.last_line}", _REBUILD)
+    if os.path.basename(other := os.environ.get(variable, "")) not in ("", path.name):
+        detail = f"it loads, but stays off: {loader} takes one tool, and {variable} names {other}"
+        return Check(name, "missing", detail, f"unset {variable}")
+    return Check(name, "ok", f"{path} loads")
 
 
 def cupti_checks(driver_cuda: str | None) -> list[Check]:

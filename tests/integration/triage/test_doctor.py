@@ -39,11 +39,11 @@ def root(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_a_hopper_node_has_gpm_and_link_counters_and_both_probes_load(tmp_path):
+def test_a_hopper_node_has_gpm_and_link_counters_and_the_probes_load(tmp_path):
     panes, checks = doctor(StandIn(tmp_path, "dgx-h100").environment)
     assert (panes["NVLink"], checks["GPM"]["state"]) == ("ok", "ok")
     assert "580.65.06" in checks["driver"]["detail"] and "18 links" in checks["links"]["detail"]
-    assert checks["MPI probe"]["state"] == checks["CUDA probe"]["state"] == "ok"
+    assert [checks[f"{kind} probe"]["state"] for kind in ("MPI", "CUDA", "NCCL")] == ["ok"] * 3
 
 
 def test_a_v100_is_told_what_it_lacks_and_how_to_get_dcgm(tmp_path):
@@ -72,7 +72,9 @@ def test_it_changes_nothing(tmp_path):
     assert "2024.1.1" in text and sorted(tmp_path.rglob("*")) == before
 
 
-@pytest.mark.parametrize("checks", [probes.mpi_probe_checks, probes.cuda_probe_checks])
+@pytest.mark.parametrize(
+    "checks", [probes.mpi_probe_checks, probes.cuda_probe_checks, probes.nccl_probe_checks]
+)
 def test_a_probe_that_is_there_but_does_not_load_is_missing(tmp_path, monkeypatch, checks):
     (damaged := tmp_path / "libnvtop_py_probe.so").write_text("no library" * 100)
     monkeypatch.setattr(probes, "probe_path", lambda kind: damaged)
@@ -84,6 +86,8 @@ def test_a_probe_that_is_there_but_does_not_load_is_missing(tmp_path, monkeypatc
 def test_another_injected_tool_keeps_the_cuda_probe_off(monkeypatch):
     monkeypatch.setenv("CUDA_INJECTION64_PATH", "/opt/other/libtool.so")
     assert probes.cuda_probe_checks()[0].fix == "unset CUDA_INJECTION64_PATH"
+    monkeypatch.setenv("NCCL_PROFILER_PLUGIN", "/opt/other/libinspector.so")
+    assert probes.nccl_probe_checks()[0].fix == "unset NCCL_PROFILER_PLUGIN"
 
 
 def test_cupti_is_loaded_and_must_not_be_newer_than_the_driver(tmp_path, monkeypatch):

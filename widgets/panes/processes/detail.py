@@ -12,7 +12,7 @@ _PROBE_STATES = {
     "ours": "set to load",
     "missing": "named, but its file is not there for this process",
     "other": "not set; another tool's library is",
-    "absent": "not set",
+    "absent": "not set at its start",
     None: "unknown",
 }
 _STATES = {"R": "running", "S": "sleeping", "D": "disk", "T": "stopped", "t": "traced"}
