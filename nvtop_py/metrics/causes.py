@@ -137,6 +137,9 @@ def why_late(late: ProcessStacks, peers: Sequence[ProcessStacks]) -> Explanation
         extras[cause] = extra * min(usual, _slowdown(late)) if cause in _ON_A_CORE else extra
     # On a machine where all ranks queue alike, queueing is not what makes one of them late.
     extras["cpu-contention"] = sum(_time_in(late, cause) for cause in _ON_A_CORE) * (_slowdown(late) - usual)
+    # The kernel writes pages back on the writer's core, so heavy file I/O brings queueing of its own.
+    if extras["file-io"] >= max(MIN_EXTRA, extras["cpu-contention"] / MIN_LEAD):
+        extras["cpu-contention"] = 0
     loading = _loading(late) - median(map(_loading, peers))
     if loading >= max(MIN_EXTRA, max(extras.values()) / 2):
         return _in_loader(late, loading)

@@ -104,7 +104,9 @@ def unprobed_stall(job: JobRow, stall_s: float) -> StackStall | None:
         return None
     if any(_has_moved_on(job, index, process) for index, process in sampled.items()):
         return None
-    return stall_of({ref_of(job, index): process for index, process in sampled.items()}, job.size, stall_s)
+    stall = stall_of({ref_of(job, index): process for index, process in sampled.items()}, job.size, stall_s)
+    age_s = min((job.node_of(index).wall_s or 0) - process.wall_s for index, process in sampled.items())
+    return stall and stall._replace(seconds=stall.seconds + age_s)
 
 
 def waiting_share(process: ProcessStacks) -> float:

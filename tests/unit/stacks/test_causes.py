@@ -51,6 +51,11 @@ def test_the_same_work_on_a_shared_core_is_contention_and_blames_no_function():
     assert told(why_late(sampled((SMOOTH, 1, "work"), queued=0.3), [peer()])) == ("cpu-contention", None)
 
 
+def test_the_queueing_that_comes_with_heavy_writing_is_not_a_second_cause():
+    late = sampled((SMOOTH, 0.73, "work"), ("write < save:41 < main:9", 0.27, "file-io"), queued=0.37)
+    assert told(why_late(late, [peer(queued=0.07)])) == ("file-io", ("save", 41))
+
+
 def test_queueing_is_no_cause_where_all_ranks_queue_alike():
     late = sampled((SMOOTH, 0.7, "work"), ("refine:212 < main:9", 0.3, "work"), queued=0.6)
     assert told(why_late(late, [peer(queued=0.6)])) == ("more-work", ("refine", 212))

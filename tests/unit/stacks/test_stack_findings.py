@@ -93,7 +93,9 @@ def test_a_hang_without_a_probe_names_the_odd_rank_of_many_and_hides_its_symptom
 
 def test_a_stall_ends_as_soon_as_the_job_moves_though_its_stacks_are_still_fresh():
     node = FakeNode(SPINS, STUCK).run(45)
-    assert only(node, "rank-stalled")
+    # It is dated from the start of its first sampling, also between two samplings.
+    began_s = node.requests[0][0] + 1
+    assert only(node, "rank-stalled").since_s == only(node.run(9), "rank-stalled").since_s == began_s
     node.ranks = [COMPUTES, COMPUTES]
     assert "rank-stalled" not in [finding.id for finding in node.run(3).session.findings]
 
