@@ -98,7 +98,9 @@ class Collector:
         changed: dict[str, Any] = {}
         samples: dict[str, Any] = {}
         events = self._marks.read() if self._marks else []
-        for part, result in self._read(Tick(mono_s, wall_s, tables, self._layout, tuple(requests))):
+        for part, result in self._read(
+            Tick(mono_s, wall_s, tables, self._layout, tuple(requests), self.hello.users)
+        ):
             if isinstance(result, Exception):
                 events += self._fault(part, result, wall_s)
                 continue

@@ -15,6 +15,7 @@ class Options(NamedTuple):
     stacks: bool = True
     simulate: str | None = None  # a scenario of the demo
     real_ranks: bool = False  # with `simulate`: read the ranks of real jobs beside the made-up GPUs
+    users: tuple[str, ...] = ()  # if any are named, only their processes
 
     def arguments(self) -> list[str]:
         """The flags of `nvtop-py collect` that mean the same."""
@@ -27,4 +28,5 @@ class Options(NamedTuple):
             *([] if self.stacks else ["--no-stacks"]),
             *(["--simulate", self.simulate] if self.simulate else []),
             *(["--real-ranks"] if self.real_ranks else []),
+            *(f"--user={name}" for name in self.users),
         ]

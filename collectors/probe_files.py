@@ -13,6 +13,7 @@ from pathlib import Path
 from nvtop_py.collectors.host_name import this_host
 from nvtop_py.collectors.probes import FOLDER_PREFIX, FOLDER_VARIABLE, SHARED_MEMORY
 from nvtop_py.collectors.processes.job_evidence import RUN_VARIABLE, job_evidence, lone_job
+from nvtop_py.collectors.processes.live_process import account
 from nvtop_py.collectors.processes.proc_files import read_namespace, read_stat
 from nvtop_py.collectors.source import Tick
 
@@ -131,7 +132,7 @@ class ProbeFiles:
                     listed.add(name)
                     known = self._files.get(name)
                     if not known and name not in self._skipped:
-                        self._adopt(folder, name)
+                        self._adopt(folder, name, tick.users)
                     if tick.tables and not (known and known.alive):
                         _sweep(folder, name)
             except OSError:
@@ -153,12 +154,15 @@ class ProbeFiles:
         while self._files:
             self._files.popitem()[1].close()
 
-    def _adopt(self, folder: int, name: str) -> None:
+    def _adopt(self, folder: int, name: str, users: tuple[str, ...]) -> None:
         if len(self._files) >= MAX_FILES:
             self.note = f"only the first {MAX_FILES} probed processes of this node are read"
             return
         with _opened(folder, name) as (descriptor, status):
             if status is None or status.st_uid not in (os.fstat(folder).st_uid, os.geteuid()):
+                return
+            if users and account(status.st_uid)[0] not in users:
+                self._skipped.add(name)
                 return
             header = os.pread(descriptor, HEADER.size, 0)
             if len(header) < HEADER.size or HEADER.unpack(header)[0] != MAGIC:

@@ -20,6 +20,7 @@ class Tick(NamedTuple):
     tables: bool  # also read what changes slowly or is large
     layout: Layout  # the latest of every part, this tick's for the sources that came before
     requests: tuple[Request, ...] = ()  # since the last tick; each source picks out its own
+    users: tuple[str, ...] = ()  # if any are named, other users' processes are left out
 
 
 class Reading(NamedTuple):

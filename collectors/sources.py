@@ -50,7 +50,11 @@ def build_collector(options: Options) -> Collector:
     if options.simulate:
         return simulated_collector(SCENARIOS[options.simulate], options)
     hello = local_hello(options.interval_s, requests=[Attach, TakeStacks] if options.stacks else [Attach])
-    return Collector(hello, {row.part: row.real(options) for row in SOURCES}, MarkReader())
+    return Collector(
+        structs.replace(hello, users=options.users),
+        {row.part: row.real(options) for row in SOURCES},
+        MarkReader(),
+    )
 
 
 def simulated_collector(scenario: Scenario, options: Options) -> Collector:

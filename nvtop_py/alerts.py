@@ -45,6 +45,12 @@ class Alerts:
         self._alerts: dict[tuple[object, ...], _Alert] = {}
         self._updated_s = 0.0
 
+    @property
+    def problem(self) -> str | None:
+        """What is wrong with the command, for a screen, where `say` goes unseen."""
+        problem = self._hook.problem if self._hook else None
+        return problem and f"The --on-finding command {problem}."
+
     def update(self, findings: Iterable[Finding], now_s: float, wall_s: float | None) -> None:
         """With all that hold now, worst first. `now_s` is any steady clock, and `wall_s` its Unix time."""
         self._updated_s, wall_s = now_s, wall_s or time.time()
@@ -120,7 +126,7 @@ class _Hook:
         self._say = say
         self._queued: deque[bytes] = deque()
         self._running: list[_Running] = []
-        self._problem: str | None = None
+        self.problem: str | None = None
 
     def run(self, line: bytes) -> None:
         if len(self._queued) < MAX_QUEUED:
@@ -174,10 +180,10 @@ class _Hook:
             last_line = tail.decode(errors="replace").strip().rpartition("\n")[2]
             self._complain(f"failed with status {status}", last_line)
         else:
-            self._problem = None
+            self.problem = None
 
     def _complain(self, problem: str, detail: str = "") -> None:
         """The same problem is told once, until the command has worked again."""
-        if problem != self._problem:
+        if problem != self.problem:
             self._say(printable(f"the --on-finding command {problem}{detail and f': {detail}'}"))
-        self._problem = problem
+        self.problem = problem

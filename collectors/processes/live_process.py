@@ -110,7 +110,7 @@ class LiveProcess:
         environment = self._environment or {}
         readable = self._environment is not None
         uid = self._status.uid if self._status else UNKNOWN
-        user, home = _account(uid)
+        user, home = account(uid)
         confinement = read_confinement(self.pid, environment, " ".join(self._command_above("slurmstepd")))
         evidence = self.evidence or self._launcher_evidence()
         if evidence is None and confinement.slurm_job:
@@ -190,7 +190,7 @@ def _own_network() -> str | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _account(uid: int) -> tuple[str, str]:
+def account(uid: int) -> tuple[str, str]:
     """Name and home. A look-up may go to a directory server."""
     try:
         entry = pwd.getpwuid(uid)

@@ -33,6 +33,7 @@ class ProcessSource:
         self._choice = RankChoice()
         self._tracked: dict[int, LiveProcess] = {}
         self._listed: dict[LiveProcess, ProcessInfo] = {}
+        self._shown: list[LiveProcess] = []  # those of the chosen users
         self._gpus: GpuLayout | None = None
         self._holdings: dict[int, _Holding] = {}  # by the driver's pids
         self._on_gpu: set[int] = set()  # by ours
@@ -52,13 +53,13 @@ class ProcessSource:
         if tables:
             self._resolve_holders(tick.mono_s)
             self._choice.update(self._tracked.values(), self._on_gpu)
-            self._list(measure_all=tick.tables)
-        unknown = [UNKNOWN] * len(self._unresolved)
-        cpu_ms = (*(process.cpu_ms for process in self._listed), *unknown)
+            self._list(tick.users, measure_all=tick.tables)
+        unknown = [UNKNOWN] * (len(self._layout.processes) - len(self._shown))
+        cpu_ms = (*(process.cpu_ms for process in self._shown), *unknown)
         if not tables:
             return Reading(self._layout, ProcessSample(cpu_ms))
-        usage = (*(value for process in self._listed for value in process.usage), *unknown * len(USAGE))
-        states = "".join(process.stat.state for process in self._listed) + "?" * len(self._unresolved)
+        usage = (*(value for process in self._shown for value in process.usage), *unknown * len(USAGE))
+        states = "".join(process.stat.state for process in self._shown) + "?" * len(unknown)
         return Reading(self._layout, ProcessSample(cpu_ms, usage, states))
 
     def close(self) -> None:
@@ -119,7 +120,7 @@ class ProcessSource:
             process.stat.parent
         )
 
-    def _list(self, measure_all: bool) -> None:
+    def _list(self, users: tuple[str, ...], measure_all: bool) -> None:
         ranks = set(self._choice.ranks)
         # A host's pid that is also one of ours stays the driver's: a layout has each pid once.
         wanted = {*ranks, *self._choice.mains, *(self._tracked[pid] for pid in self._on_gpu)}
@@ -132,7 +133,9 @@ class ProcessSource:
                 process.measure()
             listed[process] = self._updated(before or process.describe(), process, process in ranks)
         self._listed = listed
-        layout = ProcessLayout((*listed.values(), *map(self._unresolved_info, sorted(self._unresolved))))
+        self._shown = [process for process, info in listed.items() if not users or info.user in users]
+        unresolved = () if users else map(self._unresolved_info, sorted(self._unresolved))
+        layout = ProcessLayout((*map(listed.__getitem__, self._shown), *unresolved))
         if layout != self._layout:
             self._layout = layout
 

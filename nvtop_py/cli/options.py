@@ -4,6 +4,8 @@
 """
 
 import argparse
+import os
+import pwd
 from typing import TYPE_CHECKING
 
 from nvtop_py.collectors.options import MAX_INTERVAL_S, MIN_INTERVAL_S, Options
@@ -62,6 +64,49 @@ def add_collector_arguments(parser: argparse.ArgumentParser) -> None:
         help="do not estimate the MPI time of jobs that run without the probe",
     )
     group.add_argument("--no-stacks", dest="stacks", action="store_false", help="never look into a process")
+    add_user_arguments(group)
+
+
+def add_user_arguments(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument(
+        "--user",
+        dest="user_lists",
+        action="append",
+        metavar="NAME",
+        help="only this user's jobs and processes; several go by commas",
+    )
+    parser.add_argument("--mine", action="store_true", help="only your own jobs and processes")
+
+
+def chosen_users(args: argparse.Namespace) -> tuple[str, ...]:
+    """Their names. A uid that has no name stays a number."""
+    names = [name.strip() for names in getattr(args, "user_lists", None) or () for name in names.split(",")]
+    if not all(names):
+        raise UserError("--user needs a name, as in --user ada,bob", 2)
+    if getattr(args, "mine", False):
+        names.append(str(os.geteuid()))
+    return tuple(dict.fromkeys(map(_user_name, names)))
+
+
+def _user_name(given: str) -> str:
+    try:
+        return pwd.getpwuid(int(given)).pw_name
+    except (ValueError, KeyError, OverflowError):
+        return given
+
+
+def _check_users(args: argparse.Namespace, users: tuple[str, ...]) -> None:
+    """A mistyped name would just show nothing. Other nodes check their own users."""
+    if getattr(args, "connect", None):
+        raise UserError("a server's own flags decide what it sends; give --user to 'nvtop-py serve'", 2)
+    if any(getattr(args, name, None) for name in ("hosts", "hostfiles", "job")):
+        return
+    for name in users:
+        try:
+            pwd.getpwnam(name)
+        except KeyError:
+            if not name.isdecimal():
+                raise UserError(f"this node has no user '{name}'", 2) from None
 
 
 def add_simulation_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,7 +117,10 @@ def add_simulation_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def collector_options(args: argparse.Namespace) -> Options:
-    return Options(**{name: getattr(args, name) for name in Options._fields if hasattr(args, name)})
+    if users := chosen_users(args):
+        _check_users(args, users)
+    given = {name: getattr(args, name) for name in Options._fields if hasattr(args, name)}
+    return Options(**given, users=users)
 
 
 def add_node_arguments(parser: argparse.ArgumentParser) -> None:

@@ -33,6 +33,7 @@ class FindingTracker:
             self._dated(snapshot, _with_owner(snapshot, f, before.get((f.id, f.host, f.gpus))))
             for f in findings
         ]
+        findings = [finding for finding in findings if not _is_another_users(snapshot, finding)]
         now_s = snapshot.now_s
         self._seen = {key: seen for key, seen in self._seen.items() if now_s - seen.at_s <= JOINING_GAP_S}
         self._seen.update((subject(finding), _Seen(finding, now_s)) for finding in findings)
@@ -101,6 +102,14 @@ def _with_owner(snapshot: Snapshot, finding: Finding, before: Finding | None) ->
     return structs.replace(
         finding, job=finding.job or job.id, user=job.first.process.user or None, ranks=tuple(ranks)
     )
+
+
+def _is_another_users(snapshot: Snapshot, finding: Finding) -> bool:
+    """With `--user`, the GPUs of the jobs that are left out are still measured."""
+    if finding.job or not finding.host or RULE_BY_ID[finding.id].about != "job":
+        return False
+    hello = snapshot.nodes[finding.host].hello
+    return bool(hello and hello.users)
 
 
 def _ranks_on_gpus(snapshot: Snapshot, job: Job, finding: Finding) -> set[int | None]:

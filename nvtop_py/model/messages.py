@@ -25,6 +25,7 @@ class Hello(Struct, frozen=True, omit_defaults=True, tag="hello"):
     simulated: tuple[str, ...] = ()  # the parts whose data is made up
     requests: tuple[str, ...] = ()  # the kinds of request that it answers
     stall_s: Seconds | None = None  # only in a recording: the --stall that it was made with
+    users: tuple[str, ...] = ()  # if any are named, other users' processes are left out
 
 
 class Layout(Struct, frozen=True, omit_defaults=True, tag="layout"):

@@ -60,6 +60,9 @@ NCCL_SIDE = "+nccl"
 _ROWS = {"calls": CALL, "covered": COVERED, "instances": INSTANCE, "paces": PACE, "kernels": RUNNING_KERNEL}
 _ROWS |= TABLES | NCCL_TABLES
 
+# Before the id of a job that `--user` leaves out of a recording. It is never on the wire.
+HIDDEN_JOB = "\0"
+
 
 def base_job(job: str) -> str:
     """A job's id as its processes have it."""

@@ -26,8 +26,9 @@ class Survey:
         self._splitter = LineSplitter()
         self._pipe, answers = os.pipe()
         (*python, _), folder = own_command()
+        settings = json.dumps([stall_s, recording.part, recording.users])
         self._process = subprocess.Popen(
-            [*python, __name__, recording.path.absolute(), json.dumps([stall_s, recording.part])],
+            [*python, __name__, recording.path.absolute(), settings],
             stdin=subprocess.DEVNULL, stdout=answers, stderr=subprocess.DEVNULL, cwd=folder,
         )  # fmt: skip
         os.close(answers)
@@ -67,8 +68,9 @@ def _survey(recording: Recording, stall_s: float) -> None:
     tell(recording.end_s)
 
 
-def _main(path: str, stall_s: float, part: list[float] | None) -> None:
+def _main(path: str, stall_s: float, part: list[float] | None, users: list[str]) -> None:
     recording = Recording(path)
+    recording.users = tuple(users)
     if part:
         recording.cut(*part)
     _survey(recording, stall_s)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from nvtop_py.errors import UserError
 from nvtop_py.model.messages import Hello, Sample
+from nvtop_py.recording.chosen_users import of_users
 from nvtop_py.recording.clock_offsets import JobStart, clocks_ahead_s, job_starts_s
 from nvtop_py.recording.file import SUFFIX
 from nvtop_py.recording.file_reader import FileReader, NoRecording
@@ -25,6 +26,7 @@ class Recording:
         self.path = Path(path)
         self.warnings: list[str] = []
         self.part: tuple[float, float] | None = None  # of the whole, once it has been cut
+        self.users: tuple[str, ...] = ()  # if any are named, other users' jobs are left out
         self._nodes: set[str] = set()
         self._readers = self._folder() if self.path.is_dir() else [FileReader(self.path, self._nodes)]
         self._names = self._distinct_names()
@@ -48,8 +50,10 @@ class Recording:
     def read(self, from_s: float = 0.0) -> Iterator[Arrival]:
         """The samples from `from_s` on, after whatever it takes to understand them."""
         if self.part:
-            return within(self._read_whole(self.part[0] + from_s), *self.part)
-        return self._read_whole(from_s)
+            arrivals = within(self._read_whole(self.part[0] + from_s), *self.part)
+        else:
+            arrivals = self._read_whole(from_s)
+        return of_users(arrivals, self.users) if self.users else arrivals
 
     def cut(self, from_s: float, to_s: float) -> None:
         """From now on it is only this part, whose time starts at 0 again."""

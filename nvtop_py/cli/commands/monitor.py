@@ -65,7 +65,7 @@ def watch(stream: LiveStream, args: argparse.Namespace, window_s: float = WINDOW
             LivePlayer(watched, args.stall_s, StackRequester(stream.request, may_pause(args)), alerts),
             screen_settings(args),
             stream,
-            trouble=lambda: file.problem if file else None,
+            trouble=lambda: (file.problem if file else None) or alerts.problem,
         )
     if file and file.problem:
         raise UserError(file.problem)

@@ -84,8 +84,18 @@ class _Watch:
         self._session = Session(live.expected, live.now_s(), args.stall_s, stacks=stacks)
         self._alerts = Alerts(_say, args.on_finding)
         self._due_s = 0.0
+        self._failed = False
 
     def ingest(self, arrivals: list[Arrival], now_s: float) -> None:
+        if self._failed:
+            return
+        try:
+            self._follow(arrivals, now_s)
+        except Exception as error:  # a fault in the analysis must not cost the recording
+            self._failed = True
+            _say(f"no more findings will be told, but the recording goes on: {error!r}")
+
+    def _follow(self, arrivals: list[Arrival], now_s: float) -> None:
         session = self._session
         session.ingest(arrivals, now_s)
         if now_s >= self._due_s:

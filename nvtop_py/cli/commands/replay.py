@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import sys
 
-from nvtop_py.cli.options import add_screen_arguments, screen_settings
+from nvtop_py.cli.options import add_screen_arguments, add_user_arguments, chosen_users, screen_settings
 from nvtop_py.errors import UserError
 from nvtop_py.garbage import quick_imports
 from nvtop_py.recording.part import chosen_part
@@ -27,9 +27,11 @@ def add_part_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--from", dest="first", metavar="TIME", help="leave out what came before")
     group.add_argument("--to", dest="last", metavar="TIME", help="leave out what came after")
+    add_user_arguments(group)
 
 
 def cut_as_asked(recording: Recording, args: argparse.Namespace) -> None:
+    recording.users = chosen_users(args)
     if args.first is not None or args.last is not None:
         recording.cut(*chosen_part(args.first, args.last, recording.wall_s, recording.end_s))
 

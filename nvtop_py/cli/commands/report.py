@@ -45,6 +45,7 @@ def run(args: argparse.Namespace) -> int:
     collect_less_often(nodes=1000)  # how many there are is not known before the reading
     recordings = [open_recording(path) for path in (args.path, args.against) if path is not None]
     cut_as_asked(recordings[0], args)
+    recordings[-1].users = recordings[0].users
     if args.html is not None:
         _check_page(Path(args.html), args.overwrite, [args.path, args.against])
     logs = [_read(recording, args.stall_s or recording.stall_s) for recording in recordings]

@@ -157,6 +157,8 @@ def _unwatched(found: Sequence[SummarizedJob], nodes: Sequence[Node], recorded_s
         if (early_s := (job.total.elapsed_s or 0) - recorded_s) > _LATE_START_S:
             yield f"the ranks' totals include {duration(early_s)} before the recording began"
         yield from job.row.notes if job.row else ()
+    if users := next((node.hello.users for node in nodes if node.hello and node.hello.users), None):
+        yield f"only the jobs of {', '.join(users)} are listed{'' if found else ', and none was seen'}"
     for node in nodes:
         if node.gpus.layout.hidden:
             yield f"{node.name}: a cgroup or container hid {plural(node.gpus.layout.hidden, 'GPU')}"

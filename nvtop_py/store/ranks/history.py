@@ -11,6 +11,7 @@ from nvtop_py.model.ranks import (
     COVERED,
     ENTERED,
     FUNCTION,
+    HIDDEN_JOB,
     INSTANCE,
     LAUNCH,
     NO_CALL,
@@ -174,7 +175,7 @@ class RankHistory:
             job.flush()
 
     def freeze(self, nodes: int) -> ClusterRanks:
-        return ClusterRanks([job.freeze() for job in self._jobs])
+        return ClusterRanks([job.freeze() for job in self._jobs if not job.id.startswith(HIDDEN_JOB)])
 
 
 def _ingest(numbering: _Numbering, time: SampleTime, sample: RankSample, max_rounds: int) -> None:

@@ -8,17 +8,23 @@ import re
 import shlex
 import signal
 import subprocess
+import sys
 import threading
 import time
 
 from nvtop_py.alerts import MAX_QUEUED, MAX_RUNNING, Alerts
 from nvtop_py.findings.rule import Finding
+from nvtop_py.playback.live_player import LivePlayer
+from nvtop_py.tui.controls import Controls
+from nvtop_py.tui.viewer import Viewer
 from tests.support.commands import NVTOP_PY, nvtop_py, status_json
 from tests.support.mpi_installs import MPICH_5
 from tests.support.paths import ROOT
 from tests.support.processes import eventually, terminate_tree
 from tests.support.requirements import require_programs
+from tests.support.screens import Ticks
 from tests.support.serving import serving
+from tests.support.simulation import arrivals
 
 STAMP = r"nvtop-py: \d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
 
@@ -89,6 +95,7 @@ def test_a_finding_is_data_and_a_failing_command_is_told_once(tmp_path):
     eventually(lambda: alerts.update(faults(3), 0, None) or not alerts._hook._running)
     assert [json.loads(path.read_text())["summary"] for path in tmp_path.iterdir()] == [summary] * 3
     assert lines[3:] == ["the --on-finding command failed with status 3: no route"]
+    assert alerts.problem == "The --on-finding command failed with status 3."
 
 
 def test_commands_that_hang_delay_nothing_and_stay_few(tmp_path):
@@ -105,3 +112,19 @@ def test_commands_that_hang_delay_nothing_and_stay_few(tmp_path):
         for running in alerts._hook._running:
             os.killpg(running.process.pid, signal.SIGKILL)
             running.process.wait()
+
+
+def test_a_fault_in_the_rules_does_not_end_a_recording(tmp_path):
+    program = "import sys, nvtop_py.session, nvtop_py.cli.main as cli; nvtop_py.session.RULES = [None]\n"
+    program += "sys.exit(cli.main(sys.argv[1:]))"
+    words = [sys.executable, "-c", program, "record", tmp_path / "file", "--duration", "1"]
+    done = subprocess.run(words, capture_output=True, text=True)
+    assert done.returncode == 0 and re.search("the recording goes on.*recorded", done.stderr, re.DOTALL)
+
+
+def test_the_monitor_tells_of_findings_too():
+    lines = []
+    player = LivePlayer(Ticks(list(arrivals("failed-link", 0))), alerts=Alerts(lines.append))
+    player.poll()
+    Viewer(player, Controls()).update()
+    assert ["critical nvlink-down started" in line for line in lines] == [True]

@@ -53,6 +53,9 @@ def test_the_rank_that_was_killed_is_named_with_the_time(killed):
     assert "wait for rank 0." not in text.partition("Ranks")[0]
     death = summary["jobs"][0]["first_death"]
     assert (death["rank"], "killed by SIGKILL" in text) == (1, death["signal"] == signal.SIGKILL)
+    (entry,) = (entry for entry in summary["timeline"] if entry["kind"] == "death")
+    assert entry["text"].startswith("rank 1 died first")
+    assert entry["wall_s"] == pytest.approx(death["wall_s"], abs=1)
 
 
 def test_a_sigterm_to_run_is_named_and_no_rank_is_blamed(tmp_path):
