@@ -151,7 +151,7 @@ class Dashboard:
             return [fit(line, width) for line in [*wrapped(need, width), *[[]] * height][:height]]
         if front := self._page or self._zoomed:
             self._refresh(self._frame, front)
-        most_lines = 2 if front or height >= 30 else 1
+        most_lines = 2 if front or height >= 24 else 1  # a finding's cause is at its end
         below = [
             *([timeline] if timeline else []),
             *([] if isinstance(front, FindingsPane) else worst_lines(self._frame, width, most_lines)),

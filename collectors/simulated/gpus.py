@@ -38,8 +38,8 @@ class _Load(NamedTuple):
 
 
 _IDLE = _Load(0, 0, 0, 0, 0, 0.11)
-_WORKING = _Load(100, 90, 47, 61, 44, 0.9)
-_WAITING = _Load(100, 66, 34, 42, 31, 0.7)
+_WORKING = _Load(100, 90, 23, 61, 44, 0.9)
+_WAITING = _Load(100, 66, 17, 42, 31, 0.7)
 _UNDERFILLED = _Load(100, 6.1, 0.4, 0, 1, 0.19)
 _SPINNING = _Load(100, 12.1, 3.8, 0, 0, 0.2)  # a collective's kernel that waits for an absent rank
 

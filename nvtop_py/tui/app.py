@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from rich.segment import Segment
 from textual import events
@@ -24,6 +24,10 @@ from nvtop_py.widgets.base.board import Board
 from nvtop_py.widgets.base.palette import in_ascii
 from nvtop_py.wording import capitalised
 
+if TYPE_CHECKING:
+    from nvtop_py.tui.prompt import PromptInput
+
+_TEXTUALS_KEYS = ("ctrl+c", "ctrl+z", "ctrl+p", "ctrl+q")
 # The samples of many nodes arrive all the time: they are taken in batches, and drawn once an interval.
 BATCH_S = 0.05
 # Live, a sample wakes the app. The timer is then only there to notice that one is late.
@@ -42,7 +46,7 @@ _ONLY_ASCII = _OnlyAscii()
 
 class MonitorApp(App[None]):
     TITLE = "nvtop-py"
-    CSS = "Screen { overflow: hidden hidden; }"
+    CSS = "Screen { overflow: hidden hidden; layers: default prompt; }"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("ctrl+c", "interrupt", priority=True),
         Binding("ctrl+z", "stop", priority=True),
@@ -53,7 +57,7 @@ class MonitorApp(App[None]):
         super().__init__(Driver)
         self._viewer, self._look = viewer, look
         self._woken = asyncio.Event()
-        self._prompting = False
+        self._prompt: PromptInput | None = None
         self._board = Board(look)
 
     def compose(self) -> ComposeResult:
@@ -104,15 +108,14 @@ class MonitorApp(App[None]):
     def _draw(self) -> None:
         width, height = self.size
         self._board.show(self._viewer.lines(width, height), width)
-        if (prompt := self._viewer.footer.prompt) and not self._prompting:
+        if (prompt := self._viewer.footer.prompt) and not self._prompt:
             from nvtop_py.tui.prompt import PromptInput
 
-            self._prompting = True
-            self.mount(field := PromptInput(prompt, self._board.ground, self._answer))
-            self.screen.set_focus(field)
+            self._prompt = PromptInput(prompt, self._board.ground, self._answer)
+            self._prompt.open(self.screen)
 
     def _answer(self, text: str | None) -> None:
-        self._prompting = False
+        self._prompt = None
         self._viewer.answer(text)
         self._draw()
 
@@ -130,9 +133,16 @@ class MonitorApp(App[None]):
     def on_resize(self) -> None:
         self.call_next(self._draw)
 
-    def on_key(self, event: events.Key) -> None:
-        if len(self.screen_stack) == 1 and not self._prompting:
-            event.prevent_default()
+    async def on_event(self, event: events.Event) -> None:
+        """Each key is acted on before the next is read, since a key may open or close the prompt.
+
+        Textual would send keys that were typed ahead to whatever had the focus when they arrived.
+        """
+        if not isinstance(event, events.Key) or event.key in _TEXTUALS_KEYS or len(self.screen_stack) > 1:
+            await super().on_event(event)
+        elif self._prompt:
+            await self._prompt.press(event)
+        else:
             self._press(event.key, event.character)
 
     def _press(self, key: str, character: str | None = None) -> None:

@@ -61,24 +61,37 @@ class Viewer:
             return Key(keys, label if always or not player.live else "", help, moved)
 
         return [
-            move("space", "pause", "pause, and go on; live, that is back to now", player.toggle_pause, True),
+            move(
+                "space",
+                "pause",
+                "pause or resume; a live screen resumes at the present",
+                player.toggle_pause,
+                True,
+            ),
             move(",", "", "one sample back", partial(player.step, -1)),
-            move(".", "", "one sample on", partial(player.step, 1)),
+            move(".", "", "one sample forward", partial(player.step, 1)),
             move("[", "rewind", f"{SKIP_S:g} s back", partial(player.skip, -SKIP_S), True),
-            move("]", "forward", f"{SKIP_S:g} s on", partial(player.skip, SKIP_S)),
-            move("{", "", "back to a finding, by a tenth of the whole at most", partial(player.leap, -1)),
-            move("}", "leap", "on to a finding, by a tenth of the whole at most", partial(player.leap, 1)),
+            move("]", "forward", f"{SKIP_S:g} s forward", partial(player.skip, SKIP_S)),
+            move("{", "", "the finding before, or 10% back if that is nearer", partial(player.leap, -1)),
+            move(
+                "}",
+                "next finding",
+                "the next finding, or 10% forward if that is nearer",
+                partial(player.leap, 1),
+            ),
             Key(
                 "@",
                 "" if player.live else "go to",
                 "go to a time, or to the next finding",
                 self._ask_for_time,
             ),
-            move("+ =", "faster", "play the past faster", partial(player.change_speed, 1)),
-            move("-", "", "play the past more slowly", partial(player.change_speed, -1)),
+            move("+ =", "faster", "replay faster", partial(player.change_speed, 1)),
+            move("-", "", "replay more slowly", partial(player.change_speed, -1)),
             move("0", "", "to the start", partial(player.seek, float("-inf"))),
-            move("9", "", "to the end; live, back to now", partial(player.seek, float("inf"))),
-            Key("q f10", "quit", "close the screen; the job of `run` carries on", self._quit),
+            move(
+                "9", "", "to the end, or on a live screen to the present", partial(player.seek, float("inf"))
+            ),
+            Key("q f10", "quit", "close the screen; the job of `run` carries forward", self._quit),
         ]
 
     def _ask_for_time(self) -> None:

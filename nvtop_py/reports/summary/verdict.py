@@ -159,6 +159,8 @@ def _time_lost(job: JobTotal, mpi_pct: float, found: set[str]) -> str:
         waiting = f"waiting for {whom}" if whom else "waiting"
         return f"MPI bound: {takes}, mostly transfer{most} rather than {waiting} ({_pct(wait_pct)})."
     who = f"the others wait for {whom}" if whom else "the ranks wait for each other"
+    if not whom and job.load_balance and 100 * (1 - job.load_balance) < wait_pct / 2:
+        who = "the ranks work alike on average, but take turns being late"
     saved = f"{'about' if job.estimated else 'up to'} {_pct(wait_pct - (job.overlapped_pct or 0))}"
     rest = f"the rest of {job.library} takes {_pct(max(mpi_pct - wait_pct, 0))}"
     return f"Unbalanced: {who}. Evening out the work could save {saved} of the time; {rest}."

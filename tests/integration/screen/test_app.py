@@ -222,3 +222,12 @@ def test_a_signal_needs_a_yes_and_no_readonly(tmp_path, flags, answer, ends):
     finally:
         victim.kill()
         victim.wait()
+
+
+def test_keys_that_are_typed_ahead_reach_the_prompts_in_order():
+    with demo("healthy") as terminal:
+        terminal.wait_for("watched 00:00:02")
+        terminal.press("p")
+        terminal.wait_for("/ filter")
+        terminal.press("/41x\x7f005\rk")  # in one write, with a backspace
+        assert "filter: 41005" in terminal.wait_for("signal for 41005")

@@ -113,3 +113,8 @@ def test_a_functions_share_is_the_same_on_screen_and_in_the_report():
     longest = summarise(log).jobs[0].functions[0]
     row = drawn(RanksPane, log.session, 78, 19, keys="c").splitlines()[3].split()
     assert [row[0], row[2]] == [longest.name, f"{longest.time_pct:.0f}%"]
+
+
+def test_waiting_beside_a_perfect_load_balance_is_explained():
+    story = JobStory(2, session=Logged()).waits([0, 1], 0.2, 0.19).watch(30)
+    assert "the ranks work alike on average, but take turns being late" in text_of(story)

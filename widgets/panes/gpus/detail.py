@@ -98,7 +98,7 @@ def _figures(node: Node, gpu: Shown) -> Iterator[tuple[str, str]]:
             f"{number(row.power_w)} of {number(row.power_limit_w)} W",
             f"{number(energy_j / 3600, 1)} Wh while watched",
             f"{number(row.temperature_c)} °C",
-            f"fan {percent(row.fan_pct)}",
+            row.fan_pct is not None and f"fan {percent(row.fan_pct)}",
         ),
     )
     yield (

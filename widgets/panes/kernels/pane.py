@@ -132,7 +132,7 @@ class KernelsPane(Pane):
             [
                 [(warning, "warning")] if warning else "",
                 dropped,
-                self._table.remark() if self.zoomed else "press 3 for each process's own" if merged else "",
+                self._table.remark() if self.zoomed else "press 3 to see them by process" if merged else "",
             ]
         )
 
