@@ -30,6 +30,7 @@ class MpiSampling:
         self._code = _read_code_map(pid)
         self._code_stale = False
         self._returns = self._returns_to_mpi = 0.0
+        self._awake_left_s = self._latest_part = 0.0
         self._started_s = mono_s
         self._period_ns = max(PERIOD_NS, int(interval_s * 2e9 / RING_SAMPLES))
         with ExitStack() as opened:
@@ -60,8 +61,13 @@ class MpiSampling:
         self.elapsed_s += span_s
         weight = span_s / min(self.elapsed_s, max(_SMOOTHING_S, span_s))
         # Time in the queue for a core is shared out as the time on the core is; sleep is not.
-        awake = min(ran + queued, 1.0)
-        in_mpi = awake * self._mpi_part(counts, ran * span_s, weight)
+        # The kernel adds a wait in the queue only when it ends, so what exceeds this tick goes to the next.
+        self._awake_left_s += (ran + queued) * span_s
+        awake = min(self._awake_left_s / span_s, 1.0)
+        self._awake_left_s -= awake * span_s
+        if counts.samples:  # a rank that hardly got a core may have none, which is no sign of work
+            self._latest_part = self._mpi_part(counts, ran * span_s, weight)
+        in_mpi = awake * self._latest_part
         self.mpi_s += in_mpi * span_s
         self.mpi_share += weight * (in_mpi - self.mpi_share)
         self.asleep_share += weight * (1 - awake - self.asleep_share)
@@ -69,7 +75,7 @@ class MpiSampling:
 
     def _mpi_part(self, counts: SampleCounts, ran_s: float, weight: float) -> float:
         """The part of the time on a core that went to MPI."""
-        seen = counts.in_mpi / max(counts.samples, 1)
+        seen = counts.in_mpi / counts.samples
         self._returns += weight * (counts.returning - self._returns)
         self._returns_to_mpi += weight * (counts.returning_to_mpi - self._returns_to_mpi)
         expected = ran_s * 1e9 / self._period_ns

@@ -27,6 +27,7 @@ class Outcome(NamedTuple):
     wait_s: np.ndarray  # as measured
     arrived_s: np.ndarray  # ranks by steps
     left_s: np.ndarray
+    init_s: np.ndarray  # each rank's time in MPI_Init
     live: list  # for each tick: its time, and the ranks' MPI shares since the tick before
 
     @property
@@ -60,5 +61,6 @@ def run_planted(mpi, case, folder, ranks=2, steps=None, apart=False, interval_s=
         finally:
             (folder / "finish").touch()
         assert launcher.wait() == 0, launcher.stderr.read()
-    times_s = np.array([np.fromfile(record).reshape(-1, 2) for record in records])
-    return Outcome(watch, watch.job.totals().wait_s, times_s[..., 0], times_s[..., 1], live)
+    times_s = np.array([np.fromfile(record, offset=8).reshape(-1, 2) for record in records])
+    init_s = np.array([np.fromfile(record, count=1)[0] for record in records])
+    return Outcome(watch, watch.job.totals().wait_s, times_s[..., 0], times_s[..., 1], init_s, live)

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from tests.support.job_watch import JobWatch
 from tests.support.mpi_installs import INTEL_MPI, MPICH_4, MPICH_5, OPEN_MPI_4, OPEN_MPI_5
 from tests.support.simulation import drawn
 
-WINDOW_CPU_S = 10.0  # of both ranks together: about 500 samples of each
+WINDOW_CPU_S = 16.0  # of both ranks together. With 800 samples of each, chance alone gives under 2 points
 
 
 @pytest.fixture
@@ -44,12 +45,19 @@ def refuse(monkeypatch, refused, number=errno.EACCES):
 
 
 def start_steady(watch, mpi, tmp_path, *work_ms, probed=False, prefix=()):
-    """Returns a reader of the job's own timers: for each rank, its CPU time inside MPI and in all."""
+    """Returns a reader of the job's own timers: the ranks' CPU times inside MPI, and in all."""
     timers = tmp_path / "timers"
-    timers.write_bytes(bytes(16 * len(work_ms)))
+    timers.write_bytes(bytes(24 * len(work_ms)))
     watch.start(mpi, len(work_ms), *prefix, mpi.compile("steady.c"), timers, *work_ms, probed=probed)
-    watch.until(lambda: np.fromfile(timers).all() and watch.jobs())
-    return lambda: np.fromfile(timers).reshape(-1, 2)
+    watch.until(lambda: np.fromfile(timers)[1::3].all() and watch.jobs())
+
+    def read():
+        pids, finished_s, entered_s = np.fromfile(timers).reshape(-1, 3).T
+        schedstats = [Path(f"/proc/{pid:.0f}/schedstat").read_text() for pid in pids]
+        cpu_s = np.array([int(text.split()[0]) for text in schedstats]) / 1e9
+        return finished_s + np.where(entered_s > 0, cpu_s - entered_s, 0), cpu_s
+
+    return read
 
 
 def shown(watch, width=300):
@@ -73,7 +81,7 @@ def shown(watch, width=300):
 def test_sampled_shares_are_within_five_points_of_the_ranks_own_timers(
     mpi, privileged, permitted, tmp_path, monkeypatch
 ):
-    """Samples are taken only while a rank is on a core, so its timers count CPU time.
+    """Samples are taken only while a rank is on a core, so the truth is each tick's share of CPU time.
 
     On a quiet machine that is also the share of wall time. On a busy one the window just takes longer.
     """
@@ -82,11 +90,19 @@ def test_sampled_shares_are_within_five_points_of_the_ranks_own_timers(
     with JobWatch() as watch:
         timers_s = start_steady(watch, mpi, tmp_path, 13, 37)
         watch.until(lambda: watch.jobs()[0].source == "sampled" and watch.jobs()[0].live.sum() == 2)
-        before_s, began_s = timers_s(), time.monotonic()
-        watch.until(lambda: (timers_s() - before_s)[:, 1].sum() >= WINDOW_CPU_S)
-        mpi_s, cpu_s = (timers_s() - before_s).T
-        truth = (100 * mpi_s / cpu_s).tolist()
-        job = watch.jobs(time.monotonic() - began_s)[0].json()
+        readings = [(time.monotonic(), *timers_s())]
+
+        def long_enough():
+            readings.append((time.monotonic(), *timers_s()))
+            return (readings[-1][2] - readings[0][2]).sum() >= WINDOW_CPU_S
+
+        watch.until(long_enough, timeout_s=240)
+        span_s, mpi_s, cpu_s = (np.diff(column, axis=0) for column in zip(*readings, strict=True))
+        truth = [
+            100 * np.average(inside_s[ran_s > 0] / ran_s[ran_s > 0], weights=span_s[ran_s > 0]).item()
+            for inside_s, ran_s in zip(mpi_s.T, cpu_s.T, strict=True)
+        ]
+        job = watch.jobs(span_s.sum())[0].json()
         sampled = [rank["mpi_pct"] for rank in job["ranks"]]
         print(mpi, "own timers", truth, "sampled", sampled)
         assert sampled == pytest.approx(truth, abs=5)

@@ -30,9 +30,8 @@ def assert_all_waiting(outcome):
 def test_shares_match_the_ranks_own_timers_and_the_slowest_is_the_straggler(mpi, tmp_path):
     outcome = run_planted(mpi, "steps", tmp_path, ranks=4, steps=50)
     job = outcome.watch.job
-    start_up_s = next(row.mean_s for row in job.tables.functions() if row.name == "Init")
     in_steps_s = (outcome.left_s - outcome.arrived_s).sum(1)
-    assert job.totals().mpi_s - start_up_s == pytest.approx(in_steps_s, abs=0.03 * outcome.window_s)
+    assert job.totals().mpi_s - outcome.init_s == pytest.approx(in_steps_s, abs=0.03 * outcome.window_s)
     assert straggler(job.totals().shares()) == 3
     ticks = [
         tick for tick in outcome.live if outcome.left_s[:, 0].max() < tick[0] < outcome.arrived_s[:, -1].min()

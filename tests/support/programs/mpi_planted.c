@@ -1,7 +1,7 @@
 /* mpi_planted CASE STEPS: a job whose waiting is planted, and which times itself.
  *
- * Each rank writes "times.RANK": for every step, when it reached the exchange and when it left it. It then
- * idles outside MPI until a file named "finish" appears. */
+ * Each rank writes "times.RANK": its time in MPI_Init, and for every step when it reached the exchange and
+ * when it left it. It then idles outside MPI until a file named "finish" appears. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -86,7 +86,9 @@ int main(int argc, char **argv) {
     double *times = memset(malloc(16 * steps), 1, 16 * steps);
     size_t bytes = 8 * (strstr(planted, "large") ? LARGE : 2 * HALO);
     out = memset(malloc(bytes), 0x3f, bytes), in = memset(malloc(bytes), 0x3f, bytes);
+    double init_s = -now_s();
     MPI_Init(&argc, &argv);
+    init_s += now_s();
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &size);
     if (is("halves"))
@@ -103,6 +105,7 @@ int main(int argc, char **argv) {
     char name[32], draft[32];
     sprintf(name, "times.%d", rank), sprintf(draft, "draft.%d", rank);
     FILE *record = fopen(draft, "w");
+    fwrite(&init_s, 8, 1, record);
     fwrite(times, 16, steps, record);
     fclose(record);
     rename(draft, name);
