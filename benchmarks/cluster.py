@@ -1,9 +1,9 @@
 """The real viewer, in a 160x50 terminal, watching simulated nodes of 8 GPUs, 144 links and 32 ranks at 1 s.
 
-    python -m benchmarks.cluster [--nodes 8 128] [--seconds 10] [--soak MINUTES]
+    python -m benchmarks.cluster [--nodes 128 1280] [--seconds 10] [--soak MINUTES]
 
-The peer is decoding the same messages and doing nothing with them. `benchmarks.scaling` goes on to counts
-of nodes that one core cannot keep up with.
+The peer is decoding the same messages and doing nothing with them. `benchmarks.scaling` compares the same
+work with another checkout's.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from tests.support.terminal import Terminal
 VIEWS = {"4": b"Ranks", "1": b"NVLink", "n": b"Nodes"}
 KEY_PRESSES = 60
 SETTLE_S = 12  # every rule is judging by then
-START_PATIENCE_S = 120
+START_TIMEOUT_S = 120
 
 
 class Figures(NamedTuple):
@@ -78,7 +78,7 @@ def _decoding_pct(lines: list[bytes], nodes: int) -> float:
 
 
 def measure(nodes: int, seconds: float, soak_minutes: int) -> Figures:
-    ticks = int(START_PATIENCE_S + SETTLE_S + 3 * seconds + 5 * KEY_PRESSES + 60 * soak_minutes)
+    ticks = int(START_TIMEOUT_S + SETTLE_S + 3 * seconds + 5 * KEY_PRESSES + 60 * soak_minutes)
     with contextlib.ExitStack() as stack:
         simulated = SimulatedNodes(nodes, ticks)
         feeder = multiprocessing.get_context("fork").Process(target=simulated.feed)
@@ -88,7 +88,7 @@ def measure(nodes: int, seconds: float, soak_minutes: int) -> Figures:
         terminal = stack.enter_context(
             Terminal([*NVTOP_PY, "--connect", ",".join(simulated.addresses)], (160, 50))
         )
-        terminal.wait_for(f"{nodes:,} simulated", START_PATIENCE_S)
+        terminal.wait_for(f"{nodes:,} simulated", START_TIMEOUT_S)
         _drain(terminal, SETTLE_S)
         cpu_pct = {}
         for view, key in (("nodes", "4"), ("ranks", "4"), ("overview", "n")):
@@ -113,7 +113,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--nodes", type=int, nargs="+", default=[8, 128])
+    parser.add_argument("--nodes", type=int, nargs="+", default=[128, 1280])
     parser.add_argument("--seconds", type=float, default=10, help="for the CPU time of each view")
     parser.add_argument(
         "--soak", type=int, default=0, metavar="MINUTES", help="then follow memory for so long"
@@ -121,7 +121,7 @@ def main() -> None:
     args = parser.parse_args()
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    print("targets at 128 nodes: 25 % of a core, 300 MiB, and a key in 50 ms at the 95th percentile")
+    print("targets: a key in 50 ms at the 95th percentile at 128 nodes, and in 100 ms at 1,280")
     for nodes in args.nodes:
         figures = measure(nodes, args.seconds, args.soak)
         worst_pct = max(figures.cpu_pct.values())
