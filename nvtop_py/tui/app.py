@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -54,11 +54,12 @@ class MonitorApp(App[None]):
 
     def __init__(self, viewer: Viewer, look: Theme, alternate: AlternateScreen | None = None) -> None:
         self.alternate = alternate or AlternateScreen()
+        self.write_to_terminal: Callable[[str], None] | None = None  # the driver sets it
         super().__init__(Driver)
         self._viewer, self._look = viewer, look
         self._woken = asyncio.Event()
         self._prompt: PromptInput | None = None
-        self._board = Board(look)
+        self._board = Board(look, self.console.color_system)
 
     def compose(self) -> ComposeResult:
         yield self._board
@@ -106,8 +107,8 @@ class MonitorApp(App[None]):
                 loop.remove_reader(descriptor)
 
     def _draw(self) -> None:
-        width, height = self.size
-        self._board.show(self._viewer.lines(width, height), width)
+        uncovered = self.alternate.showing and len(self.screen_stack) == 1 and not self._prompt
+        self._board.show(self._viewer.lines(*self.size), self.write_to_terminal if uncovered else None)
         if (prompt := self._viewer.footer.prompt) and not self._prompt:
             from nvtop_py.tui.prompt import PromptInput
 

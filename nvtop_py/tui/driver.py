@@ -22,6 +22,7 @@ class Driver(LinuxDriver):
         self._file = sys.__stdout__  # Textual takes standard error, which may be redirected
         self._alternate: AlternateScreen = app.alternate
         self._stopped, self._stop = os.pipe()
+        app.write_to_terminal = self.write
 
     def write(self, data: str) -> None:
         """Draws over the first frame, without wiping it."""

@@ -32,21 +32,21 @@ class AlternateScreen:
     """Follows which of the terminal's two screens shows, and leaves the alternate one on the way out."""
 
     def __init__(self) -> None:
-        self._showing = False
+        self.showing = False
 
     def __enter__(self) -> "AlternateScreen":
         return self
 
     def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
-        if self._showing:
+        if self.showing:
             _write(_LEAVE)
 
     def changed_by(self, output: str) -> bool:
         """False for entering it a second time, which would wipe the frame and the saved cursor."""
         if output not in (_ENTER, _LEAVE):
             return True
-        was, self._showing = self._showing, output == _ENTER
-        return was != self._showing
+        was, self.showing = self.showing, output == _ENTER
+        return was != self.showing
 
     def paint(self, viewer: Viewer, look: Theme) -> None:
         """Does nothing in the background, or if no sample comes soon."""
@@ -56,15 +56,9 @@ class AlternateScreen:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
         signal.signal(signal.SIGTSTP, signal.SIG_IGN)  # until Textual can restore the terminal for it
         viewer.update()
-        palette, colors = Palette(look), _color_system()
-        rows = [
-            # `Style.render` would remember its codes, whatever system Textual then chooses.
-            f"\x1b[{y}H"
-            + "".join(style.copy().render(text, color_system=colors) for text, style in palette.runs(line))
-            for y, line in enumerate(viewer.lines(*shutil.get_terminal_size()), 1)
-        ]
-        self._showing = True
-        _write(f"{_ENTER}{''.join(rows)}\x1b[H")
+        lines = viewer.lines(*shutil.get_terminal_size())
+        self.showing = True
+        _write(_ENTER + Palette(look, _color_system()).escaped(dict(enumerate(lines))))
 
 
 def _write(text: str) -> None:

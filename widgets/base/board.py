@@ -3,6 +3,9 @@
 A widget for each pane would pay Textual's layout and style passes on every tick.
 """
 
+from collections.abc import Callable
+
+from rich.console import COLOR_SYSTEMS
 from rich.segment import Segment
 from textual.geometry import Region
 from textual.strip import Strip
@@ -16,33 +19,31 @@ from nvtop_py.widgets.base.text import Line
 class Board(Widget):
     ALLOW_SELECT = False
 
-    def __init__(self, look: Theme) -> None:
+    def __init__(self, look: Theme, color_system: str | None) -> None:
+        """`color_system` is Rich's name for what the terminal can show."""
         super().__init__()
+        self._colors = COLOR_SYSTEMS[color_system or "truecolor"]
         self.set_theme(look)
 
     def set_theme(self, look: Theme) -> None:
-        self._palette = Palette(look)
+        self._palette = Palette(look, self._colors)
         self.ground = self._palette.styles["plain"]
         self._lines: list[Line] = []
-        self._strips: list[Strip] = []
 
-    def show(self, lines: list[Line], width: int) -> None:
-        """Take a screenful of lines, each of that width."""
-        if len(lines) != len(self._lines):
-            self._lines, self._strips = [[] for _ in lines], [Strip.blank(0)] * len(lines)
-        changed = []
-        for y, line in enumerate(lines):
-            if line != self._lines[y]:
-                changed.append(Region(0, y, width, 1))
-                self._strips[y] = Strip([Segment(*run) for run in self._palette.runs(line)], width)
-        self._lines = lines
-        if changed:
-            self.refresh(*changed)
+    def show(self, lines: list[Line], write: Callable[[str], None] | None) -> None:
+        """Take a screenful of lines, each as wide as the screen.
+
+        With `write`, the changes go straight to the terminal, so nothing may lie over the board.
+        Going through Textual's compositor costs a quarter of the screen's CPU.
+        """
+        before, self._lines = self._lines, lines
+        changed = {y: line for y, line in enumerate(lines) if y >= len(before) or line != before[y]}
+        if changed and write:
+            write(self._palette.escaped(changed))
+        elif changed:
+            self.refresh()
 
     def render_lines(self, crop: Region) -> list[Strip]:
-        return [
-            self._strips[y].crop_extend(crop.x, crop.right, self.ground)
-            if y < len(self._strips)
-            else Strip.blank(crop.width, self.ground)
-            for y in crop.line_range
-        ]
+        lines = (self._lines[y] if y < len(self._lines) else [] for y in crop.line_range)
+        strips = (Strip([Segment(*run) for run in self._palette.runs(line)]) for line in lines)
+        return [strip.crop_extend(crop.x, crop.right, self.ground) for strip in strips]

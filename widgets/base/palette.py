@@ -1,6 +1,9 @@
 """How each role looks, and what stands in for each glyph where only ASCII will do."""
 
+from collections.abc import Mapping
+
 from rich.cells import cell_len
+from rich.color import ColorSystem
 from rich.style import Style
 
 from nvtop_py.settings import Theme
@@ -36,6 +39,7 @@ _STYLES: dict[Role, tuple[str, str, str, str, str, str]] = {
     "heat4": ("#f5e04a", "#a05a00", "#fde737", "#00224e", "bold yellow", "bold"),
 }  # fmt: skip
 _MARKING = ("selected", "focus")  # these show on a space too
+_RESET = "\x1b[0m"
 _BACKGROUNDS = {"dark": "#14171c", "light": "#fbfbfc"}
 
 
@@ -47,25 +51,41 @@ def in_ascii(text: str) -> str:
 
 
 class Palette:
-    def __init__(self, look: Theme) -> None:
+    def __init__(self, look: Theme, colors: ColorSystem = ColorSystem.TRUECOLOR) -> None:
+        """`colors` is what the terminal can show."""
         if look.colors in ("16", "none"):  # the terminal's own background shows
             column, ground = (4 if look.colors == "16" else 5), Style()
         else:
             column = (look.colors == "colorblind") * 2 + (look.theme == "light")
             ground = Style(bgcolor=_BACKGROUNDS[look.theme])
         self.styles = {role: ground + Style.parse(row[column] or "none") for role, row in _STYLES.items()}
+        # `Style.render` remembers its codes, and Textual may then choose another system.
+        self._escapes = {
+            role: _RESET + style.copy().render(" ", color_system=colors).partition(" ")[0]
+            for role, style in self.styles.items()
+        }
         self._ascii = look.glyphs == "ascii"
 
     def runs(self, line: Line) -> list[tuple[str, Style]]:
+        return [(text, self.styles[role]) for text, role in zip(*self._merged(line), strict=True)]
+
+    def escaped(self, rows: Mapping[int, Line]) -> str:
+        """What a terminal must be sent to show these lines, each at its row."""
+        output, escapes = [], self._escapes
+        for y, line in rows.items():
+            output.append(f"\x1b[{y + 1}H")
+            output += [escapes[role] + text for text, role in zip(*self._merged(line), strict=True)]
+        return "".join(output) + f"{_RESET}\x1b[H"
+
+    def _merged(self, line: Line) -> tuple[list[str], list[Role]]:
         """Neighbours that look alike become one run, since each costs an escape sequence."""
         texts: list[str] = []
         roles: list[Role] = []
+        last = None
         for text, role in line:
-            if roles and (role == roles[-1] or (text.isspace() and {role, roles[-1]}.isdisjoint(_MARKING))):
+            if role == last or (last and text.isspace() and role not in _MARKING and last not in _MARKING):
                 texts[-1] += text
             elif text:
                 texts.append(text)
-                roles.append(role)
-        if self._ascii:
-            texts = [in_ascii(text) for text in texts]
-        return [(text, self.styles[role]) for text, role in zip(texts, roles, strict=True)]
+                roles.append(last := role)
+        return [in_ascii(text) for text in texts] if self._ascii else texts, roles
