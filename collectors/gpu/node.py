@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from nvtop_py.collectors.gpu.dcgm import Dcgm
 
 TIMEOUT_S = 0.5
+# Threads that run at once hand Python's lock to and fro at every driver call, which doubles their CPU time.
+HEAD_START_S = 0.003
 STUCK_AFTER_S = 3.0  # in one call
 FIRST_TIMEOUT_S = STUCK_AFTER_S + 0.5
 
@@ -105,6 +107,7 @@ class NodeReader:
         asked = [gpu for gpu in self._polled if not gpu.worker.busy]
         for gpu in asked:
             gpu.ask(tick.tables)
+            gpu.collect(HEAD_START_S)
         for gpu in asked:
             gpu.collect(deadline_s - time.monotonic())
         infos = [self._with_dcgm(gpu) for gpu in self._gpus]

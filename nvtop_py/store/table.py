@@ -133,6 +133,8 @@ class Table:
 def _same_bytes(frozen: Array | None, array: Array) -> bool:
     if frozen is None or frozen.shape != array.shape:
         return False
+    if len(array) <= 8:
+        return frozen.tobytes() == array.tobytes()
     bits = f"u{array.itemsize}"  # as which NaN equals NaN
     return all(
         np.array_equal(frozen[rows].view(bits), array[rows].view(bits)) for rows in (slice(8), slice(8, None))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from nvtop_py.widgets.base.pane import Key, Shell
-from nvtop_py.widgets.base.text import Line, fit, line_of, selected_row
+from nvtop_py.widgets.base.text import Line, fit, selected_row
 from nvtop_py.wording import known
 
 Row = TypeVar("Row")
@@ -97,7 +97,7 @@ class Table(Generic[Row]):
     def _line(self, contents: Sequence[str | Line]) -> Line:
         line: Line = []
         for content, (column, cells) in zip(contents, self._placed, strict=True):
-            line += [*fit(line_of(content), cells, right=not column.left), (" " * GAP, "plain")]
+            line += [*fit(content, cells, right=not column.left), (" " * GAP, "plain")]
         return line[:-1]
 
     def remark(self) -> str:

@@ -36,7 +36,7 @@ def width_of(line: Line) -> int:
 def fit(content: str | Line, width: int, right: bool = False) -> Line:
     """Exactly `width` cells, padded or cut with an ellipsis. Control characters are spelled out."""
     spans = line_of(content)
-    whole = "".join([text for text, _ in spans])
+    whole = spans[0][0] if len(spans) == 1 else "".join([text for text, _ in spans])
     if not whole.isprintable():
         return fit([(printable(text), role) for text, role in spans], width, right)
     spare = width - (len(whole) if whole.isascii() else cell_len(whole))
@@ -110,11 +110,11 @@ def selected_row(line: Line) -> Line:
 
 
 def heat(share: float) -> Role:
-    return HEAT[min(max(int(share * len(HEAT)), 0), len(HEAT) - 1)]
+    return HEAT[-1] if share >= 1 else HEAT[int(share * len(HEAT))] if share > 0 else HEAT[0]
 
 
 def level(share: float) -> str:
-    return LEVELS[min(max(int(share * len(LEVELS)), 0), len(LEVELS) - 1)]
+    return LEVELS[-1] if share >= 1 else LEVELS[int(share * len(LEVELS))] if share > 0 else LEVELS[0]
 
 
 def bar(share: float | None, width: int, role: Role = "accent") -> Line:
@@ -132,7 +132,7 @@ def sparkline(shares: Sequence[float], width: int, role: Role = "accent") -> Lin
     It stops short of the cell's top, so that the rows of a table do not run together.
     """
     shown = shares[max(len(shares) - width, 0) :]
-    glyphs = (" " if share != share else level(min(share, 1) * 0.87) for share in shown)
+    glyphs = [level(share * 0.87) if share < 1 else LEVELS[-2] if share >= 1 else " " for share in shown]
     return [("".join(glyphs).rjust(width), role)]
 
 
