@@ -179,7 +179,18 @@ class TableView:
         ages = np.arange(min(filled.max(initial=0), ticks, self.max_ticks), 0, -1)
         return (self._counts[:, None] - ages) % ages_s.shape[1], ages <= filled
 
+    @memoized
+    def _own_slots(self, seconds: float, ticks: int) -> Ints:
+        """As `_slots`, for a view of one node."""
+        ages_s, count = self._ends_s[0] - self._ring.ends_s[0], int(self._counts[0])
+        filled = np.count_nonzero((ages_s >= 0) & (ages_s < seconds * NEARLY_ALL))
+        return np.arange(count - min(filled, ticks, self.max_ticks), count) % len(ages_s)
+
     def _ticks(self, seconds: float, ticks: int, values: Any) -> tuple[Floats, Floats]:
+        if len(self._counts) == 1:  # the screen asks this of its node many times a tick, and it needs no mask
+            own = self._own_slots(seconds, ticks)
+            spans_s, rows = self._ring.spans_s[0, own], self._ring.rows[0, own, :, values]
+            return spans_s[None][self._nodes], rows[None][self._nodes]
         slots, filled = self._slots(seconds, ticks)
         nodes = np.arange(len(slots))[:, None]
         rows = self._ring.rows[nodes, slots, :, values]

@@ -55,26 +55,28 @@ def heading(ids: Sequence[int], form: Form) -> Line:
     return [("".join(label.rjust(form.width) for label in labels), "heading")]
 
 
-def _spans(cell: Cell | None, form: Form) -> Line:
-    room = form.width - 1
+def _spans(cell: Cell | None, form: Form, room: int) -> Line:
     if cell is None:
         return [(" " * room, "plain")]
-    if cell.state != "active":
-        glyph, role = GLYPHS[cell.state]
+    state, values, full = cell
+    if state != "active":
+        glyph, role = GLYPHS[state]
         return [(glyph.rjust(room), role)]
+    digits, separator = form.digits, ""
     spans: Line = []
-    for value in cell.values if len(cell.values) == form.values else [max(cell.values)]:
-        share = value / cell.full if value == value and cell.full else 0
-        if form.digits == 1:
-            spans.append((level(share), heat(share)))
-        else:
-            spans.append((("/" if spans else "") + figure(value, form.digits), heat(share)))
-    return [(" " * (room - sum(len(text) for text, _ in spans)), "plain"), *spans]
+    for value in values if len(values) == form.values else [max(values)]:
+        share = value / full if value == value and full else 0
+        text = level(share) if digits == 1 else separator + figure(value, digits)
+        spans.append((text, heat(share)))
+        room, separator = room - len(text), "/"
+    return [(" " * room, "plain"), *spans] if room > 0 else spans
 
 
 def row(cells: Sequence[Cell | None], form: Form, cursor: int | None) -> Line:
     line: Line = []
+    room = form.width - 1
     for index, cell in enumerate(cells):
-        spans = _spans(cell, form)
-        line += [(" ", "plain"), *(selected(spans) if index == cursor else spans)]
+        spans = _spans(cell, form, room)
+        line.append((" ", "plain"))
+        line += selected(spans) if index == cursor else spans
     return line

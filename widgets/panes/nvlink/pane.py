@@ -127,16 +127,17 @@ class NvlinkPane(Pane):
         links, span = self._links, self._links.span(gpu)
         cells: dict[int, Cell] = {}
         values = (self._values[span][:, sides] / self._scale).tolist()
-        for index, shown in enumerate(values, span.start):
-            state = self._states[index]
+        capacities = (links.capacities[span] / self._scale).tolist()
+        for (_, link), state, shown, capacity in zip(
+            links.keys[span], self._states[span], values, capacities, strict=True
+        ):
             if state in ("active", "idle", "asleep") and shown[0] != shown[0]:
                 state = "asleep" if state == "asleep" else "unmeasured"
             elif self._totals and state in ("active", "idle", "asleep"):
                 state = "active" if max(shown) > 0 else "idle" if state == "active" else state
             elif self._raw and state == "idle" and max(shown) > 0:
                 state = "active"
-            capacity = None if self._totals else known(links.capacities[index] / self._scale)
-            cells[links.keys[index][1]] = Cell(state, shown, capacity or self._largest)
+            cells[link] = Cell(state, shown, capacity if capacity > 0 and not self._totals else self._largest)
         return [cells.get(link) for link in self._ids]
 
     def _other_buses(self) -> dict[str, list[float]]:
