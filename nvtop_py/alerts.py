@@ -2,11 +2,10 @@
 
 import contextlib
 import os
-import subprocess
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -14,6 +13,9 @@ from msgspec import Struct
 from nvtop_py.findings.rule import Finding, owner_text, severity_order
 from nvtop_py.findings.timeline import subject
 from nvtop_py.wording import duration, printable, time_of_day
+
+if TYPE_CHECKING:
+    import subprocess
 
 # A finding has ended once it has been gone for this long. Each time that it returns, the wait doubles.
 FIRST_WAIT_S = 5.0
@@ -154,6 +156,8 @@ class _Hook:
             self._complain(f"was not run for the last {len(self._queued)} findings")
 
     def _start(self, line: bytes) -> None:
+        import subprocess
+
         # Files, since a pipe could fill, and our own output must not be held open by a slow command.
         with open(os.memfd_create("finding"), "w+b") as given, contextlib.ExitStack() as on_error:
             on_error.callback(os.close, errors := os.memfd_create("errors"))

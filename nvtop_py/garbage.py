@@ -7,15 +7,22 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def quick_imports() -> Iterator[None]:
-    """Nothing that an import makes is garbage, and our arrays are too small for a pool of BLAS threads."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+def no_garbage() -> Iterator[None]:
+    """For imports: what they make lives to the end, so looking through it is wasted."""
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
         gc.enable()
+
+
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """For imports that bring numpy: our arrays are too small for a pool of BLAS threads."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    with no_garbage():
+        yield
 
 
 def collect_less_often(nodes: int) -> None:

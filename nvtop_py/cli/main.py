@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from nvtop_py import __version__
 from nvtop_py.errors import UserError, discard_output
+from nvtop_py.garbage import no_garbage
 from nvtop_py.wording import capitalised, printable
 
 # Each is a module of nvtop_py.cli.commands with `add_arguments(parser)` and `run(args) -> int`.
@@ -56,7 +57,8 @@ def _dispatch(words: list[str]) -> int:
     command = words.pop(0) if words and not words[0].startswith("-") else None
     if command is not None and command not in COMMANDS:
         raise UserError(f"no command '{command}'; choose from {', '.join(COMMANDS)}", 2)
-    module = importlib.import_module(f"nvtop_py.cli.commands.{command or 'monitor'}")
+    with no_garbage():
+        module = importlib.import_module(f"nvtop_py.cli.commands.{command or 'monitor'}")
     parser = _parser(command)
     module.add_arguments(parser)
     status: int = module.run(parser.parse_args(words))

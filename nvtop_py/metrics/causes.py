@@ -1,7 +1,6 @@
 """Why a rank is late or a GPU idles, from sampled stacks. With weak evidence, the cause is unknown."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from statistics import median
 from typing import Literal, NamedTuple
 
 from nvtop_py.model.stacks import Activity, Frame, ProcessStacks, Stack
@@ -74,6 +73,7 @@ def _shares(stacks: Iterable[Stack], key: Callable[[Frame], Hashable]) -> dict[H
 
 def extra_time(stacks: Sequence[Stack], peers: Sequence[Sequence[Stack]]) -> tuple[Frame | None, float]:
     """The innermost function with most of the time by which `stacks` exceed the peers', and that time."""
+    from statistics import median
 
     def extras(key: Callable[[Frame], Hashable]) -> dict[Hashable, float]:
         theirs = [_shares(peer, key) for peer in peers] or [{}]
@@ -127,6 +127,8 @@ def _in_loader(process: ProcessStacks, share: float) -> Explanation:
 
 def why_late(late: ProcessStacks, peers: Sequence[ProcessStacks]) -> Explanation:
     """All were sampled at the same time, and the peers do the same job as the late rank."""
+    from statistics import median
+
     peers = [peer for peer in peers if peer.seconds]
     if not (late.seconds and peers):
         return Explanation()

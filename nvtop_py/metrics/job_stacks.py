@@ -1,7 +1,6 @@
 """The stacks that have been taken of a job's ranks, and the cheap signs that call for taking some."""
 
 from collections.abc import Iterator, Sequence
-from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -125,7 +124,7 @@ def least_waiting(sampled: dict[int, ProcessStacks]) -> int | None:
 
 
 def others_waiting(sampled: dict[int, ProcessStacks], late: int) -> float:
-    return median(waiting_share(process) for index, process in sampled.items() if index != late)
+    return float(np.median([waiting_share(process) for index, process in sampled.items() if index != late]))
 
 
 class IdleGpus(NamedTuple):

@@ -183,7 +183,7 @@ class TableView:
     def _own_slots(self, seconds: float, ticks: int) -> Ints:
         """As `_slots`, for a view of one node."""
         ages_s, count = self._ends_s[0] - self._ring.ends_s[0], int(self._counts[0])
-        filled = np.count_nonzero((ages_s >= 0) & (ages_s < seconds * NEARLY_ALL))
+        filled = int(np.count_nonzero((ages_s >= 0) & (ages_s < seconds * NEARLY_ALL)))
         return np.arange(count - min(filled, ticks, self.max_ticks), count) % len(ages_s)
 
     def _ticks(self, seconds: float, ticks: int, values: Any) -> tuple[Floats, Floats]:

@@ -5,7 +5,6 @@ import os
 import select
 import signal
 import socket
-import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Protocol
@@ -32,6 +31,18 @@ class Process(Protocol):
 _leaving: dict[Process, float] = {}
 
 
+def _start(
+    command: Sequence[str], stream: int, folder: str | None, environment: Mapping[str, str] | None
+) -> Process:
+    import subprocess  # the monitor of this node only forks
+
+    # In a session of its own it gets no Ctrl-C or Ctrl-Z, and has no terminal to prompt on.
+    return subprocess.Popen(
+        command, stdin=stream, stdout=stream, stderr=subprocess.PIPE,
+        cwd=folder, env=environment, start_new_session=True,
+    )  # fmt: skip
+
+
 class Child:
     """Its standard input closes when this process ends, however it ends, and that ends the collector."""
 
@@ -48,11 +59,8 @@ class Child:
         self._watch = watch
         self._socket, theirs = socket.socketpair()
         try:
-            # In a session of its own it gets no Ctrl-C or Ctrl-Z, and has no terminal to prompt on.
-            self._process: Process = command(theirs.fileno()) if callable(command) else subprocess.Popen(
-                command, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=subprocess.PIPE,
-                cwd=folder, env=environment, start_new_session=True,
-            )  # fmt: skip
+            end = theirs.fileno()
+            self._process = command(end) if callable(command) else _start(command, end, folder, environment)
         except OSError:
             self._socket.close()
             raise

@@ -1,4 +1,7 @@
-"""Textual's terminal driver, with three changes."""
+"""Textual's terminal driver, changed to draw over the first frame and to sleep while no key is pressed.
+
+This is the one use of Textual's private API. tests/integration/screen/test_driver.py pins what it relies on.
+"""
 
 import os
 import select

@@ -1,6 +1,7 @@
 """Opens the screen on a player. Textual and numpy are imported here, after the collectors have started."""
 
 import os
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,16 @@ def why_no_screen() -> str | None:
         if not os.isatty(descriptor):
             return f"standard {name} is not a terminal"
     return "TERM is 'dumb'" if os.environ.get("TERM") == "dumb" else None
+
+
+def _import_asyncio_without_tls() -> None:
+    """It loads OpenSSL if it can, which is 4 MiB. Whoever needs `ssl` can still import it."""
+    if "ssl" not in sys.modules:
+        sys.modules["ssl"] = None  # type: ignore[assignment]
+        try:
+            import asyncio  # noqa: F401
+        finally:
+            del sys.modules["ssl"]
 
 
 def show(
@@ -40,6 +51,7 @@ def show(
         if not job_output:  # under `run` the screen must not show before it has the keys, Ctrl-C among them
             alternate.paint(viewer, settings.theme)
         with quick_imports():
+            _import_asyncio_without_tls()
             from nvtop_py.tui.app import MonitorApp
 
         app = MonitorApp(viewer, settings.theme, alternate)
