@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.support.requirements import in_namespaces
 from tests.support.standin_driver import StandIn
 from tests.support.standin_machines import machine, with_traffic
 from tests.support.terminal import Terminal
@@ -33,9 +34,9 @@ def imports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("imports")
     driver, log = StandIn(folder, with_traffic(machine("a100x4"))), folder / "log"
     # With a /proc of its own, other jobs on this machine bring no ranks to show.
-    alone = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    command = in_namespaces('"$@"', sys.executable, "-c", LOGGING_IMPORTS, log)
     variables = driver.variables | {"NVTOP_PY_PROBE_DIR": str(folder / "probes")}
-    with Terminal([*alone, sys.executable, "-c", LOGGING_IMPORTS, log], (200, 50), variables) as terminal:
+    with Terminal(command, (200, 50), variables) as terminal:
         terminal.wait_for(" 1.0/0.5 ")
         terminal.press("q")
         assert terminal.wait_exit() == 0
