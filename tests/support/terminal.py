@@ -91,7 +91,7 @@ class Terminal:
         while data := self.read(deadline - time.monotonic()):
             self.output += data
             self._stream.feed(data)
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline + 1:  # output that is waiting is the rest of a frame, or a flood
                 break
 
     @property
