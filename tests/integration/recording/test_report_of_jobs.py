@@ -37,7 +37,9 @@ def test_a_planted_jobs_times_are_within_3_per_cent_of_its_own_timers(tmp_path):
     assert job["mpi_s"] == pytest.approx(statistics.mean(own["mpi_s"] for own in timers), rel=0.03)
     assert job["imbalance_s"] == pytest.approx(waiting_s, abs=0.03 * waiting_s + unclear_s)
     assert "Unbalanced: the others wait for rank 1." in text
-    assert text == nvtop_py("report", tmp_path / "r").stdout
+    alerts, heading, rest = text.partition("── nvtop-py")
+    assert all(" started: " in line or " ended at " in line for line in alerts.splitlines())
+    assert heading + rest == nvtop_py("report", tmp_path / "r").stdout
 
 
 def test_a_job_shorter_than_a_tick_has_exact_counts_and_its_memory_and_files(tmp_path):
