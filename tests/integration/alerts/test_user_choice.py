@@ -30,7 +30,8 @@ def test_a_recording_has_nothing_of_another_users_process(tmp_path):
 
 def test_the_probes_of_another_users_job_are_not_read(tmp_path):
     job = MPICH_5.command(2, MPICH_5.python, "-c", "from mpi4py import MPI; import time; time.sleep(1.5)")
-    nvtop_py("run", "--user", "nobody", "--record", tmp_path / "other", "--", *job)
+    other = "root" if os.geteuid() else "nobody"
+    nvtop_py("run", "--user", other, "--record", tmp_path / "other", "--", *job)
     nvtop_py("run", "--mine", "--record", tmp_path / "own", "--", *job)
     assert report(tmp_path / "other")["jobs"] == []
     (own,) = report(tmp_path / "own")["jobs"]
