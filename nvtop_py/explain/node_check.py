@@ -71,7 +71,10 @@ def _evaluate(messages: list[Message]) -> list[Finding]:
     session = Session()
     session.ingest(Arrival("pasted", message, 0.0) for message in messages)
     about_nodes = {rule.id for rule in RULES if rule.about == "node"}
-    return [finding for finding in session.findings if finding.id in about_nodes]
+    # The messages' times are made up.
+    return [
+        structs.replace(finding, since_s=None) for finding in session.findings if finding.id in about_nodes
+    ]
 
 
 def _link_states(node: PastedNode, gpu: int) -> dict[int, str]:

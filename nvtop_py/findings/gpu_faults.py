@@ -118,6 +118,7 @@ def gpu_errors(snapshot: Snapshot) -> Iterator[Finding]:
             if facts and not gpu.error:
                 facts.sort(key=lambda fact: SEVERITIES.index(fact.severity))
                 severity, worst, advice = facts[0]
+                ages_s = [age_s for age_s, _ in xids_of(node, gpu.uuid) if age_s <= ERRORS_RECENT_S]
                 yield Finding(
                     "gpu-errors",
                     severity,
@@ -126,6 +127,7 @@ def gpu_errors(snapshot: Snapshot) -> Iterator[Finding]:
                     advice,
                     node.name,
                     gpus=(gpu.index,),
+                    since_s=snapshot.unix_time(node.last_seen_s - max(ages_s)) if ages_s else None,
                 )
 
 

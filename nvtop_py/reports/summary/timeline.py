@@ -42,7 +42,7 @@ def timeline(
         *(entry for finding in findings for entry in _of_finding(finding, origin_s)),
         *_of_events(log, ids, origin_s),
     ]
-    return sorted(entries, key=lambda entry: (entry.start_s, entry.kind != "job"))
+    return sorted(entries, key=lambda entry: (entry.start_s, entry.kind == "finding", entry.kind != "job"))
 
 
 def _of_job(job: JobTotal, log: RunLog, origin_s: float) -> Iterator[TimelineEntry]:

@@ -36,7 +36,7 @@ def test_the_report_of_a_night_opens_with_what_happened_when(night, capsys):
         "00:00:11 50 s job xhpl (bob, second)",
         "00:00:11 49 s warning nvlink-unused",
         "00:00:30 xid Xid 79 on GPU 2",
-        "00:00:31 39 s critical gpu-errors",
+        "00:00:30 40 s critical gpu-errors",
     ]
 
 
