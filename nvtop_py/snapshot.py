@@ -22,7 +22,7 @@ from nvtop_py.store.stacks import NodeStacks
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Views:
     """One view for each row of `store.HISTORIES`. The first axis of their arrays is `Node.index`."""
 
@@ -84,7 +84,7 @@ def per_layout(function: Callable[[Node], Result]) -> Callable[[Node], Result]:
     return remembered
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Snapshot(Views):
     nodes: Mapping[str, Node]  # by name, in the order of their indices
     now_s: float  # the viewer's clock

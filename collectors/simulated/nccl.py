@@ -22,8 +22,7 @@ from nvtop_py.collectors.nccl.rank import NcclRank
 from nvtop_py.collectors.simulated.ranks import HUNG_BEFORE_S, RAN_BEFORE_S, STRAGGLER_SHARE
 from nvtop_py.collectors.simulated.scenarios import FIRST_PID, JOB, Scenario
 from nvtop_py.collectors.source import Reading, Tick
-from nvtop_py.model.nccl_log import Via
-from nvtop_py.model.ranks import NcclLog, RankInfo, RankLayout, RankSample, Transport, size_class
+from nvtop_py.model.ranks import NcclLog, RankInfo, RankLayout, RankSample, Transport, Via, size_class
 
 STEPS_PER_S = 4
 TENSOR_PARALLEL = 4  # neighbouring ranks that share a model; ranks with the same part of it are data-parallel

@@ -9,7 +9,8 @@ from msgspec import Struct
 from nvtop_py.explain.pasted import Paste
 from nvtop_py.explain.pasted_nodes import PastedNode
 from nvtop_py.findings.rule import Finding
-from nvtop_py.model.nccl_log import LogLine, Via, parse_connection, parse_line
+from nvtop_py.model.nccl_log import LogLine, parse_connection, parse_line
+from nvtop_py.model.ranks import Via
 from nvtop_py.wording import numbered, plural
 
 MAX_WARNINGS = 5  # quoted for each host

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from nvtop_py.model.nccl_log import Via
-from nvtop_py.model.ranks import NcclLog
+from nvtop_py.model.ranks import NcclLog, Via
 from nvtop_py.wording import numbered
 
 PATHS: dict[Via, str] = {"p2p": "GPU to GPU", "shm": "host memory", "net": "the network"}

@@ -4,9 +4,9 @@ The formats are those of NCCL 2.4 to 2.30 (`src/debug.cc` and `src/transport/`).
 """
 
 import re
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-Via = Literal["p2p", "shm", "net"]
+from nvtop_py.model.ranks import Via
 
 # A warning has its source file and line between the CUDA device and the level.
 _LINE = re.compile(

@@ -6,8 +6,9 @@ from typing import Literal
 from msgspec import Struct
 
 from nvtop_py.model import within, wrong_lengths
-from nvtop_py.model.nccl_log import Via
 from nvtop_py.model.times import Seconds
+
+Via = Literal["p2p", "shm", "net"]  # how NCCL connects two GPUs
 
 # One character per rank in `RankSample.states`.
 RUNNING = "r"

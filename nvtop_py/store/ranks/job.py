@@ -48,7 +48,7 @@ class Calls(NamedTuple):
     calls_made: Floats  # while it was watched
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class JobView:
     """Arrays run over the ranks that have been seen, in rank order."""
 

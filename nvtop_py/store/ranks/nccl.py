@@ -39,7 +39,7 @@ class Rates(NamedTuple):
     span_s: float
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class NcclView:
     series: Sequence[Series]
     _tables: Sequence[Sequence[NcclTables]]  # for each node, oldest first

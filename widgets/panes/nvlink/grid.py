@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from nvtop_py.metrics.links import LinkState
 from nvtop_py.widgets.base.text import Line, Span, heat, level, selected
 from nvtop_py.wording import DASH
@@ -16,7 +18,7 @@ GLYPHS: dict[LinkState, Span] = {
 }
 
 
-class Cell(NamedTuple):
+class Cell(Struct):
     state: LinkState
     values: Sequence[float]  # in the shown unit, one for each shown direction
     full: float  # the value that fills the cell
@@ -58,11 +60,10 @@ def heading(ids: Sequence[int], form: Form) -> Line:
 def _spans(cell: Cell | None, form: Form, room: int) -> Line:
     if cell is None:
         return [(" " * room, "plain")]
-    state, values, full = cell
-    if state != "active":
-        glyph, role = GLYPHS[state]
+    if cell.state != "active":
+        glyph, role = GLYPHS[cell.state]
         return [(glyph.rjust(room), role)]
-    digits, separator = form.digits, ""
+    values, full, digits, separator = cell.values, cell.full, form.digits, ""
     spans: Line = []
     for value in values if len(values) == form.values else [max(values)]:
         share = value / full if value == value and full else 0

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 
 import numpy as np
 
@@ -89,6 +90,7 @@ class NvlinkPane(Pane):
             power = min(max(int(math.log10(max(leading, 1)) // 3), 2), 5)
             self._unit, self._scale = ("MB", "GB", "TB", "PB")[power - 2], 1000.0**power
         self._largest = largest / self._scale
+        self._capacities: list[float] = links.capacities.tolist()
 
     def _measure(self, links: NodeLinks) -> tuple[Floats, Floats]:
         """Bytes, or bytes a second, for each link and for each GPU."""
@@ -123,13 +125,12 @@ class NvlinkPane(Pane):
         self._raw_marked_s[self._node.name] = self._links.raw_read_s
         self._totals = True
 
-    def _cells(self, gpu: int, sides: list[int]) -> list[Cell | None]:
+    def _cells(self, gpu: int, values: list[list[float]]) -> list[Cell | None]:
+        """`values` are those to show for each link of the node."""
         links, span = self._links, self._links.span(gpu)
         cells: dict[int, Cell] = {}
-        values = (self._values[span][:, sides] / self._scale).tolist()
-        capacities = (links.capacities[span] / self._scale).tolist()
         for (_, link), state, shown, capacity in zip(
-            links.keys[span], self._states[span], values, capacities, strict=True
+            links.keys[span], self._states[span], values[span], self._capacities[span], strict=True
         ):
             if state in ("active", "idle", "asleep") and shown[0] != shown[0]:
                 state = "asleep" if state == "asleep" else "unmeasured"
@@ -137,7 +138,8 @@ class NvlinkPane(Pane):
                 state = "active" if max(shown) > 0 else "idle" if state == "active" else state
             elif self._raw and state == "idle" and max(shown) > 0:
                 state = "active"
-            cells[link] = Cell(state, shown, capacity if capacity > 0 and not self._totals else self._largest)
+            full = capacity / self._scale if capacity > 0 and not self._totals else self._largest
+            cells[link] = Cell(state, shown, full)
         return [cells.get(link) for link in self._ids]
 
     def _other_buses(self) -> dict[str, list[float]]:
@@ -153,9 +155,10 @@ class NvlinkPane(Pane):
         states = set(self._states[span])
         if "idle" in states and "active" not in states:
             return fit([(idle_for(links, np.fmax.reduce(links.active_s[span])), "warning")], width)
-        wired = [state != "unused" for state in self._states[span]]
-        capacity = known(links.capacities[span][wired].sum()) or known(np.fmax.reduce(rates, axis=None))
-        return sparkline((rates[:, gpu].max(axis=1) / (capacity or 1)).tolist(), width)
+        wired = (state != "unused" for state in self._states[span])
+        capacity = known(sum(compress(self._capacities[span], wired)))
+        full = capacity or known(np.fmax.reduce(rates, axis=None)) or 1
+        return sparkline([moved / full for moved in rates[:, gpu].tolist()], width)
 
     def wanted_height(self, width: int) -> int:
         return len(self._links.layout.gpus) + 1 + len(self._notes(width)[:1])
@@ -204,13 +207,15 @@ class NvlinkPane(Pane):
         lines: list[Line] = [
             [("GPU", "heading"), *link_grid.heading(self._ids, self._form), (titles, "heading")]
         ]
-        history = self._links.gpu_rates.last(spare)
+        history = self._links.gpu_rates.last(spare).max(axis=2)
+        shown = [(self._values[:, group] / self._scale).tolist() for group in groups]
+        sums = (self._sums / self._scale).tolist()
         for gpu in range(self._top, self._top + self._shown):
             cursor = self._column if self.zoomed and gpu == self._gpu else None
-            rows = [link_grid.row(self._cells(gpu, group), self._form, cursor) for group in groups]
+            rows = [link_grid.row(self._cells(gpu, values), self._form, cursor) for values in shown]
             figures = [
                 "".join(figure(value, 5).rjust(SUM_WIDTH) for value in values)
-                for values in ((self._sums[gpu] / self._scale).tolist(), [bus[gpu] for bus in buses.values()])
+                for values in (sums[gpu], [bus[gpu] for bus in buses.values()])
             ]
             line: Line = [(f"{gpus[gpu].index:3}", "critical" if gpus[gpu].error else "strong"), *rows[0]]
             line += [(figures[0], "plain"), (figures[1], "dim")]
