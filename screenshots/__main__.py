@@ -1,4 +1,4 @@
-"""Makes the pictures in this folder from the running app: `python -m screenshots`, or with `--gpu` on one."""
+"""Makes the pictures in this folder from the running app: `python -m screenshots`."""
 
 import argparse
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from screenshots.shoot import shoot
 from tests.support.gpu_jobs import kernels_program
-from tests.support.mpi_installs import OPEN_MPI_SETTINGS
+from tests.support.mpi_installs import MPICH_4, OPEN_MPI_SETTINGS
 
 PROGRAMS = "tests/support/gpu_programs"
 
@@ -21,7 +21,14 @@ def simulated(folder):
     shoot(light, (120, 36), 45, {folder / "demo_failed_link.png": ["1", "down", "right", "right"]})
 
 
-def real(folder):
+def real_cause(folder):
+    """Rank 1 of 2 has more work. It needs two idle cores, or queueing for them is the larger cause."""
+    program = MPICH_4.compile("planted_causes.c", "-g", "-O2")
+    job = MPICH_4.command(2, program, "more-work")
+    shoot(["run", "--", *map(str, job)], (120, 24), 28, {folder / "real_cause.png": ["4"]})
+
+
+def on_gpu(folder):
     os.environ |= OPEN_MPI_SETTINGS
     ranks = ["mpirun", "-n", "2", sys.executable, f"{PROGRAMS}/cupy_ranks.py"]
     shoot(["run", "--", *ranks], (120, 40), 30, {folder / "h100_mpi.png": []})
@@ -36,6 +43,12 @@ def real(folder):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--gpu", action="store_true", help="real jobs; needs nvcc, CuPy, mpi4py and mpirun")
+parser.add_argument("--mpi", action="store_true", help="a real MPI job with a late rank; needs MPICH")
 parser.add_argument("--folder", type=Path, default=Path(__file__).parent)
 args = parser.parse_args()
-(real if args.gpu else simulated)(args.folder)
+if args.gpu:
+    on_gpu(args.folder)
+elif args.mpi:
+    real_cause(args.folder)
+else:
+    simulated(args.folder)

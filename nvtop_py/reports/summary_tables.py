@@ -9,7 +9,14 @@ from nvtop_py.reports.plain_text import aligned, finding_lines, paragraphs
 from nvtop_py.reports.summary.gpus import KernelTotal, LinkTotal
 from nvtop_py.reports.summary.jobs import RankTotal
 from nvtop_py.reports.summary.summary import Summary
-from nvtop_py.reports.summary_text import WIDTH, collective_table, function_table, job_lines
+from nvtop_py.reports.summary_text import (
+    WIDTH,
+    collective_table,
+    function_table,
+    has_room_for_resources,
+    job_lines,
+    resource_lines,
+)
 from nvtop_py.reports.timeline_text import is_eventful, timeline_lines
 from nvtop_py.wording import count, percent, volume
 
@@ -20,7 +27,10 @@ def full_sections(summary: Summary) -> Iterator[list[str]]:
     if not is_eventful(summary):  # or it opens the report
         yield timeline_lines(summary, full=True)
     for index, job in enumerate(summary.jobs):
-        yield [f"Job {job.id}: {job.program}", *(job_lines(job) if index else ())]
+        lines = job_lines(job) if index else []
+        if index or not has_room_for_resources(summary):
+            lines += resource_lines(job)
+        yield [f"Job {job.id}: {job.program}", *lines]
         yield _rank_table(job.ranks, job.library)
         yield function_table(job.functions, WIDTH)
         yield collective_table(job.collectives, full=True)

@@ -55,14 +55,20 @@ def _wrapped(text: str, width: int, indent: str = "") -> list[str]:
 
 
 def summary_lines(summary: Summary) -> list[str]:
-    """Memory and I/O give way to the most serious finding."""
-    lines = _screenful(summary, resources=True)
-    return lines if len(lines) <= HEIGHT else _screenful(summary, resources=False)
+    return _screenful(summary, resources=has_room_for_resources(summary))
+
+
+def has_room_for_resources(summary: Summary) -> bool:
+    """Memory and I/O give way to the most serious finding, and `report --full` then has them."""
+    return len(_screenful(summary, resources=True)) <= HEIGHT
 
 
 def _screenful(summary: Summary, resources: bool) -> list[str]:
     top = [_heading(summary), *_verdict_lines(summary)]
-    figures = [*(job_lines(summary.jobs[0], resources) if summary.jobs else []), *_gpu_lines(summary)]
+    figures = job_lines(summary.jobs[0]) if summary.jobs else []
+    if summary.jobs and resources:
+        figures += resource_lines(summary.jobs[0])
+    figures += _gpu_lines(summary)
     notes = _note_lines(summary)
     room = HEIGHT - len(top) - len(figures) - len(notes)
     findings = _finding_lines(summary, room - min(len(summary.kernels), 1))
@@ -75,8 +81,9 @@ def _screenful(summary: Summary, resources: bool) -> list[str]:
 def _verdict_lines(summary: Summary) -> list[str]:
     """Whole sentences. The last ones are the least important, and their figures follow anyway."""
     sentences = verdict_sentences(summary)
-    while len(sentences) > 1 and len(textwrap.wrap(" ".join(sentences), WIDTH)) > MAX_SENTENCE_LINES:
-        sentences.pop()
+    for kept, max_lines in ((2, MAX_SENTENCE_LINES - 1), (1, MAX_SENTENCE_LINES)):
+        while len(sentences) > kept and len(textwrap.wrap(" ".join(sentences), WIDTH)) > max_lines:
+            sentences.pop()
     return [cut(line) for line in _wrapped(" ".join(sentences), WIDTH)]
 
 
@@ -103,7 +110,7 @@ def _heading(summary: Summary) -> str:
     return cut(text + "─" * (WIDTH - cell_len(text)))
 
 
-def job_lines(job: JobTotal, resources: bool = True) -> list[str]:
+def job_lines(job: JobTotal) -> list[str]:
     times = [f"{'Elapsed':{_LABEL}}{say.seconds(job.elapsed_s):>10}"]
     if job.mpi_s is not None:
         mpi, mpi_time = f"{job.library} time", say.roughly(say.seconds(job.mpi_s), job.estimated)
@@ -120,15 +127,16 @@ def job_lines(job: JobTotal, resources: bool = True) -> list[str]:
         or ["", f"({note})" if note else ""]
     )
     pairs = zip_longest(times, beside, fillvalue="")
-    lines = [
+    return [
         *_labelled("Ranks" if job.ranks else "Job", [say.placement(job)]),
         *(cut(f"{cut(left, _TIMES_WIDTH):{_TIMES_WIDTH}} {right}".rstrip()) for left, right in pairs if left),
     ]
-    if resources:
-        sampled = " (as last sampled)" if job.usage_sampled and job.read_bytes is not None else ""
-        moved = f"{volume(job.read_bytes)} read, {volume(job.written_bytes)} written{sampled}"
-        lines += [*_labelled("I/O", [moved]), *_memory_lines(job)]
-    return lines
+
+
+def resource_lines(job: JobTotal) -> list[str]:
+    sampled = " (as last sampled)" if job.usage_sampled and job.read_bytes is not None else ""
+    moved = f"{volume(job.read_bytes)} read, {volume(job.written_bytes)} written{sampled}"
+    return [*_labelled("I/O", [moved]), *_memory_lines(job)]
 
 
 def _memory_lines(job: JobTotal) -> list[str]:

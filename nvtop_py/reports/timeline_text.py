@@ -1,5 +1,6 @@
 """A report's timeline in local clock time."""
 
+import textwrap
 import time
 
 from nvtop_py.reports.summary.summary import Summary
@@ -48,9 +49,13 @@ def timeline_lines(summary: Summary, full: bool) -> list[str]:
             lines.append(f"{day}{' (simulated data)' if summary.simulated else ''}")
         start = f"{time_of_day(entry.wall_s)} {length_of(entry):>11}  {kind_of(entry):8}  "
         end = f" ({owner})" if (owner := printable(whose(entry, summary))) else ""
-        lines.append(
-            start + (entry.text if full else cut(entry.text, max(WIDTH - len(start + end), 40))) + end
-        )
+        if full:
+            lines.append(start + entry.text + end)
+        elif entry.kind == "finding":  # its cause is at its end, so it is never cut
+            text, indent = start + printable(entry.text) + end, " " * len(start)
+            lines += textwrap.wrap(text, WIDTH, subsequent_indent=indent, break_on_hyphens=False)
+        else:
+            lines.append(start + cut(entry.text, max(WIDTH - len(start + end), 40)) + end)
     if hidden := len(ranked) - len(shown):
         lines.append(f"and {hidden:,} more: add --full, or choose a part with --from and --to")
     return lines

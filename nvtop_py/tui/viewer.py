@@ -91,7 +91,7 @@ class Viewer:
             move(
                 "9", "", "to the end, or on a live screen to the present", partial(player.seek, float("inf"))
             ),
-            Key("q f10", "quit", "close the screen; the job of `run` carries forward", self._quit),
+            Key("q f10", "quit", "close the screen; the job of `run` carries on", self._quit),
         ]
 
     def _ask_for_time(self) -> None:

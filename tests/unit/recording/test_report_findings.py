@@ -10,7 +10,9 @@ from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.summary import summarise
 from nvtop_py.reports.summary.verdict import verdict
 from nvtop_py.reports.summary_html import summary_page
+from nvtop_py.reports.summary_tables import full_sections
 from nvtop_py.reports.summary_text import summary_lines
+from nvtop_py.reports.timeline_text import timeline_lines
 from nvtop_py.widgets.panes.ranks.pane import RanksPane
 from tests.support.job_stories import JobStory
 from tests.support.link_stories import Story
@@ -118,3 +120,14 @@ def test_a_functions_share_is_the_same_on_screen_and_in_the_report():
 def test_waiting_beside_a_perfect_load_balance_is_explained():
     story = JobStory(2, session=Logged()).waits([0, 1], 0.2, 0.19).watch(30)
     assert "the ranks work alike on average, but take turns being late" in text_of(story)
+
+
+def test_memory_that_gives_way_to_a_finding_is_in_the_full_report():
+    log = RunLog()
+    for arrival in arrivals("tour", 15):
+        log.ingest([arrival])
+    summary = summarise(log)
+    screen = " ".join(" ".join(summary_lines(summary)).split())
+    assert ("on /scratch/model.pt." in screen, "resident" in screen) == (True, False)
+    assert "resident" in "".join(next(full_sections(summary)))
+    assert "on /scratch/model.pt." in " ".join(" ".join(timeline_lines(summary, full=False)).split())
