@@ -47,6 +47,9 @@ def test_each_links_rate_is_the_planted_one_within_a_per_cent(tmp_path, name):
 
 def test_a_job_that_avoids_its_links_is_found_from_outside_with_its_cause(tmp_path):
     variables = {"PMIX_NAMESPACE": "hpl-1", "OMPI_COMM_WORLD_SIZE": "2", "UCX_TLS": "sm,cuda_copy"}
+    ucx = tmp_path / "libucp.so.0"  # its variables count only where a library of this name is loaded
+    subprocess.run(["cc", "-shared", "-x", "c", "/dev/null", "-o", ucx], check=True)
+    variables["LD_PRELOAD"] = str(ucx)
     ranks = [
         subprocess.Popen(["/bin/sleep", "100"], env={**variables, "PMIX_RANK": n, "OMPI_COMM_WORLD_RANK": n})
         for n in "01"

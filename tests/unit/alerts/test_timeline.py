@@ -27,7 +27,7 @@ def printed(capsys, *words):
 
 
 def test_the_report_of_a_night_opens_with_what_happened_when(night, capsys):
-    opening = printed(capsys, "report", night).split("\n\n")[0]
+    opening = printed(capsys, "report", night).split("\n\n")[0].replace("\n ", " ")  # a finding may wrap
     assert [re.sub(r" +", " ", line).partition(": ")[0] for line in opening.splitlines()] == [
         "Fri 15 Jan 2027, UTC",
         "23:59:11 40 s job xhpl (ada, first)",
