@@ -109,7 +109,9 @@ def _release(profiler: Profiler) -> list[int]:
 
 
 def _copy_check(profiler: Profiler, copies: list[Profiler]) -> Check:
-    detail = f"{profiler.path}, version {profiler.version or 'unknown'}{', picked by PATH' * profiler.picked}"
+    detail = f"{profiler.path}, version {profiler.version or 'unknown'}"
+    if profiler.picked:
+        detail += ", picked by PATH"
     best = max(copies, key=lambda copy: (_release(copy), copy.picked))
     use_best = f'export PATH={shlex.quote(os.path.dirname(best.path))}:"$PATH"'
     if profiler.problem:

@@ -240,7 +240,7 @@ def _unlinked(snapshot: Snapshot) -> Iterator[Finding]:
                 "nvlink-down",
                 "info",
                 f"No NVLink is up on {numbered('GPU', indices)}, unlike on other GPUs of the same model.",
-                "The others have inactive links too, which may have led there.",
+                "The others have inactive links too, which may be the ones wired to it.",
                 "That is normal for a card without a bridge. On a board that joins all its GPUs it is a"
                 " fault: look for Xid 74 in dmesg.",
                 host=node.name,

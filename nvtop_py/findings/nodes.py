@@ -25,7 +25,7 @@ def node_unreachable(snapshot: Snapshot) -> Iterable[Finding]:
         )
         evidence = [f"{node.name}: {_last_seen(snapshot, node)}" for node in nodes[:_NAMED]]
         if len(nodes) > _NAMED:
-            evidence.append(f"and {len(nodes) - _NAMED:,} more, listed in the nodes view")
+            evidence.append(f"and {len(nodes) - _NAMED:,} more, listed in the Nodes pane")
         yield Finding(
             "node-unreachable",
             "critical",

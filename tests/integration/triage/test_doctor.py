@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from nvtop_py.doctor import mpi, probes, programs, system
+from nvtop_py.doctor.diagnosis import _panes
 from nvtop_py.doctor.profilers import find_profilers, profiler_checks
 from nvtop_py.model.gpus import GpuLayout
 from tests.support.commands import NVTOP_PY
@@ -196,3 +197,8 @@ def test_a_real_launcher_and_the_library_of_mpi4py_are_recognised(monkeypatch):
     found, aware, binding = mpi.mpi_checks(has_gpus=True)
     assert found.detail.startswith(f"MPICH {version}") and binding.detail.endswith(f"MPICH {version}")
     assert aware.state == "limited"
+
+
+def test_a_pane_that_cannot_be_filled_says_so_and_where_to_look():
+    nvlink = _panes(GpuLayout(), lacking={"driver"})[0]
+    assert (nvlink.name, nvlink.detail) == ("NVLink", "cannot be measured; see driver below")

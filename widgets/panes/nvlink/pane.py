@@ -46,7 +46,7 @@ def _why_empty(links: NodeLinks, states: Sequence[LinkState]) -> str | None:
         return layout.note or "There are no GPUs."
     if any(state != "unused" for state in states):
         return None
-    return gpu_remarks(layout.gpus) or "No GPU here has NVLink links."
+    return gpu_remarks(layout.gpus) or "No GPU here has NVLink."
 
 
 class NvlinkPane(Pane):
