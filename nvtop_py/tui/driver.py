@@ -33,7 +33,7 @@ class Driver(LinuxDriver):
             super().write(data)
 
     def run_input_thread(self) -> None:
-        """Sleeps until there is input. Textual's loop wakes ten times a second, for a sixth of our CPU."""
+        """Sleeps until there is input. Textual's loop wakes ten times a second."""
         parser, decode = XTermParser(self._debug), getincrementaldecoder("utf-8")("replace").decode
         ticks = 0
         while self._stopped not in (ready := self._wait(TICK_S if ticks else None)):

@@ -34,7 +34,7 @@ class Board(Widget):
         """Take a screenful of lines, each as wide as the screen.
 
         With `write`, the changes go straight to the terminal, so nothing may lie over the board.
-        Going through Textual's compositor costs a quarter of the screen's CPU.
+        That saves a sixth of the screen's CPU time, which Textual's compositor would take.
         """
         before, self._lines = self._lines, lines
         changed = {y: line for y, line in enumerate(lines) if y >= len(before) or line != before[y]}
