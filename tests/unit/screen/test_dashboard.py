@@ -106,7 +106,6 @@ def test_hidden_panes_keep_no_snapshot_alive():
     assert (links(), job()) == (None, None)
 
 
-@pytest.mark.usefixtures("in_utc")
 def test_the_header_has_the_time_of_day_at_which_the_data_was_taken():
     viewer = viewer_of("healthy", 12)  # from 2027-01-15 08:00:00 UTC
     assert text_of(viewer.lines(80, 24)[:1]).endswith("08:00:12  ● live 1 s")

@@ -9,7 +9,6 @@ from tests.support.screens import text_of
 from tests.support.views import MACHINES, SIZES, THEMES, coloured, every_view
 
 FOLDER = Path(__file__).with_name("snapshots")
-pytestmark = pytest.mark.usefixtures("in_utc")
 
 
 @pytest.fixture
