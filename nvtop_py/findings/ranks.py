@@ -138,7 +138,8 @@ def _imbalance(job: JobRow) -> Finding:
         )
         busiest = np.flatnonzero(work >= np.fmax.reduce(work) - IMBALANCE_PCT / 100)
         named, outside = ranks_named(job.ranks[busiest]), percent(mean_pct(work[busiest]))
-        evidence.append(sentence(f"{named} worked the most: {outside} of the time outside {job.library}"))
+        who = "all ranks worked alike" if len(busiest) == len(job.ranks) else f"{named} worked the most"
+        evidence.append(sentence(f"{who}: {outside} of the time outside {job.library}"))
         advice = "Several ranks are slow, or they take turns. The heat map of the Ranks pane shows which."
     finding = Finding(
         "rank-imbalance",

@@ -24,6 +24,7 @@ def test_the_run_that_aps_calls_mpi_bound_gets_both_findings():
     }
     assert "16.4%" in findings["mpi-bound"].evidence and "8.0%" in findings["rank-imbalance"].evidence
     assert "no one rank" in findings["rank-imbalance"].summary
+    assert "All ranks worked alike: 84% of the time outside MPI." in findings["rank-imbalance"].evidence
 
 
 def test_much_transfer_without_waiting_is_only_mpi_bound():
