@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 
 from nvtop_py.collectors.probes import NCCL_VARIABLE, probe_file
 from nvtop_py.collectors.probes.cupti_extra import CUPTI_VARIABLE, cupti_extra_path
-from nvtop_py.collectors.processes.proc_files import read_stat
 
 PRELOAD = "LD_PRELOAD"
 INJECTION = "CUDA_INJECTION64_PATH"
@@ -82,5 +81,7 @@ def _put(environment: dict[str, str], name: str, value: str) -> None:
 
 def tracer_variable(pid: int) -> dict[str, str]:
     """With it, a job's probe lets the collector that `pid` starts read stacks where Yama would refuse."""
+    from nvtop_py.collectors.processes.proc_files import read_stat
+
     stat = read_stat(pid)
     return {"NVTOP_PY_TRACER": f"{pid}:{stat.start_ticks}"} if stat else {}
