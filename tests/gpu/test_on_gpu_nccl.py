@@ -31,6 +31,12 @@ def is_stuck(status, seconds):
     return any(kernel["nccl"] and (kernel["running_s"] or 0) > seconds for kernel in status.kernels)
 
 
+def takes_steps_unsampled(status):
+    """During an absence nothing is sampled either, but the ranks have not yet read their new orders."""
+    takes_steps = any(kernel["nccl"] and kernel["calls"] > 2 for kernel in status.kernels)
+    return takes_steps and not any(kernel["sampled"] for kernel in status.kernels)
+
+
 def test_nccl_kernels_name_the_late_rank_traced_sampled_and_in_a_wait_of_30_s(tmp_path):
     pytest.importorskip("torch")
     orders = tmp_path / "orders"
@@ -63,9 +69,7 @@ def test_nccl_kernels_name_the_late_rank_traced_sampled_and_in_a_wait_of_30_s(tm
         job.status(when=lambda status: long_waiters(status) == [0], timeout_s=9)
 
         order(5, 0)
-        job.status(
-            when=lambda status: status.kernels and not any(kernel["sampled"] for kernel in status.kernels)
-        )
+        job.status(when=takes_steps_unsampled)
         order(5, 36)
         status = job.status(when=lambda status: is_stuck(status, 30.5))
         assert waiting(status)[0] == approx([100, 0], abs=1)

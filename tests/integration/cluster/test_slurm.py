@@ -21,12 +21,13 @@ import os, sys
 from nvtop_py.collectors.collector import local_hello
 from nvtop_py.cli.commands import collect
 from nvtop_py.cli.main import main
-from nvtop_py.model.messages import Event
+from nvtop_py.model.messages import Event, Sample
 
 def flood(collector, send, lifeline):
     send([local_hello(1)])
     for number in range(100):
         send([Event("fault", number, f"{os.environ['SLURMD_NODENAME']} 1: é{number:03} " * 3600)])
+        send([Sample(number + 1, 1_800_000_000)])  # events without samples would be taken for a flood
     os.read(lifeline, 1)
 
 collect.run_collector = flood

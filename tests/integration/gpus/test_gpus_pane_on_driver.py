@@ -29,7 +29,7 @@ def test_an_a100_gets_figures_rather_than_dashes_and_is_told_how_to_get_more(tmp
     _, *table, caption = drawn(GpusPane, session, 118, 9, zoomed=False).splitlines()
     assert "–" not in "".join(table)
     assert re.search(r"0 .*█+ +100% +40% .*4.0/80G +320 W +33°C", table[1])
-    assert "SMs active –" in caption
+    assert "SM activity unknown (press 2)" in caption
     assert re.search("SMs active, occupancy, tensor.*--dcgm", details(session))
 
 
