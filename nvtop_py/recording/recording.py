@@ -2,10 +2,13 @@
 
 import heapq
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 
+from msgspec import structs
+
 from nvtop_py.errors import UserError
-from nvtop_py.model.messages import Hello, Sample
+from nvtop_py.model.messages import Event, Hello, Sample
 from nvtop_py.recording.chosen_users import of_users
 from nvtop_py.recording.clock_offsets import JobStart, clocks_ahead_s, job_starts_s
 from nvtop_py.recording.file import SUFFIX
@@ -17,6 +20,8 @@ from nvtop_py.wording import clock, duration, plural
 
 # How many messages of a folder, over all its files, are searched for a job that they share.
 _ALIGNING_MESSAGES = 2000
+# How many of a file's first messages are searched for the start of its run.
+_OPENING_MESSAGES = 2000
 
 
 class Recording:
@@ -27,6 +32,7 @@ class Recording:
         self.warnings: list[str] = []
         self.part: tuple[float, float] | None = None  # of the whole, once it has been cut
         self.users: tuple[str, ...] = ()  # if any are named, other users' jobs are left out
+        self._earlier_starts: list[Arrival] = []
         self._nodes: set[str] = set()
         self._readers = self._folder() if self.path.is_dir() else [FileReader(self.path, self._nodes)]
         self._names = self._distinct_names()
@@ -50,7 +56,8 @@ class Recording:
     def read(self, from_s: float = 0.0) -> Iterator[Arrival]:
         """The samples from `from_s` on, after whatever it takes to understand them."""
         if self.part:
-            arrivals = within(self._read_whole(self.part[0] + from_s), *self.part)
+            part = within(self._read_whole(self.part[0] + from_s), *self.part)
+            arrivals: Iterator[Arrival] = chain(() if from_s else self._earlier_starts, part)
         else:
             arrivals = self._read_whole(from_s)
         return of_users(arrivals, self.users) if self.users else arrivals
@@ -59,6 +66,13 @@ class Recording:
         """From now on it is only this part, whose time starts at 0 again."""
         self.part = from_s, to_s
         self.wall_s, self.end_s = self.wall_s + from_s, to_s - from_s
+        # A part of a run is still about that run's job alone.
+        self._earlier_starts = [
+            Arrival(node, structs.replace(message, wall_s=self.wall_s), 0.0)
+            for reader in self._readers
+            for node, message, at_s in islice(self._read(reader, 0.0), _OPENING_MESSAGES)
+            if at_s < from_s and isinstance(message, Event) and message.kind == "start"
+        ]
         if not any(isinstance(arrival.message, Sample) for arrival in self.read()):
             raise UserError(f"{self.path} has no sample {span_text(self.wall_s, self.end_s)}")
 

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from nvtop_py.cli.main import main
+from nvtop_py.model.messages import Event
 from nvtop_py.playback.recording_player import RecordingPlayer
 from nvtop_py.recording.recording import Recording
 from nvtop_py.recording.time_text import offset_of
@@ -13,7 +14,9 @@ from nvtop_py.tui.controls import Controls
 from nvtop_py.tui.viewer import Viewer
 from tests.support.nights import MIDNIGHT_S, START_WALL_S, write_night
 from tests.support.processes import eventually
+from tests.support.recordings import write_recording
 from tests.support.screens import press, text_of
+from tests.support.simulation import WALL_S, arrivals
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +58,17 @@ def test_a_part_has_only_its_own_jobs_and_keeps_the_clock(night, capsys):
         ("job", 11),
         ("xid", 30),
     ]
+
+
+def test_a_part_of_a_run_is_still_about_that_run_though_its_start_is_cut_off(tmp_path, capsys):
+    heard = list(arrivals("healthy", 80))
+    start = Event("start", WALL_S, "./app", run="some-other-run")
+    path = write_recording(tmp_path / "run.zst", [heard[0], heard[0]._replace(message=start), *heard[1:]])
+    whole, part = (
+        json.loads(printed(capsys, "report", path, "--json", *cut)) for cut in ([], ["--from=70s"])
+    )
+    assert (part["command"], part["jobs"]) == (whole["command"], whole["jobs"]) == ("./app", [])
+    assert part["started_wall_s"] == whole["started_wall_s"] + 70
 
 
 def test_a_part_counts_only_its_own_bytes(night, capsys):
