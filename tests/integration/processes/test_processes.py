@@ -101,8 +101,12 @@ for _ in range(3): threading.Thread(target=time.sleep, args=(300,)).start()
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 while time.process_time() < 0.6: pass
 print(flush=True)
+print(time.process_time(), flush=True)
 """
     child = python(watch, code, {"PYTHONDONTWRITEBYTECODE": "1"})
+    cpu_ms = 1000 * float(
+        child.stdout.readline()
+    )  # on a virtual machine, the memory alone can cost over 0.6 s
     [process] = watch.on_gpus(child)
     place = watch.reading.layout.processes.index(process)
     usage = dict(zip(USAGE, watch.reading.sample.usage[place * len(USAGE) :], strict=False))
@@ -111,7 +115,7 @@ print(flush=True)
     assert 60 < usage["resident_bytes"] / 2**20 < 90
     assert 200 < usage["peak_resident_bytes"] / 2**20 < 230
     assert usage["written_bytes"] == pytest.approx(7_000_000, abs=100)
-    assert watch.reading.sample.cpu_ms[place] == pytest.approx(600, abs=100)
+    assert watch.reading.sample.cpu_ms[place] == pytest.approx(cpu_ms, abs=50)
 
 
 def test_only_tuning_variables_leave_a_process_and_no_secret_does(watch):
