@@ -63,8 +63,12 @@ def add_collector_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="do not estimate the MPI time of jobs that run without the probe",
     )
-    group.add_argument("--no-stacks", dest="stacks", action="store_false", help="never look into a process")
+    add_stacks_argument(group)
     add_user_arguments(group)
+
+
+def add_stacks_argument(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument("--no-stacks", dest="stacks", action="store_false", help="never look into a process")
 
 
 def add_user_arguments(parser: "argparse._ActionsContainer") -> None:

@@ -17,17 +17,17 @@ _RANK_VARIABLES = (
 _MAX_RANKS = 4096
 
 
-def join_node_recorder(folder: str) -> None:
+def join_node_recorder(folder: str, stacks: bool) -> None:
     """Marks the rank with NVTOP_PY_RUN in `os.environ`. Whatever goes wrong, the rank goes on."""
     try:
         os.makedirs(folder, exist_ok=True)
-        _join(os.path.realpath(folder))
+        _join(os.path.realpath(folder), stacks)
     except OSError as error:
         if sys.stderr:
             print(f"nvtop-py: not recording to {folder!r}: {error.strerror}", file=sys.stderr, flush=True)
 
 
-def _join(folder: str) -> None:
+def _join(folder: str, stacks: bool) -> None:
     name = f"\0nvtop-py-record {os.getuid()} {os.stat(folder).st_ino} {os.uname().nodename}"[:107]
     meeting = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK)
     try:
@@ -45,7 +45,7 @@ def _join(folder: str) -> None:
                 os.sched_yield()
             else:
                 meeting.listen(_MAX_RANKS)
-                _start(folder, meeting.fileno(), _mark(os.getpid()))
+                _start(folder, meeting.fileno(), _mark(os.getpid()), stacks)
                 return
     finally:
         meeting.close()
@@ -57,7 +57,7 @@ def _mark(first_rank: int) -> str:
     return os.environ.setdefault("NVTOP_PY_RUN", f"wrap-{host}-{first_rank}")
 
 
-def _start(folder: str, listener: int, run: str) -> None:
+def _start(folder: str, listener: int, run: str, stacks: bool) -> None:
     rank = os.getpid()
     if child := os.fork():
         try:  # noqa: SIM105
@@ -69,12 +69,12 @@ def _start(folder: str, listener: int, run: str) -> None:
         # Forked twice, it is no child of the rank, whose own wait() would find it.
         os.setsid()
         if not os.fork():
-            _become_recorder(folder, listener, rank, run)
+            _become_recorder(folder, listener, rank, run, stacks)
     finally:
         os._exit(0)
 
 
-def _become_recorder(folder: str, listener: int, rank: int, run: str) -> None:
+def _become_recorder(folder: str, listener: int, rank: int, run: str, stacks: bool) -> None:
     _leave_cores()
     os.dup2(listener, 0)
     os.set_inheritable(0, True)
@@ -85,7 +85,7 @@ def _become_recorder(folder: str, listener: int, rank: int, run: str) -> None:
     os.chdir(home if sys.path[0] == home else "/")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_RANK_VARIABLES)}
     words = [sys.executable, "-m", "nvtop_py.launch.wrap_helper", folder, str(rank), run]
-    os.execve(sys.executable, words, environment)
+    os.execve(sys.executable, [*words, "stacks" if stacks else "no-stacks"], environment)
 
 
 def _leave_cores() -> None:

@@ -21,6 +21,7 @@ def wrap(
     cuda: bool = True,
     nccl: bool = True,
     nccl_log: bool = False,
+    stacks: bool = True,
 ) -> NoReturn:
     def probed(environment: Mapping[str, str]) -> dict[str, str]:
         return probe_environment(environment, mpi, cuda, nccl)
@@ -29,7 +30,7 @@ def wrap(
     if record:
         from nvtop_py.launch.recorder_election import join_node_recorder
 
-        join_node_recorder(record)
+        join_node_recorder(record, stacks)
     environment = callers_environment()
     if nccl_log:
         from nvtop_py.launch.nccl_log import log_variables

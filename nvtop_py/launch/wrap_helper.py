@@ -41,7 +41,7 @@ class _Watchdog:
         self._librt.timer_settime(self._timer, 0, _ITIMERSPEC.pack(0, 0, HOLD_STDERR_S, 0), None)
 
 
-def _be_recorder(folder: Path, first_rank: int, run: str, errors: int) -> NoReturn:
+def _be_recorder(folder: Path, first_rank: int, run: str, stacks: bool, errors: int) -> NoReturn:
     os.dup2(errors, 2)
     close_all_but({0, 1, 2})
     set_process_name("nvtop-recorder")
@@ -49,19 +49,19 @@ def _be_recorder(folder: Path, first_rank: int, run: str, errors: int) -> NoRetu
     from nvtop_py.launch.wrap_recorder import record_node
 
     try:
-        record_node(folder, first_rank, run)
+        record_node(folder, first_rank, run, stacks)
     except UserError as error:
         say(f"not recording: {error}")
     os._exit(0)
 
 
-def main(folder: Path, first_rank: int, run: str) -> None:
+def main(folder: Path, first_rank: int, run: str, stacks: bool) -> None:
     """Standard input is the socket that the ranks connect to."""
     watchdog = _Watchdog()
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler's warning to the job
         signal.signal(number, signal.SIG_IGN)
     messages, errors = os.pipe()
-    fork(lambda: _be_recorder(folder, first_rank, run, errors))
+    fork(lambda: _be_recorder(folder, first_rank, run, stacks, errors))
     set_process_name("nvtop-stderr")
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the recorder gets it too, and closes its file first
     os.close(errors)
@@ -77,4 +77,4 @@ def main(folder: Path, first_rank: int, run: str) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
+    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3], stacks=sys.argv[4] == "stacks")

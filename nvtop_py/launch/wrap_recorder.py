@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import queue
 import select
 import signal
 import socket
@@ -19,6 +20,7 @@ from nvtop_py.collectors.processes.proc_files import read_stat
 from nvtop_py.collectors.sources import build_collector
 from nvtop_py.launch.children import say
 from nvtop_py.model.messages import Event, Hello, Layout, Message
+from nvtop_py.model.requests import Request, encode_request
 from nvtop_py.recording.file import SUFFIX, RecordingFile
 from nvtop_py.recording.recorder import Recorder
 from nvtop_py.transport.stream import Arrival
@@ -51,14 +53,31 @@ def _await_exit(pid: int) -> None:
         os.close(process)
 
 
-def _outlive_ranks(listener: socket.socket, first: int, lifeline: int) -> None:
+def _outlive_ranks(listener: socket.socket, first: int, to_collector: socket.socket) -> None:
     _await_exit(first)
     while ranks := _new_ranks(listener):
         for pid in ranks:
             _await_exit(pid)
     listener.close()
     signal.alarm(LAST_SAMPLE_TIMEOUT_S)  # a file system that hangs must not keep this process on the node
-    os.close(lifeline)
+    to_collector.shutdown(socket.SHUT_WR)
+
+
+def _ask_for_stacks(ticks: "queue.SimpleQueue[list[Arrival]]", to_collector: socket.socket, run: str) -> None:
+    """On a thread of its own, so that neither its imports nor a fault in it can hold up the recording."""
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or numpy starts a thread on each of the job's cores
+    from nvtop_py.session import Session
+    from nvtop_py.stack_requester import StackRequester
+
+    def send(node: str, request: Request) -> bool:
+        with contextlib.suppress(OSError):  # the last rank has just ended
+            to_collector.sendall(encode_request(request))
+        return True
+
+    session = Session(stacks=StackRequester(send, run=run))
+    while True:
+        for _ in session.play(ticks.get()):
+            session.ask_for_stacks()
 
 
 def _new_file(folder: Path, host: str) -> RecordingFile:
@@ -70,33 +89,41 @@ def _new_file(folder: Path, host: str) -> RecordingFile:
     return RecordingFile(str(path))
 
 
-def record_node(folder: Path, first_rank: int, run: str) -> None:
+def record_node(folder: Path, first_rank: int, run: str, stacks: bool) -> None:
     listener = socket.socket(fileno=0)
     listener.setblocking(False)
-    lifeline, held = os.pipe()
-    threading.Thread(target=_outlive_ranks, args=(listener, first_rank, held), daemon=True).start()
+    lifeline, to_collector = socket.socketpair()
+    threading.Thread(target=_outlive_ranks, args=(listener, first_rank, to_collector), daemon=True).start()
     make_probe_folder()
-    collector = build_collector(Options())
+    collector = build_collector(Options(stacks=stacks))
     host = collector.hello.host
     file = _new_file(folder, host)
     recorder = Recorder(file, time.time() - time.monotonic())
     said: set[str] = set()
+    ticks: queue.SimpleQueue[list[Arrival]] = queue.SimpleQueue()
+    requester = threading.Thread(target=_ask_for_stacks, args=(ticks, to_collector, run), daemon=True)
+    if stacks:
+        requester.start()
 
     def send(messages: list[Message]) -> None:
         if isinstance(messages[0], Hello):
             messages.insert(2, Event("start", time.time(), run=run))
-        recorder.write([Arrival(host, message, time.monotonic()) for message in messages])
+        arrivals = [Arrival(host, message, time.monotonic()) for message in messages]
+        recorder.write(arrivals)
+        if requester.is_alive():
+            ticks.put(arrivals)
         for remark in {file.problem, *(_unseen_gpus(host, message) for message in messages)} - said:
             if remark:
                 said.add(remark)
                 say(remark)
 
-    run_collector(collector, send, lifeline, finished=lambda: file.problem is not None)
+    run_collector(collector, send, lifeline.fileno(), finished=lambda: file.problem is not None)
     recorder.close()
     file.close()
     if file.problem:
         signal.alarm(0)
-        os.read(lifeline, 1)  # or each rank still to come would start a recorder of its own
+        while lifeline.recv(4096):  # or each rank still to come would start a recorder of its own
+            pass
 
 
 def _unseen_gpus(host: str, message: Message) -> str | None:

@@ -20,6 +20,7 @@ from nvtop_py.cli.options import (
 from nvtop_py.findings.served import FindingSender
 from nvtop_py.model.messages import Event
 from nvtop_py.session import Session
+from nvtop_py.stack_requester import StackRequester
 from nvtop_py.transport.address import PROMETHEUS_PORT, STREAM_PORT, parse_address, read_token
 from nvtop_py.transport.listener import accept_clients, check_guarded, listening, server_tls
 from nvtop_py.transport.live import LiveStream
@@ -73,7 +74,10 @@ def run(args: argparse.Namespace) -> int:
             _say(f"listening for {whom} on {address}")
         alerts = stack.enter_context(contextlib.closing(Alerts(_say, args.on_finding)))
         listeners = [listener for listener, _ in bound.values()]
-        asyncio.run(_serve(stream, Session(stall_s=args.stall_s), alerts, listeners, token, tls))
+        # Stacks tell more than `ps` does, so they stay off a port that any local user can read.
+        guarded = token is not None or all(address.port is None for address in addresses.values())
+        session = Session(stall_s=args.stall_s, stacks=StackRequester(stream.request) if guarded else None)
+        asyncio.run(_serve(stream, session, alerts, listeners, token, tls))
     return 0
 
 

@@ -3,7 +3,7 @@
 import argparse
 from typing import NoReturn
 
-from nvtop_py.cli.options import add_command_argument, add_probe_arguments, command_of
+from nvtop_py.cli.options import add_command_argument, add_probe_arguments, add_stacks_argument, command_of
 from nvtop_py.launch.wrap import wrap
 
 
@@ -11,6 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--record", metavar="DIR", help="record each node into a file of its own in this folder"
     )
+    add_stacks_argument(parser)
     add_probe_arguments(parser)
     add_command_argument(parser, "APP")
 
@@ -24,4 +25,5 @@ def run(args: argparse.Namespace) -> NoReturn:
         cuda=args.cuda_probe,
         nccl=args.nccl_probe,
         nccl_log=args.nccl_log,
+        stacks=args.stacks,
     )

@@ -12,11 +12,12 @@ from nvtop_py.collectors.stacks.scheduling import SchedulingReader
 from nvtop_py.metrics.causes import why_gpu_idles, why_late
 from nvtop_py.metrics.stack_stalls import state_of
 from nvtop_py.model.requests import TakeStacks
-from tests.support.commands import NVTOP_PY, nvtop_py, report
+from tests.support.commands import NVTOP_PY, nvtop_py, report, status_json
 from tests.support.mpi_installs import MPICH_4
 from tests.support.planted_causes import line_of, planted, slow_loader, watch
 from tests.support.processes import eventually, terminate_tree
 from tests.support.requirements import program
+from tests.support.serving import serving
 from tests.support.terminal import Terminal
 
 
@@ -101,6 +102,44 @@ def test_the_screen_shows_stacks_and_next_mornings_report_still_has_the_line(tmp
     )
     text = " ".join(nvtop_py("report", "--full", tmp_path / "night.zst").stdout.split())
     assert line in text and "gdb" not in text
+
+
+@pytest.mark.parametrize(("flags", "where"), [([], "write_checkpoint"), (["--no-stacks"], None)])
+def test_a_job_that_records_itself_keeps_the_place_of_its_hang(flags, where, tmp_path):
+    wrap = [*NVTOP_PY, "wrap", "--record", tmp_path / "nodes", *flags, "--"]
+    job = MPICH_4.command(2, *wrap, MPICH_4.compile("planted_causes.c", "-g", "-O2"), "stuck")
+
+    def stalls():
+        findings = report(tmp_path / "nodes", "--stall=18")["findings"]
+        return [f for f in findings if f["id"] == "rank-stalled" and (f["where"] or not where)]
+
+    launcher = subprocess.Popen(job, cwd=tmp_path)
+    try:
+        time.sleep(18)  # stacks are taken after 10 s
+        stall = eventually(stalls, pause_s=2)[0]
+    finally:
+        terminate_tree(launcher)
+    assert (stall["ranks"], stall["where"] and stall["where"]["function"]) == ([1], where)
+
+
+@pytest.mark.parametrize(("listen", "where"), [("{}/socket", "write_checkpoint"), ("127.0.0.1:0", None)])
+def test_a_server_takes_stacks_only_if_other_users_cannot_read_them(listen, where, tmp_path):
+    job = MPICH_4.command(
+        2, *NVTOP_PY, "wrap", "--", MPICH_4.compile("planted_causes.c", "-g", "-O2"), "stuck"
+    )
+    with serving("--listen", listen.format(tmp_path), "--stall=12", scenario=None) as (_, address):
+
+        def stalls():
+            findings = status_json("--connect", address, "--stall=12")["findings"]
+            return [f for f in findings if f["id"] == "rank-stalled" and (f["where"] or not where)]
+
+        launcher = subprocess.Popen(job, cwd=tmp_path)
+        try:
+            time.sleep(12)  # stacks are taken after 4 s
+            stall = eventually(stalls)[0]
+        finally:
+            terminate_tree(launcher)
+    assert (stall["ranks"], stall["where"] and stall["where"]["function"]) == ([1], where)
 
 
 def test_a_queued_process_is_told_behind_whom_and_whether_its_cgroup_throttles_it(tmp_path, monkeypatch):
