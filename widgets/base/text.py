@@ -22,7 +22,7 @@ LEVELS = "▁▂▃▄▅▆▇█"
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _DRAWN = LEVELS + _EIGHTHS + "░▒▓·"
 SEPARATOR = " · "
-_BEFORE_UNIT = r"(?<=\d) (?=%|(?:[µmn]?s|min|[kMGT]?i?B|W|SMs|°C)\b)"
+_UNBROKEN_SPACE = r"(?<=\d) (?=%|(?:[µmn]?s|min|[kMGT]?i?B|W|SMs|°C)\b)| (?=· )"
 
 
 def line_of(content: str | Line, role: Role = "plain") -> Line:
@@ -82,7 +82,7 @@ def sentence(clause: str) -> str:
 
 
 def wrapped(text: str, width: int, role: Role = "plain", indent: str = "", hang: int = 0) -> list[Line]:
-    """Later lines are indented by `hang` more. A number stays with its unit."""
+    """Later lines are indented by `hang` more. A number stays with its unit, and no line starts with "·"."""
     if text.isprintable() and 0 < len(text) <= width - len(indent):
         return [[(indent + text, role)]]
     import textwrap
@@ -91,7 +91,7 @@ def wrapped(text: str, width: int, role: Role = "plain", indent: str = "", hang:
         [(piece.replace("\0", " "), role)]
         for paragraph in text.split("\n")
         for piece in textwrap.wrap(
-            re.sub(_BEFORE_UNIT, "\0", printable(paragraph)), max(width, len(indent) + hang + 1),
+            re.sub(_UNBROKEN_SPACE, "\0", printable(paragraph)), max(width, len(indent) + hang + 1),
             initial_indent=indent, subsequent_indent=indent + " " * hang, break_on_hyphens=False,
         ) or [""]
     ]  # fmt: skip

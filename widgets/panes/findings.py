@@ -24,12 +24,12 @@ def _summary(finding: Finding, many_nodes: bool) -> str:
     return finding.summary if named else f"{finding.host}: {finding.summary}"
 
 
-def _heading(finding: Finding, when: str) -> Line:
+def _heading(finding: Finding, when: str, width: int) -> list[Line]:
     mark, role = _MARKS[finding.severity]
+    title: list[Line] = [[(f"{mark} {finding.severity}", role)], [(finding.id, "heading")]]
     facts = ", ".join(filter(None, (when, owner_text(finding))))
-    return joined(
-        [[(f"{mark} {finding.severity}", role)], [(finding.id, "heading")], [(facts, "dim")] if facts else []]
-    )
+    whole = joined([*title, [(facts, "dim")] if facts else []])
+    return [whole] if width_of(whole) <= width else [joined(title), *wrapped(facts, width, "dim", "  ")]
 
 
 def _unjudged(frame: Frame) -> str:
@@ -91,7 +91,7 @@ class FindingsPane(Page):
             lines += [[("Nothing is wrong now." if self._past else "Nothing looks wrong.", "good")], []]
         for finding in self._findings[:MAX_SHOWN]:
             since = f"since {time_of_day(finding.since_s, self._wall_s)}" if finding.since_s else ""
-            lines.append(_heading(finding, since))
+            lines += _heading(finding, since, width)
             lines += wrapped(_summary(finding, self._many_nodes), width, "strong", "  ")
             lines += wrapped(finding.evidence, width, "plain", "    ")
             lines += [*wrapped(f"→ {finding.advice}", width, "good", "  ", hang=2), []]
@@ -108,6 +108,6 @@ class FindingsPane(Page):
             began, ended = (
                 time_of_day(at_s, self._wall_s) for at_s in (past.began_wall_s, past.ended_wall_s)
             )
-            lines.append(_heading(past.finding, f"{began} to {ended}"))
+            lines += _heading(past.finding, f"{began} to {ended}", width)
             lines += wrapped(_summary(past.finding, self._many_nodes), width, "plain", "  ")
         return lines

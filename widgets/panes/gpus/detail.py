@@ -8,7 +8,7 @@ from nvtop_py.widgets.base.text import Line, joined, line_of
 from nvtop_py.widgets.panes.gpus.columns import Shown, sm_figure
 from nvtop_py.wording import DASH, duration, memory, number, percent, plural, rate
 
-# The gauges and counters whose absence needs a reason, as this page calls them.
+# The gauges and counters whose absence needs a reason, as this page calls them. Most have no fan.
 _NAMES = {
     "busy_pct": "busy",
     "sm_active_pct": "SMs active",
@@ -21,7 +21,6 @@ _NAMES = {
     "memory_used_bytes": "memory",
     "power_w": "power",
     "temperature_c": "temperature",
-    "fan_pct": "fan",
     "sm_clock_mhz": "SM clock",
     "memory_clock_mhz": "memory clock",
     "throttle_bits": "clock limits",

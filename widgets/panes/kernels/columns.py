@@ -120,9 +120,9 @@ def kernel_columns(gpu_indices: Mapping[str, int]) -> list[Column[KernelRow]]:
             optional=6,
         ),
         Column(
-            "occ",
+            "max occ",
             "theoretical occupancy: the share of an SM's warps that this shape can hold",
-            4,
+            7,
             lambda row, _: percent(row.occupancy_pct),
             lambda row: row.occupancy_pct,
             optional=7,
