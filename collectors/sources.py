@@ -63,7 +63,7 @@ def simulated_collector(scenario: Scenario, options: Options) -> Collector:
     if options.real_ranks:
         sources["processes"] = MixedProcesses(scenario)
         real = {"ranks": RankSource(options._replace(sampling=False)), "stacks": RankStacks(options)}
-    elif scenario.slow_checkpoint:
+    elif scenario.stacks:
         sources["stacks"] = SimulatedStacks(scenario)
     simulated = tuple(part for part in sources if part not in real)
     hello = local_hello(options.interval_s, simulated, [TakeStacks] if real and options.stacks else [])

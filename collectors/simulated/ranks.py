@@ -99,18 +99,19 @@ class SimulatedRanks:
             else:
                 calls += (NO_CALL, 0, NO_PEER, NO_GROUP, 0, made)
         sample = RankSample(RUNNING * len(self._ranks), tuple(times), tuple(calls))
-        tables = self._tables(ran_s, steps) if tick.tables else {}
+        tables = self._tables(ran_s, hung_s, steps) if tick.tables else {}
         return Reading(self._layout, structs.replace(sample, **tables))
 
-    def _tables(self, ran_s: float, steps: int) -> dict[str, tuple[int, ...]]:
+    def _tables(self, ran_s: float, hung_s: float, steps: int) -> dict[str, tuple[int, ...]]:
         functions: list[int] = []
         peers: list[int] = []
         entered: list[int] = []
         usage: list[int] = []
         halo_bytes = steps * _ISEND.calls_per_step * _ISEND.message_bytes
         for local, rank in enumerate(self._ranks):
+            waited_s = self._waited_s[local] + (0 if rank == self._scenario.absent_rank else hung_s)
             for index, (_, per_step, message_bytes, part) in enumerate(_FUNCTIONS):
-                time_s = ran_s * TRANSFER_SHARE * part + (0 if index else self._waited_s[local])
+                time_s = ran_s * TRANSFER_SHARE * part + (0 if index else waited_s)
                 functions += (
                     local,
                     index,

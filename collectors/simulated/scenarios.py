@@ -23,7 +23,7 @@ class Scenario(Struct, frozen=True):
     nccl: bool = False  # the ranks call NCCL, and no MPI
     tuning: dict[str, str] = {}
     container: str | None = None
-    slow_checkpoint: bool = False  # the ranks have stacks, which show why the slow one is late
+    stacks: bool = False  # they show why the slow rank is late, and where the absent one is
     hpl_gpus: int = 0  # so many GPUs after the ranks' run HPL as a second job, whose links are idle
 
     @property
@@ -42,7 +42,7 @@ SCENARIOS = {
         hpl_gpus=2,
         underfilled_gpu=2,
         slow_rank=3,
-        slow_checkpoint=True,
+        stacks=True,
     ),
     "underfilled": Scenario("one underfilled GPU, and one slow rank", underfilled_gpu=2, slow_rank=3),
     "healthy": Scenario("a training job with nothing wrong"),
@@ -56,7 +56,7 @@ SCENARIOS = {
     ),
     "failed-link": Scenario("one NVLink is down", failed_link=(1, 3)),
     "straggler": Scenario("seven ranks wait for the eighth", slow_rank=5),
-    "hang": Scenario("one rank never reaches an Allreduce", absent_rank=6),
+    "hang": Scenario("one rank never reaches an Allreduce", absent_rank=6, stacks=True),
     "nccl": Scenario("tensor- and data-parallel NCCL groups with one slow rank", slow_rank=5, nccl=True),
     "nccl-hang": Scenario("one rank never enters an NCCL AllReduce", absent_rank=6, nccl=True),
 }

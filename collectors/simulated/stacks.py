@@ -1,4 +1,6 @@
-"""The stacks of a simulated node's ranks: the slow one writes a checkpoint while the others wait."""
+"""The stacks of a simulated node's ranks: a slow one writes a checkpoint, and an absent one is in a loop."""
+
+from msgspec.structs import replace
 
 from nvtop_py.collectors.simulated.ranks import STRAGGLER_SHARE
 from nvtop_py.collectors.simulated.scenarios import FIRST_PID, Scenario
@@ -21,6 +23,7 @@ _CHECKPOINT = Stack(
     "file-io",
     "/scratch/model.pt",
 )
+_ENDLESS_LOOP = Stack((Frame("find_loss_scale", "train.py", 97), _MAIN), 1.0)
 
 
 class SimulatedStacks:
@@ -37,8 +40,11 @@ class SimulatedStacks:
 
     def _sampled(self, index: int, tick: Tick) -> ProcessStacks:
         scenario = self._scenario
-        slow = scenario.node * scenario.ranks + index == scenario.slow_rank
-        stacks = (_STEP, _CHECKPOINT if slow else _WAIT)
+        rank = scenario.node * scenario.ranks + index
+        slow = rank == scenario.slow_rank
+        stacks: tuple[Stack, ...] = (_STEP, _CHECKPOINT if slow else _WAIT)
+        if scenario.absent_rank is not None:
+            stacks = (_ENDLESS_LOOP if rank == scenario.absent_rank else replace(_WAIT, share=1.0),)
         return ProcessStacks(
             FIRST_PID + index,
             request=round(tick.mono_s),

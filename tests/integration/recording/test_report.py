@@ -109,7 +109,11 @@ def test_only_what_happened_during_a_job_is_counted_though_it_was_noticed_late(t
         ("healthy", set(), "Nothing else stands out"),
         ("hpl", {"nvlink-unused"}, "NVLink went unused"),
         ("underfilled", {"gpu-underfilled", "rank-imbalance"}, "the others wait for rank 3"),
-        ("hang", {"rank-stalled"}, "; rank 6 has not arrived."),
+        (
+            "hang",
+            {"rank-stalled"},
+            "; rank 6 has not arrived: it is working, in find_loss_scale (train.py:97).",
+        ),
     ],
 )
 def test_each_story_gets_its_findings_and_its_verdict(folder, name, findings, verdict):

@@ -14,6 +14,8 @@ from tests.support.job_stories import JobStory
 from tests.support.link_stories import GB, Story
 from tests.support.simulation import START_S, arrivals, simulate, without_mpi
 
+RANK_6_IS_ABSENT = "rank 6 has not arrived: it is working, in find_loss_scale (train.py:97)."
+
 
 def others(size, *absent):
     return [rank for rank in range(size) if rank not in absent]
@@ -29,7 +31,7 @@ def test_a_stall_is_named_thirty_seconds_after_the_calls_start_and_hides_its_sym
 
 
 def test_a_hang_that_began_before_watching_shows_at_once():
-    assert simulate("hang", 1).findings[0].summary == "7 ranks in Allreduce for 31 s; rank 6 has not arrived."
+    assert simulate("hang", 1).findings[0].summary == f"7 ranks in Allreduce for 31 s; {RANK_6_IS_ABSENT}"
 
 
 def test_the_ranks_of_a_silent_node_are_not_called_absent():
@@ -146,7 +148,7 @@ def test_unnumbered_ranks_are_judged_by_how_long_they_ran_and_not_by_how_long_th
 
 def test_an_nccl_kernel_counts_as_waiting_until_it_is_seen_to_end():
     (finding,) = rewritten("hang", 36, without_mpi).findings
-    assert finding.summary == "7 ranks in NCCL AllReduce for 31 s; rank 6 has not arrived."
+    assert finding.summary == f"7 ranks in NCCL AllReduce for 31 s; {RANK_6_IS_ABSENT}"
 
 
 def test_a_wait_that_began_between_trace_windows_is_told_by_the_busy_gpu():
@@ -160,7 +162,7 @@ def test_a_wait_that_began_between_trace_windows_is_told_by_the_busy_gpu():
         )
 
     (finding,) = rewritten("hang", 36, without_mpi, blind).findings
-    assert finding.summary == "7 ranks probably in NCCL for 31 s; rank 6 has not arrived."
+    assert finding.summary == f"7 ranks probably in NCCL for 31 s; {RANK_6_IS_ABSENT}"
 
 
 def test_without_any_probe_silent_links_and_busy_gpus_are_a_suspected_stall():
