@@ -53,7 +53,7 @@ def mpi_lines(results: MpiResults) -> list[str]:
 
 def mpi_remarks(results: MpiResults) -> list[str]:
     floor = (
-        f"Python's floor: a send and a receive that do nothing take {results.python_floor_us:.2f} µs here. "
-        "Small messages look at least that much slower than in C."
+        f"Python's own cost: a send and a receive that do nothing take {results.python_floor_us:.2f} µs "
+        "here. Small messages look at least that much slower than in C."
     )
     return [*([] if results.wrong else ["Every result was checked, and is correct."]), floor, *results.notes]

@@ -74,7 +74,9 @@ def all_clear(sweeps: Sequence[Sweep]) -> list[str]:
     """The line that says that the rules found nothing, if they had something to compare."""
     compared = any(sweep.timed for sweep in sweeps)
     if compared and all(finding.id == "placement-unknown" for finding in sweep_findings(sweeps)):
-        return ["No cliff, inversion or implausible time."]
+        return [
+            "The times look sound: no sudden jump, no larger size that is faster, none too good to be true."
+        ]
     return []
 
 

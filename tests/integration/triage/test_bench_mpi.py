@@ -62,7 +62,7 @@ def test_all_four_are_swept_and_checked_on_an_odd_number_of_ranks():
 def test_the_text_says_where_the_pair_was_and_draws_the_curve():
     text = " ".join(bench(2, "pingpong").stdout.split())
     assert "PingPong (same node)" in text and "the network was not measured" in text
-    assert "└┬" in text and "Python's floor" in text and "placement-unknown" not in text
+    assert "└┬" in text and "Python's own cost" in text and "placement-unknown" not in text
     assert "max µs mean rate" in text and "PingPong (same node): the fastest batch" in text
 
 

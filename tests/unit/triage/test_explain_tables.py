@@ -152,7 +152,7 @@ def test_a_failed_check_of_the_data_is_critical_in_every_benchmark(explain, tabl
     (finding,) = explain(table)["findings"]
     assert (finding["id"], finding["severity"]) == ("data-corrupt", "critical")
     assert finding["summary"].endswith("wrong data at 16 bytes.")
-    assert "No cliff" not in explain(table, flags=())
+    assert "look sound" not in explain(table, flags=())
 
 
 def test_a_validation_error_counts_without_its_row(explain):
