@@ -1,22 +1,22 @@
 """Makes the pictures in this folder from the running app: `python -m screenshots`."""
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
 from screenshots.shoot import shoot
 from tests.support.gpu_jobs import kernels_program
-from tests.support.mpi_installs import MPICH_4, OPEN_MPI_SETTINGS
+from tests.support.mpi_installs import MPICH_4
 
 PROGRAMS = "tests/support/gpu_programs"
 
 
-def simulated(folder):
-    tour = {"demo": [], "demo_gpus": ["2"], "demo_ranks": ["4"]}
+def demos(folder):
+    tour = {"demo": [], "demo_gpus": ["2"]}
     shoot(["demo"], (120, 44), 45, {folder / f"{name}.png": keys for name, keys in tour.items()})
-    shoot(["demo", "hpl"], (80, 24), 14, {folder / "demo_hpl.png": [], folder / "demo_hpl_why.png": ["f"]})
+    shoot(["demo", "hpl"], (80, 24), 14, {folder / "demo_hpl_why.png": ["f"]})
     shoot(["demo", "nccl"], (120, 44), 14, {folder / "demo_nccl.png": ["4"]})
+    shoot(["demo", "h100"], (120, 36), 27, {folder / "demo_h100.png": []})
     light = ["demo", "failed-link", "--theme", "light"]
     shoot(light, (120, 36), 45, {folder / "demo_failed_link.png": ["1", "down", "right", "right"]})
 
@@ -29,9 +29,6 @@ def real_cause(folder):
 
 
 def on_gpu(folder):
-    os.environ |= OPEN_MPI_SETTINGS
-    ranks = ["mpirun", "-n", "2", sys.executable, f"{PROGRAMS}/cupy_ranks.py"]
-    shoot(["run", "--", *ranks], (120, 40), 30, {folder / "h100_mpi.png": []})
     shoot(["run", "--", kernels_program(), "spin", "8"], (120, 30), 16, {folder / "h100_spin.png": []})
     shoot(
         ["run", "--", sys.executable, f"{PROGRAMS}/dgemm.py"],
@@ -42,7 +39,7 @@ def on_gpu(folder):
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--gpu", action="store_true", help="real jobs; needs nvcc, CuPy, mpi4py and mpirun")
+parser.add_argument("--gpu", action="store_true", help="real jobs; needs nvcc and CuPy")
 parser.add_argument("--mpi", action="store_true", help="a real MPI job with a late rank; needs MPICH")
 parser.add_argument("--folder", type=Path, default=Path(__file__).parent)
 args = parser.parse_args()
@@ -51,4 +48,4 @@ if args.gpu:
 elif args.mpi:
     real_cause(args.folder)
 else:
-    simulated(args.folder)
+    demos(args.folder)
