@@ -146,7 +146,7 @@ class Viewer:
         node = snapshot.nodes.get(self._node_name) or snapshot.ordered[0]
         position = self.player.position
         past = past_findings(position, snapshot.wall_s or position.wall_s, findings)
-        self._frame = Frame(snapshot, node, findings, past)
+        self._frame = Frame(snapshot, node, findings, past, self.player.live)
         self.dashboard.update(self._frame)
 
     def lines(self, width: int, height: int) -> list[Line]:

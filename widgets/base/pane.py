@@ -17,6 +17,7 @@ class Frame(NamedTuple):
     node: Node  # the one that the GPU, link, kernel and process panes show
     findings: Sequence[Finding]
     past: Sequence[PastFinding] = ()
+    live: bool = True  # false for a recording
 
 
 class Key(NamedTuple):

@@ -123,6 +123,25 @@ def test_the_empty_kernels_pane_names_the_key_and_the_key_attaches(start, driver
         terminal.wait_for("relax")
 
 
+def test_a_replay_does_not_offer_to_attach(start, driver, tmp_path):
+    start().start(WORK)
+    file, size = tmp_path / "run.zst", (300, 50)
+    with Terminal([*NVTOP_PY, "--interval=0.2", "--record", file], size, env=driver.variables) as live:
+        live.wait_for("job.py")
+        live.press("3")
+        live.wait_for("press p, then a")
+        live.press("q")
+        live.wait_exit()
+    with Terminal([*NVTOP_PY, "replay", file], size) as replay:
+        replay.wait_for("replay")
+        replay.press("9")
+        replay.wait_for("job.py")
+        replay.press("3")
+        replay.wait_for("esc back")
+        assert "nvtop-py run" in replay.text
+        assert "press p, then a" not in replay.text
+
+
 def test_the_key_is_refused_under_readonly(start, driver):
     start()
     with Terminal([*NVTOP_PY, "--readonly"], env=driver.variables) as terminal:

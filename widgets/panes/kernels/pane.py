@@ -30,6 +30,7 @@ class KernelsPane(Pane):
         self._indices: dict[str, int] = {}
         self._table = Table(shell, kernel_columns(self._indices), _identity, self._searchable)
         self._node: Node | None = None
+        self._live = False
         self._rows: list[KernelRow] = []
         self._whole_run = False
         self._seconds = WINDOW_S
@@ -38,7 +39,7 @@ class KernelsPane(Pane):
         self._node = None
 
     def update(self, frame: Frame) -> None:
-        self._node = frame.node
+        self._node, self._live = frame.node, frame.live
         self._indices.clear()
         self._indices.update({gpu.uuid: gpu.index for gpu in frame.node.gpus.layout.gpus})
         self._refill()
@@ -60,7 +61,7 @@ class KernelsPane(Pane):
         history = node.kernels
         if not history.layout.traces or TRACE_TAKEN in history.states or TRACE_PAUSED in history.states:
             note = history.layout.note or "no kernels have been reported yet"
-            return f"{note}. {ATTACH_HINT}" if _can_attach(node) else note
+            return f"{note}. {ATTACH_HINT}" if self._live and _can_attach(node) else note
         if unseen := unseen_remark(node):
             return f"{unseen}; it shows once launches resume"
         later = "; t shows the whole run" if self.zoomed else ""
