@@ -1,7 +1,6 @@
 """Runs a collector at its interval until it is told to stop."""
 
 import os
-import select
 import signal
 import sys
 import time
@@ -11,6 +10,7 @@ from nvtop_py.collectors.collector import Collector
 from nvtop_py.model.encoding import BadMessage, LineSplitter, encode
 from nvtop_py.model.messages import Event, Message
 from nvtop_py.model.requests import Request, SampleNow, decode_request
+from nvtop_py.polling import readable
 
 # Rates need two samples, so the second comes early. GPM wants its samples over 100 ms apart.
 SECOND_TICK_S = 0.15
@@ -65,7 +65,7 @@ class _Inbox:
         """The requests for the next tick, or None if it is time to end. `SampleNow` cuts the wait short."""
         earliest_s = time.monotonic() + SECOND_TICK_S
         requests: list[Request] = []
-        while ready := select.select(self._watched, [], [], max(due_s - time.monotonic(), 0))[0]:
+        while ready := readable(self._watched, due_s - time.monotonic()):
             if self._signalled in ready or (received := self._read(ready[0])) is None:
                 return None
             requests = [*requests, *received][:MAX_REQUESTS_PER_TICK]

@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import os
-import select
 import socket
 import sys
 import termios
@@ -14,6 +13,7 @@ from typing import NoReturn
 
 from nvtop_py.errors import UserError
 from nvtop_py.launch.children import fork
+from nvtop_py.polling import readable, ready
 from nvtop_py.transport.forked import close_all_but, set_process_name
 from nvtop_py.wording import visible_line
 
@@ -50,7 +50,7 @@ def last_lines(tee: socket.socket, count: int) -> list[str]:
     deadline_s = time.monotonic() + _ANSWER_TIMEOUT_S
     with contextlib.suppress(OSError):
         tee.shutdown(socket.SHUT_WR)
-        while select.select([tee], [], [], max(deadline_s - time.monotonic(), 0))[0]:
+        while readable([tee.fileno()], deadline_s - time.monotonic()):
             if not (data := tee.recv(_MAX_TAIL_BYTES)):
                 break
             tail += data
@@ -77,8 +77,8 @@ class _Tee:
     def run(self) -> NoReturn:
         set_process_name("nvtop-tee")
         close_all_but({*self._targets, *self._targets.values(), self._recorder.fileno()})
-        while self._recorder.fileno() not in (ready := self._ready(self._recorder.fileno())):
-            for source in ready:
+        while self._recorder.fileno() not in (sources := self._ready(self._recorder.fileno())):
+            for source in sources:
                 self._copy(source)
         # The job has ended. What it left in the background may never stop printing, hence the bound.
         for _ in range(64):
@@ -93,7 +93,7 @@ class _Tee:
         os._exit(0)
 
     def _ready(self, *others: int, timeout_s: float | None = None) -> list[int]:
-        return select.select([*self._targets, *others], [], [], timeout_s)[0]
+        return readable([*self._targets, *others], timeout_s)
 
     def _copy(self, source: int) -> None:
         """When either side closes, so does the other: a job whose reader has gone gets its SIGPIPE."""
@@ -103,7 +103,7 @@ class _Tee:
                 self._tail += data
                 del self._tail[:-_MAX_TAIL_BYTES]
                 while data:
-                    select.select([], [target], [])  # somebody may have made it non-blocking
+                    ready([], [target])  # somebody may have made it non-blocking
                     data = data[os.write(target, data) :]
                 return
         os.close(source)

@@ -5,7 +5,6 @@
 
 import contextlib
 import os
-import select
 import signal
 import socket
 import threading
@@ -16,6 +15,7 @@ from typing import NamedTuple, NoReturn
 from nvtop_py.collectors.options import Options
 from nvtop_py.launch.children import say, signal_if_alive, unblock_signals
 from nvtop_py.launch.environment import tracer_variable
+from nvtop_py.polling import readable
 from nvtop_py.recording.file import RecordingFile
 from nvtop_py.transport.channel import Route
 from nvtop_py.transport.forked import close_all_but, set_process_name
@@ -68,7 +68,7 @@ class RecorderProcess:
             settings.file.close()
         elif settings.file:
             settings.file.discard()
-        select.select([self._control], [], [], BASELINE_TIMEOUT_S)
+        readable([self._control.fileno()], BASELINE_TIMEOUT_S)
 
     def tracer_variable(self) -> dict[str, str]:
         return tracer_variable(self._pid)
@@ -118,7 +118,7 @@ class RecorderProcess:
         answer = b""
         deadline_s = time.monotonic() + SUMMARY_TIMEOUT_S
         with contextlib.suppress(OSError):
-            while select.select([self._control], [], [], max(deadline_s - time.monotonic(), 0))[0]:
+            while readable([self._control.fileno()], deadline_s - time.monotonic()):
                 if not (data := self._control.recv(2**16)):
                     os.waitpid(self._pid, 0)
                     return answer

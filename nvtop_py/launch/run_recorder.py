@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import os
-import select
 import shlex
 import socket
 import time
@@ -13,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from nvtop_py.launch.output_tail import last_lines
 from nvtop_py.launch.recorder_process import RecorderSockets, RunSettings
 from nvtop_py.model.messages import Event, Sample
+from nvtop_py.polling import readable
 from nvtop_py.recording.recorder import RecordedStream
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.shared import StreamOwner
@@ -103,11 +103,11 @@ class _JobStream:
             watched.append(self._control.fileno())
         if self._screen.connected:
             watched.append(self._screen.fileno())
-        readable = select.select(watched, [], [], 0.5)[0]
-        if self._screen.fileno() in readable:
+        ready = readable(watched, 0.5)
+        if self._screen.fileno() in ready:
             self._screen.take_commands()
         arrivals = self._stream.poll(0)
-        if self._control.fileno() in readable:
+        if self._control.fileno() in ready:
             events = self._job_events()
             arrivals += self._stream.keep(events) if isinstance(self._stream, RecordedStream) else events
         self._screen.send(arrivals)

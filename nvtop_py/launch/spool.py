@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-import select
 import signal
 import socket
 import tempfile
 from typing import NoReturn
 
 from nvtop_py.launch.children import fork, signal_if_alive
+from nvtop_py.polling import readable
 from nvtop_py.transport.forked import close_all_but, set_process_name
 
 # Past this the screen closes: the temporary folder may be in memory, and all of it is printed in the end.
@@ -41,7 +41,7 @@ class Spool:
 
     def filler_has_ended(self) -> bool:
         """It ends by itself only if the spool can take no more, or if it is killed."""
-        return self._filler is not None and bool(select.select([self._filler[1]], [], [], 0)[0])
+        return self._filler is not None and bool(readable([self._filler[1].fileno()], 0))
 
     def stop_filling(self) -> None:
         """From now on the caller reads the source."""
@@ -65,7 +65,7 @@ class Spool:
         set_process_name("nvtop-spooler")
         close_all_but({source, self.descriptor, connection.fileno()})
         watched = [connection.fileno(), source]
-        while not self.problem and connection.fileno() not in select.select(watched, [], [])[0]:
+        while not self.problem and connection.fileno() not in readable(watched):
             try:
                 self._keep(os.read(source, _CHUNK_BYTES))
             except BlockingIOError:

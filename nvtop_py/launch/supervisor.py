@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import select
 import signal
 import termios
 import time
@@ -17,6 +16,7 @@ from nvtop_py.launch.recorder_process import RecorderProcess
 from nvtop_py.launch.screen_child import Screen, ScreenChild
 from nvtop_py.launch.spool import Spool
 from nvtop_py.launch.terminal import Terminal
+from nvtop_py.polling import ready
 from nvtop_py.wording import memory
 
 _CHUNK_BYTES = 16384
@@ -110,7 +110,7 @@ class Supervisor:
         }
         # No signal tells a process that runs in the background that it has been brought forward.
         timeout_s = 0.5 if relaying and not attended else None
-        readable, writable = _ready(reads, writes, timeout_s)
+        readable, writable = ready(_wanted(reads), _wanted(writes), timeout_s)
         if self._woken in readable:
             os.read(self._woken, 4096)
         if job.master in readable:
@@ -139,7 +139,7 @@ class Supervisor:
     def _take_last_output(self) -> None:
         deadline_s = time.monotonic() + _LINGER_S
         while self._job_writes and (left_s := deadline_s - time.monotonic()) > 0:
-            _ready({self._job.master: True}, {}, left_s)
+            ready([self._job.master], [], left_s)
             self._take_output()
 
     def _deliver_output(self) -> None:
@@ -225,8 +225,5 @@ class Supervisor:
             fork(be_relay)
 
 
-def _ready(
-    reads: Mapping[int, bool], writes: Mapping[int, bool], timeout_s: float | None
-) -> tuple[list[int], list[int]]:
-    wanted = ([descriptor for descriptor, wanted in side.items() if wanted] for side in (reads, writes))
-    return select.select(next(wanted), next(wanted), [], timeout_s)[:2]
+def _wanted(descriptors: Mapping[int, bool]) -> list[int]:
+    return [descriptor for descriptor, wanted in descriptors.items() if wanted]

@@ -7,7 +7,6 @@ ended, so that the file is whole when the launcher returns. The recorder itself 
 import contextlib
 import ctypes
 import os
-import select
 import signal
 import struct
 import sys
@@ -18,6 +17,7 @@ from typing import NoReturn
 from nvtop_py.collectors.processes.proc_files import read_stat
 from nvtop_py.errors import UserError
 from nvtop_py.launch.children import fork, say, unblock_signals
+from nvtop_py.polling import readable
 from nvtop_py.transport.forked import close_all_but, set_process_name
 
 HOLD_STDERR_S = 3
@@ -69,7 +69,7 @@ def main(folder: Path, first_rank: int, run: str, stacks: bool) -> None:
     while True:
         if read_stat(first_rank):
             watchdog.renew()
-        if select.select([messages], [], [], _RENEW_EVERY_S)[0]:
+        if readable([messages], _RENEW_EVERY_S):
             if not (data := os.read(messages, 4096)):
                 return
             with contextlib.suppress(OSError):

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import queue
-import select
 import signal
 import socket
 import struct
@@ -21,6 +20,7 @@ from nvtop_py.collectors.sources import build_collector
 from nvtop_py.launch.children import say
 from nvtop_py.model.messages import Event, Hello, Layout, Message
 from nvtop_py.model.requests import Request, encode_request
+from nvtop_py.polling import readable
 from nvtop_py.recording.file import SUFFIX, RecordingFile
 from nvtop_py.recording.recorder import Recorder
 from nvtop_py.transport.stream import Arrival
@@ -49,7 +49,7 @@ def _await_exit(pid: int) -> None:
         while read_stat(pid):
             time.sleep(0.1)
     else:
-        select.select([process], [], [])
+        readable([process])
         os.close(process)
 
 

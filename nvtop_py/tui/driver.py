@@ -4,7 +4,6 @@ This is the one use of Textual's private API. tests/integration/screen/test_driv
 """
 
 import os
-import select
 import sys
 from codecs import getincrementaldecoder
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from textual._xterm_parser import XTermParser
 from textual.drivers.linux_driver import LinuxDriver
 
+from nvtop_py.polling import readable
 from nvtop_py.tui.first_frame import AlternateScreen
 
 # A lone Escape is told from the start of a sequence by a time-out, which the parser notices on its ticks.
@@ -50,7 +50,7 @@ class Driver(LinuxDriver):
                 self.process_message(event)
 
     def _wait(self, timeout_s: float | None) -> list[int]:
-        return select.select([self.fileno, self._stopped], [], [], timeout_s)[0]
+        return readable([self.fileno, self._stopped], timeout_s)
 
     def disable_input(self) -> None:
         os.write(self._stop, b".")

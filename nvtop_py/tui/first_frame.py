@@ -1,7 +1,6 @@
 """Puts the first sample on the screen while Textual is still to be imported, which takes as long again."""
 
 import os
-import select
 import shutil
 import signal
 import sys
@@ -10,6 +9,7 @@ from types import TracebackType
 
 from rich.color import ColorSystem
 
+from nvtop_py.polling import readable
 from nvtop_py.settings import Theme
 from nvtop_py.tui.viewer import Viewer
 from nvtop_py.widgets.base.palette import Palette
@@ -86,4 +86,4 @@ def _await_sample(viewer: Viewer) -> bool:
         left_s = deadline_s - time.monotonic()
         if viewer.node.samples or descriptor is None or left_s <= 0:
             return viewer.node.samples > 0
-        select.select([descriptor], [], [], left_s)
+        readable([descriptor], left_s)
