@@ -13,6 +13,30 @@ static word committed[1 << TYPE_BITS];
 /* Keeps the program from freeing a datatype while we ask about it. */
 static pthread_mutex_t asking = PTHREAD_MUTEX_INITIALIZER;
 
+/* When each handle was last freed. A hash would not do: MPI-IO frees datatypes of its own during a call. */
+struct freed_type {
+    struct handle_entry entry;
+    uint64_t at; /* in ticks */
+};
+static struct handle_table freed_types;
+static uint64_t unlisted_at; /* the last free for whose entry there was no memory */
+static pthread_mutex_t listing = PTHREAD_MUTEX_INITIALIZER;
+
+static void note_freed_type(word handle, uint64_t now) {
+    pthread_mutex_lock(&listing);
+    struct freed_type *freed = add_handle(&freed_types, handle, sizeof *freed);
+    *(freed ? &freed->at : &unlisted_at) = now;
+    pthread_mutex_unlock(&listing);
+}
+
+static uint64_t last_freed_at(word handle) {
+    pthread_mutex_lock(&listing);
+    const struct freed_type *freed = find_handle(&freed_types, handle);
+    uint64_t at = freed ? freed->at : unlisted_at;
+    pthread_mutex_unlock(&listing);
+    return at;
+}
+
 /* Another thread may free a datatype while a call still uses it. Its handle is then no longer valid. */
 const struct known_type *look_up_type(struct handle_table *types, word handle, uint64_t call_start) {
     static const struct known_type nothing;
@@ -22,7 +46,7 @@ const struct known_type *look_up_type(struct handle_table *types, word handle, u
     int64_t bytes = -1;
     if (threaded)
         pthread_mutex_lock(&asking);
-    bool valid = type_freed_at[hash] <= call_start;
+    bool valid = last_freed_at(handle) <= call_start;
     struct muted_errors muted = committed[hash] == handle ? (struct muted_errors){0} : mute_errors();
     bool known = valid && mpi.Type_size_x(handle, &bytes) == 0 && bytes >= 0;
     unmute_errors(muted);
@@ -49,8 +73,11 @@ static int commit_type(enum form form, word datatype) {
 
 static int free_type(enum form form, word datatype) {
     if (recording && datatype) {
-        size_t hash = hash_of_handle(handle_at(datatype, 0), TYPE_BITS);
-        type_freed_at[hash] = now_ticks();
+        word handle = handle_at(datatype, 0);
+        size_t hash = hash_of_handle(handle, TYPE_BITS);
+        uint64_t now = now_ticks();
+        note_freed_type(handle, now);
+        type_freed_at[hash] = now;
         committed[hash] = 0;
         if (threaded)
             wait_until_nobody_asks();

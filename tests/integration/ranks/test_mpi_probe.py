@@ -115,6 +115,13 @@ def test_a_reused_handle_is_not_taken_for_its_last_datatype(mpi):
     assert counts(finished_jobs()[0])["Bcast"] == (4, 4 + 8 + 12 + 16)
 
 
+@pytest.mark.parametrize("mpi", [MPICH_5, MPI_5_ABI, OPEN_MPI_5], ids=str)
+def test_a_call_keeps_its_bytes_when_other_datatypes_are_freed_during_it(mpi):
+    mpi.run(2, mpi.compile("mpi_awkward.c"), "free_other_types")
+    (job,) = finished_jobs()
+    assert counts(job)["Reduce"] == (2, 8)
+
+
 @pytest.mark.parametrize("mpi", [MPICH_5, OPEN_MPI_5], ids=str)
 def test_thousands_of_persistent_requests_keep_their_sizes(mpi):
     mpi.run(1, mpi.compile("mpi_awkward.c"), "many_requests")

@@ -166,6 +166,21 @@ static void free_type_in_use(void) {
 }
 
 /* Each new datatype gets the handle of the last, with another size. */
+/* MPI-IO too frees datatypes in the middle of a call. These are enough to hit every slot of a hash table. */
+static void free_other_types(void *in, void *out, int *count, MPI_Datatype *datatype) {
+    static MPI_Datatype others[5000];
+    for (int i = 0; i < 5000; i++)
+        MPI_Type_contiguous(2, MPI_INT, &others[i]);
+    for (int i = 0; i < 5000; i++)
+        MPI_Type_free(&others[i]);
+}
+
+static void free_types_during_call(void) {
+    MPI_Op op;
+    MPI_Op_create(free_other_types, 1, &op);
+    MPI_Reduce(&rank, &value, 1, MPI_INT, op, 0, WORLD);
+}
+
 static void reuse_types(void) {
     for (int count = 1; count <= 4; count++) {
         MPI_Datatype datatype;
@@ -280,6 +295,7 @@ int main(int argc, char **argv) {
     CASE("signal") raise(SIGTERM);
     CASE("overflow") ((volatile char *)malloc(1))[argc] = 1;
     CASE("free_type_threads") free_type_in_use();
+    CASE("free_other_types") free_types_during_call();
     CASE("reuse_types") reuse_types();
     CASE("unseen_comm") unseen_comm();
     CASE("unseen_request") unseen_request();
