@@ -22,6 +22,7 @@ from dataclasses import dataclass
 
 from nvtop_py.collectors.probe_files import KEEP_S, pid_in_name
 from nvtop_py.collectors.processes import proc_files
+from nvtop_py.polling import readable
 
 MAX_PROCESSES = 4096
 
@@ -103,10 +104,9 @@ class ExitWatcher:
             os.close(self._inotify)
 
     def _run(self) -> None:
-        waiting = select.poll()  # on the epoll itself, so that events are taken only under the lock
-        waiting.register(self._epoll, select.POLLIN)
-        waiting.register(self._stopped, select.POLLIN)
-        while self._stopped not in dict(waiting.poll()):
+        # Waits on the epoll itself, so that events are taken only under the lock.
+        watched = [self._epoll.fileno(), self._stopped]
+        while self._stopped not in readable(watched):
             with self._lock:
                 self._read_events()
 
