@@ -165,7 +165,6 @@ static void free_type_in_use(void) {
     pthread_join(thread, NULL);
 }
 
-/* Each new datatype gets the handle of the last, with another size. */
 /* MPI-IO too frees datatypes in the middle of a call. These are enough to hit every slot of a hash table. */
 static void free_other_types(void *in, void *out, int *count, MPI_Datatype *datatype) {
     static MPI_Datatype others[5000];
@@ -181,6 +180,7 @@ static void free_types_during_call(void) {
     MPI_Reduce(&rank, &value, 1, MPI_INT, op, 0, WORLD);
 }
 
+/* Each new datatype gets the handle of the last, with another size. */
 static void reuse_types(void) {
     for (int count = 1; count <= 4; count++) {
         MPI_Datatype datatype;
