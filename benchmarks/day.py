@@ -19,7 +19,7 @@ from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.probes import FOLDER_VARIABLE
 from nvtop_py.collectors.sources import build_collector
 from nvtop_py.model.encoding import decode, encode
-from nvtop_py.playback.live_player import LivePlayer
+from nvtop_py.session.playback.live_player import LivePlayer
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.tui.controls import Controls
 from nvtop_py.tui.viewer import Viewer

@@ -14,8 +14,8 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from nvtop_py.explain.benchmark_tables import benchmark_sweeps
-from nvtop_py.explain.pasted import Paste, clean_lines
+from nvtop_py.triage.explain.benchmark_tables import benchmark_sweeps
+from nvtop_py.triage.explain.pasted import Paste, clean_lines
 
 FROM_BYTES = 2**16
 TOLERANCE = 0.15

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import zstandard
 
-from nvtop_py.playback.recording_player import RecordingPlayer
 from nvtop_py.recording.recording import Recording
+from nvtop_py.session.playback.recording_player import RecordingPlayer
 from tests.support.recordings import text_of, write_recording
 from tests.support.simulation import arrivals
 

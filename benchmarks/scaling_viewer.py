@@ -17,8 +17,8 @@ import psutil
 import nvtop_py
 
 if Path(nvtop_py.__path__[0], "session.py").exists():
-    from nvtop_py.garbage import collect_less_often
-    from nvtop_py.playback.live_player import LivePlayer
+    from nvtop_py.core.garbage import collect_less_often
+    from nvtop_py.session.playback.live_player import LivePlayer
     from nvtop_py.transport.decoder import StreamDecoder
     from nvtop_py.transport.stream import Received
     from nvtop_py.tui.controls import Controls

@@ -13,7 +13,7 @@ from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.ranks.perf_events import PERIOD_NS, ThreadSampler
 from nvtop_py.collectors.stacks.native_sampler import SHAPE
 from nvtop_py.model.requests import TakeStacks
-from nvtop_py.stack_requester import MAX_RANKS, PEERS, SAMPLING_S
+from nvtop_py.session.stack_requester import MAX_RANKS, PEERS, SAMPLING_S
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.local import local_route
 from tests.support.planted_causes import planted

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable
 
 from nvtop_py.collectors.collector import Collector
+from nvtop_py.core.polling import readable
 from nvtop_py.model.encoding import BadMessage, LineSplitter, encode
 from nvtop_py.model.messages import Event, Message
 from nvtop_py.model.requests import Request, SampleNow, decode_request
-from nvtop_py.polling import readable
 
 # Rates need two samples, so the second comes early. GPM wants its samples over 100 ms apart.
 SECOND_TICK_S = 0.15

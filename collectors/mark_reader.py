@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 
-from nvtop_py.marks import MAX_CHARACTERS, PIPE_FLAGS, list_pipes, pipe_folder
+from nvtop_py.core.marks import MAX_CHARACTERS, PIPE_FLAGS, list_pipes, pipe_folder
 from nvtop_py.model.messages import Event
 
 MAX_PER_TICK = 32

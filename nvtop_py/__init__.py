@@ -25,8 +25,8 @@ __all__ = [
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from nvtop_py.api import Measurement, Report, measure, replay, report, status, to_builtins, watch
-    from nvtop_py.errors import UserError
-    from nvtop_py.marks import mark
+    from nvtop_py.core.errors import UserError
+    from nvtop_py.core.marks import mark
     from nvtop_py.reports.status_json import Status, Tick
 else:
 
@@ -34,7 +34,7 @@ else:
         if name not in __all__:
             raise AttributeError(f"module 'nvtop_py' has no attribute '{name}'")
         if name == "mark":  # without the imports of the rest
-            from nvtop_py.marks import mark
+            from nvtop_py.core.marks import mark
 
             globals()["mark"] = mark
             return mark

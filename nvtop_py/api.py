@@ -12,7 +12,8 @@ from msgspec import structs
 
 from nvtop_py import __version__
 from nvtop_py.collectors.options import MAX_INTERVAL_S, MIN_INTERVAL_S, Options
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.wording import plural, volume
 from nvtop_py.model.messages import Event, Layout, Sample
 from nvtop_py.model.requests import SampleNow
 from nvtop_py.recording.recording import Recording
@@ -21,10 +22,9 @@ from nvtop_py.reports.summary.findings import timed_findings
 from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.summary import Summary, summarise
 from nvtop_py.reports.summary.verdict import verdict
-from nvtop_py.session import look, require_an_answer
+from nvtop_py.session.loop import look, require_an_answer
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.nodes import NodeChoice, open_stream
-from nvtop_py.wording import plural, volume
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

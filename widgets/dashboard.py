@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
-from nvtop_py.metrics.stacks import ProcessRef
+from nvtop_py.stacks.rows import ProcessRef
 from nvtop_py.widgets.base.box import PADDED_FROM_WIDTH, boxed
 from nvtop_py.widgets.base.page import TextPage
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell

@@ -3,11 +3,11 @@
 import time
 from collections import Counter
 
-from nvtop_py.metrics.jobs import running_jobs
-from nvtop_py.snapshot import Node
+from nvtop_py.core.snapshot import Node
+from nvtop_py.core.wording import clock, duration, plural
+from nvtop_py.jobs.members import running_jobs
 from nvtop_py.widgets.base.pane import Frame
 from nvtop_py.widgets.base.text import Line, beside, joined
-from nvtop_py.wording import clock, duration, plural
 
 WATCHED_FROM_WIDTH = 100
 

@@ -2,10 +2,10 @@
 
 import time
 
-from nvtop_py.findings.rule import SEVERITIES
-from nvtop_py.findings.timeline import Position
+from nvtop_py.core.finding import SEVERITIES
+from nvtop_py.core.wording import clock
+from nvtop_py.session.timeline import Position
 from nvtop_py.widgets.base.text import Line, Span, beside, fit, width_of
-from nvtop_py.wording import clock
 
 _MARKS: dict[str, Span] = {
     "critical": ("✖", "critical"),

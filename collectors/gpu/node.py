@@ -13,6 +13,7 @@ from nvtop_py.collectors.gpu.presence import PresentGpu, hidden_note
 from nvtop_py.collectors.gpu.reader import GpuReader, GpuReading, Xid, unidentified
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.source import Reading, Tick, Worker
+from nvtop_py.core.wording import numbered
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.gpus import (
     COUNTERS,
@@ -26,7 +27,6 @@ from nvtop_py.model.gpus import (
 )
 from nvtop_py.model.messages import Event
 from nvtop_py.model.wiring import classify_links
-from nvtop_py.wording import numbered
 
 if TYPE_CHECKING:
     from nvtop_py.collectors.gpu.dcgm import Dcgm

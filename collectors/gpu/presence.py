@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from nvtop_py.collectors.host import read_text, system_root
-from nvtop_py.wording import plural
+from nvtop_py.core.wording import plural
 
 _NVIDIA = "0x10de"
 _DISPLAY_CLASS = "0x03"  # NVSwitches, bridges and the audio functions of cards have other classes

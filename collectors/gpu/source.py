@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from nvtop_py.collectors.gpu.presence import PresentGpu, hidden_note, kernel_driver_version, present_gpus
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.source import Reading, Tick, Worker
+from nvtop_py.core.wording import plural
 from nvtop_py.model.gpus import GpuLayout
-from nvtop_py.wording import plural
 
 if TYPE_CHECKING:
     from nvtop_py.collectors.gpu.node import NodeReader

@@ -22,7 +22,7 @@ from dataclasses import dataclass
 
 from nvtop_py.collectors.probe_files import KEEP_S, pid_in_name
 from nvtop_py.collectors.processes import proc_files
-from nvtop_py.polling import readable
+from nvtop_py.core.polling import readable
 
 MAX_PROCESSES = 4096
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from nvtop_py import __version__
-from nvtop_py.errors import UserError, discard_output
-from nvtop_py.garbage import no_garbage
-from nvtop_py.wording import capitalised, printable
+from nvtop_py.core.errors import UserError, discard_output
+from nvtop_py.core.garbage import no_garbage
+from nvtop_py.core.wording import capitalised, printable
 
 # Each is a module of nvtop_py.cli.commands with `add_arguments(parser)` and `run(args) -> int`.
 COMMANDS = {

@@ -9,8 +9,8 @@ import pwd
 from typing import TYPE_CHECKING
 
 from nvtop_py.collectors.options import MAX_INTERVAL_S, MIN_INTERVAL_S, Options
-from nvtop_py.errors import UserError
-from nvtop_py.settings import CHOICES, ScreenSettings, chosen_theme
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.settings import CHOICES, ScreenSettings, chosen_theme
 
 if TYPE_CHECKING:
     from nvtop_py.transport.live import LiveStream

@@ -2,7 +2,7 @@
 
 import sys
 
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 
 
 def main() -> int:

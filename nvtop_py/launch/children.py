@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.wording import printable
 from nvtop_py.launch.program import exec_program, ignored_by_caller
-from nvtop_py.wording import printable
 
 # What a terminal sends to its whole foreground group, and what people and schedulers send to one pid.
 TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 from nvtop_py.launch.command_words import MPI_LAUNCHERS, index_of, name_of
 from nvtop_py.launch.environment import PROBE_VARIABLES, Probed
 from nvtop_py.launch.program import find_program

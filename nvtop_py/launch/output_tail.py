@@ -11,11 +11,11 @@ import tty
 from collections.abc import Callable
 from typing import NoReturn
 
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.polling import readable, ready
+from nvtop_py.core.wording import visible_line
 from nvtop_py.launch.children import fork
-from nvtop_py.polling import readable, ready
 from nvtop_py.transport.forked import close_all_but, set_process_name
-from nvtop_py.wording import visible_line
 
 MAX_LINES = 1000
 MAX_LINE_BYTES = 1000

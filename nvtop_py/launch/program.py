@@ -7,7 +7,7 @@ import errno
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 
 TYPE_CHECKING = False  # `wrap` imports this in every rank, and `typing` and `signal` take milliseconds
 if TYPE_CHECKING:

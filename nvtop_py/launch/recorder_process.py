@@ -13,9 +13,9 @@ from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
 from nvtop_py.collectors.options import Options
+from nvtop_py.core.polling import readable
 from nvtop_py.launch.children import say, signal_if_alive, unblock_signals
 from nvtop_py.launch.environment import tracer_variable
-from nvtop_py.polling import readable
 from nvtop_py.recording.file import RecordingFile
 from nvtop_py.transport.channel import Route
 from nvtop_py.transport.forked import close_all_but, set_process_name

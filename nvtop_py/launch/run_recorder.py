@@ -9,15 +9,15 @@ import socket
 import time
 from collections.abc import Iterator, Sequence
 
+from nvtop_py.core.polling import readable
+from nvtop_py.core.wording import printable, with_output_glyphs
 from nvtop_py.launch.output_tail import last_lines
 from nvtop_py.launch.recorder_process import RecorderSockets, RunSettings
 from nvtop_py.model.messages import Event, Sample
-from nvtop_py.polling import readable
 from nvtop_py.recording.recorder import RecordedStream
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.shared import StreamOwner
 from nvtop_py.transport.stream import Arrival
-from nvtop_py.wording import printable, with_output_glyphs
 
 # A job can be over before a remote collector, or a cold driver, has started.
 FIRST_SAMPLE_TIMEOUT_S = 8.0
@@ -40,11 +40,11 @@ def record_run(settings: RunSettings, sockets: RecorderSockets) -> str:
             control.sendall(b"\n")
 
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or numpy starts a thread on each of the job's cores
-        from nvtop_py.alerts import Alerts
         from nvtop_py.reports.summary.log import RunLog
         from nvtop_py.reports.summary.summary import summarise
         from nvtop_py.reports.summary_text import summary_lines
-        from nvtop_py.stack_requester import StackRequester
+        from nvtop_py.session.alerts import Alerts
+        from nvtop_py.session.stack_requester import StackRequester
 
         log = RunLog(
             settings.stall_s, StackRequester(live.request, settings.pause_for_stacks, settings.run_id)

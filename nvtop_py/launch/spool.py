@@ -7,8 +7,8 @@ import socket
 import tempfile
 from typing import NoReturn
 
+from nvtop_py.core.polling import readable
 from nvtop_py.launch.children import fork, signal_if_alive
-from nvtop_py.polling import readable
 from nvtop_py.transport.forked import close_all_but, set_process_name
 
 # Past this the screen closes: the temporary folder may be in memory, and all of it is printed in the end.

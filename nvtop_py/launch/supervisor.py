@@ -8,7 +8,9 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NoReturn
 
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.polling import ready
+from nvtop_py.core.wording import memory
 from nvtop_py.launch.children import PASSED_ON, TERMINAL_SIGNALS, fork, say, unblock_signals
 from nvtop_py.launch.program import exec_program
 from nvtop_py.launch.pty_job import PtyJob
@@ -16,8 +18,6 @@ from nvtop_py.launch.recorder_process import RecorderProcess
 from nvtop_py.launch.screen_child import Screen, ScreenChild
 from nvtop_py.launch.spool import Spool
 from nvtop_py.launch.terminal import Terminal
-from nvtop_py.polling import ready
-from nvtop_py.wording import memory
 
 _CHUNK_BYTES = 16384
 _LINGER_S = 0.3  # how long output may trail the job's end, as from a `tee` in its script

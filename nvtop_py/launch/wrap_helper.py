@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from nvtop_py.collectors.processes.proc_files import read_stat
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.polling import readable
 from nvtop_py.launch.children import fork, say, unblock_signals
-from nvtop_py.polling import readable
 from nvtop_py.transport.forked import close_all_but, set_process_name
 
 HOLD_STDERR_S = 3

@@ -17,14 +17,14 @@ from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.probes import make_probe_folder
 from nvtop_py.collectors.processes.proc_files import read_stat
 from nvtop_py.collectors.sources import build_collector
+from nvtop_py.core.polling import readable
+from nvtop_py.core.wording import plural
 from nvtop_py.launch.children import say
 from nvtop_py.model.messages import Event, Hello, Layout, Message
 from nvtop_py.model.requests import Request, encode_request
-from nvtop_py.polling import readable
 from nvtop_py.recording.file import SUFFIX, RecordingFile
 from nvtop_py.recording.recorder import Recorder
 from nvtop_py.transport.stream import Arrival
-from nvtop_py.wording import plural
 
 LAST_SAMPLE_TIMEOUT_S = 15
 _CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
@@ -66,8 +66,8 @@ def _outlive_ranks(listener: socket.socket, first: int, to_collector: socket.soc
 def _ask_for_stacks(ticks: "queue.SimpleQueue[list[Arrival]]", to_collector: socket.socket, run: str) -> None:
     """On a thread of its own, so that neither its imports nor a fault in it can hold up the recording."""
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or numpy starts a thread on each of the job's cores
-    from nvtop_py.session import Session
-    from nvtop_py.stack_requester import StackRequester
+    from nvtop_py.session.loop import Session
+    from nvtop_py.session.stack_requester import StackRequester
 
     def send(node: str, request: Request) -> bool:
         with contextlib.suppress(OSError):  # the last rank has just ended

@@ -6,7 +6,7 @@ import os
 import stat
 from collections import deque
 
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 from nvtop_py.recording.index import CHUNKS_PER_INDEX, Chunk, index_frame
 
 SUFFIX = ".jsonl.zst"

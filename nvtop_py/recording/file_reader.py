@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nvtop_py import __version__
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 from nvtop_py.model.encoding import BadMessage
 from nvtop_py.model.messages import FORMAT
 from nvtop_py.recording.index import Chunk, indexed_chunks

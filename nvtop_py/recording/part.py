@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 from nvtop_py.model.messages import Hello, Layout
 from nvtop_py.recording.time_text import offset_of, span_text
 from nvtop_py.transport.stream import Arrival

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from msgspec import structs
 
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.wording import clock, duration, plural
 from nvtop_py.model.messages import Event, Hello, Sample
 from nvtop_py.recording.chosen_users import of_users
 from nvtop_py.recording.clock_offsets import JobStart, clocks_ahead_s, job_starts_s
@@ -16,7 +17,6 @@ from nvtop_py.recording.file_reader import FileReader, NoRecording
 from nvtop_py.recording.part import within
 from nvtop_py.recording.time_text import span_text
 from nvtop_py.transport.stream import Arrival
-from nvtop_py.wording import clock, duration, plural
 
 # How many messages of a folder, over all its files, are searched for a job that they share.
 _ALIGNING_MESSAGES = 2000

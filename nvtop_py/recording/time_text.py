@@ -4,8 +4,8 @@ import math
 import re
 from datetime import datetime, time, timedelta
 
-from nvtop_py.errors import UserError
-from nvtop_py.wording import time_of_day
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.wording import time_of_day
 
 EXAMPLES = "02:30, '2026-03-01 02:30', 90s, 1h10m, +00:01:30 or -10m"
 _NUMBER = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)"

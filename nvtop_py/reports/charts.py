@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from nvtop_py.core.wording import memory, number, rate
 from nvtop_py.reports.summary.jobs import RankTotal
 from nvtop_py.reports.summary.time_series import TimeSeries
-from nvtop_py.wording import memory, number, rate
 
 WIDTH, HEIGHT = 440, 130  # of the plot, in the SVG's units
 MAX_RANK_BARS = 16

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from nvtop_py.errors import UserError, discard_output
-from nvtop_py.wording import plural, printable
+from nvtop_py.core.errors import UserError, discard_output
+from nvtop_py.core.wording import plural, printable
 
 if TYPE_CHECKING:
-    from nvtop_py.findings.health import Health, Verdict
-    from nvtop_py.session import Session
+    from nvtop_py.session.health import Health, Verdict
+    from nvtop_py.session.loop import Session
 
 STATUSES: "dict[Verdict, int]" = {"ok": 0, "warning": 1, "critical": 2, "unknown": 3}
 _WORST_FIRST: "tuple[Verdict, ...]" = ("critical", "warning", "unknown", "ok")
@@ -21,7 +21,7 @@ def check(look: "Callable[[], Session]", as_json: bool, fail_on: str | None) -> 
     verdict: Verdict = "unknown"
     try:
         session = look()  # before the imports, so that the collectors start meanwhile
-        from nvtop_py.findings.health import node_health
+        from nvtop_py.session.health import node_health
 
         nodes = sorted(
             node_health(session.snapshot, session.findings), key=lambda node: _WORST_FIRST.index(node.verdict)

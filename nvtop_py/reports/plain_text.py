@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from nvtop_py import __version__
-from nvtop_py.findings.rule import Finding
-from nvtop_py.wording import printable, with_output_glyphs
+from nvtop_py.core.finding import Finding
+from nvtop_py.core.wording import printable, with_output_glyphs
 
 WIDTH = 100
 

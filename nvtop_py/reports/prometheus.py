@@ -7,14 +7,14 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from nvtop_py.findings.rule import Finding
-from nvtop_py.metrics.gpus import gpu_rows
-from nvtop_py.metrics.links import link_rows
-from nvtop_py.metrics.ranks import job_rows
+from nvtop_py.core.finding import Finding
+from nvtop_py.core.snapshot import Node, Snapshot
+from nvtop_py.core.wording import known
+from nvtop_py.gpus.rows import gpu_rows
+from nvtop_py.links.rows import link_rows
 from nvtop_py.model.gpus import LINK_ERRORS, LINK_UNREAD
 from nvtop_py.model.ranks import FINALIZED, RUNNING, size_class
-from nvtop_py.snapshot import Node, Snapshot
-from nvtop_py.wording import known
+from nvtop_py.ranks.rows import job_rows
 
 PREFIX = "nvtop_py_"
 # Metric: the field of `GpuRow`, its factor to base units, and the help.

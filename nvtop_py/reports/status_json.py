@@ -10,21 +10,21 @@ import msgspec
 from msgspec import Struct, structs, to_builtins
 
 from nvtop_py import __version__
-from nvtop_py.findings.rule import Finding
-from nvtop_py.findings.rules import too_early
-from nvtop_py.metrics.gpus import GpuRow, gpu_rows
-from nvtop_py.metrics.kernels import KernelRow, kernel_rows, unseen_remark
-from nvtop_py.metrics.links import LinkRow, link_rows
-from nvtop_py.metrics.ranks import JobStatus, job_rows
+from nvtop_py.core.finding import Finding
+from nvtop_py.core.snapshot import Node, Snapshot
+from nvtop_py.core.table import WINDOW_S
+from nvtop_py.core.wording import known
+from nvtop_py.gpus.rows import GpuRow, gpu_rows
+from nvtop_py.kernels.rows import KernelRow, kernel_rows, unseen_remark
+from nvtop_py.links.rows import LinkRow, link_rows
 from nvtop_py.model.gpus import LinkCounter
+from nvtop_py.nodes.history import GAUGES as HOST_GAUGES
+from nvtop_py.ranks.rows import JobStatus, job_rows
 from nvtop_py.recording.recording import Recording
 from nvtop_py.recording.ticks import has_sample
-from nvtop_py.session import Session, follow
-from nvtop_py.snapshot import Node, Snapshot
-from nvtop_py.store.host import GAUGES as HOST_GAUGES
-from nvtop_py.store.table import WINDOW_S
+from nvtop_py.session.loop import Session, follow
+from nvtop_py.session.rules import too_early
 from nvtop_py.transport.live import LiveStream
-from nvtop_py.wording import known
 
 MAX_KERNELS = 50
 # JSON has three states; `reason` tells the others apart.

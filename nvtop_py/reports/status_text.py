@@ -3,17 +3,17 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from nvtop_py.findings.from_stacks import unjudged_text
-from nvtop_py.findings.rule import Finding
-from nvtop_py.findings.rules import RULES, too_early
-from nvtop_py.metrics.gpus import GpuRow, gpu_rows
-from nvtop_py.metrics.kernels import kernel_rows, unseen_remark
-from nvtop_py.metrics.links import LinkRow, gpu_remarks, link_rows
-from nvtop_py.metrics.ranks import JobRow, RankRow, job_rows
-from nvtop_py.metrics.time_split import split_text
+from nvtop_py.core.finding import Finding
+from nvtop_py.core.snapshot import Node, Snapshot
+from nvtop_py.core.wording import DASH, duration, memory, number, percent, plural, rate
+from nvtop_py.gpus.rows import GpuRow, gpu_rows
+from nvtop_py.kernels.rows import kernel_rows, unseen_remark
+from nvtop_py.links.rows import LinkRow, gpu_remarks, link_rows
+from nvtop_py.ranks.rows import JobRow, RankRow, job_rows
+from nvtop_py.ranks.time_split import split_text
 from nvtop_py.reports.plain_text import aligned, finding_lines, paragraphs
-from nvtop_py.snapshot import Node, Snapshot
-from nvtop_py.wording import DASH, duration, memory, number, percent, plural, rate
+from nvtop_py.session.rules import RULES, too_early
+from nvtop_py.stacks.rules import unjudged_text
 
 MAX_KERNELS = 8
 MAX_RANKS = 16

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import jinja2
 from markupsafe import Markup
 
-from nvtop_py import __version__, wording
-from nvtop_py.findings.rule import owner_text
+from nvtop_py import __version__
+from nvtop_py.core import wording
+from nvtop_py.core.finding import owner_text
 from nvtop_py.reports import charts, summary_wording, timeline_text
 from nvtop_py.reports.summary.comparison import Comparison
 from nvtop_py.reports.summary.gpus import LinkTotal

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from nvtop_py.findings.rule import owner_text
+from nvtop_py.core.finding import owner_text
+from nvtop_py.core.wording import count, percent, volume
 from nvtop_py.reports import summary_wording as say
 from nvtop_py.reports.plain_text import aligned, finding_lines, paragraphs
 from nvtop_py.reports.summary.gpus import KernelTotal, LinkTotal
@@ -18,7 +19,6 @@ from nvtop_py.reports.summary_text import (
     resource_lines,
 )
 from nvtop_py.reports.timeline_text import is_eventful, timeline_lines
-from nvtop_py.wording import count, percent, volume
 
 _LINKS_PER_LINE = 3
 

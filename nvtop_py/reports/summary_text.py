@@ -7,7 +7,19 @@ from operator import itemgetter
 
 from rich.cells import cell_len, set_cell_size
 
-from nvtop_py.metrics.collectives import CollectiveRow
+from nvtop_py.core.wording import (
+    DASH,
+    count,
+    memory,
+    number,
+    percent,
+    plural,
+    printable,
+    ranges,
+    rate,
+    volume,
+)
+from nvtop_py.nccl.collectives import CollectiveRow
 from nvtop_py.reports import summary_wording as say
 from nvtop_py.reports.plain_text import aligned
 from nvtop_py.reports.summary.gpus import KernelTotal
@@ -15,7 +27,6 @@ from nvtop_py.reports.summary.jobs import FunctionTotal, JobTotal
 from nvtop_py.reports.summary.summary import Summary
 from nvtop_py.reports.summary.usage import Spread
 from nvtop_py.reports.summary.verdict import ending, headline_finding, verdict_sentences
-from nvtop_py.wording import DASH, count, memory, number, percent, plural, printable, ranges, rate, volume
 
 WIDTH = 80
 HEIGHT = 23  # the prompt takes the last line

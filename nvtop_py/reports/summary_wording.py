@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
+from nvtop_py.core.wording import DASH, clock, duration, memory, number, numbered, plural, rate, volume
 from nvtop_py.model.programs import program_name
 from nvtop_py.reports.summary.comparison import Change, Launches, Unit
 from nvtop_py.reports.summary.findings import TimedFinding
 from nvtop_py.reports.summary.gpus import KernelTotal, LinkTotal
 from nvtop_py.reports.summary.jobs import JobTotal
 from nvtop_py.reports.summary.summary import Summary
-from nvtop_py.wording import DASH, clock, duration, memory, number, numbered, plural, rate, volume
 
 SOURCE_NOTES = {
     "sampled": "estimated by sampling",

@@ -6,7 +6,7 @@ import re
 import stat
 from typing import NamedTuple
 
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 
 STREAM_PORT = 7841
 PROMETHEUS_PORT = 9841

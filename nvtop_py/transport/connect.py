@@ -8,7 +8,7 @@ import threading
 from collections.abc import Sequence
 
 from nvtop_py.collectors.options import Options
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 from nvtop_py.model.requests import Request
 from nvtop_py.transport.address import (
     GREETING,

@@ -10,7 +10,7 @@ import socket
 from collections.abc import Iterable, Mapping, Sequence
 
 from nvtop_py.collectors.host_name import this_host
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 
 MAX_HOSTS = 8192
 MAX_FILE_BYTES = 2**24

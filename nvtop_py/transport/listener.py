@@ -11,7 +11,7 @@ import stat
 import time
 from collections.abc import Awaitable, Callable, Iterator
 
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 from nvtop_py.transport.address import TOKEN_VARIABLE, Address
 from nvtop_py.transport.relay import GREETING_TIMEOUT_S, MAX_CLIENT_BYTES
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 from nvtop_py.collectors.options import Options
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 from nvtop_py.model.messages import Event, Hello, Sample
 from nvtop_py.model.requests import Request, request_name
 from nvtop_py.transport.channel import Channel, Outcome, Route

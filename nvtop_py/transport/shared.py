@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import msgspec
 
 from nvtop_py.collectors.options import Options
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 from nvtop_py.model.encoding import LineSplitter
 from nvtop_py.model.messages import Event, Hello, Layout, Sample
 from nvtop_py.model.requests import Request, request_name

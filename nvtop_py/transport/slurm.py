@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from nvtop_py.collectors.options import Options
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 from nvtop_py.model.encoding import END_MARK
 from nvtop_py.model.requests import Request, encode_request
 from nvtop_py.transport.channel import Channel, Outcome, Route, Watch

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.probes import FOLDER_VARIABLE
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 from nvtop_py.transport.channel import Channel, Outcome, Route, Watch
 from nvtop_py.transport.child import Child, ChildChannel, how_it_ended
 from nvtop_py.transport.local import collect_words

@@ -16,13 +16,13 @@ from textual.color import Color
 from textual.filter import LineFilter
 from textual.screen import Screen
 
-from nvtop_py.settings import CHOICES, Theme, save_setting, settings_path
+from nvtop_py.core.settings import CHOICES, Theme, save_setting, settings_path
+from nvtop_py.core.wording import capitalised
 from nvtop_py.tui.driver import Driver
 from nvtop_py.tui.first_frame import ENDING_SIGNALS, AlternateScreen
 from nvtop_py.tui.viewer import Viewer
 from nvtop_py.widgets.base.board import Board
 from nvtop_py.widgets.base.palette import in_ascii
-from nvtop_py.wording import capitalised
 
 if TYPE_CHECKING:
     from nvtop_py.tui.prompt import PromptInput

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from nvtop_py.attacher import QUESTIONS, Attacher
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
+from nvtop_py.session.attacher import QUESTIONS, Attacher
 from nvtop_py.tui.controls import Controls
 from nvtop_py.widgets.base.pane import Frame
 from nvtop_py.widgets.footer import Footer

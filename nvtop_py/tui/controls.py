@@ -3,11 +3,11 @@
 import signal
 from collections.abc import Sequence
 
-from nvtop_py.errors import UserError
-from nvtop_py.metrics.stacks import ProcessRef
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.model.requests import Request, TakeStacks
-from nvtop_py.snapshot import Node, Snapshot
-from nvtop_py.stack_requester import request_id, send_requests
+from nvtop_py.session.stack_requester import request_id, send_requests
+from nvtop_py.stacks.rows import ProcessRef
 from nvtop_py.transport.stream import CollectorStream
 
 SAMPLING_S = 0.8  # so that the answer comes with the next tick
@@ -43,7 +43,7 @@ class Controls:
         stream = self._live_stream(node) if pause or "ranks" in node.simulated else self._stream
         request = TakeStacks(request_id(snapshot), (), SAMPLING_S, pause, by_user=True)
         if not send_requests(stream.request, processes, request):
-            from nvtop_py.stack_query import TAKES_NO_REQUESTS
+            from nvtop_py.session.stack_query import TAKES_NO_REQUESTS
 
             raise UserError(f"{node.name}: {node.stacks.note or node.cause or TAKES_NO_REQUESTS}.")
         return request.id

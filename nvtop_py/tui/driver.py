@@ -11,7 +11,7 @@ from typing import Any
 from textual._xterm_parser import XTermParser
 from textual.drivers.linux_driver import LinuxDriver
 
-from nvtop_py.polling import readable
+from nvtop_py.core.polling import readable
 from nvtop_py.tui.first_frame import AlternateScreen
 
 # A lone Escape is told from the start of a sequence by a time-out, which the parser notices on its ticks.

@@ -9,8 +9,8 @@ from types import TracebackType
 
 from rich.color import ColorSystem
 
-from nvtop_py.polling import readable
-from nvtop_py.settings import Theme
+from nvtop_py.core.polling import readable
+from nvtop_py.core.settings import Theme
 from nvtop_py.tui.viewer import Viewer
 from nvtop_py.widgets.base.palette import Palette
 

@@ -5,12 +5,12 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from nvtop_py.garbage import collect_less_often, quick_imports
-from nvtop_py.settings import ScreenSettings
+from nvtop_py.core.garbage import collect_less_often, quick_imports
+from nvtop_py.core.settings import ScreenSettings
 from nvtop_py.transport.stream import CollectorStream
 
 if TYPE_CHECKING:
-    from nvtop_py.playback.player import Player
+    from nvtop_py.session.playback.player import Player
 
 
 def why_no_screen() -> str | None:

@@ -5,7 +5,7 @@ import os
 import signal
 
 from nvtop_py.collectors.processes.proc_files import read_stat
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 
 
 def send_signal(pid: int, start_ticks: int, number: int) -> None:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from nvtop_py.errors import UserError
-from nvtop_py.findings.rule import Finding
-from nvtop_py.findings.timeline import past_findings
-from nvtop_py.metrics.stacks import ProcessRef
-from nvtop_py.playback.player import Player
-from nvtop_py.snapshot import Snapshot
-from nvtop_py.store.node import NodeStatus
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.finding import Finding
+from nvtop_py.core.node import NodeStatus
+from nvtop_py.core.snapshot import Snapshot
+from nvtop_py.session.playback.player import Player
+from nvtop_py.session.timeline import past_findings
+from nvtop_py.stacks.rows import ProcessRef
 from nvtop_py.tui.attaching import AttachDialog
 from nvtop_py.tui.controls import Controls
 from nvtop_py.widgets.base.pane import Frame, Key

@@ -11,8 +11,8 @@ import pytest
 from pytest import approx
 
 from nvtop_py.collectors.probes import probe_path
-from nvtop_py.metrics.kernels import kernel_rows
-from nvtop_py.store.kernels import SAMPLED_WINDOW_S
+from nvtop_py.kernels.history import SAMPLED_WINDOW_S
+from nvtop_py.kernels.rows import kernel_rows
 from tests.support.commands import NVTOP_PY
 from tests.support.cuda_jobs import KernelWatch
 from tests.support.gpu_jobs import PROGRAMS, kernels_program, running

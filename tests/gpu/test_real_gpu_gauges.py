@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from nvtop_py.findings import gpu_faults
-from nvtop_py.metrics.gpus import gpu_rows
+from nvtop_py.gpus import faults as gpu_faults
+from nvtop_py.gpus.rows import gpu_rows
 from tests.support.simulation import findings_of
 from tests.support.standin_watch import StandInWatch
 

@@ -8,7 +8,7 @@ import sys
 from nvtop_py.collectors.collector import Collector, local_hello
 from nvtop_py.collectors.kernels.source import KernelSource
 from nvtop_py.collectors.probes import probe_path
-from nvtop_py.metrics.kernels import kernel_rows
+from nvtop_py.kernels.rows import kernel_rows
 from tests.support.collector_watch import CollectorWatch
 from tests.support.paths import SUPPORT
 

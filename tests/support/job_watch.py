@@ -8,7 +8,7 @@ from nvtop_py.collectors.host import HostSource
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.processes.source import ProcessSource
 from nvtop_py.collectors.ranks.source import RankSource
-from nvtop_py.metrics.ranks import job_rows
+from nvtop_py.ranks.rows import job_rows
 from tests.support.collector_watch import CollectorWatch
 from tests.support.processes import terminate_tree
 

@@ -9,8 +9,8 @@ from nvtop_py.model.messages import Hello, Layout, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout
 from nvtop_py.model.ranks import RankInfo, RankLayout, RankSample
 from nvtop_py.model.stacks import Frame, ProcessStacks, Progress, Scheduling, Stack, StackLayout, StackSample
-from nvtop_py.session import Session
-from nvtop_py.stack_requester import StackRequester
+from nvtop_py.session.loop import Session
+from nvtop_py.session.stack_requester import StackRequester
 from nvtop_py.transport.stream import Arrival
 
 ALLREDUCE = "MPI_Allreduce < step:88 < main:9"

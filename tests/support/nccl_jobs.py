@@ -15,9 +15,9 @@ from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.probes import probe_file
 from nvtop_py.collectors.processes.source import ProcessSource
 from nvtop_py.collectors.ranks.source import RankSource
-from nvtop_py.metrics.ranks import run_row
 from nvtop_py.model.encoding import decode, encode
 from nvtop_py.model.messages import Event, Layout
+from nvtop_py.ranks.rows import run_row
 from tests.support.collector_watch import CollectorWatch
 from tests.support.paths import ROOT, SUPPORT
 

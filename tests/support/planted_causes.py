@@ -8,8 +8,8 @@ from contextlib import closing, contextmanager
 import psutil
 
 from nvtop_py.collectors.options import Options
-from nvtop_py.session import Session
-from nvtop_py.stack_requester import StackRequester
+from nvtop_py.session.loop import Session
+from nvtop_py.session.stack_requester import StackRequester
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.local import local_route
 from tests.support.mpi_installs import MPICH_4, MPICH_5, OPEN_MPI_4

@@ -1,10 +1,10 @@
 """Ranks' reports given straight to a rank history, with whatever times a test chooses."""
 
+from nvtop_py.core.node import Batch, NodeStatus, SampleTime
+from nvtop_py.core.table import MIN_TICKS
 from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.model.validation import EMPTY_LAYOUT, validate
-from nvtop_py.store.node import Batch, NodeStatus, SampleTime
-from nvtop_py.store.ranks.history import RankHistory
-from nvtop_py.store.table import MIN_TICKS
+from nvtop_py.ranks.history.cluster import RankHistory
 
 
 class RankReports:

@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from nvtop_py.playback.live_player import LivePlayer
+from nvtop_py.session.playback.live_player import LivePlayer
 from nvtop_py.tui.controls import Controls
 from nvtop_py.tui.viewer import Viewer
 from tests.support.simulation import START_S, arrivals

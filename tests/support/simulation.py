@@ -7,11 +7,11 @@ from msgspec import structs
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS
 from nvtop_py.collectors.sources import simulated_collector
-from nvtop_py.findings.rules import ranked
 from nvtop_py.model.encoding import decode, encode
 from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.model.ranks import RankLayout, RankSample
-from nvtop_py.session import Session
+from nvtop_py.session.loop import Session
+from nvtop_py.session.rules import ranked
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.widgets.base.pane import Frame, Shell
 from nvtop_py.widgets.base.text import fit

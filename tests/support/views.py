@@ -4,7 +4,7 @@ from msgspec import structs
 from rich.color import ColorSystem
 
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS
-from nvtop_py.settings import Theme
+from nvtop_py.core.settings import Theme
 from nvtop_py.widgets.base.palette import Palette
 from tests.support.screens import press, viewer_of
 

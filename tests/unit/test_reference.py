@@ -6,8 +6,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from nvtop_py.findings.rules import RULES
 from nvtop_py.reports import prometheus
+from nvtop_py.session.rules import RULES
 from nvtop_py.widgets.base.pane import Shell
 from nvtop_py.widgets.dashboard import PANES
 from tests.support.paths import ROOT

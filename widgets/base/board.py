@@ -11,7 +11,7 @@ from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
 
-from nvtop_py.settings import Theme
+from nvtop_py.core.settings import Theme
 from nvtop_py.widgets.base.palette import Palette
 from nvtop_py.widgets.base.text import Line
 

@@ -6,9 +6,9 @@ from rich.cells import cell_len
 from rich.color import ColorSystem
 from rich.style import Style
 
-from nvtop_py.settings import Theme
+from nvtop_py.core.settings import Theme
+from nvtop_py.core.wording import ASCII_GLYPHS
 from nvtop_py.widgets.base.text import Line, Role
-from nvtop_py.wording import ASCII_GLYPHS
 
 # Per role: dark, light, colour-blind dark, colour-blind light, 16 colours, no colour.
 # The colour-blind columns tell things apart by blue against orange, and by brightness.

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from nvtop_py.findings.rule import Finding
-from nvtop_py.findings.timeline import PastFinding
-from nvtop_py.metrics.stacks import ProcessRef
-from nvtop_py.snapshot import Node, Snapshot
+from nvtop_py.core.finding import Finding
+from nvtop_py.core.snapshot import Node, Snapshot
+from nvtop_py.session.timeline import PastFinding
+from nvtop_py.stacks.rows import ProcessRef
 from nvtop_py.widgets.base.text import Line, wrapped
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from nvtop_py.core.wording import known
 from nvtop_py.widgets.base.pane import Key, Shell
 from nvtop_py.widgets.base.text import Line, fit, selected_row
-from nvtop_py.wording import known
 
 Row = TypeVar("Row")
 GAP = 2

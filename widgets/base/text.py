@@ -7,7 +7,7 @@ from typing import Literal
 
 from rich.cells import cell_len, set_cell_size
 
-from nvtop_py.wording import DASH, capitalised, known, printable
+from nvtop_py.core.wording import DASH, capitalised, known, printable
 
 Role = Literal[
     "plain", "dim", "strong", "heading", "accent", "good", "warning", "critical", "simulated",

@@ -2,10 +2,10 @@
 
 from collections import deque
 
+from nvtop_py.core.wording import visible_line
 from nvtop_py.widgets.base.page import Page
 from nvtop_py.widgets.base.pane import Shell
 from nvtop_py.widgets.base.text import Line, fit, line_of, wrapped
-from nvtop_py.wording import visible_line
 
 KEPT_LINES = 1000
 KEPT_LINE_BYTES = 2000

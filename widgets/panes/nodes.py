@@ -7,11 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import get_args
 
-from nvtop_py.findings.node_ranking import NodeRow, node_rows
-from nvtop_py.metrics.ranks import job_rows
+from nvtop_py.core.node import NodeState
+from nvtop_py.core.snapshot import Snapshot
+from nvtop_py.core.wording import DASH, duration, known, number, percent, plural, rate
 from nvtop_py.model.host import Network
-from nvtop_py.snapshot import Snapshot
-from nvtop_py.store.node import NodeState
+from nvtop_py.nodes.ranking import NodeRow, node_rows
+from nvtop_py.ranks.rows import job_rows
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
 from nvtop_py.widgets.base.table import Column, Table
 from nvtop_py.widgets.base.text import (
@@ -26,7 +27,6 @@ from nvtop_py.widgets.base.text import (
     selected,
     wrapped,
 )
-from nvtop_py.wording import DASH, duration, known, number, percent, plural, rate
 
 _STATES: dict[NodeState, Span] = {
     "unreachable": ("✕", "critical"),

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from nvtop_py.errors import UserError
-from nvtop_py.metrics import job_stacks
-from nvtop_py.metrics.jobs import job_id_of
-from nvtop_py.metrics.ranks import job_rows
-from nvtop_py.metrics.stacks import (
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.snapshot import Snapshot
+from nvtop_py.core.wording import duration, percent, plural
+from nvtop_py.jobs.members import job_id_of
+from nvtop_py.model.stacks import ProcessStacks, Stack
+from nvtop_py.ranks.rows import job_rows
+from nvtop_py.stacks import job_stacks
+from nvtop_py.stacks.rows import (
     Group,
     ProcessRef,
     frame_text,
@@ -16,12 +19,9 @@ from nvtop_py.metrics.stacks import (
     shown_frames,
     stack_text,
 )
-from nvtop_py.model.stacks import ProcessStacks, Stack
-from nvtop_py.snapshot import Snapshot
 from nvtop_py.widgets.base.page import Page
 from nvtop_py.widgets.base.pane import Frame, Key, Shell
 from nvtop_py.widgets.base.text import Line, line_of, sentence, wrapped
-from nvtop_py.wording import duration, percent, plural
 
 MAX_PROCESSES = 64
 MAX_PLACES = 8

@@ -14,6 +14,7 @@ from nvtop_py.collectors.gpu.nvlink.counters import (
     repeats_total,
     working_counters,
 )
+from nvtop_py.core.wording import numbered
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.gpus import (
     LINK_ASLEEP,
@@ -24,7 +25,6 @@ from nvtop_py.model.gpus import (
     LinkCounter,
     LinkInfo,
 )
-from nvtop_py.wording import numbered
 
 MAX_LINKS = 36
 _COUNT, _STATE, _SPEED, _COMMON_SPEED, _VERSION = 91, 165, 164, 90, 166

@@ -5,7 +5,6 @@ import sys
 import textwrap
 from typing import NamedTuple
 
-from nvtop_py.attacher import QUESTIONS, Attacher
 from nvtop_py.cli.commands.monitor import watch
 from nvtop_py.cli.options import (
     add_node_arguments,
@@ -15,12 +14,13 @@ from nvtop_py.cli.options import (
     screen_settings,
 )
 from nvtop_py.collectors.kernels.source import LINGER_S
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.wording import printable
 from nvtop_py.model.kernels import AttachReply
-from nvtop_py.session import CONNECT_TIMEOUT_S, Session
+from nvtop_py.session.attacher import QUESTIONS, Attacher
+from nvtop_py.session.loop import CONNECT_TIMEOUT_S, Session
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.tui.screen import why_no_screen
-from nvtop_py.wording import printable
 
 
 class Target(NamedTuple):

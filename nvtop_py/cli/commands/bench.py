@@ -10,16 +10,16 @@ from typing import Any
 
 from msgspec import structs
 
-from nvtop_py.bench.mpi_results import BENCHMARKS, mpi_lines, mpi_remarks
 from nvtop_py.cli.options import (
     gpu_choice,
     seconds,
 )
 from nvtop_py.collectors.options import Options
-from nvtop_py.errors import UserError
-from nvtop_py.explain.sweep import all_clear, sweep_findings
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.wording import plural
 from nvtop_py.reports.plain_text import finding_lines, paragraphs, print_json, print_sections
-from nvtop_py.wording import plural
+from nvtop_py.triage.bench.mpi_results import BENCHMARKS, mpi_lines, mpi_remarks
+from nvtop_py.triage.explain.sweep import all_clear, sweep_findings
 
 MAX_BYTES = 2**30  # counts are C ints
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
@@ -82,9 +82,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _gpu(args: argparse.Namespace) -> int:
-    from nvtop_py.bench.gpu_bench import bench_gpus
-    from nvtop_py.bench.gpu_results import conclusions, gpu_sections
-    from nvtop_py.doctor.gpu_watch import GpuWatch
+    from nvtop_py.triage.bench.gpu_bench import bench_gpus
+    from nvtop_py.triage.bench.gpu_results import conclusions, gpu_sections
+    from nvtop_py.triage.doctor.gpu_watch import GpuWatch
 
     with closing(GpuWatch(Options(gpus=args.gpus))) as watch:
         results = bench_gpus(watch, args.size, args.time, args.force, _show_progress)
@@ -130,7 +130,7 @@ def _show_progress(benchmark: str, done: int, steps: int) -> None:
 
 def _mpi(args: argparse.Namespace) -> int:
     world = _world()
-    from nvtop_py.bench.mpi_bench import MpiBench
+    from nvtop_py.triage.bench.mpi_bench import MpiBench
 
     try:
         results = MpiBench(args.max_size, args.time, _show_progress).run(args.benchmarks or BENCHMARKS)

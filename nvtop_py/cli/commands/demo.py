@@ -18,7 +18,7 @@ from nvtop_py.cli.options import add_record_arguments, add_screen_arguments, scr
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.probes import FOLDER_VARIABLE, probe_path
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 from nvtop_py.launch.environment import probe_environment, tracer_variable
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.local import local_route, own_command

@@ -2,8 +2,8 @@
 
 import argparse
 
-from nvtop_py.doctor.diagnosis import diagnose, diagnosis_sections
 from nvtop_py.reports.plain_text import print_json, print_sections
+from nvtop_py.triage.doctor.diagnosis import diagnose, diagnosis_sections
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,12 +5,12 @@ import os
 import re
 import sys
 
-from nvtop_py.errors import UserError
-from nvtop_py.explain.explanation import EXPECTED, explain
-from nvtop_py.explain.explanation_text import explanation_sections
-from nvtop_py.explain.pasted import read_paste
-from nvtop_py.metrics.occupancy import LIMITS
+from nvtop_py.core.errors import UserError
+from nvtop_py.kernels.occupancy import LIMITS
 from nvtop_py.reports.plain_text import print_json, print_sections
+from nvtop_py.triage.explain.explanation import EXPECTED, explain
+from nvtop_py.triage.explain.explanation_text import explanation_sections
+from nvtop_py.triage.explain.pasted import read_paste
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

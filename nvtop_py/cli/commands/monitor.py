@@ -15,8 +15,8 @@ from nvtop_py.cli.options import (
     open_chosen_stream,
     screen_settings,
 )
-from nvtop_py.errors import UserError
-from nvtop_py.garbage import quick_imports
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.garbage import quick_imports
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.stream import Stream
 from nvtop_py.tui.screen import show, why_no_screen
@@ -55,9 +55,9 @@ def watch(stream: LiveStream, args: argparse.Namespace, window_s: float = WINDOW
             closers.pop_all()
             closers.callback(watched.close)
         with quick_imports():
-            from nvtop_py.alerts import Alerts
-            from nvtop_py.playback.live_player import LivePlayer
-            from nvtop_py.stack_requester import StackRequester
+            from nvtop_py.session.alerts import Alerts
+            from nvtop_py.session.playback.live_player import LivePlayer
+            from nvtop_py.session.stack_requester import StackRequester
 
         alerts = Alerts(lambda line: None, getattr(args, "on_finding", None))
         closers.callback(alerts.close)

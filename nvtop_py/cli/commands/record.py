@@ -15,14 +15,14 @@ from nvtop_py.cli.options import (
     open_chosen_stream,
     seconds,
 )
-from nvtop_py.errors import UserError
-from nvtop_py.garbage import quick_imports
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.garbage import quick_imports
+from nvtop_py.core.wording import clock, plural, printable, volume
 from nvtop_py.model.messages import Event, Sample
 from nvtop_py.recording.file import RecordingFile
 from nvtop_py.recording.recorder import RecordedStream
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.stream import Arrival
-from nvtop_py.wording import clock, plural, printable, volume
 
 _RULES_EVERY_S = 0.9
 
@@ -76,9 +76,9 @@ class _Watch:
 
     def __init__(self, live: LiveStream, args: argparse.Namespace) -> None:
         with quick_imports():
-            from nvtop_py.alerts import Alerts
-            from nvtop_py.session import Session
-            from nvtop_py.stack_requester import StackRequester
+            from nvtop_py.session.alerts import Alerts
+            from nvtop_py.session.loop import Session
+            from nvtop_py.session.stack_requester import StackRequester
 
         stacks = StackRequester(live.request, args.pause_for_stacks) if args.stacks else None
         self._session = Session(live.expected, live.now_s(), args.stall_s, stacks=stacks)

@@ -5,13 +5,13 @@ import contextlib
 import sys
 
 from nvtop_py.cli.options import add_screen_arguments, add_user_arguments, chosen_users, screen_settings
-from nvtop_py.errors import UserError
-from nvtop_py.garbage import quick_imports
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.garbage import quick_imports
+from nvtop_py.core.wording import printable
 from nvtop_py.recording.part import chosen_part
 from nvtop_py.recording.recording import Recording
 from nvtop_py.recording.time_text import EXAMPLES
 from nvtop_py.tui.screen import show, why_no_screen
-from nvtop_py.wording import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
 
 def show_recording(recording: Recording, args: argparse.Namespace) -> int:
     with quick_imports():
-        from nvtop_py.playback.recording_player import RecordingPlayer
+        from nvtop_py.session.playback.recording_player import RecordingPlayer
 
     with contextlib.closing(RecordingPlayer(recording, args.stall_s or recording.stall_s)) as player:
         return show(player, screen_settings(args))

@@ -9,8 +9,9 @@ import msgspec
 
 from nvtop_py.cli.commands.replay import add_part_arguments, cut_as_asked, open_recording
 from nvtop_py.cli.options import add_overwrite_argument, add_stall_argument
-from nvtop_py.errors import UserError
-from nvtop_py.garbage import collect_less_often
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.garbage import collect_less_often
+from nvtop_py.core.wording import clock
 from nvtop_py.recording.recording import Recording
 from nvtop_py.reports.comparison_text import comparison_sections
 from nvtop_py.reports.plain_text import print_json, print_sections
@@ -21,7 +22,6 @@ from nvtop_py.reports.summary.verdict import verdict
 from nvtop_py.reports.summary_tables import full_sections
 from nvtop_py.reports.summary_text import summary_lines
 from nvtop_py.reports.timeline_text import is_eventful, timeline_lines
-from nvtop_py.wording import clock
 
 _PROGRESS_EVERY_TICKS = 1000
 

@@ -24,7 +24,7 @@ from nvtop_py.cli.options import (
 )
 from nvtop_py.collectors.probes import FOLDER_VARIABLE, make_probe_folder, probe_path
 from nvtop_py.collectors.processes.job_evidence import RUN_VARIABLE
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 from nvtop_py.launch.children import PASSED_ON, CallerSignals, say, unblock_signals
 from nvtop_py.launch.command_words import index_of
 from nvtop_py.launch.containers import into_container
@@ -166,12 +166,12 @@ def _show_job(
     connection: socket.socket, run_id: str, args: argparse.Namespace, job_output: Callable[[], bytes]
 ) -> int:
     """Runs in the screen's own process, where nothing that goes wrong can stop the job."""
-    from nvtop_py.garbage import quick_imports
+    from nvtop_py.core.garbage import quick_imports
     from nvtop_py.transport.shared import SharedStream
     from nvtop_py.tui.screen import show
 
     with quick_imports():
-        from nvtop_py.playback.live_player import LivePlayer
+        from nvtop_py.session.playback.live_player import LivePlayer
 
     try:
         settings = screen_settings(args)

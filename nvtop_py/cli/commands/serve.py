@@ -9,7 +9,6 @@ import socket
 import ssl
 import sys
 
-from nvtop_py.alerts import Alerts
 from nvtop_py.cli.options import (
     add_alert_argument,
     add_collector_arguments,
@@ -17,17 +16,18 @@ from nvtop_py.cli.options import (
     add_stall_argument,
     collector_options,
 )
-from nvtop_py.findings.served import FindingSender
+from nvtop_py.core.wording import printable
 from nvtop_py.model.messages import Event
-from nvtop_py.session import Session
-from nvtop_py.stack_requester import StackRequester
+from nvtop_py.session.alerts import Alerts
+from nvtop_py.session.loop import Session
+from nvtop_py.session.served import FindingSender
+from nvtop_py.session.stack_requester import StackRequester
 from nvtop_py.transport.address import PROMETHEUS_PORT, STREAM_PORT, parse_address, read_token
 from nvtop_py.transport.listener import accept_clients, check_guarded, listening, server_tls
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.local import local_route
 from nvtop_py.transport.relay import Relay
 from nvtop_py.transport.scrape import answer_scrape
-from nvtop_py.wording import printable
 
 # The shares of the open-file limit that clients may fill. Scrapes still work when viewers have used theirs.
 VIEWERS_SHARE = 0.75

@@ -7,12 +7,12 @@ from itertools import groupby
 
 from nvtop_py.cli.options import add_node_arguments, collector_options, node_choice, seconds
 from nvtop_py.collectors.options import MIN_INTERVAL_S
-from nvtop_py.errors import UserError
-from nvtop_py.metrics.stacks import Group, frame_text, group_heading, merge, shown_frames
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.wording import plural
 from nvtop_py.reports.plain_text import paragraphs, print_json, print_sections
-from nvtop_py.stack_query import ask_for_stacks
+from nvtop_py.session.stack_query import ask_for_stacks
+from nvtop_py.stacks.rows import Group, frame_text, group_heading, merge, shown_frames
 from nvtop_py.transport.nodes import open_stream
-from nvtop_py.wording import plural
 
 
 def _pid(text: str) -> int:

@@ -11,14 +11,14 @@ from nvtop_py.cli.options import (
     open_chosen_stream,
     seconds,
 )
-from nvtop_py.errors import UserError
-from nvtop_py.garbage import quick_imports
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.garbage import quick_imports
 from nvtop_py.model.gpus import GpuLayout
 from nvtop_py.reports.check import check
 from nvtop_py.transport.live import LiveStream
 
 if TYPE_CHECKING:
-    from nvtop_py.session import Session
+    from nvtop_py.session.loop import Session
 
 WINDOW_S = 1.0
 LONGEST_WINDOW_S = 200.0  # history holds a little more at the default interval
@@ -75,7 +75,7 @@ def _look(
 ) -> "Session":
     """numpy is imported only now, while the collectors start."""
     with quick_imports():
-        from nvtop_py.session import look
+        from nvtop_py.session.loop import look
 
     return look(stream, window_s, stall_s, pause)
 

@@ -5,12 +5,12 @@ from typing import Literal
 
 from msgspec import Struct
 
+from nvtop_py.core.wording import memory, plural
 from nvtop_py.model.kernels import Triple
 from nvtop_py.model.ranks import size_class
 from nvtop_py.reports.summary.gpus import KernelTotal, LinkTotal
 from nvtop_py.reports.summary.summary import Summary
 from nvtop_py.reports.summary.verdict import ended_early
-from nvtop_py.wording import memory, plural
 
 Unit = Literal["s", "pct", "bytes", "memory", "j", "count", "ratio", "rate"]
 _Figure = tuple[str, Unit, float | None]

@@ -4,16 +4,16 @@ from collections.abc import Collection, Iterable
 
 from msgspec import Struct
 
-from nvtop_py.metrics.gpus import SmSource, sm_activity, whole
-from nvtop_py.metrics.kernels import GridBounds, KernelRow
-from nvtop_py.metrics.links import LinkState
+from nvtop_py.core.arrays import old_indices
+from nvtop_py.core.snapshot import Node
+from nvtop_py.core.wording import known
+from nvtop_py.gpus.rows import SmSource, sm_activity, whole
+from nvtop_py.kernels.rows import GridBounds, KernelRow
+from nvtop_py.links.history import IDLE_RAW_BYTES_PER_S, MOVED_PAYLOAD_BYTES, link_keys
+from nvtop_py.links.rows import LinkState
 from nvtop_py.model.gpus import LINK_DOWN, LINK_UNWIRED
 from nvtop_py.model.kernels import Triple
 from nvtop_py.reports.summary.job_intervals import Counts
-from nvtop_py.snapshot import Node
-from nvtop_py.store.arrays import old_indices
-from nvtop_py.store.links import IDLE_RAW_BYTES_PER_S, MOVED_PAYLOAD_BYTES, link_keys
-from nvtop_py.wording import known
 
 MAX_KERNELS = 200
 

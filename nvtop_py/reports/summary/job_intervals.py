@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nvtop_py.core.arrays import Floats, old_indices, reordered
+from nvtop_py.core.snapshot import Node, Snapshot, per_layout
+from nvtop_py.gpus.history import ClusterGpus, NodeGpus
+from nvtop_py.links.history import ClusterLinks, NodeLinks, link_keys
 from nvtop_py.model.gpus import GpuLayout
-from nvtop_py.snapshot import Node, Snapshot, per_layout
-from nvtop_py.store.arrays import Floats, old_indices, reordered
-from nvtop_py.store.gpus import ClusterGpus, NodeGpus
-from nvtop_py.store.links import ClusterLinks, NodeLinks, link_keys
 
 MAX_INTERVALS = 256  # for each node
 # A process is noticed some seconds after it starts, so the readings of those seconds are kept.

@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import Struct, structs
 
-from nvtop_py.metrics.collectives import CollectiveRow
-from nvtop_py.metrics.jobs import job_id_of
-from nvtop_py.metrics.nccl_transports import TransportRow, pairs_by_path
-from nvtop_py.metrics.ranks import JobRow, run_row
+from nvtop_py.core.arrays import known_mean
+from nvtop_py.core.wording import known
+from nvtop_py.jobs.members import job_id_of
 from nvtop_py.model.programs import program_name
 from nvtop_py.model.ranks import DIED, EXITED, RankOrigin, base_job
+from nvtop_py.nccl.collectives import CollectiveRow
+from nvtop_py.nccl.transports import TransportRow, pairs_by_path
+from nvtop_py.processes.history import ProcessUsage
+from nvtop_py.ranks.history.job import JobView
+from nvtop_py.ranks.history.tables import starts_or_ends_mpi
+from nvtop_py.ranks.rows import JobRow, run_row
 from nvtop_py.reports.summary.deaths import Death, first_death
 from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.usage import MEASURES, Footprint, Usage, extremes, footprint, total, usage_of
-from nvtop_py.store.arrays import known_mean
-from nvtop_py.store.processes import ProcessUsage
-from nvtop_py.store.ranks.job import JobView
-from nvtop_py.store.ranks.tables import starts_or_ends_mpi
-from nvtop_py.wording import known
 
 
 class FunctionTotal(Struct, frozen=True):

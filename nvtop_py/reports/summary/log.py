@@ -5,18 +5,18 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from nvtop_py.findings.rule import Finding
-from nvtop_py.findings.timeline import MAX_INTERVALS, FindingLog, evaluation_gap_s
-from nvtop_py.metrics.ranks import job_rows
+from nvtop_py.core.finding import Finding
 from nvtop_py.model.messages import Event, Layout, Sample
 from nvtop_py.model.ranks import DIED, NO_CALL, RUNNING
+from nvtop_py.ranks.history.job import JobView
+from nvtop_py.ranks.rows import job_rows
 from nvtop_py.reports.summary.events import EventLog
 from nvtop_py.reports.summary.job_intervals import JobIntervals
 from nvtop_py.reports.summary.job_spans import JobSpans
 from nvtop_py.reports.summary.time_series import TimeSeries, reading
-from nvtop_py.session import Session
-from nvtop_py.stack_requester import StackRequester
-from nvtop_py.store.ranks.job import JobView
+from nvtop_py.session.loop import Session
+from nvtop_py.session.stack_requester import StackRequester
+from nvtop_py.session.timeline import MAX_INTERVALS, FindingLog, evaluation_gap_s
 from nvtop_py.transport.stream import Arrival
 
 _LONG_CALL_S = 0.5

@@ -6,8 +6,10 @@ from functools import partial
 
 from msgspec import Struct, structs
 
-from nvtop_py.errors import UserError
-from nvtop_py.metrics.kernels import KernelRow, kernel_rows, run_grid_bounds
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.snapshot import Node
+from nvtop_py.core.wording import duration, plural
+from nvtop_py.kernels.rows import KernelRow, kernel_rows, run_grid_bounds
 from nvtop_py.model.kernels import Trace
 from nvtop_py.model.ranks import base_job
 from nvtop_py.reports.summary.findings import TimedFinding, timed_findings
@@ -22,8 +24,6 @@ from nvtop_py.reports.summary.gpus import (
 from nvtop_py.reports.summary.jobs import JobTotal, SummarizedJob, every_job
 from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.timeline import TimelineEntry, timeline
-from nvtop_py.snapshot import Node
-from nvtop_py.wording import duration, plural
 
 _LATE_START_S = 3.0
 _MAX_NCCL_WARNINGS = 20

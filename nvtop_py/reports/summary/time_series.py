@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from nvtop_py.snapshot import Snapshot
-from nvtop_py.store.arrays import Floats, known_mean, known_sum, weighted_mean
+from nvtop_py.core.arrays import Floats, known_mean, known_sum, weighted_mean
+from nvtop_py.core.snapshot import Snapshot
 
 MAX_POINTS = 600
 SERIES = (

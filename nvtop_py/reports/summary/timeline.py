@@ -6,14 +6,14 @@ from typing import Literal
 
 from msgspec import Struct
 
-from nvtop_py.findings.rule import Severity
-from nvtop_py.findings.xids import xid_meaning
+from nvtop_py.core.finding import Severity
+from nvtop_py.core.wording import plural
+from nvtop_py.gpus.xids import xid_meaning
 from nvtop_py.model.ranks import base_job
 from nvtop_py.reports.summary.deaths import Death
 from nvtop_py.reports.summary.findings import TimedFinding
 from nvtop_py.reports.summary.jobs import JobTotal
 from nvtop_py.reports.summary.log import RunLog
-from nvtop_py.wording import plural
 
 _SIGNAL_NAMES = {int(number): number.name for number in signal.Signals}
 

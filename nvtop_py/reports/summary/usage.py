@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from nvtop_py.store.processes import ProcessUsage
+from nvtop_py.processes.history import ProcessUsage
 
 
 class Usage(NamedTuple):

@@ -3,13 +3,13 @@
 import signal
 from collections.abc import Iterator
 
-from nvtop_py.findings.ranks import MPI_BOUND_PCT
-from nvtop_py.findings.rules import RULES
+from nvtop_py.core.wording import duration, number, numbered
+from nvtop_py.ranks.rules import MPI_BOUND_PCT
 from nvtop_py.reports.summary.deaths import CLOCK_ERROR_S, Death
 from nvtop_py.reports.summary.findings import TimedFinding
 from nvtop_py.reports.summary.jobs import JobTotal
 from nvtop_py.reports.summary.summary import Summary
-from nvtop_py.wording import duration, number, numbered
+from nvtop_py.session.rules import RULES
 
 # Ranks that die this soon after a signal to `run` are taken to have died of it.
 _STOPPING_S = 60.0

@@ -6,7 +6,7 @@ import sys
 
 import nvtop_py
 from nvtop_py.collectors.mark_reader import MAX_PER_TICK, MarkReader
-from nvtop_py.marks import pipe_folder
+from nvtop_py.core.marks import pipe_folder
 from tests.support import commands
 from tests.support.mpi_installs import MPICH_5
 
@@ -34,7 +34,7 @@ def test_a_mark_imports_nothing_else():
     program = "import os, sys, time; before = set(sys.modules); import nvtop_py; nvtop_py.mark('x')\n"
     program += "print(*sorted(set(sys.modules) - before))"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert (done.stdout, done.stderr) == ("nvtop_py nvtop_py.marks\n", "")
+    assert (done.stdout, done.stderr) == ("nvtop_py nvtop_py.core.marks\n", "")
 
 
 def own_marks(reader):

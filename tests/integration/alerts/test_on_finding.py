@@ -12,9 +12,9 @@ import sys
 import threading
 import time
 
-from nvtop_py.alerts import MAX_QUEUED, MAX_RUNNING, Alerts
-from nvtop_py.findings.rule import Finding
-from nvtop_py.playback.live_player import LivePlayer
+from nvtop_py.core.finding import Finding
+from nvtop_py.session.alerts import MAX_QUEUED, MAX_RUNNING, Alerts
+from nvtop_py.session.playback.live_player import LivePlayer
 from nvtop_py.tui.controls import Controls
 from nvtop_py.tui.viewer import Viewer
 from tests.support.commands import NVTOP_PY, nvtop_py, status_json
@@ -115,7 +115,9 @@ def test_commands_that_hang_delay_nothing_and_stay_few(tmp_path):
 
 
 def test_a_fault_in_the_rules_does_not_end_a_recording(tmp_path):
-    program = "import sys, nvtop_py.session, nvtop_py.cli.main as cli; nvtop_py.session.RULES = [None]\n"
+    program = (
+        "import sys, nvtop_py.session.loop, nvtop_py.cli.main as cli; nvtop_py.session.loop.RULES = [None]\n"
+    )
     program += "sys.exit(cli.main(sys.argv[1:]))"
     words = [sys.executable, "-c", program, "record", tmp_path / "file", "--duration", "1"]
     done = subprocess.run(words, capture_output=True, text=True)

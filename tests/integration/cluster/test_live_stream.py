@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from nvtop_py.collectors.options import Options
+from nvtop_py.core import store
 from nvtop_py.model.messages import Hello, Sample
-from nvtop_py.store import store
 from nvtop_py.transport import live
 from tests.support.processes import collectors_below, eventually, gone
 from tests.support.stream_watch import StreamWatch

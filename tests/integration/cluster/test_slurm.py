@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from nvtop_py.errors import UserError
-from nvtop_py.metrics.ranks import job_rows
+from nvtop_py.core.errors import UserError
 from nvtop_py.model.messages import Event
+from nvtop_py.ranks.rows import job_rows
 from nvtop_py.transport.slurm import gpus_by_node
 from tests.support.commands import NVTOP_PY, status_json
 from tests.support.namespace_lab import LATE_LAST_RANK, MPIEXEC, NODES, SHARED, Lab

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from nvtop_py.metrics.ranks import job_rows
+from nvtop_py.ranks.rows import job_rows
 from nvtop_py.transport import live
 from tests.support.commands import NVTOP_PY, status_json
 from tests.support.namespace_lab import ADDRESSES, LATE_LAST_RANK, MPIEXEC, SHARED, Lab

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from nvtop_py.collectors.gpu.dcgm import parse_row
-from nvtop_py.metrics.gpus import gpu_rows
+from nvtop_py.gpus.rows import gpu_rows
 from tests.support.requirements import capture
 from tests.support.standin_driver import StandIn
 from tests.support.standin_watch import StandInWatch

@@ -11,8 +11,9 @@ import numpy as np
 import psutil
 import pytest
 
-from nvtop_py.findings import gpu_faults, gpu_use
-from nvtop_py.metrics.gpus import gpu_rows
+from nvtop_py.gpus import faults as gpu_faults
+from nvtop_py.gpus import low_use as gpu_use
+from nvtop_py.gpus.rows import gpu_rows
 from tests.support.simulation import findings_of
 from tests.support.standin_driver import StandIn, write_files
 from tests.support.standin_machines import (

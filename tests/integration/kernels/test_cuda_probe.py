@@ -15,11 +15,11 @@ from pytest import approx
 from nvtop_py.collectors.kernels import file as kernel_file
 from nvtop_py.collectors.probe_files import HEADER_BYTES
 from nvtop_py.collectors.probes import probe_path
-from nvtop_py.metrics.kernels import grid_bounds, kernel_rows
-from nvtop_py.metrics.nccl import nccl_ranks
+from nvtop_py.kernels.history import NCCL as NCCL_TIME
+from nvtop_py.kernels.rows import grid_bounds, kernel_rows
 from nvtop_py.model.gpus import GpuInfo, GpuLayout
 from nvtop_py.model.messages import Layout, Sample
-from nvtop_py.store.kernels import NCCL as NCCL_TIME
+from nvtop_py.nccl.kernel_waiting import nccl_ranks
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.widgets.panes.kernels.pane import KernelsPane
 from tests.support.commands import NVTOP_PY, status_json

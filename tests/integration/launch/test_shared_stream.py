@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from nvtop_py.collectors.options import Options
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 from nvtop_py.model.gpus import GpuLayout
 from nvtop_py.model.messages import Event, Hello, Layout, Sample
 from nvtop_py.model.ranks import RankLayout

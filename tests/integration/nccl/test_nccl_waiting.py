@@ -8,8 +8,8 @@ from pytest import approx
 
 from nvtop_py.collectors.nccl.file import FACTS, Facts
 from nvtop_py.collectors.probe_files import HEADER_BYTES
-from nvtop_py.findings.ranks import balance_findings
-from nvtop_py.metrics.ranks import job_rows
+from nvtop_py.ranks.rows import job_rows
+from nvtop_py.ranks.rules import balance_findings
 from tests.support.commands import nvtop_py, report
 from tests.support.mpi_installs import MPICH_5
 from tests.support.nccl_jobs import MB, NcclWatch, Plan, rank_command, started

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from nvtop_py.collectors.processes.proc_files import read_stat
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 from nvtop_py.tui.signals import send_signal
 from tests.support.commands import NVTOP_PY
 from tests.support.standin_driver import StandIn

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from nvtop_py.metrics.balance import straggler
 from nvtop_py.model.encoding import encode
+from nvtop_py.ranks.balance import straggler
 from tests.support.mpi_installs import MPICH_5, OPEN_MPI_5
 from tests.support.planted_waiting import run_planted
 from tests.support.rank_watch import counts

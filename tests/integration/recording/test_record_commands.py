@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 from nvtop_py.model.messages import Event, Hello, Sample
 from nvtop_py.recording.recording import Recording
 from tests.support.commands import NVTOP_PY, nvtop_py, report, status_json

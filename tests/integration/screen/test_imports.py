@@ -47,7 +47,13 @@ def imports(tmp_path_factory):
 def test_the_first_frame_does_not_wait_for_textual(imports):
     before = imports["screen"][: imports["screen"].index("asyncio")]
     assert {"numpy", "nvtop_py.tui.first_frame"} <= {*before}
-    assert not {*before} & {"textual", "rich.console", "logging", "subprocess", "nvtop_py.stack_query"}
+    assert not {*before} & {
+        "textual",
+        "rich.console",
+        "logging",
+        "subprocess",
+        "nvtop_py.session.stack_query",
+    }
 
 
 def test_the_screen_loads_neither_the_driver_nor_what_only_other_commands_need(imports):

@@ -9,9 +9,9 @@ import pytest
 
 from nvtop_py.collectors.stacks.helper import take_stacks
 from nvtop_py.collectors.stacks.scheduling import SchedulingReader
-from nvtop_py.metrics.causes import why_gpu_idles, why_late
-from nvtop_py.metrics.stack_stalls import state_of
 from nvtop_py.model.requests import TakeStacks
+from nvtop_py.stacks.causes import why_gpu_idles, why_late
+from nvtop_py.stacks.stalls import state_of
 from tests.support.commands import NVTOP_PY, nvtop_py, report, status_json
 from tests.support.mpi_installs import MPICH_4
 from tests.support.planted_causes import line_of, planted, slow_loader, watch

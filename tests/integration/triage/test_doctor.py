@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from nvtop_py.doctor import mpi, probes, programs, system
-from nvtop_py.doctor.diagnosis import _panes
-from nvtop_py.doctor.profilers import find_profilers, profiler_checks
 from nvtop_py.model.gpus import GpuLayout
+from nvtop_py.triage.doctor import mpi, probes, programs, system
+from nvtop_py.triage.doctor.diagnosis import _panes
+from nvtop_py.triage.doctor.profilers import find_profilers, profiler_checks
 from tests.support.commands import NVTOP_PY
 from tests.support.standin_driver import StandIn, write_files
 from tests.support.standin_machines import VERSION_MISMATCH, machine

@@ -2,12 +2,12 @@
 
 from msgspec import structs
 
-from nvtop_py.alerts import Alerts
-from nvtop_py.findings.rule import Finding
-from nvtop_py.findings.served import FindingSender
+from nvtop_py.core.finding import Finding
 from nvtop_py.model.messages import Event
 from nvtop_py.reports.summary.log import RunLog
-from nvtop_py.session import Session
+from nvtop_py.session.alerts import Alerts
+from nvtop_py.session.loop import Session
+from nvtop_py.session.served import FindingSender
 from nvtop_py.transport.stream import Arrival
 from tests.support.simulation import START_S, WALL_S, arrivals, simulate
 

@@ -5,11 +5,11 @@ import json
 from msgspec import structs
 
 from nvtop_py.cli.main import main
-from nvtop_py.metrics.kernels import kernel_rows
-from nvtop_py.metrics.ranks import job_rows
+from nvtop_py.kernels.rows import kernel_rows
 from nvtop_py.model.messages import Layout
+from nvtop_py.ranks.rows import job_rows
 from nvtop_py.recording.chosen_users import of_users
-from nvtop_py.session import Session
+from nvtop_py.session.loop import Session
 from tests.support.nights import write_night
 from tests.support.simulation import arrivals, simulate
 

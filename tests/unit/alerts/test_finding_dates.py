@@ -2,9 +2,9 @@
 
 from unittest.mock import Mock
 
-from nvtop_py.playback.live_player import LivePlayer
 from nvtop_py.reports.summary.summary import summarise
 from nvtop_py.reports.summary_html import summary_page
+from nvtop_py.session.playback.live_player import LivePlayer
 from nvtop_py.tui.controls import Controls
 from nvtop_py.tui.viewer import Viewer
 from nvtop_py.widgets.panes.findings import FindingsPane

@@ -7,9 +7,9 @@ import pytest
 
 from nvtop_py.cli.main import main
 from nvtop_py.model.messages import Event
-from nvtop_py.playback.recording_player import RecordingPlayer
 from nvtop_py.recording.recording import Recording
 from nvtop_py.recording.time_text import offset_of
+from nvtop_py.session.playback.recording_player import RecordingPlayer
 from nvtop_py.tui.controls import Controls
 from nvtop_py.tui.viewer import Viewer
 from tests.support.nights import MIDNIGHT_S, START_WALL_S, write_night

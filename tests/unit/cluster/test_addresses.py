@@ -5,7 +5,7 @@ import argparse
 import pytest
 
 from nvtop_py.cli.commands import serve
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 from nvtop_py.transport.address import Address, parse_address, read_token
 from tests.support.serving import TOKEN
 

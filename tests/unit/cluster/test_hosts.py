@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 from nvtop_py.transport.hosts import chosen_hosts, expand, launcher_hosts, read_host_file
 from nvtop_py.transport.nodes import NodeChoice, open_stream, with_nodes_of
 from tests.support.stream_watch import parsed

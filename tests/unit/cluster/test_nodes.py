@@ -6,13 +6,13 @@ import pytest
 from msgspec import structs
 
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS
-from nvtop_py.findings.node_ranking import node_rows
-from nvtop_py.metrics.peers import differences
-from nvtop_py.metrics.ranks import job_rows
 from nvtop_py.model.gpus import GAUGES, GpuInfo, GpuLayout, GpuSample, LinkInfo
 from nvtop_py.model.messages import FORMAT, Event, Hello, Layout, Sample
-from nvtop_py.playback.backlog import without_backlog
-from nvtop_py.session import Session
+from nvtop_py.nodes.peers import differences
+from nvtop_py.nodes.ranking import node_rows
+from nvtop_py.ranks.rows import job_rows
+from nvtop_py.session.loop import Session
+from nvtop_py.session.playback.backlog import without_backlog
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.widgets.base.pane import Shell
 from nvtop_py.widgets.panes.nodes import NodesPane

@@ -1,6 +1,6 @@
 """The metrics of simulated nodes."""
 
-from nvtop_py.findings.rule import Finding
+from nvtop_py.core.finding import Finding
 from nvtop_py.reports.prometheus import exposition
 from tests.support.link_stories import Story
 from tests.support.serving import scraped, series

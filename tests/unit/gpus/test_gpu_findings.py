@@ -4,12 +4,13 @@ import pytest
 from msgspec import structs
 
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS, Scenario
-from nvtop_py.findings import gpu_faults, gpu_use
-from nvtop_py.metrics.gpus import gpu_rows
+from nvtop_py.gpus import faults as gpu_faults
+from nvtop_py.gpus import low_use as gpu_use
+from nvtop_py.gpus.rows import gpu_rows
 from nvtop_py.model.gpus import COUNTERS, GAUGES
 from nvtop_py.model.kernels import KernelLayout
 from nvtop_py.model.messages import Event, Layout, Sample
-from nvtop_py.session import Session
+from nvtop_py.session.loop import Session
 from nvtop_py.transport.stream import Arrival
 from tests.support.simulation import WALL_S, arrivals, findings_of, simulate
 

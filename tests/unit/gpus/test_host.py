@@ -11,7 +11,7 @@ from nvtop_py.collectors.host import HostSource
 from nvtop_py.collectors.source import Tick
 from nvtop_py.model.host import HostLayout, HostSample
 from nvtop_py.model.messages import Layout, Sample
-from nvtop_py.session import Session
+from nvtop_py.session.loop import Session
 from nvtop_py.transport.stream import Arrival
 from tests.support.standin_driver import write_files
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from nvtop_py.attacher import Attacher
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 from nvtop_py.model.requests import Attach
+from nvtop_py.session.attacher import Attacher
 from tests.support.simulation import simulate
 
 

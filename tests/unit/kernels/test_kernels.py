@@ -14,14 +14,14 @@ from nvtop_py.collectors.kernels import notes as kernel_notes
 from nvtop_py.collectors.kernels.file import NO_CUPTI, Body
 from nvtop_py.collectors.kernels.notes import kernel_note
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS
-from nvtop_py.metrics.kernel_names import function_name, short_name
-from nvtop_py.metrics.kernels import cluster_grid_bounds, grid_bounds, kernel_rows, run_grid_bounds
+from nvtop_py.kernels.names import function_name, short_name
+from nvtop_py.kernels.rows import cluster_grid_bounds, grid_bounds, kernel_rows, run_grid_bounds
 from nvtop_py.model.gpus import GpuInfo, GpuLayout, GpuSample, GpuUser
 from nvtop_py.model.kernels import Entry, KernelLayout, KernelSample, Shape, Trace
 from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout
 from nvtop_py.reports.status_json import status_json
-from nvtop_py.session import Session
+from nvtop_py.session.loop import Session
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.widgets.base.pane import Shell
 from nvtop_py.widgets.panes.kernels.pane import KernelsPane

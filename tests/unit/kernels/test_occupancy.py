@@ -1,7 +1,7 @@
 import pytest
 from pytest import approx
 
-from nvtop_py.metrics.occupancy import LIMITS, occupancy, sms_at_most, waves
+from nvtop_py.kernels.occupancy import LIMITS, occupancy, sms_at_most, waves
 
 KIB = 1024
 

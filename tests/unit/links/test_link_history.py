@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from nvtop_py.findings.node_ranking import node_rows
-from nvtop_py.metrics.links import LinkPath, link_paths, link_rows
+from nvtop_py.links.rows import LinkPath, link_paths, link_rows
+from nvtop_py.nodes.ranking import node_rows
 from tests.support.link_stories import GB, Story
 
 

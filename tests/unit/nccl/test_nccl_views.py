@@ -7,11 +7,11 @@ from msgspec import structs
 from pytest import approx
 
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS
-from nvtop_py.metrics.collectives import bus_factor
-from nvtop_py.metrics.ranks import job_rows
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.kernels import TRACE_COUNTERS
 from nvtop_py.model.messages import Layout, Sample
+from nvtop_py.nccl.collectives import bus_factor
+from nvtop_py.ranks.rows import job_rows
 from nvtop_py.reports.comparison_text import comparison_sections
 from nvtop_py.reports.prometheus import exposition
 from nvtop_py.reports.status_json import status_json
@@ -21,7 +21,7 @@ from nvtop_py.reports.summary.summary import summarise
 from nvtop_py.reports.summary_html import summary_page
 from nvtop_py.reports.summary_tables import full_sections
 from nvtop_py.reports.summary_text import summary_lines
-from nvtop_py.session import Session
+from nvtop_py.session.loop import Session
 from nvtop_py.widgets.panes.ranks.pane import RanksPane
 from tests.support.simulation import arrivals, drawn, simulate
 

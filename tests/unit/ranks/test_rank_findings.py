@@ -6,11 +6,11 @@ import weakref
 import pytest
 
 from nvtop_py.collectors.simulated.scenarios import Scenario
-from nvtop_py.findings.ranks import balance_findings
-from nvtop_py.metrics.ranks import job_rows, run_row
 from nvtop_py.model.messages import Event, Layout, Sample
 from nvtop_py.model.ranks import RankInfo, RankLayout, RankSample
-from nvtop_py.session import Session
+from nvtop_py.ranks.rows import job_rows, run_row
+from nvtop_py.ranks.rules import balance_findings
+from nvtop_py.session.loop import Session
 from nvtop_py.transport.stream import Arrival
 from tests.support.job_stories import JobStory
 from tests.support.simulation import simulate

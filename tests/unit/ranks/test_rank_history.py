@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from nvtop_py.metrics.balance import load_balance, mean_pct, straggler
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.encoding import BadMessage
 from nvtop_py.model.ranks import RankGroup, RankInfo, RankLayout, RankSample
-from nvtop_py.store.ranks import history as rank_history
-from nvtop_py.store.ranks.times import Shares
+from nvtop_py.ranks.balance import load_balance, mean_pct, straggler
+from nvtop_py.ranks.history import cluster as rank_history
+from nvtop_py.ranks.history.times import Shares
 from tests.support.rank_reports import RankReports
 
 NAN = float("nan")

@@ -6,9 +6,9 @@ import pytest
 from msgspec import structs
 
 from nvtop_py.collectors.simulated.scenarios import Scenario
-from nvtop_py.metrics.ranks import job_rows
 from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.model.ranks import RankGroup, RankInfo, RankLayout, RankSample
+from nvtop_py.ranks.rows import job_rows
 from nvtop_py.recording.ticks import ticks_of
 from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.summary import summarise

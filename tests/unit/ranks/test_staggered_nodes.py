@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from nvtop_py.metrics.ranks import job_rows
-from nvtop_py.playback.backlog import without_backlog
-from nvtop_py.playback.recording_player import RecordingPlayer
+from nvtop_py.ranks.rows import job_rows
 from nvtop_py.recording.recording import Recording
+from nvtop_py.session.playback.backlog import without_backlog
+from nvtop_py.session.playback.recording_player import RecordingPlayer
 from tests.support.recordings import write_recording
 from tests.support.staggered_nodes import Job, held_up, in_order, taken
 

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from nvtop_py.findings.rule import Finding
-from nvtop_py.findings.timeline import MAX_INTERVALS, FindingInterval, FindingLog, Position
+from nvtop_py.core.finding import Finding
 from nvtop_py.model.messages import Event
-from nvtop_py.playback import scrollback
-from nvtop_py.playback.live_player import LivePlayer
-from nvtop_py.playback.recording_player import RecordingPlayer
 from nvtop_py.recording.recording import Recording
+from nvtop_py.session.playback import scrollback
+from nvtop_py.session.playback.live_player import LivePlayer
+from nvtop_py.session.playback.recording_player import RecordingPlayer
+from nvtop_py.session.timeline import MAX_INTERVALS, FindingInterval, FindingLog, Position
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.widgets.base.text import width_of
 from nvtop_py.widgets.timeline import timeline

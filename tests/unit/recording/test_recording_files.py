@@ -12,7 +12,7 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nvtop_py.errors import UserError
+from nvtop_py.core.errors import UserError
 from nvtop_py.model.encoding import encode
 from nvtop_py.model.messages import Event, Hello, Layout, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout

@@ -1,7 +1,7 @@
 import pytest
 
-from nvtop_py.errors import UserError
-from nvtop_py.settings import Theme, chosen_theme, save_setting, saved_settings, settings_path
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.settings import Theme, chosen_theme, save_setting, saved_settings, settings_path
 from nvtop_py.widgets.base.palette import Palette
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from nvtop_py.metrics.causes import Explanation, why_gpu_idles, why_late
 from nvtop_py.model.stacks import ProcessStacks, Stack
+from nvtop_py.stacks.causes import Explanation, why_gpu_idles, why_late
 from tests.support.made_up_stacks import ALLREDUCE, frames, sampled
 
 SMOOTH = "smooth:20 < step:80 < main:9"

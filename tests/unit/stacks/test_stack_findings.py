@@ -7,12 +7,12 @@ import pytest
 from msgspec.structs import replace
 
 from nvtop_py.cli.options import may_pause
-from nvtop_py.errors import UserError
-from nvtop_py.findings.from_stacks import unjudged_text
-from nvtop_py.findings.rule import Where
-from nvtop_py.metrics.ranks import job_rows
-from nvtop_py.metrics.stacks import ProcessRef
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.finding import Where
 from nvtop_py.model.stacks import Stack
+from nvtop_py.ranks.rows import job_rows
+from nvtop_py.stacks.rows import ProcessRef
+from nvtop_py.stacks.rules import unjudged_text
 from nvtop_py.tui.controls import Controls
 from tests.support.made_up_stacks import ALLREDUCE, FakeNode, Rank, frames, sampled
 

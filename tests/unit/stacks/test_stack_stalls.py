@@ -1,8 +1,8 @@
 import pytest
 
-from nvtop_py.metrics.stack_stalls import stall_of
-from nvtop_py.metrics.stacks import ProcessRef, a_few_of_each, group_text, merge
 from nvtop_py.model.stacks import ProcessStacks
+from nvtop_py.stacks.rows import ProcessRef, a_few_of_each, group_text, merge
+from nvtop_py.stacks.stalls import stall_of
 from tests.support.made_up_stacks import ALLREDUCE, sampled
 
 

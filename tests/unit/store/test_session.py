@@ -6,12 +6,12 @@ import pytest
 from msgspec import structs
 
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS
-from nvtop_py.findings.rules import RULES
+from nvtop_py.links.history import LinkHistory
 from nvtop_py.model.messages import Sample
 from nvtop_py.reports.prometheus import exposition
 from nvtop_py.reports.status_json import status_json
-from nvtop_py.session import Session
-from nvtop_py.store.links import LinkHistory
+from nvtop_py.session.loop import Session
+from nvtop_py.session.rules import RULES
 from nvtop_py.transport.stream import Arrival
 from tests.support.simulation import START_S, arrivals
 

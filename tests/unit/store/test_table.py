@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from nvtop_py.store.table import HISTORY_TICKS, SPARE_TICKS, Table
+from nvtop_py.core.table import HISTORY_TICKS, SPARE_TICKS, Table
 
 
 def add_ticks(table, node, ticks):

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nvtop_py.errors import UserError
-from nvtop_py.explain.explanation import explain
-from nvtop_py.explain.explanation_text import explanation_sections
-from nvtop_py.explain.pasted import Paste, clean_lines
+from nvtop_py.core.errors import UserError
+from nvtop_py.triage.explain.explanation import explain
+from nvtop_py.triage.explain.explanation_text import explanation_sections
+from nvtop_py.triage.explain.pasted import Paste, clean_lines
 from tests.support import pastes
 from tests.support.pastes import MANGLINGS, explained, imb_table, link_reading, osu_table, smooth_us
 from tests.support.requirements import capture

@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from nvtop_py.explain.traced_kernels import gpu_model
+from nvtop_py.triage.explain.traced_kernels import gpu_model
 from tests.support.pastes import STENCIL, TRACE_HEADER, explained, trace_csv, trace_rows, trace_table
 
 

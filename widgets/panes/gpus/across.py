@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from nvtop_py.metrics.gpus import GpuRow
+from nvtop_py.core.wording import DASH
+from nvtop_py.gpus.rows import GpuRow
 from nvtop_py.widgets.base.text import Line, Role, fit, sparkline
 from nvtop_py.widgets.panes.gpus.columns import Shown, sm_role
-from nvtop_py.wording import DASH
 
 LABEL_CELLS, NUMBER_CELLS, WIDEST_CELL = 5, 4, 7
 MIN_BAND_LINES = 4

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from nvtop_py.metrics.gpus import GpuRow
+from nvtop_py.core.wording import DASH, number, percent, rate
+from nvtop_py.gpus.rows import GpuRow
 from nvtop_py.model.gpus import GpuInfo
 from nvtop_py.widgets.base.table import Column
 from nvtop_py.widgets.base.text import Line, Role, bar, fit, sparkline
-from nvtop_py.wording import DASH, number, percent, rate
 
 GIB = 2**30
 _SLOWDOWNS = ("too hot", "hardware slowdown", "power brake")

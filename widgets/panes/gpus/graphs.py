@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nvtop_py.snapshot import Node
-from nvtop_py.store.arrays import Floats
-from nvtop_py.store.table import HISTORY_TICKS
+from nvtop_py.core.arrays import Floats
+from nvtop_py.core.snapshot import Node
+from nvtop_py.core.table import HISTORY_TICKS
+from nvtop_py.core.wording import duration, memory, number, percent, rate
 from nvtop_py.widgets.base.text import Line, Role, beside, graph, width_of
 from nvtop_py.widgets.panes.gpus.columns import Shown
-from nvtop_py.wording import duration, memory, number, percent, rate
 
 GAP = 3
 NARROWEST = 36

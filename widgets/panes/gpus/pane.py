@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from nvtop_py.findings.rule import Finding
-from nvtop_py.metrics.gpus import gpu_rows
+from nvtop_py.core.finding import Finding
+from nvtop_py.core.wording import DASH, plural
+from nvtop_py.gpus.rows import gpu_rows
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
 from nvtop_py.widgets.base.table import Table
 from nvtop_py.widgets.base.text import Line, Role, fit, joined, selected, wrapped
@@ -11,7 +12,6 @@ from nvtop_py.widgets.panes.gpus.across import gpus_across
 from nvtop_py.widgets.panes.gpus.columns import COLUMNS, Shown, columns_for, short_name
 from nvtop_py.widgets.panes.gpus.detail import UNKNOWN_LABEL, facts, host_facts
 from nvtop_py.widgets.panes.gpus.graphs import LOWEST, graphs, series_of
-from nvtop_py.wording import DASH, plural
 
 RECENT_TICKS = 50
 LABEL_CELLS = 9

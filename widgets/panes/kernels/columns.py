@@ -3,11 +3,11 @@
 import math
 from collections.abc import Mapping
 
-from nvtop_py.metrics.kernels import KernelRow
+from nvtop_py.core.wording import DASH, count, duration, memory, number, percent, plural
+from nvtop_py.kernels.rows import KernelRow
 from nvtop_py.model.kernels import Triple
 from nvtop_py.widgets.base.table import Column
 from nvtop_py.widgets.base.text import Line, Role, bar, joined
-from nvtop_py.wording import DASH, count, duration, memory, number, percent, plural
 
 _SHORT_LIMITERS = {"registers": "regs", "shared memory": "shared"}
 

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
-from nvtop_py.metrics.kernels import KernelRow, grid_bounds, kernel_rows, unseen_remark
+from nvtop_py.core.snapshot import Node
+from nvtop_py.core.table import WINDOW_S
+from nvtop_py.core.wording import known, numbered, percent, plural
+from nvtop_py.kernels.history import KERNEL, SAMPLED_WINDOW_S
+from nvtop_py.kernels.rows import KernelRow, grid_bounds, kernel_rows, unseen_remark
 from nvtop_py.model.kernels import TRACE_PAUSED, TRACE_SAMPLED, TRACE_TAKEN
 from nvtop_py.model.requests import Attach, request_name
-from nvtop_py.snapshot import Node
-from nvtop_py.store.kernels import KERNEL, SAMPLED_WINDOW_S
-from nvtop_py.store.table import WINDOW_S
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
 from nvtop_py.widgets.base.table import Table
 from nvtop_py.widgets.base.text import Line, joined, sentence, wrapped
 from nvtop_py.widgets.panes.kernels.columns import describe, kernel_columns
 from nvtop_py.widgets.panes.kernels.profiler_commands import ncu_command, nsys_command
-from nvtop_py.wording import known, numbered, percent, plural
 
 OVERVIEW_ROWS = 12
 DETAIL_FROM_HEIGHT = 14

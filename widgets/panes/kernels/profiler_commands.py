@@ -4,10 +4,10 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from nvtop_py.metrics.kernel_names import function_name
-from nvtop_py.metrics.kernels import KernelRow
+from nvtop_py.core.wording import printable
+from nvtop_py.kernels.names import function_name
+from nvtop_py.kernels.rows import KernelRow
 from nvtop_py.model.processes import ProcessInfo
-from nvtop_py.wording import printable
 
 # The launchers that start a program once per rank, and the variable in which each puts the rank.
 _RANK_VARIABLES = {

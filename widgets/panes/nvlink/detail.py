@@ -1,10 +1,10 @@
 """Everything about one link."""
 
-from nvtop_py.metrics.links import LinkState, gpu_remarks, peer_name
+from nvtop_py.core.wording import DASH, duration, known, rate, volume
+from nvtop_py.links.history import NodeLinks
+from nvtop_py.links.rows import LinkState, gpu_remarks, peer_name
 from nvtop_py.model.gpus import LINK_ERRORS
-from nvtop_py.store.links import NodeLinks
 from nvtop_py.widgets.base.text import Line, fit, graph, joined, wrapped
-from nvtop_py.wording import DASH, duration, known, rate, volume
 
 MAX_GRAPH_ROWS = 20
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from nvtop_py.metrics.links import LinkState
+from nvtop_py.core.wording import DASH
+from nvtop_py.links.rows import LinkState
 from nvtop_py.widgets.base.text import Line, Span, heat, level, selected
-from nvtop_py.wording import DASH
 
 GLYPHS: dict[LinkState, Span] = {
     "idle": ("·", "warning"),

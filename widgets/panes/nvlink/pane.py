@@ -7,18 +7,18 @@ from itertools import compress
 
 import numpy as np
 
-from nvtop_py.metrics.links import LinkState, gpu_remarks, link_paths, link_states
+from nvtop_py.core.arrays import Floats
+from nvtop_py.core.snapshot import Node
+from nvtop_py.core.wording import duration, known, rate
+from nvtop_py.links.history import NodeLinks
+from nvtop_py.links.rows import LinkState, gpu_remarks, link_paths, link_states
 from nvtop_py.model.host import Network
-from nvtop_py.snapshot import Node
-from nvtop_py.store.arrays import Floats
-from nvtop_py.store.links import NodeLinks
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
 from nvtop_py.widgets.base.text import Line, fit, joined, line_of, sparkline, wrapped
 from nvtop_py.widgets.panes.nvlink import grid as link_grid
 from nvtop_py.widgets.panes.nvlink.detail import idle_for, link_detail
 from nvtop_py.widgets.panes.nvlink.grid import GLYPHS, Cell, Form, figure
 from nvtop_py.widgets.panes.nvlink.topology import topology
-from nvtop_py.wording import duration, known, rate
 
 DIRECTIONS = {"sent/received": [0, 1], "sent": [0], "received": [1]}
 LABEL_WIDTH, SUM_WIDTH, HISTORY_WIDTH, DETAIL_ROWS = 3, 7, 16, 5

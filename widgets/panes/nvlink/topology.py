@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from nvtop_py.metrics.links import LinkPath
-from nvtop_py.store.links import NodeLinks
+from nvtop_py.core.wording import plural
+from nvtop_py.links.history import NodeLinks
+from nvtop_py.links.rows import LinkPath
 from nvtop_py.widgets.base.text import Line, fit, wrapped
 from nvtop_py.widgets.panes.nvlink.grid import figure
-from nvtop_py.wording import plural
 
 SWITCH_REMARK = (
     "sw: through NVSwitch; the switch hides the traffic per peer. A link's counter does not say for which"

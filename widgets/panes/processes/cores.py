@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import chain
 
+from nvtop_py.core.wording import DASH
 from nvtop_py.widgets.base.text import Line, Span, bar, level
-from nvtop_py.wording import DASH
 
 BAR_CELLS = 10
 GROUP = 8  # cores between two gaps

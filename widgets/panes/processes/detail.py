@@ -2,8 +2,8 @@
 
 import shlex
 
-from nvtop_py.store.processes import ProcessUsage
-from nvtop_py.wording import DASH, clock, memory, number, ranges, volume
+from nvtop_py.core.wording import DASH, clock, memory, number, ranges, volume
+from nvtop_py.processes.history import ProcessUsage
 
 FACT_CELLS = 12
 EXITED = "has exited, and still holds GPU memory"

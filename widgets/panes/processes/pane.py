@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from nvtop_py.metrics.processes import ProcessRow, as_tree, process_rows
-from nvtop_py.metrics.stacks import ProcessRef
+from nvtop_py.core.wording import memory, percent, plural, ranges
 from nvtop_py.model.host import HostSample
 from nvtop_py.model.processes import ProcessInfo
+from nvtop_py.processes.rows import ProcessRow, as_tree, process_rows
+from nvtop_py.stacks.rows import ProcessRef
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
 from nvtop_py.widgets.base.table import Column, Table
 from nvtop_py.widgets.base.text import Line, joined, wrapped
@@ -19,7 +20,6 @@ from nvtop_py.widgets.panes.processes.detail import (
     state_name,
 )
 from nvtop_py.widgets.panes.signal_prompt import ask_signal
-from nvtop_py.wording import memory, percent, plural, ranges
 
 MIN_DETAIL_LINES = 6
 NO_PROCESS = "No process holds a GPU or is a rank of a job on this node."

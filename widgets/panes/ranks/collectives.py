@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from nvtop_py.metrics.collectives import CollectiveRow
-from nvtop_py.metrics.nccl_transports import PATHS, TransportRow, pairs_by_path
+from nvtop_py.core.wording import DASH, count, number, percent, ranges, rate, volume
+from nvtop_py.nccl.collectives import CollectiveRow
+from nvtop_py.nccl.transports import PATHS, TransportRow, pairs_by_path
 from nvtop_py.widgets.base.table import Column
 from nvtop_py.widgets.base.text import Line, bar, fit, wrapped
-from nvtop_py.wording import DASH, count, number, percent, ranges, rate, volume
 
 NO_LOG = "For the path between each pair of GPUs, start the job with --nccl-log."
 

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from nvtop_py.metrics.balance import mean_pct
-from nvtop_py.metrics.ranks import JobRow
-from nvtop_py.store.ranks.job import JobView
-from nvtop_py.store.ranks.tables import FunctionRow
+from nvtop_py.core.wording import DASH, count, duration, memory, percent, volume
+from nvtop_py.ranks.balance import mean_pct
+from nvtop_py.ranks.history.job import JobView
+from nvtop_py.ranks.history.tables import FunctionRow
+from nvtop_py.ranks.rows import JobRow
 from nvtop_py.widgets.base.table import Column
 from nvtop_py.widgets.base.text import Line, bar, level
-from nvtop_py.wording import DASH, count, duration, memory, percent, volume
 
 # Each cell of the size histogram is a factor of four, from nothing to 1 GiB and more.
 SIZE_CELLS = 16

@@ -4,12 +4,12 @@ from itertools import groupby
 
 import numpy as np
 
-from nvtop_py.metrics.ranks import JobRow
-from nvtop_py.store.arrays import Floats, Ints
-from nvtop_py.store.ranks.job import JobView
+from nvtop_py.core.arrays import Floats, Ints
+from nvtop_py.core.wording import duration, percent, volume
+from nvtop_py.ranks.history.job import JobView
+from nvtop_py.ranks.rows import JobRow
 from nvtop_py.widgets.base.text import HEAT, LEVELS, Line, Role, beside, fit
 from nvtop_py.widgets.panes.ranks.table import BLAMED
-from nvtop_py.wording import duration, percent, volume
 
 # Heights, because the bars beside them use ░ and ▒ for waiting and transfer.
 EIGHTHS = (0, 2, 5, 6, 8)

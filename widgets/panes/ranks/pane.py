@@ -5,12 +5,13 @@ from functools import partial
 from string import ascii_uppercase
 from typing import Any
 
-from nvtop_py.metrics.collectives import CollectiveRow
-from nvtop_py.metrics.job_stacks import ref_of
-from nvtop_py.metrics.ranks import JobRow, job_rows
-from nvtop_py.store.arrays import Floats
-from nvtop_py.store.ranks.history import MAX_ROUNDS
-from nvtop_py.store.ranks.job import JobView
+from nvtop_py.core.arrays import Floats
+from nvtop_py.core.wording import DASH, number, numbered, percent, plural
+from nvtop_py.nccl.collectives import CollectiveRow
+from nvtop_py.ranks.history.cluster import MAX_ROUNDS
+from nvtop_py.ranks.history.job import JobView
+from nvtop_py.ranks.rows import JobRow, job_rows
+from nvtop_py.stacks.job_stacks import ref_of
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
 from nvtop_py.widgets.base.table import Column, Table
 from nvtop_py.widgets.base.text import Line, beside, joined, line_of, sentence, whole_parts, width_of, wrapped
@@ -28,7 +29,6 @@ from nvtop_py.widgets.panes.ranks.table import (
     worst_first,
 )
 from nvtop_py.widgets.panes.signal_prompt import ask_signal
-from nvtop_py.wording import DASH, number, numbered, percent, plural
 
 NO_JOB = "No MPI or NCCL job is running. Start one, best with: nvtop-py run -- mpirun -n 4 ./app"
 NEEDS_PROBE = "This view needs the MPI probe or NCCL's: start the job with `nvtop-py run` or `nvtop-py wrap`."

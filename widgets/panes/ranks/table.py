@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from nvtop_py.metrics.jobs import gpus_by_pid
-from nvtop_py.metrics.ranks import LONG_CALL_S, JobRow
-from nvtop_py.metrics.time_split import MIN_NAMED_SHARE, TimeSplit, blocked_text, split_text
+from nvtop_py.core.arrays import Ints
+from nvtop_py.core.snapshot import Node
+from nvtop_py.core.wording import DASH, duration, known, memory, number, percent, ranges, rate
+from nvtop_py.jobs.members import gpus_by_pid
 from nvtop_py.model.ranks import ANY_PEER, DIED
-from nvtop_py.snapshot import Node
-from nvtop_py.store.arrays import Ints
+from nvtop_py.ranks.rows import LONG_CALL_S, JobRow
+from nvtop_py.ranks.time_split import MIN_NAMED_SHARE, TimeSplit, blocked_text, split_text
 from nvtop_py.widgets.base.table import Column, arrange
 from nvtop_py.widgets.base.text import Line, Role, fit, joined, line_of, wrapped
-from nvtop_py.wording import DASH, duration, known, memory, number, percent, ranges, rate
 
 WORK, WAIT, TRANSFER, INSIDE = "█", "░", "▒", "▓"
 QUEUED, BLOCKED = "▄", "▁"

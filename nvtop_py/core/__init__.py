@@ -1,0 +1,1 @@
+"""The store, the snapshot, and the types that every subject shares."""

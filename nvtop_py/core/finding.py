@@ -1,0 +1,63 @@
+"""What a finding and a rule are."""
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from msgspec import Struct
+
+from nvtop_py.core.wording import numbered
+from nvtop_py.model.times import Seconds
+from nvtop_py.stacks.causes import Cause
+
+if TYPE_CHECKING:
+    from nvtop_py.core.snapshot import Snapshot
+
+Severity = Literal["info", "warning", "critical"]
+SEVERITIES: tuple[Severity, ...] = ("critical", "warning", "info")
+
+
+class Where(Struct, frozen=True):
+    function: str
+    file: str | None  # the source file or, without debug information, the binary
+    line: int | None
+
+
+class Finding(Struct, frozen=True):
+    id: str
+    severity: Severity
+    summary: str  # one sentence that stands alone on the main screen
+    evidence: str  # what was seen, one fact to a line
+    advice: str
+    host: str | None = None
+    job: str | None = None
+    gpus: tuple[int, ...] = ()
+    ranks: tuple[int, ...] = ()  # those that it blames, or else those on its GPUs
+    cause: Cause | None = None
+    where: Where | None = None
+    user: str | None = None  # who owns the job
+    since_s: Seconds | None = None  # Unix time; a rule sets it only if it knows the real start
+
+
+def severity_order(finding: Finding) -> int:
+    """A key that sorts the worst first."""
+    return SEVERITIES.index(finding.severity)
+
+
+def owner_text(finding: Finding) -> str:
+    """Such as 'user ada, job slurm:4417.0, ranks 2-3'. Empty for a fault of the node."""
+    facts = (
+        finding.user and f"user {finding.user}",
+        finding.job and f"job {finding.job}",
+        numbered("rank", finding.ranks) if finding.ranks else "",
+    )
+    return ", ".join(filter(None, facts))
+
+
+class Rule(NamedTuple):
+    id: str
+    about: Literal["node", "job"]  # `status --check` judges only the node
+    needs_s: float  # how long it must watch before it can fire; 0 for a fault that shows at once
+    check: "Callable[[Snapshot], Iterable[Finding]]"
+    title: str  # how a report's headline names a warning of this kind; empty if the totals say it
+    help: str  # its line in the table of docs/reference.md
+    explains: tuple[str, ...] = ()  # findings about the same job that are only its symptoms

@@ -1,0 +1,99 @@
+"""How the screen looks: the saved choice, overridden by the environment and then by flags."""
+
+import codecs
+import contextlib
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from nvtop_py.core.errors import UserError
+from nvtop_py.core.wording import output_has_unicode
+
+MAX_FILE_BYTES = 64 * 1024
+CHOICES = {
+    "theme": ("dark", "light"),
+    "colors": ("full", "colorblind", "16", "none"),
+    "glyphs": ("unicode", "ascii"),
+}
+
+
+class Theme(NamedTuple):
+    theme: str = "dark"
+    colors: str = "full"
+    glyphs: str = "unicode"
+
+
+class ScreenSettings(NamedTuple):
+    theme: Theme = Theme()
+    readonly: bool = False
+    stall_s: float | None = None
+
+
+def settings_path() -> Path:
+    folder = os.environ.get("XDG_CONFIG_HOME", "")
+    return Path(
+        folder if os.path.isabs(folder) else os.path.expanduser("~/.config"), "nvtop-py/settings.conf"
+    )
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}; fix or remove it") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise UserError(f"{path} is larger than {MAX_FILE_BYTES >> 10} KiB; fix or remove it")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines()
+
+
+def _assignment(line: str) -> tuple[str, str]:
+    name, _, value = line.partition("#")[0].lower().partition("=")
+    return name.strip(), value.strip().strip("\"'")
+
+
+def saved_settings(path: Path) -> dict[str, str]:
+    """The `name = value` lines of a settings file."""
+    settings = {}
+    for number, line in enumerate(_lines(path), 1):
+        name, value = _assignment(line)
+        if not name and not value:
+            continue
+        if name not in CHOICES:
+            raise UserError(f"{path}:{number}: expected 'name = value', a name being {', '.join(CHOICES)}")
+        if value not in CHOICES[name]:
+            raise UserError(f"{path}:{number}: {name} is one of {', '.join(CHOICES[name])}, not '{value}'")
+        settings[name] = value
+    return settings
+
+
+def save_setting(path: Path, name: str, value: str) -> None:
+    """Change one line, and keep the user's other lines and comments."""
+    lines = [line for line in _lines(path) if _assignment(line)[0] != name]
+    path = path.resolve()  # a link into the user's dotfiles stays a link
+    draft = path.with_name(f"{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text("".join(f"{line}\n" for line in [*lines, f"{name} = {value}"]), "utf-8")
+        draft.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise UserError(f"cannot save {path}: {error.strerror}") from None
+
+
+def chosen_theme(flags: dict[str, str | None], saved: bool = True) -> Theme:
+    terminal = os.environ.get("TERM", "")
+    basic = terminal in ("linux", "ansi") or terminal.startswith("vt") or terminal.endswith("-16color")
+    return Theme(
+        **{
+            **({"colors": "16"} if basic else {}),
+            **(saved_settings(settings_path()) if saved else {}),
+            **({"colors": "none"} if os.environ.get("NO_COLOR") else {}),
+            **({} if output_has_unicode() else {"glyphs": "ascii"}),
+            **{name: value for name, value in flags.items() if value},
+        }
+    )

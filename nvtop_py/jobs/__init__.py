@@ -1,0 +1,1 @@
+"""Which processes belong together as a job."""

@@ -1,0 +1,1 @@
+"""CUDA kernels: their launch shapes and their time."""

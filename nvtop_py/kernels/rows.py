@@ -1,0 +1,203 @@
+"""Kernels as they are shown: each shape's time, beside what its grid allows."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from nvtop_py.core.arrays import Floats, Ints, group_sums, int_rows, memoized
+from nvtop_py.core.snapshot import Node, Snapshot, per_layout
+from nvtop_py.core.table import WINDOW_S
+from nvtop_py.core.wording import known, numbered
+from nvtop_py.kernels.history import (
+    KERNEL,
+    NCCL,
+    SM,
+    ClusterKernels,
+    Launch,
+    LaunchTotals,
+    NodeKernels,
+    shares_of,
+)
+from nvtop_py.kernels.names import is_nccl, short_name
+from nvtop_py.kernels.occupancy import Limiter, occupancy, sms_at_most, waves
+from nvtop_py.model.kernels import (
+    TRACE_BLIND,
+    TRACE_COUNTERS,
+    TRACE_ENDED,
+    TRACE_PAUSED,
+    TRACE_TAKEN,
+    Trace,
+    Triple,
+)
+
+UNSEEN_BUSY_PCT = 50
+
+
+class KernelRow(Struct, frozen=True):
+    name: str  # shortened
+    full_name: str
+    nccl: bool
+    gpu_uuid: str
+    pid: int
+    rank: int | None
+    program: str
+    run: str | None
+    grid: Triple
+    block: Triple
+    blocks: int
+    registers: int
+    static_shared_bytes: int
+    dynamic_shared_bytes: int
+    sm_count: int | None
+    sms_at_most: int | None
+    waves: float | None
+    blocks_per_sm: int | None
+    occupancy_pct: float | None  # theoretical
+    occupancy_limiter: Limiter | None
+    time_pct: float | None  # of the window, or of its process's life
+    time_s: float
+    calls: int
+    calls_per_s: float | None
+    mean_s: float | None
+    longest_s: float | None  # of the whole run
+    running_s: float | None  # the age of a call that is taking long
+    sampled: bool  # its time and calls are estimates
+
+
+def kernel_rows(
+    kernels: NodeKernels,
+    gpu_uuid: str | None = None,
+    seconds: float | None = WINDOW_S,
+    limit: int | None = None,
+) -> list[KernelRow]:
+    """What ran on a node, or on one of its GPUs, with the most time first.
+
+    That is in the last seconds. If they are None, it is over the life of each process, ended ones included.
+    """
+    if seconds is not None:
+        return [_row(*found) for found in kernels.window_totals(seconds, gpu_uuid, limit)]
+    rows = [
+        _row(launch, totals, None)
+        for launch, totals in kernels.run_totals().items()
+        if gpu_uuid in (None, launch.trace.gpu) and (totals.calls or totals.time_s)
+    ]
+    return sorted(rows, key=lambda row: (-row.time_s, row.full_name))[:limit]
+
+
+class GridBounds(NamedTuple):
+    """Per GPU, in per cent of the time; NaN unless every process on it is being traced."""
+
+    sm_active_pct: Floats  # at most: each kernel's time, weighed by the share of the SMs that it could cover
+    kernel_pct: Floats
+    nccl_pct: Floats
+
+
+def _bounds(shares: Floats, gpu_of: Ints, needed: Ints) -> GridBounds:
+    """Adds up the traces of each GPU that has as many as it needs. A trace on GPU -1 is left out."""
+    on_gpu = gpu_of[..., None, :] == np.arange(needed.shape[-1])[:, None]
+    unknown = (on_gpu.sum(-1) < needed) | (on_gpu & np.isnan(shares[..., None, :, KERNEL])).any(-1)
+    sums = np.where(unknown[..., None], np.nan, group_sums(shares, gpu_of, needed.shape[-1]))
+    sums = np.minimum(sums, 1) * 100
+    return GridBounds(sums[..., SM], sums[..., KERNEL], sums[..., NCCL])
+
+
+def _recent_bounds(
+    kernels: NodeKernels | ClusterKernels, gpu_of: Ints, needed: Ints, seconds: float
+) -> GridBounds:
+    unseen = kernels.in_state(TRACE_ENDED, TRACE_PAUSED, TRACE_TAKEN, TRACE_BLIND)
+    return _bounds(kernels.shares(seconds), np.where(unseen, -1, gpu_of), needed)
+
+
+def _gpu_columns(node: Node) -> dict[str, int]:
+    """A bound says nothing about a GPU that MIG has divided."""
+    return {gpu.uuid: column for column, gpu in enumerate(node.gpus.layout.gpus) if not gpu.mig}
+
+
+@per_layout
+def _traces_and_users(node: Node) -> tuple[Ints, Ints]:
+    """The GPU of each trace, and how many traces each GPU needs for all of its users to be seen."""
+    columns = _gpu_columns(node)
+    gpu_of = [columns.get(trace.gpu, -1) for trace in node.kernels.layout.traces]
+    users = [sum(not user.graphics for user in gpu.users) for gpu in node.gpus.layout.gpus]
+    return np.array(gpu_of, np.int64), np.maximum(np.array(users, np.int64), 1)
+
+
+def grid_bounds(node: Node, seconds: float = WINDOW_S) -> GridBounds:
+    if not node.kernels.layout.traces:
+        return GridBounds(*np.full((3, len(node.gpus.layout.gpus)), np.nan))
+    return _recent_bounds(node.kernels, *_traces_and_users(node), seconds)
+
+
+@memoized
+def cluster_grid_bounds(snapshot: Snapshot, seconds: float) -> GridBounds:
+    gpu_of, needed = zip(*map(_traces_and_users, snapshot.nodes.values()), strict=True)
+    traces, gpus = snapshot.kernels.pids.shape[1], snapshot.gpus.lost.shape[1]
+    return _recent_bounds(snapshot.kernels, int_rows(gpu_of, traces), int_rows(needed, gpus, fill=1), seconds)
+
+
+def run_grid_bounds(node: Node, chosen: Callable[[Trace], bool]) -> GridBounds:
+    """Over the life of each chosen process, ended ones included."""
+    columns = _gpu_columns(node)
+    traces = {
+        trace: totals
+        for trace, totals in node.kernels.run_traces().items()
+        if chosen(trace) and totals[KERNEL] > 0
+    }
+    shares = shares_of(np.array([*traces.values()]).reshape(-1, len(TRACE_COUNTERS)))
+    gpu_of = np.array([columns.get(trace.gpu, -1) for trace in traces], np.int64)
+    return _bounds(shares, gpu_of, np.ones(len(node.gpus.layout.gpus), np.int64))
+
+
+def unseen_remark(node: Node) -> str:
+    """For a busy GPU whose probe reports no kernel."""
+    kernels = node.kernels
+    if TRACE_BLIND not in kernels.states:
+        return ""
+    blind = {
+        trace.gpu
+        for trace, state in zip(kernels.layout.traces, kernels.states, strict=True)
+        if state == TRACE_BLIND
+    }
+    gpus = zip(node.gpus.layout.gpus, node.gpus.latest("busy_pct"), strict=True)
+    busy = [gpu.index for gpu, busy_pct in gpus if gpu.uuid in blind and busy_pct >= UNSEEN_BUSY_PCT]
+    return f"{numbered('GPU', busy)}: busy with a kernel launched between trace windows" if busy else ""
+
+
+def _row(launch: Launch, totals: LaunchTotals, running_s: float | None) -> KernelRow:
+    trace, blocks = launch.trace, math.prod(launch.grid)
+    shared_bytes = launch.static_shared_bytes + launch.dynamic_shared_bytes
+    fit = occupancy(trace.compute_capability, math.prod(launch.block), launch.registers, shared_bytes)
+    time_pct = min(100 * totals.time_s / totals.over_s, 100) if totals.over_s else None
+    return KernelRow(
+        name=short_name(launch.name),
+        full_name=launch.name,
+        nccl=is_nccl(launch.name),
+        gpu_uuid=trace.gpu,
+        pid=trace.pid,
+        rank=trace.rank,
+        program=trace.program,
+        run=trace.run,
+        grid=launch.grid,
+        block=launch.block,
+        blocks=blocks,
+        registers=launch.registers,
+        static_shared_bytes=launch.static_shared_bytes,
+        dynamic_shared_bytes=launch.dynamic_shared_bytes,
+        sm_count=trace.sm_count,
+        sms_at_most=sms_at_most(blocks, trace.sm_count),
+        waves=waves(blocks, trace.sm_count, fit),
+        blocks_per_sm=fit.blocks_per_sm if fit else None,
+        occupancy_pct=fit.occupancy_pct if fit else None,
+        occupancy_limiter=fit.limiter if fit else None,
+        time_pct=known(time_pct),
+        time_s=totals.time_s,
+        calls=round(totals.calls),
+        calls_per_s=totals.calls / totals.over_s if totals.over_s else None,
+        mean_s=totals.mean_s,
+        longest_s=max(totals.longest_s, running_s or 0) or None,
+        running_s=running_s,
+        sampled=totals.sampled,
+    )

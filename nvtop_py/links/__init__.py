@@ -1,0 +1,1 @@
+"""NVLink: its counters, its wiring and the rules about it."""

@@ -1,1 +1,0 @@
-"""The one formula of each figure, as pure functions over the store's arrays."""

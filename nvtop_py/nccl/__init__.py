@@ -1,0 +1,1 @@
+"""NCCL's calls, groups and transports."""

@@ -1,0 +1,141 @@
+"""What only the NCCL probe tells of a job: its series of calls, its launches and its running kernels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import structs
+
+from nvtop_py.core.arrays import Floats, Ints, memoized, with_nan
+from nvtop_py.core.table import NEARLY_ALL, WINDOW_S
+from nvtop_py.model.ranks import LAUNCH, RUNNING_KERNEL, SENT, RankGroup, Series
+
+_MAX_TABLES_KEPT = 4
+
+
+class NcclTables(NamedTuple):
+    """One node's rows for one job, with rank numbers for indices, and the history's other numbers."""
+
+    series: Ints
+    sent: Ints
+    launched: Ints
+    mismatched: Ints
+    elapsed_s: float  # of its ranks
+    viewer_s: float
+    across_us: Floats  # `CollectivesAcrossNodes.totals_us` as of then
+
+
+class Rates(NamedTuple):
+    """What was gained per second. A rank's series may have two rows, which add up."""
+
+    ranks: Ints
+    series: Ints
+    calls: Floats
+    bytes: Floats
+    time: Floats  # NaN while nothing is timed
+    wait: Floats  # as far as the rank's own node can tell
+    across: Floats  # per group: the share of the rest of `time` that was waiting for other nodes
+    span_s: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NcclView:
+    series: Sequence[Series]
+    _tables: Sequence[Sequence[NcclTables]]  # for each node, oldest first
+    _kernels: Sequence[Ints]
+    _across_us: Floats
+
+    @property
+    def counts_calls(self) -> bool:
+        """False once the probe has stepped aside."""
+        return any(len(tables[-1].launched) for tables in self._tables)
+
+    @memoized
+    def rates(self, recent: bool) -> Rates:
+        """Over the whole run, or between tables that are about 5 s apart."""
+        keys, gains, spans_s = [np.empty((0, 2), np.int64)], [np.empty((0, 4))], [0.0]
+        for tables in self._tables:
+            ends = [(tables[-1], 1), (tables[0], -1)] if recent and len(tables) > 1 else [(tables[-1], 1)]
+            span_s = sum(sign * end.elapsed_s for end, sign in ends)
+            for end, sign in ends if span_s > 0 else ():
+                keys.append(end.series[:, :2])
+                gains.append(with_nan(end.series[:, 2:]) * (sign / span_s) * (1, 1, 1e-6, 1e-6))
+            spans_s.append(span_s)
+        across_us = self._across_us.copy()
+        if recent and self._tables and len(self._tables[0]) > 1:
+            earlier_us = self._tables[0][0].across_us
+            across_us[: len(earlier_us)] -= earlier_us
+        across = np.clip(across_us[:, 1] / np.maximum(across_us[:, 0], 1), 0, 1)
+        (ranks, series), (calls, moved, time, wait) = np.concatenate(keys).T, np.concatenate(gains).T
+        return Rates(ranks, series, calls, moved, time, wait, across, max(spans_s))
+
+    @memoized
+    def launches(self) -> tuple[Ints, Floats]:
+        """The LAUNCH rows of each rank's last collectives, and when by the viewer's clock each row came."""
+        latest = [tables[-1] for tables in self._tables]
+        came_s = np.repeat([each.viewer_s for each in latest], [len(each.launched) for each in latest])
+        return _joined([each.launched for each in latest], LAUNCH), came_s
+
+    def sent(self) -> Ints:
+        return _joined([tables[-1].sent for tables in self._tables], SENT)
+
+    def mismatched(self) -> Ints:
+        return _joined([tables[-1].mismatched for tables in self._tables], LAUNCH)
+
+    @memoized
+    def kernels(self) -> Ints:
+        return _joined(self._kernels, RUNNING_KERNEL)
+
+
+class NcclHistory:
+    def __init__(self) -> None:
+        self.kernels: dict[int, Ints] = {}  # by node
+        self._series: dict[tuple[int, int, int], tuple[int, Series]] = {}
+        self._tables: dict[int, list[NcclTables]] = {}
+
+    def number(self, series: Series) -> int:
+        """Of a series whose groups and function have the history's numbers."""
+        key = series.group, series.function, series.size_class
+        number, _ = self._series.get(key, (len(self._series), None))
+        self._series[key] = number, series
+        return number
+
+    def add_tables(self, node: int, tables: NcclTables) -> None:
+        """Tables also come out of turn, and rates between two close ones would be noise."""
+        kept = [*self._tables.get(node, ()), tables]
+        while len(kept) > 2 and tables.elapsed_s - kept[1].elapsed_s >= WINDOW_S * NEARLY_ALL:
+            del kept[0]
+        del kept[1 : 1 - _MAX_TABLES_KEPT]
+        self._tables[node] = kept
+
+    def freeze(self, across_us: Floats) -> NcclView:
+        series = [series for _, series in self._series.values()]
+        return NcclView(series, list(self._tables.values()), list(self.kernels.values()), across_us)
+
+
+def _joined(parts: Sequence[Ints], columns: tuple[str, ...]) -> Ints:
+    return np.concatenate([np.empty((0, len(columns)), np.int64), *parts])
+
+
+def with_other_nodes(group: RankGroup, known: RankGroup) -> RankGroup:
+    """A node's members of a communicator, together with those that are known from other nodes."""
+    if not (group.full_size and known.full_size):
+        return group
+    ranks = {
+        position: rank
+        for part in (known, group)
+        for position, rank in zip(part.positions, part.runs[::3], strict=True)
+    }
+    positions = tuple(sorted(ranks))
+    runs = tuple(value for position in positions for value in (ranks[position], 1, 1))
+    return structs.replace(group, runs=runs, positions=positions)
+
+
+def world_ranks(groups: Sequence[RankGroup], numbers: Ints, members: Ints) -> Ints:
+    """Ranks within communicators as ranks of the world; -1 for one on a node that is not watched."""
+    ranks = [
+        groups[number].world_rank(member)
+        for number, member in zip(numbers.tolist(), members.tolist(), strict=True)
+    ]
+    return np.array(ranks, np.int64)

@@ -1,0 +1,1 @@
+"""Whole nodes: their CPUs, memory and network, and how they differ."""

@@ -1,0 +1,1 @@
+"""The history of each job's ranks, across its nodes."""

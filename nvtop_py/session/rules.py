@@ -1,0 +1,54 @@
+"""The table of rules, and the order of their findings."""
+
+from collections.abc import Iterable, Sequence
+
+from nvtop_py.core.finding import Finding, Rule, severity_order
+from nvtop_py.core.snapshot import Snapshot
+from nvtop_py.gpus import faults as gpu_faults
+from nvtop_py.gpus import low_use as gpu_use
+from nvtop_py.links import fabric
+from nvtop_py.links import rules as links
+from nvtop_py.model.ranks import base_job
+from nvtop_py.nodes import rules as nodes
+from nvtop_py.ranks import rules as ranks
+from nvtop_py.stacks import starved_gpus
+
+# Among findings of one severity, those of an earlier rule come first.
+RULES: tuple[Rule, ...] = (
+    *nodes.RULES,
+    *fabric.RULES,
+    *links.RULES,
+    *gpu_faults.RULES,
+    *gpu_use.RULES,
+    *ranks.RULES,
+    *starved_gpus.RULES,
+)
+RULE_BY_ID = {rule.id: rule for rule in RULES}
+
+
+def ranked(found: Sequence[tuple[Rule, Finding]]) -> list[Finding]:
+    """Worst first, without the findings that another one explains."""
+    explained = {(symptom, _job_of(finding)) for rule, finding in found for symptom in rule.explains}
+    findings = [finding for _, finding in found if (finding.id, _job_of(finding)) not in explained]
+    return sorted(findings, key=severity_order)
+
+
+def _job_of(finding: Finding) -> str | None:
+    """A stall in a job's MPI or in its NCCL explains the symptoms of both."""
+    return finding.job and base_job(finding.job)
+
+
+def too_early(snapshot: Snapshot, rules: Iterable[Rule] = RULES) -> list[str]:
+    """The ids of the rules that have not watched for long enough to judge the hardware that is there."""
+    watched_s = snapshot.watched_s.max(initial=0)
+    return sorted({rule.id for rule in rules if rule.needs_s > watched_s and _has_hardware(snapshot, rule)})
+
+
+def _has_hardware(snapshot: Snapshot, rule: Rule) -> bool:
+    """A finding's id names the hardware that it is about."""
+    layouts = (node.gpus.layout for node in snapshot.ordered)
+    if "nvlink" in rule.id:
+        return any(layout.starting or any(gpu.links for gpu in layout.gpus) for layout in layouts)
+    if "gpu" in rule.id:
+        return any(layout.starting or layout.gpus for layout in layouts)
+    return True

@@ -1,0 +1,1 @@
+"""Where ranks are in their code, and the causes that follow from that."""

@@ -1,0 +1,168 @@
+"""Adds to a finding about a late or stuck rank why that is so, where, and advice that fits."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from nvtop_py.core.finding import Finding, Where
+from nvtop_py.core.wording import number, percent
+from nvtop_py.jobs.members import gpus_by_pid
+from nvtop_py.model.stacks import Frame, ProcessStacks
+from nvtop_py.ranks.names import sentence
+from nvtop_py.ranks.rows import JobRow
+from nvtop_py.ranks.time_split import queued_text, split_text
+from nvtop_py.stacks import job_stacks
+from nvtop_py.stacks.causes import Cause, Explanation, why_late
+from nvtop_py.stacks.rows import doing_text, frame_text, group_state, group_text, location_of, merge
+from nvtop_py.stacks.stalls import does_io_or_has_busy_children
+
+MAX_GROUPS = 6
+# A GPU is slow if it is kept busy at a clock this far below its peers'.
+SLOW_CLOCK_RATIO = 0.85
+SLOW_GPU_BUSY_PCT = 50.0
+
+ADVICE: dict[Cause | None, str] = {
+    "more-work": "Give it less to do there: even out the data, or spread that work over the ranks.",
+    "blocked": "It sleeps there, so more cores will not help. Take that wait out of the step.",
+    "file-io": "Read or write less often, in the background or from all ranks, or use a faster file system.",
+    "cpu-contention": "Give it a core of its own: bind the ranks, move other load, or raise the CPU limit.",
+    "garbage-collection": "Call gc.freeze() after start-up, or gc.disable() and gc.collect() in step.",
+    "data-loader": "Raise the DataLoader's num_workers and give them cores, or prepare the data beforehand.",
+    "slow-gpu": "See in the GPUs pane what holds its clock down (power, heat, a limit), or run without it.",
+}
+_DOES: dict[Cause | None, str] = {
+    "blocked": "blocked",
+    "file-io": "in file I/O",
+    "garbage-collection": "collecting garbage",
+}
+
+
+def where_of(frame: Frame | None) -> Where | None:
+    return Where(frame.function, frame.file or None, frame.line) if frame else None
+
+
+def place_text(why: Explanation) -> str:
+    """', in write_checkpoint (train.py:40), on /data/x', as far as that is known."""
+    return (f", in {frame_text(why.where)}" if why.where else "") + (f", on {why.file}" if why.file else "")
+
+
+def loader_text(process: ProcessStacks, why: Explanation) -> str:
+    """'its DataLoader, whose one worker is in decode_image (train.py:12)'."""
+    if process.workers:
+        who = "whose one worker is" if process.workers == 1 else f"whose {process.workers} workers are"
+    else:
+        who = "which has no workers and is"
+    return "its DataLoader" + (f", {who} in {frame_text(why.where)}" if why.where else "")
+
+
+def outside_text(job: JobRow, index: int) -> str:
+    """'was outside MPI 95% of the time (working 2%; blocked 93% on /data/x)'."""
+    library = "NCCL" if job.source == "nccl" else "MPI"
+    text = f"was outside {library} {percent(100 * job.shares.work[index])} of the time"
+    split = job.split(index)
+    return f"{text} ({split_text(job.thread(index), split)})" if split else text
+
+
+def _reason(job: JobRow, late: int, process: ProcessStacks, why: Explanation) -> str | None:
+    more = f"{percent(100 * why.share)} more of its time"
+    if why.cause == "cpu-contention":
+        behind = queued_text(thread) if (thread := job.thread(late)) else ""
+        return f"it queues for a core {percent(100 * process.queued)} of the time, {behind}".rstrip(", ")
+    if why.cause == "data-loader":
+        return f"it spends {more} than the others waiting for {loader_text(process, why)}"
+    if why.cause in _DOES:
+        return f"it spends {more} {_DOES[why.cause]} than the others{place_text(why)}"
+    if why.where:
+        extra = percent(100 * why.where_share)
+        return f"it spends {extra} more of its time in {frame_text(why.where)} than the others"
+    return f"it computes for {more} than the others" if why.cause else None
+
+
+def _clock_mhz(job: JobRow, index: int) -> float:
+    """Of the rank's GPU, if it has one and keeps that busy."""
+    gpus = job.node_of(index).gpus
+    held = gpus_by_pid(gpus.layout).get(job.members.pids[index], ())
+    busy = [gpu for gpu in held if gpus.mean("busy_pct")[gpu] >= SLOW_GPU_BUSY_PCT]
+    return float(gpus.mean("sm_clock_mhz")[busy[0]]) if len(busy) == 1 else np.nan
+
+
+def _slow_gpu(job: JobRow, late: int) -> str | None:
+    peers_mhz = [_clock_mhz(job, peer) for peer in job_stacks.typical_peers(job, late, 3)]
+    own_mhz, usual_mhz = _clock_mhz(job, late), float(np.fmin.reduce(peers_mhz, initial=np.nan))
+    if own_mhz <= SLOW_CLOCK_RATIO * usual_mhz:
+        return f"its GPU runs at {number(own_mhz)} MHz, and the others' at {number(usual_mhz)}"
+    return None
+
+
+def _with_notes(finding: Finding, processes: Sequence[ProcessStacks], lines: Sequence[str] = ()) -> Finding:
+    notes = dict.fromkeys(note for process in processes for note in process.notes)
+    return replace(finding, evidence="\n".join([finding.evidence, *lines, *map(sentence, notes)]))
+
+
+def with_straggler_cause(finding: Finding, job: JobRow, late: int) -> Finding:
+    """`finding`'s summary names the rank or its node before a colon. What follows gives way to the cause."""
+    sampled = next(
+        (found for found in job_stacks.profiles(job, job_stacks.EXPLAINS_FOR_S) if late in found), {}
+    )
+    why, reason = Explanation(), None
+    if sampled:
+        why = why_late(sampled[late], [process for index, process in sampled.items() if index != late])
+        reason = _reason(job, late, sampled[late], why)
+    if why.cause is None and (slow := _slow_gpu(job, late)):
+        why, reason = Explanation("slow-gpu"), slow
+    latest = job_stacks.latest_stacks(job, job_stacks.EXPLAINS_FOR_S)
+    finding = _with_notes(finding, [latest[late]] if late in latest else [])
+    if reason is None:
+        return finding
+    if job.slow_node:
+        reason = f"rank {job.ranks[late]} there is typical, and {reason}"
+    return replace(
+        finding,
+        summary=f"{finding.summary.partition(': ')[0]}: {reason}.",
+        advice=ADVICE.get(why.cause, finding.advice),
+        cause=why.cause,
+        where=where_of(why.where),
+    )
+
+
+def with_stacks(
+    finding: Finding, job: JobRow, sampled: dict[int, ProcessStacks], odd: Sequence[int]
+) -> Finding:
+    """For a stall: where each group of ranks stands. `odd` are the indices of the awaited ranks."""
+    groups = merge({job_stacks.ref_of(job, index): process for index, process in sampled.items()})
+    lines = [
+        sentence(", ".join(filter(None, (group_text(group, max_depth=3), group_state(group)))))
+        for group in groups[:MAX_GROUPS]
+        if group.location.frames
+    ]
+    if lines and len(sampled) < job.live.sum():
+        lines.append(f"These are the stacks of {len(sampled)} ranks, chosen to be of every kind.")
+    finding = _with_notes(finding, list(sampled.values()), lines)
+    seen = [sampled[index] for index in odd if index in sampled and sampled[index].stacks]
+    if not seen:
+        return finding
+    location = location_of(seen[0])
+    frame = next((frame for frame in location.frames if not frame.library), None)
+    doing = doing_text(location) or "running"
+    who = "it" if len(odd) == 1 else f"rank {next(job.ranks[i] for i in odd if sampled.get(i) is seen[0])}"
+    finding = replace(
+        finding,
+        summary=f"{finding.summary.removesuffix('.')}: {who} is {doing}"
+        + (f", in {frame_text(frame)}." if frame else "."),
+        where=where_of(frame),
+    )
+    if all(map(does_io_or_has_busy_children, seen)) and finding.severity == "warning":
+        advice = "It still reads, writes or runs other programs. If such waits are normal, raise --stall."
+        return replace(finding, severity="info", advice=advice)
+    if location.activity == "file-io":
+        advice = "Check that file system on its node, and dmesg there. The job goes on if the call returns."
+        return replace(finding, cause="file-io", advice=advice)
+    if location.activity in ("blocked", "input"):
+        advice = (
+            "Find out what should wake it there: the other end of a pipe or socket, a lock's holder, a child."
+        )
+        return replace(finding, cause="blocked", advice=advice)
+    return replace(
+        finding, advice="See why it stays there. If such a wait is normal for this job, raise --stall."
+    )

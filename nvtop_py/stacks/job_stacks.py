@@ -1,0 +1,173 @@
+"""The stacks that have been taken of a job's ranks, and the cheap signs that call for taking some."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nvtop_py.core.arrays import memoized
+from nvtop_py.core.snapshot import Node, Snapshot
+from nvtop_py.jobs.members import Job, gpus_by_pid, job_id_of, running_jobs
+from nvtop_py.model.stacks import ProcessStacks
+from nvtop_py.processes.scheduling import IDLE_SHARE
+from nvtop_py.ranks.rows import JobRow
+from nvtop_py.stacks.rows import ProcessRef, a_few_of_each
+from nvtop_py.stacks.stalls import StackStall, stall_of, state_of
+
+# Stacks older than this no longer count for a finding that they alone make, or as the cause of another.
+FRESH_S = 60.0
+EXPLAINS_FOR_S = 150.0
+# A sampled rank that waits is in MPI all the time, give or take a sample.
+STANDING_MPI_SHARE = 0.97
+# How much less than its peers a rank must wait, if only its stacks tell.
+MIN_LEAD = 0.15
+STARVED_BUSY_PCT = 40.0
+# A GPU that gets a batch only every few seconds shows its pattern only in the longer window.
+STARVED_WINDOWS_S = (10.0, 60.0)
+
+
+def is_recent(node: Node, process: ProcessStacks, seconds: float) -> bool:
+    return node.state == "live" and (node.wall_s or 0) - process.wall_s <= seconds
+
+
+def ref_of(job: JobRow, index: int) -> ProcessRef:
+    return ProcessRef(job.hosts[index], job.members.pids[index], int(job.ranks[index]), job.id)
+
+
+def _sampled(job: JobRow) -> Iterator[tuple[int, Node, int]]:
+    """The index, node and pid of each running rank that has stacks."""
+    for node in job.nodes:
+        for index in np.flatnonzero(job.node_indices == node.index).tolist() if node.stacks.latest else ():
+            if job.members.pids[index] in node.stacks.latest and job.live[index]:
+                yield index, node, job.members.pids[index]
+
+
+def latest_stacks(job: JobRow, max_age_s: float = FRESH_S) -> dict[int, ProcessStacks]:
+    """By index in the job."""
+    found = ((index, node, node.stacks.latest[pid]) for index, node, pid in _sampled(job))
+    return {index: process for index, node, process in found if is_recent(node, process, max_age_s)}
+
+
+def profiles(job: JobRow, max_age_s: float) -> list[dict[int, ProcessStacks]]:
+    """The ranks that were sampled together for long enough to compare them, by index; the newest first."""
+    by_request: dict[int, dict[int, ProcessStacks]] = {}
+    for index, node, pid in _sampled(job):
+        for process in node.stacks.profiles[pid]:
+            if is_recent(node, process, max_age_s):
+                by_request.setdefault(process.request, {})[index] = process
+    return [by_request[request] for request in sorted(by_request, reverse=True)]
+
+
+def representatives(job: JobRow, most: int) -> list[int]:
+    """The indices of a few running ranks of each kind: by their call, their MPI share and their CPU use."""
+
+    def kind(index: int) -> object:
+        thread, mpi = job.thread(index), job.shares.mpi[index]
+        return job.current.names[index], bool(mpi >= STANDING_MPI_SHARE), thread and thread.kind
+
+    indices = [index for index in np.flatnonzero(job.live).tolist() if job.members.pids[index]]
+    return indices if len(indices) <= most else a_few_of_each(((i, kind(i)) for i in indices), most)
+
+
+def typical_peers(job: JobRow, late: int, most: int) -> list[int]:
+    """Ranks of the same role whose MPI share is nearest to the median."""
+    role = next((role.indices for role in job.roles if late in role.indices), np.arange(len(job.ranks)))
+    others = role[(role != late) & ~np.isnan(job.shares.mpi[role])]
+    mpi = job.shares.mpi[others]
+    nearest: list[int] = others[np.argsort(abs(mpi - np.median(mpi)))[:most]].tolist() if len(mpi) else []
+    return nearest
+
+
+def may_be_stalled(job: JobRow, for_s: float) -> bool:
+    """A probe tells for how long ranks have been in their calls. Without one, the last seconds count."""
+    live = int(job.live.sum())
+    if job.source == "sampled":
+        return 2 * int((job.shares.mpi >= STANDING_MPI_SHARE).sum()) >= live > 1
+    if job.source:
+        return 2 * int((job.current.age_s >= for_s).sum()) >= live > 0
+    return live > 1 and any(thread.idle for thread in job.threads)
+
+
+def _has_moved_on(job: JobRow, index: int, process: ProcessStacks) -> bool:
+    """A rank that was stuck has used the CPU since its stacks were taken."""
+    thread = job.thread(index)
+    if state_of(process) != "stuck" or not (thread and process.until):
+        return False
+    since_s = max((job.node_of(index).mono_s or 0) - process.until.mono_s, 1)
+    return thread.latest.cpu_us / 1e6 - process.until.cpu_ms / 1e3 > 2 * IDLE_SHARE * since_s
+
+
+def unprobed_stall(job: JobRow, stall_s: float) -> StackStall | None:
+    sampled = latest_stacks(job) if job.source in (None, "sampled") else {}
+    if not (sampled and may_be_stalled(job, stall_s)):
+        return None
+    if any(_has_moved_on(job, index, process) for index, process in sampled.items()):
+        return None
+    stall = stall_of({ref_of(job, index): process for index, process in sampled.items()}, job.size, stall_s)
+    age_s = min((job.node_of(index).wall_s or 0) - process.wall_s for index, process in sampled.items())
+    return stall and stall._replace(seconds=stall.seconds + age_s)
+
+
+def waiting_share(process: ProcessStacks) -> float:
+    """Time queued for a core is left out: how a rank would have spent it is unknown."""
+    return process.activities.get("communication", 0) / max(1 - process.queued, 0.01)
+
+
+def least_waiting(sampled: dict[int, ProcessStacks]) -> int | None:
+    """The rank that waits clearly less than any other, while the job moves."""
+    shares = {index: waiting_share(process) for index, process in sampled.items()}
+    if len(shares) < 2 or not all(process.native for process in sampled.values()):
+        return None
+    first, second, *_ = sorted(shares, key=lambda index: shares[index])
+    moves = not sampled[second].standing
+    return first if moves and shares[second] - shares[first] >= MIN_LEAD else None
+
+
+def others_waiting(sampled: dict[int, ProcessStacks], late: int) -> float:
+    return float(np.median([waiting_share(process) for index, process in sampled.items() if index != late]))
+
+
+class IdleGpus(NamedTuple):
+    """GPUs of one job on one node that get work, but little."""
+
+    job: Job
+    node: Node
+    feeders: dict[int, int]  # the pid of the process that uses each, by its index in the layout
+
+
+@memoized
+def idle_gpus(snapshot: Snapshot) -> list[IdleGpus]:
+    short, long = (snapshot.gpus.mean("busy_pct", seconds / 2) for seconds in STARVED_WINDOWS_S)
+    idle = (short <= STARVED_BUSY_PCT) & ((short > 0) | ((long > 0) & (long <= STARVED_BUSY_PCT)))
+    suspects = {node.name: node for node in snapshot.where(idle & snapshot.live[:, None])}
+    return [
+        IdleGpus(job, suspects[host], feeders)
+        for job in (running_jobs(snapshot) if suspects else ())
+        for host in job.by_host
+        if host in suspects
+        and (feeders := {g: pid for g, pid in _feeders(job, suspects[host]) if idle[suspects[host].index, g]})
+    ]
+
+
+def _feeders(job: Job, node: Node) -> Iterator[tuple[int, int]]:
+    """The job's GPUs on a node, each with a pid that uses it. A later pid for a GPU is the better guess."""
+    # In a container the driver names processes by the host's pids. If only one job uses CUDA, they are its.
+    processes = node.processes.layout.processes
+    unnamed = [p for p in processes if p.resolved and not p.gpus_held and "cuda" in (p.libraries or ())]
+    if {job_id_of(node.name, process) for process in unnamed} == {job.id}:
+        held = gpus_by_pid(node.gpus.layout)
+        yield from ((gpu, unnamed[0].pid) for p in processes if not p.resolved for gpu in held.get(p.pid, ()))
+    # Ranks often keep a context on GPU 0 besides their own GPU.
+    for member in sorted(job.by_host[node.name], key=lambda member: -len(member.gpus)):
+        yield from ((gpu, member.process.pid) for gpu in member.gpus if member.process.resolved)
+
+
+def unjudged_jobs(jobs: Sequence[JobRow]) -> list[JobRow]:
+    """Those whose ranks' waiting nothing measures: no probe, no sampling, and no stacks that show it."""
+    return [
+        job
+        for job in jobs
+        if job.source is None
+        and job.size > 1
+        and not any(map(waiting_share, latest_stacks(job, max_age_s=np.inf).values()))
+    ]

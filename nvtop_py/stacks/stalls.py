@@ -1,0 +1,112 @@
+"""Whether a job has stopped moving, from its ranks' stacks alone. An unchanged stack is not enough."""
+
+import re
+from collections.abc import Mapping
+from operator import sub
+from typing import Literal, NamedTuple
+
+from msgspec.structs import astuple
+
+from nvtop_py.model.stacks import ProcessStacks
+from nvtop_py.processes.scheduling import IDLE_SHARE
+from nvtop_py.stacks.causes import in_data_loader
+from nvtop_py.stacks.rows import ProcessRef, location_of
+
+# Event loops write a few bytes to wake themselves up.
+MIN_IO_BYTES_PER_S = 100.0
+
+_SERVES = re.compile(r"/(queue|selectors|socket|socketserver)\.py$|/(asyncio|zmq|multiprocessing)/")
+_COLLECTIVE = re.compile(r"barrier|bcast|broadcast|all_?(reduce|gather|to_?all)|reduce|gather|scatter")
+
+State = Literal["waiting", "waiting-for-gpu", "moving", "stuck", "unclear"]
+
+
+class StackStall(NamedTuple):
+    certain: bool  # otherwise it is only suspected
+    seconds: float
+    waiting: list[ProcessRef]
+    odd: list[ProcessRef]  # those that do not wait with the others
+    mismatched: bool  # all wait, in calls that cannot complete each other
+
+
+def standing_s(process: ProcessStacks) -> float:
+    return (
+        process.until.mono_s - process.since.mono_s
+        if process.standing and process.since and process.until
+        else 0
+    )
+
+
+def awaits_input(process: ProcessStacks) -> bool:
+    """As a server does between requests."""
+    top = process.python[0] if process.python else None
+    if top and in_data_loader(top):
+        return False
+    return process.activity == "input" or bool(top and top.frames and _SERVES.search(top.frames[0].file))
+
+
+def _call(process: ProcessStacks) -> str:
+    """The MPI or torch.distributed function that it is in, if any."""
+    frames = location_of(process).frames
+    if frames and (frames[0].function.startswith("MPI_") or "torch/distributed/" in frames[0].file):
+        return frames[0].function.removeprefix("MPI_").lower()
+    return ""
+
+
+def does_io_or_has_busy_children(process: ProcessStacks) -> bool:
+    """As one does that writes a checkpoint, or waits for a compiler."""
+    if not (process.since and process.until):
+        return False
+    seconds, _, children_cpu_ms, io_bytes = map(sub, astuple(process.until), astuple(process.since))
+    return bool(children_cpu_ms >= 1000 * IDLE_SHARE * seconds or io_bytes >= MIN_IO_BYTES_PER_S * seconds)
+
+
+def state_of(process: ProcessStacks) -> State:
+    since, until = process.since, process.until
+    if not (since and until and process.stacks and until.mono_s > since.mono_s):
+        return "moving" if does_io_or_has_busy_children(process) else "unclear"
+    if not process.standing:
+        return "moving"
+    if process.activity == "communication" or _call(process):
+        return "waiting"
+    if process.activity == "gpu":
+        return "waiting-for-gpu"
+    seconds = until.mono_s - since.mono_s
+    if does_io_or_has_busy_children(process) or awaits_input(process):
+        return "moving"
+    # One long computation looks like an endless loop, and one long flush like a dead file system.
+    computes = (until.cpu_ms - since.cpu_ms) / 1000 / seconds >= IDLE_SHARE
+    flushes = any(
+        frame.function.endswith("sync") for stack in process.native[:1] for frame in stack.frames[:1]
+    )
+    return "unclear" if computes or flushes else "stuck"
+
+
+def _cannot_match(calls: set[str]) -> bool:
+    """For a job all of whose ranks are in these calls."""
+    if calls <= {"recv", "probe", "mprobe"} or calls <= {"send", "ssend"}:
+        return True
+    return len(calls) > 1 and all(map(_COLLECTIVE.match, calls))
+
+
+def stall_of(processes: Mapping[ProcessRef, ProcessStacks], size: int, stall_s: float) -> StackStall | None:
+    """`processes` are some or all of the `size` ranks of one job."""
+    states = {member: state_of(process) for member, process in processes.items()}
+    waiting = [member for member, state in states.items() if state in ("waiting", "waiting-for-gpu")]
+    odd = [member for member, state in states.items() if state in ("stuck", "unclear")]
+    seconds = min((standing_s(process) for process in processes.values() if process.stacks), default=0)
+    if "moving" in states.values() or not waiting or seconds < stall_s:
+        return None
+    complete = len(processes) == size
+    if odd:
+        # A few ranks may wait by design.
+        certain = all(states[member] == "stuck" for member in odd) and (
+            len(waiting) >= len(odd) or not complete
+        )
+        return StackStall(certain, seconds, waiting, odd, mismatched=False)
+    if "waiting-for-gpu" in states.values():
+        return None  # one long kernel looks the same
+    mismatched = complete and _cannot_match(set(map(_call, processes.values())))
+    if not mismatched and any("transfer" in process.activities for process in processes.values()):
+        return None  # a benchmark of one call
+    return StackStall(mismatched, seconds, waiting, [], mismatched)

@@ -1,0 +1,242 @@
+"""Runs the monitor's own node rules on a pasted node, and says what the paste cannot settle."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import product
+from typing import Literal
+
+from msgspec import Struct, structs
+
+from nvtop_py import __version__
+from nvtop_py.core.finding import Finding
+from nvtop_py.core.wording import numbered, plural
+from nvtop_py.model.gpus import (
+    LINK_DOWN,
+    LINK_ERRORS,
+    LINK_UNREAD,
+    LINK_UNWIRED,
+    LINK_UP,
+    GpuInfo,
+    GpuLayout,
+    GpuSample,
+    LinkInfo,
+)
+from nvtop_py.model.messages import FORMAT, Event, Hello, Layout, Message, Sample
+from nvtop_py.model.wiring import classify_links
+from nvtop_py.session.loop import Session
+from nvtop_py.session.rules import RULES
+from nvtop_py.transport.stream import Arrival
+from nvtop_py.triage.explain.pasted import of_host
+from nvtop_py.triage.explain.pasted_nodes import PastedNode
+
+# The rules need an index for each GPU, but the kernel's log gives only a PCI address.
+_FIRST_STAND_IN_INDEX = 10_000
+_UNKNOWN_COUNT = -1  # as in a sample
+
+
+class GpuSummary(Struct, frozen=True):
+    index: int
+    name: str | None
+    links_up: int | None
+    links_down: int | None
+    link_speed_bytes_per_s: float | None  # of its slowest link, as nvidia-smi prints it
+    link_errors: int | None  # since the driver started
+    nvlinks_to: dict[int, int]  # by the other GPU's index
+
+
+class NodeSummary(Struct, frozen=True):
+    host: str | None
+    switched: bool | None
+    gpus: list[GpuSummary]
+
+
+def check_node(node: PastedNode) -> tuple[NodeSummary, list[Finding], list[str]]:
+    """The node's summary, its findings, and notes on the questions that stay open."""
+    listed = {gpu: _link_states(node, gpu) for gpu in node.gpus}
+    gpus = [_gpu_info(node, gpu, listed[gpu]) for gpu in listed]
+    classified = classify_links(gpus, ["".join(links.values()) for links in listed.values()])
+    states = {gpu: settled for gpu, (settled, _) in zip(listed, classified, strict=True)}
+    gpus += _gpus_known_by_address(node, gpus)
+    findings = [
+        structs.replace(_reworded(finding, node, gpus, states), host=node.host)
+        for finding in _evaluate(_messages(node, gpus, "".join(states.values())))
+    ]
+    summaries = [_gpu_summary(node, gpu, states[gpu]) for gpu in node.gpus]
+    notes = [*_link_questions(node, states), *_error_questions(node), *_xid_questions(node)]
+    return NodeSummary(node.host, node.switched if node.nvlinks else None, summaries), findings, notes
+
+
+def _evaluate(messages: list[Message]) -> list[Finding]:
+    session = Session()
+    session.ingest(Arrival("pasted", message, 0.0) for message in messages)
+    about_nodes = {rule.id for rule in RULES if rule.about == "node"}
+    # The messages' times are made up.
+    return [
+        structs.replace(finding, since_s=None) for finding in session.findings if finding.id in about_nodes
+    ]
+
+
+def _link_states(node: PastedNode, gpu: int) -> dict[int, str]:
+    """Each link's state as the collector would read it, before inactive links are classified."""
+    statuses = node.statuses(gpu)
+    links = {link for reading in node.error_readings(gpu) for link, _ in reading.errors}
+    if statuses:
+        links |= _links_of_twins(node, gpu)
+    elif node.switched and not links and (up := node.links_up(gpu)) is not None:
+        # The matrix counts a GPU's links to the switches, and does not say which they are.
+        most = max(node.links_up(other) or 0 for other in node.gpus)
+        return {link: LINK_UP if link < up else LINK_UNWIRED for link in range(most)}
+    states = dict.fromkeys(sorted(links), LINK_UNREAD)
+    for status in statuses:
+        for link, speed in (
+            dict.fromkeys(links) if status.all_inactive else status.speeds_bytes_per_s
+        ).items():
+            # With a masked UUID, an earlier reading may be of another node.
+            was_up = states[link] in (LINK_UP, LINK_DOWN) and gpu in node.uuids
+            states[link] = LINK_UP if speed is not None else LINK_DOWN if was_up else LINK_UNWIRED
+    return states
+
+
+def _links_of_twins(node: PastedNode, gpu: int) -> set[int]:
+    """The links that any GPU of this model lists."""
+    twins = [other for other in node.listings if node.name(other) == node.name(gpu)]
+    return {link for twin in twins for status in node.statuses(twin) for link in status.speeds_bytes_per_s}
+
+
+def _gpu_info(node: PastedNode, gpu: int, states: dict[int, str]) -> GpuInfo:
+    peer_kind: Literal["switch"] | None = "switch" if node.switched else None
+    links = tuple(LinkInfo(link, peer_kind if state == LINK_UP else None) for link, state in states.items())
+    pci = next((xid.pci for xid in node.xids if xid.uuid and xid.uuid == node.uuids.get(gpu)), "")
+    return GpuInfo(gpu, uuid=f"GPU-{gpu}", name=node.name(gpu) or "", pci=pci, links=links)
+
+
+def _gpus_known_by_address(node: PastedNode, listed: list[GpuInfo]) -> list[GpuInfo]:
+    addresses = {xid.pci for xid in node.xids if not xid.from_switch} - {gpu.pci for gpu in listed}
+    return [
+        GpuInfo(index, uuid=f"GPU-{index}", name="", pci=pci)
+        for index, pci in enumerate(sorted(addresses), _FIRST_STAND_IN_INDEX)
+    ]
+
+
+def _messages(node: PastedNode, gpus: list[GpuInfo], link_states: str) -> list[Message]:
+    """What a collector would have sent: one sample with the first error counts, one with the last."""
+    messages: list[Message] = [Hello(FORMAT, __version__, "pasted", boot=""), Layout(GpuLayout(tuple(gpus)))]
+    for time_s, which in ((1.0, 0), (2.0, -1)):
+        errors: list[int] = []
+        for gpu in gpus:
+            readings = node.error_readings(gpu.index)
+            for link, kind in product(gpu.links, LINK_ERRORS):
+                count = readings[which].error_count(link.id, kind) if readings else None
+                errors.append(_UNKNOWN_COUNT if count is None else count)
+        sample = GpuSample(
+            mono_s=(time_s,) * len(gpus),
+            link_states=link_states,
+            link_bytes=(_UNKNOWN_COUNT,) * 2 * len(link_states),
+            link_errors=tuple(errors),
+        )
+        messages.append(Sample(time_s, time_s, gpus=sample))
+    uuids = {gpu.pci: gpu.uuid for gpu in gpus}
+    # A node keeps only its last events, and a log can repeat an error thousands of times.
+    distinct = {(xid.pci, xid.code, "Fatal" in xid.text): xid for xid in node.xids if not xid.from_switch}
+    return messages + [Event("xid", 2.0, xid.text, uuids[xid.pci], xid.code) for xid in distinct.values()]
+
+
+def _reworded(finding: Finding, node: PastedNode, gpus: list[GpuInfo], states: dict[int, str]) -> Finding:
+    """Takes out of a rule's words what only stood in for the unknown: times, GPU indices and link ids."""
+    summary = re.sub(r", [^,]+ ago", "", finding.summary)
+    evidence = [re.sub(r", [^,]+ ago", "", line) for line in finding.evidence.split("\n")]
+    evidence = [line for line in evidence if " ago" not in line]
+    if finding.id == "gpu-errors":
+        (gpu,) = (gpu for gpu in gpus if gpu.index in finding.gpus)
+        own = [xid for xid in node.xids if xid.pci == gpu.pci and not xid.from_switch]
+        counts, last = Counter(xid.code for xid in own), {xid.code: xid.text for xid in own}
+        evidence += [f"Last of {plural(counts[code], 'line')}: {text}" for code, text in last.items()]
+        if gpu.index >= _FIRST_STAND_IN_INDEX:
+            summary = summary.replace(f"GPU {gpu.index}", f"The GPU at {gpu.pci}")
+            evidence.append("'nvidia-smi --query-gpu=index,pci.bus_id --format=csv' gives its index.")
+            finding = structs.replace(finding, gpus=())
+    elif finding.id == "nvlink-down" and not all(map(node.statuses, finding.gpus)):
+        down = sum(states[gpu].count(LINK_DOWN) for gpu in finding.gpus)
+        summary = f"NVLink is down on {plural(down, 'link')} of {numbered('GPU', finding.gpus)}."
+        evidence = [f"GPU {gpu}: {node.links_up(gpu)} of {len(states[gpu])} are up." for gpu in finding.gpus]
+        evidence.append("The matrix does not say which links; 'nvidia-smi nvlink -s' does.")
+    return structs.replace(finding, summary=summary, evidence="\n".join(evidence))
+
+
+def _gpu_summary(node: PastedNode, gpu: int, states: str) -> GpuSummary:
+    statuses, errors = node.statuses(gpu), node.error_readings(gpu)
+    speeds = statuses[-1].speeds_bytes_per_s.values() if statuses else ()
+    return GpuSummary(
+        index=gpu,
+        name=node.name(gpu),
+        links_up=node.links_up(gpu),
+        links_down=states.count(LINK_DOWN) if statuses or states.strip(LINK_UNREAD) else None,
+        link_speed_bytes_per_s=min(filter(None, speeds), default=None),
+        link_errors=sum(errors[-1].errors.values()) if errors else None,
+        nvlinks_to={peer: count for peer, count in sorted(node.nvlinks.get(gpu, {}).items()) if count},
+    )
+
+
+def _link_questions(node: PastedNode, states: dict[int, str]) -> Iterator[str]:
+    def named(gpus: list[int]) -> str:
+        return numbered("GPU", gpus) + of_host(node.host)
+
+    up = {gpu: count for gpu in node.gpus if (count := node.links_up(gpu)) is not None}
+    with_status = [gpu for gpu in node.gpus if node.statuses(gpu)]
+    if gpus := [gpu for gpu in with_status if LINK_UNREAD in states[gpu]]:
+        yield (
+            f"{named(gpus)}: some links are not listed, so their state is unknown. "
+            "If the paste is whole, 'nvtop-py status --check' tells whether they are down."
+        )
+    unlinked = [gpu for gpu in up if not up[gpu]]
+    if gpus := [gpu for gpu in unlinked if LINK_DOWN in states[gpu]]:
+        yield (
+            f"{named(gpus)}: MIG mode also turns all links off, and is no fault. "
+            "This output does not show it; 'nvidia-smi -L' does."
+        )
+    if gpus := [gpu for gpu in unlinked if LINK_DOWN not in states[gpu]]:
+        yield (
+            f"{named(gpus)}: no NVLink is up. That is normal without a bridge and in MIG mode, and a fault "
+            "on a board with NVSwitches; 'nvtop-py status --check' tells which it is."
+        )
+    fewer = [gpu for gpu in up if 0 < up[gpu] < max(up.values()) and LINK_DOWN not in states[gpu]]
+    if gpus := [gpu for gpu in fewer if gpu not in with_status]:
+        yield (
+            f"{named(gpus)}: fewer links than the others. They may be down, or lead to GPUs that are "
+            "not listed; 'nvidia-smi nvlink -s' tells which."
+        )
+    if gpus := [gpu for gpu in with_status if len(node.statuses(gpu)) > 1 and gpu not in node.uuids]:
+        yield (
+            f"{named(gpus)}: listed more than once, and only the last listing counts. "
+            "If they are of different nodes, give one node at a time."
+        )
+
+
+def _error_questions(node: PastedNode) -> Iterator[str]:
+    for gpu in node.gpus:
+        readings = node.error_readings(gpu)
+        if not readings:
+            continue
+        first, last = readings[0].errors, readings[-1].errors
+        name = f"GPU {gpu}{of_host(node.host)}"
+        if any(count < first.get(key, 0) for key, count in last.items()):
+            yield f"{name}: error counts went down. Give the earlier reading first; a reset also clears them."
+        # Counts that only one reading has cannot be compared.
+        single = {key: count for key, count in last.items() if count and (first is last or key not in first)}
+        if single:
+            yield (
+                f"{name}, {numbered('link', (link for link, _ in single))}: "
+                f"{plural(sum(single.values()), 'error')} since the driver started. Only counts that rise "
+                "are a fault: run 'nvidia-smi nvlink -e' again after some load, and give both readings."
+            )
+
+
+def _xid_questions(node: PastedNode) -> Iterator[str]:
+    for text in {(xid.pci, xid.code): xid.text for xid in node.xids if xid.from_switch}.values():
+        yield (
+            f"An NVSwitch{of_host(node.host)} logged '{text}'. Errors of switches are not judged here; "
+            "'nvtop-py status --check' shows whether the fabric and its links are up."
+        )
+    if any(not xid.from_switch for xid in node.xids):
+        yield "An Xid may be from before a reset; 'nvtop-py status --check' shows how the GPU is now."
