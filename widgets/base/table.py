@@ -1,27 +1,24 @@
-"""A table with a cursor. A column is one row of facts: title, help, width, cell and order."""
+"""A table on the screen, with a cursor, a sort order and a filter."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from itertools import accumulate
+from typing import Any, Generic
 
+from nvtop_py.core.columns import GAP, Bar, Cell, Row
+from nvtop_py.core.columns import Column as Column
 from nvtop_py.core.wording import known
 from nvtop_py.widgets.base.pane import Key, Shell
-from nvtop_py.widgets.base.text import Line, fit, selected_row
-
-Row = TypeVar("Row")
-GAP = 2
+from nvtop_py.widgets.base.text import Line, bar, fit, selected_row
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Column(Generic[Row]):
-    title: str
-    help: str
-    width: int
-    cell: Callable[[Row, int], str | Line]  # from the row and the width that the column got
-    order: Callable[[Row], float | str | None] | None = None  # numbers sort largest first, unknown last
-    left: bool = False
-    grow: int = 0  # how many cells it can use beyond its width
-    optional: int = 0  # when room is short the highest go first; 0 always stays
+def drawn(cell: Cell, width: int) -> str | Line:
+    """A cell as the screen shows it."""
+    if not isinstance(cell, Bar):
+        return cell
+    if len(cell.parts) == 1:
+        return bar(cell.parts[0].share, width, cell.parts[0].role)
+    ends = [round(end * width) for end in accumulate((part.share or 0 for part in cell.parts), initial=0.0)]
+    return [(part.glyph * (ends[n + 1] - ends[n]), part.role) for n, part in enumerate(cell.parts)]
 
 
 def arrange(columns: Sequence[Column[Row]], width: int) -> list[tuple[Column[Row], int]]:
@@ -90,7 +87,7 @@ class Table(Generic[Row]):
         ]
         lines = [self._line(titles)]
         for index, row in enumerate(self.rows[self.top : self.top + self._page], self.top):
-            line = self._line([column.cell(row, cells) for column, cells in self._placed])
+            line = self._line([drawn(column.cell(row, cells), cells) for column, cells in self._placed])
             lines.append(selected_row(fit(line, width)) if cursor and index == self._cursor else line)
         return lines
 

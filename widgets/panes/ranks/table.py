@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from nvtop_py.core.arrays import Ints
+from nvtop_py.core.columns import text_of
 from nvtop_py.core.snapshot import Node
 from nvtop_py.core.wording import DASH, duration, known, memory, number, percent, ranges, rate
 from nvtop_py.jobs.members import gpus_by_pid
@@ -16,7 +17,7 @@ from nvtop_py.model.ranks import ANY_PEER, DIED
 from nvtop_py.ranks.rows import LONG_CALL_S, JobRow
 from nvtop_py.ranks.time_split import MIN_NAMED_SHARE, TimeSplit, blocked_text, split_text
 from nvtop_py.widgets.base.table import Column, arrange
-from nvtop_py.widgets.base.text import Line, Role, fit, joined, line_of, wrapped
+from nvtop_py.widgets.base.text import Line, Role, fit, joined, wrapped
 
 WORK, WAIT, TRANSFER, INSIDE = "█", "░", "▒", "▓"
 QUEUED, BLOCKED = "▄", "▁"
@@ -251,8 +252,6 @@ def left_out(row: RankRef, columns: Sequence[Column[RankRef]], width: int) -> li
     """One rank's cells of the columns that do not fit."""
     shown = [column for column, _ in arrange(columns, width)]
     facts = [
-        f"{column.title} {''.join(text for text, _ in line_of(column.cell(row, width)))}"
-        for column in columns
-        if column not in shown
+        f"{column.title} {text_of(column.cell(row, width))}" for column in columns if column not in shown
     ]
     return wrapped(f"rank {row.rank}: {' · '.join(facts)}", width, "dim") if facts else []

@@ -1,0 +1,95 @@
+"""A table is a list of columns, which the screen, the text and the HTML page all draw.
+
+A cell says what its content means, and each of the three decides how that looks.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, Literal, NamedTuple, TypeVar
+
+from nvtop_py.core.wording import DASH
+
+Row = TypeVar("Row")
+Role = Literal[
+    "plain", "dim", "strong", "heading", "accent", "good", "warning", "critical", "simulated",
+    "border", "focus", "key", "selected", "work", "wait", "transfer",
+    "heat0", "heat1", "heat2", "heat3", "heat4",
+]  # fmt: skip
+Span = tuple[str, Role]
+Line = list[Span]
+GAP = 2
+
+
+class BarPart(NamedTuple):
+    """One stretch of a bar."""
+
+    share: float | None  # of the whole bar, from 0 to 1
+    role: Role = "accent"
+    glyph: str = ""  # tells the parts of one bar apart on a screen without colours
+
+
+class Bar(NamedTuple):
+    """A cell that is a picture of shares. Plain text leaves its column out."""
+
+    parts: Sequence[BarPart]
+
+
+Cell = str | Line | Bar
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Column(Generic[Row]):
+    title: str
+    help: str
+    width: int
+    cell: Callable[[Row, int], Cell]  # from the row and the width that the column got
+    order: Callable[[Row], float | str | None] | None = None  # numbers sort largest first, unknown last
+    left: bool = False
+    grow: int = 0  # how many cells it can use beyond its width
+    optional: int = 0  # when room is short the highest go first; 0 always stays
+
+
+def figure(
+    title: str,
+    help: str,
+    width: int,
+    value: Callable[[Row], float | None],
+    worded: Callable[[float | None], str],
+    optional: int = 0,
+) -> Column[Row]:
+    """A column that shows one number of each row, and sorts by it."""
+    return Column(title, help, width, lambda row, _: worded(value(row)), value, optional=optional)
+
+
+def bar_of(
+    value_pct: Callable[[Row], float | None],
+    width: int,
+    role: Role = "accent",
+    grow: int = 0,
+    optional: int = 0,
+) -> Column[Row]:
+    """A column without a title that draws a share of each row as a bar."""
+
+    def cell(row: Row, _: int) -> Bar:
+        pct = value_pct(row)
+        return Bar([BarPart(None if pct is None else pct / 100, role)])
+
+    return Column("", "", width, cell, left=True, grow=grow, optional=optional)
+
+
+def text_of(cell: Cell) -> str:
+    if isinstance(cell, Bar):
+        return ""
+    return cell if isinstance(cell, str) else "".join([text for text, _ in cell])
+
+
+def telling(columns: Sequence[Column[Row]], rows: Sequence[Row]) -> list[Column[Row]]:
+    """Leaves out the optional columns in which no row has anything to say."""
+
+    def says_something(column: Column[Row], row: Row) -> bool:
+        cell = column.cell(row, column.width + column.grow)
+        if isinstance(cell, Bar):
+            return any(part.share is not None for part in cell.parts)
+        return text_of(cell).strip() not in ("", DASH)
+
+    return [c for c in columns if not c.optional or any(says_something(c, row) for row in rows)]
