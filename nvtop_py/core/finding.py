@@ -7,13 +7,26 @@ from msgspec import Struct
 
 from nvtop_py.core.wording import numbered
 from nvtop_py.model.times import Seconds
-from nvtop_py.stacks.causes import Cause
 
 if TYPE_CHECKING:
     from nvtop_py.core.snapshot import Snapshot
 
 Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("critical", "warning", "info")
+Hardware = Literal["gpu", "link"]
+Cause = Literal[
+    "more-work",
+    "blocked",
+    "file-io",
+    "cpu-contention",
+    "garbage-collection",
+    "data-loader",
+    "slow-gpu",
+    "launch-bound",
+    "synchronizing",
+    "exception",
+    "suspended",
+]
 
 
 class Where(Struct, frozen=True):
@@ -36,6 +49,7 @@ class Finding(Struct, frozen=True):
     where: Where | None = None
     user: str | None = None  # who owns the job
     since_s: Seconds | None = None  # Unix time; a rule sets it only if it knows the real start
+    hardware: Hardware | None = None  # what its rule looks at; the session fills it in
 
 
 def severity_order(finding: Finding) -> int:
@@ -61,3 +75,4 @@ class Rule(NamedTuple):
     title: str  # how a report's headline names a warning of this kind; empty if the totals say it
     help: str  # its line in the table of docs/reference.md
     explains: tuple[str, ...] = ()  # findings about the same job that are only its symptoms
+    hardware: Hardware | None = None  # without any of it, the rule has nothing to judge

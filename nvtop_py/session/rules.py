@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from nvtop_py.core.finding import Finding, Rule, severity_order
+from msgspec import structs
+
+from nvtop_py.core.finding import Finding, Hardware, Rule, severity_order
 from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.gpus import faults as gpu_faults
 from nvtop_py.gpus import low_use as gpu_use
@@ -13,15 +15,18 @@ from nvtop_py.nodes import rules as nodes
 from nvtop_py.ranks import rules as ranks
 from nvtop_py.stacks import starved_gpus
 
+
+def _of(hardware: Hardware, *rules: Rule) -> list[Rule]:
+    return [rule._replace(hardware=hardware) for rule in rules]
+
+
 # Among findings of one severity, those of an earlier rule come first.
 RULES: tuple[Rule, ...] = (
     *nodes.RULES,
-    *fabric.RULES,
-    *links.RULES,
-    *gpu_faults.RULES,
-    *gpu_use.RULES,
+    *_of("link", *fabric.RULES, *links.RULES),
+    *_of("gpu", *gpu_faults.RULES, *gpu_use.RULES),
     *ranks.RULES,
-    *starved_gpus.RULES,
+    *_of("gpu", *starved_gpus.RULES),
 )
 RULE_BY_ID = {rule.id: rule for rule in RULES}
 
@@ -29,7 +34,11 @@ RULE_BY_ID = {rule.id: rule for rule in RULES}
 def ranked(found: Sequence[tuple[Rule, Finding]]) -> list[Finding]:
     """Worst first, without the findings that another one explains."""
     explained = {(symptom, _job_of(finding)) for rule, finding in found for symptom in rule.explains}
-    findings = [finding for _, finding in found if (finding.id, _job_of(finding)) not in explained]
+    findings = [
+        structs.replace(finding, hardware=rule.hardware)
+        for rule, finding in found
+        if (finding.id, _job_of(finding)) not in explained
+    ]
     return sorted(findings, key=severity_order)
 
 
@@ -45,10 +54,9 @@ def too_early(snapshot: Snapshot, rules: Iterable[Rule] = RULES) -> list[str]:
 
 
 def _has_hardware(snapshot: Snapshot, rule: Rule) -> bool:
-    """A finding's id names the hardware that it is about."""
     layouts = (node.gpus.layout for node in snapshot.ordered)
-    if "nvlink" in rule.id:
+    if rule.hardware == "link":
         return any(layout.starting or any(gpu.links for gpu in layout.gpus) for layout in layouts)
-    if "gpu" in rule.id:
+    if rule.hardware == "gpu":
         return any(layout.starting or layout.gpus for layout in layouts)
     return True
