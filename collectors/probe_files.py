@@ -16,6 +16,7 @@ from nvtop_py.collectors.processes.job_evidence import RUN_VARIABLE, job_evidenc
 from nvtop_py.collectors.processes.live_process import account
 from nvtop_py.collectors.processes.proc_files import read_namespace, read_stat
 from nvtop_py.collectors.source import Tick
+from nvtop_py.model.secrets import without_secrets
 
 # As in probes/probe_file.h and probes/probe_file.c.
 HEADER = struct.Struct("=QIIQQQ40s1024s256s2048s")
@@ -73,7 +74,8 @@ class ProbeFile:
         self.pid: int = holder or (
             self.inner_pid % 2**31 if str(namespace) == read_namespace("self", "pid") else 0
         )
-        self.command = _words(command)
+        self.command = without_secrets(_words(command))
+        self.user = account(os.fstat(descriptor).st_uid)[0]
         environment = dict(word.partition("=")[::2] for word in _words(variables))
         self.run = environment.get(RUN_VARIABLE)
         host = this_host()

@@ -11,8 +11,7 @@ from typing import BinaryIO
 from nvtop_py.collectors.probes import FOLDER_PREFIX, FOLDER_VARIABLE, SHARED_MEMORY, probe_file
 from nvtop_py.collectors.processes.proc_files import read_library_folder, read_namespace, text_of
 from nvtop_py.model.processes import ProbeState
-
-HIDDEN = "***"
+from nvtop_py.model.secrets import without_secrets as without_secrets
 
 _TUNING = re.compile(
     r"(NCCL|TORCH_NCCL|UCX|UCC|HPL|NVSHMEM|CUDA_MPS|MPICH_GPU)_\w+"
@@ -23,10 +22,6 @@ _TUNING = re.compile(
     re.ASCII,
 )
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|AUTH|CRED|COOKIE|PRIVATE", re.IGNORECASE)
-_SECRET_OPTION = re.compile(
-    r"(?:api|access|secret|private)[-_]?key|(?<!max.)token|secret|passw(?:or)?d", re.I
-)
-_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 _UCX_FILTERS = {"CPU vendor", "CPU model", "Product name"}
 _MAX_VARIABLES = 100
 _MAX_VALUE_CHARACTERS = 400
@@ -37,22 +32,8 @@ def tuning_of(settings: Iterable[tuple[str, str]]) -> dict[str, str]:
     kept = sorted(
         item for item in settings if _TUNING.fullmatch(item[0]) and not _SECRET_NAME.search(item[0])
     )
-    return {
-        name[:100]: _without_login(value)[:_MAX_VALUE_CHARACTERS] for name, value in kept[:_MAX_VARIABLES]
-    }
-
-
-def without_secrets(command: Sequence[str]) -> tuple[str, ...]:
-    """The command line with passwords and tokens masked, since recordings are shared with others."""
-    words = [_without_login(word) for word in command]
-    for index, word in enumerate(command):
-        name, equals, _ = word.partition("=")
-        if any(match.end() == len(name) for match in _SECRET_OPTION.finditer(name)):
-            if equals:
-                words[index] = f"{name}={HIDDEN}"
-            elif name.startswith("-") and index + 1 < len(words) and not words[index + 1].startswith("-"):
-                words[index + 1] = HIDDEN
-    return tuple(words)
+    masked = {name[:100]: without_secrets([value])[0] for name, value in kept[:_MAX_VARIABLES]}
+    return {name: value[:_MAX_VALUE_CHARACTERS] for name, value in masked.items()}
 
 
 def nccl_files(pid: int, uid: int, environment: Mapping[str, str], home: str) -> dict[str, dict[str, str]]:
@@ -108,10 +89,6 @@ def unread_probe_folder(environment: Mapping[str, str], uid: int) -> str | None:
     else:
         is_read = parent == SHARED_MEMORY and name.startswith(FOLDER_PREFIX)
     return None if is_read else theirs[:_MAX_VALUE_CHARACTERS]
-
-
-def _without_login(text: str) -> str:
-    return _URL_LOGIN.sub(HIDDEN, text) if "://" in text else text
 
 
 def _as_seen_by(pid: int, path: str) -> str:

@@ -6,6 +6,7 @@ import os
 import subprocess
 from collections.abc import Sequence
 
+from nvtop_py.core.files import decoded
 from nvtop_py.launch.command_words import CONTAINER_RUNTIMES, name_of
 from nvtop_py.launch.environment import PROBE_VARIABLES
 
@@ -32,8 +33,8 @@ def docker_settings(client: Sequence[str], options: Sequence[str]) -> dict[str, 
         valued = flag not in _SWITCHES if word.startswith("--") else len(word.lstrip("-diqtP")) == 1
         value = next(words, "") if valued and not equals else value
         if flag == "--env-file" and os.path.isfile(value):
-            with contextlib.suppress(OSError), open(value, encoding="utf-8-sig", errors="replace") as file:
-                settings += map(str.strip, file)
+            with contextlib.suppress(OSError), open(value, "rb") as file:
+                settings += map(str.strip, decoded(file.read()).splitlines())
     pairs = (setting.partition("=") for setting in settings)
     return {name: value for name, _, value in pairs if name in PROBE_VARIABLES and value}
 

@@ -20,7 +20,7 @@ _MAX_RANKS = 4096
 def join_node_recorder(folder: str, stacks: bool) -> None:
     """Marks the rank with NVTOP_PY_RUN in `os.environ`. Whatever goes wrong, the rank goes on."""
     try:
-        os.makedirs(folder, exist_ok=True)
+        os.makedirs(folder, 0o700, exist_ok=True)
         _join(os.path.realpath(folder), stacks)
     except OSError as error:
         if sys.stderr:

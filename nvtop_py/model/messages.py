@@ -74,6 +74,7 @@ class Event(Struct, frozen=True, omit_defaults=True, tag="event"):
     gpu: str | None = None  # a UUID
     code: int | None = None
     run: str | None = None  # the NVTOP_PY_RUN that marks the job's processes
+    user: str | None = None  # whose run or mark it is
 
 
 Message = Hello | Layout | Sample | Event

@@ -7,6 +7,7 @@ import stat
 from collections import deque
 
 from nvtop_py.core.errors import UserError
+from nvtop_py.core.files import open_private
 from nvtop_py.recording.index import CHUNKS_PER_INDEX, Chunk, index_frame
 
 SUFFIX = ".jsonl.zst"
@@ -18,7 +19,7 @@ def _open(path: str, overwrite: bool) -> int:
     # Without O_NONBLOCK, a pipe that nobody reads would keep the job from starting.
     flags = os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK
     try:
-        descriptor = os.open(path, flags if overwrite or special else flags | os.O_EXCL, 0o666)
+        descriptor = open_private(path, flags if overwrite or special else flags | os.O_EXCL)
     except FileExistsError:
         raise UserError(f"{path} exists; choose another name, or add --overwrite") from None
     except OSError as error:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from nvtop_py import __version__
 from nvtop_py.core.errors import UserError
+from nvtop_py.core.files import decoded_blocks
 from nvtop_py.model.encoding import BadMessage
 from nvtop_py.model.messages import FORMAT
 from nvtop_py.recording.index import Chunk, indexed_chunks
@@ -18,7 +19,6 @@ from nvtop_py.recording.parsing import (
     NewerFormat,
     Record,
     arrivals_of,
-    as_utf8,
     decompressed,
     is_compressed,
     lines_of,
@@ -107,7 +107,9 @@ class FileReader:
     def _records(self, chunk: Chunk) -> Iterator[Record]:
         self._reached_s = chunk.at_s
         blocks = self._blocks(chunk.offset, self._size)
-        pieces = decompressed(blocks) if is_compressed(self._head) else as_utf8(blocks, self._head)
+        # An uncompressed copy may have passed through an editor or PowerShell.
+        compressed = is_compressed(self._head)
+        pieces = decompressed(blocks) if compressed else map(str.encode, decoded_blocks(blocks))
         for number, record in enumerate(records_of(lines_of(pieces))):
             # An index has no checksum, and a wrong time in it would skip a chunk unnoticed.
             if number == 0 and chunk.offset and abs(record.at_s - chunk.at_s) > 0.001:

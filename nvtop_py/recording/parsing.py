@@ -1,6 +1,5 @@
 """From a recording's bytes to its messages, in bounded memory whatever the bytes are."""
 
-import codecs
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, get_args, get_type_hints
 
@@ -44,13 +43,6 @@ def decompressed(blocks: Iterable[bytes]) -> Iterator[bytes]:
                 data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
     if frame:
         raise CutOff
-
-
-def as_utf8(blocks: Iterable[bytes], head: bytes) -> Iterator[bytes]:
-    """An uncompressed copy may have passed through an editor or PowerShell."""
-    wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for text in codecs.iterdecode(blocks, "utf-16" if wide else "utf-8-sig", "replace"):
-        yield text.encode()
 
 
 def lines_of(pieces: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:

@@ -7,6 +7,7 @@ import stat
 from typing import NamedTuple
 
 from nvtop_py.core.errors import UserError
+from nvtop_py.core.files import decoded
 
 STREAM_PORT = 7841
 PROMETHEUS_PORT = 9841
@@ -79,8 +80,7 @@ def read_token(path: str | None) -> bytes | None:
             raise UserError(f"cannot read the token file {path}: {error.strerror}", 2) from None
         if stat.S_ISREG(mode) and mode & stat.S_IROTH:
             raise UserError(f"every user can read the token in {path}; run 'chmod o-r {path}'", 2)
-    wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-    token = data.decode("utf-16" if wide else "utf-8-sig", errors="replace").strip()
+    token = decoded(data).strip()
     if not re.fullmatch(rf"[!-~]{{{MIN_TOKEN_LENGTH},{MAX_TOKEN_LENGTH}}}", token):
         rule = f"one word of {MIN_TOKEN_LENGTH} to {MAX_TOKEN_LENGTH} ASCII characters"
         raise UserError(f"the token in {source} must be {rule}; {_MAKE_A_TOKEN}", 2)

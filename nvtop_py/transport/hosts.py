@@ -1,6 +1,5 @@
 """Host names from ranges, host files and launchers' command lines."""
 
-import codecs
 import functools
 import ipaddress
 import os
@@ -11,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from nvtop_py.collectors.host_name import this_host
 from nvtop_py.core.errors import UserError
+from nvtop_py.core.files import decoded
 
 MAX_HOSTS = 8192
 MAX_FILE_BYTES = 2**24
@@ -32,6 +32,8 @@ _NUMBER = re.compile(r"\d+(?:\.\d+)?")
 _SETTING = re.compile(r"[\w-]+=[^,]*(?:,\d[^,]*)*,?")
 # Words that head a column of sinfo, kubectl or a spreadsheet. "node" and "host" could be hosts.
 _HEADING = re.compile(r"(?i:nodelist|nodes|hosts|(?:host|node)_?names?|slots)|N(?i:ame)|Host|HOST|Node|NODE")
+# A spreadsheet ends with such a row.
+_TOTAL = re.compile(r"(?:grand |sub-?)?totals?|sum|average|mean", re.IGNORECASE)
 _LAUNCHERS = ("mpirun", "mpiexec", "orterun", "prterun", "oshrun", "horovodrun", "deepspeed")
 _LIST_FLAGS = ("H", "host", "hosts", "hostlist")
 _FILE_FLAGS = ("hostfile", "machinefile", "machine", "default-hostfile", "f")
@@ -137,10 +139,8 @@ def read_host_file(path: str) -> list[str]:
         raise UserError(f"cannot read the host file {path}: {error.strerror}", 2) from None
     if len(data) > MAX_FILE_BYTES:
         raise UserError(f"{path} is larger than the {MAX_FILE_BYTES >> 20} MiB that a host file may be", 2)
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     hosts: dict[str, None] = {}
-    lines = text.splitlines()
+    lines = decoded(data).splitlines()
     for line in dict.fromkeys(lines):  # PBS and LSF repeat a host for each of its cores
         try:
             hosts |= dict.fromkeys(_hosts_of_line(line))
@@ -166,6 +166,8 @@ def _hosts_of_line(line: str) -> list[str]:
     words = _WORD.findall(" ".join(fields))
     if any(map(_HEADING.fullmatch, words)):
         raise UserError(f"'{line[:60]}' is a table's heading; list only hosts, as `sinfo -Nho %N` does")
+    if _TOTAL.fullmatch(" ".join(word.strip(":") for word in words if not _NUMBER.fullmatch(word))):
+        raise UserError(f"'{line[:60]}' sums up a table and names no host; remove that line")
     names = [
         pbs[1] if (pbs := _PBS_SLOTS.fullmatch(word)) else word
         for word in words

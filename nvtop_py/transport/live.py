@@ -26,6 +26,8 @@ OPENING_BUDGET_S = 0.03
 # Likewise for reading. The kernel takes the waiting descriptors in turn.
 MAX_READS_PER_POLL = 160
 _MAINTAIN_EVERY_S = 0.25
+# If the upkeep comes this much too late, the viewer itself has stood still.
+_STOOD_STILL_S = 2.0
 _FAILING_POLL_S = 0.01
 
 
@@ -186,10 +188,12 @@ class LiveStream:
     def _maintain(self) -> None:
         """Gives up on silent nodes, and connects to those that are due."""
         now_s = self.now_s()
-        self._maintain_at_s = now_s + _MAINTAIN_EVERY_S
+        late_s, self._maintain_at_s = now_s - self._maintain_at_s, now_s + _MAINTAIN_EVERY_S
         reap()
         for peer in self._peers.values():
             if peer.attempt:
+                if late_s > _STOOD_STILL_S:  # that time is not the node's silence
+                    peer.last_seen_s = min(peer.last_seen_s + late_s, now_s)
                 if self._caught_up and now_s - peer.last_seen_s > peer.interval_s + GIVE_UP_AFTER_S:
                     noise = f"; its last words were {peer.decoder.noise!r}" if peer.decoder.noise else ""
                     self._drop(peer, Outcome(f"stopped answering{noise}"))
