@@ -54,6 +54,22 @@ def probe_environment(
     return changed
 
 
+def without_probes(environment: Mapping[str, str]) -> dict[str, str]:
+    """A copy of `environment` with all that `probe_environment` added taken out again."""
+    changed = probe_environment(environment, mpi=False, cuda=False, nccl=False)
+    if changed.get(PRELOAD) != environment.get(PRELOAD):
+        _take_out(changed, ASAN_OPTIONS, _ASAN_ALLOWS_PRELOAD)
+        _take_out(changed, "LD_LIBRARY_PATH", os.path.dirname(probe_file("mpi") or ""))
+    if changed.get(CUPTI_VARIABLE) == cupti_extra_path():
+        changed.pop(CUPTI_VARIABLE, None)
+    return changed
+
+
+def _take_out(environment: dict[str, str], name: str, entry: str) -> None:
+    if entry in (entries := environment.get(name, "").split(":")):
+        _put(environment, name, ":".join(each for each in entries if each != entry))
+
+
 def _is_free(value: str, our_path: str) -> bool:
     """Whether a variable names no library, or only some installation's copy of ours."""
     return os.path.basename(value) in ("", os.path.basename(our_path))
