@@ -15,13 +15,6 @@
 #define OLDEST_MAJOR 11
 #define PATH_BYTES 4096
 
-void *driver_function(const char *name) {
-    static void *driver;
-    if (!driver)
-        driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-    return driver ? dlsym(driver, name) : NULL;
-}
-
 /* What the job's loaded libraries tell. */
 static struct {
     char cupti[PATH_BYTES], runtime_folder[PATH_BYTES], packages[PATH_BYTES];

@@ -1,8 +1,7 @@
 /* Finds NVIDIA's libraries from inside the job. */
 #pragma once
 
-/* A function of the driver, which the job has loaded. */
-void *driver_function(const char *name);
+#include "../shared/driver.h"
 
 /* The CUPTI that the job uses, or else one that the driver can work with. `extra` is the path of the one in
  * nvtop-py's own environment, or NULL. */
