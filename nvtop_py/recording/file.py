@@ -1,6 +1,7 @@
 """The file that a recorder writes. `run` opens it before the job starts, so this imports nothing heavy."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import stat
@@ -11,6 +12,8 @@ from nvtop_py.core.files import open_private
 from nvtop_py.recording.index import CHUNKS_PER_INDEX, Chunk, index_frame
 
 SUFFIX = ".jsonl.zst"
+# How much may wait in memory for a full disk to have room again.
+MAX_WAITING_BYTES = 16 * 2**20
 
 
 def _open(path: str, overwrite: bool) -> int:
@@ -42,13 +45,16 @@ def _lock(path: str, descriptor: int) -> None:
 class RecordingFile:
     """Opening checks and locks the file. An old one is emptied only by the first `append`.
 
-    A full disk ends the writing and sets `problem`. It raises nothing, since the monitoring goes on.
+    What a full disk refuses waits for the next `append`. Any other failure ends the writing and sets
+    `problem`. Nothing is raised, since the monitoring goes on.
     """
 
     def __init__(self, path: str, overwrite: bool = False) -> None:
         self.path = path
         self.problem: str | None = None
         self.size_bytes = 0
+        self.no_room: OSError | None = None  # set while data waits for room
+        self._waiting = bytearray()
         self._created = not os.path.lexists(path)
         self.descriptor = _open(path, overwrite)
         self._regular = stat.S_ISREG(os.fstat(self.descriptor).st_mode)
@@ -58,22 +64,32 @@ class RecordingFile:
         self._chunks: deque[Chunk] = deque(maxlen=CHUNKS_PER_INDEX)
 
     def begin_chunk(self, at_s: float) -> None:
-        if self.size_bytes:
-            self._chunks.append(Chunk(at_s, self.size_bytes))
+        if offset := self.size_bytes + len(self._waiting):
+            self._chunks.append(Chunk(at_s, offset))
             self.append(index_frame(self._chunks))
 
     def append(self, data: bytes) -> None:
+        if self.problem:
+            return
+        self._waiting += data
         try:
-            if data and self._regular and not self.size_bytes:
+            if self._waiting and self._regular and not self.size_bytes:
                 os.ftruncate(self.descriptor, 0)
-            while data and not self.problem:
-                written = os.write(self.descriptor, data)
+            while self._waiting:
+                written = os.write(self.descriptor, self._waiting)
                 self.size_bytes += written
-                data = data[written:]
+                del self._waiting[:written]
+            self.no_room = None
         except OSError as error:
-            self._stop(error)
+            may_pass = self._regular and error.errno in (errno.ENOSPC, errno.EDQUOT)
+            if may_pass and len(self._waiting) <= MAX_WAITING_BYTES:
+                self.no_room = error
+            else:
+                self._stop(error)
 
     def close(self) -> None:
+        if self.no_room:
+            self._stop(self.no_room)
         try:
             os.close(self.descriptor)  # NFS may report a full quota only now
         except OSError as error:
@@ -87,6 +103,7 @@ class RecordingFile:
         self.close()
 
     def _stop(self, error: OSError) -> None:
+        self.no_room = None
         self.problem = self.problem or (
             f"stopped recording to {self.path}: {error.strerror}; what was written until then can be read"
         )

@@ -7,8 +7,10 @@ from typing import Protocol
 import msgspec
 import zstandard
 
+from nvtop_py.core.wording import duration
 from nvtop_py.model.encoding import encode
 from nvtop_py.model.messages import Event, Hello, Layout, Message, Sample
+from nvtop_py.model.requests import Request
 from nvtop_py.recording.file import RecordingFile
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.stream import Arrival, Received
@@ -106,6 +108,38 @@ class Recorder:
         return len(data)
 
 
+class FileRecorder(Recorder):
+    """While the disk is full it leaves samples out, which loses no total. Everything else waits for room."""
+
+    def __init__(self, file: RecordingFile, offset_s: float = 0.0, stall_s: float | None = None) -> None:
+        super().__init__(file, offset_s, stall_s)
+        self._file = file
+        self._gap_from_s: float | None = None
+
+    def keep(self, arrivals: list[Arrival]) -> list[Arrival]:
+        """Writes them. Returns a `fault` event for the user if a gap has just begun or ended."""
+        if not arrivals or self._file.problem:
+            return []
+        node, _, now_s = arrivals[0]
+        if self._gap_from_s is None:
+            self.write(arrivals)
+            if not (error := self._file.no_room):
+                return []
+            self._gap_from_s = arrivals[-1].viewer_s
+            text = f"the recording to {self._file.path} paused until there is room: {error.strerror}"
+            return [Arrival(node, Event("fault", time.time(), text), self._gap_from_s)]
+        self._file.append(b"")
+        if self._file.no_room:
+            # They are dated to the gap's start, or a reader would take the gap for the nodes' silence.
+            self.write(Arrival(a.node, a.message, 0.0) for a in arrivals if not isinstance(a.message, Sample))
+            return []
+        gap_s, self._gap_from_s = now_s - self._gap_from_s, None
+        text = f"the recording has a gap of {duration(gap_s)}, in which the disk was full"
+        gap = Arrival(node, Event("fault", time.time(), text), arrivals[-1].viewer_s)
+        self.write([*arrivals, gap])
+        return [gap]
+
+
 _CLOSE_TIMEOUT_S = 1.0
 
 
@@ -115,7 +149,7 @@ class RecordedStream:
     def __init__(self, stream: LiveStream, file: RecordingFile, stall_s: float | None = None) -> None:
         self._stream = stream
         self._file = file
-        self._recorder = Recorder(file, time.time() - stream.now_s(), stall_s)
+        self._recorder = FileRecorder(file, time.time() - stream.now_s(), stall_s)
         self._finished = False
         # An old file is replaced only once a node answers. Until then, this holds the latest events.
         self._held: dict[tuple[str, str], Arrival] | None = {} if file.replaces_old else None
@@ -137,6 +171,9 @@ class RecordedStream:
     def poll(self, timeout_s: float) -> list[Arrival]:
         return self.keep(self._stream.poll(timeout_s))
 
+    def request(self, node: str, request: Request) -> bool:
+        return self._stream.request(node, request)
+
     def keep(self, arrivals: list[Arrival]) -> list[Arrival]:
         if self._held is not None:
             events = [((a.node, a.message.kind), a) for a in arrivals if isinstance(a.message, Event)]
@@ -145,9 +182,7 @@ class RecordedStream:
                 return arrivals
             self._recorder.write(sorted(self._held.values(), key=lambda arrival: arrival.viewer_s))
             self._held = None
-        if not self.problem:
-            self._recorder.write(arrivals)
-        return arrivals
+        return arrivals + self._recorder.keep(arrivals)
 
     def finish(self, timeout_s: float = 5.0) -> list[Arrival]:
         self._finished = True
