@@ -15,10 +15,10 @@ from nvtop_py.model.ranks import DIED, EXITED, RankOrigin, base_job
 from nvtop_py.nccl.collectives import CollectiveRow
 from nvtop_py.nccl.transports import TransportRow, pairs_by_path
 from nvtop_py.processes.history import ProcessUsage
+from nvtop_py.ranks.deaths import Death, first_death
 from nvtop_py.ranks.history.job import JobView
 from nvtop_py.ranks.history.tables import starts_or_ends_mpi
 from nvtop_py.ranks.rows import JobRow, run_row
-from nvtop_py.reports.summary.deaths import Death, first_death
 from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.usage import MEASURES, Footprint, Usage, extremes, footprint, total, usage_of
 

@@ -10,7 +10,7 @@ from nvtop_py.core.finding import Severity
 from nvtop_py.core.wording import plural
 from nvtop_py.gpus.xids import xid_meaning
 from nvtop_py.model.ranks import base_job
-from nvtop_py.reports.summary.deaths import Death
+from nvtop_py.ranks.deaths import Death
 from nvtop_py.reports.summary.findings import TimedFinding
 from nvtop_py.reports.summary.jobs import JobTotal
 from nvtop_py.reports.summary.log import RunLog

@@ -4,8 +4,8 @@ import signal
 from collections.abc import Iterator
 
 from nvtop_py.core.wording import duration, number, numbered
+from nvtop_py.ranks.deaths import CLOCK_ERROR_S, Death
 from nvtop_py.ranks.rules import MPI_BOUND_PCT
-from nvtop_py.reports.summary.deaths import CLOCK_ERROR_S, Death
 from nvtop_py.reports.summary.findings import TimedFinding
 from nvtop_py.reports.summary.jobs import JobTotal
 from nvtop_py.reports.summary.summary import Summary

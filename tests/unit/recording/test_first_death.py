@@ -5,7 +5,7 @@ from signal import SIGKILL, SIGSEGV, SIGTERM
 import pytest
 
 from nvtop_py.model.ranks import RankInfo
-from nvtop_py.reports.summary.deaths import first_death
+from nvtop_py.ranks.deaths import first_death
 
 
 @pytest.mark.parametrize(
