@@ -32,7 +32,7 @@ PATH_BYTES = 4096
 _READ_ATTEMPTS = 3
 
 
-class Device(NamedTuple):
+class DeviceCounts(NamedTuple):
     uuid: bytes
     used: int
     sm_count: int
@@ -59,7 +59,7 @@ class Body(NamedTuple):
     last_serial: int
     state: int
     cupti_error: int
-    devices: dict[int, Device]  # those that have run a kernel, by CUDA's ordinal
+    devices: dict[int, DeviceCounts]  # those that have run a kernel, by CUDA's ordinal
     # By slot.
     serials: Sequence[int]
     calls: Sequence[int]
@@ -86,7 +86,7 @@ def read_body(file: ProbeFile) -> Body | None:
         if sequence % 2 == 0 and file.read(0, 8) == data[:8]:
             break
     fields = enumerate(DEVICE.iter_unpack(data[HEAD.size : COUNTS_OFFSET]))
-    devices = {ordinal: Device(*device) for ordinal, device in fields if device[1]}
+    devices = {ordinal: DeviceCounts(*device) for ordinal, device in fields if device[1]}
     words = memoryview(data)[COUNTS_OFFSET:].cast("Q")
     columns = (words[column::4] for column in range(4))
     return Body(clock_ns, sampled_ns, last_serial, state, cupti_error, devices, *columns)

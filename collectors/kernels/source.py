@@ -9,7 +9,7 @@ from nvtop_py.collectors.kernels.file import (
     SAMPLED,
     STARTING,
     TAKEN,
-    Device,
+    DeviceCounts,
     read_body,
     renew_lease,
 )
@@ -169,7 +169,7 @@ class KernelSource:
         )
 
 
-def _trace(file: ProbeFile, device: Device) -> Trace:
+def _trace(file: ProbeFile, device: DeviceCounts) -> Trace:
     return Trace(
         file.pid,
         file.start_ticks,
@@ -179,10 +179,11 @@ def _trace(file: ProbeFile, device: Device) -> Trace:
         program_name(file.command),
         file.evidence.rank if file.evidence else None,
         file.run,
+        file.user,
     )
 
 
-def _times_ns(listing: KernelListing, device: Device) -> tuple[int, ...]:
+def _times_ns(listing: KernelListing, device: DeviceCounts) -> tuple[int, ...]:
     """In the order of TRACE_COUNTERS."""
     return listing.body.clock_ns, device.kernel_ns, device.sm_ns, device.nccl_ns, listing.body.sampled_ns
 
@@ -191,7 +192,7 @@ def _is_reporting(listing: KernelListing) -> bool:
     return listing.file.alive and listing.body.state not in (TAKEN, PAUSED, STARTING)
 
 
-def _state(listing: KernelListing, device: Device) -> str:
+def _state(listing: KernelListing, device: DeviceCounts) -> str:
     if not listing.file.alive:
         return TRACE_ENDED
     if not _is_reporting(listing):

@@ -33,6 +33,7 @@ class Trace(Struct, frozen=True, omit_defaults=True):
     program: str = ""
     rank: int | None = None
     run: str | None = None  # the token of the `nvtop-py run` that started it
+    user: str = ""  # the owner of its probe's file
 
 
 class Shape(Struct, frozen=True, array_like=True):

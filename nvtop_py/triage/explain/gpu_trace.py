@@ -23,7 +23,7 @@ _SECONDS = {"n": 1e-9, "u": 1e-6, "μ": 1e-6, "m": 1e-3, "s": 1}
 _BYTES = {"": 1, "b": 1, "kb": 1e3, "kib": 2**10, "mb": 1e6, "mib": 2**20}
 
 
-class Launch(NamedTuple):
+class TracedLaunch(NamedTuple):
     name: str
     device: str
     grid: tuple[int, int, int]
@@ -36,10 +36,10 @@ class Launch(NamedTuple):
 Cells = dict[str, str]
 
 
-def traced_launches(paste: Paste) -> tuple[dict[Launch, list[float | None]], list[str]]:
+def traced_launches(paste: Paste) -> tuple[dict[TracedLaunch, list[float | None]], list[str]]:
     """The seconds of every call of each kernel and shape, and notes on what could not be read."""
-    launches: dict[Launch, list[float | None]] = {}
-    seen: dict[tuple[str | None, ...], Launch] = {}  # a trace repeats a few shapes a million times
+    launches: dict[TracedLaunch, list[float | None]] = {}
+    seen: dict[tuple[str | None, ...], TracedLaunch] = {}  # a trace repeats a few shapes a million times
     cells_of: Callable[[str], Cells | None] | None = None
     units: Cells = {}
     unread, has_header = 0, False
@@ -167,11 +167,11 @@ def _shared_memory(cells: Cells, units: Cells) -> tuple[int | None, int]:
     return total_bytes, error_bytes
 
 
-def _launch(cells: Cells, units: Cells) -> Launch:
+def _launch(cells: Cells, units: Cells) -> TracedLaunch:
     gx, gy, gz, bx, by, bz = sizes = [_integer(cells[column]) for column in (*_GRID, *_BLOCK)]
     if not all(sizes):
         raise ValueError(cells)
     registers = _integer(cells["Reg/Trd"]) if cells.get("Reg/Trd") else None
     device = re.sub(r" ?\(\d+\)$", "", cells.get("Device", ""))
     shared = _shared_memory(cells, units)
-    return Launch(cells.get("Name", ""), device, (gx, gy, gz), (bx, by, bz), registers, *shared)
+    return TracedLaunch(cells.get("Name", ""), device, (gx, gy, gz), (bx, by, bz), registers, *shared)

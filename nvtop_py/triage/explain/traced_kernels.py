@@ -6,7 +6,7 @@ import re
 from msgspec import Struct
 
 from nvtop_py.kernels.occupancy import occupancy, sms_at_most, waves
-from nvtop_py.triage.explain.gpu_trace import Launch
+from nvtop_py.triage.explain.gpu_trace import TracedLaunch
 
 # Names without the maker and brand. Those sold with two SM counts, like the RTX 3080, are left out.
 _SMS = {
@@ -91,7 +91,10 @@ def gpu_model(name: str) -> tuple[int | None, tuple[int, int] | None]:
 
 
 def summarize_kernel(
-    launch: Launch, calls_s: list[float | None], sm_count: int | None, capability: tuple[int, int] | None
+    launch: TracedLaunch,
+    calls_s: list[float | None],
+    sm_count: int | None,
+    capability: tuple[int, int] | None,
 ) -> tuple[TracedKernel, list[str]]:
     named_sms, named_capability = gpu_model(launch.device)
     sm_count, capability = sm_count or named_sms, capability or named_capability
