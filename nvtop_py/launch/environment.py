@@ -10,6 +10,7 @@ PRELOAD = "LD_PRELOAD"
 INJECTION = "CUDA_INJECTION64_PATH"
 # The variables that name a probe. A job may have its own value for each.
 PROBE_VARIABLES = (PRELOAD, INJECTION, NCCL_VARIABLE)
+_LIBRARY_PATH = "LD_LIBRARY_PATH"
 ASAN_OPTIONS = "ASAN_OPTIONS"
 # AddressSanitizer refuses to start behind a preloaded library. The probe has this as its default too, but a
 # program may bring its own defaults.
@@ -20,59 +21,69 @@ Probed = Callable[[Mapping[str, str]], dict[str, str]]
 
 
 def probe_environment(
-    environment: Mapping[str, str], mpi: bool = True, cuda: bool = True, nccl: bool = True
+    environment: Mapping[str, str],
+    mpi: bool = True,
+    cuda: bool = True,
+    nccl: bool = True,
+    trace_kernels: bool = False,
 ) -> dict[str, str]:
     """A copy of `environment` that loads the chosen probes, as far as they are built, and no other of ours.
 
-    Other tools keep their place. Ours is preloaded last: a sanitizer insists on coming first, and another
-    MPI tool reaches ours through `PMPI_`. The driver takes only one injection library, and NCCL only one
-    profiler plugin.
+    Other tools keep their place. The driver takes only one injection library, which is how CUPTI comes in
+    for `trace_kernels`, and NCCL takes only one profiler plugin.
     """
-    changed = dict(environment)
-    if mpi_path := probe_file("mpi"):
-        folder, name = os.path.split(mpi_path)
-        given = environment.get(PRELOAD, "").replace(":", " ").split()
-        preloads = [entry for entry in given if os.path.basename(entry) != name]
-        if mpi and " " in folder and ":" not in folder:
-            # Nothing escapes a space in LD_PRELOAD, but the library path takes one.
-            preloads.append(name)
-            searched = [entry for entry in environment.get("LD_LIBRARY_PATH", "").split(":") if entry]
-            changed["LD_LIBRARY_PATH"] = ":".join(dict.fromkeys([*searched, folder]))
-        elif mpi and ":" not in folder:
-            preloads.append(mpi_path)
-        if preloads != given:
-            _put(changed, PRELOAD, ":".join(preloads))
-    if (cuda_path := probe_file("cuda")) and _is_free(environment.get(INJECTION, ""), cuda_path):
-        _put(changed, INJECTION, cuda_path if cuda else "")
-        if cuda and CUPTI_VARIABLE not in environment:
-            _put(changed, CUPTI_VARIABLE, cupti_extra_path() or "")
-    asan_options = environment.get(ASAN_OPTIONS, "")
-    if mpi and mpi_path and _ASAN_ALLOWS_PRELOAD not in asan_options:
-        changed[ASAN_OPTIONS] = f"{asan_options}:{_ASAN_ALLOWS_PRELOAD}".removeprefix(":")
-    if (nccl_path := probe_file("nccl")) and _is_free(environment.get(NCCL_VARIABLE, ""), nccl_path):
-        _put(changed, NCCL_VARIABLE, nccl_path if nccl else "")
+    changed = without_probes(environment)
+    for kind, chosen in (("mpi", mpi), ("cuda", cuda)):
+        if chosen and (path := probe_file(kind)):
+            _preload(changed, path)
+    if cuda and trace_kernels and (path := probe_file("cuda")) and not changed.get(INJECTION):
+        changed[INJECTION] = path
+        _put(changed, CUPTI_VARIABLE, changed.get(CUPTI_VARIABLE, cupti_extra_path() or ""))
+    if nccl and (path := probe_file("nccl")) and not changed.get(NCCL_VARIABLE):
+        changed[NCCL_VARIABLE] = path
     return changed
 
 
 def without_probes(environment: Mapping[str, str]) -> dict[str, str]:
-    """A copy of `environment` with all that `probe_environment` added taken out again."""
-    changed = probe_environment(environment, mpi=False, cuda=False, nccl=False)
-    if changed.get(PRELOAD) != environment.get(PRELOAD):
+    """A copy of `environment` that loads no probe of ours, whichever installation's it may be."""
+    changed = dict(environment)
+    given = environment.get(PRELOAD, "").replace(":", " ").split()
+    if (others := [entry for entry in given if not _is_ours(entry)]) != given:
+        _put(changed, PRELOAD, ":".join(others))
         _take_out(changed, ASAN_OPTIONS, _ASAN_ALLOWS_PRELOAD)
-        _take_out(changed, "LD_LIBRARY_PATH", os.path.dirname(probe_file("mpi") or ""))
-    if changed.get(CUPTI_VARIABLE) == cupti_extra_path():
-        changed.pop(CUPTI_VARIABLE, None)
+        _take_out(changed, _LIBRARY_PATH, os.path.dirname(probe_file("mpi") or ""))
+    if _is_ours(changed.get(INJECTION, "")):
+        del changed[INJECTION]
+        _take_out(changed, CUPTI_VARIABLE, cupti_extra_path() or "")
+    if _is_ours(changed.get(NCCL_VARIABLE, "")):
+        del changed[NCCL_VARIABLE]
     return changed
 
 
+def _is_ours(library: str) -> bool:
+    return os.path.basename(library).startswith("libnvtop_py_")
+
+
+def _preload(environment: dict[str, str], path: str) -> None:
+    """Ours come last: a sanitizer insists on coming first, and another MPI tool reaches ours by `PMPI_`."""
+    folder, name = os.path.split(path)
+    if ":" in folder:
+        return
+    if " " in folder:
+        # Nothing escapes a space in LD_PRELOAD, but the library path takes one.
+        _append(environment, _LIBRARY_PATH, folder)
+    _append(environment, PRELOAD, name if " " in folder else path)
+    _append(environment, ASAN_OPTIONS, _ASAN_ALLOWS_PRELOAD)
+
+
+def _append(environment: dict[str, str], name: str, entry: str) -> None:
+    if entry not in (before := environment.get(name, "")).split(":"):
+        environment[name] = f"{before}:{entry}" if before else entry
+
+
 def _take_out(environment: dict[str, str], name: str, entry: str) -> None:
-    if entry in (entries := environment.get(name, "").split(":")):
+    if entry and entry in (entries := environment.get(name, "").split(":")):
         _put(environment, name, ":".join(each for each in entries if each != entry))
-
-
-def _is_free(value: str, our_path: str) -> bool:
-    """Whether a variable names no library, or only some installation's copy of ours."""
-    return os.path.basename(value) in ("", os.path.basename(our_path))
 
 
 def callers_environment() -> dict[str, str]:
