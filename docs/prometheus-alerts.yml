@@ -30,6 +30,14 @@ groups:
         annotations:
           summary: 'Job {{ $labels.job_id }} of {{ $labels.user }} has had {{ $labels.id }} for 30 minutes'
 
+      # If `serve` itself dies, its series vanish. A target is known by its job_name, or by its last day's series.
+      - alert: NvtopDown
+        expr: up{job=~"nvtop.*"} == 0 or (up == 0 and on (job, instance) last_over_time(nvtop_py_collector_up[1d]))
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: 'nvtop-py on {{ $labels.instance }} cannot be scraped, so no finding can show'
+
       - alert: NvtopCollectorDown
         expr: nvtop_py_collector_up == 0
         for: 2m

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from nvtop_py.collectors.gpu.device import handle_address
+from nvtop_py.collectors.gpu.health import without_peer_access
 from nvtop_py.collectors.gpu.nvlink.links import LinkReading
 from nvtop_py.collectors.gpu.presence import PresentGpu, hidden_note
 from nvtop_py.collectors.gpu.reader import GpuReader, GpuReading, Xid, unidentified
@@ -18,8 +19,10 @@ from nvtop_py.model import UNKNOWN
 from nvtop_py.model.gpus import (
     COUNTERS,
     GAUGES,
+    LINK_ASLEEP,
     LINK_ERRORS,
     LINK_UNREAD,
+    LINK_UP,
     PROFILED,
     GpuInfo,
     GpuLayout,
@@ -36,6 +39,7 @@ TIMEOUT_S = 0.5
 HEAD_START_S = 0.003
 STUCK_AFTER_S = 3.0  # in one call
 FIRST_TIMEOUT_S = STUCK_AFTER_S + 0.5
+PEERS_TIMEOUT_S = 0.05
 
 
 def is_chosen(choice: str | None, gpu: GpuInfo) -> bool:
@@ -61,6 +65,13 @@ class _Gpu:
         self.worker = Worker(f"gpu{reader.info.index}", reader.read)
         self.reading = GpuReading(reader.info)
         self.xids: list[Xid] = []
+
+    @property
+    def is_linked(self) -> bool:
+        """It has a link up, and nothing else that is known keeps it from its peers."""
+        info, links = self.reading.info, self.reading.links
+        usable = not (info.mig or info.fabric_is_down or info.link_bandwidth_mode == "off")
+        return usable and links is not None and bool({LINK_UP, LINK_ASLEEP} & set(links.states))
 
     def ask(self, tables: bool) -> None:
         self.reader.device.called_s = time.monotonic()  # or a thread that is late to wake would seem stuck
@@ -95,6 +106,10 @@ class NodeReader:
         self._layout_inputs: object = None
         self._shown: list[_Gpu | None] = []  # in the layout's order; None for one that NVML does not list
         self._link_states = ""
+        # Asking about a pair needs both GPUs to answer, so it is done on neither's thread.
+        self._peer_worker = Worker("peers", without_peer_access)
+        self._peers_asked: list[_Gpu] = []
+        self._cut_off: set[str] = set()
 
     def _chosen(self, gpu: GpuInfo) -> bool:
         return is_chosen(self._options.gpus, gpu)
@@ -110,7 +125,9 @@ class NodeReader:
             gpu.collect(HEAD_START_S)
         for gpu in asked:
             gpu.collect(deadline_s - time.monotonic())
-        infos = [self._with_dcgm(gpu) for gpu in self._gpus]
+        if tick.tables:
+            self._check_peer_access()
+        infos = [self._with_peer_fault(self._with_dcgm(gpu)) for gpu in self._gpus]
         states = [gpu.reading.links and gpu.reading.links.states for gpu in self._gpus]
         before = self._layout
         if (infos, states) != self._layout_inputs:
@@ -119,6 +136,19 @@ class NodeReader:
                 infos, [own or LINK_UNREAD * len(info.links) for own, info in zip(states, infos, strict=True)]
             )
         return Reading(self._layout, self._sample(tick, self._layout is not before), self._events(tick))
+
+    def _check_peer_access(self) -> None:
+        """Ask when the linked GPUs change, and for as long as one of them is cut off."""
+        linked = [gpu for gpu in self._gpus if gpu.is_linked]
+        if not self._peer_worker.busy and (linked != self._peers_asked or self._cut_off):
+            self._peers_asked = linked
+            self._peer_worker.ask([(gpu.reading.info, gpu.reader.device) for gpu in linked])
+        if self._peer_worker.busy and (cut_off := self._peer_worker.answer(PEERS_TIMEOUT_S)) is not None:
+            self._cut_off = cut_off
+
+    def _with_peer_fault(self, info: GpuInfo) -> GpuInfo:
+        cut_off = info.uuid in self._cut_off
+        return structs.replace(info, faults=(*info.faults, "no peer access")) if cut_off else info
 
     def _events(self, tick: Tick) -> tuple[Event, ...]:
         """Each Xid once, under the GPU that the driver names in it."""
@@ -234,6 +264,7 @@ class NodeReader:
     def close(self) -> None:
         for gpu in self._gpus:
             gpu.worker.close()
+        self._peer_worker.close()
         if self._dcgm:
             self._dcgm.close()
 

@@ -11,6 +11,7 @@ from msgspec import structs
 from nvtop_py.collectors.gpu import gauges
 from nvtop_py.collectors.gpu.device import Device, Fields, GpuLost, handle_address
 from nvtop_py.collectors.gpu.gpm import Gpm, has_gpm
+from nvtop_py.collectors.gpu.health import Faults
 from nvtop_py.collectors.gpu.nvlink.fabric import read_bandwidth_mode, read_fabric
 from nvtop_py.collectors.gpu.nvlink.links import LinkReading, Links
 from nvtop_py.collectors.gpu.users import UserReading, Users
@@ -64,7 +65,7 @@ class GpuReader:
                 return GpuReading(self.info)
             if first:
                 self._describe()
-            return self._measure(tables or first, first)._replace(xids=xids)
+            return self._measure(tables or first, first, bool(xids))._replace(xids=xids)
         except GpuLost as lost:
             return GpuReading(structs.replace(self.info, error=str(lost)), xids=xids)
 
@@ -91,6 +92,7 @@ class GpuReader:
         self._links = Links(device, self._gpm, self._driver)
         self._users = Users(device, self._driver)
         self._energy = gauges.Energy(device)
+        self._faults = Faults(device)
         self._values: dict[str, Any] = {}
         self._missing: dict[str, str] = {}
         self._unsupported: set[gauges.Query] = {gauges.MEMORY} if unified else set()
@@ -122,7 +124,7 @@ class GpuReader:
             )
         self._described = True
 
-    def _measure(self, tables: bool, first: bool) -> GpuReading:
+    def _measure(self, tables: bool, first: bool, after_xid: bool) -> GpuReading:
         if tables:
             self._read_settings()
         # GPM and the links go first and together, so that their times are the tick's.
@@ -137,7 +139,12 @@ class GpuReader:
         self._values["energy_j"] = self._energy.read_j(self._values.get("power_w"))
         if self.info.unified_memory:
             self._values["memory_used_bytes"] = host_memory()[1]
+        elif self._only_instances_answer:
+            self._take_memory_of_instances()
         users = self._users.read(tables, self._values.get("busy_pct"), self._values.get("memory_used_bytes"))
+        # The InfoROM is in flash memory. Reading that must hold up neither the first frame nor a job.
+        may_read_flash = not (first or users.users or self._values.get("busy_pct"))
+        faults = self._faults.read(self._values.get("temperature_c"), after_xid, may_read_flash)
         missing = dict(self._missing)
         if self._gpm:
             lacking = self._gpm.gauges if self._gpm.problem else [n for n in profiled if profiled[n] is None]
@@ -149,9 +156,24 @@ class GpuReader:
             link_note=self._links.note,
             users=users.users,
             missing=missing,
+            faults=faults,
         )
         self.info = self.info if info == self.info else info
         return GpuReading(self.info, self._values | profiled, links, users, self._users.instance_used_bytes)
+
+    @property
+    def _only_instances_answer(self) -> bool:
+        """A container with a MIG instance may not ask for the memory of the whole GPU."""
+        return bool(self.info.mig_instances) and gauges.MEMORY in self._unsupported
+
+    def _take_memory_of_instances(self) -> None:
+        # The compute instances of one GPU instance share its memory, so each id counts once.
+        parts = zip(self.info.mig_instances, self._users.instance_used_bytes, strict=True)
+        memories = {part.id: (part.memory_bytes, used or 0) for part, used in parts if part.memory_bytes}
+        if memories:
+            total_bytes, self._values["memory_used_bytes"] = map(sum, zip(*memories.values(), strict=True))
+            self.info = structs.replace(self.info, memory_bytes=total_bytes)
+            self._missing.pop("memory_used_bytes", None)
 
     def _run_queries(self, queries: Iterable[gauges.Query]) -> bool:
         """False if every query that the GPU supports failed."""

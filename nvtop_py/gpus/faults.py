@@ -1,19 +1,23 @@
 """What is wrong with a node's GPUs, whatever runs on them. These show at once."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from nvtop_py.core.arrays import Flags
+from nvtop_py.core.arrays import Flags, Floats, Ints
 from nvtop_py.core.finding import SEVERITIES, Finding, Rule, Severity
 from nvtop_py.core.snapshot import Node, Snapshot, per_layout
 from nvtop_py.core.wording import duration, number, numbered, plural
+from nvtop_py.gpus.history import NodeGpus
 from nvtop_py.gpus.rows import throttle_reasons
 from nvtop_py.gpus.xids import (
     DISTRUST_RESULTS,
     KEEP_WATCHING,
+    REPLACE,
     RESET_LATER,
+    driver_fault,
     xid_advice,
     xid_meaning,
     xids_of,
@@ -25,6 +29,13 @@ SUSTAINED_S = 10.0
 UNDER_LOAD_PCT = 50
 # The power cap is left out: it is how a GPU under full load is meant to run.
 _HARDWARE_SLOWDOWN, _TOO_HOT, _POWER_BRAKE = 0x08 | 0x40 | 0x80, 0x20 | 0x40, 0x80
+_LOCKED, _POWER_CAP = 0x02, 0x04
+# Twins under load run within a few per cent of each other, unless one is at its power cap.
+SLOW_CLOCK_SHARE = 2 / 3
+# DCGM's limits for a GPU's whole life: it fails one for its pages, and warns for its rows.
+MAX_RETIRED_PAGES, MAX_REMAPPED_ROWS = 63, 512
+# PCIe allows one wrong bit in 10**12. A lane carries so many Gbit/s, by its generation.
+_PCIE_GBIT_PER_S = {1: 2.5, 2: 5, 3: 8, 4: 16, 5: 32, 6: 64}
 
 
 class _Fact(NamedTuple):
@@ -100,14 +111,42 @@ def _memory_facts(node: Node, index: int) -> Iterator[_Fact]:
     if count := gained("ecc_corrected"):
         severity: Severity = "warning" if count >= MANY_CORRECTED else "info"
         yield _Fact(severity, plural(count, "new corrected memory error"), KEEP_WATCHING)
+    repaired = history.counter("rows_remapped")[index]
+    retires_pages = (history.layout.gpus[index].compute_capability or (8, 0)) < (8, 0)
+    if retires_pages and repaired >= MAX_RETIRED_PAGES:
+        yield _Fact("critical", f"{number(repaired)} retired memory pages, and can retire no more", REPLACE)
+    elif repaired >= MAX_REMAPPED_ROWS:
+        yield _Fact("warning", f"{number(repaired)} remapped memory rows", REPLACE)
+
+
+def _replay_facts(node: Node, index: int) -> Iterator[_Fact]:
+    """PCIe sends a damaged packet again. Like DCGM, allow as many as the standard's error rate explains."""
+    history = node.gpus
+    if not history.rose_ago_s("pcie_replays")[index] <= 60:
+        return
+    generation, width = np.nan_to_num(history.pcie_limits[index], nan=16)
+    watched_s, replays = max(node.watched_s, 60), history.gained("pcie_replays")[index]
+    if replays > math.ceil(_PCIE_GBIT_PER_S.get(int(generation), 64) * 1e-3 * width * watched_s):
+        text = f"{number(replays)} PCIe replays in {duration(round(node.watched_s))}"
+        yield _Fact("warning", text, "Its PCIe link damages packets. Reseat the card or its riser.")
+
+
+@per_layout
+def _has_driver_fault(node: Node) -> bool:
+    return any(gpu.faults for gpu in node.gpus.layout.gpus)
 
 
 def gpu_errors(snapshot: Snapshot) -> Iterator[Finding]:
-    with_events = np.array([bool(node.events) for node in snapshot.ordered], np.bool_)
-    for node in reporting(snapshot, snapshot.gpus.with_errors.any(1) | with_events):
+    gpus = snapshot.gpus
+    worn = gpus.counter("rows_remapped") >= MAX_RETIRED_PAGES
+    counted = gpus.with_errors | worn | (gpus.gained("pcie_replays") > 0)
+    reported = np.array([bool(node.events) or _has_driver_fault(node) for node in snapshot.ordered], np.bool_)
+    for node in reporting(snapshot, counted.any(1) | reported):
         for index, gpu in enumerate(node.gpus.layout.gpus):
             newest = {event.code: age_s for age_s, event in reversed(xids_of(node, gpu.uuid))}
-            facts = [*_memory_facts(node, index)] if node.gpus.with_errors[index] else []
+            facts = [_Fact(*driver_fault(name)) for name in gpu.faults]
+            if counted[node.index, index]:
+                facts += [*_memory_facts(node, index), *_replay_facts(node, index)]
             # Only a pasted line of the kernel's log has a text, in which NVLink 5 marks its fatal errors.
             fatal = {event.code for _, event in xids_of(node, gpu.uuid) if " Fatal " in event.text}
             facts += [
@@ -131,17 +170,22 @@ def gpu_errors(snapshot: Snapshot) -> Iterator[Finding]:
                 )
 
 
+def _throttled(history: NodeGpus) -> Ints:
+    """Each GPU's bits for heat and for the power supply, or 0 unless most of the last ticks had one."""
+    bits = np.nan_to_num(history.window("throttle_bits", SUSTAINED_S)).astype(np.int64)
+    bits &= _HARDWARE_SLOWDOWN | _TOO_HOT
+    return np.where((bits > 0).mean(0) > 0.5, np.bitwise_or.reduce(bits), 0)
+
+
 def gpu_throttled(snapshot: Snapshot) -> Iterator[Finding]:
     # The bit for hardware slowdown also flickers when clocks change, so one reading is not enough.
     for node in reporting(snapshot, snapshot.gpus.last("throttle_bits", 3) >= 0x08):
         if node.samples < 2:
             continue
         history = node.gpus
-        bits = np.nan_to_num(history.window("throttle_bits", SUSTAINED_S)).astype(np.int64)
-        bits &= _HARDWARE_SLOWDOWN | _TOO_HOT
-        means = history.means(SUSTAINED_S)
-        for index in np.flatnonzero((bits > 0).mean(0) > 0.5):
-            gpu, seen = history.layout.gpus[index], int(np.bitwise_or.reduce(bits[:, index]))
+        throttled, means = _throttled(history), history.means(SUSTAINED_S)
+        for index in np.flatnonzero(throttled):
+            gpu, seen = history.layout.gpus[index], int(throttled[index])
             clock_mhz = means["sm_clock_mhz"][index]
             slowed = means["busy_pct"][index] >= UNDER_LOAD_PCT and clock_mhz < 0.9 * (
                 gpu.max_sm_clock_mhz or 0
@@ -163,6 +207,57 @@ def gpu_throttled(snapshot: Snapshot) -> Iterator[Finding]:
                 node.name,
                 gpus=(gpu.index,),
             )
+
+
+def _slow_clock(node: Node, index: int, twin: int, clocks_mhz: Floats) -> Finding | None:
+    """None if `gpu-throttled` has the cause, or if the GPU only meets a power cap that its twin shares."""
+    history = node.gpus
+    gpu, other = history.layout.gpus[index], history.layout.gpus[twin]
+    readings = history.window("throttle_bits", SUSTAINED_S)[:, index]
+    bits = int(np.bitwise_or.reduce(np.nan_to_num(readings).astype(np.int64)))
+    power_w, limit_w = history.mean("power_w", SUSTAINED_S)[index], gpu.power_limit_w or 0
+    # Under one cap, the GPU with the heavier kernels may run at a third of its twin's clock.
+    capped = (bits & _POWER_CAP or np.isnan(readings).all()) and not power_w < limit_w / 2
+    lower_limit = limit_w < (other.power_limit_w or 0)
+    if _throttled(history)[index] or (capped and not lower_limit):
+        return None
+    if bits & _LOCKED:
+        why, advice = "its clocks were set by hand", "Reset them (nvidia-smi -rgc, and -rac)."
+    elif capped:
+        why = f"its power limit is {number(limit_w)} W, against {number(other.power_limit_w)}"
+        advice = "Give all GPUs the same limit (nvidia-smi -pl)."
+    else:
+        why = ", ".join(throttle_reasons(bits & ~1)) or "the driver gives no reason"
+        advice = "Undo any lock on its clocks (nvidia-smi -rgc). Else drain the node, and reset the GPU."
+    return Finding(
+        "gpu-slow-clock",
+        "warning",
+        f"GPU {gpu.index} runs at {number(clocks_mhz[index])} MHz under load, and its twin GPU {other.index}"
+        f" at {number(clocks_mhz[twin])}: {why}.",
+        f"Both were at least {UNDER_LOAD_PCT}% busy for {duration(min(node.watched_s, SUSTAINED_S))}.\n"
+        f"GPU {gpu.index} draws {number(power_w)} of {number(gpu.power_limit_w)} W.",
+        f"{advice} In a parallel job, the other ranks wait for this GPU.",
+        node.name,
+        gpus=(gpu.index,),
+    )
+
+
+def gpu_slow_clock(snapshot: Snapshot) -> Iterator[Finding]:
+    """An idle GPU lowers its clock, so only GPUs that were busy at every tick are compared."""
+    gpus = snapshot.gpus
+    loaded = np.fmin.reduce(gpus.window("busy_pct", SUSTAINED_S), 1, initial=np.nan) >= UNDER_LOAD_PCT
+    highest_mhz = np.fmax.reduce(gpus.window("sm_clock_mhz", SUSTAINED_S), 1, initial=np.nan)
+    usual_mhz = np.where(loaded & ~gpus.lost, gpus.mean("sm_clock_mhz", SUSTAINED_S), np.nan)
+    fastest_mhz = np.fmax.reduce(usual_mhz, 1, keepdims=True, initial=np.nan)
+    suspect = loaded & ~gpus.lost & (highest_mhz < SLOW_CLOCK_SHARE * fastest_mhz)
+    for node in reporting(snapshot, suspect.any(1)):
+        infos, clocks_mhz = node.gpus.layout.gpus, usual_mhz[node.index]
+        for index in np.flatnonzero(suspect[node.index]).tolist() if node.samples > 1 else ():
+            twins = [n for n, gpu in enumerate(infos) if gpu.name == infos[index].name and clocks_mhz[n] > 0]
+            twin = max(twins, key=clocks_mhz.item)
+            slow = highest_mhz[node.index, index] < SLOW_CLOCK_SHARE * clocks_mhz[twin]
+            if slow and not infos[index].only_draws and (found := _slow_clock(node, index, twin, clocks_mhz)):
+                yield found
 
 
 def _pcie_fact(node: Node, index: int) -> tuple[Severity, str] | None:
@@ -231,7 +326,7 @@ RULES = (
         needs_s=0,
         check=gpu_errors,
         title="a GPU had errors",
-        help="A recent Xid or memory error, or a memory repair that is pending or has failed",
+        help="A recent Xid, memory or PCIe error, or a fault that the driver reports, such as a due reset",
     ),
     Rule(
         "gpu-throttled",
@@ -240,6 +335,14 @@ RULES = (
         check=gpu_throttled,
         title="a GPU was slowed down",
         help="Heat or the power supply holds a GPU's clocks down",
+    ),
+    Rule(
+        "gpu-slow-clock",
+        about="node",
+        needs_s=0,
+        check=gpu_slow_clock,
+        title="a GPU's clock was slow",
+        help="Under load, a GPU's clock stays below two thirds of a twin's",
     ),
     Rule(
         "pcie-degraded",

@@ -1,4 +1,4 @@
-"""What the driver's Xid errors mean, and how much each matters."""
+"""What the driver's Xid errors and other faults mean, and how much each matters."""
 
 from nvtop_py.core.finding import Severity
 from nvtop_py.core.snapshot import Node
@@ -10,6 +10,7 @@ KEEP_WATCHING = "The GPU can go on working. If this keeps coming, have it tested
 _RESET = "Drain the node and reset the GPU (nvidia-smi -r); if it comes back, have the GPU replaced."
 DISTRUST_RESULTS = f"Results may be wrong. {_RESET}"
 RESET_LATER = "Reset the GPU when it is next free (nvidia-smi -r), and see dmesg."
+_REBOOT = "Drain the node and reboot it."
 _READ_LOG = "Read the Xid's line in dmesg, and look it up in NVIDIA's Xid catalogue."
 _LINK = "The Xid's line in dmesg names the link. If it says Fatal, drain the node and reset the GPUs."
 
@@ -29,7 +30,7 @@ XIDS: dict[int, tuple[Severity, str, str]] = {
     63: ("info", "a memory row or page was marked for repair", KEEP_WATCHING),
     64: ("critical", "a memory row or page could not be repaired", DISTRUST_RESULTS),
     74: ("critical", "an NVLink error", _RESET),
-    79: ("critical", "the GPU has fallen off the bus", "Drain the node and reboot it."),
+    79: ("critical", "the GPU has fallen off the bus", _REBOOT),
     92: ("warning", "a high rate of corrected memory errors", KEEP_WATCHING),
     94: ("warning", "an uncorrectable memory error, contained to one program", _RESTART),
     95: ("critical", "an uncorrectable memory error that was not contained", DISTRUST_RESULTS),
@@ -56,6 +57,30 @@ XIDS: dict[int, tuple[Severity, str, str]] = {
     173: ("critical", "the chip-to-chip link has failed", _RESET),
 }
 _UNLISTED: tuple[Severity, str, str] = ("warning", "see NVIDIA's Xid catalogue", _READ_LOG)
+
+_COOL = "Check its fans, airflow and heat sink."
+REPLACE = "Drain the node, and have the GPU tested (dcgmi diag -r 3) and replaced."
+_FABRIC = "See nvidia-smi topo -p2p n and Fabric Manager's log. Restart Fabric Manager, or reboot."
+# By the names in `GpuInfo.faults`. A fault is critical where DCGM's health watch fails the GPU for it.
+DRIVER_FAULTS: dict[str, tuple[Severity, str, str]] = {
+    "reset": ("critical", "that it needs a reset", _RESET),
+    "reboot": ("critical", "that its node needs a reboot", _REBOOT),
+    "drain peers": ("warning", "that traffic to its peers must stop", "End the jobs that use it; see dmesg."),
+    "recover imex": ("warning", "that its IMEX domain needs recovery", "See nvidia-imex-ctl -N, and dmesg."),
+    "unrepairable memory": ("critical", "memory that cannot be repaired", REPLACE),
+    "sram errors": ("critical", "more uncorrectable SRAM errors than NVIDIA allows", REPLACE),
+    "repair pending": ("warning", "a repair of the chip that waits for a reset", RESET_LATER),
+    "corrupt inforom": ("warning", "a corrupt InfoROM", "Its error counts may be wrong. Tell the vendor."),
+    "hot chip": ("warning", "a temperature above its operating limit", _COOL),
+    "hot memory": ("warning", "a memory temperature above its operating limit", _COOL),
+    "power unreadable": ("warning", "an error in place of its power", RESET_LATER),
+    "no peer access": ("warning", "no peer access over NVLink, though its links are up", _FABRIC),
+}
+
+
+def driver_fault(name: str) -> tuple[Severity, str, str]:
+    """The severity, words and advice. A newer collector or driver may name a fault that is not listed."""
+    return DRIVER_FAULTS.get(name, ("warning", name, "See nvidia-smi -q, and dmesg."))
 
 
 def xid_meaning(code: int | None) -> tuple[Severity, str]:

@@ -13,6 +13,7 @@ from nvtop_py.links.history import NodeLinks
 from nvtop_py.links.idle_causes import Suspect, idle_causes
 from nvtop_py.links.rows import peer_groups, peer_name
 from nvtop_py.model.gpus import LINK_ASLEEP, LINK_DOWN, LINK_ERRORS, LINK_UNREAD, LINK_UNWIRED, LINK_UP
+from nvtop_py.model.wiring import is_module
 from nvtop_py.nccl.rules import detours
 
 HOLDS_FOR_S = 10.0
@@ -24,6 +25,7 @@ SATURATED_SHARE = 0.85
 # A healthy link corrects a flipped bit now and then. Retraining, or a steady rise, is another matter.
 FEW_ERRORS = 10
 MAX_FACTS = 4
+WHOLE_BOARD = 8  # a virtual machine with fewer of a board's GPUs often has no links
 
 
 def _live_nodes(snapshot: Snapshot, mask: Flags | list[bool], watched_s: float = 0) -> Iterator[Node]:
@@ -235,7 +237,19 @@ def _unlinked(snapshot: Snapshot) -> Iterator[Finding]:
             for column in _never_linked(node)
             if states[column] == {LINK_UNWIRED} and gpus[column].name in with_spares
         )
-        if indices:
+        modules = [gpus[c] for c in _never_linked(node) if states[c] == {LINK_UNWIRED} and is_module(gpus[c])]
+        if len(modules) >= WHOLE_BOARD:
+            yield Finding(
+                "nvlink-down",
+                "warning",
+                f"No NVLink is up on any of {plural(len(modules), 'GPU')}, though their board joins them.",
+                f"All links of {numbered('GPU', (gpu.index for gpu in modules))} are inactive.",
+                "Unless NVLink was turned off on purpose (NVreg_NvLinkDisable), read Fabric Manager's log and"
+                " dmesg, and reboot.",
+                host=node.name,
+                gpus=tuple(gpu.index for gpu in modules),
+            )
+        elif indices:
             yield Finding(
                 "nvlink-down",
                 "info",

@@ -135,6 +135,7 @@ class GpuInfo(Struct, frozen=True, omit_defaults=True):
     missing: dict[str, str] = {}  # why a gauge or counter is unknown, by its name
     fabric_faults: tuple[str, ...] = ()  # what the fabric reports as wrong, such as "bandwidth is degraded"
     link_bandwidth_mode: str | None = None  # set if reduced: "off", "half", "8 links" and the like
+    faults: tuple[str, ...] = ()  # what the driver knows to be wrong; `gpus.xids.DRIVER_FAULTS` explains each
 
     @property
     def known_uuid(self) -> str | None:
@@ -148,6 +149,11 @@ class GpuInfo(Struct, frozen=True, omit_defaults=True):
     def switched(self) -> bool:
         """Its links lead to NVSwitches."""
         return any(link.peer_kind == "switch" for link in self.links)
+
+    @property
+    def only_draws(self) -> bool:
+        """Every process that holds it is a display server or the like."""
+        return bool(self.users) and all(user.graphics for user in self.users)
 
     @property
     def mps(self) -> bool:

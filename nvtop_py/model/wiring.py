@@ -69,6 +69,11 @@ def classify_links(gpus: Sequence[GpuInfo], states: Sequence[str]) -> list[tuple
     return classified
 
 
+def is_module(gpu: GpuInfo) -> bool:
+    """Whether the GPU sits on a board that wires its links, and is no card that needs a bridge."""
+    return bool(_MODULE.search(gpu.name))
+
+
 def _describe(info: GpuInfo, states: str) -> _Gpu:
     links = list(zip(info.links, states, strict=True))
     return _Gpu(
@@ -82,8 +87,8 @@ def _should_be_up(gpu: _Gpu, same_model: list[_Gpu], known_down: set[int]) -> se
     twins = [other for other in same_model if _is_twin(gpu, other)]
     best = max(twins, key=lambda twin: len(twin.working), default=None)
     if best is None:
-        return _missing_for_its_model(gpu, alone=not same_model)
-    by_model = _missing_for_its_model(gpu, alone=False) if best.missing else set()
+        return _missing_for_its_model(gpu)
+    by_model = _missing_for_its_model(gpu) if best.missing else set()
     return by_model | _missing_beside(gpu, best, known_down)
 
 
@@ -92,7 +97,7 @@ def _is_twin(gpu: _Gpu, other: _Gpu) -> bool:
     if not other.working:
         return False
     if not gpu.working:  # it may be a card without a bridge
-        return other.info.switched or bool(_MODULE.search(gpu.info.name) and not other.missing)
+        return other.info.switched or (is_module(gpu.info) and not other.missing)
     if gpu.peer_kinds and other.peer_kinds and not gpu.peer_kinds & other.peer_kinds:
         return False
     # In a virtual machine with part of an uneven mesh, some GPUs keep more links than others.
@@ -123,18 +128,19 @@ def _missing_beside(gpu: _Gpu, twin: _Gpu, known_down: set[int]) -> set[int]:
     return set(likeliest_first[: max(short_by, 0)])
 
 
-def _missing_for_its_model(gpu: _Gpu, alone: bool) -> set[int]:
+def _missing_for_its_model(gpu: _Gpu) -> set[int]:
     """What a GPU lacks whatever its twins show: it may have none, or they may all lack the same."""
     name, links = gpu.info.name, len(gpu.info.links)
     if not gpu.working or not gpu.missing:
         return set()
     if gpu.missing < len(gpu.inactive):  # nothing says which links are the fused ones
         return set(sorted(gpu.inactive)[: gpu.missing]) if gpu.info.switched else set()
-    module = _MODULE.search(name)
+    module = is_module(gpu.info)
     if module and gpu.info.switched:
         return gpu.inactive
-    if gpu.info.switched or (module and (alone or not _CUBE_MESH.search(name))):
+    if gpu.info.switched or (module and not _CUBE_MESH.search(name)):
         # A virtual machine that lacks one GPU of a board of four lacks a third of each GPU's links.
+        # In a cube mesh it may lack a single link, so nothing is certain there.
         return gpu.inactive if 3 * len(gpu.inactive) < links else set()
     if _CARD_WITH_BRIDGES_OF_FOUR.search(name) and gpu.info.compute_capability not in ((7, 0), (7, 5)):
         step = 6 if links > 12 else 4  # Hopper's bridges take ids 0-3, 6-9 and 12-15
@@ -149,6 +155,6 @@ def _why_unused(gpu: GpuInfo, waiting: bool) -> str:
         return "MIG mode turns this GPU's links off"
     if waiting:
         return "its links wait for Fabric Manager"
-    if _MODULE.search(gpu.name):
+    if is_module(gpu):
         return "none of its links is active, as when a virtual machine gets one GPU of a board"
     return "none of its links is active, as on a card without a bridge"

@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from nvtop_py.core.finding import Finding
 from nvtop_py.core.snapshot import Node, Snapshot
-from nvtop_py.core.wording import plural
+from nvtop_py.core.wording import numbered, plural
+from nvtop_py.gpus.xids import RESET_LATER
 from nvtop_py.model.gpus import LINK_ASLEEP, LINK_UP
 from nvtop_py.nodes.peers import differences
 from nvtop_py.session.rules import RULES
@@ -46,6 +47,8 @@ def _health(node: Node, findings: list[Finding], unlike: list[str]) -> Health:
         verdict, summary = worst.severity, worst.summary
     elif unlike:
         verdict, summary = "warning", f"It differs from its peers: {unlike[0]}."
+    elif damage := _memory_damage(node):
+        verdict, summary = "warning", damage
     elif doubt := _doubt(node):
         verdict, summary = "unknown", doubt
     else:
@@ -54,6 +57,15 @@ def _health(node: Node, findings: list[Finding], unlike: list[str]) -> Health:
     return Health(
         node.name, node.state, bool(label), verdict, summary + label, tuple(findings), tuple(unlike)
     )
+
+
+def _memory_damage(node: Node) -> str | None:
+    """Errors from before the watch are no news on the monitor, but such a GPU should get no new job."""
+    counts = zip(node.gpus.layout.gpus, node.gpus.counter("ecc_uncorrected").tolist(), strict=True)
+    damaged = [gpu.index for gpu, count in counts if count > 0]
+    if node.state != "live" or not damaged:
+        return None
+    return f"{numbered('GPU', damaged)} had uncorrectable memory errors since the last reset. {RESET_LATER}"
 
 
 def _doubt(node: Node) -> str | None:

@@ -114,6 +114,15 @@ class Gpu:
     counter_bits: int = 64
     error_counters: int = BY_HOPPER_FIELDS
     other_error_field: int = 208  # the field in which Blackwell counts a link's "other" errors
+    recovery_action: int | None = 0  # field 230: 1 reset, 2 reboot, 3 drain peers, and so on
+    memory_temperature_c: int | None = 40
+    unrepairable_memory: bool = False
+    sram_threshold_exceeded: bool = False
+    tpc_repair_pending: bool = False
+    inforom_status: int = 0  # 14 if it is corrupt
+    power_status: int = 0
+    p2p_status: int = 0  # over NVLink; 5 is "not supported"
+    only_instances_answer: bool = False  # for its memory, as in a container with a MIG instance
     status: int = 0  # what every call on it returns
     hangs: bool = False  # its calls block for as long as this is set
     links: list = field(default_factory=list)

@@ -10,12 +10,16 @@ from nvtop_py.collectors.gpu.device import Device
 from nvtop_py.model.gpus import FabricState
 
 _STATES: dict[int, FabricState] = {1: "not started", 2: "in progress", 3: "done"}
-# The health mask has two bits for each of these, from the bit given. 1 means yes, and 2 means no.
+# Each fault is a value in a group of bits of the health mask: the first bit, how many, and the value.
 _FAULTS = {
-    0: "bandwidth is degraded",
-    2: "a route is being recovered",
-    4: "a route is unhealthy",
-    6: "it is recovering from an access timeout",
+    (0, 2, 1): "bandwidth is degraded",
+    (2, 2, 1): "a route is being recovered",
+    (4, 2, 1): "a route is unhealthy",
+    (6, 2, 1): "it is recovering from an access timeout",
+    (12, 2, 2): "it is assigned to no partition",
+    (14, 2, 2): "it has lost contact with the global Fabric Manager",
+    (18, 3, 2): "its access to the fabric is limited",
+    (18, 3, 3): "its access to the fabric is limited by links that an administrator has disabled",
 }
 # Bits 8 to 11 say what is wrong with the configuration; 0 is unknown, and 1 is nothing.
 _WRONG_CONFIGURATIONS = {
@@ -59,8 +63,9 @@ def read_fabric(device: Device) -> tuple[FabricState | None, tuple[str, ...]]:
     state = _STATES.get(answer.info.state)
     if state != "done":
         return state, ()
-    faults = [fault for bit, fault in _FAULTS.items() if answer.health_mask >> bit & 3 == 1]
-    if (code := answer.health_mask >> 8 & 0xF) > 1:
+    mask = answer.health_mask
+    faults = [fault for (bit, bits, value), fault in _FAULTS.items() if (mask >> bit) % 2**bits == value]
+    if (code := mask >> 8 & 0xF) > 1:
         faults.append(f"it is misconfigured ({_WRONG_CONFIGURATIONS.get(code, f'code {code}')})")
     return "failed" if answer.info.status else "done", tuple(faults)
 

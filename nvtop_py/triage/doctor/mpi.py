@@ -39,6 +39,8 @@ def mpi_checks(has_gpus: bool) -> list[Check]:
     if vendor is None:
         detail = f"{launcher} is of no MPI that is known here: {printed.last_line}"
         return [Check("MPI", "note", detail), _mpi4py(None)]
+    if vendor[0] == "MPICH":  # MVAPICH ships MPICH's launcher, which gives MPICH's name and version
+        vendor = _vendor(_sibling_tool_output(launcher, "mpichversion")) or vendor
     aware = _cuda_awareness(vendor[0], launcher)
     return [
         Check("MPI", "ok", f"{' '.join(vendor)}, at {launcher}"),

@@ -391,3 +391,11 @@ def test_peers_are_found_with_a_pynvml_whose_p2p_constant_is_a_tuple(tmp_path):
     with StandInWatch(environment | {"PYTHONPATH": search_path}) as watch:
         first, second = watch.tick().gpus
     assert {link.peer_pci for link in first.links} == {second.pci}
+
+
+def test_where_only_a_mig_instance_answers_its_memory_stands_for_the_gpus(tmp_path):
+    described = machine("h100x1")
+    gpu = described.gpus[0]
+    gpu.mig, gpu.only_instances_answer, gpu.instances = True, True, [Instance(3, 60, 40 * GIB, 5 * GIB)]
+    (row,) = gpu_rows(watched(tmp_path, described).node)
+    assert (row.memory_used_bytes, row.memory_bytes, row.unified_memory) == (5 * GIB, 40 * GIB, False)

@@ -336,11 +336,14 @@ def test_the_fabrics_health_mask_is_read_as_the_header_lays_it_out(tmp_path):
         0x001: ("bandwidth is degraded",),
         0x196: ("a route is being recovered", "a route is unhealthy"),
         0x56A: ("it is recovering from an access timeout", "it is misconfigured (too few NVLinks)"),
+        0x451AA: (),
+        0x0A1AA: ("it is assigned to no partition", "it has lost contact with the global Fabric Manager"),
+        0x851AA: ("its access to the fabric is limited",),
     }
     described = machine("b200")
     for gpu, mask in zip(described.gpus, masks, strict=False):
         gpu.fabric_health = mask
-    assert [gpu.fabric_faults for gpu in first_gpus(tmp_path, described)[:5]] == list(masks.values())
+    assert [gpu.fabric_faults for gpu in first_gpus(tmp_path, described)] == list(masks.values())
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,45 @@ def with_a_poor_job():
     return node
 
 
+def under_load(first=None, **of_all):
+    node = machine("dgx-h100")
+    for gpu in node.gpus:
+        gpu.work(1)
+        vars(gpu).update(of_all)
+    vars(node.gpus[0]).update(first or {})
+    return node
+
+
+def with_no_link_up():
+    node = machine("dgx-a100")
+    for link in (link for gpu in node.gpus for link in gpu.links):
+        link.state = INACTIVE
+    return node
+
+
 NODES = {
+    "a reset is due": (lambda: changed(recovery_action=1), 2, "GPU 3 reports that it needs a reset"),
+    "a reboot is due": (lambda: changed(recovery_action=2), 2, "needs a reboot"),
+    "a drain and a reset are due": (lambda: changed(recovery_action=4), 2, "needs a reset"),
+    "peers must be drained": (lambda: changed(recovery_action=3), 1, "traffic to its peers must stop"),
+    "an action of a later driver": (lambda: changed(recovery_action=12), 1, "recovery action 12"),
+    "a driver without recovery actions": (lambda: changed(recovery_action=None), 0, "8 GPUs"),
+    "unrepairable memory": (lambda: changed(unrepairable_memory=True), 2, "cannot be repaired"),
+    "too many SRAM errors": (lambda: changed(sram_threshold_exceeded=True), 2, "SRAM"),
+    "a TPC repair pending": (lambda: changed(tpc_repair_pending=True), 1, "repair of the chip"),
+    "a corrupt InfoROM": (lambda: changed(inforom_status=14), 1, "InfoROM"),
+    "an uncorrectable error before": (lambda: changed(ecc_uncorrected=2), 1, "GPU 3 had uncorrectable"),
+    "no page left to retire": (lambda: changed("dgx1-v100", rows_remapped=63), 2, "63 retired"),
+    "as many rows remapped": (lambda: changed(rows_remapped=63), 0, "8 GPUs"),
+    "too many rows remapped": (lambda: changed(rows_remapped=512), 1, "512 remapped"),
+    "a hot chip": (lambda: changed(temperature_c=88), 1, "reports a temperature above"),
+    "hot memory": (lambda: changed(memory_temperature_c=96), 1, "a memory temperature above"),
+    "power that cannot be read": (lambda: changed(power_status=999), 1, "in place of its power"),
+    "no peer access": (lambda: changed(p2p_status=5), 1, "GPU 3 reports no peer access"),
+    "no peer access without a bridge": (lambda: changed("a6000-pair-plus-one", 2, p2p_status=5), 0, "3 GPUs"),
+    "a board with no link up": (with_no_link_up, 1, "No NVLink is up on any of 8 GPUs"),
+    "one slow clock": (lambda: under_load({"sm_clock_mhz": 345}), 1, "gpu-slow-clock"),
+    "clocks locked alike": (lambda: under_load(sm_clock_mhz=345, throttle_bits=2), 0, "8 GPUs"),
     "healthy": (lambda: machine("dgx-h100"), 0, "8 GPUs (NVIDIA H100 80GB HBM3), 144 NVLinks up"),
     "bridged, with unwired links": (lambda: machine("h100-pcie-bridged"), 0, "24 NVLinks up"),
     "a job that wastes it": (with_a_poor_job, 0, "8 GPUs"),

@@ -189,6 +189,12 @@ def test_open_mpi_says_whether_it_is_cuda_aware(root, built, state):
     assert (found.detail.split(",")[0], aware.state) == ("Open MPI 5.0.3", state)
 
 
+def test_mvapich_is_not_taken_for_the_mpich_whose_launcher_it_ships(root):
+    script(root / "usr/local/bin/mpiexec", "printf 'HYDRA build details:\\n    Version:    4.3.0\\n'")
+    script(root / "usr/local/bin/mpichversion", "echo 'MVAPICH Version:      4.1'")
+    assert mpi.mpi_checks(has_gpus=True)[0].detail.startswith("MVAPICH 4.1, at")
+
+
 def test_a_real_launcher_and_the_library_of_mpi4py_are_recognised(monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent))
     if not shutil.which("mpichversion"):

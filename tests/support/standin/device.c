@@ -64,11 +64,10 @@ int nvmlDeviceGetPciInfo_v3(Handle handle, PciInfo *out) { ENTER; return fill_pc
     int nvmlDeviceGet##name(Handle handle, ##__VA_ARGS__, type *out) { ENTER; NEED(value); return *out = (value), OK; }
 GETTER(Index, unsigned, (double)INDEX(handle))
 GETTER(MinorNumber, unsigned, gpu->minor)
-GETTER(PowerUsage, unsigned, gpu->power_w * 1000)
 GETTER(EnforcedPowerLimit, unsigned, gpu->power_limit_w * 1000)
 GETTER(TotalEnergyConsumption, u64, (gpu->energy_j + gpu->power_w * (now_s() - machine()->epoch_s)) * 1000)
 GETTER(Temperature, unsigned, gpu->temperature_c, int sensor)
-GETTER(TemperatureThreshold, unsigned, which == 1 ? 89.0 : 92.0, int which)
+GETTER(TemperatureThreshold, unsigned, which == 1 ? 89.0 : which == 2 ? 95.0 : which == 3 ? 87.0 : 92.0, int which)
 GETTER(ClockInfo, unsigned, which == 2 ? gpu->memory_clock_mhz : gpu->sm_clock_mhz, int which)
 GETTER(MaxClockInfo, unsigned, which == 2 ? gpu->memory_clock_mhz : gpu->max_sm_clock_mhz, int which)
 GETTER(CurrentClocksThrottleReasons, u64, gpu->throttle_bits)
@@ -90,6 +89,14 @@ PAIR(EncoderUtilization, gpu->mig == 1 ? NAN : gpu->encoder_pct, 200000)
 PAIR(DecoderUtilization, gpu->mig == 1 ? NAN : gpu->decoder_pct, 200000)
 PAIR(MigMode, gpu->mig, gpu->mig)
 
+int nvmlDeviceGetPowerUsage(Handle handle, unsigned *out) {
+    ENTER;
+    NEED(gpu->power_w);
+    return *out = gpu->power_w * 1000, (int)gpu->power_status;
+}
+
+int nvmlDeviceValidateInforom(Handle handle) { ENTER; return (int)gpu->inforom_status; }
+
 int nvmlDeviceGetUtilizationRates(Handle handle, unsigned out[2]) {
     ENTER;
     NEED(gpu->mig == 1 ? NAN : gpu->busy_pct);
@@ -109,6 +116,7 @@ enum { RESERVED_BYTES = 480 << 20 };
 int nvmlDeviceGetMemoryInfo(Handle handle, u64 out[3]) {
     ENTER;
     NEED(gpu->memory_bytes);
+    if (gpu->only_instances_answer && INSTANCE(handle) < 0) return NO_PERMISSION;
     const Instance *part = INSTANCE(handle) < 0 ? NULL : &gpu->instance[INSTANCE(handle)];
     out[0] = part ? part->memory_bytes : gpu->memory_bytes;
     out[2] = (part ? part->used_bytes : gpu->memory_used_bytes) + RESERVED_BYTES;
@@ -199,6 +207,18 @@ int nvmlEventSetWait_v2(EventSet *set, Event *out, unsigned timeout_ms) {
 LISTS(v3)
 GETTER(NumGpuCores, unsigned, gpu->cores)
 GETTER(CurrentClocksEventReasons, u64, gpu->throttle_bits)
+
+typedef struct { unsigned version, unrepairable; } Unrepairable;
+typedef struct { unsigned version, channel_pending, tpc_pending; } Repairs;
+typedef struct { unsigned version; u64 counts[11]; unsigned threshold_exceeded; } SramErrors;
+#define FLAG(name, type, field, value) \
+    int nvmlDeviceGet##name(Handle handle, type *out) { \
+        ENTER; \
+        return out->version != (sizeof *out | 1 << 24) ? VERSION_MISMATCH : (out->field = (value), OK); \
+    }
+FLAG(UnrepairableMemoryFlag_v1, Unrepairable, unrepairable, gpu->unrepairable_memory)
+FLAG(RepairStatus, Repairs, tpc_pending, gpu->tpc_repair_pending)
+FLAG(SramEccErrorStatus, SramErrors, threshold_exceeded, gpu->sram_threshold_exceeded)
 
 typedef struct { unsigned version; u64 total, reserved, free, used; } Memory;
 

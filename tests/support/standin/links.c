@@ -68,7 +68,8 @@ int nvmlDeviceGetFieldValues(Handle handle, int count, Field *fields) {
     for (Field *field = fields; field < fields + count; field++) {
         unsigned id = field->id, scope = id == 90 ? 0 : field->scope;
         int of_link = id != 91 && id != 170, beyond = of_link && scope != ALL_LINKS && scope >= (unsigned)gpu->links;
-        double value = id == 91 ? gpu->link_count : id == 170 ? gpu->c2c_tx_bytes_per_s * 0 + 10
+        double value = id == 230 ? gpu->recovery_action : id == 82 ? gpu->memory_temperature_c
+                       : id == 91 ? gpu->link_count : id == 170 ? gpu->c2c_tx_bytes_per_s * 0 + 10
                        : beyond || !gpu->links ? NAN : link_field(handle, gpu, id, scope);
         int counter = (id >= 138 && id <= 141) || id >= 161, wide = counter && (id < 164 || id > 200) && gpu->counter_bits == 64;
         field->time_us = wall.tv_sec * 1000000LL + wall.tv_nsec / 1000;
@@ -96,6 +97,14 @@ int nvmlDeviceGetNvLinkErrorCounter(Handle handle, unsigned id, unsigned counter
     ENTER_ACTIVE_LINK;
     if (gpu->error_counters != BY_CALL) return NOT_SUPPORTED;
     return *out = counter == 3 ? 0 : link->errors[counter == 4 ? 3 : counter], OK;
+}
+
+/* A pair has peer access only if both of its GPUs do. */
+int nvmlDeviceGetP2PStatus(Handle handle, Handle other, int capability, unsigned *out) {
+    ENTER;
+    const Gpu *peer;
+    int failed = enter(other, &peer);
+    return failed ? failed : (*out = capability == 2 ? fmax(gpu->p2p_status, peer->p2p_status) : 0, OK);
 }
 
 #ifndef OLD_DRIVER

@@ -19,7 +19,9 @@
     X(ecc_uncorrected) X(rows_remapped) X(remap_pending) X(remap_failed) X(gpm) X(mig) X(fabric_state)      \
     X(fabric_status) X(link_count) X(link_speed_mbps) X(link_version) X(payload_fields) X(raw_fields)       \
     X(port_fields) X(echo_total) X(total_only) X(counter_bits) X(error_counters) X(status) X(hangs)       \
-    X(fabric_health) X(bandwidth_mode) X(other_error_field)
+    X(fabric_health) X(bandwidth_mode) X(other_error_field) X(recovery_action) X(memory_temperature_c)    \
+    X(unrepairable_memory) X(sram_threshold_exceeded) X(tpc_repair_pending) X(inforom_status) X(p2p_status) \
+    X(power_status) X(only_instances_answer)
 
 typedef struct {
     double state, peer_type, peer_bus;

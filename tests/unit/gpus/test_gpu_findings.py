@@ -250,3 +250,43 @@ def test_pcie_that_idles_is_only_waking_or_stands_beside_c2c_is_not_degraded():
     assert found(watched(20, lambda _: slow | IDLE, TWO_GPUS)) == []
     assert found(watched(20, lambda second: slow | (IDLE if second < 16 else {}))) == []
     assert found(watched(20, lambda _: slow, info={"c2c": True})) == []
+
+
+@pytest.mark.parametrize(
+    ("figures", "info", "words"),
+    [
+        ({"throttle_bits": 0}, None, "the driver gives no reason"),
+        ({"throttle_bits": 0x02}, None, "set by hand"),
+        ({"throttle_bits": 0x04, "power_w": 200}, {"power_limit_w": 200}, "200 W, against 700"),
+        ({"throttle_bits": 0x04, "power_w": 120}, None, "power cap"),  # it is far from the cap that it claims
+    ],
+)
+def test_a_busy_gpu_far_below_its_twins_clock_is_slow(figures, info, words):
+    session = watched(1, lambda _: {"sm_clock_mhz": 345} | figures, TWO_GPUS, info=info)
+    (finding,) = findings_of(session, RULES)
+    assert (finding.id, finding.severity, finding.gpus) == ("gpu-slow-clock", "warning", (0,))
+    assert "345 MHz" in finding.summary and words in finding.summary
+
+
+@pytest.mark.parametrize(
+    ("planted", "info"),
+    [
+        (lambda second: {"sm_clock_mhz": 345} | IDLE, None),
+        (lambda second: {"sm_clock_mhz": 345} | (IDLE if second < 18 else {}), None),  # it is only waking
+        (lambda second: {"sm_clock_mhz": 345} if second > 17 else {}, None),
+        (lambda second: {"sm_clock_mhz": 700, "throttle_bits": 0x04, "power_w": 690}, None),
+        (lambda second: {"sm_clock_mhz": 900, "throttle_bits": 0}, {"name": "A slower model"}),
+    ],
+)
+def test_a_clock_that_idles_dips_meets_a_shared_cap_or_has_no_twin_is_not_slow(planted, info):
+    assert found(watched(20, planted, TWO_GPUS, info=info)) == []
+
+
+def test_a_hot_gpu_is_throttled_and_not_also_slow():
+    session = watched(20, lambda _: {"sm_clock_mhz": 345, "throttle_bits": 0x48}, TWO_GPUS)
+    assert found(session) == [("gpu-throttled", "warning")]
+
+
+@pytest.mark.parametrize(("a_minute", "expected"), [(24, []), (60, [("gpu-errors", "warning")])])
+def test_pcie_replays_warn_above_the_31_a_minute_that_gen_5_x16_allows(a_minute, expected):
+    assert found(watched(120, lambda second: {"pcie_replays": second * a_minute // 60})) == expected

@@ -35,7 +35,8 @@ def down(name, wiring, mig=()):
         (NEW, ["1111--", "0000--", "3-33--", "2-22--"], [(2, 1), (3, 1)]),
         (NEW, ["uuuuuu", "u-uuuu"], [(1, 1)]),
         (NEW, ["sss-ssss"], [(0, 3)]),
-        ("Tesla V100-SXM2-32GB", ["uu-uuu"], [(0, 2)]),
+        ("Tesla V100-SXM3-32GB", ["ss-sss"], [(0, 2)]),
+        ("NVIDIA A100-SXM4-40GB", ["uu-uuuuuuuuu"], [(0, 2)]),
         ("NVIDIA H800", ["sssssss-----"], [(0, 7)]),
         ("NVIDIA B200", ["ss--"] * 2, [(0, 2), (0, 3), (1, 2), (1, 3)]),  # one of two switches is dead
         ("NVIDIA H100 80GB HBM3", ["uuuuuu", "------"], [(1, link) for link in range(6)]),
@@ -54,6 +55,7 @@ def test_a_gpu_with_fewer_links_up_than_it_should_have_is_named(name, wiring, ex
         (NEW, ["ssssss", "22----", "11----"]),  # other kinds of peer
         (NEW, ["1233--", "0223--", "01133-", "00122-"]),  # half of a cube mesh
         ("Tesla V100-SXM2-16GB", ["uuuu--", "uuuu--", "uuuuu-", "uuuuu-"]),
+        ("Tesla V100-SXM2-32GB", ["uu-uuu"]),  # its guest may lack a neighbour that has one link to it
         ("NVIDIA A100-SXM4-40GB", ["uuuuuuuu----"]),  # one GPU of a guest that has three
         ("NVIDIA H100 80GB HBM3", ["------"]),
         ("NVIDIA H100 80GB HBM3", ["uuuuuu", "uu????"]),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from nvtop_py.core.snapshot import Node
 from nvtop_py.core.wording import DASH, duration, memory, number, percent, plural, rate
-from nvtop_py.gpus.xids import xid_meaning, xids_of
+from nvtop_py.gpus.xids import driver_fault, xid_meaning, xids_of
 from nvtop_py.widgets.base.text import Line, joined, line_of
 from nvtop_py.widgets.panes.gpus.columns import Shown, sm_figure
 
@@ -47,6 +47,8 @@ def facts(node: Node, gpu: Shown) -> Iterator[tuple[str, str]]:
     info, row, layout = gpu.info, gpu.row, node.gpus.layout
     if info.error:
         yield "lost", f"GPU {info.index} {info.error}"
+    for name in info.faults:
+        yield "fault", f"it reports {driver_fault(name)[1]}"
     for age_s, event in xids_of(node, info.uuid)[:3]:
         yield f"Xid {event.code}", f"{xid_meaning(event.code)[1]}, {duration(round(age_s))} ago"
     for part in info.mig_instances:
