@@ -9,7 +9,7 @@ from nvtop_py.core.errors import UserError
 from nvtop_py.core.finding import SEVERITIES, Finding
 from nvtop_py.model.nccl_log import LogLine
 from nvtop_py.triage.explain.benchmark_tables import benchmark_sweeps
-from nvtop_py.triage.explain.gpu_trace import Launch, traced_launches
+from nvtop_py.triage.explain.gpu_trace import TracedLaunch, traced_launches
 from nvtop_py.triage.explain.hardware_readers import gpu_listings, topologies, xids
 from nvtop_py.triage.explain.link_readings import (
     LinkReading,
@@ -49,7 +49,7 @@ class _Parsed:
 
     readings: list[LinkReading] = field(default_factory=list)
     sweeps: list[Sweep] = field(default_factory=list)
-    launches: dict[Launch, list[float | None]] = field(default_factory=dict)
+    launches: dict[TracedLaunch, list[float | None]] = field(default_factory=dict)
     hardware: list[Record] = field(default_factory=list)
     nccl_log: list[LogLine] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
