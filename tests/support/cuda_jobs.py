@@ -20,9 +20,8 @@ def build_libraries(folder, cupti="13.0"):
     """`cupti` is "13.0", "13.5" or None."""
     flags = ["-O2", "-shared", "-fPIC", "-pthread", "-Wall", "-Werror"]
     driver = folder / "libcuda.so.1"
-    subprocess.run(
-        ["cc", *flags, "-Wl,-soname,libcuda.so.1", SOURCES / "driver.c", "-ldl", "-o", driver], check=True
-    )
+    linking = ["-Wl,-soname,libcuda.so.1,-Bsymbolic-functions", "-ldl"]
+    subprocess.run(["cc", *flags, SOURCES / "driver.c", *linking, "-o", driver], check=True)
     if cupti:
         command = ["cc", *flags, "-Wl,-soname,libcupti.so.13", SOURCES / "cupti.c", driver]
         if cupti == "13.5":

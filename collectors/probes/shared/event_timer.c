@@ -1,6 +1,7 @@
 #include "event_timer.h"
 
 #define NOT_READY 600
+#define EVENT_WITHOUT_TIMING 2
 #define RELAXED_CAPTURE_MODE 2
 
 /* While any thread captures a graph in the default mode, asking about an event ruins that capture, unless the
@@ -30,9 +31,10 @@ static bool create_events(struct timer *timer, void *context) {
         return false;
     int mode = set_capture_mode(RELAXED_CAPTURE_MODE);
     void *start, *end;
-    if (driver.create_event(&start, 0) == 0) {
-        if (driver.create_event(&end, 0) == 0)
-            *timer = (struct timer){context, start, end, id_of(context)};
+    unsigned flags = timer->without_clock ? EVENT_WITHOUT_TIMING : 0;
+    if (driver.create_event(&start, flags) == 0) {
+        if (driver.create_event(&end, flags) == 0)
+            *timer = (struct timer){context, start, end, id_of(context), timer->without_clock};
         else
             driver.destroy_event(start);
     }
@@ -64,7 +66,8 @@ enum timer_state timer_read(struct timer *timer, uint64_t *time_ns) {
         return TIMER_LOST;
     int mode = set_capture_mode(RELAXED_CAPTURE_MODE);
     float ms = 0;
-    int result = driver.time_between(&ms, timer->start, timer->end);
+    int result =
+        timer->without_clock ? driver.query_event(timer->end) : driver.time_between(&ms, timer->start, timer->end);
     enum timer_state state = result == 0 ? TIMER_ENDED : TIMER_LOST;
     if (result == NOT_READY)
         state = driver.query_event(timer->start) == 0 ? TIMER_RUNNING : TIMER_QUEUED;
@@ -80,5 +83,5 @@ void timer_destroy(struct timer *timer) {
         driver.destroy_event(timer->end);
         set_capture_mode(mode);
     }
-    *timer = (struct timer){0};
+    *timer = (struct timer){.without_clock = timer->without_clock};
 }

@@ -12,6 +12,7 @@
 struct timer {
     void *context, *start, *end;
     unsigned long long context_id;
+    bool without_clock; /* set before the first start: it then tells only the state, which costs less */
 };
 
 enum timer_state { TIMER_QUEUED, TIMER_RUNNING, TIMER_ENDED, TIMER_LOST };
@@ -28,5 +29,5 @@ bool timer_stop(struct timer *timer, void *stream);
 /* Sets `time_ns` with TIMER_ENDED. That includes a few µs of the events' own. TIMER_LOST is final too. */
 enum timer_state timer_read(struct timer *timer, uint64_t *time_ns);
 
-/* Frees the events, even if the GPU has yet to reach them, and zeroes the timer. */
+/* Frees the events, even if the GPU has yet to reach them. The timer can then be started again. */
 void timer_destroy(struct timer *timer);

@@ -102,7 +102,7 @@ int cuptiActivityRegisterCallbacks(void *new_request, void *new_complete) {
     if (getenv("STANDIN_CUPTI_ERROR"))
         return atoi(getenv("STANDIN_CUPTI_ERROR"));
     if (!callbacks)
-        standin_synchronize(0, 0);
+        standin_wait_for_kernels();
     pthread_mutex_lock(&lock);
     callbacks = USES_HEAP ? malloc(sizeof *callbacks) : &in_variables;
     *callbacks = (struct callbacks){new_request, new_complete};

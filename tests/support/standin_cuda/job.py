@@ -1,23 +1,61 @@
 """A program on the stand-in driver. Each line of its input is Python; it answers with the value of `_`."""
 
 import ctypes
+import functools
 import json
 import sys
 import time
 
 driver = ctypes.CDLL("libcuda.so.1")
-driver.standin_launch.argtypes = [ctypes.c_char_p, *[ctypes.c_uint32] * 8, ctypes.c_uint64]
-names = {}  # CUPTI's records point at a name for as long as the process lives
+Pointer = ctypes.c_void_p
+driver.cuLaunchKernel.argtypes = [Pointer, *[ctypes.c_uint32] * 7, Pointer, Pointer, Pointer]
+duration_ns = ctypes.c_uint64()
+parameters = (Pointer * 1)(ctypes.addressof(duration_ns))
 
 
-def launch(name, time_s, blocks=8, threads=128, device=0, stream=0, registers=32, shared=0, graph=0, node=0):
-    encoded = names.setdefault(name, name.encode(errors="surrogateescape"))
-    time_ns = round(time_s * 1e9)
-    driver.standin_launch(encoded, device, stream, blocks, threads, registers, shared, graph, node, time_ns)
+def made(function, *arguments):
+    """The handle that a function of the driver puts into its first argument."""
+    assert function(ctypes.byref(handle := Pointer()), *arguments) == 0
+    return handle
+
+
+@functools.cache
+def stream_of(device=0, stream=0):
+    driver.cuCtxSetCurrent(made(driver.cuDevicePrimaryCtxRetain, device))
+    return made(driver.cuStreamCreate, 1)
+
+
+@functools.cache
+def function_of(name, registers=32):
+    function = made(driver.cuModuleGetFunction, None, name.encode(errors="surrogateescape"))
+    driver.standin_set_registers(function, registers)
+    return function
+
+
+def launch(name, time_s, blocks=8, threads=128, device=0, stream=0, registers=32, shared=0):
+    duration_ns.value = round(time_s * 1e9)
+    function, on = function_of(name, registers), stream_of(device, stream)
+    return driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, on, parameters, None)
 
 
 def synchronize(device=0, stream=0):
-    driver.standin_synchronize(device, stream)
+    driver.cuStreamSynchronize(stream_of(device, stream))
+
+
+def captured(launches):
+    """The graph of what a function launches on the first stream."""
+    assert driver.cuStreamBeginCapture_v2(stream_of(0, 0), 0) == 0
+    launches()
+    assert driver.cuStreamEndCapture(stream_of(0, 0), ctypes.byref(graph := Pointer())) == 0
+    return graph
+
+
+def instantiated(graph):
+    return made(driver.cuGraphInstantiateWithFlags, graph, ctypes.c_uint64())
+
+
+def replay(executable):
+    assert driver.cuGraphLaunch(executable, stream_of(0, 0)) == 0
 
 
 def steps(seconds):

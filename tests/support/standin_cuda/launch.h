@@ -10,7 +10,7 @@ struct launch {
 };
 
 extern void (*launch_listener)(const struct launch *);
-void standin_synchronize(uint32_t device, uint32_t stream);
+void standin_wait_for_kernels(void);
 
 static inline uint64_t now_ns(void) {
     struct timespec now;
