@@ -187,7 +187,7 @@ int cuCtxGetDevice(int *device) {
 }
 
 int cuCtxGetId(struct context *context, unsigned long long *id) {
-    require(*id = context->id, "a destroyed context was asked for its id");
+    require((*id = context->id), "a destroyed context was asked for its id");
     return 0;
 }
 
@@ -362,7 +362,7 @@ void standin_set_registers(struct function *function, int registers) {
 
 #ifndef OLD
 int cuFuncGetName(const char **name, struct function *function) {
-    require(*name = function->name, "an unloaded function was asked for its name");
+    require((*name = function->name), "an unloaded function was asked for its name");
     return function->is_of_library ? INVALID_HANDLE : 0;
 }
 #endif
