@@ -1,35 +1,42 @@
 """The Python API. Collectors run in processes of their own, so the caller's never loads NVML or CUDA."""
 
+import argparse
+import math
 import os
 import threading
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from numbers import Real
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import msgspec
 from msgspec import structs
 
 from nvtop_py import __version__
+from nvtop_py.cli.options import gpu_choice
 from nvtop_py.collectors.options import MAX_INTERVAL_S, MIN_INTERVAL_S, Options
 from nvtop_py.core.errors import UserError
 from nvtop_py.core.wording import plural, volume
 from nvtop_py.model.messages import Event, Layout, Sample
 from nvtop_py.model.requests import SampleNow
 from nvtop_py.recording.recording import Recording
+from nvtop_py.recording.ticks import has_sample
 from nvtop_py.reports.status_json import Status, Tick, live_ticks, recorded_ticks, status_of
 from nvtop_py.reports.summary.findings import timed_findings
 from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.summary import Summary, summarise
 from nvtop_py.reports.summary.verdict import verdict
-from nvtop_py.session.loop import look, require_an_answer
+from nvtop_py.session.watch import POLL_S, Watch, WatchSettings, look, require_an_answer, require_chosen_gpus
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.nodes import NodeChoice, open_stream
+from nvtop_py.transport.stream import Arrival
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 MAX_WINDOW_S = 200.0
+MIN_STALL_S = 1.0
 _READ_EVERY_S = 0.2  # how often `measure` takes in the collector's samples
 
 Path = str | os.PathLike[str]
@@ -77,20 +84,24 @@ def status(*, window_s: float = 1.0, stall_s: float | None = None, **sources: "U
     Findings about a job need a window of 10 s. Raises `UserError` if no node answers.
     """
     _check_seconds("window_s", window_s, MAX_WINDOW_S)
+    _check_stall(stall_s)
     stream = _open(**sources)
-    session = look(stream, window_s, stall_s)
+    session = look(stream, window_s, WatchSettings(stall_s))
     require_an_answer(session)
+    require_chosen_gpus(session, stream)
     return status_of(session.snapshot, session.findings, window_s + 2 * stream.options.interval_s)
 
 
 def watch(*, stall_s: float | None = None, **sources: "Unpack[Sources]") -> Generator[Tick, None, None]:
     """Yields the status at each tick. Leaving the loop, or closing the generator, ends the collectors."""
-    with closing(_open(**sources)) as stream:
+    _check_stall(stall_s)
+    with _closing(_open(**sources)) as stream:
         yield from live_ticks(stream, stall_s)
 
 
 def replay(path: Path, *, stall_s: float | None = None) -> Iterator[Tick]:
     """Yields the status at each tick of a recording, as fast as it can be read."""
+    _check_stall(stall_s)
     recording = Recording(os.fspath(path))
     for warning in recording.warnings:
         warnings.warn(warning, stacklevel=2)
@@ -99,6 +110,7 @@ def replay(path: Path, *, stall_s: float | None = None) -> Iterator[Tick]:
 
 def report(path: Path, *, only: str | None = None, stall_s: float | None = None) -> Report:
     """Returns what `nvtop-py report --json` prints. `only` is the id or program of one of several jobs."""
+    _check_stall(stall_s)
     recording = Recording(os.fspath(path))
     recording.verify()
     log = RunLog(stall_s or recording.stall_s)
@@ -111,40 +123,55 @@ def report(path: Path, *, only: str | None = None, stall_s: float | None = None)
 @contextmanager
 def measure(*, gpus: Gpus | None = None, interval_s: float = 1.0) -> Iterator[Measurement]:
     """Measures this node's GPUs and NVLinks over a `with` block, reading the counters on entry and exit."""
-    measurement, log, done = Measurement(), RunLog(), threading.Event()
-    # The totals of jobs and kernels count from their own start, so we report on a run that no process is in.
-    log.runs.add("measure")
-    with closing(_open(gpus=gpus, interval_s=interval_s)) as stream:
+    measurement, pid = Measurement(), os.getpid()
+    with _closing(_open(gpus=gpus, interval_s=interval_s)) as stream:
+        first = _from_a_fresh_sample(stream)
+        watch, done = Watch(stream, WatchSettings(stacks=False)), threading.Event()
+        log = RunLog(session=watch.session)
+        # The totals of jobs and kernels count from their own start, so we report on a run with no process.
+        log.runs.add("measure")
+        watch.on_tick = log.follow
+        watch.analyse(first)
+        require_chosen_gpus(watch.session, stream)
 
         def read_samples() -> None:
             while not done.wait(_READ_EVERY_S):
-                log.ingest(stream.poll(0))
+                watch.turn()
 
-        _start_log(stream, log)
         reader = threading.Thread(target=read_samples, name="nvtop-py measure", daemon=True)
         reader.start()
         try:
             yield measurement
         finally:
-            done.set()
-            reader.join()
-            last = stream.finish()
-            log.ingest(last)
-            answered = any(isinstance(arrival.message, Sample) for arrival in last)
-            measurement._report = _block_report(log, answered)
+            if os.getpid() == pid:
+                done.set()
+                reader.join()
+                watch.finish(last := stream.finish())
+                measurement._report = _block_report(log, answered=has_sample(last))
 
 
 def to_builtins(value: object) -> Any:
-    """Any result, or list of rows, as the dictionaries and lists that `json` and pandas take."""
+    """Turns any result, or list of rows, into the dictionaries and lists that `json` and pandas take."""
     return msgspec.to_builtins(value)
 
 
-def _start_log(stream: LiveStream, log: RunLog) -> None:
-    """Returns when the log has a fresh sample with all counters. Totals count from its first sample."""
+@contextmanager
+def _closing(stream: LiveStream) -> Iterator[LiveStream]:
+    """A forked child that leaves the block must not end the collectors, which are its parent's."""
+    pid = os.getpid()
+    try:
+        yield stream
+    finally:
+        if os.getpid() == pid:
+            stream.close()
+
+
+def _from_a_fresh_sample(stream: LiveStream) -> list[Arrival]:
+    """Returns the stream's opening without the samples before a fresh one that has all counters."""
     layout, skipped = Layout(), False
     held = []
     while True:
-        for arrival in (arrivals := stream.poll(0.5)):
+        for arrival in (arrivals := stream.poll(POLL_S)):
             message = arrival.message
             if isinstance(message, Event) and message.kind in ("lost", "ended"):
                 raise UserError(f"cannot measure: {message.text or 'the collector ended'}")
@@ -153,15 +180,14 @@ def _start_log(stream: LiveStream, log: RunLog) -> None:
                 held.append(arrival)
             elif skipped and _has_counters(layout, message):
                 later = arrivals[arrivals.index(arrival) :]
-                log.ingest([*(each._replace(viewer_s=arrival.viewer_s) for each in held), *later])
-                return
+                return [*(each._replace(viewer_s=arrival.viewer_s) for each in held), *later]
             else:  # the first sample is slow to take, so it is already old
                 skipped = True
                 stream.request(arrival.node, SampleNow())
 
 
 def _has_counters(layout: Layout, sample: Sample) -> bool:
-    """Also true if there are none to wait for. A driver that is starting counts as broken after a minute."""
+    """It is also true if there are none to wait for. A driver that is starting has a minute at most."""
     if layout.gpus and layout.gpus.starting:
         return False
     return not (layout.gpus and layout.gpus.gpus and sample.gpus) or sample.gpus.counters is not None
@@ -204,21 +230,29 @@ def _open(
         token_file=None if token_file is None else os.fspath(token_file),
         tls_ca=None if tls_ca is None else os.fspath(tls_ca),
     )
-    return open_stream(
-        choice, Options(interval_s, gpus=",".join(_words("gpus", gpus)) or None, stacks=stacks)
-    )
+    try:
+        chosen = None if gpus is None else gpu_choice(",".join(_words("gpus", gpus)))
+    except argparse.ArgumentTypeError as error:
+        raise UserError(f"gpus: {error}") from None
+    return open_stream(choice, Options(interval_s, gpus=chosen, stacks=stacks))
 
 
 def _words(name: str, given: int | str | Iterable[int | str] | None) -> Sequence[str]:
     """An empty list is refused, since it would silently mean the default: this node, or all GPUs."""
     if given is None:
         return ()
-    words = [str(given)] if isinstance(given, int | str) else [str(word) for word in given]
+    words = [str(given)] if isinstance(given, str) or not isinstance(given, Iterable) else [*map(str, given)]
     if not any(words):
         raise UserError(f"{name} is empty; name at least one, or leave it out")
     return words
 
 
-def _check_seconds(name: str, seconds: float, most: float) -> None:
-    if not MIN_INTERVAL_S <= seconds <= most:
-        raise UserError(f"{name} must be from {MIN_INTERVAL_S:g} to {most:g} seconds, not {seconds:g}")
+def _check_seconds(name: str, seconds: float, most: float, least: float = MIN_INTERVAL_S) -> None:
+    if not (isinstance(seconds, Real) and least <= seconds <= most and math.isfinite(seconds)):
+        limits = f"from {least:g} to {most:g}" if most < math.inf else f"at least {least:g}"
+        raise UserError(f"{name} must be {limits} seconds, not {seconds!r}")
+
+
+def _check_stall(stall_s: float | None) -> None:
+    if stall_s is not None:
+        _check_seconds("stall_s", stall_s, math.inf, MIN_STALL_S)

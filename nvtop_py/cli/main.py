@@ -17,6 +17,7 @@ from nvtop_py.core.wording import capitalised, printable
 COMMANDS = {
     "run": "start a job under the probes, watch it and sum it up",
     "wrap": "load the probes into one rank; goes before the program inside mpirun or srun",
+    "env": "print the variables that put a batch script's later commands under the probes",
     "attach": "show the kernels of a job that is already running (experimental)",
     "demo": "take a tour that needs no GPU",
     "status": "take one look, with findings",

@@ -226,16 +226,22 @@ def screen_settings(args: argparse.Namespace, saved: bool = True) -> ScreenSetti
     return ScreenSettings(theme, args.readonly, args.stall_s)
 
 
-def add_probe_arguments(parser: argparse.ArgumentParser) -> None:
+def add_probe_arguments(parser: argparse.ArgumentParser, nccl_log: bool = True) -> None:
     group = parser.add_argument_group("probes")
     group.add_argument("--no-mpi-probe", dest="mpi_probe", action="store_false", help="leave MPI calls alone")
     group.add_argument("--no-cuda-probe", dest="cuda_probe", action="store_false", help="leave kernels alone")
     group.add_argument("--no-nccl-probe", dest="nccl_probe", action="store_false", help="leave NCCL alone")
     group.add_argument(
-        "--nccl-log",
+        "--trace-kernels",
         action="store_true",
-        help="have NCCL log which path each pair of GPUs uses, and its warnings",
+        help="time every kernel exactly, also inside graphs, with CUPTI; it can slow a job by a tenth",
     )
+    if nccl_log:
+        group.add_argument(
+            "--nccl-log",
+            action="store_true",
+            help="have NCCL log which path each pair of GPUs uses, and its warnings",
+        )
 
 
 def add_command_argument(parser: argparse.ArgumentParser, name: str) -> None:

@@ -27,6 +27,7 @@ class NodeStatus(Struct):
     mono_s: float | None = None  # its own clocks at its last sample
     wall_s: float | None = None
     watched_s: float = 0.0
+    excused_s: float = 0.0  # the part of its present silence in which nobody listened
     samples: int = 0
     events: tuple[Event, ...] = ()
     served: Event | None = None  # the latest findings of the `serve` that it is behind
@@ -43,7 +44,7 @@ class NodeStatus(Struct):
 
     @property
     def cause(self) -> str:
-        """Why it is not live, in words; empty while it is."""
+        """Says why the node is not live. It is empty while the node is."""
         if self.state == "live":
             return ""
         if self.state == "ended":
@@ -75,7 +76,7 @@ class Batch(Generic[Part]):
         self.interval_s: Floats = np.array(interval_s, np.float64)
 
     def of_part(self, part: str) -> "Batch[Any] | None":
-        """Of a batch of whole samples, those that have this part."""
+        """Returns that part of the samples that have it, or None if none has."""
         parts = [getattr(sample, part) for sample in self.samples]
         if not all(parts):
             return Batch(list(compress(self.times, parts)), list(filter(None, parts))) if any(parts) else None
@@ -84,7 +85,7 @@ class Batch(Generic[Part]):
         return batch
 
     def having(self, table: str) -> tuple[list[int], list[Any]]:
-        """Which of the samples carry a table, and its values in each."""
+        """Returns which of the samples carry a table, and its values in each."""
         rows = [row for row, sample in enumerate(self.samples) if getattr(sample, table)]
         return rows, [getattr(self.samples[row], table) for row in rows]
 
@@ -97,4 +98,4 @@ class History(Protocol):
     def ingest(self, batch: Batch[Any]) -> None: ...
 
     def freeze(self, nodes: int) -> Any:
-        """A view that later messages do not change."""
+        """Returns a view that later messages do not change."""

@@ -1,12 +1,12 @@
 """How the screen looks: the saved choice, overridden by the environment and then by flags."""
 
-import codecs
 import contextlib
 import os
 from pathlib import Path
 from typing import NamedTuple
 
 from nvtop_py.core.errors import UserError
+from nvtop_py.core.files import decoded, open_private
 from nvtop_py.core.wording import output_has_unicode
 
 MAX_FILE_BYTES = 64 * 1024
@@ -46,8 +46,7 @@ def _lines(path: Path) -> list[str]:
         raise UserError(f"cannot read {path}: {error.strerror}; fix or remove it") from None
     if len(data) > MAX_FILE_BYTES:
         raise UserError(f"{path} is larger than {MAX_FILE_BYTES >> 10} KiB; fix or remove it")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines()
+    return decoded(data).splitlines()
 
 
 def _assignment(line: str) -> tuple[str, str]:
@@ -56,7 +55,7 @@ def _assignment(line: str) -> tuple[str, str]:
 
 
 def saved_settings(path: Path) -> dict[str, str]:
-    """The `name = value` lines of a settings file."""
+    """Reads the `name = value` lines of a settings file."""
     settings = {}
     for number, line in enumerate(_lines(path), 1):
         name, value = _assignment(line)
@@ -71,13 +70,14 @@ def saved_settings(path: Path) -> dict[str, str]:
 
 
 def save_setting(path: Path, name: str, value: str) -> None:
-    """Change one line, and keep the user's other lines and comments."""
+    """Changes one line, and keeps the user's other lines and comments."""
     lines = [line for line in _lines(path) if _assignment(line)[0] != name]
     path = path.resolve()  # a link into the user's dotfiles stays a link
     draft = path.with_name(f"{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text("".join(f"{line}\n" for line in [*lines, f"{name} = {value}"]), "utf-8")
+        with open(draft, "w", encoding="utf-8", opener=open_private) as file:
+            file.writelines(f"{line}\n" for line in [*lines, f"{name} = {value}"])
         draft.replace(path)
     except OSError as error:
         with contextlib.suppress(OSError):

@@ -1,30 +1,34 @@
 """Everything known about the watched nodes at one moment. Rules, panes and reports see nothing else."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, wraps
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from nvtop_py.core.arrays import Flags, Floats
 from nvtop_py.core.node import NodeStatus
-from nvtop_py.gpus.history import ClusterGpus, NodeGpus
-from nvtop_py.kernels.history import ClusterKernels, NodeKernels
-from nvtop_py.links.history import ClusterLinks, NodeLinks
-from nvtop_py.nccl.remarks import NcclRemarks
-from nvtop_py.nodes.history import ClusterHosts, NodeHost
-from nvtop_py.processes.history import NodeProcesses
-from nvtop_py.ranks.history.cluster import ClusterRanks
-from nvtop_py.stacks.history import NodeStacks
+
+if TYPE_CHECKING:
+    from nvtop_py.gpus.history import ClusterGpus, NodeGpus
+    from nvtop_py.kernels.history import ClusterKernels, NodeKernels
+    from nvtop_py.links.history import ClusterLinks, NodeLinks
+    from nvtop_py.nccl.remarks import NcclRemarks
+    from nvtop_py.nodes.history import ClusterHosts, NodeHost
+    from nvtop_py.processes.history import NodeProcesses
+    from nvtop_py.ranks.history.cluster import ClusterRanks
+    from nvtop_py.stacks.history import NodeStacks
 
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Views:
-    """One view for each row of `store.HISTORIES`. The first axis of their arrays is `Node.index`."""
+    """Holds a view of each of `subjects.HISTORIES`. The first axis of their arrays is `Node.index`."""
 
     gpus: ClusterGpus
     links: ClusterLinks
@@ -72,7 +76,7 @@ class Node(NodeStatus, frozen=True, dict=True, eq=False):  # type: ignore[misc]
 
 
 def per_layout(function: Callable[[Node], Result]) -> Callable[[Node], Result]:
-    """For a function of nothing but a node's name and layout: its result is kept until the layout changes."""
+    """Keeps the result of a function of a node's name and layout until that layout changes."""
 
     @wraps(function)
     def remembered(node: Node) -> Result:
@@ -104,13 +108,13 @@ class Snapshot(Views):
 
     @cached_property
     def _unix_offset_s(self) -> float | None:
-        """The median of a few nodes, so that one wrong clock does not matter."""
+        """Takes the median of a few nodes, so that one wrong clock does not matter."""
         spoken = (node.wall_s - node.last_seen_s for node in self.nodes.values() if node.wall_s)
         offsets_s = sorted(islice(spoken, 5))
         return offsets_s[(len(offsets_s) - 1) // 2] if offsets_s else None
 
     def unix_time(self, viewer_s: float) -> float | None:
-        """A time of the viewer's clock on the nodes' clocks. None until a node has sent a sample."""
+        """Turns a time of the viewer's clock into the nodes' time, which is unknown before a sample."""
         return None if self._unix_offset_s is None else round(viewer_s + self._unix_offset_s, 3)
 
     @property
@@ -118,6 +122,6 @@ class Snapshot(Views):
         return self.unix_time(self.now_s)
 
     def where(self, mask: Flags | Iterable[bool]) -> list[Node]:
-        """The nodes that a mask chooses. A mask of [node, gpu] chooses those with any such GPU."""
+        """Lists the nodes that a mask chooses. A mask of [node, gpu] chooses those with any such GPU."""
         flags = np.asarray(mask, np.bool_)
         return [self.ordered[index] for index in np.flatnonzero(flags.any(tuple(range(1, flags.ndim))))]

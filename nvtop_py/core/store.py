@@ -4,17 +4,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from nvtop_py.core.node import Batch, History, NodeState, NodeStatus, SampleTime
-from nvtop_py.gpus.history import GpuHistory
-from nvtop_py.kernels.history import KernelHistory
-from nvtop_py.links.history import LinkHistory
+from nvtop_py.core.table import Table
 from nvtop_py.model.encoding import BadMessage
 from nvtop_py.model.messages import Event, Hello, Layout, Message, Sample
 from nvtop_py.model.validation import validate
-from nvtop_py.nccl.remarks import NcclRemarksHistory
-from nvtop_py.nodes.history import HostHistory
-from nvtop_py.processes.history import ProcessHistory
-from nvtop_py.ranks.history.cluster import RankHistory
-from nvtop_py.stacks.history import StackHistory
 
 # Silence beyond a node's interval, after which it counts as stale, and as unreachable.
 STALE_AFTER_S = 2.5
@@ -31,24 +24,14 @@ class HistoryRow(NamedTuple):
     history: Callable[[int], History]  # from the fewest ticks that it must keep
 
 
-HISTORIES = (
-    HistoryRow("gpus", "gpus", GpuHistory),
-    HistoryRow("links", "gpus", LinkHistory),
-    HistoryRow("processes", "processes", lambda _: ProcessHistory()),
-    HistoryRow("kernels", "kernels", KernelHistory),
-    HistoryRow("host", "host", HostHistory),
-    HistoryRow("ranks", "ranks", RankHistory),
-    HistoryRow("nccl", "ranks", lambda _: NcclRemarksHistory()),
-    HistoryRow("stacks", "stacks", lambda _: StackHistory()),
-)
-
-
 class Store:
-    def __init__(self, names: Iterable[str], now_s: float, min_ticks: int) -> None:
+    def __init__(
+        self, histories: Iterable[HistoryRow], names: Iterable[str], now_s: float, min_ticks: int
+    ) -> None:
         self.now_s = now_s
         self.nodes = {name: NodeStatus(name, index, now_s) for index, name in enumerate(dict.fromkeys(names))}
         self.troubles: dict[str, None] = {}  # what has kept data from arriving, in words
-        self._histories = [(row, row.history(min_ticks)) for row in HISTORIES]
+        self._histories = [(row, row.history(min_ticks)) for row in histories]
         self._pending: dict[int, tuple[SampleTime, Sample]] = {}  # by node
         self.freeze()  # which makes room for all of the expected nodes at once
 
@@ -76,23 +59,36 @@ class Store:
         else:
             self._add_event(node, message)
 
+    def resume_at(self, now_s: float) -> None:
+        """Moves the clock on over a time in which nobody listened. It counts towards no node's silence."""
+        for node in self.nodes.values():
+            node.excused_s += max(now_s - self.now_s, 0)
+        self.now_s = now_s
+
     def state_of(self, node: NodeStatus) -> NodeState:
-        """Its state now, given how long it has been silent."""
-        late_s = self._late_s(node)
+        """Returns the node's state now, given how long it has been silent."""
+        late_s = self._late_s(node) - node.excused_s
         if node.state != "ended" and late_s > UNREACHABLE_AFTER_S:
             return "unreachable"
         return "stale" if node.state == "live" and late_s > STALE_AFTER_S else node.state
 
     def freeze(self) -> dict[str, Any]:
-        """A view of each history, by its name."""
+        """Returns a view of each history, by its name."""
         self._flush()
         return {row.name: history.freeze(len(self.nodes)) for row, history in self._histories}
+
+    def unshare(self) -> None:
+        """Lets the views that have been given out keep all of their ticks, however many more arrive."""
+        for _, history in self._histories:
+            for table in vars(history).values():
+                if isinstance(table, Table):
+                    table.unshare()
 
     def _late_s(self, node: NodeStatus) -> float:
         return self.now_s - node.last_seen_s - node.interval_s
 
     def _advance(self, node: NodeStatus, sample: Sample) -> SampleTime | None:
-        """Moves the node's clocks on to a sample. None if that is no newer than the last."""
+        """Moves the node's clocks on to a sample. Returns None if that is no newer than the last."""
         if node.mono_s is not None and sample.mono_s <= node.mono_s:
             if sample.mono_s == node.mono_s or self._late_s(node) <= STALE_AFTER_S:
                 return None
@@ -101,7 +97,7 @@ class Store:
         span_s = 0.0 if node.mono_s is None else sample.mono_s - node.mono_s
         node.watched_s += max(self.now_s - node.last_seen_s, 0) if rebooted else span_s
         node.mono_s, node.wall_s, node.last_seen_s = sample.mono_s, sample.wall_s, self.now_s
-        node.state, node.problem = "live", None
+        node.state, node.problem, node.excused_s = "live", None, 0.0
         node.samples += 1
         after_hello, node.sampled_since_hello = not node.sampled_since_hello, True
         return SampleTime(
@@ -125,7 +121,7 @@ class Store:
         if event.kind == "ended":
             node.state, node.problem = "ended", event.text or None
         elif event.kind == "lost":
-            recent = node.samples and self._late_s(node) <= UNREACHABLE_AFTER_S
+            recent = node.samples and self._late_s(node) - node.excused_s <= UNREACHABLE_AFTER_S
             node.state, node.problem = "stale" if recent else "unreachable", event.text
         elif event.kind == "findings":
             node.served = event

@@ -89,9 +89,13 @@ class Table:
         for name, blank in self._blanks.items():
             self._arrays[name][node] = reordered(self._arrays[name][node], indices, blank)
         if self._counts[node]:
-            if self._ring_is_shared:
-                self._ring, self._ring_is_shared = _Ring(*(array.copy() for array in self._ring)), False
+            self.unshare()
             self._ring.rows[node] = reordered(self._ring.rows[node], indices, np.nan, axis=1)
+
+    def unshare(self) -> None:
+        """Leaves the ring to the views that have it, and goes on with a copy."""
+        if self._ring_is_shared:
+            self._ring, self._ring_is_shared = _Ring(*(array.copy() for array in self._ring)), False
 
     def column(self, node: int, column: int) -> dict[str, Array]:
         return {name: array[node, column].copy() for name, array in self._arrays.items()}

@@ -2,18 +2,21 @@
 
 import contextlib
 import functools
-import itertools
 import os
 import shlex
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+from msgspec import structs
+
+from nvtop_py.collectors.processes.live_process import account
 from nvtop_py.core.polling import readable
 from nvtop_py.core.wording import printable, with_output_glyphs
 from nvtop_py.launch.output_tail import last_lines
 from nvtop_py.launch.recorder_process import RecorderSockets, RunSettings
 from nvtop_py.model.messages import Event, Sample
+from nvtop_py.model.secrets import without_secrets
 from nvtop_py.recording.recorder import RecordedStream
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.shared import StreamOwner
@@ -21,6 +24,7 @@ from nvtop_py.transport.stream import Arrival
 
 # A job can be over before a remote collector, or a cold driver, has started.
 FIRST_SAMPLE_TIMEOUT_S = 8.0
+POLL_S = 0.5
 _MAX_COMMAND_LENGTH = 4096
 
 
@@ -32,10 +36,7 @@ def record_run(settings: RunSettings, sockets: RecorderSockets) -> str:
     stream = RecordedStream(live, file, settings.stall_s) if file else live
     job = _JobStream(stream, settings, control, StreamOwner(live, screen), tee)
     try:
-        early: list[Arrival] = []
-        deadline_s = stream.now_s() + FIRST_SAMPLE_TIMEOUT_S
-        while _silent_nodes(stream.expected, early) and stream.now_s() < deadline_s:
-            early += job.poll()
+        early = job.first_samples()  # the job waits for these, so they come before the imports
         with contextlib.suppress(OSError):
             control.sendall(b"\n")
 
@@ -44,18 +45,19 @@ def record_run(settings: RunSettings, sockets: RecorderSockets) -> str:
         from nvtop_py.reports.summary.summary import summarise
         from nvtop_py.reports.summary_text import summary_lines
         from nvtop_py.session.alerts import Alerts
-        from nvtop_py.session.stack_requester import StackRequester
+        from nvtop_py.session.watch import Watch, WatchSettings
 
-        log = RunLog(
-            settings.stall_s, StackRequester(live.request, settings.pause_for_stacks, settings.run_id)
-        )
-        alerts = Alerts(functools.partial(_send_line, alert_socket), settings.on_finding, run_pid)
-        for _ in log.play(itertools.chain(early, job.until_the_end())):  # in the same ticks as `report`
-            if not job.over:
-                alerts.update(log.own_findings, log.length_s, log.unix_time(log.length_s))
+        watch = Watch(job, WatchSettings(settings.stall_s, True, settings.pause_for_stacks, settings.run_id))
+        log = RunLog(session=watch.session)
+        say = functools.partial(_send_line, alert_socket)
+        watch.on_tick = log.follow
+        watch.alerts = alerts = Alerts(say, settings.on_finding, run_pid, log.is_own)
+        watch.analyse(early)
+        watch.until(lambda: job.over)
+        watch.finish(stream.finish())
     finally:
         while not job.over:  # a fault in the analysis must cost neither the recording nor the screen
-            job.poll()
+            job.poll(POLL_S)
         stream.close()
     alerts.close(job_ended=True)
     if not job.started:
@@ -90,6 +92,7 @@ class _JobStream:
         tee: socket.socket,
     ) -> None:
         self.started = self.over = False
+        self.expected, self.now_s, self.request = stream.expected, stream.now_s, stream.request
         self._stream = stream
         self._settings = settings
         self._control = control
@@ -97,13 +100,21 @@ class _JobStream:
         self._tee = tee
         self._wall_offset_s = time.time() - time.monotonic()
 
-    def poll(self) -> list[Arrival]:
+    def first_samples(self) -> list[Arrival]:
+        """Returns all that arrives until each node has sent a sample or has failed."""
+        early: list[Arrival] = []
+        deadline_s = self.now_s() + FIRST_SAMPLE_TIMEOUT_S
+        while _silent_nodes(self.expected, early) and self.now_s() < deadline_s:
+            early += self.poll(POLL_S)
+        return early
+
+    def poll(self, timeout_s: float) -> list[Arrival]:
         watched = [self._stream.fileno()]
         if not self.over:
             watched.append(self._control.fileno())
         if self._screen.connected:
             watched.append(self._screen.fileno())
-        ready = readable(watched, 0.5)
+        ready = readable(watched, timeout_s)
         if self._screen.fileno() in ready:
             self._screen.take_commands()
         arrivals = self._stream.poll(0)
@@ -113,11 +124,6 @@ class _JobStream:
         self._screen.send(arrivals)
         return arrivals
 
-    def until_the_end(self) -> Iterator[Arrival]:
-        while not self.over:
-            yield from self.poll()
-        yield from self._stream.finish()
-
     def _job_events(self) -> list[Arrival]:
         try:
             lines = self._control.recv(2**16).decode().splitlines()
@@ -126,15 +132,16 @@ class _JobStream:
         self.over = not lines or lines[-1].startswith("exit")
         events = [self._event(*line.split()) for line in lines]
         if self.over and (output := last_lines(self._tee, self._settings.kept_lines)):
-            events.append(Event("output", time.time(), "\n".join(output), run=self._settings.run_id))
-        return [Arrival(self._stream.expected[0], event, self._stream.now_s()) for event in events]
+            events.append(Event("output", time.time(), "\n".join(output)))
+        ours = functools.partial(structs.replace, run=self._settings.run_id, user=account(os.getuid())[0])
+        return [Arrival(self.expected[0], ours(event), self.now_s()) for event in events]
 
     def _event(self, kind: str, mono_s: str, code: str) -> Event:
-        wall_s, run_id = round(float(mono_s) + self._wall_offset_s, 6), self._settings.run_id
+        wall_s = round(float(mono_s) + self._wall_offset_s, 6)
         if kind == "signal":
-            return Event("signal", wall_s, code=int(code), run=run_id)
+            return Event("signal", wall_s, code=int(code))
         if kind == "exit":
-            return Event("exit", wall_s, code=int(code), run=run_id)
+            return Event("exit", wall_s, code=int(code))
         self.started = True
-        command = printable(shlex.join(self._settings.command))[:_MAX_COMMAND_LENGTH]
-        return Event("start", wall_s, command, run=run_id)
+        command = printable(shlex.join(without_secrets(self._settings.command)))[:_MAX_COMMAND_LENGTH]
+        return Event("start", wall_s, command)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 import queue
 import signal
@@ -15,6 +16,7 @@ from nvtop_py.collectors.gpu.presence import present_gpus
 from nvtop_py.collectors.loop import run_collector
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.probes import make_probe_folder
+from nvtop_py.collectors.processes.live_process import account
 from nvtop_py.collectors.processes.proc_files import read_stat
 from nvtop_py.collectors.sources import build_collector
 from nvtop_py.core.polling import readable
@@ -42,7 +44,7 @@ def _new_ranks(listener: socket.socket) -> set[int]:
 
 
 def _await_exit(pid: int) -> None:
-    """Promptly, since a scheduler kills what is left of a step soon after its last task."""
+    """Returns promptly, since a scheduler kills what is left of a step soon after its last task."""
     try:
         process = os.pidfd_open(pid)
     except (OSError, AttributeError):  # it is gone, or Linux is older than 5.3
@@ -63,21 +65,31 @@ def _outlive_ranks(listener: socket.socket, first: int, to_collector: socket.soc
     to_collector.shutdown(socket.SHUT_WR)
 
 
-def _ask_for_stacks(ticks: "queue.SimpleQueue[list[Arrival]]", to_collector: socket.socket, run: str) -> None:
-    """On a thread of its own, so that neither its imports nor a fault in it can hold up the recording."""
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or numpy starts a thread on each of the job's cores
-    from nvtop_py.session.loop import Session
-    from nvtop_py.session.stack_requester import StackRequester
+class _OwnCollector:
+    """The stream of the collector in this process, for a watch on another thread."""
 
-    def send(node: str, request: Request) -> bool:
+    now_s = staticmethod(time.monotonic)
+
+    def __init__(self, host: str, to_collector: socket.socket) -> None:
+        self.expected = [host]
+        self.ticks: queue.SimpleQueue[list[Arrival]] = queue.SimpleQueue()
+        self._to_collector = to_collector
+
+    def poll(self, timeout_s: float) -> list[Arrival]:
+        return self.ticks.get()
+
+    def request(self, node: str, request: Request) -> bool:
         with contextlib.suppress(OSError):  # the last rank has just ended
-            to_collector.sendall(encode_request(request))
+            self._to_collector.sendall(encode_request(request))
         return True
 
-    session = Session(stacks=StackRequester(send, run=run))
-    while True:
-        for _ in session.play(ticks.get()):
-            session.ask_for_stacks()
+
+def _ask_for_stacks(stream: _OwnCollector, run: str) -> None:
+    """Runs on a thread of its own, so that neither its imports nor a fault can hold up the recording."""
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or numpy starts a thread on each of the job's cores
+    from nvtop_py.session.watch import Watch, WatchSettings
+
+    Watch(stream, WatchSettings(run=run)).run_to(math.inf)
 
 
 def _new_file(folder: Path, host: str) -> RecordingFile:
@@ -100,18 +112,18 @@ def record_node(folder: Path, first_rank: int, run: str, stacks: bool) -> None:
     file = _new_file(folder, host)
     recorder = Recorder(file, time.time() - time.monotonic())
     said: set[str] = set()
-    ticks: queue.SimpleQueue[list[Arrival]] = queue.SimpleQueue()
-    requester = threading.Thread(target=_ask_for_stacks, args=(ticks, to_collector, run), daemon=True)
+    stream = _OwnCollector(host, to_collector)
+    requester = threading.Thread(target=_ask_for_stacks, args=(stream, run), daemon=True)
     if stacks:
         requester.start()
 
     def send(messages: list[Message]) -> None:
         if isinstance(messages[0], Hello):
-            messages.insert(2, Event("start", time.time(), run=run))
+            messages.insert(2, Event("start", time.time(), run=run, user=account(os.getuid())[0]))
         arrivals = [Arrival(host, message, time.monotonic()) for message in messages]
         recorder.write(arrivals)
         if requester.is_alive():
-            ticks.put(arrivals)
+            stream.ticks.put(arrivals)
         for remark in {file.problem, *(_unseen_gpus(host, message) for message in messages)} - said:
             if remark:
                 said.add(remark)

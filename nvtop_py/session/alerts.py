@@ -1,10 +1,10 @@
-"""Tells when a warning starts or ends: with one line of text, and by running the user's command."""
+"""Tells when a warning starts, gains its cause or ends: with a line of text, and the user's command."""
 
 import contextlib
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import msgspec
@@ -12,13 +12,12 @@ from msgspec import Struct
 
 from nvtop_py.core.finding import Finding, owner_text, severity_order
 from nvtop_py.core.wording import duration, printable, time_of_day
-from nvtop_py.session.timeline import subject
+from nvtop_py.session.timeline import JOINING_GAP_S, FindingInterval, FindingLog, subject
 
 if TYPE_CHECKING:
     import subprocess
 
-# A finding has ended once it has been gone for this long. Each time that it returns, the wait doubles.
-FIRST_WAIT_S = 5.0
+# Each time that a finding returns, its end is held back for twice as long, so that it floods nothing.
 MAX_WAIT_S = 320.0
 FORGET_AFTER_S = 1800.0
 
@@ -32,82 +31,121 @@ Say = Callable[[str], object]
 
 class _Alert(Struct):
     finding: Finding  # its last wording at its worst severity
-    seen_s: float
-    wall_s: float  # the same moment as Unix time
+    seen_s: float  # when its trouble was last there
     wait_s: float
+    explained: set[str]  # what it has been told with, as `_explanations` names it
     active: bool = True
 
 
-class Alerts:
-    """`say` takes a line for the user. `pid` is the nvtop-py that `command` is told of."""
+def _explanations(finding: Finding) -> set[str]:
+    return set(filter(None, (finding.cause, "a place in the code" if finding.where else None)))
 
-    def __init__(self, say: Say, command: str | None = None, pid: int | None = None) -> None:
-        self._say = say
+
+def _trouble(finding: Finding) -> tuple[object, ...]:
+    """A job may have the same trouble on each of a thousand nodes, and that is one alert."""
+    return (finding.id, finding.job) if finding.job else subject(finding)
+
+
+class Alerts:
+    """`say` takes a line for the user. `pid` is the nvtop-py that `command` is told of.
+
+    Only the findings that are `wanted` are told.
+    """
+
+    def __init__(
+        self,
+        say: Say,
+        command: str | None = None,
+        pid: int | None = None,
+        wanted: Callable[[Finding], bool] = lambda finding: True,
+    ) -> None:
+        self.say, self._wanted = say, wanted
         self._hook = _Hook(command, pid or os.getpid(), say) if command else None
         self._alerts: dict[tuple[object, ...], _Alert] = {}
-        self._updated_s = 0.0
+        self._now_s = self._wall_s = 0.0
 
     @property
     def problem(self) -> str | None:
-        """What is wrong with the command, for a screen, where `say` goes unseen."""
+        """Says what is wrong with the command, for a screen, where `say` goes unseen."""
         problem = self._hook.problem if self._hook else None
         return problem and f"The --on-finding command {problem}."
 
-    def update(self, findings: Iterable[Finding], now_s: float, wall_s: float | None) -> None:
-        """With all that hold now, worst first. `now_s` is any steady clock, and `wall_s` its Unix time."""
-        self._updated_s, wall_s = now_s, wall_s or time.time()
-        holding: dict[tuple[object, ...], Finding] = {}
-        for finding in findings:
-            if finding.severity != "info":
-                # A job may have the same trouble on each of a thousand nodes.
-                holding.setdefault((finding.id, finding.job) if finding.job else subject(finding), finding)
-        for key, finding in holding.items():
-            self._holds(key, finding, now_s, wall_s)
+    def update(
+        self,
+        log: FindingLog,
+        wall_s: float | None,
+        may_last: Callable[[Finding], bool] = lambda finding: False,
+    ) -> None:
+        """Call it each time that the rules have run, with the Unix time.
+
+        A finding that is gone has not ended for as long as its trouble `may_last` unseen.
+        """
+        self._now_s, self._wall_s = log.at_s, wall_s or time.time()
+        troubles: dict[tuple[object, ...], list[FindingInterval]] = {}
+        for interval in log.open.values():
+            if self._wanted(interval.finding):
+                troubles.setdefault(_trouble(interval.finding), []).append(interval)
+        for key, intervals in troubles.items():
+            worst = min(intervals, key=lambda each: (severity_order(each.finding), -each.end_s))
+            self._holds(key, worst.finding, max(each.end_s for each in intervals))
         for key, alert in list(self._alerts.items()):
-            if alert.active and now_s - alert.seen_s >= alert.wait_s:
-                self._end(alert, wall_s)
-            elif now_s - alert.seen_s >= FORGET_AFTER_S:
+            gone_s = self._now_s - alert.seen_s
+            if alert.active and gone_s and may_last(alert.finding):
+                alert.seen_s = self._now_s
+            elif alert.active and key not in troubles and gone_s > alert.wait_s:
+                self._end(alert)
+            elif gone_s >= FORGET_AFTER_S:
                 del self._alerts[key]
         if self._hook:
             self._hook.poll()
 
+    def tell_once(self, finding: Finding) -> None:
+        """Tells of something that has happened, and has no end."""
+        if self._wanted(finding):
+            self._tell("start", finding)
+            if self._hook:
+                self._hook.poll()
+
     def close(self, job_ended: bool = False) -> None:
         """A finding that still holds has not ended just because we stop watching, unless its job has."""
         for alert in self._alerts.values():
-            if alert.active and (alert.seen_s < self._updated_s or (job_ended and alert.finding.job)):
-                self._end(alert, alert.wall_s + self._updated_s - alert.seen_s)
+            if alert.active and (alert.seen_s < self._now_s or (job_ended and alert.finding.job)):
+                self._end(alert)
         if self._hook:
             self._hook.close()
 
-    def _holds(self, key: tuple[object, ...], finding: Finding, now_s: float, wall_s: float) -> None:
+    def _holds(self, key: tuple[object, ...], finding: Finding, seen_s: float) -> None:
         alert = self._alerts.get(key)
         if alert is None or not alert.active:
-            wait_s = min(2 * alert.wait_s, MAX_WAIT_S) if alert else FIRST_WAIT_S
-            self._alerts[key] = _Alert(finding, now_s, wall_s, wait_s)
-            self._tell("start", finding, wall_s)
+            if finding.severity != "info":
+                wait_s = min(2 * alert.wait_s, MAX_WAIT_S) if alert else JOINING_GAP_S
+                self._alerts[key] = _Alert(finding, seen_s, wait_s, _explanations(finding))
+                self._tell("start", finding)
             return
-        alert.seen_s, alert.wall_s = now_s, wall_s
+        alert.seen_s = max(alert.seen_s, seen_s)
         if severity_order(finding) < severity_order(alert.finding):
-            self._tell("start", finding, wall_s)
-        if severity_order(finding) <= severity_order(alert.finding):
-            alert.finding = finding
+            self._tell("start", finding)
+        elif finding.severity != "info" and _explanations(finding) - alert.explained:
+            self._tell("update", finding)
+        alert.explained |= _explanations(finding)
+        alert.finding = min(finding, alert.finding, key=severity_order)
 
-    def _end(self, alert: _Alert, wall_s: float) -> None:
+    def _end(self, alert: _Alert) -> None:
         alert.active = False
-        self._tell("end", alert.finding, wall_s, until_s=alert.wall_s)
+        self._tell("end", alert.finding, until_s=round(self._wall_s - self._now_s + alert.seen_s, 3))
 
     def _tell(
-        self, event: Literal["start", "end"], finding: Finding, wall_s: float, until_s: float | None = None
+        self, event: Literal["start", "update", "end"], finding: Finding, until_s: float | None = None
     ) -> None:
-        since = f"since {time_of_day(finding.since_s, wall_s)}" if finding.since_s else ""
+        since = f"since {time_of_day(finding.since_s, self._wall_s)}" if finding.since_s else ""
         if until_s:
             lasted = f" after {duration(max(until_s - finding.since_s, 0))}" if finding.since_s else ""
-            what, since = f"ended at {time_of_day(until_s, wall_s)}{lasted}", ""
+            what, since = f"ended at {time_of_day(until_s, self._wall_s)}{lasted}", ""
         else:
-            what = f"started: {finding.summary}"
+            what = f"{'started' if event == 'start' else 'updated'}: {finding.summary}"
         facts = ", ".join(filter(None, (since, finding.host and f"on {finding.host}", owner_text(finding))))
-        stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(wall_s))
-        self._say(printable(f"{stamp} {finding.severity} {finding.id} {what}{facts and f' ({facts})'}"))
+        stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self._wall_s))
+        self.say(printable(f"{stamp} {finding.severity} {finding.id} {what}{facts and f' ({facts})'}"))
         if self._hook:
             fields = {"event": event, **msgspec.to_builtins(finding), "until_s": until_s}
             self._hook.run(msgspec.json.encode(fields) + b"\n")

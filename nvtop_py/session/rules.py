@@ -29,10 +29,11 @@ RULES: tuple[Rule, ...] = (
     *_of("gpu", *starved_gpus.RULES),
 )
 RULE_BY_ID = {rule.id: rule for rule in RULES}
+_SYMPTOMS = {(rule.id, symptom) for rule in RULES for symptom in rule.explains}
 
 
 def ranked(found: Sequence[tuple[Rule, Finding]]) -> list[Finding]:
-    """Worst first, without the findings that another one explains."""
+    """Sorts the worst first, and leaves out the findings that another one explains."""
     explained = {(symptom, _job_of(finding)) for rule, finding in found for symptom in rule.explains}
     findings = [
         structs.replace(finding, hardware=rule.hardware)
@@ -42,13 +43,17 @@ def ranked(found: Sequence[tuple[Rule, Finding]]) -> list[Finding]:
     return sorted(findings, key=severity_order)
 
 
+def explains(finding: Finding, symptom: Finding) -> bool:
+    return (finding.id, symptom.id) in _SYMPTOMS and _job_of(finding) == _job_of(symptom)
+
+
 def _job_of(finding: Finding) -> str | None:
     """A stall in a job's MPI or in its NCCL explains the symptoms of both."""
     return finding.job and base_job(finding.job)
 
 
 def too_early(snapshot: Snapshot, rules: Iterable[Rule] = RULES) -> list[str]:
-    """The ids of the rules that have not watched for long enough to judge the hardware that is there."""
+    """Lists the rules that have not watched for long enough to judge the hardware that is there."""
     watched_s = snapshot.watched_s.max(initial=0)
     return sorted({rule.id for rule in rules if rule.needs_s > watched_s and _has_hardware(snapshot, rule)})
 

@@ -24,7 +24,7 @@ SKIP_S = 10.0
 
 
 class Viewer:
-    """It is also the `Shell` of the panes.
+    """Holds the screen's state, and is the `Shell` of the panes.
 
     `job_output` gives what the job of `run` has newly printed, and `trouble` a problem to tell once.
     """
@@ -110,13 +110,13 @@ class Viewer:
 
     @property
     def node(self) -> NodeStatus:
-        """The one that the GPU, link, kernel and process panes show."""
+        """This is the node that the GPU, link, kernel and process panes show."""
         nodes = self.player.session.statuses
         return nodes.get(self._node_name) or next(iter(nodes.values()))
 
     @property
     def frame(self) -> Frame:
-        """What the screen shows: the snapshot of the last update."""
+        """The screen shows this frame, made at the last update."""
         assert self._frame, "the screen has not been updated yet"
         return self._frame
 
@@ -126,12 +126,11 @@ class Viewer:
             pass
 
     def updating(self) -> Iterator[None]:
-        """The same in small steps, so that keys can be answered in between."""
+        """Does the same in small steps, so that keys can be answered in between."""
         session = self.player.session
-        yield from session.evaluate_rules()
+        yield from self.player.judging()
         if session is not self.player.session:  # a key has moved the player, and has updated the screen
             return
-        self.player.add_findings(session.findings)
         self._show(session.snapshot, session.findings)
         if self.player.following and not self.footer.prompt:
             with self.refusals():

@@ -5,7 +5,7 @@ import sys
 import textwrap
 from typing import NamedTuple
 
-from nvtop_py.cli.commands.monitor import watch
+from nvtop_py.cli.commands.monitor import show_or_look
 from nvtop_py.cli.options import (
     add_node_arguments,
     add_record_arguments,
@@ -18,7 +18,7 @@ from nvtop_py.core.errors import UserError
 from nvtop_py.core.wording import printable
 from nvtop_py.model.kernels import AttachReply
 from nvtop_py.session.attacher import QUESTIONS, Attacher
-from nvtop_py.session.loop import CONNECT_TIMEOUT_S, Session
+from nvtop_py.session.watch import CONNECT_TIMEOUT_S, POLL_S, Watch, WatchSettings
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.tui.screen import why_no_screen
 
@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"The probe pauses when nobody has watched for {LINGER_S} s; 'status' and 'record' count.")
         return 0
     stream.restart(stream.options)  # the screen needs each stream from its hello on
-    return watch(stream, args)
+    return show_or_look(stream, args)
 
 
 def _with_node(target: Target, stream: LiveStream) -> Target:
@@ -89,22 +89,19 @@ def _with_node(target: Target, stream: LiveStream) -> Target:
 
 def _attach_all(stream: LiveStream, targets: list[Target], args: argparse.Namespace) -> None:
     """Nothing is touched until every process has passed its checks."""
-    session, attacher = Session(stream.expected, stream.now_s(), args.stall_s), Attacher(stream.request)
-
-    def receive() -> None:
-        session.ingest(stream.poll(0.5), stream.now_s())
+    watch, attacher = Watch(stream, WatchSettings(args.stall_s, stacks=False)), Attacher(stream.request)
+    session = watch.session
 
     def outcome(target: Target, force: bool = False, confirmed: bool = False) -> AttachReply:
-        status, deadline_s = session.statuses[target.node], stream.now_s() + CONNECT_TIMEOUT_S
-        receive()
-        while not status.samples and not status.problem and stream.now_s() < deadline_s:
-            receive()
+        status = session.statuses[target.node]
+        watch.turn()
+        watch.until(lambda: status.samples or status.problem, CONNECT_TIMEOUT_S)
         attacher.request(session.snapshot.nodes[target.node], target.pid, session.findings, force, confirmed)
         told = ""
         while (reply := attacher.reply(session.snapshot)).state in ("working", "waiting"):
             if reply.text != told:
                 print(printable(told := reply.text), flush=True)
-            receive()
+            watch.turn(POLL_S)
         return reply
 
     checked = {target: outcome(target) for target in targets}

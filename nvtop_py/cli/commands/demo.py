@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator
 
 import nvtop_py
-from nvtop_py.cli.commands.monitor import watch
+from nvtop_py.cli.commands.monitor import show_or_look
 from nvtop_py.cli.options import add_record_arguments, add_screen_arguments, screen_settings
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.probes import FOLDER_VARIABLE, probe_path
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
                 print(f"nvtop-py: the ranks are simulated too: {obstacle}", file=sys.stderr)
             real_ranks = not obstacle
         options = Options(simulate=args.scenario, real_ranks=real_ranks)
-        return watch(LiveStream([local_route("sim-01")], options), args, STATUS_WINDOW_S)
+        return show_or_look(LiveStream([local_route("sim-01")], options), args, STATUS_WINDOW_S)
 
 
 def _replay(path: str, args: argparse.Namespace) -> int:

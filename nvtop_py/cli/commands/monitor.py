@@ -3,6 +3,7 @@
 import argparse
 import sys
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from nvtop_py.cli.commands.status import WINDOW_S, print_status
 from nvtop_py.cli.options import (
@@ -18,8 +19,10 @@ from nvtop_py.cli.options import (
 from nvtop_py.core.errors import UserError
 from nvtop_py.core.garbage import quick_imports
 from nvtop_py.transport.live import LiveStream
-from nvtop_py.transport.stream import Stream
 from nvtop_py.tui.screen import show, why_no_screen
+
+if TYPE_CHECKING:
+    from nvtop_py.session.playback.live_player import ShownStream
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,17 +37,17 @@ def run(args: argparse.Namespace) -> int:
     if args.record and (reason := why_no_screen()):
         raise UserError(f"{reason}; to record without a screen, use 'nvtop-py record FILE'")
     screen_settings(args)  # a bad settings file is refused before anything starts
-    return watch(open_chosen_stream(args, fork=True), args)
+    return show_or_look(open_chosen_stream(args, fork=True), args)
 
 
-def watch(stream: LiveStream, args: argparse.Namespace, window_s: float = WINDOW_S) -> int:
-    """The screen, or without a terminal one look that lasts `window_s`. Closes the stream."""
+def show_or_look(stream: LiveStream, args: argparse.Namespace, window_s: float = WINDOW_S) -> int:
+    """Shows the screen, or without a terminal one look that lasts `window_s`. Closes the stream."""
     if reason := why_no_screen():
         print(f"nvtop-py: {reason}, so here is one look instead of the live screen", file=sys.stderr)
         return print_status(stream, window_s, args.stall_s, pause=may_pause(args))
     with ExitStack() as closers:
         closers.callback(stream.close)
-        watched: Stream = stream
+        watched: ShownStream = stream
         file = None
         if args.record:
             from nvtop_py.recording.file import RecordingFile
@@ -57,12 +60,11 @@ def watch(stream: LiveStream, args: argparse.Namespace, window_s: float = WINDOW
         with quick_imports():
             from nvtop_py.session.alerts import Alerts
             from nvtop_py.session.playback.live_player import LivePlayer
-            from nvtop_py.session.stack_requester import StackRequester
 
         alerts = Alerts(lambda line: None, getattr(args, "on_finding", None))
         closers.callback(alerts.close)
         status = show(
-            LivePlayer(watched, args.stall_s, StackRequester(stream.request, may_pause(args)), alerts),
+            LivePlayer(watched, args.stall_s, alerts, stacks=True, pause=may_pause(args)),
             screen_settings(args),
             stream,
             trouble=lambda: (file.problem if file else None) or alerts.problem,

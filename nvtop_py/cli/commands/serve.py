@@ -4,11 +4,10 @@ import argparse
 import asyncio
 import contextlib
 import functools
-import signal
 import socket
 import ssl
-import sys
 
+from nvtop_py.cli.messages import Progress, ending_signals, say
 from nvtop_py.cli.options import (
     add_alert_argument,
     add_collector_arguments,
@@ -16,18 +15,17 @@ from nvtop_py.cli.options import (
     add_stall_argument,
     collector_options,
 )
-from nvtop_py.core.wording import printable
-from nvtop_py.model.messages import Event
 from nvtop_py.session.alerts import Alerts
-from nvtop_py.session.loop import Session
 from nvtop_py.session.served import FindingSender
-from nvtop_py.session.stack_requester import StackRequester
+from nvtop_py.session.watch import Watch, WatchSettings
 from nvtop_py.transport.address import PROMETHEUS_PORT, STREAM_PORT, parse_address, read_token
 from nvtop_py.transport.listener import accept_clients, check_guarded, listening, server_tls
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.local import local_route
+from nvtop_py.transport.public import PublicStream
 from nvtop_py.transport.relay import Relay
 from nvtop_py.transport.scrape import answer_scrape
+from nvtop_py.transport.stream import Arrival
 
 # The shares of the open-file limit that clients may fill. Scrapes still work when viewers have used theirs.
 VIEWERS_SHARE = 0.75
@@ -67,40 +65,32 @@ def run(args: argparse.Namespace) -> int:
         addresses["Prometheus"] = parse_address(args.prometheus, PROMETHEUS_PORT)
     for address in addresses.values():
         check_guarded(address, token, tls)
+    # Settings and stacks tell more than `ps` does, so they stay off a port that any local user can read.
+    guarded = token is not None or all(address.port is None for address in addresses.values())
     with contextlib.ExitStack() as stack:
         bound = {whom: stack.enter_context(listening(address)) for whom, address in addresses.items()}
-        stream = stack.enter_context(contextlib.closing(LiveStream([local_route()], collector_options(args))))
+        stream = (LiveStream if guarded else PublicStream)([local_route()], collector_options(args))
+        stack.callback(stream.close)
         for whom, (_, address) in bound.items():
-            _say(f"listening for {whom} on {address}")
-        alerts = stack.enter_context(contextlib.closing(Alerts(_say, args.on_finding)))
-        listeners = [listener for listener, _ in bound.values()]
-        # Stacks tell more than `ps` does, so they stay off a port that any local user can read.
-        guarded = token is not None or all(address.port is None for address in addresses.values())
-        session = Session(stall_s=args.stall_s, stacks=StackRequester(stream.request) if guarded else None)
-        asyncio.run(_serve(stream, session, alerts, listeners, token, tls))
+            say(f"listening for {whom} on {address}")
+        alerts = stack.enter_context(contextlib.closing(Alerts(say, args.on_finding)))
+        watch = Watch(stream, WatchSettings(args.stall_s, stacks=guarded), alerts)
+        asyncio.run(_serve(stream, watch, [listener for listener, _ in bound.values()], token, tls))
     return 0
-
-
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError):  # a server outlives the terminal that it was started in
-        print(f"nvtop-py: {printable(text)}", file=sys.stderr, flush=True)
 
 
 async def _serve(
     stream: LiveStream,
-    session: Session,
-    alerts: Alerts,
+    watch: Watch,
     listeners: list[socket.socket],
     token: bytes | None,
     tls: ssl.SSLContext | None,
 ) -> None:
-    loop = asyncio.get_running_loop()
-    stopped = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            loop.add_signal_handler(number, stopped.set)
-    relay = Relay(token)
-    acceptors = [loop.create_task(accept_clients(listeners[0], relay.serve_viewer, tls, VIEWERS_SHARE, _say))]
+    loop, stopped = asyncio.get_running_loop(), asyncio.Event()
+    for number in ending_signals():
+        loop.add_signal_handler(number, stopped.set)
+    relay, session, progress = Relay(token), watch.session, Progress()
+    acceptors = [loop.create_task(accept_clients(listeners[0], relay.serve_viewer, tls, VIEWERS_SHARE, say))]
     sender = FindingSender()
     if len(listeners) > 1:
         from nvtop_py.reports.prometheus import exposition
@@ -108,20 +98,16 @@ async def _serve(
         answer = functools.partial(
             answer_scrape, lambda: exposition(session.snapshot, session.findings), token
         )
-        acceptors.append(loop.create_task(accept_clients(listeners[1], answer, tls, SCRAPES_SHARE, _say)))
+        acceptors.append(loop.create_task(accept_clients(listeners[1], answer, tls, SCRAPES_SHARE, say)))
 
-    def pass_on() -> None:
-        arrivals = stream.poll(0)
+    def pass_on(arrivals: list[Arrival]) -> None:
         relay.send([arrival.message for arrival in arrivals])
-        for arrival in arrivals:
-            if isinstance(arrival.message, Event) and arrival.message.kind in ("lost", "fault"):
-                _say(f"{arrival.node}: {arrival.message.text}")
-        session.ingest(arrivals, stream.now_s())
+        progress.note(arrivals)
 
-    loop.add_reader(stream.fileno(), pass_on)
+    watch.on_arrivals = pass_on
+    loop.add_reader(stream.fileno(), watch.turn)
     while not stopped.is_set():
-        pass_on()
-        alerts.update(session.findings, session.now_s, session.snapshot.wall_s)
+        watch.turn()
         relay.send(sender.events(session.findings, session.snapshot))
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(stopped.wait(), 1)

@@ -75,9 +75,9 @@ def _look(
 ) -> "Session":
     """numpy is imported only now, while the collectors start."""
     with quick_imports():
-        from nvtop_py.session.loop import look
+        from nvtop_py.session.watch import WatchSettings, look
 
-    return look(stream, window_s, stall_s, pause)
+    return look(stream, window_s, WatchSettings(stall_s, pause=pause))
 
 
 def _lacks_gpus(layout: GpuLayout, chosen: str | None) -> bool:

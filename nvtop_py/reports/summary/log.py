@@ -15,8 +15,7 @@ from nvtop_py.reports.summary.job_intervals import JobIntervals
 from nvtop_py.reports.summary.job_spans import JobSpans
 from nvtop_py.reports.summary.time_series import TimeSeries, reading
 from nvtop_py.session.loop import Session
-from nvtop_py.session.stack_requester import StackRequester
-from nvtop_py.session.timeline import MAX_INTERVALS, FindingLog, evaluation_gap_s
+from nvtop_py.session.timeline import MAX_INTERVALS, FindingInterval, FindingLog, evaluation_gap_s
 from nvtop_py.transport.stream import Arrival
 
 _LONG_CALL_S = 0.5
@@ -27,12 +26,10 @@ OpenCalls = dict[int, str]  # by rank
 
 
 class RunLog:
-    """Its own times count from the first arrival."""
+    """Follows a session tick by tick. The times that it keeps are seconds since the first message."""
 
-    def __init__(self, stall_s: float | None = None, stacks: StackRequester | None = None) -> None:
-        self.session = Session(stall_s=stall_s, stacks=stacks)
-        self.findings = FindingLog()
-        self.own_findings: list[Finding] = []  # those that hold now, about these runs or their nodes
+    def __init__(self, stall_s: float | None = None, session: Session | None = None) -> None:
+        self.session = session or Session(stall_s=stall_s)
         self.series = TimeSeries()
         self.job_intervals = JobIntervals()
         self.job_spans = JobSpans()
@@ -50,28 +47,45 @@ class RunLog:
         self._origin_s: float | None = None
         self._evaluated_s = 0.0
 
+    @property
+    def findings(self) -> FindingLog:
+        """These are the session's, with their times counted from the start."""
+        log, origin_s = FindingLog(), self._origin_s or 0
+        log.intervals = [
+            FindingInterval(
+                each.finding, each.start_s - origin_s, each.end_s - origin_s, each.began_s - origin_s
+            )
+            for each in self.session.log.intervals
+        ]
+        return log
+
+    def is_own(self, finding: Finding) -> bool:
+        """Tells whether it is about one of these runs, or about their nodes."""
+        return finding.job is None or self.job_spans.of(finding.job).run in self.runs
+
     def ingest(self, arrivals: Sequence[Arrival]) -> None:
-        """One tick's arrivals, or fewer."""
+        """Takes the arrivals of one tick, or fewer."""
         self.session.ingest(arrivals)
-        self._follow(arrivals)
+        self.follow(arrivals)
 
     def play(self, arrivals: Iterable[Arrival]) -> Iterable[float]:
         """Takes a recording, and gives the time reached after each tick."""
         for tick in self.session.play(arrivals):
-            self._follow(tick)
+            self.follow(tick)
             yield self.length_s
 
     def unix_time(self, at_s: float) -> float | None:
         return None if self.first_wall_s is None else round(self.first_wall_s + at_s, 3)
 
     def offset_of(self, host: str, wall_s: float) -> float:
-        """A time on that node's clock, which may be wrong, counted from the start."""
+        """Turns a time on that node's clock, which may be wrong, into seconds since the start."""
         node = self.session.statuses[host]
         if node.wall_s is None:
             return self.length_s
         return round(max(node.last_seen_s - (self._origin_s or 0) + wall_s - node.wall_s, 0), 3)
 
-    def _follow(self, arrivals: Sequence[Arrival]) -> None:
+    def follow(self, arrivals: Sequence[Arrival]) -> None:
+        """Takes note of a tick that the session has just been given."""
         sampled, rearranged = set(), set()
         for name, message, viewer_s in arrivals:
             self._origin_s = viewer_s if self._origin_s is None else self._origin_s
@@ -108,10 +122,6 @@ class RunLog:
     def _evaluate(self) -> None:
         span_s, self._evaluated_s = self.length_s - self._evaluated_s, self.length_s
         snapshot, findings = self.session.snapshot, self.session.findings
-        self.findings.add(self.length_s, findings, snapshot.wall_s)
-        self.own_findings = [
-            f for f in findings if f.job is None or self.job_spans.of(f.job).run in self.runs
-        ]
         for finding in findings:
             if finding.id == "rank-stalled" and finding.severity != "info":
                 self._add_stall(finding)

@@ -13,7 +13,7 @@ BEHIND_MESSAGES = 300
 
 
 def without_backlog(arrivals: list[Arrival]) -> list[Arrival]:
-    """Of each unbroken run of a node's samples: the last, the last with tables, and one after a layout."""
+    """Keeps a node's newest sample, its newest with tables, and those on both sides of any other message."""
     if len(arrivals) <= BEHIND_MESSAGES:
         return arrivals
     passed_over: set[int] = set()

@@ -2,40 +2,40 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
-from nvtop_py.core.finding import Finding
 from nvtop_py.recording.recorder import Recorder
 from nvtop_py.session.alerts import Alerts
-from nvtop_py.session.loop import Session
-from nvtop_py.session.playback.backlog import without_backlog
 from nvtop_py.session.playback.player import Player
 from nvtop_py.session.playback.scrollback import Scrollback
-from nvtop_py.session.stack_requester import StackRequester
-from nvtop_py.session.timeline import FindingInterval, FindingLog
-from nvtop_py.transport.stream import Arrival, Stream
+from nvtop_py.session.timeline import FindingInterval
+from nvtop_py.session.watch import Watch, WatchedStream, WatchSettings
+from nvtop_py.transport.stream import Stream
+
+
+class ShownStream(Stream, WatchedStream, Protocol): ...
 
 
 class LivePlayer(Player):
-    """Away from now, arrivals go only to the scroll-back, and the present catches up on return."""
+    """Its watch goes on, with alerts and requests, whatever moment the picture shows."""
 
     live = True
 
     def __init__(
         self,
-        stream: Stream,
+        stream: ShownStream,
         stall_s: float | None = None,
-        stacks: StackRequester | None = None,
         alerts: Alerts | None = None,
+        stacks: bool = False,
+        pause: bool = False,
     ) -> None:
-        self._alerts = alerts
         self._stream = stream
+        self._watch = Watch(stream, WatchSettings(stall_s, stacks, pause), alerts)
         self._scrollback = Scrollback(stream.now_s())
-        session = Session(stream.expected, stream.now_s(), stall_s, stacks=stacks)
-        super().__init__(session, self._scrollback, time.time() - stream.now_s(), stream.now_s)
+        super().__init__(self._watch.session, self._scrollback, time.time() - stream.now_s(), stream.now_s)
         self._recorder = Recorder(self._scrollback)
-        self._log = FindingLog()
-        self._present = self.session
-        self._present_s = 0.0  # how much of the scroll-back the present has seen
+        self._watch.on_arrivals = self._recorder.write
+        self._still = False  # the picture is what was the present when it was paused
         self.following = True
 
     @property
@@ -48,25 +48,21 @@ class LivePlayer(Player):
     def close(self) -> None:
         self._stream.close()
 
-    def add_findings(self, findings: Sequence[Finding]) -> None:
-        if self.following:
-            self._log.add(self.end_s, findings, self.session.snapshot.wall_s)
-            if self._alerts:
-                self._alerts.update(findings, self.session.now_s, self.session.snapshot.wall_s)
+    def judging(self) -> Iterator[None]:
+        yield from self._watch.session.judging()
+        yield from self._watch.acting()
+        yield from super().judging()
 
     def poll(self) -> bool:
-        arrivals = self._stream.poll(0)
-        self._recorder.write(arrivals)
-        if not self.following:
-            return super().poll() or self.following
-        self.session.ingest(without_backlog(arrivals), self._stream.now_s())
-        return bool(arrivals)
+        arrivals = self._watch.take()
+        return bool(arrivals) if self.following else super().poll() or self.following
 
     def toggle_pause(self) -> None:
         """After a plain pause the monitor returns to now. After scrolling back it plays on from there."""
         if self.following:
             self._leave_now()
-        elif self.paused and self.session is self._present:
+            self.session = self._watch.session.still()
+        elif self._still:
             self._reached_end()
         else:
             self._look_ahead()
@@ -76,6 +72,8 @@ class LivePlayer(Player):
         if self.following:
             self._leave_now()
         if direction > 0:
+            if self._still:
+                self.seek(self._shown_s)
             self._look_ahead()
         super().step(direction)
 
@@ -85,36 +83,25 @@ class LivePlayer(Player):
             return
         if self.following:
             self._leave_now()
-        if at_s >= self._shown_s:
+        if at_s >= self._shown_s and not self._still:
             self._look_ahead()
+        self._still = False
         super().seek(at_s)
 
     def _marks(self) -> tuple[Sequence[FindingInterval], float]:
-        return self._log.intervals, self.end_s
+        return self._watch.session.log.intervals, self.end_s
 
     def _leave_now(self) -> None:
-        self.following, self.paused = False, True
-        self._at_s = self._shown_s = self._present_s = self.end_s
+        """With no tick to play next, the first seek starts a session of its own."""
+        self.following, self.paused, self._still = False, True, True
+        self._at_s = self._shown_s = self.end_s
 
     def _look_ahead(self) -> None:
         """The scroll-back may have grown since its end was read."""
-        self._read(self._after(self._shown_s, self._shown_s))
-
-    def _show(self, tick: list[Arrival]) -> None:
-        super()._show(tick)
-        if self.session is self._present:
-            self._present_s = self._shown_s
+        shown_s = self._shown_s
+        self._read(arrival for arrival in self._scrollback.read(shown_s) if arrival.viewer_s > shown_s)
 
     def _reached_end(self) -> None:
-        if self.following:
-            return
-        self.session = self._present
-        # Counters are cumulative, so the samples of a long pause can be passed over at no cost to totals.
-        self.session.ingest(
-            self._after(self._present_s, self.end_s - self._warm_up_s()), self._stream.now_s()
-        )
+        self.session = self._watch.session
         self._read(())
         self.following, self.paused, self.speed = True, False, 1.0
-
-    def _after(self, at_s: float, samples_from_s: float) -> Iterator[Arrival]:
-        return (arrival for arrival in self._scrollback.read(at_s, samples_from_s) if arrival.viewer_s > at_s)

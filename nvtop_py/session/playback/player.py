@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from nvtop_py.core.errors import UserError
-from nvtop_py.core.finding import Finding
 from nvtop_py.core.table import HISTORY_TICKS
 from nvtop_py.recording.ticks import ticks_of
 from nvtop_py.recording.time_text import offset_of, span_text
@@ -33,7 +32,7 @@ class Reader(Protocol):
 
 
 class Player:
-    """What replay and the live monitor's scroll-back share. `session` may be replaced by any call."""
+    """This is what replay and the live monitor's scroll-back share. `session` may be replaced by any call."""
 
     live = False
 
@@ -58,7 +57,7 @@ class Player:
         raise NotImplementedError
 
     def _marks(self) -> tuple[Sequence[FindingInterval], float]:
-        """The findings so far, and up to when they are known."""
+        """Returns the findings so far, and up to when they are known."""
         raise NotImplementedError
 
     def _reached_end(self) -> None:
@@ -70,8 +69,9 @@ class Player:
     def fileno(self) -> int | None:
         return None
 
-    def add_findings(self, findings: Sequence[Finding]) -> None:
-        """Those of the session as it is now, for the timeline."""
+    def judging(self) -> Iterator[None]:
+        """Runs the rules in small steps, so that keys can be answered in between."""
+        yield from self.session.judging()
 
     @property
     def position(self) -> Position:
@@ -88,7 +88,7 @@ class Player:
         return min(max((self._next[-1].viewer_s - self._at_s) / self.speed, _FRAME_S), 1.0)
 
     def poll(self) -> bool:
-        """Play on by the time that has passed; true if there is something new to show."""
+        """Plays on by the time that has passed, and tells whether there is something new to show."""
         elapsed_s, self._polled_s = self._clock() - self._polled_s, self._clock()
         if self.paused:
             return False
@@ -106,7 +106,7 @@ class Player:
         self.speed = SPEEDS[min(max(SPEEDS.index(self.speed) + direction, 0), len(SPEEDS) - 1)]
 
     def step(self, direction: int) -> None:
-        """One tick on or back, and pause there."""
+        """Goes one tick on or back, and pauses there."""
         self.paused = True
         if direction < 0:
             self.seek(self._shown_s - 1e-6)
@@ -118,7 +118,7 @@ class Player:
         self.seek(self.position.at_s + seconds)
 
     def leap(self, direction: int) -> None:
-        """To the start of the next or the last finding, but a tenth of the whole at most."""
+        """Goes to the start of the next or the last finding, but a tenth of the whole at most."""
         here = self.position
         # Going back while playing must get past the finding that the last leap found.
         margin_s = 0.0 if self.paused or direction > 0 else 2 * self.speed
@@ -127,7 +127,7 @@ class Player:
         self.skip(direction * min([tenth_s, *(gap_s for gap_s in gaps_s if gap_s > margin_s + 0.01)]) + 0.002)
 
     def go_to(self, text: str) -> None:
-        """To a time as the user typed it, or without one to the next finding, however far that is."""
+        """Goes to a time as the user typed it, or without one to the next finding, however far that is."""
         here = self.position
         if text.strip():
             start_wall_s, length_s = here.wall_s - (here.at_s - here.start_s), here.end_s - here.start_s

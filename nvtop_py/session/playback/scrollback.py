@@ -33,11 +33,11 @@ class Scrollback:
             self.size_bytes -= sum(map(len, self._chunks.popleft().blocks))
         self.start_s = self._chunks[0].at_s
 
-    def read(self, from_s: float, samples_from_s: float | None = None) -> Iterator[Arrival]:
-        """From the chunk that holds `from_s`. It ends at the newest block, or where memory was given up."""
+    def read(self, from_s: float) -> Iterator[Arrival]:
+        """Reads from the chunk that holds `from_s` to the newest block, or to where memory was given up."""
         entries = records_of(lines_of(decompressed(self._blocks(from_s))))
         with contextlib.suppress(CutOff):  # the newest frame is always open
-            yield from arrivals_of(entries, from_s if samples_from_s is None else samples_from_s)
+            yield from arrivals_of(entries, from_s)
 
     def _blocks(self, from_s: float) -> Iterator[bytes]:
         begun = [chunk for chunk in self._chunks if chunk.at_s <= max(from_s, self.start_s)]

@@ -13,7 +13,7 @@ from nvtop_py.core.errors import UserError
 from nvtop_py.model.encoding import LineSplitter
 from nvtop_py.recording.recording import Recording
 from nvtop_py.session.loop import Session
-from nvtop_py.session.timeline import FindingInterval, FindingLog, evaluation_gap_s
+from nvtop_py.session.timeline import FindingInterval, evaluation_gap_s
 from nvtop_py.transport.local import own_command
 
 _PROGRESS_EVERY_S = 1.0
@@ -49,18 +49,18 @@ class Survey:
 
 
 def _survey(recording: Recording, stall_s: float) -> None:
-    """Print how far it has come, with the intervals until there. A closed pipe ends it."""
-    session, log = Session(stall_s=stall_s), FindingLog()
+    """Prints how far it has come, with the intervals until there. A closed pipe ends it."""
+    session = Session(stall_s=stall_s)
     evaluate_at_s = tell_at_s = 0.0
 
     def tell(reached_s: float) -> None:
-        sys.stdout.buffer.write(msgspec.json.encode((reached_s, log.intervals)) + b"\n")
+        sys.stdout.buffer.write(msgspec.json.encode((reached_s, session.log.intervals)) + b"\n")
         sys.stdout.buffer.flush()
 
     with contextlib.suppress(UserError):  # the player meets the same damage, and names it
         for _ in session.play(recording.read()):
             if session.now_s >= evaluate_at_s:
-                log.add(session.now_s, session.findings, session.snapshot.wall_s)
+                session.judge()
                 evaluate_at_s = session.now_s + evaluation_gap_s(session.now_s)
             if time.monotonic() >= tell_at_s:
                 tell(session.now_s)

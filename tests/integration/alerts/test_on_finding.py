@@ -15,6 +15,7 @@ import time
 from nvtop_py.core.finding import Finding
 from nvtop_py.session.alerts import MAX_QUEUED, MAX_RUNNING, Alerts
 from nvtop_py.session.playback.live_player import LivePlayer
+from nvtop_py.session.timeline import FindingLog
 from nvtop_py.tui.controls import Controls
 from nvtop_py.tui.viewer import Viewer
 from tests.support.commands import NVTOP_PY, nvtop_py, status_json
@@ -85,14 +86,16 @@ def test_serve_and_record_tell_of_a_fault_and_a_new_viewer_has_what_takes_time_t
 
 
 def faults(count, summary="Down."):
-    return [Finding("nvlink-down", "critical", summary, "", "", f"node{n}") for n in range(count)]
+    log = FindingLog()
+    log.add(0, [Finding("nvlink-down", "critical", summary, "", "", f"node{n}") for n in range(count)])
+    return log
 
 
 def test_a_finding_is_data_and_a_failing_command_is_told_once(tmp_path):
     lines, summary = [], f"$(touch {tmp_path}/ran) '\n\" " + "long " * 50_000
     alerts = Alerts(lines.append, f"cat > {tmp_path}/$$.json; echo first >&2; echo no route >&2; exit 3")
-    alerts.update(faults(3, summary), 0, None)
-    eventually(lambda: alerts.update(faults(3), 0, None) or not alerts._hook._running)
+    alerts.update(faults(3, summary), None)
+    eventually(lambda: alerts.update(faults(3), None) or not alerts._hook._running)
     assert [json.loads(path.read_text())["summary"] for path in tmp_path.iterdir()] == [summary] * 3
     assert lines[3:] == ["the --on-finding command failed with status 3: no route"]
     assert alerts.problem == "The --on-finding command failed with status 3."
@@ -102,7 +105,7 @@ def test_commands_that_hang_delay_nothing_and_stay_few(tmp_path):
     lines, began_s = [], time.monotonic()
     alerts = Alerts(lines.append, f"touch {tmp_path}/$$; exec sleep 50")
     try:
-        alerts.update(faults(MAX_QUEUED + 50), 0, None)
+        alerts.update(faults(MAX_QUEUED + 50), None)
         eventually(lambda: len(list(tmp_path.iterdir())) == MAX_RUNNING)
         alerts.close()
         assert time.monotonic() - began_s < 40

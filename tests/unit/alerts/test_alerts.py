@@ -8,6 +8,7 @@ from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.session.alerts import Alerts
 from nvtop_py.session.loop import Session
 from nvtop_py.session.served import FindingSender
+from nvtop_py.session.timeline import FindingLog
 from nvtop_py.transport.stream import Arrival
 from tests.support.simulation import START_S, WALL_S, arrivals, simulate
 
@@ -18,9 +19,10 @@ STALL = Finding(
 
 def told(findings_at, seconds, **close):
     lines = []
-    alerts = Alerts(lines.append)
+    alerts, log = Alerts(lines.append), FindingLog()
     for second in range(seconds):
-        alerts.update(findings_at(second), second, WALL_S + second)
+        log.add(second, findings_at(second), WALL_S + second)
+        alerts.update(log, WALL_S + second)
     alerts.close(**close)
     return lines
 
@@ -29,7 +31,7 @@ def test_one_line_when_a_warning_starts_and_one_when_it_ends():
     assert told(lambda second: [STALL] if 30 <= second <= 50 else [], 100) == [
         "2027-01-15 08:00:30 warning rank-stalled started: It hangs."
         " (since 08:00:00, on n1, user ada, job j, rank 3)",
-        "2027-01-15 08:00:55 warning rank-stalled ended at 08:00:50 after 50 s"
+        "2027-01-15 08:01:03 warning rank-stalled ended at 08:00:50 after 50 s"
         " (on n1, user ada, job j, rank 3)",
     ]
 
@@ -68,7 +70,9 @@ def test_run_is_not_told_of_the_stall_of_another_job():
     list(
         log.play([Arrival("sim-01", Event("start", WALL_S, "ours", run="r"), START_S), *arrivals("hang", 5)])
     )
-    assert ([finding.id for finding in log.session.findings], log.own_findings) == (["rank-stalled"], [])
+    assert [(finding.id, log.is_own(finding)) for finding in log.session.findings] == [
+        ("rank-stalled", False)
+    ]
 
 
 def joined(event, scenario, seconds):
