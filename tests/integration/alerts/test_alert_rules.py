@@ -92,6 +92,10 @@ def test_each_trouble_fires_its_alert_and_no_other(case, tmp_path):
     checks = [
         {"eval_time": "35m", "alertname": name, "exp_alerts": expected.get(name, [])} for name in ALERTS
     ]
+    evaluate(tmp_path, inputs, checks)
+
+
+def evaluate(tmp_path, inputs, checks):
     test = {"interval": "1m", "input_series": inputs, "alert_rule_test": checks}
     rules = str(ROOT / "docs/prometheus-alerts.yml")
     (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [rules], "tests": [test]}))
@@ -99,3 +103,14 @@ def test_each_trouble_fires_its_alert_and_no_other(case, tmp_path):
         [program("promtool"), "test", "rules", tmp_path / "test.yml"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_serve_that_dies_fires_an_alert_and_another_exporter_does_not(tmp_path):
+    inputs = [
+        {"series": 'up{job="gpus", instance="n1"}', "values": "1+0x10 0+0x30"},
+        {"series": 'nvtop_py_collector_up{job="gpus", instance="n1"}', "values": "1+0x10 stale"},
+        {"series": 'up{job="other", instance="n1"}', "values": "0+0x40"},
+    ]
+    summary = "nvtop-py on n1 cannot be scraped, so no finding can show"
+    fired = [alert(summary, job="gpus", instance="n1", severity="warning")]
+    evaluate(tmp_path, inputs, [{"eval_time": "35m", "alertname": "NvtopDown", "exp_alerts": fired}])
