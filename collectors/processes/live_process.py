@@ -23,10 +23,10 @@ from nvtop_py.collectors.processes.settings import (
     tuning_of,
     ucx_files,
     unread_probe_folder,
-    without_secrets,
 )
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.processes import USAGE, ProcessInfo
+from nvtop_py.model.secrets import without_secrets
 
 _MAX_ANCESTORS = 12
 _YOUNG_S = 10.0
@@ -55,7 +55,7 @@ class LiveProcess:
         self._host = host
         self._young_until_s = time.monotonic() + _YOUNG_S - self.age_s
         self._environment = None if self._read_during_exec else proc_files.parse_environment(environment)
-        self._status: proc_files.Status | None = None
+        self._status: proc_files.ProcStatus | None = None
         self.run = (self._environment or {}).get(RUN_VARIABLE)
         self.evidence = job_evidence(self._environment or {}, self._hydra_proxy(), self._network_scope())
 
@@ -121,7 +121,9 @@ class LiveProcess:
         evidence = evidence or Evidence(lone_job(self._host, self.pid))
         preloads = environment.get("LD_PRELOAD", "").replace(":", " ").split()
         injection = environment.get("CUDA_INJECTION64_PATH")
-        cuda_probe = probe_state(self.pid, "cuda", [injection] if injection else []) if readable else None
+        cuda_probe = probe_state(self.pid, "cuda", preloads) if readable else None
+        if cuda_probe in ("other", "absent"):
+            cuda_probe = probe_state(self.pid, "cuda", [injection] if injection else [])
         return ProcessInfo(
             pid=self.pid,
             start_ticks=self.stat.start_ticks,

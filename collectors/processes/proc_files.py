@@ -12,20 +12,21 @@ MAX_COMMAND_BYTES = 4096
 _PAGE_BYTES = 4096
 
 _LIBRARIES = {
-    "mpi": re.compile(rb"/libmpi(?:ch)?[._-]"),
-    "nccl": re.compile(rb"/libnccl[._-]"),
-    "nvshmem": re.compile(rb"/libnvshmem"),
-    "uct_cuda": re.compile(rb"/libuct_cuda"),
-    "smcuda": re.compile(rb"btl_smcuda"),
-    "cuda": re.compile(rb"/libcuda\.so|/dev/nvidia\d"),
-    "ucx": re.compile(rb"/libucp[.-]"),
-    "torch": re.compile(rb"/libtorch_cuda"),  # some builds have NCCL inside
+    "mpi": re.compile(r"/libmpi(?:ch)?[._-]"),
+    "nccl": re.compile(r"/libnccl[._-]"),
+    "nvshmem": re.compile(r"/libnvshmem"),
+    "uct_cuda": re.compile(r"/libuct_cuda"),
+    "smcuda": re.compile(r"btl_smcuda"),
+    "cuda": re.compile(r"/libcuda\.so|/dev/nvidia\d"),
+    "ucx": re.compile(r"/libucp[.-]"),
+    "torch": re.compile(r"/libtorch_cuda"),  # some builds have NCCL inside
     # Which MPI it is, where a file or folder says so.
-    "openmpi": re.compile(rb"/libopen-pal[.-]"),
-    "cray_mpi": re.compile(rb"/libmpi_(?:cray|gnu|intel|nvidia|aocc|amd)"),
-    "cray_gtl": re.compile(rb"/libmpi_gtl_cuda"),
-    "mvapich": re.compile(rb"/(?:mvapich|MVAPICH)"),
+    "openmpi": re.compile(r"/libopen-pal[.-]"),
+    "cray_mpi": re.compile(r"/libmpi_(?:cray|gnu|intel|nvidia|aocc|amd)"),
+    "cray_gtl": re.compile(r"/libmpi_gtl_cuda"),
+    "mvapich": re.compile(r"/(?:mvapich|MVAPICH)"),
 }
+_MAPPING = re.compile(r"^(\w+)-(\w+) ..(.). (\w+) \S+ (\d+) *(.*)$", re.MULTILINE)
 _STATUS = (b"\nThreads:", b"\nVmRSS:", b"\nVmHWM:", b"\nVmSize:", b"\nVmPeak:")
 
 
@@ -37,13 +38,28 @@ class Stat(NamedTuple):
     start_ticks: int
     image: bytes  # changes with each exec: where the code and the stack were put
     loaded: bool  # its code has an address, which is the last step of an exec
+    reaped_cpu_ms: int  # of the children that it has waited for
+    core: int  # where it ran last
+    wait_status: int  # of one that has ended; also 0 if we may not inspect it
+    has_memory: bool
 
     @property
     def stopped(self) -> bool:
         return self.state == "T"
 
 
-class Status(NamedTuple):
+class Mapping(NamedTuple):
+    """A line of /proc/PID/maps."""
+
+    start: int
+    end: int
+    executable: bool
+    offset: int
+    inode: int
+    path: str  # empty for anonymous memory
+
+
+class ProcStatus(NamedTuple):
     uid: int
     inner_pid: int | None
     library_kib: int  # it changes whenever a library is loaded
@@ -78,32 +94,47 @@ def read(pid: int | str, name: str, max_bytes: int = 2**24) -> bytes | None:
         os.close(descriptor)
 
 
-def read_stat(pid: int) -> Stat | None:
-    """None also for one that has given up its memory: a zombie, or one that is still freeing its GPU."""
+def read_stat(pid: int, even_if_ended: bool = False) -> Stat | None:
+    """A process has ended once it gives up its memory: it is a zombie, or is still freeing its GPU."""
     # The name is the process's own choice, and may hold spaces and brackets.
     head, _, tail = (read(pid, "stat", _PAGE_BYTES) or b"").rpartition(b") ")
-    fields = tail.split(b" ", 26)
-    if len(fields) < 26 or fields[20] == b"0":
+    fields = tail.split()
+    if len(fields) < 50 or (fields[20] == b"0" and not even_if_ended):
         return None
     name = head.partition(b"(")[2]
-    cpu_ms = (int(fields[11]) + int(fields[12])) * 1000 // TICKS_PER_S
     # Another user's addresses read as 0. The name must do then, though a process can also change it itself.
     image = name if fields[25] == b"0" else b" ".join(fields[23:26])
     return Stat(
         name=text_of(name),
         state=text_of(fields[0]),
         parent=int(fields[1]),
-        cpu_ms=cpu_ms,
+        cpu_ms=(int(fields[11]) + int(fields[12])) * 1000 // TICKS_PER_S,
         start_ticks=int(fields[19]),
         image=image,
         loaded=fields[23] != b"0",
+        reaped_cpu_ms=(int(fields[13]) + int(fields[14])) * 1000 // TICKS_PER_S,
+        core=int(fields[36]),
+        wait_status=int(fields[49]),
+        has_memory=fields[20] != b"0",
     )
+
+
+def read_all_stats() -> dict[int, Stat]:
+    """Reads every process of the machine, by pid."""
+    return {pid: stat for pid in list_pids() if (stat := read_stat(pid, even_if_ended=True))}
+
+
+def list_threads(pid: int) -> list[int]:
+    try:
+        return list(map(int, os.listdir(f"/proc/{pid}/task")))
+    except OSError:
+        return []
 
 
 def has_exited(pid: int, in_container: bool) -> bool:
     """Whether a pid that the driver names has ended. In a container, an absent pid may be the host's."""
-    if read(pid, "stat", _PAGE_BYTES):
-        return read_stat(pid) is None
+    if stat := read_stat(pid, even_if_ended=True):
+        return not stat.has_memory
     return not in_container and read_cpu_ms(pid) is None  # the clock also answers where /proc hides it
 
 
@@ -115,13 +146,13 @@ def read_cpu_ms(pid: int) -> int | None:
         return None
 
 
-def read_status(pid: int) -> Status | None:
+def read_status(pid: int) -> ProcStatus | None:
     status = read(pid, "status")
     if not status:
         return None
     threads, *memory_kib = (_number_after(status, label) for label in _STATUS)
     pids = status.partition(b"\nNSpid:")[2].partition(b"\n")[0].split()
-    return Status(
+    return ProcStatus(
         _number_after(status, b"\nUid:"),
         int(pids[-1]) if len(pids) > 1 else None,
         _number_after(status, b"\nVmLib:"),
@@ -147,14 +178,31 @@ def parse_environment(data: bytes | None) -> dict[str, str] | None:
     return {name: value for name, equals, value in entries if equals}
 
 
+def read_mappings(pid: int | str) -> list[Mapping]:
+    """Lists what a process has mapped, by address. The list is empty if it may not be read."""
+    return [
+        Mapping(int(start, 16), int(end, 16), executable == "x", int(offset, 16), int(inode), path)
+        for start, end, executable, offset, inode, path in _mapping_rows(pid)
+    ]
+
+
+def read_mapped_paths(pid: int | str) -> list[str]:
+    """Lists each mapped file once. That takes half the time of `read_mappings`."""
+    return list(dict.fromkeys(row[-1] for row in _mapping_rows(pid)))
+
+
+def _mapping_rows(pid: int | str) -> list[tuple[str, ...]]:
+    return _MAPPING.findall(os.fsdecode(read(pid, "maps") or b""))
+
+
 def read_libraries(pid: int) -> tuple[str, ...] | None:
-    maps = read(pid, "maps")
-    return tuple(name for name, pattern in _LIBRARIES.items() if pattern.search(maps)) if maps else None
+    paths = "\n".join(read_mapped_paths(pid))
+    return tuple(name for name, pattern in _LIBRARIES.items() if pattern.search(paths)) if paths else None
 
 
 def read_library_folder(pid: int, name: bytes) -> str | None:
-    found = re.search(rb" (/.*)/" + re.escape(name), read(pid, "maps") or b"")
-    return os.fsdecode(found[1]) if found else None
+    found = (os.path.split(path) for path in read_mapped_paths(pid))
+    return next((folder for folder, file in found if file.startswith(os.fsdecode(name))), None)
 
 
 def read_namespace(pid: int | str, kind: str) -> str | None:

@@ -1,5 +1,6 @@
 """Maps an address in a process to the owner of its code: MPI, the C library, or the program."""
 
+import os
 import re
 from array import array
 from bisect import bisect
@@ -7,6 +8,7 @@ from collections.abc import Iterable
 from itertools import repeat
 from typing import NamedTuple
 
+from nvtop_py.collectors.processes.proc_files import Mapping
 from nvtop_py.collectors.ranks.perf_events import ADDRESS_WORD, MACHINE, RETURN_WORD, SAMPLE_WORDS, STACK_WORD
 
 _NO_CODE, _PROGRAM, _MPI, _SYSTEM = range(4)
@@ -20,7 +22,6 @@ MPI_LIBRARY = re.compile(
 )
 # These work for whoever calls them: memcpy, sched_yield, locks.
 _SYSTEM_LIBRARY = re.compile(rb"lib(c|pthread|rt|atomic)[.-]")
-_CODE_MAPPING = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) ..x. \S+ \S+ \S+ *(.*)$", re.MULTILINE)
 
 
 class SampleCounts(NamedTuple):
@@ -32,14 +33,13 @@ class SampleCounts(NamedTuple):
 
 
 class CodeMap:
-    def __init__(self, maps: bytes) -> None:
-        """`maps` is the text of /proc/PID/maps."""
+    def __init__(self, mappings: Iterable[Mapping]) -> None:
         self._bounds: list[int] = []
         self._owners = [_NO_CODE]  # of the addresses below each bound, and of those above the last
-        for start, end, path in _CODE_MAPPING.findall(maps):
-            name = path.rpartition(b"/")[2]
+        for mapping in (mapping for mapping in mappings if mapping.executable):
+            name = os.fsencode(os.path.basename(mapping.path))
             owner = _MPI if MPI_LIBRARY.match(name) else _SYSTEM if _SYSTEM_LIBRARY.match(name) else _PROGRAM
-            self._bounds += (int(start, 16), int(end, 16))
+            self._bounds += (mapping.start, mapping.end)
             self._owners += (owner, _NO_CODE)
 
     def classify(self, samples: "array[int]") -> SampleCounts:

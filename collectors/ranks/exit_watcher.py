@@ -32,7 +32,6 @@ _INOTIFY_EVENT = struct.Struct("iIII")  # watch, mask, cookie, and the length of
 _PIDFD_OPEN = 434  # the system call: a Python that was built for old kernels has no os.pidfd_open
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 0x8
 _PIDFD_INFO = struct.Struct("Q52xi")  # mask and exit_code
-_STAT_EXIT_CODE = 52 - 3  # field 52 of /proc/PID/stat, counted from the state
 
 
 @dataclass
@@ -168,10 +167,9 @@ def _read_wait_status(process: _Process) -> None:
     """/proc has it until the parent collects it. From Linux 6.15 on, a pidfd has it after that."""
     if process.wait_status is not None or not process.pid:
         return
-    fields = (proc_files.read(process.pid, "stat") or b"").rpartition(b") ")[2].split()
-    # It reads 0 also for a process that we may not inspect, so 0 says nothing.
-    if len(fields) > _STAT_EXIT_CODE and int(fields[_STAT_EXIT_CODE]):
-        process.wait_status = int(fields[_STAT_EXIT_CODE])
+    stat = proc_files.read_stat(process.pid, even_if_ended=True)
+    if stat and stat.wait_status:
+        process.wait_status = stat.wait_status
     elif process.pidfd is not None:
         with contextlib.suppress(OSError):
             answer = fcntl.ioctl(process.pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))

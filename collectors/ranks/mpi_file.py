@@ -18,7 +18,7 @@ MIXED_SIZES = 255
 SAMPLED_FROM_US = 4000
 MAX_RANKS = 2**22
 
-FACTS = struct.Struct("=4qd16q24x")
+FACTS = struct.Struct("=4qd17q16x")
 CURRENT_CALL = struct.Struct("=4i3Q24x")
 CELL = struct.Struct("=HBBI4Q")
 GROUP = struct.Struct("=4Q4H")
@@ -41,7 +41,7 @@ class BadFile(ValueError):
     """The file holds values that the probe cannot have written."""
 
 
-class Facts(NamedTuple):
+class MpiFacts(NamedTuple):
     rank: int
     size: int
     spawned: int
@@ -63,6 +63,7 @@ class Facts(NamedTuple):
     aborted_ns: int
     abort_code: int
     has_second_mpi: int
+    threaded: int
 
 
 class CurrentCall(NamedTuple):
@@ -101,7 +102,7 @@ class MpiFile:
 
     def __init__(self, file: ProbeFile) -> None:
         self.file = file
-        self.facts = Facts._make(FACTS.unpack(self._read(0, FACTS.size)))
+        self.facts = MpiFacts._make(FACTS.unpack(self._read(0, FACTS.size)))
         if not (0 <= self.facts.rank < self.facts.size <= MAX_RANKS and 1e-3 < self.facts.ns_per_tick < 1e4):
             raise BadFile
         self.rank, self.size, self.ns_per_tick = self.facts.rank, self.facts.size, self.facts.ns_per_tick
@@ -130,7 +131,7 @@ class MpiFile:
         cells = len(self.kinds)
         for _ in range(2):
             data = self._read(0, CELLS_AT + cells * CELL.size)
-            facts = Facts._make(FACTS.unpack_from(data))
+            facts = MpiFacts._make(FACTS.unpack_from(data))
             if not len(self.kinds) <= facts.cells_used <= MAX_CELLS:
                 raise BadFile
             if facts.cells_used <= cells:
@@ -188,7 +189,7 @@ class MpiFile:
 
         The count is read afresh, so they hold every collective that `groups` calls completed.
         """
-        written = Facts._make(FACTS.unpack(self._read(0, FACTS.size))).instances_written
+        written = MpiFacts._make(FACTS.unpack(self._read(0, FACTS.size))).instances_written
         if written < self._instances_read:
             raise BadFile
         # The margin keeps us ahead of a writer that is about to overwrite the oldest.

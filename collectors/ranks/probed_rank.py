@@ -7,11 +7,16 @@ from typing import NamedTuple
 from nvtop_py.collectors.probe_files import ProbeFile
 from nvtop_py.collectors.ranks.exit_watcher import ExitWatcher
 from nvtop_py.collectors.ranks.mpi_file import BY_SIZE, IO, MATCHED, POLLED, CurrentCall, MpiFile
+from nvtop_py.collectors.stacks.scheduling import scheduled_us
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.ranks import ANY_PEER, DIED, EXITED, FINALIZED, NO_PEER, RUNNING
 
 # A rank whose last poll failed this recently counts as still polling: it may just be off its core.
 STILL_POLLING_NS = 100_000_000
+# A call of a second thread that lasts this long may be a listener's, which waits by design.
+LONG_CALL_US = 1_000_000
+# The share of the time that a main thread must spend on a core, or queued for one, to count as working.
+WORKING_SHARE = 0.02
 
 
 class Ending(NamedTuple):
@@ -34,12 +39,18 @@ class ProbedRank:
         self.in_progress: list[tuple[int, int]] = []  # functions, and the time in them that no cell holds yet
         self.call: CurrentCall | None = None
         self.call_age_us = 0
+        self._listeners_us: list[int] = []  # the ages of the long calls of threads other than the first
+        self._awake_us = 0
         self._now_ns = 0
         self._all_threads_us = 0
 
     @property
     def ended(self) -> bool:
         return self.state in (EXITED, DIED)
+
+    @property
+    def listens(self) -> bool:
+        return bool(self._listeners_us)
 
     def read(self) -> None:
         file, alive = self.file, self.file.file.alive
@@ -59,7 +70,11 @@ class ProbedRank:
         all_threads_us = self.us(sum(file.ticks)) + sum(us for _, us in self.in_progress)
         # Threads that are inside MPI together add up, but not to more than the time that passed.
         max_us = elapsed_us - (self.elapsed_us - self.mpi_us if facts.threads_used > 1 else 0)
-        self.mpi_us = max(min(self.mpi_us + all_threads_us - self._all_threads_us, max_us), 0)
+        gained_us, span_us = all_threads_us - self._all_threads_us, elapsed_us - self.elapsed_us
+        if self.listens and self._main_thread_works(span_us):
+            gained_us = max(gained_us - sum(min(age_us, span_us) for age_us in self._listeners_us), 0)
+            self.unfinished_us = max(self.unfinished_us - sum(self._listeners_us), 0)
+        self.mpi_us = max(min(self.mpi_us + gained_us, max_us), 0)
         self.elapsed_us, self._all_threads_us = elapsed_us, all_threads_us
 
     def read_ending(self, exits: ExitWatcher) -> None:
@@ -76,11 +91,17 @@ class ProbedRank:
             mono_s, abort_code = facts.aborted_ns / 1e9, facts.abort_code
         self.ending = Ending(mono_s, signal, exit_code, abort_code)
 
+    def _main_thread_works(self, span_us: int) -> bool:
+        """A rank loses no time to a listener's wait while its main thread goes on."""
+        before_us, self._awake_us = self._awake_us, sum(scheduled_us(self.file.file.pid) or ())
+        return self._awake_us - before_us >= WORKING_SHARE * span_us
+
     def _read_calls(self) -> None:
-        """If several threads are inside MPI, the oldest call is shown as the rank's."""
+        """The rank's call is a long one of the thread that started MPI, or else the oldest of any thread."""
         self.unfinished_us = self.call_age_us = 0
         self.call, self.in_progress = None, []
-        for call in self.file.threads:
+        self._listeners_us, main_waits = [], False
+        for thread, call in enumerate(self.file.threads):
             if not 0 <= call.function < len(self.file.names):
                 continue
             uncounted_ns = max(self._now_ns - self._ns(call.counted_to), 0)
@@ -90,8 +111,13 @@ class ProbedRank:
             elif uncounted_ns > STILL_POLLING_NS:
                 continue
             age_us = max(self._now_ns - self._ns(call.since), 0) // 1000
-            if not self.ended and age_us >= self.call_age_us:
+            if self.ended or main_waits:
+                continue
+            if age_us >= self.call_age_us:
                 self.call, self.call_age_us = call, age_us
+            if age_us >= LONG_CALL_US:
+                main_waits = thread == 0
+                self._listeners_us += [age_us] if thread else []
 
     def _ns(self, ticks: int) -> int:
         return self.file.facts.zero_ns + int(ticks * self.file.ns_per_tick)

@@ -12,7 +12,6 @@ from msgspec import structs
 
 from nvtop_py.collectors.probe_files import ProbeFile, ProbeFiles
 from nvtop_py.collectors.probes import probe_path
-from nvtop_py.collectors.processes.settings import without_secrets
 from nvtop_py.collectors.ranks import mpi_file
 from nvtop_py.collectors.ranks.exit_watcher import ExitWatcher
 from nvtop_py.collectors.ranks.mpi_file import MIXED_SIZES, BadFile
@@ -78,7 +77,9 @@ class ProbedRanks:
         if tick.tables:
             self._exits.keep_only({file.name for file in self._known_files})
         ranks = [
-            (rank, rank.ending, rank.file.facts.has_second_mpi) for job in jobs for rank in job.ranks.values()
+            (rank, rank.ending, rank.listens, rank.file.facts.has_second_mpi)
+            for job in jobs
+            for rank in job.ranks.values()
         ]
         key = (ranks, [len(job.collectives.groups) for job in jobs], self._files.note)
         if self._layout_key != (key, tick.layout.processes):
@@ -173,7 +174,7 @@ class ProbedRanks:
 
 
 def program_of(file: ProbeFile) -> str:
-    return program_name(without_secrets(file.command))[:80] if file.command else ""
+    return program_name(file.command)[:80] if file.command else ""
 
 
 def _info(job: _Job, rank: ProbedRank) -> RankInfo:
@@ -193,6 +194,9 @@ def _info(job: _Job, rank: ProbedRank) -> RankInfo:
         signal=ending.signal,
         exit_code=ending.exit_code,
         abort_code=ending.abort_code,
+        threaded=bool(body.facts.threaded),
+        listens=rank.listens,
+        user=file.user,
     )
 
 

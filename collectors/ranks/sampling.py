@@ -5,17 +5,13 @@ A waiting rank spins inside MPI's libraries, so the share of samples that fall t
 
 import os
 from contextlib import ExitStack
-from pathlib import Path
 
+from nvtop_py.collectors.processes.proc_files import read_mappings
 from nvtop_py.collectors.ranks.code_map import CodeMap, SampleCounts
 from nvtop_py.collectors.ranks.perf_events import PERIOD_NS, RING_SAMPLES, ThreadSampler
 
 # The time constant of the moving averages.
 _SMOOTHING_S = 5.0
-
-
-def _read_code_map(pid: int) -> CodeMap:
-    return CodeMap(Path(f"/proc/{pid}/maps").read_bytes())
 
 
 class MpiSampling:
@@ -27,7 +23,7 @@ class MpiSampling:
         self.mpi_share = self.asleep_share = self.queued_share = 0.0
         self.elapsed_s = 0.0
         self._pid = pid
-        self._code = _read_code_map(pid)
+        self._code = CodeMap(read_mappings(pid))
         self._code_stale = False
         self._returns = self._returns_to_mpi = 0.0
         self._awake_left_s = self._latest_part = 0.0
@@ -51,7 +47,7 @@ class MpiSampling:
         if span_s <= 0:
             return
         if tables and self._code_stale:
-            self._code, self._code_stale = _read_code_map(self._pid), False
+            self._code, self._code_stale = CodeMap(read_mappings(self._pid)), False
         counts = self._code.classify(self._sampler.drain())
         self._code_stale |= counts.unmapped > 0
         ran_ns, queued_ns = self._scheduled_ns()

@@ -13,14 +13,16 @@ import msgspec
 from msgspec.structs import replace
 
 from nvtop_py.collectors.processes import proc_files
-from nvtop_py.collectors.stacks import debugger, libdw, python_sampler, refusals
+from nvtop_py.collectors.processes.proc_files import Stat
+from nvtop_py.collectors.stacks import libdw, python_sampler, refusals
 from nvtop_py.collectors.stacks.native_frames import UNNAMED, NativeCode
 from nvtop_py.collectors.stacks.native_sampler import NativeSampler
+from nvtop_py.collectors.stacks.paused_stack import paused_stack
 from nvtop_py.collectors.stacks.python_sampler import PythonSampler
-from nvtop_py.collectors.stacks.scheduling import Task, read_tasks, scheduled_us
+from nvtop_py.collectors.stacks.scheduling import scheduled_us
 from nvtop_py.model.programs import program_name
 from nvtop_py.model.requests import TakeStacks
-from nvtop_py.model.stacks import MIN_PROFILE_S, Activity, Frame, ProcessStacks, Progress, Stack
+from nvtop_py.model.stacks import MIN_PROFILE_S, Activity, Frame, ProcessStacks, Stack, WorkDone
 
 POLL_EVERY_S = 0.025
 MAX_AT_ONCE = 16
@@ -36,16 +38,16 @@ MIN_STANDING_SHARE = 0.9
 MAX_TRANSFER_PART = 0.05
 
 
-def _progress(pid: int, tasks: Mapping[int, Task]) -> Progress:
+def _progress(pid: int, tasks: Mapping[int, Stat]) -> WorkDone:
     family, children_ms = {pid}, tasks[pid].reaped_cpu_ms if pid in tasks else 0
     while born := {child for child, task in tasks.items() if task.parent in family and child not in family}:
         family |= born
         children_ms += sum(tasks[child].cpu_ms + tasks[child].reaped_cpu_ms for child in born)
     io_bytes = sum(max(count, 0) for member in family for count in proc_files.read_io_bytes(member))
-    return Progress(round(time.monotonic(), 3), proc_files.read_cpu_ms(pid) or 0, children_ms, io_bytes)
+    return WorkDone(round(time.monotonic(), 3), proc_files.read_cpu_ms(pid) or 0, children_ms, io_bytes)
 
 
-def _workers(pid: int, tasks: Mapping[int, Task]) -> list[int]:
+def _workers(pid: int, tasks: Mapping[int, Stat]) -> list[int]:
     """PyTorch names its DataLoader's workers from version 2.4. Before, they are forks of their parent."""
     children = [child for child, task in tasks.items() if task.parent == pid]
     named = [child for child in children if tasks[child].name == "pt_data_worker"]
@@ -78,7 +80,7 @@ class _Sampling:
     """One process, from the start of its sampling to the result."""
 
     def __init__(
-        self, pid: int, seconds: float, rate_hz: int, tasks: Mapping[int, Task], code: NativeCode
+        self, pid: int, seconds: float, rate_hz: int, tasks: Mapping[int, Stat], code: NativeCode
     ) -> None:
         self.pid = pid
         self._stat = proc_files.read_stat(pid)
@@ -97,7 +99,7 @@ class _Sampling:
         self.native = NativeSampler(pid, code, rate_hz // 2 if self._python else rate_hz)
         self._since, self._scheduled_us = _progress(pid, tasks), scheduled_us(pid) or (0, 0)
 
-    def stop(self, tasks: Mapping[int, Task]) -> None:
+    def stop(self, tasks: Mapping[int, Stat]) -> None:
         self._until, self._scheduled_after_us = _progress(self.pid, tasks), scheduled_us(self.pid)
         self.native.close()
 
@@ -154,7 +156,7 @@ class _Sampling:
 
 def _sample(pids: Sequence[int], seconds: float) -> list[ProcessStacks]:
     readers: dict[tuple[bytes, int], tuple[libdw.AddressSpace, int]] = {}
-    tasks = read_tasks()
+    tasks = proc_files.read_all_stats()
     codes = {pid: NativeCode(pid, readers) for pid in pids}
     rate_hz = min(max(SAMPLES_PER_S // len(pids), MIN_HZ), MAX_HZ)
     samplings = [_Sampling(pid, seconds, rate_hz, tasks, code) for pid, code in codes.items()]
@@ -163,7 +165,7 @@ def _sample(pids: Sequence[int], seconds: float) -> list[ProcessStacks]:
         time.sleep(POLL_EVERY_S * random.uniform(0.5, 1.5))  # out of step with the job's own rhythm
         for sampling in samplings:
             sampling.native.poll()
-    tasks = read_tasks()
+    tasks = proc_files.read_all_stats()
     for sampling in samplings:
         sampling.stop(tasks)
     results = [sampling.result() for sampling in samplings]
@@ -189,7 +191,7 @@ def _with_paused_stack(process: ProcessStacks) -> ProcessStacks:
     frames = process.native[0].frames if process.native else ()
     if process.python or not process.seconds or any(frame.function == "main" for frame in frames):
         return process
-    paused, note = debugger.paused_stack(process.pid)
+    paused, note = paused_stack(process.pid, NativeCode(process.pid, {}))
     return replace(process, paused=paused, notes=tuple(dict.fromkeys(filter(None, (*process.notes, note)))))
 
 

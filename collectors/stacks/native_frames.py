@@ -34,7 +34,6 @@ _OWNERS: tuple[tuple[Owner, re.Pattern[bytes]], ...] = (
     ("torch", re.compile(rb"libtorch|libc10")),
     ("library", re.compile(rb"lib(\w*blas|lapack|mkl|fftw|hdf5|netcdf|cu[a-z]+[._])")),
 )
-_MAPPING = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) ..(.). \S+ \S+ (\d+) +(/.*|\[vdso\])$", re.MULTILINE)
 _COLLECTS_GARBAGE = re.compile(r"gc_collect|_PyGC_Collect|collect_with_callback")
 _COPIES = re.compile(r"mem(cpy|move)|process_vm|writev|send")
 _START_UP = ("_start", "__libc_start_main", "__libc_start_call_main")
@@ -55,12 +54,14 @@ def _binaries(pid: int) -> list[Binary]:
     """Those with code in them, by address."""
     found: list[Binary] = []
     with_code = set()
-    for start, end, executable, inode, path in _MAPPING.findall(proc_files.read(pid, "maps") or b""):
+    for mapping in proc_files.read_mappings(pid):
+        if not (path := os.fsencode(mapping.path)).startswith((b"/", b"[vdso]")):
+            continue
         if found and found[-1].path == path:
-            found[-1] = found[-1]._replace(end=int(end, 16))
+            found[-1] = found[-1]._replace(end=mapping.end)
         else:
-            found.append(Binary(path, int(inode), int(start, 16), int(end, 16), owner_of(path)))
-        if executable == b"x":
+            found.append(Binary(path, mapping.inode, mapping.start, mapping.end, owner_of(path)))
+        if mapping.executable:
             with_code.add(found[-1].start)
     return [binary for binary in found if binary.start in with_code]
 

@@ -1,18 +1,16 @@
 """Whether each main thread is on a core, queued for one or asleep, and what holds it up."""
 
 import os
-import re
-import signal
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import PurePath
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from nvtop_py.collectors.host import read_text, system_root
 from nvtop_py.collectors.processes import proc_files
 from nvtop_py.collectors.processes.confinement import parse_cgroups
+from nvtop_py.collectors.processes.proc_files import Stat
 from nvtop_py.collectors.stacks.system_calls import sleeping_call
 from nvtop_py.model.stacks import Scheduling
 
@@ -21,31 +19,6 @@ MIN_SHARE = 0.1
 MAX_RIVALS = 3
 # Finding rivals reads a file for every process of the machine.
 RIVALS_EVERY_S = 4.0
-_SIGSTOP_BIT = 1 << (signal.SIGSTOP - 1)
-
-
-class Task(NamedTuple):
-    name: str
-    state: str
-    parent: int
-    cpu_ms: int
-    reaped_cpu_ms: int  # of the children that it has waited for
-    core: int  # where it ran last
-
-
-def read_task(pid: int) -> Task | None:
-    head, _, tail = (proc_files.read(pid, "stat", 4096) or b"").rpartition(b") ")
-    if len(fields := tail.split()) < 37:
-        return None
-    own_ms, reaped_ms = (
-        (int(fields[n]) + int(fields[n + 1])) * 1000 // proc_files.TICKS_PER_S for n in (11, 13)
-    )
-    name = proc_files.text_of(head.partition(b"(")[2])
-    return Task(name, fields[0].decode(), int(fields[1]), own_ms, reaped_ms, int(fields[36]))
-
-
-def read_tasks() -> dict[int, Task]:
-    return {pid: task for pid in proc_files.list_pids() if (task := read_task(pid))}
 
 
 def scheduled_us(pid: int) -> tuple[int, int] | None:
@@ -58,27 +31,6 @@ def is_own(pid: int) -> bool:
     """By its real user: /proc shows a process that forbids debugging as root's."""
     status = proc_files.read_status(pid)
     return status is not None and status.uid == os.getuid()
-
-
-def is_stopped(pid: int) -> bool:
-    """Or about to be: a debugger attaches by SIGSTOP, which stays pending if it dies at that moment."""
-    status = proc_files.read(pid, "status") or b""
-    masks = re.findall(rb"(?:SigPnd|ShdPnd):\t(\w+)", status)
-    return b"\nState:\tT" in status or any(int(mask, 16) & _SIGSTOP_BIT for mask in masks)
-
-
-def list_threads(pid: int) -> list[int]:
-    try:
-        return list(map(int, os.listdir(f"/proc/{pid}/task")))
-    except OSError:
-        return []
-
-
-def resume(pid: int) -> None:
-    """After a debugger, however that ended. Only for a process that was not stopped before."""
-    if any(map(is_stopped, list_threads(pid))):
-        with suppress(OSError):
-            os.kill(pid, signal.SIGCONT)
 
 
 def _times_throttled(pid: int) -> int:
@@ -96,8 +48,8 @@ class SchedulingReader:
         self._rows: dict[int, Scheduling] = {}
         self._read_s = 0.0
         self._throttled: dict[int, int] = {}
-        self._tasks: dict[int, Task] = {}
-        self._busy: list[tuple[int, Task]] = []  # the busiest first
+        self._tasks: dict[int, Stat] = {}
+        self._busy: list[tuple[int, Stat]] = []  # the busiest first
         self._tasks_s = 0.0
 
     def read(self, pids: Sequence[int], mono_s: float) -> tuple[Scheduling, ...]:
@@ -129,7 +81,7 @@ class SchedulingReader:
 
     def _rivals(self, pid: int, mono_s: float) -> tuple[str, ...]:
         if (span_s := mono_s - self._tasks_s) >= RIVALS_EVERY_S:
-            before, self._tasks, self._tasks_s = self._tasks, read_tasks(), mono_s
+            before, self._tasks, self._tasks_s = self._tasks, proc_files.read_all_stats(), mono_s
             used_ms = {n: task.cpu_ms - before[n].cpu_ms for n, task in self._tasks.items() if n in before}
             busy = (n for n in used_ms if used_ms[n] >= MIN_SHARE * span_s * 1000)
             self._busy = [(n, self._tasks[n]) for n in sorted(busy, key=lambda n: -used_ms[n])]

@@ -16,7 +16,8 @@ from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.processes import proc_files
 from nvtop_py.collectors.source import Reading, Tick
 from nvtop_py.collectors.stacks import refusals
-from nvtop_py.collectors.stacks.scheduling import SchedulingReader, is_own, is_stopped, resume
+from nvtop_py.collectors.stacks.scheduling import SchedulingReader, is_own
+from nvtop_py.collectors.stacks.suspension import SuspensionReader
 from nvtop_py.model.requests import TakeStacks
 from nvtop_py.model.stacks import ProcessStacks, StackLayout, StackSample
 
@@ -26,7 +27,7 @@ MAX_HELPERS = 4
 HELPER_TIMEOUT_S = 30.0  # and a second more for each process
 KEEP_S = 600.0
 YOUNG_S = 10.0
-# Anything else could make the helper look like a rank, or send libdw and gdb to a debuginfod server.
+# Anything else could make the helper look like a rank, or send libdw to a debuginfod server.
 _HELPER_VARIABLES = ("PATH", "PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH", "HOME", "NVTOP_PY_SYSTEM_ROOT")
 
 
@@ -36,7 +37,6 @@ class _Helper:
     def __init__(self, request: TakeStacks) -> None:
         self.request = request
         self._deadline_s = time.monotonic() + HELPER_TIMEOUT_S + len(request.pids)
-        self._may_pause = [pid for pid in request.pids if request.pause and not is_stopped(pid)]
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (`end` closes it)
         self._process = subprocess.Popen(
             [sys.executable, "-m", "nvtop_py.collectors.stacks.helper", msgspec.json.encode(request)],
@@ -53,7 +53,7 @@ class _Helper:
         return self._process.poll() is not None or time.monotonic() > self._deadline_s
 
     def end(self) -> list[ProcessStacks]:
-        """Its answer. Whatever it has left running is killed, and nothing stays paused."""
+        """Its answer. Whatever it has left running is killed."""
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         with suppress(subprocess.TimeoutExpired):
@@ -64,10 +64,6 @@ class _Helper:
         try:
             return msgspec.json.decode(output, type=list[ProcessStacks])
         except msgspec.MsgspecError:
-            if self._may_pause:
-                time.sleep(0.1)  # for a killed debugger to let go
-            for pid in self._may_pause:
-                resume(pid)
             return [ProcessStacks(pid, notes=(refusals.FAILED,)) for pid in self.request.pids]
 
 
@@ -76,6 +72,7 @@ class StackSource:
         self._enabled = options.stacks
         self._layout = StackLayout(note=None if options.stacks else refusals.SWITCHED_OFF)
         self._scheduling = SchedulingReader(name_files=options.stacks)
+        self._suspensions = SuspensionReader(options.interval_s)
         self._helpers: list[_Helper] = []
 
     def read(self, tick: Tick) -> Reading:
@@ -89,6 +86,10 @@ class StackSource:
         if answers or tick.tables:
             self._keep(answers, tick.wall_s)
         listed = [p for p in tick.layout.processes.processes if p.resolved] if tick.layout.processes else []
+        ranks = tick.layout.ranks.ranks if tick.layout.ranks else ()
+        pids = {*(process.pid for process in listed), *(rank.pid for rank in ranks if rank.pid)}
+        if (suspensions := self._suspensions.read(pids, time.monotonic())) != self._layout.suspensions:
+            self._layout = replace(self._layout, suspensions=suspensions)
         if listed and (tick.tables or any(tick.wall_s - (p.started_wall_s or 0) < YOUNG_S for p in listed)):
             rows = self._scheduling.read([process.pid for process in listed], tick.mono_s)
             return Reading(self._layout, StackSample(rows))

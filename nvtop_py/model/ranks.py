@@ -92,6 +92,9 @@ class RankInfo(Struct, frozen=True, omit_defaults=True):
     signal: int | None = None  # the one that killed it
     exit_code: int | None = None  # if it was not killed
     abort_code: int | None = None  # it called MPI_Abort; `ended_wall_s` is then the time of that call
+    threaded: bool = False  # while one of its threads waits in MPI, another may make calls
+    listens: bool = False  # its current call is a long one, and not of the thread that started MPI
+    user: str = ""  # the owner of its probe's file
 
 
 class RankGroup(Struct, frozen=True, omit_defaults=True):

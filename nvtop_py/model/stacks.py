@@ -43,7 +43,7 @@ class Stack(Struct, frozen=True, omit_defaults=True):
         return self.frames[: own + 1]
 
 
-class Progress(Struct, frozen=True, array_like=True):
+class WorkDone(Struct, frozen=True, array_like=True):
     """Counters that move while a process gets something done."""
 
     mono_s: Seconds
@@ -66,12 +66,12 @@ class ProcessStacks(Struct, frozen=True, omit_defaults=True):
     activities: dict[Activity, float] = {}  # shares of the time, not counting the time queued
     native: tuple[Stack, ...] = ()
     python: tuple[Stack, ...] = ()
-    paused: tuple[Frame, ...] = ()  # the native stack that a debugger found
+    paused: tuple[Frame, ...] = ()  # the native stack that was taken during a pause
     workers: int = 0  # how many DataLoader workers it has
     worker_stacks: tuple[Stack, ...] = ()
     # `since` goes back to the first of the samplings in a row that all found it standing in one place.
-    since: Progress | None = None
-    until: Progress | None = None
+    since: WorkDone | None = None
+    until: WorkDone | None = None
     standing: bool = False
     notes: tuple[str, ...] = ()  # what is missing, and how to get it
 
@@ -86,11 +86,25 @@ class ProcessStacks(Struct, frozen=True, omit_defaults=True):
         return max(self.activities, key=lambda activity: self.activities[activity], default=None)
 
 
+SuspendedBy = Literal["signal", "debugger", "freezer", "machine"]
+WHOLE_NODE = 0  # in place of a pid: the collector stood still, so nothing is known of that time
+
+
+class Suspension(Struct, frozen=True, array_like=True):
+    """A time for which a process could not run, by the node's monotonic clock."""
+
+    pid: int
+    by: SuspendedBy
+    since_s: Seconds  # 0 if it began before the process was first seen
+    until_s: Seconds | None = None  # None while it lasts
+
+
 class StackLayout(Struct, frozen=True, omit_defaults=True):
     """The latest stacks are state, like a layout, so a viewer that joins or seeks has them too."""
 
     processes: tuple[ProcessStacks, ...] = ()
     note: str | None = None  # why this collector takes none
+    suspensions: tuple[Suspension, ...] = ()  # the last few of each process
 
 
 class Scheduling(Struct, frozen=True, array_like=True, omit_defaults=True):

@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nvtop_py.core.arrays import Flags, Ints, memoized
+from nvtop_py.core.arrays import Flags, Floats, Ints, memoized
 from nvtop_py.model.ranks import ANY_PEER, DIED, NO_GROUP
+from nvtop_py.processes.scheduling import IDLE_SHARE
+from nvtop_py.processes.suspension import is_suspended, running_s, suspensions
 from nvtop_py.ranks.history.job import Calls, JobView
 from nvtop_py.ranks.history.roles import POLL
 from nvtop_py.ranks.rows import JobRow
@@ -15,6 +17,8 @@ AFTER_DEATH_S = 2.0
 # A waiting rank spins. Looking up each one's CPU use is too slow for more than so many.
 SPINNING_PCT = 10.0
 MAX_LOOKED_UP = 512
+# Helper threads of MPI and CUDA wake up now and then, but use less of a core than this.
+WORKING_SHARE = 0.05
 
 
 class Wait(NamedTuple):
@@ -36,6 +40,9 @@ class Hang(NamedTuple):
     cycle: list[int]  # indices, each waiting for the next and the last for the first
     mismatched: bool  # ranks meet in one collective of a communicator with different functions or sizes
     frozen: list[int]  # indices that stand in a call but do not run, while others spin
+    age_s: Floats  # how long each rank has been in its call, less the time that it was suspended
+    threaded: list[int]  # indices in which another thread could still make the call that is missing
+    working: list[int]  # those of them in which another thread runs
 
     @property
     def waiting(self) -> int:
@@ -56,10 +63,12 @@ def hang_of(job: JobRow, stall_s: float, tables_s: float) -> Hang | None:
     """None while no rank has been in one call for `stall_s`. Tables reach back as far as `tables_s`."""
     states = np.frombuffer(job.states.encode("ascii", "replace"), "S1")
     died = np.flatnonzero(states == DIED.encode())
-    stuck = job.current.age_s >= (min(AFTER_DEATH_S, stall_s) if len(died) else stall_s)
+    age_s = _running_age_s(job)
+    stuck = age_s >= (min(AFTER_DEATH_S, stall_s) if len(died) else stall_s)
     history, calls = job.history if job.current.calls else None, job.current.calls
     if history and stuck.any():
         stuck &= ~((job.current.age_s > tables_s) & _other_threads_call(history))
+        stuck[[index for index in np.flatnonzero(stuck).tolist() if _only_listens(job, index)]] = False
     if not stuck.any():
         return None
     edges = (
@@ -67,7 +76,7 @@ def hang_of(job: JobRow, stall_s: float, tables_s: float) -> Hang | None:
         if history and calls
         else _Edges({}, {}, set(), False)
     )
-    waits = _waits(job, stuck, edges)
+    waits = _waits(job, stuck, edges, age_s)
     awaited = np.unique(np.concatenate([_awaited(job, wait) for wait in waits]))
     wanted = np.isin(job.ranks, awaited) & ~stuck
     ended = wanted & ~job.live & (states != b"r") & (states != DIED.encode())
@@ -81,9 +90,57 @@ def hang_of(job: JobRow, stall_s: float, tables_s: float) -> Hang | None:
     frozen = _frozen(job, stuck) if history and (cycle or closed) else []
     # A rank that was stopped inside an exchange closes a cycle too, but only until it runs again.
     cycle = cycle if set(cycle).isdisjoint(frozen) else []
+    threaded = [index for index in cycle if _may_call_from_another_thread(job, index)]
     return Hang(
-        waits, np.flatnonzero(absent), np.flatnonzero(ended), died, unseen, cycle, edges.mismatched, frozen
+        waits,
+        np.flatnonzero(absent),
+        np.flatnonzero(ended),
+        died,
+        unseen,
+        cycle,
+        edges.mismatched,
+        frozen,
+        age_s,
+        threaded,
+        [index for index in threaded if _another_thread_runs(job, index)],
     )
+
+
+def _indices_on_suspended_nodes(job: JobRow) -> list[int]:
+    nodes = [node.index for node in job.nodes if suspensions(node)]
+    indices: list[int] = np.flatnonzero(np.isin(job.node_indices, nodes)).tolist() if nodes else []
+    return indices
+
+
+def suspended_ranks(job: JobRow) -> list[int]:
+    """Gives the indices of the ranks that are suspended now."""
+    indices = _indices_on_suspended_nodes(job)
+    return [i for i in indices if job.live[i] and is_suspended(job.node_of(i), job.members.pids[i])]
+
+
+def _running_age_s(job: JobRow) -> Floats:
+    age_s = job.current.age_s.copy()
+    for index in _indices_on_suspended_nodes(job) if age_s.max() >= 1 else ():
+        age_s[index] = running_s(job.node_of(index), job.members.pids[index], age_s[index])
+    return age_s
+
+
+def _only_listens(job: JobRow, index: int) -> bool:
+    """The call is a second thread's, and the main thread works on."""
+    thread = job.thread(index) if job.members.infos[index].listens else None
+    return thread is not None and thread.on_core + thread.queued >= IDLE_SHARE
+
+
+def _another_thread_runs(job: JobRow, index: int) -> bool:
+    if (thread := job.thread(index)) is None:
+        return False
+    return thread.on_core > 0 if job.members.infos[index].listens else thread.other_threads >= WORKING_SHARE
+
+
+def _may_call_from_another_thread(job: JobRow, index: int) -> bool:
+    """mpi4py allows calls from all threads by default, so that permission alone says little."""
+    info = job.members.infos[index]
+    return info.listens or (info.threaded and (job.thread(index) is None or _another_thread_runs(job, index)))
 
 
 def _frozen(job: JobRow, stuck: Flags) -> list[int]:
@@ -136,7 +193,7 @@ def _possible_members(history: JobView, group: int) -> Ints:
     )
 
 
-def _waits(job: JobRow, stuck: Flags, edges: _Edges) -> list[Wait]:
+def _waits(job: JobRow, stuck: Flags, edges: _Edges, ages_s: Floats) -> list[Wait]:
     by_call: dict[str, list[int]] = {}
     for index in np.flatnonzero(stuck).tolist():
         by_call.setdefault(job.call_in_full(index) or "MPI", []).append(index)
@@ -147,7 +204,7 @@ def _waits(job: JobRow, stuck: Flags, edges: _Edges) -> list[Wait]:
         }
         peers = np.array([edges.peers[index] for index in indices if index in edges.peers], np.int64)
         awaited = np.unique(np.concatenate([peers, *lacking.values()])) if lacking or len(peers) else None
-        age_s = float(job.current.age_s[indices].min())
+        age_s = float(ages_s[indices].min())
         waits.append(Wait(call, np.array(indices), age_s, awaited, edges.any_source.issuperset(indices)))
     return sorted(waits, key=lambda wait: -len(wait.indices))
 

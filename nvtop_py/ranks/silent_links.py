@@ -17,6 +17,7 @@ from nvtop_py.core.wording import duration, number, numbered, percent
 from nvtop_py.jobs.members import Job, running_jobs
 from nvtop_py.links.history import IDLE_PAYLOAD_BYTES_PER_S
 from nvtop_py.model.ranks import base_job
+from nvtop_py.processes.suspension import running_s
 from nvtop_py.ranks.rows import IDLE_MPI_SHARE, job_rows
 
 BUSY_PCT = 80.0
@@ -41,7 +42,8 @@ def _silent_gpus(node: Node, pids: dict[int, int]) -> _Gpus | None:
         return None
     held_s = min(links.held_since_s.get((links.layout.gpus[gpu].uuid, pids[gpu]), 0.0) for gpu in indices)
     moved_s = np.fmax.reduce(links.gpu_moved_s[indices])
-    return _Gpus(node, indices, links.now_s - moved_s) if moved_s > held_s else None
+    silent_s = max(running_s(node, pid, links.now_s - moved_s) for pid in pids.values())
+    return _Gpus(node, indices, silent_s) if moved_s > held_s else None
 
 
 def _longest_pause_s(gpus: _Gpus) -> float:
@@ -110,7 +112,7 @@ def _suspicion(job: Job, parts: list[_Gpus]) -> Finding | None:
     )
 
 
-def suspected(snapshot: Snapshot) -> Iterator[Finding]:
+def suspected(snapshot: Snapshot, certain: bool = True) -> Iterator[Finding]:
     silent = snapshot.links.gpu_moved_s <= snapshot.links.now_s[:, None] - snapshot.stall_s
     if not (silent.any(1) & (snapshot.watched_s >= snapshot.stall_s)).any():
         return
@@ -122,7 +124,9 @@ def suspected(snapshot: Snapshot) -> Iterator[Finding]:
         or (job.source == "probe" and (job.shares.mpi >= IDLE_MPI_SHARE).any())
     }
     for job in running_jobs(snapshot):
-        if job.id in probed or not any(silent[snapshot.nodes[host].index].any() for host in job.by_host):
+        if job.id in probed or job.certain != certain:
+            continue
+        if not any(silent[snapshot.nodes[host].index].any() for host in job.by_host):
             continue
         by_host: dict[str, dict[int, int]] = {}
         for member in job.members:

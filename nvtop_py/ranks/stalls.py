@@ -1,51 +1,95 @@
-"""`rank-stalled`, from the calls that ranks are waiting in."""
+"""Holds the rules for `rank-stalled`, and words the one that goes by the calls that ranks wait in."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from msgspec import structs
 
 from nvtop_py.core.arrays import Ints
-from nvtop_py.core.finding import Finding, Severity
+from nvtop_py.core.finding import Finding, Rule, Severity
 from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.core.table import WINDOW_S
 from nvtop_py.core.wording import duration, plural
 from nvtop_py.model.stacks import MIN_PROFILE_S
 from nvtop_py.nccl.kernel_waiting import PRESUMED
 from nvtop_py.nccl.rules import held_up_on_gpu
+from nvtop_py.processes.suspension import latest_suspension
+from nvtop_py.ranks import silent_links
 from nvtop_py.ranks.hangs import Hang, Wait, hang_of
 from nvtop_py.ranks.names import nodes_named, rank_located, ranks_named, sentence
 from nvtop_py.ranks.rows import JobRow, job_rows
-from nvtop_py.stacks.explanations import with_stacks
+from nvtop_py.stacks import rules as from_stacks
+from nvtop_py.stacks.explanations import RESUME, SUSPENDED_BY, with_stacks
 from nvtop_py.stacks.job_stacks import FRESH_S, latest_stacks
 
 MAX_NAMED = 4
+# The other rules look this far back, and would take a suspension in that time for a fault of the job.
+AFTER_SUSPENSION_S = 10.0
+STALL_SYMPTOMS = (
+    "nvlink-unused",
+    "nvlink-uneven",
+    "gpu-underfilled",
+    "gpu-held-idle",
+    "gpu-starved",
+    "mpi-bound",
+    "rank-imbalance",
+)
+
+
+def _tables_s(job: JobRow) -> float:
+    """Gives the time that the last two tables cover, with one tick's jitter."""
+    return 2.2 * max(WINDOW_S, job.node_of(0).interval_s)
 
 
 def _hangs(snapshot: Snapshot) -> Iterator[tuple[JobRow, Hang]]:
     for job in job_rows(snapshot):
-        # The last two tables, and one tick's jitter.
-        tables_s = 2.2 * max(WINDOW_S, job.node_of(0).interval_s)
-        if hang := hang_of(job, snapshot.stall_s, tables_s):
+        if hang := hang_of(job, snapshot.stall_s, _tables_s(job)):
             yield job, hang
 
 
-def _stops_the_job(job: JobRow, hang: Hang) -> bool:
-    return bool(hang.cycle or len(hang.died)) or 2 * hang.waiting >= int(job.live.sum())
+def _severity(job: JobRow, hang: Hang) -> Severity | None:
+    """People end jobs on a critical finding, so it is only for what cannot resolve."""
+    if len(hang.died):
+        return "critical"
+    if hang.working:
+        return "info"
+    if hang.cycle or 2 * hang.waiting >= int(job.live.sum()):
+        return "critical" if (hang.cycle or hang.mismatched) and not hang.threaded else "warning"
+    # A few ranks may wait by design, and a master or server that receives from anyone surely does.
+    return None if all(wait.any_source for wait in hang.waits) else "info"
 
 
-def stalled(snapshot: Snapshot) -> Iterator[Finding]:
+def _from_calls(snapshot: Snapshot, only_info: bool) -> Iterator[Finding]:
     for job, hang in _hangs(snapshot):
-        if _stops_the_job(job, hang):
-            certain = hang.cycle or len(hang.died) or hang.mismatched
-            yield _dated(snapshot, job, hang, _finding(job, hang, "critical" if certain else "warning"))
+        if (severity := _severity(job, hang)) and (severity == "info") == only_info:
+            yield _dated(snapshot, job, hang, _finding(job, hang, severity))
 
 
-def partly_stalled(snapshot: Snapshot) -> Iterator[Finding]:
-    """A few ranks may wait by design, and a master or server that receives from anyone surely does."""
-    for job, hang in _hangs(snapshot):
-        if not _stops_the_job(job, hang) and not all(wait.any_source for wait in hang.waits):
-            yield _dated(snapshot, job, hang, _finding(job, hang, "info"))
+def _suspended(snapshot: Snapshot) -> Iterator[Finding]:
+    """Tells of a job all of whose ranks are suspended, or were a moment ago."""
+    for job in job_rows(snapshot):
+        latest = []
+        for index in np.flatnonzero(job.live).tolist():
+            node = job.node_of(index)
+            own, now_s = latest_suspension(node, job.members.pids[index]), node.mono_s or 0
+            if own is None or now_s - (own.until_s or now_s) > min(AFTER_SUSPENSION_S, snapshot.stall_s):
+                break
+            latest.append((own, now_s))
+        else:
+            if latest and not hang_of(job, snapshot.stall_s, _tables_s(job)):
+                own, now_s = max(latest, key=lambda pair: pair[0].until_s is None)
+                lasted = f" for {duration((own.until_s or now_s) - own.since_s)}" if own.since_s else ""
+                yield Finding(
+                    "rank-stalled",
+                    "info",
+                    f"{job.program} {'was' if own.until_s else 'has been'} {SUSPENDED_BY[own.by]}{lasted}.",
+                    f"The job is {job.id}, of {plural(job.size, 'rank')}. That time counts towards no stall.",
+                    "It runs again." if own.until_s else RESUME,
+                    job=job.id,
+                    cause="suspended",
+                    since_s=snapshot.unix_time(snapshot.now_s - now_s + own.since_s) if lasted else None,
+                )
 
 
 def _dated(snapshot: Snapshot, job: JobRow, hang: Hang, finding: Finding) -> Finding:
@@ -107,8 +151,7 @@ def _cause(job: JobRow, hang: Hang) -> tuple[str, str]:
         pid, host = job.members.pids[hang.frozen[0]], job.hosts[hang.frozen[0]]
         return (
             f"{_has(job.ranks[hang.frozen])} stopped running",
-            f"The others spin, so look at `ps -o stat,wchan -p {pid}` on {host}: T is a signal, t a debugger,"
-            " and D a file system or driver.",
+            f"The others spin, so see `ps -o stat,wchan -p {pid}` on {host}: D is a disk or driver.",
         )
     if len(hang.absent):
         arrived = "arrived" if job.current.sizes is None else "entered it"
@@ -150,24 +193,49 @@ def _evidence(job: JobRow, hang: Hang) -> Iterator[str]:
 
 def _finding(job: JobRow, hang: Hang, severity: Severity) -> Finding:
     cause, advice = _cause(job, hang)
-    summary = f"{_who_waits(job, hang.waits[0])}; {cause}"
+    lead = f"{_who_waits(job, hang.waits[0])}; {cause}"
     if hang.cycle and not len(hang.died):
-        summary = (
-            f"deadlock for {duration(job.current.age_s[hang.cycle].min())}: {_deadlock(job, hang.cycle)}"
-        )
+        cycle = f"for {duration(hang.age_s[hang.cycle].min())}: {_deadlock(job, hang.cycle)}"
+        lead = f"deadlock {cycle}"
         advice = (
             "It will not resolve: end the job. Pair sends with receives by Sendrecv, or post receives first"
-            " with Irecv; a Send may block until it is received. A job that is suspended as a whole can look"
-            " the same."
+            " with Irecv; a Send may block until it is received."
         )
+        if hang.threaded:
+            lead = f"possible deadlock {cycle}"
+            advice = (
+                f"Another thread of {ranks_named(job.ranks[hang.threaded])} may yet make the missing call."
+                " `nvtop-py stacks` shows what the threads do."
+            )
+    lead = lead[0].upper() + lead[1:]
     hosts = {job.hosts[index] for index in (*hang.died, *hang.absent)}
     host = hosts.pop() if len(hosts) == 1 else None
     evidence = "\n".join(_evidence(job, hang))
     ranks = tuple(job.ranks[[*hang.died, *hang.ended, *hang.absent, *hang.frozen] or hang.cycle].tolist())
-    finding = Finding(
-        "rank-stalled", severity, sentence(summary), evidence, advice, host, job.id, ranks=ranks
-    )
+    finding = Finding("rank-stalled", severity, f"{lead}.", evidence, advice, host, job.id, ranks=ranks)
     only_absent = not (len(hang.died) or len(hang.ended) or hang.mismatched or hang.frozen or hang.cycle)
     # Stacks from before the ranks began to wait would show some other part of the program.
     sampled = latest_stacks(job, min(FRESH_S, hang.waits[0].age_s - MIN_PROFILE_S - 1))
-    return with_stacks(finding, job, sampled, hang.absent.tolist() if only_absent else [])
+    return with_stacks(finding, lead, job, sampled, hang.absent.tolist() if only_absent else [])
+
+
+_STALLED = Rule(
+    "rank-stalled",
+    about="job",
+    needs_s=0,
+    check=partial(_from_calls, only_info=False),
+    title="the job hung",
+    help="Ranks have waited in one call for longer than `--stall`, or are deadlocked; info if suspended",
+    explains=STALL_SYMPTOMS,
+)
+# A mere suspicion hides no warning, or the last alert about a job that hangs would be an all-clear.
+RULES = (
+    _STALLED,
+    _STALLED._replace(check=partial(from_stacks.stalls, certain=True)),
+    _STALLED._replace(check=partial(silent_links.suspected, certain=True)),
+    _STALLED._replace(check=_suspended),
+    _STALLED._replace(check=partial(from_stacks.stalls, certain=False), explains=()),
+    _STALLED._replace(check=partial(silent_links.suspected, certain=False), explains=()),
+    _STALLED._replace(check=partial(_from_calls, only_info=True), explains=()),
+)
+stalled, partly_stalled = RULES[0].check, RULES[-1].check

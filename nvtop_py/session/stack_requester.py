@@ -59,7 +59,7 @@ def request_id(snapshot: Snapshot) -> int:
 
 class StackRequester:
     def __init__(self, send: Send, pause: bool = False, run: str | None = None) -> None:
-        """`pause`: at a stall, a debugger may be run once. With `run`, all other jobs are left alone."""
+        """`pause`: at a stall, ranks may be paused once. With `run`, all other jobs are left alone."""
         self._send = send
         self._pause = pause
         self._run = run

@@ -26,7 +26,7 @@ _ACTIVITIES: dict[Cause, tuple[Activity, ...]] = {
 _ON_A_CORE: tuple[Cause, ...] = ("more-work", "garbage-collection")
 
 
-class Explanation(NamedTuple):
+class Reason(NamedTuple):
     cause: Cause | None = None
     share: float = 0.0  # of the time that goes to the cause, beyond the peers' if there are any
     where: Frame | None = None
@@ -119,19 +119,19 @@ def _busiest_file(process: ProcessStacks, cause: Cause | None) -> str | None:
     return next((stack.file for stack in process.native if stack.file and stack.activity in activities), None)
 
 
-def _in_loader(process: ProcessStacks, share: float) -> Explanation:
+def _in_loader(process: ProcessStacks, share: float) -> Reason:
     """The place is the worker's, if it has one."""
     stacks = process.worker_stacks or [stack for stack in process.python if in_data_loader(stack)]
-    return Explanation("data-loader", share, *extra_time(stacks, []))
+    return Reason("data-loader", share, *extra_time(stacks, []))
 
 
-def why_late(late: ProcessStacks, peers: Sequence[ProcessStacks]) -> Explanation:
+def why_late(late: ProcessStacks, peers: Sequence[ProcessStacks]) -> Reason:
     """All were sampled at the same time, and the peers do the same job as the late rank."""
     from statistics import median
 
     peers = [peer for peer in peers if peer.seconds]
     if not (late.seconds and peers):
-        return Explanation()
+        return Reason()
     usual = median(map(_slowdown, peers))
     extras: dict[Cause, float] = {}
     for cause in _ACTIVITIES:
@@ -147,14 +147,14 @@ def why_late(late: ProcessStacks, peers: Sequence[ProcessStacks]) -> Explanation
         return _in_loader(late, loading)
     found, share = _leader(extras, MIN_EXTRA)
     if found == "cpu-contention":
-        return Explanation(found, share)
+        return Reason(found, share)
     if found is None and extras["cpu-contention"] >= MIN_EXTRA:
-        return Explanation()  # queueing stretches every function, so none can be blamed
+        return Reason()  # queueing stretches every function, so none can be blamed
     where, where_share = extra_time(_stacks_of(late, found), [_stacks_of(peer, found) for peer in peers])
-    return Explanation(found, share, where, where_share, _busiest_file(late, found))
+    return Reason(found, share, where, where_share, _busiest_file(late, found))
 
 
-def why_gpu_idles(process: ProcessStacks) -> Explanation:
+def why_gpu_idles(process: ProcessStacks) -> Reason:
     """What the process that feeds a GPU does instead."""
     if (loading := _loading(process)) >= MIN_STARVING:
         return _in_loader(process, loading)
@@ -162,7 +162,5 @@ def why_gpu_idles(process: ProcessStacks) -> Explanation:
     shares["cpu-contention"] = process.queued
     found, share = _leader(shares, MIN_STARVING)
     if found in (None, "cpu-contention"):
-        return Explanation(found, share)
-    return Explanation(
-        found, share, *extra_time(_stacks_of(process, found), []), _busiest_file(process, found)
-    )
+        return Reason(found, share)
+    return Reason(found, share, *extra_time(_stacks_of(process, found), []), _busiest_file(process, found))

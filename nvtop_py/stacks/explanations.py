@@ -8,12 +8,14 @@ from msgspec.structs import replace
 from nvtop_py.core.finding import Finding, Where
 from nvtop_py.core.wording import number, percent
 from nvtop_py.jobs.members import gpus_by_pid
-from nvtop_py.model.stacks import Frame, ProcessStacks
+from nvtop_py.model.stacks import Frame, ProcessStacks, SuspendedBy
+from nvtop_py.processes.suspension import latest_suspension
+from nvtop_py.ranks.hangs import suspended_ranks
 from nvtop_py.ranks.names import sentence
 from nvtop_py.ranks.rows import JobRow
 from nvtop_py.ranks.time_split import queued_text, split_text
 from nvtop_py.stacks import job_stacks
-from nvtop_py.stacks.causes import Cause, Explanation, why_late
+from nvtop_py.stacks.causes import Cause, Reason, why_late
 from nvtop_py.stacks.rows import doing_text, frame_text, group_state, group_text, location_of, merge
 from nvtop_py.stacks.stalls import does_io_or_has_busy_children
 
@@ -31,6 +33,13 @@ ADVICE: dict[Cause | None, str] = {
     "data-loader": "Raise the DataLoader's num_workers and give them cores, or prepare the data beforehand.",
     "slow-gpu": "See in the GPUs pane what holds its clock down (power, heat, a limit), or run without it.",
 }
+SUSPENDED_BY: dict[SuspendedBy, str] = {
+    "signal": "suspended by a signal",
+    "debugger": "stopped by a debugger",
+    "freezer": "frozen with its cgroup",
+    "machine": "suspended",
+}
+RESUME = "It goes on once it is resumed: by fg, kill -CONT, scontrol resume or docker unpause."
 _DOES: dict[Cause | None, str] = {
     "blocked": "blocked",
     "file-io": "in file I/O",
@@ -42,12 +51,12 @@ def where_of(frame: Frame | None) -> Where | None:
     return Where(frame.function, frame.file or None, frame.line) if frame else None
 
 
-def place_text(why: Explanation) -> str:
+def place_text(why: Reason) -> str:
     """', in write_checkpoint (train.py:40), on /data/x', as far as that is known."""
     return (f", in {frame_text(why.where)}" if why.where else "") + (f", on {why.file}" if why.file else "")
 
 
-def loader_text(process: ProcessStacks, why: Explanation) -> str:
+def loader_text(process: ProcessStacks, why: Reason) -> str:
     """'its DataLoader, whose one worker is in decode_image (train.py:12)'."""
     if process.workers:
         who = "whose one worker is" if process.workers == 1 else f"whose {process.workers} workers are"
@@ -64,7 +73,7 @@ def outside_text(job: JobRow, index: int) -> str:
     return f"{text} ({split_text(job.thread(index), split)})" if split else text
 
 
-def _reason(job: JobRow, late: int, process: ProcessStacks, why: Explanation) -> str | None:
+def _reason(job: JobRow, late: int, process: ProcessStacks, why: Reason) -> str | None:
     more = f"{percent(100 * why.share)} more of its time"
     if why.cause == "cpu-contention":
         behind = queued_text(thread) if (thread := job.thread(late)) else ""
@@ -101,35 +110,44 @@ def _with_notes(finding: Finding, processes: Sequence[ProcessStacks], lines: Seq
 
 
 def with_straggler_cause(finding: Finding, job: JobRow, late: int) -> Finding:
-    """`finding`'s summary names the rank or its node before a colon. What follows gives way to the cause."""
+    """If the stacks or the GPU's clock tell why that rank is late, the finding says so instead."""
     sampled = next(
         (found for found in job_stacks.profiles(job, job_stacks.EXPLAINS_FOR_S) if late in found), {}
     )
-    why, reason = Explanation(), None
+    why, reason = Reason(), None
     if sampled:
         why = why_late(sampled[late], [process for index, process in sampled.items() if index != late])
         reason = _reason(job, late, sampled[late], why)
     if why.cause is None and (slow := _slow_gpu(job, late)):
-        why, reason = Explanation("slow-gpu"), slow
+        why, reason = Reason("slow-gpu"), slow
     latest = job_stacks.latest_stacks(job, job_stacks.EXPLAINS_FOR_S)
     finding = _with_notes(finding, [latest[late]] if late in latest else [])
     if reason is None:
         return finding
+    lead = f"Rank {job.ranks[late]} is the straggler"
     if job.slow_node:
+        lead = f"Node {job.slow_node} is slow as a whole"
         reason = f"rank {job.ranks[late]} there is typical, and {reason}"
     return replace(
         finding,
-        summary=f"{finding.summary.partition(': ')[0]}: {reason}.",
+        summary=f"{lead}: {reason}.",
         advice=ADVICE.get(why.cause, finding.advice),
         cause=why.cause,
         where=where_of(why.where),
     )
 
 
+def _with_cause(lead: str, cause: str) -> str:
+    return f"{lead}: {cause}."
+
+
 def with_stacks(
-    finding: Finding, job: JobRow, sampled: dict[int, ProcessStacks], odd: Sequence[int]
+    finding: Finding, lead: str, job: JobRow, sampled: dict[int, ProcessStacks], odd: Sequence[int]
 ) -> Finding:
-    """For a stall: where each group of ranks stands. `odd` are the indices of the awaited ranks."""
+    """Adds to a stall where each group of ranks stands.
+
+    `lead` is the summary as a clause, which the cause follows. `odd` are the indices of the awaited ranks.
+    """
     groups = merge({job_stacks.ref_of(job, index): process for index, process in sampled.items()})
     lines = [
         sentence(", ".join(filter(None, (group_text(group, max_depth=3), group_state(group)))))
@@ -139,6 +157,13 @@ def with_stacks(
     if lines and len(sampled) < job.live.sum():
         lines.append(f"These are the stacks of {len(sampled)} ranks, chosen to be of every kind.")
     finding = _with_notes(finding, list(sampled.values()), lines)
+    if suspended := sorted(set(odd).intersection(suspended_ranks(job))):
+        latest = latest_suspension(job.node_of(suspended[0]), job.members.pids[suspended[0]])
+        who = "it" if len(odd) == 1 else f"rank {job.ranks[suspended[0]]}"
+        how = SUSPENDED_BY[latest.by if latest else "machine"]
+        return replace(
+            finding, summary=_with_cause(lead, f"{who} is {how}"), cause="suspended", advice=RESUME
+        )
     seen = [sampled[index] for index in odd if index in sampled and sampled[index].stacks]
     if not seen:
         return finding
@@ -148,8 +173,7 @@ def with_stacks(
     who = "it" if len(odd) == 1 else f"rank {next(job.ranks[i] for i in odd if sampled.get(i) is seen[0])}"
     finding = replace(
         finding,
-        summary=f"{finding.summary.removesuffix('.')}: {who} is {doing}"
-        + (f", in {frame_text(frame)}." if frame else "."),
+        summary=_with_cause(lead, f"{who} is {doing}" + (f", in {frame_text(frame)}" if frame else "")),
         where=where_of(frame),
     )
     if all(map(does_io_or_has_busy_children, seen)) and finding.severity == "warning":

@@ -10,6 +10,8 @@ from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.jobs.members import Job, gpus_by_pid, job_id_of, running_jobs
 from nvtop_py.model.stacks import ProcessStacks
 from nvtop_py.processes.scheduling import IDLE_SHARE
+from nvtop_py.processes.suspension import running_s
+from nvtop_py.ranks.hangs import suspended_ranks
 from nvtop_py.ranks.rows import JobRow
 from nvtop_py.stacks.rows import ProcessRef, a_few_of_each
 from nvtop_py.stacks.stalls import StackStall, stall_of, state_of
@@ -103,9 +105,22 @@ def unprobed_stall(job: JobRow, stall_s: float) -> StackStall | None:
         return None
     if any(_has_moved_on(job, index, process) for index, process in sampled.items()):
         return None
-    stall = stall_of({ref_of(job, index): process for index, process in sampled.items()}, job.size, stall_s)
+    suspended = suspended_ranks(job)
+    stall = stall_of(
+        {ref_of(job, index): process for index, process in sampled.items()},
+        job.size,
+        stall_s,
+        suspended={ref_of(job, index) for index in suspended},
+    )
+    if stall is None:
+        return None
     age_s = min((job.node_of(index).wall_s or 0) - process.wall_s for index, process in sampled.items())
-    return stall and stall._replace(seconds=stall.seconds + age_s)
+    seconds = min(
+        running_s(job.node_of(index), process.pid, stall.seconds + age_s)
+        for index, process in sampled.items()
+        if index not in suspended
+    )
+    return stall._replace(seconds=seconds) if seconds - age_s >= stall_s - 1e-6 else None
 
 
 def waiting_share(process: ProcessStacks) -> float:

@@ -95,7 +95,8 @@ def _most_often(stacks: Sequence[Stack]) -> tuple[Stack, float]:
     for stack in stacks:
         shares[_key(stack.frames, False)] = shares.get(_key(stack.frames, False), 0) + stack.share
     top = max(stacks, key=lambda stack: shares[_key(stack.frames, False)])
-    return top, shares[_key(top.frames, False)]
+    # The kernel counts a wait for a core only when it ends, so the shares need not add up to 1.
+    return top, shares[_key(top.frames, False)] / (sum(shares.values()) or 1)
 
 
 def location_of(process: ProcessStacks) -> Location:

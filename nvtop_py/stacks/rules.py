@@ -1,6 +1,7 @@
 """Stalls and stragglers of jobs that run without a probe, from their stacks."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from msgspec import structs
 
@@ -15,18 +16,19 @@ from nvtop_py.stacks.rows import group_text, merge
 from nvtop_py.stacks.stalls import StackStall
 
 
-def _stalls(snapshot: Snapshot, certain: bool) -> Iterator[Finding]:
+def stalls(snapshot: Snapshot, certain: bool) -> Iterator[Finding]:
     for job in job_rows(snapshot):
         if (stall := job_stacks.unprobed_stall(job, snapshot.stall_s)) and stall.certain == certain:
             sampled = job_stacks.latest_stacks(job)
             indices = {job_stacks.ref_of(job, index): index for index in sampled}
             waiting = merge({ref: sampled[indices[ref]] for ref in stall.waiting})
-            finding = _stall(job, stall, "; ".join(group_text(group) for group in waiting[:2]))
+            finding, lead = _stall(job, stall, "; ".join(group_text(group) for group in waiting[:2]))
             finding = structs.replace(finding, since_s=snapshot.unix_time(snapshot.now_s - stall.seconds))
-            yield with_stacks(finding, job, sampled, [indices[ref] for ref in stall.odd])
+            yield with_stacks(finding, lead, job, sampled, [indices[ref] for ref in stall.odd])
 
 
-def _stall(job: JobRow, stall: StackStall, places: str) -> Finding:
+def _stall(job: JobRow, stall: StackStall, places: str) -> tuple[Finding, str]:
+    """Gives the finding, and its summary as a clause that a cause can follow."""
     odd = tuple(sorted(ref.rank for ref in stall.odd if ref.rank is not None))
     stood = f"{job.program} has stood still for {duration(stall.seconds)}"
     if odd:
@@ -41,24 +43,17 @@ def _stall(job: JobRow, stall: StackStall, places: str) -> Finding:
         summary = f"{stood} ({places})"
         advice = "One very long transfer looks the same. Under `nvtop-py run`, the probe tells them apart."
     hosts = {ref.host for ref in stall.odd}
+    lead = summary if stall.certain else f"Suspected stall: {summary}"
     return Finding(
         "rank-stalled",
         "warning" if stall.certain else "info",
-        f"{summary}." if stall.certain else f"Suspected stall: {summary}.",
+        f"{lead}.",
         f"The job ({job.id}, {plural(job.size, 'rank')}) runs without a probe, so this is from its stacks.",
         advice,
         hosts.pop() if len(hosts) == 1 else None,
         job.id,
         ranks=odd,
-    )
-
-
-def stalled(snapshot: Snapshot) -> Iterator[Finding]:
-    return _stalls(snapshot, certain=True)
-
-
-def suspected(snapshot: Snapshot) -> Iterator[Finding]:
-    return _stalls(snapshot, certain=False)
+    ), lead
 
 
 def straggler(snapshot: Snapshot) -> Iterator[Finding]:
@@ -95,3 +90,6 @@ def unjudged_text(snapshot: Snapshot) -> str:
     cure = "" if all(job.run for job in jobs) else "; start it with `nvtop-py run`"
     programs = ", ".join(dict.fromkeys(job.program for job in jobs))
     return f"Not judged: the waiting of {programs} is not measured{cure}."
+
+
+stalled, suspected = partial(stalls, certain=True), partial(stalls, certain=False)

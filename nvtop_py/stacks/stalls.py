@@ -1,7 +1,7 @@
 """Whether a job has stopped moving, from its ranks' stacks alone. An unchanged stack is not enough."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from operator import sub
 from typing import Literal, NamedTuple
 
@@ -18,7 +18,7 @@ MIN_IO_BYTES_PER_S = 100.0
 _SERVES = re.compile(r"/(queue|selectors|socket|socketserver)\.py$|/(asyncio|zmq|multiprocessing)/")
 _COLLECTIVE = re.compile(r"barrier|bcast|broadcast|all_?(reduce|gather|to_?all)|reduce|gather|scatter")
 
-State = Literal["waiting", "waiting-for-gpu", "moving", "stuck", "unclear"]
+State = Literal["waiting", "waiting-for-gpu", "moving", "stuck", "computing", "unclear"]
 
 
 class StackStall(NamedTuple):
@@ -74,12 +74,12 @@ def state_of(process: ProcessStacks) -> State:
     seconds = until.mono_s - since.mono_s
     if does_io_or_has_busy_children(process) or awaits_input(process):
         return "moving"
-    # One long computation looks like an endless loop, and one long flush like a dead file system.
     computes = (until.cpu_ms - since.cpu_ms) / 1000 / seconds >= IDLE_SHARE
+    # One long flush, as at the end of a checkpoint, looks like a dead file system.
     flushes = any(
         frame.function.endswith("sync") for stack in process.native[:1] for frame in stack.frames[:1]
     )
-    return "unclear" if computes or flushes else "stuck"
+    return "unclear" if flushes else "computing" if computes else "stuck"
 
 
 def _cannot_match(calls: set[str]) -> bool:
@@ -89,18 +89,25 @@ def _cannot_match(calls: set[str]) -> bool:
     return len(calls) > 1 and all(map(_COLLECTIVE.match, calls))
 
 
-def stall_of(processes: Mapping[ProcessRef, ProcessStacks], size: int, stall_s: float) -> StackStall | None:
+def stall_of(
+    processes: Mapping[ProcessRef, ProcessStacks],
+    size: int,
+    stall_s: float,
+    suspended: Container[ProcessRef] = (),
+) -> StackStall | None:
     """`processes` are some or all of the `size` ranks of one job."""
-    states = {member: state_of(process) for member, process in processes.items()}
+    states = {
+        member: "stuck" if member in suspended else state_of(process) for member, process in processes.items()
+    }
     waiting = [member for member, state in states.items() if state in ("waiting", "waiting-for-gpu")]
-    odd = [member for member, state in states.items() if state in ("stuck", "unclear")]
+    odd = [member for member, state in states.items() if state in ("stuck", "computing", "unclear")]
     seconds = min((standing_s(process) for process in processes.values() if process.stacks), default=0)
     if "moving" in states.values() or not waiting or seconds < stall_s:
         return None
     complete = len(processes) == size
     if odd:
         # A few ranks may wait by design.
-        certain = all(states[member] == "stuck" for member in odd) and (
+        certain = all(states[member] != "unclear" for member in odd) and (
             len(waiting) >= len(odd) or not complete
         )
         return StackStall(certain, seconds, waiting, odd, mismatched=False)
@@ -109,4 +116,4 @@ def stall_of(processes: Mapping[ProcessRef, ProcessStacks], size: int, stall_s: 
     mismatched = complete and _cannot_match(set(map(_call, processes.values())))
     if not mismatched and any("transfer" in process.activities for process in processes.values()):
         return None  # a benchmark of one call
-    return StackStall(mismatched, seconds, waiting, [], mismatched)
+    return StackStall(True, seconds, waiting, [], mismatched)

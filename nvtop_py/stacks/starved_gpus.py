@@ -10,7 +10,7 @@ from nvtop_py.core.wording import duration, numbered, percent
 from nvtop_py.model.stacks import ProcessStacks
 from nvtop_py.ranks.names import sentence
 from nvtop_py.stacks import job_stacks
-from nvtop_py.stacks.causes import Cause, Explanation, why_gpu_idles
+from nvtop_py.stacks.causes import Cause, Reason, why_gpu_idles
 from nvtop_py.stacks.explanations import ADVICE, loader_text, place_text, where_of
 from nvtop_py.stacks.job_stacks import STARVED_BUSY_PCT, STARVED_WINDOWS_S, IdleGpus
 from nvtop_py.stacks.stalls import awaits_input
@@ -44,7 +44,7 @@ def _steady_busy_pct(node: Node, gpu: int, seconds: float) -> float:
 
 def _finding(idle: IdleGpus, process: ProcessStacks | None) -> Finding | None:
     node, program = idle.node, idle.job.program
-    why = why_gpu_idles(process) if process else Explanation()
+    why = why_gpu_idles(process) if process else Reason()
     loading = why.cause == "data-loader"
     if process and not loading and (awaits_input(process) or process.activity in _EXCUSED):
         return None

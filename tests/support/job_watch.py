@@ -8,6 +8,7 @@ from nvtop_py.collectors.host import HostSource
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.processes.source import ProcessSource
 from nvtop_py.collectors.ranks.source import RankSource
+from nvtop_py.collectors.stacks.source import StackSource
 from nvtop_py.ranks.rows import job_rows
 from tests.support.collector_watch import CollectorWatch
 from tests.support.processes import terminate_tree
@@ -23,6 +24,7 @@ class JobWatch(CollectorWatch):
             "processes": ProcessSource(),
             "ranks": RankSource(Options(**options)),
             "host": HostSource(),
+            "stacks": StackSource(Options(stacks=False)),
         }
         super().__init__({"node": Collector(local_hello(1.0), sources)})
         self.variables = {"NVTOP_PY_RUN": uuid.uuid4().hex[:12]}

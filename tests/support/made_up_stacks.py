@@ -8,7 +8,7 @@ from nvtop_py.model.gpus import GpuInfo, GpuLayout, GpuSample, GpuUser
 from nvtop_py.model.messages import Hello, Layout, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout
 from nvtop_py.model.ranks import RankInfo, RankLayout, RankSample
-from nvtop_py.model.stacks import Frame, ProcessStacks, Progress, Scheduling, Stack, StackLayout, StackSample
+from nvtop_py.model.stacks import Frame, ProcessStacks, Scheduling, Stack, StackLayout, StackSample, WorkDone
 from nvtop_py.session.loop import Session
 from nvtop_py.session.stack_requester import StackRequester
 from nvtop_py.transport.stream import Arrival
@@ -42,8 +42,8 @@ def sampled(*stacks, python=(), queued=0.0, cpu=1.0, children_cpu=0.0, io_bytes=
         "activities": activities,
         "native": tuple(native),
         "python": tuple(Stack(frames(text), share) for text, share in python),
-        "since": Progress(1000 - still_s, 0, 0, 0),
-        "until": Progress(1000, int(1000 * cpu * still_s), int(1000 * children_cpu * still_s), io_bytes),
+        "since": WorkDone(1000 - still_s, 0, 0, 0),
+        "until": WorkDone(1000, int(1000 * cpu * still_s), int(1000 * children_cpu * still_s), io_bytes),
         "standing": len(python or native) == 1,
     }
     return ProcessStacks(**defaults | fields)
@@ -64,7 +64,7 @@ class FakeNode:
         self.session = Session(["node"], stacks=StackRequester(self.request, pause))
         self._busy_pct = busy_pct
         self._mpi_us, self._cpu_us = [0] * len(ranks), [0] * len(ranks)
-        self._answers = {}
+        self._answers, self.suspensions = {}, ()
         size, source = len(ranks), None if ranks[0].mpi is None else "sampled"
         gpus = (GpuInfo(0, "GPU-0", "H100", users=(GpuUser(driver_pid),)),) if busy_pct else ()
         processes = [
@@ -101,12 +101,12 @@ class FakeNode:
     def _answer(self, request):
         for pid in request.pids:
             process, before = self.ranks[pid - 100].process, self._answers.get(pid)
-            until = Progress(self.now_s, self._cpu_us[pid - 100] // 1000, 0, 0)
+            until = WorkDone(self.now_s, self._cpu_us[pid - 100] // 1000, 0, 0)
             stood = before and before.standing and before.stacks == process.stacks
             since = before.since if stood else replace(until, mono_s=self.now_s - request.seconds)
             fields = {"pid": pid, "request": request.id, "wall_s": self.now_s, "since": since, "until": until}
             self._answers[pid] = replace(process, **fields)
-        self._send(Layout(stacks=StackLayout(tuple(self._answers.values()))))
+        self._send(Layout(stacks=StackLayout(tuple(self._answers.values()), None, self.suspensions)))
 
     def _sample(self):
         times, rows = [], []

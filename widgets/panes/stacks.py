@@ -25,7 +25,7 @@ from nvtop_py.widgets.base.text import Line, line_of, sentence, wrapped
 
 MAX_PROCESSES = 64
 MAX_PLACES = 8
-PAUSE_WARNING = "A debugger can pause a rank for seconds and interrupt a system call."
+PAUSE_WARNING = "That can make a system call fail with EINTR."
 
 
 def _everyone(snapshot: Snapshot) -> list[ProcessRef]:
@@ -120,7 +120,12 @@ class StacksPane(Page):
 
         return [
             Key("r enter", "again", "take the stacks again; that pauses nothing", self._ask),
-            Key("D", "debugger", f"complete native stacks by eu-stack or gdb. {PAUSE_WARNING}", pause),
+            Key(
+                "D",
+                "pause",
+                f"complete native stacks by stopping each thread for a moment. {PAUSE_WARNING}",
+                pause,
+            ),
             *super().keys(),
         ]
 

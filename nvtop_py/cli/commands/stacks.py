@@ -22,10 +22,6 @@ def _pid(text: str) -> int:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = (
-        "Where sampling does not give the whole stack of a C, C++ or Fortran process, eu-stack or gdb is run "
-        "on it. That can pause it for seconds, and interrupt a system call."
-    )
     parser.add_argument(
         "pids", nargs="*", type=_pid, metavar="PID", help="default: all ranks and GPU processes"
     )
@@ -38,7 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long to sample (default: 1)",
     )
-    parser.add_argument("--no-pause", dest="pause", action="store_false", help="never run a debugger")
+    parser.add_argument(
+        "--pause",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="where sampling does not give a whole native stack, stop that thread for a moment; "
+        "a system call such as epoll_wait then fails with EINTR",
+    )
     add_node_arguments(parser)
 
 

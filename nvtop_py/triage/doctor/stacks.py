@@ -1,6 +1,6 @@
 """The tools and the permission that stacks need."""
 
-from nvtop_py.collectors.stacks import debugger, libdw, python_sampler
+from nvtop_py.collectors.stacks import libdw, python_sampler
 from nvtop_py.collectors.stacks.refusals import yama_refusal
 from nvtop_py.triage.doctor.check import Check
 
@@ -12,7 +12,6 @@ def stack_checks() -> list[Check]:
             "py-spy", python_sampler.find_py_spy(), "Python frames, with no pause", python_sampler.MISSING
         ),
         _check("libdw", libdw.load(), "C, C++ and Fortran functions and lines, with no pause", libdw.MISSING),
-        _check("debugger", name := debugger.find_debugger(), f"{name}, only when you ask", debugger.MISSING),
         _check("ptrace_scope", not refusal, "your own processes may be read", refusal or ""),
     ]
 

@@ -64,8 +64,11 @@ def test_a_rank_that_is_stopped_inside_an_exchange_is_no_deadlock(tmp_path):
             finding = watch.findings()["rank-stalled"]
         finally:
             os.kill(pid, signal.SIGCONT)
-    assert re.fullmatch(rf"2 ranks in Sendrecv for {SECONDS}; rank 0 has stopped running\.", finding.summary)
-    assert (finding.severity, f"-p {pid}" in finding.advice) == ("warning", True)
+    assert re.fullmatch(
+        rf"Rank 1 in Sendrecv for {SECONDS}; rank 0 has not arrived: it is suspended by a signal\.",
+        finding.summary,
+    )
+    assert (finding.severity, finding.cause, finding.ranks) == ("warning", "suspended", (0,))
 
 
 def test_a_receive_against_a_barrier_is_a_deadlock():
@@ -95,3 +98,17 @@ def test_threads_that_listen_for_good_are_no_deadlock_while_their_ranks_get_on()
         watch.start(MPICH_5, 2, MPICH_5.compile("stories.c"), "listener")
         watch.until(lambda: watch.jobs() and watch.jobs()[0].current.age_s.min() > 12.5)
         assert "rank-stalled" not in watch.findings()
+
+
+@pytest.mark.parametrize(
+    ("story", "severity"),
+    [("listener-beside-work", None), ("main-is-listener", "info"), ("receives-beside-work", "critical")],
+)
+def test_a_rank_with_a_working_thread_is_in_no_deadlock_unless_that_thread_may_not_call_mpi(story, severity):
+    with JobWatch() as watch:
+        watch.session.stall_s = 3.0
+        watch.start(MPICH_5, 2, MPICH_5.compile("stories.c"), story)
+        watch.until(lambda: watch.jobs() and watch.jobs()[0].current.age_s.min() > 7)
+        assert getattr(watch.findings().get("rank-stalled"), "severity", None) == severity
+        if story == "listener-beside-work":
+            assert watch.jobs()[0].mpi_pct < 5

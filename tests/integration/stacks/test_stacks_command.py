@@ -1,10 +1,11 @@
-"""`nvtop-py stacks` on real jobs, and the debugger behind it."""
+"""`nvtop-py stacks` on real jobs, and the pause that completes a native stack."""
 
 import json
 import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from contextlib import contextmanager
 
@@ -15,8 +16,9 @@ from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.probes import probe_path
 from nvtop_py.collectors.processes.proc_files import read_stat
 from nvtop_py.collectors.source import Tick
-from nvtop_py.collectors.stacks import debugger, refusals
+from nvtop_py.collectors.stacks import paused_stack, refusals
 from nvtop_py.collectors.stacks.helper import take_stacks
+from nvtop_py.collectors.stacks.native_frames import NativeCode
 from nvtop_py.collectors.stacks.source import StackSource
 from nvtop_py.model.messages import Layout
 from nvtop_py.model.requests import TakeStacks
@@ -24,7 +26,7 @@ from tests.support.commands import nvtop_py
 from tests.support.paths import PROGRAMS
 from tests.support.planted_causes import line_of, planted
 from tests.support.processes import eventually
-from tests.support.requirements import program, require_root
+from tests.support.requirements import require_root
 
 # Its frames need a register that /proc does not give, and the call through a pointer hides where that points.
 SLEEPER = """
@@ -59,12 +61,8 @@ def sleeper(built):
         yield process
 
 
-@pytest.fixture
-def stuck_debugger(tmp_path, monkeypatch):
-    """An eu-stack that has stopped its target, as the real one does to attach, and gets no further."""
-    (tmp_path / "eu-stack").write_text('#!/bin/sh\nfor pid; do :; done\nkill -STOP "$pid"\nexec sleep 600\n')
-    (tmp_path / "eu-stack").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+def paused(pid):
+    return paused_stack.paused_stack(pid, NativeCode(pid, {}))
 
 
 def groups(*words, status=0):
@@ -96,11 +94,10 @@ def test_the_stuck_rank_comes_first_with_its_line_and_file(language, source, ope
     assert f"({source}:{line_of(source, exchange)})" in rest
 
 
-def test_only_a_debugger_gives_the_whole_stack_of_this_sleeper(sleeper):
-    program("eu-stack")
-    (sampled,), (paused,) = groups("--no-pause", sleeper.pid), groups(sleeper.pid)
+def test_only_a_pause_gives_the_whole_stack_of_this_sleeper(sleeper):
+    (sampled,), (whole,) = groups(sleeper.pid), groups("--pause", sleeper.pid)
     assert [frame["function"] for frame in sampled["frames"]] == ["pause", "nap"]
-    assert [(frame["function"], frame["line"]) for frame in paused["frames"][1:]] == [
+    assert [(frame["function"], frame["line"]) for frame in whole["frames"][1:]] == [
         ("nap", 3),
         ("outer", 4),
         ("main", 5),
@@ -122,46 +119,40 @@ def test_a_sleeper_in_a_library_with_frame_pointers_is_unwound_without_a_pause(f
     assert [frame.function for frame in sampled.native[0].frames] == ["pause", "rest", "step", "main"]
 
 
-def test_gdb_serves_without_eu_stack_and_shows_no_argument(sleeper, tmp_path, monkeypatch):
-    (tmp_path / "gdb").symlink_to(program("gdb"))
-    monkeypatch.setenv("PATH", str(tmp_path))
-    frames, note = debugger.paused_stack(sleeper.pid)
-    assert ([(f.function, f.line) for f in frames if not f.library], note) == (
-        [("nap", 3), ("outer", 4), ("main", 5)],
-        None,
+def test_a_program_that_expects_no_eintr_is_unharmed_unless_a_pause_is_asked_for(tmp_path):
+    (tmp_path / "e.c").write_text(
+        "#include <sys/epoll.h>\n#include <unistd.h>\nint main(void) { struct epoll_event event;"
+        ' write(1, "!", 1); return epoll_wait(epoll_create1(0), &event, 1, -1) < 0; }'
     )
-    assert "hunter2" not in repr(frames)
+    subprocess.run(["cc", "-s", "e.c"], cwd=tmp_path, check=True)
+    with asleep(tmp_path / "a.out") as process:
+        assert groups(process.pid)[0]["activity"] == "input"
+        assert process.status() == psutil.STATUS_SLEEPING
+        groups("--pause", process.pid)
+        assert process.wait(30) == 1
 
 
-def test_a_debugger_that_hangs_leaves_nothing_stopped(sleeper, stuck_debugger, monkeypatch):
-    monkeypatch.setattr(debugger, "TIMEOUT_S", 0.5)
-    assert debugger.paused_stack(sleeper.pid) == ((), "eu-stack did not finish within 0.5 s")
-    assert sleeper.status() != psutil.STATUS_STOPPED
-
-
-@pytest.mark.parametrize("ended", ["debugger", "helper", "collector"])
-def test_nothing_stays_stopped_whichever_part_is_ended_during_a_pause(ended, sleeper, stuck_debugger):
-    source = StackSource(Options())
-    source.read(Tick(0, 0, False, Layout(), (TakeStacks(1, (sleeper.pid,), 0.2, pause=True),)))
-    eventually(lambda: sleeper.status() == psutil.STATUS_STOPPED)
-    (helper,) = (p for p in psutil.Process().children() if any("stacks.helper" in w for w in p.cmdline()))
-    if ended == "collector":
-        source.close()
-    else:
-        (helper if ended == "helper" else helper.children()[0]).kill()
-        assert answer(source).notes
-    assert sleeper.status() != psutil.STATUS_STOPPED
+def test_nothing_stays_stopped_when_we_are_killed_during_a_pause(sleeper):
+    holds = (
+        "from nvtop_py.collectors.processes.ptrace import stopped\n"
+        f"with stopped({sleeper.pid}): print(flush=True); input()"
+    )
+    with subprocess.Popen([sys.executable, "-c", holds], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as we:
+        we.stdout.readline()
+        assert sleeper.status() == psutil.STATUS_TRACING_STOP
+        assert paused(sleeper.pid) == ((), paused_stack.TRACED)
+        we.kill()
+    eventually(lambda: sleeper.status() == psutil.STATUS_SLEEPING)
 
 
 def test_a_process_that_its_user_had_stopped_stays_stopped(sleeper):
-    program("eu-stack")
     sleeper.send_signal(signal.SIGSTOP)
     eventually(lambda: sleeper.status() == psutil.STATUS_STOPPED)
-    assert debugger.paused_stack(sleeper.pid)[0]
+    assert paused(sleeper.pid)[0]
     eventually(lambda: sleeper.status() == psutil.STATUS_STOPPED, timeout_s=5)
 
 
-def test_no_debugger_runs_on_a_thread_in_state_d(tmp_path, stuck_debugger):
+def test_a_thread_in_state_d_is_not_waited_for(tmp_path):
     """The parent of a vfork waits in that state."""
     (tmp_path / "d.c").write_text(
         "#include <unistd.h>\nint main(void) { char c; if (!vfork()) _exit(read(0, &c, 1)); }"
@@ -170,7 +161,7 @@ def test_no_debugger_runs_on_a_thread_in_state_d(tmp_path, stuck_debugger):
     with subprocess.Popen([tmp_path / "a.out"], stdin=subprocess.PIPE) as process:
         eventually(lambda: psutil.Process(process.pid).children())
         eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_DISK_SLEEP)
-        assert debugger.paused_stack(process.pid) == ((), debugger.IN_THE_KERNEL)
+        assert paused(process.pid) == ((), paused_stack.IN_THE_KERNEL)
 
 
 def test_root_looks_into_another_users_process_only_when_the_user_asks():

@@ -1,4 +1,4 @@
-/* Jobs that go on until they are ended: stories STORY. All but "listener" come to stand still. */
+/* Jobs that go on until they are ended: stories STORY. "exchange" and the listeners are healthy. */
 #include <mpi.h>
 #include <pthread.h>
 #include <signal.h>
@@ -16,6 +16,13 @@ static void *receive_from_next(void *unused)
     return unused;
 }
 
+static void *compute(void *unused)
+{
+    for (volatile long step = 0;; step++)
+        continue;
+    return unused;
+}
+
 static void stay_away(void)
 {
     for (;;)
@@ -27,7 +34,7 @@ int main(int argc, char **argv)
     const char *story = argv[1];
     int provided;
     MPI_Comm half;
-    MPI_Init_thread(&argc, &argv, strcmp(story, "listener") ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE, &provided);
+    MPI_Init_thread(&argc, &argv, strstr(story, "listener") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &provided);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
     MPI_Comm_split(MPI_COMM_WORLD, rank % 2, rank, &half);
@@ -57,6 +64,25 @@ int main(int argc, char **argv)
         pthread_create(&listener, NULL, receive_from_next, NULL);
         for (;; usleep(100000))
             allreduce(MPI_COMM_WORLD);
+    }
+    if (!strcmp(story, "listener-beside-work")) {
+        pthread_t listener;
+        pthread_create(&listener, NULL, receive_from_next, NULL);
+        compute(NULL);
+    }
+    if (!strcmp(story, "main-is-listener") || !strcmp(story, "receives-beside-work")) {
+        pthread_t worker;
+        pthread_create(&worker, NULL, compute, NULL);
+        receive_from_next(NULL);
+    }
+    if (!strcmp(story, "exchange")) { /* until the file named after it exists; then it deadlocks */
+        static char sent[1 << 24], received[1 << 24];
+        for (; !sum; allreduce(MPI_COMM_WORLD)) {
+            MPI_Sendrecv(sent, sizeof sent, MPI_BYTE, 1 - rank, 0, received, sizeof received, MPI_BYTE, 1 - rank, 0,
+                         MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+            value = !access(argv[2], F_OK);
+        }
+        receive_from_next(NULL);
     }
     stay_away();
 }

@@ -1,7 +1,7 @@
 import pytest
 
 from nvtop_py.model.stacks import ProcessStacks, Stack
-from nvtop_py.stacks.causes import Explanation, why_gpu_idles, why_late
+from nvtop_py.stacks.causes import Reason, why_gpu_idles, why_late
 from tests.support.made_up_stacks import ALLREDUCE, frames, sampled
 
 SMOOTH = "smooth:20 < step:80 < main:9"
@@ -75,7 +75,7 @@ def test_weak_evidence_gives_no_cause(late):
 
 
 def test_a_rank_without_peers_gets_no_cause():
-    assert why_late(sampled((SMOOTH, 1, "work")), [ProcessStacks(1)]) == Explanation()
+    assert why_late(sampled((SMOOTH, 1, "work")), [ProcessStacks(1)]) == Reason()
 
 
 def test_a_gpu_behind_a_data_loader_is_blamed_on_the_workers_function():

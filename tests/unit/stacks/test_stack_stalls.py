@@ -59,11 +59,15 @@ def test_ranks_may_wait_for_one_that_is_healthy(odd):
 
 @pytest.mark.parametrize(
     "odd",
-    [standing("solve:5", "work"), standing("fsync < save:4", "file-io", cpu=0), ProcessStacks(1)],
-    ids=["spins", "flushes", "refused"],
+    [standing("fsync < save:4", "file-io", cpu=0), ProcessStacks(1)],
+    ids=["flushes", "refused"],
 )
 def test_less_evidence_is_only_a_suspicion(odd):
     assert verdict(WAITING, WAITING, odd) == ("suspected", [2])
+
+
+def test_a_rank_that_spins_on_one_line_while_the_others_wait_stalls_the_job():
+    assert verdict(WAITING, WAITING, standing("solve:5", "work")) == ("certain", [2])
 
 
 def test_a_benchmark_that_is_ever_seen_to_copy_is_not_suspected():
@@ -79,17 +83,18 @@ def test_nobody_is_stalled_if_nobody_waits_or_all_wait_for_their_gpus():
 @pytest.mark.parametrize(
     ("calls", "size", "expected"),
     [
-        ("Recv Recv", 2, "certain"),
-        ("Ssend Send", 2, "certain"),
-        ("Barrier Allreduce", 2, "certain"),
-        ("Recv Recv", 3, "suspected"),
-        ("Send Recv", 2, "suspected"),
-        ("Allreduce Allreduce", 2, "suspected"),
+        ("Recv Recv", 2, True),
+        ("Ssend Send", 2, True),
+        ("Barrier Allreduce", 2, True),
+        ("Recv Recv", 3, False),
+        ("Send Recv", 2, False),
+        ("Allreduce Allreduce", 2, False),
     ],
 )
-def test_calls_that_cannot_match_are_certain_only_if_every_rank_was_seen(calls, size, expected):
+def test_calls_that_cannot_match_are_named_only_if_every_rank_was_seen(calls, size, expected):
     ranks = [standing(f"MPI_{call} < main:9", "communication") for call in calls.split()]
-    assert verdict(*ranks, size=size) == (expected, [])
+    stall = stall_of(job(*ranks), size, 30)
+    assert (stall.certain, stall.mismatched, stall.odd) == (True, expected, [])
 
 
 def test_equal_stacks_are_merged_and_the_odd_one_comes_first():
