@@ -61,7 +61,8 @@ class FakeNode:
 
     def __init__(self, *ranks, busy_pct=None, pause=False, driver_pid=100):
         self.ranks, self.requests, self.now_s = list(ranks), [], 0
-        self.session = Session(["node"], stacks=StackRequester(self.request, pause))
+        self.session = Session(["node"])
+        self._requester = StackRequester(self.request, pause)
         self._busy_pct = busy_pct
         self._mpi_us, self._cpu_us = [0] * len(ranks), [0] * len(ranks)
         self._answers, self.suspensions = {}, ()
@@ -94,7 +95,7 @@ class FakeNode:
                 if self.now_s == asked_s + request.seconds + 1:
                     self._answer(request)
             self._send(self._sample())
-            self.session.ask_for_stacks()
+            self._requester.update(self.session.snapshot)
         assert self.session.troubles == []
         return self
 

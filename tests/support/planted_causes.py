@@ -93,9 +93,11 @@ def watch(pids, seconds, stall_s=None, interval_s=1.0, pause=False):
             return set(request.pids) <= set(pids) and stream.request(node, request)
 
         began_s = stream.now_s()
-        session = Session(stream.expected, began_s, stall_s, stacks=StackRequester(send, pause))
+        session, requester = Session(stream.expected, began_s, stall_s), StackRequester(send, pause)
         while (elapsed_s := stream.now_s() - began_s) < seconds:
             session.ingest(stream.poll(1), stream.now_s())
+            if requester.is_due(session.now_s):
+                requester.update(session.snapshot)
             listed = session.snapshot.ordered[0].processes.by_pid
             jobs = {listed[pid].job for pid in pids if pid in listed}
             yield elapsed_s, session, [finding for finding in session.findings if finding.job in jobs]
