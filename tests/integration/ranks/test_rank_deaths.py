@@ -1,5 +1,6 @@
 """One rank dies and its launcher kills the others between two ticks. The stream tells which was first."""
 
+import glob
 import os
 import signal
 import subprocess
@@ -42,6 +43,10 @@ def start(mpi, folder, *arguments):
     return mpi.start(3, mpi.compile("mpi_death.c"), *arguments, cwd=folder, **QUICKLY)
 
 
+def open_pidfds():
+    return sum("pidfd" in os.path.realpath(path) for path in glob.glob("/proc/self/fd/*"))
+
+
 def assert_status(rank, expected):
     possible = [expected] if KERNEL_KEEPS_THE_STATUS else [expected, (None, None)]
     assert (rank.signal, rank.exit_code) in possible
@@ -59,10 +64,13 @@ def assert_status(rank, expected):
     ids=str,
 )
 def test_the_first_death_is_known_though_no_tick_saw_the_job_alive(mpi, arguments, status, source, tmp_path):
-    (tmp_path / "go").touch()
     assert ranks_of(source) == ()
-    started_s = time.time()
-    start(mpi, tmp_path, *arguments).communicate()
+    started_s, before = time.time(), open_pidfds()
+    job = start(mpi, tmp_path, *arguments)
+    # The status of a rank that is gone before the watcher's thread first gets a core cannot be known.
+    eventually(lambda: open_pidfds() >= before + 3)
+    (tmp_path / "go").touch()
+    job.communicate()
     first, *others = sorted(ended_ranks(source), key=lambda rank: rank.ended_wall_s)
     assert (first.rank, first.abort_code) == (1, None)
     assert started_s < first.ended_wall_s < others[0].ended_wall_s < others[1].ended_wall_s < time.time()
