@@ -249,8 +249,8 @@ def _words(name: str, given: int | str | Iterable[int | str] | None) -> Sequence
 
 def _check_seconds(name: str, seconds: float, most: float, least: float = MIN_INTERVAL_S) -> None:
     if not (isinstance(seconds, Real) and least <= seconds <= most and math.isfinite(seconds)):
-        limits = f"from {least:g} to {most:g}" if most < math.inf else f"at least {least:g}"
-        raise UserError(f"{name} must be {limits} seconds, not {seconds!r}")
+        limits = f"from {least:g} to {most:g} seconds" if most < math.inf else f"at least {least:g} s"
+        raise UserError(f"{name} must be {limits}, not {seconds!r}")
 
 
 def _check_stall(stall_s: float | None) -> None:

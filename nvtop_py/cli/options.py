@@ -200,8 +200,8 @@ def add_pause_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--pause-for-stacks",
         action="store_true",
-        help="at a stall, run eu-stack or gdb on ranks whose native stack is incomplete; that can pause "
-        "a rank for seconds and interrupt a system call",
+        help="at a stall, stop for a moment the ranks whose native stack is incomplete; a system call can "
+        "then fail with EINTR",
     )
 
 

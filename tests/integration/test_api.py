@@ -106,7 +106,7 @@ def test_measure_says_if_its_collector_was_lost(driver):
 
 
 def test_watch_shows_a_link_that_fails_and_ends_its_collector_at_a_break(driver):
-    for tick in nvtop_py.watch(interval_s=0.2):
+    for tick in islice(nvtop_py.watch(interval_s=0.2), 8):
         if tick.findings:
             break
         assert tick.at_s < 30
@@ -163,3 +163,53 @@ def test_the_examples_of_the_docs_run(driver, night, monkeypatch, capsys, number
     exec(EXAMPLES[number], {"train_one_epoch": lambda: send(driver, 2**20)})
     expected = ("GPU 1 link 2 sent 1048576 bytes", "0.0\n", "the others wait for rank", "live")
     assert expected[number] in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "block", ["with nvtop_py.measure() as block:", "for block in islice(nvtop_py.watch(interval_s=0.2), 8):"]
+)
+def test_a_forked_child_that_exits_leaves_its_parents_collector_alone(driver, block):
+    code = f"""
+import os, sys, nvtop_py
+from itertools import islice
+ticks = []
+{block}
+    if not ticks and not os.fork():
+        sys.exit()
+    ticks.append(block if ticks else os.wait()[1])
+print(ticks[0], block.report.warnings if hasattr(block, "report") else block.nodes[0].reason)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=100)
+    assert (done.stdout, done.stderr) == ("0 []\n" if "measure" in block else "0 None\n", "")
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"gpus": [9]}, "matches no GPU; this node has GPUs 0-3"),
+        ({"gpus": [-1]}, "'-1' is no GPU index"),
+        ({"gpus": 1.5}, "'1.5' is no GPU index"),
+        ({"interval_s": "1"}, "interval_s must be from"),
+        ({"interval_s": float("nan")}, "interval_s must be from"),
+    ],
+)
+def test_each_live_call_refuses_a_bad_choice(driver, keywords, message):
+    for call in (
+        lambda: nvtop_py.status(window_s=0.2, **keywords),
+        lambda: next(nvtop_py.watch(**keywords)),
+        lambda: nvtop_py.measure(**keywords).__enter__(),
+    ):
+        with pytest.raises(nvtop_py.UserError, match=message):
+            call()
+
+
+@pytest.mark.parametrize("stall_s", [-1, 0, float("nan"), float("inf"), "30"])
+def test_each_call_refuses_a_bad_stall(night, stall_s):
+    for call in (
+        lambda: nvtop_py.status(stall_s=stall_s),
+        lambda: next(nvtop_py.watch(stall_s=stall_s)),
+        lambda: nvtop_py.replay(night, stall_s=stall_s),
+        lambda: nvtop_py.report(night, stall_s=stall_s),
+    ):
+        with pytest.raises(nvtop_py.UserError, match="stall_s must be at least 1 s"):
+            call()

@@ -108,3 +108,22 @@ def test_findings_that_cannot_be_read_are_passed_over():
     far_future = unknown.replace("new-rule", "gpu-lost").replace("}", ',"since_s":1e300}')
     for text in ("", "{", "[1]", "[" * 10_000, unknown, far_future):
         assert joined(Event("findings", WALL_S, text), "healthy", 0) == []
+
+
+def test_a_cause_that_comes_later_is_one_update_and_a_rise_with_a_cause_is_a_start():
+    caused = structs.replace(STALL, summary="It reads a file.", cause="file-io")
+    story = [STALL, STALL, caused, caused, STALL, caused, structs.replace(caused, severity="critical")]
+    assert [
+        line.partition(" (")[0].split(maxsplit=2)[2]
+        for line in told(lambda second: [story[second]], len(story))
+    ] == [
+        "warning rank-stalled started: It hangs.",
+        "warning rank-stalled updated: It reads a file.",
+        "critical rank-stalled started: It reads a file.",
+    ]
+    assert len(told(lambda second: [caused], 5)) == 1
+
+
+def test_a_warning_that_lives_on_as_a_note_has_not_ended():
+    note = structs.replace(STALL, severity="info", host=None)
+    assert len(told(lambda second: [STALL if second < 5 else note], 100)) == 1
