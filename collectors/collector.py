@@ -90,7 +90,7 @@ class Collector:
     def tick(
         self, mono_s: float, wall_s: float, last: bool = False, requests: Sequence[Request] = ()
     ) -> list[Message]:
-        """The messages of one tick, the `Sample` last."""
+        """Returns the messages of one tick, the `Sample` last."""
         asked = any(isinstance(request, SampleNow) for request in requests)
         tables = last or asked or self._ticks < 2 or mono_s >= self._tables_due_s
         if tables:
@@ -130,7 +130,7 @@ class Collector:
     def _await(
         self, batch: _Batch, timeout_s: float
     ) -> tuple[dict[str, Reading | Exception], dict[str, Source]]:
-        """What has been read, and the sources that were waiting behind one that blocks."""
+        """Returns what has been read, and the sources that were waiting behind one that blocks."""
         while not self._worker.answer(max(batch.began_s + timeout_s - time.monotonic(), 0.01)):
             with batch.lock:
                 if batch.current and time.monotonic() - batch.began_s >= timeout_s:
@@ -142,7 +142,7 @@ class Collector:
         return batch.results, {}
 
     def _fault(self, part: str, error: Exception, wall_s: float) -> list[Event]:
-        """Report a source's exception once, as an event. The other sources carry on."""
+        """Reports a source's exception once, as an event. The other sources carry on."""
         fault = f"reading {part} failed: {type(error).__name__}: {ascii(str(error))[1:-1]}"
         reported, self._faults[part] = self._faults.get(part), fault
         return [] if reported == fault else [Event("fault", wall_s, fault)]

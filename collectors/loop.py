@@ -28,7 +28,7 @@ def run_collector(
     lifeline: int | None = None,
     finished: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Tick until SIGTERM, SIGINT or SIGHUP, until `lifeline` reaches its end, or until `finished`.
+    """Ticks until SIGTERM, SIGINT or SIGHUP, until `lifeline` reaches its end, or until `finished`.
 
     Each of those is followed by one last full sample, so that totals are exact.
     Requests are read from `lifeline`, so only whoever started the collector can make them.
@@ -62,7 +62,7 @@ class _Inbox:
         self._lines = LineSplitter()
 
     def wait_until(self, due_s: float) -> list[Request] | None:
-        """The requests for the next tick, or None if it is time to end. `SampleNow` cuts the wait short."""
+        """Returns the next tick's requests, or None if it is time to end. `SampleNow` cuts this short."""
         earliest_s = time.monotonic() + SECOND_TICK_S
         requests: list[Request] = []
         while ready := readable(self._watched, due_s - time.monotonic()):
@@ -76,7 +76,7 @@ class _Inbox:
         return requests
 
     def _read(self, lifeline: int) -> list[Request] | None:
-        """None at the end of the input. A line that is no request for this node is dropped."""
+        """Returns None at the end of the input. A line that is no request for this node is dropped."""
         try:
             if not (data := os.read(lifeline, 2**16)):
                 return None

@@ -84,7 +84,7 @@ class Dashboard:
             pane.release()
 
     def toggle(self, pane: Pane | None) -> None:
-        """Zoom a pane; None, or the pane that is zoomed, gives the overview."""
+        """Zooms a pane. None, or the pane that is zoomed, gives the overview."""
         self._zoomed = None if pane is self._zoomed and not self._page else pane
         self._page = None
         self._updated.clear()
@@ -95,7 +95,7 @@ class Dashboard:
         self._page = TextPage(self._shell, title, text)
 
     def show_stacks(self, process: ProcessRef) -> None:
-        """As a page, so that Escape leads back to the table."""
+        """Shows them as a page, so that Escape leads back to the table."""
         assert self._frame
         self._page = page = StacksPane(self._shell)
         page.open(self._frame.snapshot, process)
@@ -131,12 +131,12 @@ class Dashboard:
                 return
 
     def offered(self) -> list[Key]:
-        """The keys that work now."""
+        """Lists the keys that work now."""
         front = self._page or self._zoomed
         return [*(front.keys() if front in self._drawn and front else ()), *self.keys]
 
     def click(self, x: int, y: int) -> None:
-        """Zoom the pane that is there, or hand the click to the one that is zoomed."""
+        """Zooms the pane that is there, or hands the click to the one that is zoomed."""
         for place in self._places:
             if place.x <= x < place.x + place.width and place.y <= y - 1 < place.y + place.height:
                 if not place.pane.zoomed:

@@ -41,7 +41,7 @@ class Footer:
         self._question = question, agreed
 
     def press(self, character: str | None) -> bool:
-        """Whether the key was an answer, and so is no command."""
+        """Returns whether the key was an answer, and so is no command."""
         self._notice = ""
         if self._question:
             (_, agreed), self._question = self._question, None
@@ -51,7 +51,7 @@ class Footer:
         return False
 
     def lines(self, keys: Sequence[Key], always: Sequence[Key], width: int) -> list[Line]:
-        """The hints for `always`, after as many of `keys` as fit. A question is never cut."""
+        """Draws the hints for `always`, after as many of `keys` as fit. A question is never cut."""
         if self._question:
             return wrapped(f"{self._question[0]} [y/N]", width, "warning", " ")
         if self.prompt:

@@ -32,7 +32,7 @@ def _wanted(pane: Pane, width: int) -> int:
 
 
 def _shared(wanted: Sequence[int], weights: Sequence[int], rows: int) -> list[int]:
-    """Hand out rows one at a time, each to the band that has least for its weight and wants more."""
+    """Hands out rows one at a time, each to the band that has least for its weight and wants more."""
     given = [0] * len(wanted)
     for _ in range(min(rows, sum(wanted))):
         hungry = (band for band, want in enumerate(wanted) if given[band] < want)
@@ -41,7 +41,7 @@ def _shared(wanted: Sequence[int], weights: Sequence[int], rows: int) -> list[in
 
 
 def all_fit(panes: Iterable[Pane], width: int, height: int, padded: bool) -> bool:
-    """Whether each gets the rows that it wants, one below the other."""
+    """Tells whether each pane gets the rows that it wants, one below the other."""
     return sum(_wanted(pane, inner_width(width, padded)) + 2 for pane in panes) <= height
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def seconds(text: str, least: float = MIN_INTERVAL_S, most: float = float("inf")) -> float:
-    """An argparse type for a length of time, with or without its unit."""
+    """Parses a length of time, with or without its unit."""
     try:
         value = float(text.removesuffix("s"))
     except ValueError:
@@ -83,7 +83,7 @@ def add_user_arguments(parser: "argparse._ActionsContainer") -> None:
 
 
 def chosen_users(args: argparse.Namespace) -> tuple[str, ...]:
-    """Their names. A uid that has no name stays a number."""
+    """Returns the names of the users to show. A uid that has no name stays a number."""
     names = [name.strip() for names in getattr(args, "user_lists", None) or () for name in names.split(",")]
     if not all(names):
         raise UserError("--user needs a name, as in --user ada,bob", 2)

@@ -37,7 +37,7 @@ def memoized(
 
 
 def ints(*rows: Sequence[int]) -> Ints:
-    """The values of all rows, one after the other."""
+    """Returns the values of all rows, one after the other."""
     return np.frombuffer(bytearray().join(map(int_array, rows)), np.int64)
 
 
@@ -46,7 +46,7 @@ def with_nan(values: Ints) -> Floats:
 
 
 def int_rows(rows: Sequence[Sequence[int]], *shape: int, fill: int = UNKNOWN) -> Ints:
-    """One array of this shape for each row. A short row is filled up."""
+    """Makes one array of this shape of each row. A short row is filled up."""
     return _padded(ints(*rows), rows, shape, fill)
 
 
@@ -64,7 +64,7 @@ def _padded(values: Array, rows: Sequence[Sequence[object]], shape: tuple[int, .
 
 
 def old_indices(old: Iterable[Hashable], new: Iterable[Hashable]) -> Ints:
-    """For each key of a new layout, its index in the old one, or -1."""
+    """Gives each key of a new layout its index in the old one, or -1."""
     indices = {key: index for index, key in enumerate(old)}
     return np.array([indices.get(key, -1) for key in new], dtype=np.int64)
 
@@ -86,7 +86,7 @@ def reset(values: Array, indices: Ints, blank: object) -> Array:
 
 
 def weighted_mean(spans_s: Floats, rows: Floats) -> Floats:
-    """The mean over time of the known values. Time is the last axis of `spans_s`, and the same of `rows`."""
+    """Averages the known values over time, which is the last axis of `spans_s` and the same of `rows`."""
     flat = rows.reshape(*spans_s.shape, math.prod(rows.shape[spans_s.ndim :]))
     weights = spans_s.astype(np.float32)[..., None, :]
     sums: Floats = weights @ flat
@@ -105,7 +105,7 @@ def known_mean(values: Floats) -> float | None:
 
 
 def known_sum(values: Floats, axis: int) -> Floats:
-    """The sum of the known values; NaN where there are none."""
+    """Sums the known values, and gives NaN where there are none."""
     unknown = np.isnan(values)
     return np.where(unknown.all(axis), np.nan, np.where(unknown, 0, values).sum(axis))
 

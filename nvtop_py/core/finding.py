@@ -53,12 +53,12 @@ class Finding(Struct, frozen=True):
 
 
 def severity_order(finding: Finding) -> int:
-    """A key that sorts the worst first."""
+    """Returns a key that sorts the worst first."""
     return SEVERITIES.index(finding.severity)
 
 
 def owner_text(finding: Finding) -> str:
-    """Such as 'user ada, job slurm:4417.0, ranks 2-3'. Empty for a fault of the node."""
+    """Returns a text such as 'user ada, job slurm:4417.0, ranks 2-3', or none for a node's fault."""
     facts = (
         finding.user and f"user {finding.user}",
         finding.job and f"job {finding.job}",

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def no_garbage() -> Iterator[None]:
-    """For imports: what they make lives to the end, so looking through it is wasted."""
+    """Stops the collector during imports. What they make lives to the end, so it would find nothing."""
     gc.disable()
     try:
         yield
@@ -19,7 +19,7 @@ def no_garbage() -> Iterator[None]:
 
 @contextmanager
 def quick_imports() -> Iterator[None]:
-    """For imports that bring numpy: our arrays are too small for a pool of BLAS threads."""
+    """Also keeps numpy from starting a pool of BLAS threads, for which our arrays are too small."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     with no_garbage():
         yield

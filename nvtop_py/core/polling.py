@@ -11,7 +11,7 @@ def readable(descriptors: Collection[int], timeout_s: float | None = None) -> li
 def ready(
     reads: Collection[int], writes: Collection[int], timeout_s: float | None = None
 ) -> tuple[list[int], list[int]]:
-    """Those that can be read, and those that can be written. One that has hung up counts as both."""
+    """Returns those that can be read, and those that can be written. One that has hung up is in both."""
     poll = select.poll()
     for descriptor in {*reads, *writes}:
         poll.register(

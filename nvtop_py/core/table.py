@@ -24,7 +24,7 @@ SPARE_TICKS = 4
 
 
 def counter(name: str, *shape: int) -> dict[str, Array]:
-    """The arrays that `Table.step` keeps for a cumulative counter."""
+    """Returns the arrays that `Table.step` keeps for a cumulative counter."""
     return {
         name: np.full(shape, UNKNOWN, np.int64),
         f"{name}_total": np.zeros(shape, np.int64),
@@ -101,7 +101,7 @@ class Table:
         return {name: array[node, column].copy() for name, array in self._arrays.items()}
 
     def append(self, nodes: Ints, ends_s: Floats, spans_s: Floats, rows: Array) -> None:
-        """One tick for each of `nodes`."""
+        """Adds one tick for each of `nodes`."""
         slots = self._counts[nodes] % self._ring.rows.shape[1]
         for array, values in zip(self._ring, (rows, ends_s, spans_s), strict=True):
             array[nodes, slots] = values
@@ -172,12 +172,12 @@ class TableView:
 
     @property
     def end_s(self) -> Any:
-        """When the last tick ended; 0 before the first."""
+        """This is when the last tick ended, or 0 before the first."""
         return np.fmax(self._ends_s, 0)[self._nodes]
 
     @memoized
     def _slots(self, seconds: float, ticks: int) -> tuple[Ints, Flags]:
-        """The slots of the last seconds, oldest first, and which of them each node has filled."""
+        """Returns the slots of the last seconds, oldest first, and which of them each node has filled."""
         ages_s = self._ends_s[:, None] - self._ring.ends_s
         filled = ((ages_s >= 0) & (ages_s < seconds * NEARLY_ALL)).sum(1, keepdims=True)
         ages = np.arange(min(filled.max(initial=0), ticks, self.max_ticks), 0, -1)
@@ -185,7 +185,7 @@ class TableView:
 
     @memoized
     def _own_slots(self, seconds: float, ticks: int) -> Ints:
-        """As `_slots`, for a view of one node."""
+        """Does what `_slots` does, for a view of one node."""
         ages_s, count = self._ends_s[0] - self._ring.ends_s[0], int(self._counts[0])
         filled = int(np.count_nonzero((ages_s >= 0) & (ages_s < seconds * NEARLY_ALL)))
         return np.arange(count - min(filled, ticks, self.max_ticks), count) % len(ages_s)
@@ -202,11 +202,11 @@ class TableView:
         return (self._ring.spans_s[nodes, slots] * filled)[self._nodes], rows[self._nodes]
 
     def window(self, seconds: float = WINDOW_S, values: Any = slice(None)) -> tuple[Floats, Floats]:
-        """The spans and the rows of the ticks that cover the last seconds, oldest first."""
+        """Returns the spans and the rows of the ticks that cover the last seconds, oldest first."""
         return self._ticks(seconds, HISTORY_TICKS, values)
 
     def last(self, ticks: int, values: Any = slice(None)) -> Floats:
-        """The rows of up to so many ticks, oldest first."""
+        """Returns the rows of up to so many ticks, oldest first."""
         return self._ticks(math.inf, ticks, values)[1]
 
     def mean(self, seconds: float = WINDOW_S, values: Any = slice(None)) -> Floats:

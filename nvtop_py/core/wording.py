@@ -31,7 +31,7 @@ _ESCAPES = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)?|[()][0-~]
 
 
 def known(value: float | None) -> float | None:
-    """A plain float, or None for NaN: the step from arrays to structs and JSON."""
+    """Turns an array's value into a plain float for structs and JSON, and NaN into None."""
     return None if value is None or not math.isfinite(value) else float(value)
 
 
@@ -46,14 +46,14 @@ def with_output_glyphs(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Text from outside, with whatever a terminal would act on spelled out."""
+    """Spells out whatever a terminal would act on in a text from outside."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else " " if c in "\t\n" else ascii(c)[1:-1] for c in text)
 
 
 def visible_line(line: bytes) -> str:
-    """A line of a job's output without its escapes. Of a progress bar, only the last state."""
+    """Strips the escapes from a line of a job's output. A progress bar keeps only its last state."""
     states = re.sub(_ESCAPES, "", line.decode(errors="replace")).split("\r")
     return next((state for state in reversed(states) if state), "").expandtabs()
 
@@ -68,7 +68,7 @@ def number(value: float | None, decimals: int = 0, unit: str = "") -> str:
 
 
 def percent(value_pct: float | None) -> str:
-    """Whole per cent, except that a little is not shown as nothing."""
+    """Rounds to whole per cent, except that a little is not shown as nothing."""
     return number(value_pct, 1 if value_pct and 0.05 <= value_pct < 0.95 else 0, "%")
 
 
@@ -116,7 +116,7 @@ def clock(seconds: float) -> str:
 
 
 def time_of_day(wall_s: float, today_s: float | None = None) -> str:
-    """Local time. It has the date too if that is not the date of `today_s`."""
+    """Gives the local time, and the date too if that is not the date of `today_s`."""
     moment = time.localtime(wall_s)
     same_day = today_s is None or time.localtime(today_s)[:3] == moment[:3]
     return time.strftime("%H:%M:%S" if same_day else "%d %b %H:%M:%S", moment)
@@ -138,6 +138,6 @@ def ranges(numbers: Iterable[int]) -> str:
 
 
 def numbered(noun: str, numbers: Iterable[int]) -> str:
-    """'GPU 3' or 'GPUs 0-2,5'."""
+    """Returns a text such as 'GPU 3' or 'GPUs 0-2,5'."""
     distinct = set(numbers)
     return f"{noun}{'' if len(distinct) == 1 else 's'} {ranges(distinct)}"

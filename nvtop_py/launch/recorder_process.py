@@ -78,7 +78,7 @@ class RecorderProcess:
         self._tell(f"start {time.monotonic()} 0\n")
 
     def print_alerts(self) -> None:
-        """From now on. It takes a thread, so that a standard error that blocks holds up no signal.
+        """Prints alerts from now on, on a thread, so that a blocked standard error holds up no signal.
 
         Call it after the last fork, and with signals blocked.
         """

@@ -40,7 +40,7 @@ class ScreenChild:
         self._status: int | None = None
 
     def status(self) -> int | None:
-        """None while it runs."""
+        """Returns its exit status, or None while it runs."""
         if self._status is None:
             ended, status = os.waitpid(self._pid, os.WNOHANG)
             self._status = shell_status(status) if ended else None

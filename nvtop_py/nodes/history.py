@@ -39,7 +39,7 @@ class HostHistory:
         self._table.append(batch.nodes, batch.watched_s, np.maximum(rows[:, -1], 1e-3), rows[:, None, :-1])
 
     def _row(self, time: SampleTime, sample: HostSample) -> list[float]:
-        """GAUGES, and then the seconds that they cover. For so few numbers Python is quicker than numpy."""
+        """Returns the GAUGES and the seconds that they cover. For so few numbers Python beats numpy."""
         adapters = self._layouts[time.node].adapters if time.node in self._layouts else ()
         last_s, last, last_adapters = self._readings.get(time.node, (time.mono_s, sample, adapters))
         self._readings[time.node] = time.mono_s, sample, adapters
@@ -98,7 +98,7 @@ class NodeHost:
 
     @property
     def cores(self) -> HostSample:
-        """The last sample with `core_tenths` and `load`."""
+        """Returns the last sample that had `core_tenths` and `load`."""
         return self._hosts.cores.get(self._node) or HostSample()
 
     def has(self, network: Network) -> bool:

@@ -33,14 +33,14 @@ class Difference(Struct, frozen=True):
 
     @property
     def text(self) -> str:
-        """Such as 'PCIe width x8 on GPU 3, against x16 on 7 peers'."""
+        """Returns a text such as 'PCIe width x8 on GPU 3, against x16 on 7 peers'."""
         where = f" on {numbered('GPU', self.gpus)}" if self.gpus else ""
         against = f"against {self.usual} on {plural(self.peers, 'peer')}"
         return f"{_WORDING[self.trait][0]} {self.value}{where}, {against}"
 
 
 def differences(snapshot: Snapshot) -> list[Difference]:
-    """Live nodes that differ from the majority. In a tie, those with the lower or older value are named."""
+    """Finds the live nodes that differ from the majority. In a tie, the lower or older value is named."""
     by_model: dict[str, list[Node]] = defaultdict(list)
     for node in snapshot.where(snapshot.live):
         if (model := _model(node)) is not None:
@@ -59,7 +59,7 @@ def differences(snapshot: Snapshot) -> list[Difference]:
 
 @per_layout
 def _model(node: Node) -> str | None:
-    """Empty without a working GPU, and None while the driver is starting."""
+    """Names the node's GPU model. It is empty without a working GPU, and None while the driver starts."""
     layout = node.gpus.layout
     return None if layout.starting else next((gpu.name for gpu in layout.gpus if not gpu.error), "")
 
@@ -102,7 +102,7 @@ def _size(values: tuple[float | str, ...]) -> list[float]:
 
 
 def _traits(node: Node) -> dict[Trait, dict[int | None, float | str]]:
-    """Each trait's known values, by GPU index, or under None for the node as a whole."""
+    """Returns each trait's known values, by GPU index, or under None for the node as a whole."""
     layout = node.gpus.layout
     working = [(column, gpu) for column, gpu in enumerate(layout.gpus) if not gpu.error]
     widths = node.gpus.latest("pcie_width").tolist()

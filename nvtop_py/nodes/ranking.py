@@ -81,7 +81,7 @@ def _badness(row: NodeRow) -> tuple[int, int, bool, bool, bool]:
 
 
 def _mean_by_node(values: Floats, node_of: Ints, nodes: int) -> Floats:
-    """Of each node's known values; NaN where it has none."""
+    """Averages each node's known values, and gives NaN where it has none."""
     known = ~np.isnan(values)
     counts = np.bincount(node_of[known], minlength=nodes)
     return np.bincount(node_of[known], values[known], nodes) / np.where(counts, counts, np.nan)
@@ -102,7 +102,7 @@ def _gpu_figures(snapshot: Snapshot) -> dict[str, Floats]:
 
 
 def _rank_figures(snapshot: Snapshot, jobs: Sequence[JobRow]) -> tuple[Ints, Ints, dict[str, Floats]]:
-    """Per node: its count of ranks, the largest job that it shares with others (or -1), and its figures."""
+    """Returns each node's count of ranks, its largest job that spans nodes (or -1), and its figures."""
     nodes = len(snapshot.nodes)
     job_of = np.full(nodes, -1)
     hosts: list[Ints] = [np.zeros(0, np.int64)]

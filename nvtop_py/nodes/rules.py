@@ -11,7 +11,7 @@ _NAMED = 12
 
 
 def node_unreachable(snapshot: Snapshot) -> Iterable[Finding]:
-    """One finding for each cause, since a whole rack often fails for one."""
+    """Gives one finding for each cause, since a whole rack often fails for one."""
     by_cause: dict[str, list[Node]] = defaultdict(list)
     for node in snapshot.nodes.values():
         if node.state == "unreachable":

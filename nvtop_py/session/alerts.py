@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from nvtop_py.core.finding import Finding, owner_text, severity_order
-from nvtop_py.core.wording import duration, printable, time_of_day
+from nvtop_py.core.wording import duration, plural, printable, time_of_day
 from nvtop_py.session.timeline import JOINING_GAP_S, FindingInterval, FindingLog, subject
 
 if TYPE_CHECKING:
@@ -166,12 +166,14 @@ class _Hook:
         self._say = say
         self._queued: deque[bytes] = deque()
         self._running: list[_Running] = []
+        self._passed_over = 0
         self.problem: str | None = None
 
     def run(self, line: bytes) -> None:
         if len(self._queued) < MAX_QUEUED:
             self._queued.append(line)
         else:
+            self._passed_over += 1
             self._complain(f"is {MAX_QUEUED} findings behind, so further ones are passed over")
 
     def poll(self) -> None:
@@ -190,8 +192,8 @@ class _Hook:
         while (self._queued or self._running) and time.monotonic() < deadline_s:
             self.poll()
             time.sleep(0.01)
-        if self._queued:
-            self._complain(f"was not run for the last {len(self._queued)} findings")
+        if missed := self._passed_over + len(self._queued):
+            self._complain(f"was not run for {plural(missed, 'finding')}")
 
     def _start(self, line: bytes) -> None:
         import subprocess

@@ -39,7 +39,7 @@ class Attacher:
             raise UserError(f"cannot attach on {node.name}: {why}; attach on that node itself")
 
     def reply(self, snapshot: Snapshot) -> AttachReply:
-        """Where the last request stands. Raises `UserError` if it was refused, or its node was lost."""
+        """Says where the last request stands. Raises `UserError` if it was refused or its node lost."""
         node = snapshot.nodes[self._node]
         self._due_s = self._due_s or snapshot.now_s + 2 * node.interval_s + REPLY_TIMEOUT_S
         replies = (reply for reply in node.kernels.layout.attaches if reply.id == self._id)

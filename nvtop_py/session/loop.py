@@ -16,7 +16,6 @@ from nvtop_py.recording.ticks import ticks_of
 from nvtop_py.session.owners import probable_start, with_owners
 from nvtop_py.session.rules import RULES, ranked
 from nvtop_py.session.served import with_served
-from nvtop_py.session.stack_requester import StackRequester
 from nvtop_py.session.subjects import HISTORIES
 from nvtop_py.session.timeline import JOINING_GAP_S, FindingLog
 from nvtop_py.transport.live import LiveStream
@@ -32,13 +31,8 @@ class Session:
         now_s: float = 0.0,
         stall_s: float | None = None,
         min_ticks: int = MIN_TICKS,
-        stacks: StackRequester | None = None,
     ) -> None:
-        """`nodes` are those that should speak. History holds `min_ticks`, however large the cluster.
-
-        `stacks` is for the one session that owns the collectors of a live stream.
-        """
-        self._stack_requester = stacks
+        """`nodes` are those that should speak. History holds `min_ticks`, however large the cluster."""
         self.stall_s = stall_s or STALL_S
         self._store = Store(HISTORIES, nodes, now_s, min_ticks)
         self.log = FindingLog()
@@ -133,12 +127,6 @@ class Session:
                 snapshot.now_s, findings, snapshot.wall_s, lambda new: probable_start(snapshot, new, was_live)
             )
             self._judged, self._was_live = True, snapshot.live.tolist()
-            self.ask_for_stacks()
-
-    def ask_for_stacks(self) -> None:
-        """Running the rules does this too. Call it as often as you like."""
-        if self._stack_requester and self._stack_requester.is_due(self.now_s):
-            self._stack_requester.update(self.snapshot)
 
 
 def _compacted(arrival: Arrival) -> Arrival:

@@ -22,7 +22,7 @@ class FindingSender:
         self._sent_s = -1.0
 
     def events(self, findings: Sequence[Finding], snapshot: Snapshot) -> list[Event]:
-        """One if viewers need to be told, and at most one between two samples."""
+        """Returns an event if viewers need to be told, but at most one between two samples."""
         node = next(iter(snapshot.ordered), None)
         if node is None or not node.samples or node.watched_s == self._sent_s:
             return []
@@ -34,7 +34,7 @@ class FindingSender:
 
 
 def with_served(snapshot: Snapshot, own: list[Finding]) -> list[Finding]:
-    """Worst first. Where both have a finding, it keeps our words and gets the server's start."""
+    """Adds the servers' findings to ours. One that both have keeps our words and gets their start."""
     served = {_key(f): f for node in snapshot.ordered if node.served for f in _served_by(snapshot, node)}
     if not served:
         return own

@@ -35,7 +35,7 @@ LATE_S = 1.25
 
 
 class _OnlyAscii(LineFilter):
-    """For Textual's own parts, such as the command palette."""
+    """Keeps Textual's own parts, such as the command palette, to ASCII."""
 
     def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
         return [segment._replace(text=in_ascii(segment.text)) for segment in segments]
@@ -184,5 +184,5 @@ class MonitorApp(App[None]):
         self._draw()
 
     def _choose_theme(self) -> None:
-        """For Textual's own parts, such as the command palette."""
+        """Sets the theme of Textual's own parts, such as the command palette."""
         self.theme = f"{'ansi' if self._look.colors in ('16', 'none') else 'textual'}-{self._look.theme}"

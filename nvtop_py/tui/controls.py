@@ -49,7 +49,7 @@ class Controls:
         return request.id
 
     def check_allowed(self, node: Node) -> None:
-        """Whether this screen may change anything on that node."""
+        """Raises `UserError` unless this screen may change anything on that node."""
         self._live_stream(node)
 
     def request(self, node: str, request: Request) -> bool:

@@ -42,7 +42,7 @@ class AlternateScreen:
             _write(_LEAVE)
 
     def changed_by(self, output: str) -> bool:
-        """False for entering it a second time, which would wipe the frame and the saved cursor."""
+        """Returns False if it would be entered a second time, wiping the frame and the saved cursor."""
         if output not in (_ENTER, _LEAVE):
             return True
         was, self.showing = self.showing, output == _ENTER

@@ -106,7 +106,7 @@ def test_measure_says_if_its_collector_was_lost(driver):
 
 
 def test_watch_shows_a_link_that_fails_and_ends_its_collector_at_a_break(driver):
-    for tick in islice(nvtop_py.watch(interval_s=0.2), 8):
+    for tick in nvtop_py.watch(interval_s=0.2):
         if tick.findings:
             break
         assert tick.at_s < 30

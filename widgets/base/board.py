@@ -31,7 +31,7 @@ class Board(Widget):
         self._lines: list[Line] = []
 
     def show(self, lines: list[Line], write: Callable[[str], None] | None) -> None:
-        """Take a screenful of lines, each as wide as the screen.
+        """Takes a screenful of lines, each as wide as the screen.
 
         With `write`, the changes go straight to the terminal, so nothing may lie over the board.
         That saves a sixth of the screen's CPU time, which Textual's compositor would take.

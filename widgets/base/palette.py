@@ -44,7 +44,7 @@ _BACKGROUNDS = {"dark": "#14171c", "light": "#fbfbfc"}
 
 
 def in_ascii(text: str) -> str:
-    """The same number of cells, with nothing beyond ASCII."""
+    """Replaces all that is beyond ASCII, and keeps the number of cells."""
     if text.isascii():
         return text
     return "".join(c if c.isascii() else "?" * cell_len(c) for c in text.translate(ASCII_GLYPHS))
@@ -70,7 +70,7 @@ class Palette:
         return [(text, self.styles[role]) for text, role in zip(*self._merged(line), strict=True)]
 
     def escaped(self, rows: Mapping[int, Line]) -> str:
-        """What a terminal must be sent to show these lines, each at its row."""
+        """Returns what a terminal must be sent to show these lines, each at its row."""
         output, escapes = [], self._escapes
         for y, line in rows.items():
             output.append(f"\x1b[{y + 1}H")

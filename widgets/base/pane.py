@@ -29,31 +29,31 @@ class Key(NamedTuple):
 
 class Shell(Protocol):
     def notify(self, text: str) -> None:
-        """Show one line until the next key."""
+        """Shows one line until the next key."""
 
     def ask(self, prompt: str, text: str, answered: Callable[[str], object]) -> None:
-        """Let the user edit a line; Escape drops it."""
+        """Lets the user edit a line; Escape drops it."""
 
     def confirm(self, question: str, agreed: Callable[[], object]) -> None: ...
 
     def show(self, title: str, text: str) -> None:
-        """Put a page of plain text over the panes, in a form that can be copied."""
+        """Puts a page of plain text over the panes, in a form that can be copied."""
 
     def open_node(self, name: str) -> None: ...
 
     def show_stacks(self, process: ProcessRef) -> None: ...
 
     def take_stacks(self, processes: Sequence[ProcessRef], pause: bool) -> int:
-        """Ask for them, and give the request's id. Raises `UserError` with the reason if that cannot be."""
+        """Asks for their stacks and returns the request's id, or raises `UserError` with the reason."""
 
     def signal(self, node: str, pid: int, start_ticks: int, number: int) -> None:
-        """Signal a process, after a confirmation, or say why not."""
+        """Signals a process, after a confirmation, or says why not."""
 
     def attach(self, node: str, pid: int) -> None:
-        """Load the CUDA probe into a process, after a confirmation, or say why not."""
+        """Loads the CUDA probe into a process, after a confirmation, or says why not."""
 
     def toggle_dcgm(self) -> None:
-        """Start or stop reading DCGM, after a warning."""
+        """Starts or stops reading DCGM, after a warning."""
 
 
 class Pane:
@@ -76,33 +76,33 @@ class Pane:
         raise NotImplementedError
 
     def release(self) -> None:
-        """Called when it is hidden, to let go of its snapshot: that of a large cluster has many megabytes."""
+        """Lets go of the snapshot when the pane is hidden. That of a large cluster has many megabytes."""
 
     def draw(self, width: int, height: int) -> list[Line]:
-        """The inside of the box; not called while `empty`. Lines are padded and cut by the screen."""
+        """Draws the inside of the box, unless it is `empty`. The screen pads and cuts the lines."""
         raise NotImplementedError
 
     def wanted_height(self, width: int) -> int:
-        """How many lines it could fill on the overview; not called while `empty`."""
+        """Says how many lines it could fill on the overview. It is not asked while `empty`."""
         raise NotImplementedError
 
     def title(self) -> str | Line:
-        """What follows the name in the top border. Called after `draw`."""
+        """Returns what follows the name in the top border. It is called after `draw`."""
         return ""
 
     def caption(self) -> str | Line:
-        """A legend or remark for the bottom border. Called after `draw`."""
+        """Returns a legend or remark for the bottom border. It is called after `draw`."""
         return ""
 
     def keys(self) -> Sequence[Key]:
         return ()
 
     def terms(self) -> Sequence[tuple[str, str]]:
-        """Each column or glyph with one line that explains it, for the help."""
+        """Lists each column or glyph with one line that explains it, for the help."""
         return ()
 
     def click(self, x: int, y: int) -> None:
-        """A click inside the zoomed box."""
+        """Takes a click inside the zoomed box."""
 
     def inside(self, width: int, height: int) -> list[Line]:
         return wrapped(self.empty, width, "dim") if self.empty else self.draw(width, height)

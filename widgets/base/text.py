@@ -3,19 +3,13 @@
 import functools
 import re
 from collections.abc import Iterable, Sequence
-from typing import Literal
 
 from rich.cells import cell_len, set_cell_size
 
+from nvtop_py.core.columns import Line as Line
+from nvtop_py.core.columns import Role as Role
+from nvtop_py.core.columns import Span as Span
 from nvtop_py.core.wording import DASH, capitalised, known, printable
-
-Role = Literal[
-    "plain", "dim", "strong", "heading", "accent", "good", "warning", "critical", "simulated",
-    "border", "focus", "key", "selected", "work", "wait", "transfer",
-    "heat0", "heat1", "heat2", "heat3", "heat4",
-]  # fmt: skip
-Span = tuple[str, Role]
-Line = list[Span]
 
 HEAT: tuple[Role, ...] = ("heat0", "heat1", "heat2", "heat3", "heat4")
 LEVELS = "▁▂▃▄▅▆▇█"
@@ -34,7 +28,7 @@ def width_of(line: Line) -> int:
 
 
 def fit(content: str | Line, width: int, right: bool = False) -> Line:
-    """Exactly `width` cells, padded or cut with an ellipsis. Control characters are spelled out."""
+    """Pads or cuts a line to exactly `width` cells. Control characters are spelled out."""
     spans = line_of(content)
     whole = spans[0][0] if len(spans) == 1 else "".join([text for text, _ in spans])
     if not whole.isprintable():
@@ -66,7 +60,7 @@ def joined(parts: Iterable[str | Line], separator: str = SEPARATOR) -> Line:
 
 
 def whole_parts(line: Line, width: int) -> Line:
-    """As many of a joined line's parts as fit. Only the first is ever cut."""
+    """Keeps as many of a joined line's parts as fit. Only the first is ever cut."""
     while (cells := width_of(line)) > width:
         ends = [index for index, (text, _) in enumerate(line) if text == SEPARATOR]
         if not ends:
@@ -118,7 +112,7 @@ def level(share: float) -> str:
 
 
 def bar(share: float | None, width: int, role: Role = "accent") -> Line:
-    """A share from 0 to 1, to an eighth of a cell. Anything above nothing shows."""
+    """Draws a share from 0 to 1, to an eighth of a cell. Anything above nothing shows."""
     if share is None or known(share) is None:
         return fit([(DASH, "dim")], width)
     eighths = min(max(round(share * width * 8), share > 0), width * 8)
@@ -127,7 +121,7 @@ def bar(share: float | None, width: int, role: Role = "accent") -> Line:
 
 
 def sparkline(shares: Sequence[float], width: int, role: Role = "accent") -> Line:
-    """The newest shares, one to a cell, against the right edge. Unknown is a gap.
+    """Draws the newest shares, one to a cell, against the right edge. Unknown is a gap.
 
     It stops short of the cell's top, so that the rows of a table do not run together.
     """
@@ -137,7 +131,7 @@ def sparkline(shares: Sequence[float], width: int, role: Role = "accent") -> Lin
 
 
 def graph(shares: Sequence[float], width: int, height: int, role: Role = "accent") -> list[Line]:
-    """A sparkline that is several lines tall. A floor shows the extent that history has not yet filled."""
+    """Draws a sparkline several lines tall. A floor shows the extent that history has not yet filled."""
     shown = shares[max(len(shares) - width, 0) :]
     top = height * len(LEVELS) - 1
     columns = [
@@ -151,6 +145,6 @@ def graph(shares: Sequence[float], width: int, height: int, role: Role = "accent
 
 @functools.lru_cache(1024)
 def _column(step: int, height: int) -> str:
-    """From the top down; step -1 is unknown."""
+    """Returns the glyphs of one column of a graph, from the top down. Step -1 is unknown."""
     full, part = divmod(step, len(LEVELS))
     return ("" if step < 0 else LEVELS[part] + LEVELS[-1] * full).rjust(height)

@@ -19,15 +19,11 @@ _MARKS: dict[Severity, tuple[str, Role]] = {
 }
 
 
-def _summary(finding: Finding, many_nodes: bool) -> str:
-    named = not many_nodes or not finding.host or finding.host in finding.summary
-    return finding.summary if named else f"{finding.host}: {finding.summary}"
-
-
-def _heading(finding: Finding, when: str, width: int) -> list[Line]:
+def _heading(finding: Finding, when: str, width: int, many_nodes: bool) -> list[Line]:
     mark, role = _MARKS[finding.severity]
     title: list[Line] = [[(f"{mark} {finding.severity}", role)], [(finding.id, "heading")]]
-    facts = ", ".join(filter(None, (when, owner_text(finding))))
+    where = f"on {finding.host}" if many_nodes and finding.host else ""
+    facts = ", ".join(filter(None, (when, where, owner_text(finding))))
     whole = joined([*title, [(facts, "dim")] if facts else []])
     return [whole] if width_of(whole) <= width else [joined(title), *wrapped(facts, width, "dim", "  ")]
 
@@ -47,7 +43,9 @@ def worst_lines(frame: Frame, width: int, most: int) -> list[Line]:
     worst, others = frame.findings[0], len(frame.findings) - 1
     mark, role = _MARKS[worst.severity]
     hint: Line = [("  f", "key"), (f" {others} more " if others else " why ", "dim")]
-    summary = _summary(worst, len(frame.snapshot.nodes) > 1)
+    summary = (
+        f"{worst.host}: {worst.summary}" if worst.host and len(frame.snapshot.nodes) > 1 else worst.summary
+    )
     pieces = [line[0][0] for line in wrapped(summary, width - 3 - width_of(hint))]
     texts = [*pieces[: most - 1], " ".join(pieces[most - 1 :])][: len(pieces)]
     lines: list[Line] = [[(f" {' ' if more else mark} {text}", role)] for more, text in enumerate(texts)]
@@ -91,8 +89,8 @@ class FindingsPane(Page):
             lines += [[("Nothing is wrong now." if self._past else "Nothing looks wrong.", "good")], []]
         for finding in self._findings[:MAX_SHOWN]:
             since = f"since {time_of_day(finding.since_s, self._wall_s)}" if finding.since_s else ""
-            lines += _heading(finding, since, width)
-            lines += wrapped(_summary(finding, self._many_nodes), width, "strong", "  ")
+            lines += _heading(finding, since, width, self._many_nodes)
+            lines += wrapped(finding.summary, width, "strong", "  ")
             lines += wrapped(finding.evidence, width, "plain", "    ")
             lines += [*wrapped(f"→ {finding.advice}", width, "good", "  ", hang=2), []]
         if (hidden := len(self._findings) - MAX_SHOWN) > 0:
@@ -108,6 +106,6 @@ class FindingsPane(Page):
             began, ended = (
                 time_of_day(at_s, self._wall_s) for at_s in (past.began_wall_s, past.ended_wall_s)
             )
-            lines += _heading(past.finding, f"{began} to {ended}", width)
-            lines += wrapped(_summary(past.finding, self._many_nodes), width, "plain", "  ")
+            lines += _heading(past.finding, f"{began} to {ended}", width, self._many_nodes)
+            lines += wrapped(past.finding.summary, width, "plain", "  ")
         return lines

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import get_args
 
+from nvtop_py.core.columns import Column, figure
 from nvtop_py.core.node import NodeState
 from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.core.wording import DASH, duration, known, number, percent, plural, rate
@@ -14,7 +15,7 @@ from nvtop_py.model.host import Network
 from nvtop_py.nodes.ranking import NodeRow, node_rows
 from nvtop_py.ranks.rows import job_rows
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
-from nvtop_py.widgets.base.table import Column, Table
+from nvtop_py.widgets.base.table import Table
 from nvtop_py.widgets.base.text import (
     Line,
     Role,
@@ -56,7 +57,7 @@ def _mark(row: NodeRow) -> Span:
 
 
 def _remarks(row: NodeRow) -> list[Span]:
-    """What is wrong with a node or sets it apart, worst first."""
+    """Lists what is wrong with a node or sets it apart, worst first."""
     node = row.node
     if node.state == "connecting":
         return [(f"connecting for {row.age_s:.0f} s", "dim")]
@@ -96,12 +97,9 @@ def _host_column(
     worded: Callable[[float | None], str],
     optional: int,
 ) -> Column[NodeRow]:
-    """Read only for the rows that show."""
-
-    def live(row: NodeRow) -> float | None:
-        return value(row) if row.node.state == "live" else None
-
-    return Column(title, meaning, width, lambda row, _: worded(live(row)), live, optional=optional)
+    return figure(
+        title, meaning, width, lambda r: value(r) if r.node.state == "live" else None, worded, optional
+    )
 
 
 def _network_bytes_per_s(row: NodeRow) -> float:
@@ -158,7 +156,7 @@ _COLUMNS: tuple[Column[NodeRow], ...] = (
 
 
 def _absent_hardware(snapshot: Snapshot) -> tuple[str, ...]:
-    """The titles of the columns about hardware that no node has."""
+    """Returns the titles of the columns about hardware that no node has."""
     if any(gpu.links for node in snapshot.ordered for gpu in node.gpus.layout.gpus):
         return ()
     if any(node.gpus.layout.gpus for node in snapshot.ordered):
@@ -211,7 +209,7 @@ class NodesPane(Pane):
         return [*lines, [("─" * width, "border")], *self._detail(row, width, height - len(lines) - 1)]
 
     def _detail(self, row: NodeRow, width: int, height: int) -> list[Line]:
-        """The remarks in full, which their column cuts; where room is short, a line for each."""
+        """Draws in full the remarks that their column cuts. Where room is short, each gets a line."""
         layout = row.node.gpus.layout
         facts = [
             f"{len(layout.gpus)}× {layout.gpus[0].name}" if layout.gpus else layout.note or "",
@@ -230,7 +228,7 @@ class NodesPane(Pane):
         return [heading, *lines]
 
     def _draw_cells(self, width: int, height: int) -> list[Line]:
-        """With names if all fit, and otherwise a mark alone. A sound node's mark shows how busy it is."""
+        """Draws a mark for each node, with its name if all fit. A sound node's mark shows how busy it is."""
         rows, current = self._table.rows, self._table.current
         named = self._name_width + 4
         self._cell_width = next((cells for cells in (named, 2) if width // cells * height >= len(rows)), 1)

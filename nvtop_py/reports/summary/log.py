@@ -3,19 +3,16 @@
 import signal
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from nvtop_py.core.finding import Finding
 from nvtop_py.model.messages import Event, Layout, Sample
 from nvtop_py.model.ranks import DIED, NO_CALL, RUNNING
 from nvtop_py.ranks.history.job import JobView
-from nvtop_py.ranks.rows import job_rows
 from nvtop_py.reports.summary.events import EventLog
 from nvtop_py.reports.summary.job_intervals import JobIntervals
 from nvtop_py.reports.summary.job_spans import JobSpans
 from nvtop_py.reports.summary.time_series import TimeSeries, reading
 from nvtop_py.session.loop import Session
-from nvtop_py.session.timeline import MAX_INTERVALS, FindingInterval, FindingLog, evaluation_gap_s
+from nvtop_py.session.timeline import FindingInterval, FindingLog, evaluation_gap_s
 from nvtop_py.transport.stream import Arrival
 
 _LONG_CALL_S = 0.5
@@ -42,8 +39,6 @@ class RunLog:
         self.first_wall_s: float | None = None
         self.length_s = 0.0
         self.open_calls: dict[int, OpenCalls] = {}  # by `JobView.number`
-        # By job: from when its ranks stopped, which is before that counts as a stall, until they went on.
-        self.stalls: dict[str | None, list[tuple[float, float]]] = {}
         self._origin_s: float | None = None
         self._evaluated_s = 0.0
 
@@ -58,6 +53,22 @@ class RunLog:
             for each in self.session.log.intervals
         ]
         return log
+
+    @property
+    def stalls(self) -> dict[str | None, list[tuple[float, float]]]:
+        """Gives each job's spans from when its ranks stopped until they went on."""
+        stalls: dict[str | None, list[tuple[float, float]]] = {}
+        for stall in self.findings.intervals:
+            if stall.finding.id == "rank-stalled" and stall.finding.severity != "info":
+                undated = stall.began_s > stall.start_s - _LONG_CALL_S
+                start_s = (
+                    stall.start_s - self.session.stall_s - _NOTICED_AFTER_S if undated else stall.began_s
+                )
+                spans = stalls.setdefault(stall.finding.job, [])
+                while spans and start_s <= spans[-1][1]:
+                    start_s = min(start_s, spans.pop()[0])
+                spans.append((start_s, stall.end_s))
+        return stalls
 
     def is_own(self, finding: Finding) -> bool:
         """Tells whether it is about one of these runs, or about their nodes."""
@@ -121,26 +132,11 @@ class RunLog:
 
     def _evaluate(self) -> None:
         span_s, self._evaluated_s = self.length_s - self._evaluated_s, self.length_s
-        snapshot, findings = self.session.snapshot, self.session.findings
-        for finding in findings:
-            if finding.id == "rank-stalled" and finding.severity != "info":
-                self._add_stall(finding)
+        self.session.judge()
+        snapshot = self.session.snapshot
         self.series.add(self.length_s, span_s, reading(snapshot, span_s, self.runs))
         for job in snapshot.ranks.running():
             self._add_long_calls(job)
-
-    def _add_stall(self, stall: Finding) -> None:
-        """A stall that is only suspected has no calls to date it by. Its start may be negative."""
-        rows = [row for row in job_rows(self.session.snapshot) if row.id == stall.job]
-        ages_s = [age_s for row in rows for age_s in row.current.age_s.tolist() if age_s >= _LONG_CALL_S]
-        start_s = self.length_s - (
-            float(np.median(ages_s)) if ages_s else self.session.stall_s + _NOTICED_AFTER_S
-        )
-        spans = self.stalls.setdefault(stall.job, [])
-        while spans and start_s <= spans[-1][1]:
-            start_s = min(start_s, spans.pop()[0])
-        spans.append((start_s, self.length_s))
-        del spans[:-MAX_INTERVALS]
 
     def _add_long_calls(self, job: JobView) -> None:
         """A rank that is killed in a call can no longer say which it was."""

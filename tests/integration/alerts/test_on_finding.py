@@ -111,6 +111,7 @@ def test_commands_that_hang_delay_nothing_and_stay_few(tmp_path):
         assert time.monotonic() - began_s < 40
         assert len(list(tmp_path.iterdir())) == MAX_RUNNING
         assert sum("further ones are passed over" in line for line in lines) == 1
+        assert lines[-1].endswith(f"was not run for {MAX_QUEUED + 50 - MAX_RUNNING} findings")
     finally:
         for running in alerts._hook._running:
             os.killpg(running.process.pid, signal.SIGKILL)

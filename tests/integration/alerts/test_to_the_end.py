@@ -58,9 +58,9 @@ def test_a_job_that_ends_well_has_no_death():
 def test_record_blames_no_node_for_having_been_stopped_itself(tmp_path):
     """The limits of silence are a tenth of the real ones, so this is a stop of 40 s."""
     program = (
-        "import sys, nvtop_py.core.store as store, nvtop_py.transport.live as live, nvtop_py.cli.main as cli\n"
+        "import sys, nvtop_py.core.store as store, nvtop_py.transport.live as live\n"
         "store.UNREACHABLE_AFTER_S, live.GIVE_UP_AFTER_S = 1.5, 3\n"
-        "import nvtop_py.session.watch; sys.exit(cli.main(sys.argv[1:]))"
+        "import nvtop_py.session.watch, nvtop_py.cli.main as cli; sys.exit(cli.main(sys.argv[1:]))"
     )
     file = tmp_path / "file"
     with subprocess.Popen([sys.executable, "-c", program, "record", file], stderr=-1, text=True) as record:
