@@ -4,12 +4,13 @@ A cell says what its content means, and each of the three decides how that looks
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Generic, Literal, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from nvtop_py.core.wording import DASH
+from nvtop_py.core.wording import DASH, capitalised, duration, number, percent
 
 Row = TypeVar("Row")
+Part = TypeVar("Part")
 Role = Literal[
     "plain", "dim", "strong", "heading", "accent", "good", "warning", "critical", "simulated",
     "border", "focus", "key", "selected", "work", "wait", "transfer",
@@ -47,6 +48,21 @@ class Column(Generic[Row]):
     left: bool = False
     grow: int = 0  # how many cells it can use beyond its width
     optional: int = 0  # when room is short the highest go first; 0 always stays
+    precise: Callable[[Row], Cell] | None = None  # the cell with more digits, for a report
+
+
+def seconds(value_s: float | None) -> str:
+    """Three figures or more, since these get compared with a job's own timers."""
+    if value_s is None or value_s < 0.1:
+        return duration(value_s)
+    return number(value_s, 3 if value_s < 1 else 2 if value_s < 100 else 1 if value_s < 1000 else 0, " s")
+
+
+def share(value_pct: float | None) -> str:
+    return number(value_pct, 1, "%")
+
+
+_MORE_DIGITS: dict[object, Callable[[float | None], str]] = {percent: share, duration: seconds}
 
 
 def figure(
@@ -58,7 +74,43 @@ def figure(
     optional: int = 0,
 ) -> Column[Row]:
     """A column that shows one number of each row, and sorts by it."""
-    return Column(title, help, width, lambda row, _: worded(value(row)), value, optional=optional)
+    precisely = _MORE_DIGITS.get(worded, worded)
+    return Column(
+        title,
+        help,
+        width,
+        lambda row, _: worded(value(row)),
+        value,
+        optional=optional,
+        precise=lambda row: precisely(value(row)),
+    )
+
+
+def for_report(*columns: Column[Row]) -> list[Column[Row]]:
+    """The same columns with all their digits, and with a capital in the first title."""
+
+    def precise(column: Column[Row]) -> Column[Row]:
+        cell = column.precise
+        return replace(column, cell=lambda row, _: cell(row)) if cell else column
+
+    first, *rest = map(precise, columns)
+    return [replace(first, title=capitalised(first.title)), *rest]
+
+
+def through(column: Column[Part], part_of: Callable[[Row], Part], **changes: Any) -> Column[Row]:
+    """A column for rows that hold the row that it was written for."""
+    cell, order = column.cell, column.order
+    lifted: Column[Row] = Column(
+        column.title,
+        column.help,
+        column.width,
+        lambda row, width: cell(part_of(row), width),
+        (lambda row: order(part_of(row))) if order else None,
+        column.left,
+        column.grow,
+        column.optional,
+    )
+    return replace(lifted, **changes)
 
 
 def bar_of(

@@ -204,8 +204,14 @@ class _GpuFigures:
 
     def run_sums(self, gauge: str) -> tuple[Floats, Floats]:
         """A gauge summed over the whole run's time, and the seconds for which it was known."""
-        known_s = self._table["known_s"][..., _GAUGE[gauge]]
-        return np.where(known_s > _INSTANT_S, self._table["sums"][..., _GAUGE[gauge]], np.nan), known_s
+        sums, known_s = self.all_run_sums()
+        return sums[..., _GAUGE[gauge]], known_s[..., _GAUGE[gauge]]
+
+    @memoized
+    def all_run_sums(self) -> tuple[Floats, Floats]:
+        """As `run_sums`, with a last axis over GAUGES."""
+        known_s = self._table["known_s"]
+        return np.where(known_s > _INSTANT_S, self._table["sums"], np.nan), known_s
 
     def energy_j(self) -> Floats:
         """Used while watched: by the GPU's meter as of the last tables, or else from its power."""

@@ -1,14 +1,17 @@
-"""One struct per GPU, for the pane, `status` and its JSON."""
+"""One row for each GPU, whatever the window."""
 
-from typing import Any, Literal
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 from msgspec import Struct
 
+from nvtop_py.core.arrays import Floats
 from nvtop_py.core.snapshot import Node
 from nvtop_py.core.table import WINDOW_S
 from nvtop_py.core.wording import known
 from nvtop_py.kernels.rows import grid_bounds
-from nvtop_py.model.gpus import COUNTERS, GAUGES, THROTTLE_REASONS, GpuInfo
+from nvtop_py.model.gpus import COUNTERS, GAUGES, THROTTLE_REASONS, FabricState, GpuInfo, LinkCounter
 
 SmSource = Literal["gpm", "dcgm", "bound"]
 
@@ -17,12 +20,27 @@ _LEVELS = ("memory_used_bytes", "sm_clock_mhz", "memory_clock_mhz", "pcie_genera
 _ERRORS = COUNTERS[1:]
 
 
+class MigRow(Struct, frozen=True):
+    """One instance of a GPU that MIG has divided."""
+
+    id: int
+    uuid: str
+    profile: str
+    sm_count: int | None
+    memory_bytes: int | None
+    memory_used_bytes: int | None
+
+
 class GpuRow(Struct, frozen=True, kw_only=True):
+    """Gauges are means over the window. States and error counts are as last seen."""
+
+    host: str
     index: int
     uuid: str
     name: str
     error: str | None
     pci: str
+    in_job: bool  # a job was seen to hold it
     busy_pct: float | None
     sm_count: int | None
     sm_active_pct: float | None  # an upper limit where the source is "bound"
@@ -38,6 +56,7 @@ class GpuRow(Struct, frozen=True, kw_only=True):
     unified_memory: bool
     power_w: float | None
     power_limit_w: float | None
+    energy_j: float | None
     temperature_c: float | None
     fan_pct: float | None
     sm_clock_mhz: int | None
@@ -59,7 +78,28 @@ class GpuRow(Struct, frozen=True, kw_only=True):
     remap_failed: int | None
     pcie_replays: int | None
     mig: bool
+    mig_instances: Sequence[MigRow]
+    fabric: FabricState | None
+    fabric_faults: Sequence[str]
+    faults: Sequence[str]
     pids: tuple[int, ...]  # as the driver names them
+    link_counter: LinkCounter
+    link_note: str | None
+    # These four are summed over its links.
+    link_tx_bytes_per_s: float | None
+    link_rx_bytes_per_s: float | None
+    tx_bytes: int | None
+    rx_bytes: int | None
+
+
+class GpuWindow(NamedTuple):
+    """What a node's GPUs did over a window. Arrays run over its layout, with NaN for unknown."""
+
+    means: Mapping[str, Floats]  # by gauge
+    sm_bound_pct: Floats
+    energy_j: Floats
+    link_bytes_per_s: Floats  # sent and received
+    link_bytes: Floats
 
 
 def throttle_reasons(bits: int) -> tuple[str, ...]:
@@ -70,7 +110,7 @@ def whole(value: float) -> int | None:
     return None if known(value) is None else round(value)
 
 
-def sm_activity(
+def _sm_activity(
     gpu: GpuInfo, measured_pct: float | None, bound_pct: float | None
 ) -> tuple[float | None, SmSource | None]:
     """The measured figure, or else the bound from the kernels' grids, and which of them it is."""
@@ -80,23 +120,36 @@ def sm_activity(
 
 
 def gpu_rows(node: Node, seconds: float = WINDOW_S) -> list[GpuRow]:
-    """In the order of the layout. A GPU that is lost has no figures, however recent."""
+    """They cover the last seconds, in the layout's order. A GPU that is lost has no figures."""
+    gpus, span_s = node.gpus, min(seconds, node.watched_s)
+
+    def shown(values: Floats) -> Floats:
+        return np.where(gpus.lost, np.nan, values.astype(np.float64).round(2))
+
+    means = {name: shown(values) for name, values in gpus.means(seconds).items()}
+    bound_pct, rates = shown(grid_bounds(node, seconds).sm_active_pct), node.links.gpu_mean(seconds)
+    window = GpuWindow(means, bound_pct, means["power_w"] * (span_s or np.nan), rates, rates * span_s)
+    return gpu_rows_from(node, window, [gpu.uuid for gpu in gpus.layout.gpus if gpu.users])
+
+
+def gpu_rows_from(node: Node, window: GpuWindow, held: Collection[str]) -> list[GpuRow]:
+    """`held` are the UUIDs of the GPUs that a job was seen on."""
     gpus = node.gpus
-    means = {name: values.tolist() for name, values in gpus.means(seconds).items()}
+    means = {name: values.tolist() for name, values in window.means.items()}
     states = {name: gpus.latest(name).tolist() for name in (*_LEVELS, "throttle_bits")}
     states |= {name: gpus.counter(name).tolist() for name in _ERRORS}
-    bounds_pct = grid_bounds(node, seconds).sm_active_pct.tolist()
+    bounds_pct, energies_j, rates, moved = (values.tolist() for values in window[1:])
     rows = []
     for column, gpu in enumerate(gpus.layout.gpus):
-        figures: dict[str, Any] = {name: known(round(means[name][column], 2)) for name in GAUGES}
-        figures |= {name: whole(values[column]) for name, values in states.items()}
-        if gpu.error:
-            figures = dict.fromkeys(figures)
-        bound_pct = None if gpu.error else known(round(bounds_pct[column], 2))
-        figures["sm_active_pct"], source = sm_activity(gpu, figures["sm_active_pct"], bound_pct)
+        figures: dict[str, Any] = {name: known(means[name][column]) for name in GAUGES}
+        figures |= {name: None if gpu.error else whole(values[column]) for name, values in states.items()}
+        figures["sm_active_pct"], source = _sm_activity(
+            gpu, figures["sm_active_pct"], known(bounds_pct[column])
+        )
         bits = figures.pop("throttle_bits")
         rows.append(
             GpuRow(
+                host=node.name,
                 index=gpu.index,
                 uuid=gpu.uuid,
                 name=gpu.name,
@@ -110,7 +163,22 @@ def gpu_rows(node: Node, seconds: float = WINDOW_S) -> list[GpuRow]:
                 throttle_reasons=None if bits is None else throttle_reasons(bits),
                 pcie_sampled=gpu.pcie_sampled,
                 mig=gpu.mig,
+                mig_instances=[
+                    MigRow(part.id, part.uuid, part.profile, part.sm_count, part.memory_bytes, gpus.mig_used_bytes.get(part.uuid))
+                    for part in gpu.mig_instances
+                ],
+                fabric=gpu.fabric,
+                fabric_faults=list(gpu.fabric_faults),
+                faults=list(gpu.faults),
                 pids=tuple(user.pid for user in gpu.users),
+                in_job=gpu.uuid in held,
+                energy_j=known(energies_j[column]),
+                link_counter=gpu.link_counter,
+                link_note=gpu.link_note,
+                link_tx_bytes_per_s=known(rates[column][0]),
+                link_rx_bytes_per_s=known(rates[column][1]),
+                tx_bytes=whole(moved[column][0]),
+                rx_bytes=whole(moved[column][1]),
                 **figures,
             )
         )

@@ -1,14 +1,16 @@
 """The NCCL call that each rank is in, and whether the members of a communicator agree on their calls."""
 
 from copy import deepcopy
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from nvtop_py.core.arrays import Ints, memoized
 from nvtop_py.model.ranks import NO_CALL
 from nvtop_py.nccl.history import world_ranks
-from nvtop_py.ranks.history.job import Calls, JobView
+
+if TYPE_CHECKING:
+    from nvtop_py.ranks.history.job import Calls, JobView
 
 # No rank gets through these before all have entered them.
 NEEDS_EVERYONE = ("AllReduce", "AllGather", "ReduceScatter")
@@ -23,7 +25,7 @@ class Mismatch(NamedTuple):
 
 
 @memoized
-def nccl_calls(job: JobView, sees_kernels: bool) -> tuple[Calls, Ints]:
+def nccl_calls(job: "JobView", sees_kernels: bool) -> tuple["Calls", Ints]:
     """The job's calls with their peers, and each one's bytes.
 
     Where kernels are not seen, a rank counts as waiting in a collective that another member has not launched.
@@ -44,7 +46,7 @@ def nccl_calls(job: JobView, sees_kernels: bool) -> tuple[Calls, Ints]:
     return calls, sizes
 
 
-def _launched_alone(job: JobView) -> Ints:
+def _launched_alone(job: "JobView") -> Ints:
     rows, came_s = job.nccl.launches()
     _, groups, sequences, functions, _, age_us = rows.T
     behind = np.lexsort((-came_s, sequences, groups))  # in each group: the fewest launches, told last
@@ -56,12 +58,20 @@ def _launched_alone(job: JobView) -> Ints:
     return alone[np.argsort(-alone[:, -1])]
 
 
-def has_launched(job: JobView, rank: int, group: int, sequence: int) -> bool:
+def nccl_traffic(job: "JobView") -> tuple[Ints, Ints, Ints]:
+    """Senders, receivers and bytes. Only the nodes together know whom a communicator's members stand for."""
+    senders, groups, members, sent_bytes = job.nccl.sent().T
+    receivers = world_ranks(job.groups, groups, members)
+    known = receivers >= 0
+    return senders[known], receivers[known], sent_bytes[known]
+
+
+def has_launched(job: "JobView", rank: int, group: int, sequence: int) -> bool:
     ranks, groups, sequences = job.nccl.launches()[0].T[:3]
     return bool(((ranks == rank) & (groups == group) & (sequences >= sequence)).any())
 
 
-def first_mismatch(job: JobView) -> Mismatch | None:
+def first_mismatch(job: "JobView") -> Mismatch | None:
     """A node compares its own ranks' recent calls. Across nodes, there are the last and the running ones."""
     calls, sizes = nccl_calls(job, True)
     running = np.stack([job.members.ranks, calls.group, calls.sequence, calls.function, sizes], axis=1)

@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from itertools import compress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
 from nvtop_py.core.arrays import Floats, Ints, memoized
 from nvtop_py.core.snapshot import Node
+from nvtop_py.core.window import Since
 from nvtop_py.core.wording import known
 from nvtop_py.links.rows import peer_groups
-from nvtop_py.ranks.history.job import JobView
+
+if TYPE_CHECKING:
+    from nvtop_py.ranks.history.job import JobView
 
 POINT_TO_POINT = ("Send", "Recv", "SendRecv")
 # Of short collectives, the probe compares one for every 4 ms of transfer. Fewer than ten give no bandwidth.
@@ -35,7 +38,7 @@ class CollectiveRow(Struct, frozen=True):
 
 def bus_factor(function: str, ranks: int) -> float:
     """nccl-tests' factor from a call's bytes to those that cross each rank's links."""
-    parts = {"AllReduce": 2, "AllGather": 1, "ReduceScatter": 1}.get(function)
+    parts = {"AllReduce": 2, "AllGather": 1, "ReduceScatter": 1, "AlltoAll": 1}.get(function)
     return parts * (ranks - 1) / ranks if parts and ranks else 1.0
 
 
@@ -53,8 +56,8 @@ class _Figures(NamedTuple):
 
 
 @memoized
-def _figures(job: JobView, recent: bool) -> _Figures:
-    rates = job.nccl.rates(recent)
+def _figures(job: "JobView", since: Since) -> _Figures:
+    rates = job.nccl.rates(since)
     keys, of_key = np.unique(rates.series << 32 | rates.ranks, return_inverse=True)
     series, starts, of_series, sizes = np.unique(
         keys >> 32, return_index=True, return_inverse=True, return_counts=True
@@ -74,30 +77,30 @@ def _figures(job: JobView, recent: bool) -> _Figures:
     return _Figures(series[called], ranks, sizes[called], *means)
 
 
-def collective_rows(job: JobView, nodes: Sequence[Node], recent: bool) -> list[CollectiveRow]:
+def collective_rows(job: "JobView", nodes: Sequence[Node], since: Since) -> list[CollectiveRow]:
     """The one that takes the most time first. `nodes` are the job's own."""
-    numbers = _figures(job, recent).series.tolist()
+    numbers = _figures(job, since).series.tolist()
     groups = [job.nccl.series[number].group for number in numbers]
     capacities = {group: _link_capacity(job, nodes, group) for group in set(groups)}
-    rows = [_row(job, recent, index, capacities[group]) for index, group in enumerate(groups)]
+    rows = [_row(job, since, index, capacities[group]) for index, group in enumerate(groups)]
     return sorted(rows, key=lambda row: (-(row.time_pct or 0), -row.bytes * row.calls_per_s))
 
 
-def most_waited_in(job: JobView, recent: bool) -> CollectiveRow | None:
+def most_waited_in(job: "JobView", since: Since) -> CollectiveRow | None:
     """Without its links' capacity. Rules ask this every tick, so it builds no other row."""
-    wait = np.nan_to_num(_figures(job, recent).wait)
-    return _row(job, recent, int(wait.argmax()), None) if wait.any() else None
+    wait = np.nan_to_num(_figures(job, since).wait)
+    return _row(job, since, int(wait.argmax()), None) if wait.any() else None
 
 
-def waits_mostly_in_send_and_recv(job: JobView, recent: bool) -> bool:
-    figures = _figures(job, recent)
+def waits_mostly_in_send_and_recv(job: "JobView", since: Since) -> bool:
+    figures = _figures(job, since)
     names = [job.function_names[job.nccl.series[number].function] for number in figures.series.tolist()]
     wait = np.nan_to_num(figures.wait) * figures.sizes
     return bool(2 * wait[np.isin(names, POINT_TO_POINT)].sum() > wait.sum())
 
 
-def _row(job: JobView, recent: bool, index: int, link_bytes_per_s: float | None) -> CollectiveRow:
-    figures = _figures(job, recent)
+def _row(job: "JobView", since: Since, index: int, link_bytes_per_s: float | None) -> CollectiveRow:
+    figures = _figures(job, since)
     series = job.nccl.series[figures.series[index]]
     name, group = job.function_names[series.function], job.groups[series.group]
     time, wait, bytes_per_s = (
@@ -107,7 +110,7 @@ def _row(job: JobView, recent: bool, index: int, link_bytes_per_s: float | None)
     if name not in POINT_TO_POINT:
         min_transfer_s = MIN_TRANSFER_IN_WINDOWS_S if job.members.estimated else MIN_TRANSFER_S
         transfer = _best_transfer(
-            transfer, figures.quickest[index], min_transfer_s / job.nccl.rates(recent).span_s
+            transfer, figures.quickest[index], min_transfer_s / job.nccl.rates(since).span_s
         )
     return CollectiveRow(
         name=name,
@@ -132,7 +135,7 @@ def _best_transfer(estimate: float, quickest: float, min_transfer: float) -> flo
     return quickest if quickest < 2 * min_transfer else np.nan
 
 
-def _link_capacity(job: JobView, nodes: Sequence[Node], group: int) -> float | None:
+def _link_capacity(job: "JobView", nodes: Sequence[Node], group: int) -> float | None:
     """One way, of the member whose working links to a switch or to other members carry the least."""
     if job.groups[group].full_size or job.groups[group].size > len(job.members.ranks):
         return None

@@ -1,11 +1,14 @@
 """Who waits for whom among an NCCL job's communicators. Ranks go by their indices in the job's arrays."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from nvtop_py.core.arrays import Floats, Ints, memoized
-from nvtop_py.ranks.history.job import JobView
+from nvtop_py.core.window import Since
+
+if TYPE_CHECKING:
+    from nvtop_py.ranks.history.job import JobView
 
 # A communicator in which no member spends this share of its time holds nobody up.
 MIN_SHARE = 0.01
@@ -21,8 +24,8 @@ class _Memberships(NamedTuple):
 
 
 @memoized
-def _memberships(job: JobView, recent: bool) -> _Memberships:
-    rates = job.nccl.rates(recent)
+def _memberships(job: "JobView", since: Since) -> _Memberships:
+    rates = job.nccl.rates(since)
     group_of = np.array([series.group for series in job.nccl.series], np.int64)
     keys, of_key = np.unique(group_of[rates.series] << 32 | rates.ranks, return_inverse=True)
     groups, time = keys >> 32, np.bincount(of_key, np.nan_to_num(rates.time), len(keys)).astype(np.float64)
@@ -35,12 +38,12 @@ def _least_in_group(groups: Ints, values: Floats) -> Ints:
     return np.lexsort((values, groups))[groups.searchsorted(groups)]
 
 
-def compared_ranks(job: JobView, nccl_shares: Floats, recent: bool) -> list[Ints]:
+def compared_ranks(job: "JobView", nccl_shares: Floats, since: Since) -> list[Ints]:
     """For the ranks that stand out the most in some communicator: all who share a communicator with them.
 
     Shares are of all NCCL time, so a rank that is late only because it waited elsewhere does not stand out.
     """
-    groups, indices, _ = _memberships(job, recent)
+    groups, indices, _ = _memberships(job, since)
     shares = nccl_shares[indices]
     least = _least_in_group(groups, shares)
     by_lead = np.argsort(-np.nan_to_num(shares - shares[least]), kind="stable")
@@ -53,9 +56,9 @@ def compared_ranks(job: JobView, nccl_shares: Floats, recent: bool) -> list[Ints
     return found
 
 
-def waiting_chain(job: JobView, last: int, recent: bool) -> list[int]:
+def waiting_chain(job: "JobView", last: int, since: Since) -> list[int]:
     """The longest row of ranks that each wait most for the next one, and that ends in `last`."""
-    groups, indices, time = _memberships(job, recent)
+    groups, indices, time = _memberships(job, since)
     least = _least_in_group(groups, time)
     beyond = time - time[least]
     rows = np.argsort(beyond)[np.count_nonzero(beyond < MIN_SHARE) :]

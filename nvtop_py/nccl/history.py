@@ -2,14 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from msgspec import structs
 
 from nvtop_py.core.arrays import Floats, Ints, memoized, with_nan
 from nvtop_py.core.table import NEARLY_ALL, WINDOW_S
-from nvtop_py.model.ranks import LAUNCH, RUNNING_KERNEL, SENT, RankGroup, Series
+from nvtop_py.core.window import Since
+from nvtop_py.model.ranks import (
+    LAUNCH,
+    RUNNING_KERNEL,
+    SENT,
+    SERIES_TOTAL,
+    RankGroup,
+    RankLayout,
+    RankSample,
+    Series,
+)
+
+if TYPE_CHECKING:
+    from nvtop_py.ranks.history.numbering import Numbering
 
 _MAX_TABLES_KEPT = 4
 
@@ -42,7 +55,7 @@ class Rates(NamedTuple):
 @dataclass(frozen=True, eq=False, repr=False)
 class NcclView:
     series: Sequence[Series]
-    _tables: Sequence[Sequence[NcclTables]]  # for each node, oldest first
+    _tables: Sequence[Sequence[NcclTables]]  # for each node: its first, and then its last few
     _kernels: Sequence[Ints]
     _across_us: Floats
 
@@ -52,20 +65,20 @@ class NcclView:
         return any(len(tables[-1].launched) for tables in self._tables)
 
     @memoized
-    def rates(self, recent: bool) -> Rates:
-        """Over the whole run, or between tables that are about 5 s apart."""
+    def rates(self, since: Since) -> Rates:
+        """Recent rates are those between tables that are about 5 s apart."""
         keys, gains, spans_s = [np.empty((0, 2), np.int64)], [np.empty((0, 4))], [0.0]
         for tables in self._tables:
-            ends = [(tables[-1], 1), (tables[0], -1)] if recent and len(tables) > 1 else [(tables[-1], 1)]
+            earlier = _earlier(tables, since)
+            ends = [(tables[-1], 1), (earlier, -1)] if earlier else [(tables[-1], 1)]
             span_s = sum(sign * end.elapsed_s for end, sign in ends)
             for end, sign in ends if span_s > 0 else ():
                 keys.append(end.series[:, :2])
                 gains.append(with_nan(end.series[:, 2:]) * (sign / span_s) * (1, 1, 1e-6, 1e-6))
             spans_s.append(span_s)
         across_us = self._across_us.copy()
-        if recent and self._tables and len(self._tables[0]) > 1:
-            earlier_us = self._tables[0][0].across_us
-            across_us[: len(earlier_us)] -= earlier_us
+        if self._tables and (earlier := _earlier(self._tables[0], since)):
+            across_us[: len(earlier.across_us)] -= earlier.across_us
         across = np.clip(across_us[:, 1] / np.maximum(across_us[:, 0], 1), 0, 1)
         (ranks, series), (calls, moved, time, wait) = np.concatenate(keys).T, np.concatenate(gains).T
         return Rates(ranks, series, calls, moved, time, wait, across, max(spans_s))
@@ -88,30 +101,66 @@ class NcclView:
         return _joined(self._kernels, RUNNING_KERNEL)
 
 
+def _earlier(tables: Sequence[NcclTables], since: Since) -> NcclTables | None:
+    """The tables from which a window counts, or None if it counts from nothing."""
+    if since == "watching":
+        return tables[0]
+    return tables[1] if since == "recently" and len(tables) > 2 else None
+
+
 class NcclHistory:
+    """One job's. It takes NCCL's own tables out of each layout and sample of the ranks."""
+
     def __init__(self) -> None:
-        self.kernels: dict[int, Ints] = {}  # by node
+        self._kernels: dict[int, Ints] = {}  # by node
         self._series: dict[tuple[int, int, int], tuple[int, Series]] = {}
         self._tables: dict[int, list[NcclTables]] = {}
 
-    def number(self, series: Series) -> int:
-        """Of a series whose groups and function have the history's numbers."""
-        key = series.group, series.function, series.size_class
-        number, _ = self._series.get(key, (len(self._series), None))
-        self._series[key] = number, series
-        return number
+    def set_layout(self, layout: RankLayout, numbering: "Numbering") -> None:
+        """Adds the job's series to `numbering`, which already has its groups and functions."""
+        groups, functions = numbering.numbers["group"].tolist(), numbering.numbers["function"].tolist()
+        numbers = {}
+        for index, series in enumerate(layout.series):
+            if (group := groups[series.group]) >= 0:
+                key = group, functions[series.function], series.size_class
+                numbers[index], _ = self._series.get(key, (len(self._series), None))
+                self._series[key] = numbers[index], Series(*key, series.algorithm, groups[series.compared_as])
+        numbering.add_column("series", len(layout.series), numbers)
 
-    def add_tables(self, node: int, tables: NcclTables) -> None:
-        """Tables also come out of turn, and rates between two close ones would be noise."""
-        kept = [*self._tables.get(node, ()), tables]
-        while len(kept) > 2 and tables.elapsed_s - kept[1].elapsed_s >= WINDOW_S * NEARLY_ALL:
+    def add_kernels(self, node: int, sample: RankSample, numbering: "Numbering") -> None:
+        if sample.kernels or self._kernels:
+            self._kernels[node] = numbering.rows(sample.kernels, RUNNING_KERNEL)
+
+    def add_tables(
+        self,
+        node: int,
+        sample: RankSample,
+        numbering: "Numbering",
+        elapsed_s: float,
+        viewer_s: float,
+        across_us: Floats,
+    ) -> None:
+        if sample.launched is None:
+            return
+        tables = NcclTables(
+            numbering.rows(sample.series, SERIES_TOTAL),
+            numbering.rows(sample.sent, SENT),
+            numbering.rows(sample.launched, LAUNCH),
+            numbering.rows(sample.mismatched, LAUNCH),
+            elapsed_s,
+            viewer_s,
+            across_us,
+        )
+        first, *kept = *self._tables.get(node, [tables]), tables
+        # Tables also come out of turn, and rates between two close ones would be noise.
+        while len(kept) > 2 and elapsed_s - kept[1].elapsed_s >= WINDOW_S * NEARLY_ALL:
             del kept[0]
         del kept[1 : 1 - _MAX_TABLES_KEPT]
-        self._tables[node] = kept
+        self._tables[node] = [first, *kept]
 
     def freeze(self, across_us: Floats) -> NcclView:
         series = [series for _, series in self._series.values()]
-        return NcclView(series, list(self._tables.values()), list(self.kernels.values()), across_us)
+        return NcclView(series, list(self._tables.values()), list(self._kernels.values()), across_us)
 
 
 def _joined(parts: Sequence[Ints], columns: tuple[str, ...]) -> Ints:

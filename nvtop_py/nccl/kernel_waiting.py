@@ -11,16 +11,16 @@ import numpy as np
 from nvtop_py.core.arrays import Array, Floats, Ints, memoized
 from nvtop_py.core.snapshot import Node
 from nvtop_py.core.table import WINDOW_S
-from nvtop_py.kernels.history import CLOCK, KERNEL, NCCL, SAMPLED_WINDOW_S, ClusterKernels
+from nvtop_py.core.window import Since
+from nvtop_py.kernels.history import CLOCK, NCCL, SAMPLED_WINDOW_S, ClusterKernels
 from nvtop_py.kernels.names import is_nccl, short_name
 from nvtop_py.model.kernels import TRACE_BLIND, TRACE_COUNTERS
-from nvtop_py.ranks.history.times import Shares
 
 PRESUMED = "NCCL (presumed)"
 BUSY_PCT = 50.0
 
 
-class NcclRanks(NamedTuple):
+class NcclKernelShares(NamedTuple):
     """Arrays over a job's ranks."""
 
     share: Floats  # NaN for a rank without the CUDA probe or without NCCL
@@ -30,11 +30,6 @@ class NcclRanks(NamedTuple):
     sampled: bool
     seconds: float  # what the shares cover
     traced_s: float  # since the first of the probes started
-
-
-def as_shares(nccl: Floats) -> Shares:
-    """The least that any rank spends in NCCL counts as transfer. Ranks run along the last axis."""
-    return Shares(nccl, nccl - np.fmin.reduce(nccl, axis=-1, keepdims=True))
 
 
 @memoized
@@ -56,7 +51,7 @@ def nccl_traces(kernels: ClusterKernels, nodes: Ints, pids: Ints) -> Ints:
 
 def nccl_ranks(
     kernels: ClusterKernels, cluster: Sequence[Node], nodes: Ints, pids: Ints, seconds: float
-) -> NcclRanks | None:
+) -> NcclKernelShares | None:
     """`nodes` has each rank's index in `cluster`. None unless one of the ranks has run an NCCL kernel."""
     traces = nccl_traces(kernels, nodes, pids)
     if not (traced := traces >= 0).any():
@@ -80,7 +75,7 @@ def nccl_ranks(
         share[presumed] = np.fmax(share, np.minimum(age_s / WINDOW_S, 1))[presumed]
     own = nodes[traced], traces[traced]
     sampled, traced_s = kernels.sampled(seconds)[own].any(), kernels.totals_s()[..., CLOCK][own].max()
-    return NcclRanks(share, calls, age_s, traces, bool(sampled), seconds, float(traced_s))
+    return NcclKernelShares(share, calls, age_s, traces, bool(sampled), seconds, float(traced_s))
 
 
 def _keeps_gpu_busy(node: Node, pid: int, trace: int) -> bool:
@@ -100,44 +95,27 @@ def _collective(kernel: str) -> str:
     return f"NCCL {kernel.split('_')[1]}" if "_" in kernel else "NCCL"
 
 
-def nccl_past(kernels: ClusterKernels, nodes: Ints, ranks: NcclRanks, ticks: int) -> Floats:
+def nccl_past(kernels: ClusterKernels, nodes: Ints, ranks: NcclKernelShares, ticks: int) -> Floats:
     """Up to so many ticks by the ranks, oldest first."""
     return np.where(ranks.traces >= 0, kernels.last_nccl_shares(ticks)[nodes, :, ranks.traces].T, np.nan)
 
 
-def nccl_totals(cluster: Sequence[Node], nodes: Ints, pids: Ints) -> tuple[Floats, Floats]:
-    """Each process's traced life and its time in NCCL, ended ones too; NaN for one without NCCL."""
-    totals: dict[tuple[int, int], tuple[float, float]] = {}
+def run_times_s(cluster: Sequence[Node], nodes: Ints, pids: Ints, since: Since) -> Floats:
+    """TRACE_COUNTERS of each process, ended ones too, summed over its GPUs; NaN for one without NCCL."""
+    found: dict[tuple[int, int], Floats] = {}
     for node in set(nodes.tolist()):
         for trace, totals_s in cluster[node].kernels.run_traces().items():
             if totals_s[NCCL] > 0:
-                elapsed_s, nccl_s = totals.get((node, trace.pid), (0.0, 0.0))
-                totals[node, trace.pid] = max(elapsed_s, totals_s[CLOCK]), nccl_s + totals_s[NCCL]
-    both = np.array(
-        [totals.get(key, (np.nan, np.nan)) for key in zip(nodes.tolist(), pids.tolist(), strict=True)]
-    )
-    return both[:, 0], np.minimum(both[:, 1], both[:, 0])
-
-
-def compute_shares(
-    kernels: ClusterKernels, cluster: Sequence[Node], nodes: Ints, pids: Ints, seconds: float | None
-) -> Floats:
-    """Each process's share of time in kernels other than NCCL's; NaN without the CUDA probe."""
+                before_s = found.get((node, trace.pid), 0 * totals_s)
+                found[node, trace.pid] = both_s = before_s + totals_s
+                both_s[CLOCK] = max(before_s[CLOCK], totals_s[CLOCK])
     unknown = np.full(len(TRACE_COUNTERS), np.nan)
-    if seconds is None:
-        by_process = {
-            (node, trace.pid): totals_s
-            for node in set(nodes.tolist())
-            for trace, totals_s in cluster[node].kernels.run_traces().items()
-            if totals_s[NCCL] > 0
-        }
-        times = np.array(
-            [by_process.get(key, unknown) for key in zip(nodes.tolist(), pids.tolist(), strict=True)]
-        )
-    else:
-        traces = nccl_traces(kernels, nodes, pids)
-        times = np.tile(unknown, (len(pids), 1))
-        times[traces >= 0] = kernels.gained_us(seconds)[nodes[traces >= 0], traces[traces >= 0]]
-    clock = np.where(times[:, CLOCK] > 0, times[:, CLOCK], np.nan)
-    shares: Floats = np.minimum((times[:, KERNEL] - times[:, NCCL]) / clock, 1)
-    return shares
+    return np.array([found.get(key, unknown) for key in zip(nodes.tolist(), pids.tolist(), strict=True)])
+
+
+def recent_times_us(kernels: ClusterKernels, nodes: Ints, pids: Ints, seconds: float) -> Floats:
+    """As `run_times_s`, over the last seconds."""
+    traces = nccl_traces(kernels, nodes, pids)
+    times_us = np.full((len(pids), len(TRACE_COUNTERS)), np.nan)
+    times_us[traces >= 0] = kernels.gained_us(seconds)[nodes[traces >= 0], traces[traces >= 0]]
+    return times_us

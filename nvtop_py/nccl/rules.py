@@ -65,9 +65,9 @@ def waiting_evidence(job: JobRow) -> Iterator[str]:
     """What the NCCL probe adds to `rank-imbalance`."""
     if len(chain := job.waiting_chain) > 2:
         yield _chain_sentence(chain)
-    if job.nccl_probe and (row := most_waited_in(job.nccl_probe, recent=job.seconds is not None)):
+    if job.nccl_probe and (row := most_waited_in(job.nccl_probe, job.since)):
         yield f"The most waiting is in {row.name} of {volume(row.bytes)}, among {ranks_named(row.ranks)}."
-    if job.timed_by_nccl_probe and job.overlapped_pct is None:
+    if job.timing.overlap_can_be_told and job.overlapped_pct is None:
         yield "All waiting counts as lost, since no kernels were traced that could show it to overlap."
     elif (job.overlapped_pct or 0) >= 0.5:
         yield f"Another {percent(job.overlapped_pct)} was waiting beside other kernels, which loses no time."

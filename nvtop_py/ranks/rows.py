@@ -1,181 +1,160 @@
-"""Each job's ranks as they are shown and judged, whatever measures them.
-
-A row holds arrays over the ranks in rank order, and works out the rest when it is asked.
-"""
+"""A job with ranks over one window, as rules and panes see it, and the row of each rank."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
-from msgspec import Struct, to_builtins
+from msgspec import Struct, structs, to_builtins
 
-from nvtop_py.core.arrays import Array, Flags, Floats, Ints, ints, memoized
+from nvtop_py.core.arrays import Flags, Ints, ints, known_mean, memoized
 from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.core.table import WINDOW_S
-from nvtop_py.core.wording import known, percent, volume
+from nvtop_py.core.window import Since
+from nvtop_py.core.wording import known, ranges, volume
 from nvtop_py.jobs.members import running_jobs
-from nvtop_py.kernels.history import SAMPLED_WINDOW_S
-from nvtop_py.model.ranks import (
-    DIED,
-    EXITED,
-    FINALIZED,
-    NCCL_SIDE,
-    NO_CALL,
-    NO_PEER,
-    RUNNING,
-    RankInfo,
-    RankOrigin,
-)
-from nvtop_py.nccl.calls import nccl_calls
+from nvtop_py.model.ranks import ANY_PEER, DIED, EXITED, FINALIZED, NCCL_SIDE, RUNNING, RankInfo, RankOrigin
 from nvtop_py.nccl.collectives import CollectiveRow, collective_rows
-from nvtop_py.nccl.groups import compared_ranks, waiting_chain
-from nvtop_py.nccl.kernel_waiting import (
-    NcclRanks,
-    as_shares,
-    compute_shares,
-    nccl_past,
-    nccl_ranks,
-    nccl_totals,
-    nccl_traces,
-)
+from nvtop_py.nccl.groups import waiting_chain
+from nvtop_py.nccl.kernel_waiting import nccl_traces
 from nvtop_py.nccl.transports import TransportRow, transport_rows
+from nvtop_py.processes.history import ProcessUsage
 from nvtop_py.processes.scheduling import ThreadShares
 from nvtop_py.ranks.balance import Blame, Uncertainty, blame, load_balance, mean_pct
-from nvtop_py.ranks.history.job import Calls, JobView
+from nvtop_py.ranks.history.job import JobView
 from nvtop_py.ranks.history.members import JobRanks, RankSlots
 from nvtop_py.ranks.history.roles import Role
 from nvtop_py.ranks.history.tables import FunctionRow
-from nvtop_py.ranks.history.times import Shares, Totals
-from nvtop_py.ranks.time_split import TimeSplit, gpu_busy_share, sleeps_in_mpi, split_time, thread_shares
+from nvtop_py.ranks.history.times import Totals
+from nvtop_py.ranks.time_split import (
+    TimeSplit,
+    blocked_text,
+    gpu_busy_share,
+    sleeps_in_mpi,
+    split_text,
+    split_time,
+    thread_shares,
+)
+from nvtop_py.ranks.timing.choice import choose_timing, hardly_any
+from nvtop_py.ranks.timing.interface import Current, Evidence, Library
+from nvtop_py.ranks.timing.mpi import IDLE_MPI_SHARE as IDLE_MPI_SHARE
+from nvtop_py.ranks.usage import MEASURES, Usage, usage_of
 
-# A job whose middle rank spends less than this in MPI may have used it only to start NCCL.
-IDLE_MPI_SHARE = 0.01
-NCCL_OVER_MPI = 4
-SAMPLES_PER_S = 99
-LONG_CALL_S = 1.0
 GUESSED_RANKS = "no launcher numbered these processes, so ranks follow the order of their pids"
 _STATES = {RUNNING: "running", FINALIZED: "finalized", EXITED: "exited", DIED: "died"}
+_PRESENT_USE = ("cpu_pct", "resident_bytes", "read_bytes_per_s", "written_bytes_per_s")
 
 
-class RankRow(Struct, frozen=True):
+class RankRow(Struct, frozen=True, kw_only=True):
+    """One rank over a window. For an NCCL job, MPI's figures are those of NCCL's kernels."""
+
     rank: int
     host: str
     pid: int | None
     state: str  # running, finalized, exited, died, or stale while its node is silent
-    mpi_pct: float | None  # for an NCCL job, the time in NCCL's kernels
-    wait_pct: float | None
-    call: str | None
-    call_s: float | None
-    # Its time outside MPI, in three parts.
-    work_pct: float | None = None
-    queued_pct: float | None = None
-    blocked_pct: float | None = None
-
-
-class GroupRow(Struct, frozen=True):
-    ranks: Sequence[int]
-    mark: str | None
-
-
-class JobStatus(Struct, frozen=True):
-    """A job in `status --json` and the Python API. A field takes its value from `JobRow`'s of that name."""
-
-    id: str
-    program: str
-    size: int
-    source: RankOrigin
-    estimated: bool
-    simulated: bool
-    notes: Sequence[str]
+    died: bool
+    group: int | None  # into the job's `groups`
+    straggler: bool
+    on_slow_node: bool
+    elapsed_s: float | None
+    mpi_s: float | None
     mpi_pct: float | None
-    imbalance_pct: float | None
-    load_balance: float | None
-    straggler: int | None
-    slow_node: str | None
-    overlapped_pct: float | None
-    collectives: Sequence[CollectiveRow]
-    transports: Sequence[TransportRow]
-    groups: Sequence[GroupRow]
-    ranks: Sequence[RankRow]
-
-
-class Current(NamedTuple):
-    """What each rank is in now."""
-
-    names: Array  # of str, or None
-    age_s: Floats  # 0 outside a call
-    peers: Ints
-    seen: Flags  # the ranks of which this is known
-    calls: Calls | None = None  # with their groups and sequence numbers, if a probe tells them
-    sizes: Ints | None = None  # their bytes, if the NCCL probe tells them
+    wait_s: float | None
+    wait_pct: float | None
+    # Its time outside MPI, in three parts.
+    work_pct: float | None
+    queued_pct: float | None
+    blocked_pct: float | None
+    blocked_on: str | None  # such as "on /data/x"
+    held_up: str | None  # the three parts in words, if it queues or blocks
+    call_known: bool  # then no `call` means that it works
+    call: str | None  # what it is in, or was in when last seen
+    call_s: float | None
+    waits_for: int | Literal["any"] | None
+    gpus: Sequence[int]
+    cores: str | None  # those that it may run on, such as "0-3"
+    threads: int | None  # now, or the most that it had
+    # These four are of the last seconds, and known only while it runs.
+    cpu_pct: float | None
+    resident_bytes: int | None
+    read_bytes_per_s: float | None
+    written_bytes_per_s: float | None
+    # These three count from its start.
+    peak_resident_bytes: int | None
+    read_bytes: int | None
+    written_bytes: int | None
 
 
 class JobRow:
-    """One job over the last `seconds`, or over its whole run if that is None."""
+    """It holds arrays over the ranks in rank order, and works out the rest when it is asked."""
 
     def __init__(
-        self, snapshot: Snapshot, members: JobRanks, history: JobView | None, seconds: float | None
+        self,
+        snapshot: Snapshot,
+        members: JobRanks,
+        history: JobView | None,
+        since: Since,
+        seconds: float = WINDOW_S,
     ) -> None:
         # The snapshot keeps this row. Keeping the snapshot would make a cycle, and free its arrays late.
-        self._cluster, self._kernels = snapshot.ordered, snapshot.kernels
-        self.members, self.history, self.seconds = members, history, seconds
+        self._cluster, self._nccl_remarks = snapshot.ordered, snapshot.nccl
+        self.members, self.history = members, history
         self.id, self.program, self.size, self.run = members.id, members.program, members.size, members.run
         self.ranks = members.ranks
         self.states = history.states if history else RUNNING * len(self.ranks)
-        # An NCCL job's ranks are compared by their communicators instead.
-        self.roles: list[Role] = history.roles if history and members.source != "nccl" else []
+        # What only the NCCL probe knows: communicators, launches and collectives. It may time none of them.
         self.nccl_probe = history if history and history.nccl.counts_calls else None
-        self._nccl_remarks = snapshot.nccl
+        self.roles: list[Role] = history.roles if history else []
         self.nodes = [snapshot.nodes[name] for name in members.node_names]
         self.node_indices: Ints = np.array([node.index for node in self.nodes])[members.nodes]  # of each rank
-        self.watched_s = history.watched_s if history else min(node.watched_s for node in self.nodes)
         self.stale: Flags = ~snapshot.live[self.node_indices]
         self.live: Flags = ~self.stale & (np.frombuffer(self.states.encode(), "S1") == RUNNING.encode())
-        self.nccl: NcclRanks | None = None
-        self.source: RankOrigin = members.source
-        self.timed_by_nccl_probe = False
-        self.shares = self._choose_timing(has_nccl_side=snapshot.ranks.job(self.id + NCCL_SIDE) is not None)
-
-    def _choose_timing(self, has_nccl_side: bool) -> Shares:
-        """A probe's times, or those of sampling. Failing those, NCCL's kernels as the CUDA probe saw them."""
-        unknown = np.full(len(self.ranks), np.nan)
-        if self.history and self.source == "nccl":
-            self.timed_by_nccl_probe = not np.isnan(self.history.totals().mpi_s).all()
-        if self.timed_by_nccl_probe and self.members.estimated and self.seconds is not None:
-            self.seconds = max(self.seconds, SAMPLED_WINDOW_S)
-        may_use_kernels = not (self.timed_by_nccl_probe or has_nccl_side)
-        if self.seconds is None:
-            self.totals = self.history.totals() if self.history else Totals(unknown, unknown, unknown)
-            elapsed_s, nccl_s = nccl_totals(self._cluster, self.node_indices, self.members.pid_array)
-            # Starting MPI can take seconds, so over a whole run NCCL counts if it took several times as long.
-            if may_use_kernels and np.nansum(nccl_s) > NCCL_OVER_MPI * np.nansum(self.totals.mpi_s):
-                self.source, self.totals = "nccl", Totals(elapsed_s, *as_shares(nccl_s))
-            return self.totals.shares()
-        shares = self.history.shares(self.seconds) if self.history else Shares(unknown, unknown)
-        if may_use_kernels and _hardly_any(shares.mpi[self.live]):
-            self.nccl = self._nccl_kernels(self.seconds)
-        if not self.nccl:
-            return Shares(*(np.where(self.live, share, np.nan) for share in shares))
-        self.source, self.seconds = "nccl", self.nccl.seconds
-        if not self.history:  # its nodes may have been watched for long before it began
-            self.watched_s = min(self.watched_s, self.nccl.traced_s)
-        return as_shares(np.where(self.live, self.nccl.share, np.nan))
+        self.since: Since = (
+            "start" if since == "watching" and history and not history.began_unwatched else since
+        )
+        evidence = Evidence(
+            members,
+            history,
+            self._cluster,
+            snapshot.kernels,
+            self.node_indices,
+            self.live,
+            self.since,
+            seconds,
+        )
+        self.timing = choose_timing(evidence, snapshot.ranks.job(self.id + NCCL_SIDE) is not None)
+        self.seconds, self.shares = self.timing.seconds, self.timing.shares
+        self.watched_s = self.timing.watched_s
+        if not history:
+            self.watched_s = min(self.watched_s, *(node.watched_s for node in self.nodes))
 
     @property
     def hosts(self) -> list[str]:
         return self.members.hosts
 
-    def _nccl_kernels(self, seconds: float) -> NcclRanks | None:
-        return nccl_ranks(self._kernels, self._cluster, self.node_indices, self.members.pid_array, seconds)
+    @property
+    def totals(self) -> Totals:
+        return self.timing.totals
+
+    @property
+    def current(self) -> Current:
+        return self.timing.current
+
+    @property
+    def source(self) -> RankOrigin:
+        return self.timing.source
+
+    @property
+    def estimated(self) -> bool:
+        return self.timing.estimated
 
     def node_of(self, index: int) -> Node:
         return self._cluster[int(self.node_indices[index])]
 
     @property
-    def library(self) -> str:
-        return "NCCL" if self.source == "nccl" else "MPI"
+    def library(self) -> Library:
+        return self.timing.library
 
     @property
     def simulated(self) -> bool:
@@ -192,11 +171,8 @@ class JobRow:
     @cached_property
     def overlapped_pct(self) -> float | None:
         """At least this much of `imbalance_pct` lost no time, since other kernels ran meanwhile."""
-        if not self.timed_by_nccl_probe:
-            return None
-        pids = self.members.pid_array
-        computing = compute_shares(self._kernels, self._cluster, self.node_indices, pids, self.seconds)
-        return mean_pct(np.maximum(self.shares.wait - (1 - computing), 0))
+        computing = self.timing.computing()
+        return None if computing is None else mean_pct(np.maximum(self.shares.wait - (1 - computing), 0))
 
     @cached_property
     def lost_pct(self) -> float:
@@ -210,11 +186,6 @@ class JobRow:
     def estimated_waiting_pct(self) -> float | None:
         """Where no probe measures waiting, but one rank or node stands out."""
         return self.lost_pct if self.imbalance_pct is None and self.blamed.typical is not None else None
-
-    @property
-    def waiting_text(self) -> str:
-        estimate_pct = self.estimated_waiting_pct
-        return percent(self.imbalance_pct) if estimate_pct is None else f"~{percent(estimate_pct)}"
 
     @cached_property
     def load_balance(self) -> float | None:
@@ -237,13 +208,11 @@ class JobRow:
             return Blame()
         groups = [role.indices for role in self.roles] or [np.arange(len(self.ranks))]
         span_s = min(self.seconds or np.inf, self.watched_s)
-        samples = SAMPLES_PER_S * span_s if self.source == "sampled" else None
-        uncertainty = Uncertainty(samples, self.unseen_share)
+        uncertainty = Uncertainty((self.timing.samples_per_s or 0) * span_s, self.unseen_share)
         blamed = blame(self.shares, groups, self.members.nodes, uncertainty)
-        if self.nccl_probe and self.timed_by_nccl_probe:
-            groups = compared_ranks(self.nccl_probe, self.shares.mpi, self.seconds is not None) or groups
+        if compared := self.timing.compared_for_straggler():
             return blamed._replace(
-                straggler=blame(self.shares, groups, self.members.nodes, uncertainty).straggler
+                straggler=blame(self.shares, compared, self.members.nodes, uncertainty).straggler
             )
         return blamed
 
@@ -252,15 +221,12 @@ class JobRow:
         """Ranks that each wait for the next, up to the straggler."""
         if not self.nccl_probe or self.blamed.straggler is None:
             return []
-        chain = waiting_chain(self.nccl_probe, self.blamed.straggler, self.seconds is not None)
+        chain = waiting_chain(self.nccl_probe, self.blamed.straggler, self.since)
         return [int(self.ranks[index]) for index in chain]
 
     @cached_property
     def collectives(self) -> list[CollectiveRow]:
-        return self.collectives_over(recent=self.seconds is not None)
-
-    def collectives_over(self, recent: bool) -> list[CollectiveRow]:
-        return collective_rows(self.nccl_probe, self.nodes, recent) if self.nccl_probe else []
+        return collective_rows(self.nccl_probe, self.nodes, self.since) if self.nccl_probe else []
 
     @cached_property
     def transports(self) -> list[TransportRow]:
@@ -274,56 +240,15 @@ class JobRow:
     def slow_node(self) -> str | None:
         return None if self.blamed.slow_node is None else self.hosts[self.blamed.slow_node]
 
-    @property
-    def estimated(self) -> bool:
-        if self.timed_by_nccl_probe:
-            return self.members.estimated
-        return self.nccl.sampled if self.nccl else self.source == "sampled"
-
     @cached_property
     def notes(self) -> list[str]:
         """What is missing from these figures, and why."""
-        unseen = self.size - len(self.ranks)
-        notes = [] if self.source == "nccl" and self.history else list(self.members.notes)
-        # Outside `run`, the advice to use it says enough of a job that nothing measures.
-        lacks_nccl_probe = not self.timed_by_nccl_probe and (
-            self.source == "nccl" or (self.run and not self.source)
-        )
-        if lacks_nccl_probe and (why := self._nccl_remarks.note(self.id)):
-            notes.append(why if self.mpi_pct is None else f"{why}, so waiting is estimated from kernel time")
-        if unseen > 0:
+        notes = self.timing.notes(self._nccl_remarks.note(self.id))
+        if (unseen := self.size - len(self.ranks)) > 0:
             notes.append(
                 f"{unseen:,} of {self.size:,} ranks are not watched: add their nodes with -H or --job"
             )
         return notes
-
-    @cached_property
-    def current(self) -> Current:
-        """Between its windows the NCCL probe sees only some hangs, and the CUDA probe may see more."""
-        kernels = self.nccl
-        if self.nccl_probe:
-            sees_kernels = self.timed_by_nccl_probe and not self.estimated
-            calls, sizes = nccl_calls(self.nccl_probe, sees_kernels)
-            if sees_kernels:
-                return self._told(self.nccl_probe, calls, sizes)
-            kernels = kernels or self._nccl_kernels(self.seconds or WINDOW_S)
-            if not kernels or calls.age_s.max() >= LONG_CALL_S:
-                return self._told(self.nccl_probe, calls, sizes)
-        peers = np.full(len(self.ranks), NO_PEER)
-        if kernels:
-            seen = ~np.isnan(kernels.share) & self.live
-            return Current(kernels.calls, np.where(seen, kernels.age_s, 0), peers, seen)
-        if self.history and self.source == "probe":
-            return self._told(self.history, self.history.calls)
-        return Current(
-            np.empty(len(self.ranks), object), np.zeros(len(self.ranks)), peers, np.False_ & self.live
-        )
-
-    def _told(self, history: JobView, calls: Calls, sizes: Ints | None = None) -> Current:
-        names = np.array([*history.function_names, None], object)[calls.function]
-        seen = self.members.probed & self.live
-        age_s = np.where(seen & (calls.function != NO_CALL), calls.age_s, 0)
-        return Current(names, age_s, calls.peer, seen, calls, sizes)
 
     def call_in_full(self, index: int) -> str | None:
         """Such as "AllReduce 1,407 of 64.0 MB", as far as that is known."""
@@ -334,9 +259,24 @@ class JobRow:
         number = f" {calls.sequence[index]:,}" if calls.sequence[index] else ""
         return f"{name}{number} of {volume(sizes[index])}"
 
+    @memoized
+    def process(self, index: int) -> ProcessUsage | None:
+        """What /proc last showed of the rank. A later process may have got its pid."""
+        processes, info = self.node_of(index).processes, self.members.info(index)
+        return processes.ended.get((info.pid, info.start_ticks)) or processes.usage(info.pid)
+
     def cpu_pct(self, index: int) -> float | None:
-        usage = self.node_of(index).processes.usage(self.members.pids[index])
-        return usage.cpu_pct if usage else None
+        process = self.process(index)
+        return process.cpu_pct if process else None
+
+    @cached_property
+    def _noted_usage(self) -> dict[str, list[float]]:
+        return {measure: self.history.usage(measure).tolist() for measure in MEASURES} if self.history else {}
+
+    @memoized
+    def usage(self, index: int) -> Usage:
+        noted = {measure: known(values[index]) for measure, values in self._noted_usage.items()}
+        return usage_of(self.hosts[index], f"rank {self.ranks[index]}", self.process(index), noted)
 
     def thread(self, index: int) -> ThreadShares | None:
         """What the scheduler says of the rank's main thread."""
@@ -361,50 +301,103 @@ class JobRow:
         gpu_busy = gpu_busy_share(self.node_of(index), self.members.pids[index], self.seconds is None)
         return split_time(thread, mpi, gpu_busy, self._mpi_sleeps)
 
+    @cached_property
     def functions(self) -> list[FunctionRow]:
-        """The MPI functions, longest first."""
-        return self.history.tables.functions(self.seconds is not None) if self.history else []
+        """The longest comes first."""
+        rows, elapsed_s = self.timing.functions(), known_mean(self.totals.elapsed_s)
+        if self.since == "start":
+            return self.with_shares(rows, known_mean(self.totals.mpi_s))
+        scaled = self.with_shares(rows)
+        if self.since == "recently" or not (self.history and elapsed_s):
+            return scaled
+        # A part of a run is longer than the time between its first and last tables.
+        stretch = elapsed_s / (self.history.tables.span_s(self.since) or elapsed_s)
+        return [
+            structs.replace(
+                row,
+                mean_s=elapsed_s * (row.time_pct or 0) / 100,
+                calls=round(row.calls * stretch),
+                bytes=row.bytes and round(row.bytes * stretch),
+                sizes=[round(calls * stretch) for calls in row.sizes],
+            )
+            for row in scaled
+        ]
 
-    def past_work(self, ticks: int) -> Floats:
-        """The share of time outside MPI or NCCL: up to so many ticks by the ranks, oldest first."""
-        if self.history and not self.nccl:
-            return 1 - self.history.last_mpi(ticks)
-        assert self.nccl, "a job without a history is known only by its NCCL kernels"
-        return 1 - nccl_past(self._kernels, self.node_indices, self.nccl, ticks)
+    def with_shares(self, rows: Sequence[FunctionRow], total_s: float | None = None) -> list[FunctionRow]:
+        """Divides the job's share among the functions. By default their own times add up to it."""
+        pct_per_s = (self.mpi_pct or 0) / (total_s or sum(row.mean_s for row in rows) or 1)
+        return [structs.replace(row, time_pct=row.mean_s * pct_per_s) for row in rows]
 
+    @cached_property
+    def _group_of(self) -> dict[int, int]:
+        return {index: group for group, role in enumerate(self.roles) for index in role.indices.tolist()}
+
+    @memoized
     def rank_row(self, index: int) -> RankRow:
-        call = self.current.names[index] if self.current.seen[index] else None
-        return RankRow(
-            int(self.ranks[index]),
-            self.hosts[index],
-            self.members.pids[index] or None,
+        node, pid, current = self.node_of(index), self.members.pids[index], self.current
+        state = (
             "stale"
             if self.stale[index] and self.states[index] == RUNNING
-            else _STATES.get(self.states[index], "?"),
-            known(100 * self.shares.mpi[index]),
-            known(100 * self.shares.wait[index]),
-            call,
-            float(self.current.age_s[index]) if call else None,
-            *(100 * share for share in self.split(index) or ()),
+            else _STATES.get(self.states[index], "?")
+        )
+        call = current.names[index] if current.seen[index] or self.seconds is None else None
+        peer = int(current.peers[index])
+        elapsed_s, mpi_s, wait_s = (known(times_s[index]) for times_s in self.totals)
+        thread, split, process = self.thread(index), self.split(index), self.process(index)
+        present = process if self.live[index] and self.seconds is not None else None
+        usage = self.usage(index)
+        return RankRow(
+            rank=int(self.ranks[index]),
+            host=node.name,
+            pid=pid or None,
+            state=state,
+            died=state == "died",
+            group=self._group_of.get(index),
+            straggler=index == self.blamed.straggler,
+            on_slow_node=node.name == self.slow_node,
+            elapsed_s=elapsed_s,
+            mpi_s=mpi_s,
+            mpi_pct=known(100 * self.shares.mpi[index]),
+            wait_s=wait_s,
+            wait_pct=known(100 * self.shares.wait[index]),
+            work_pct=100 * split.work if split else None,
+            queued_pct=100 * split.queued if split else None,
+            blocked_pct=100 * split.blocked if split else None,
+            blocked_on=blocked_text(thread) or None if thread and split and split.is_held_up else None,
+            held_up=split_text(thread, split) if split and split.is_held_up else None,
+            call_known=bool(current.seen[index]),
+            call=call,
+            call_s=float(current.age_s[index]) if call and current.seen[index] else None,
+            waits_for=None if not call else peer if peer >= 0 else "any" if peer == ANY_PEER else None,
+            gpus=_gpus_held(node, pid, process),
+            cores=ranges(process.process.cores) if process and process.process.cores else None,
+            threads=present.threads if present else usage.threads,
+            **{name: getattr(present, name) if present else None for name in _PRESENT_USE},
+            peak_resident_bytes=usage.peak_resident_bytes,
+            read_bytes=usage.read_bytes,
+            written_bytes=usage.written_bytes,
         )
 
     def rank_rows(self) -> list[RankRow]:
         return [self.rank_row(index) for index in range(len(self.ranks))]
 
-    def status(self) -> JobStatus:
-        fields = [name for name in JobStatus.__struct_fields__ if name not in ("groups", "ranks")]
-        return JobStatus(
-            **{name: getattr(self, name) for name in fields},
-            groups=[GroupRow(self.ranks[role.indices].tolist(), role.mark) for role in self.roles],
-            ranks=self.rank_rows(),
-        )
+    def status(self) -> Any:
+        from nvtop_py.jobs.rows import job_figures
+
+        return job_figures(self, detailed=True)
 
     def json(self) -> dict[str, Any]:
         return dict(to_builtins(self.status()))
 
 
-def _hardly_any(mpi: Floats) -> bool:
-    return 2 * int(np.count_nonzero(mpi >= IDLE_MPI_SHARE)) < max(len(mpi), 1)
+def _gpus_held(node: Node, pid: int, process: ProcessUsage | None) -> list[int]:
+    """Now, or before it ended, as nvidia-smi numbers them."""
+    held = process.process.gpus_held if process and not process.running else ()
+    return [
+        gpu.index
+        for gpu in node.gpus.layout.gpus
+        if gpu.uuid in held or any(user.pid == pid for user in gpu.users)
+    ]
 
 
 def job_rows(snapshot: Snapshot, seconds: float = WINDOW_S) -> list[JobRow]:
@@ -416,17 +409,21 @@ def job_rows(snapshot: Snapshot, seconds: float = WINDOW_S) -> list[JobRow]:
 def _job_rows(snapshot: Snapshot, seconds: float) -> list[JobRow]:
     running = snapshot.ranks.running()
     rows = [
-        JobRow(snapshot, job.members, job, seconds)
+        JobRow(snapshot, job.members, job, "recently", seconds)
         for job in running
         if any(snapshot.nodes[name].state != "ended" for name in job.members.node_names)
     ]
     numbered = {job.members.id for job in running}
-    rows += [JobRow(snapshot, members, None, seconds) for members in _unnumbered(snapshot, numbered)]
-    return sorted(rows, key=lambda row: (row.source is None, -row.size, _only_starts_nccl(row, numbered)))
+    rows += [
+        JobRow(snapshot, members, None, "recently", seconds) for members in _unnumbered(snapshot, numbered)
+    ]
+    return sorted(
+        rows, key=lambda row: (not row.timing.measures, -row.size, _only_starts_nccl(row, numbered))
+    )
 
 
 def _only_starts_nccl(row: JobRow, job_ids: set[str]) -> bool:
-    return row.id + NCCL_SIDE in job_ids and _hardly_any(row.shares.mpi[row.live])
+    return row.id + NCCL_SIDE in job_ids and hardly_any(row.shares.mpi[row.live])
 
 
 def _unnumbered(snapshot: Snapshot, numbered: set[str]) -> Iterator[JobRanks]:
@@ -467,6 +464,6 @@ def _unnumbered(snapshot: Snapshot, numbered: set[str]) -> Iterator[JobRanks]:
             yield JobRanks(slots)
 
 
-def run_row(snapshot: Snapshot, job: JobView) -> JobRow:
-    """A job over its whole run, also after it has ended. Only such a row has `totals`."""
-    return JobRow(snapshot, job.members, job, None)
+def run_row(snapshot: Snapshot, job: JobView, since: Since = "start") -> JobRow:
+    """A job over its whole run, or over all that was watched of it, also after it has ended."""
+    return JobRow(snapshot, job.members, job, since)

@@ -10,7 +10,7 @@ from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.core.wording import duration, number, percent
 from nvtop_py.nccl import rules as nccl
 from nvtop_py.nccl.collectives import waits_mostly_in_send_and_recv
-from nvtop_py.ranks import placement, silent_links, stalls
+from nvtop_py.ranks import placement, stalls
 from nvtop_py.ranks.balance import mean_pct
 from nvtop_py.ranks.history.tables import starts_or_ends_mpi
 from nvtop_py.ranks.names import rank_located, ranks_named, sentence
@@ -22,26 +22,19 @@ HOLDS_FOR_S = 10.0
 # Intel APS draws the line for MPI time at the same share.
 MPI_BOUND_PCT = 10.0
 IMBALANCE_PCT = 5.0
-STALL_SYMPTOMS = (
-    "nvlink-unused",
-    "nvlink-uneven",
-    "gpu-underfilled",
-    "gpu-held-idle",
-    "gpu-starved",
-    "mpi-bound",
-    "rank-imbalance",
-)
 
 
 def _over(job: JobRow) -> str:
-    span = "the whole run" if job.seconds is None else f"the last {duration(min(job.seconds, job.watched_s))}"
+    span = "the whole run" if job.since == "start" else "this part of the run"
+    if job.seconds is not None:
+        span = f"the last {duration(min(job.seconds, job.watched_s))}"
     return f"Over {span}{', by sampling' if job.estimated else ''}"
 
 
 def _is_mpi_bound(job: JobRow) -> bool:
     """NCCL's kernels may run beside the computation, so their share alone is no loss."""
     mpi_pct = (job.mpi_pct or 0) * _past_start(job)
-    if job.source == "nccl" or job.size < 2 or mpi_pct < MPI_BOUND_PCT:
+    if job.library.runs_beside_work or job.size < 2 or mpi_pct < MPI_BOUND_PCT:
         return False
     # Where the time is mostly waiting and little else, `rank-imbalance` has said it all.
     return not (is_imbalanced(job) and mpi_pct - job.lost_pct < min(MPI_BOUND_PCT, job.lost_pct))
@@ -49,7 +42,7 @@ def _is_mpi_bound(job: JobRow) -> bool:
 
 def _past_start(job: JobRow) -> float:
     """The part of a whole run's MPI time that is not starting and ending MPI, which fill a short job."""
-    functions = job.functions() if job.seconds is None else []
+    functions = job.functions if job.seconds is None else []
     start_s = sum(function.mean_s for function in functions if starts_or_ends_mpi(function.name))
     if not (start_s and job.mpi_pct):
         return 1.0
@@ -68,7 +61,7 @@ def _mpi_bound(job: JobRow) -> Finding:
             else "Send fewer and larger messages, overlap them with work, or give each rank more to do."
         )
     evidence = [f"{_over(job)}, the ranks spent {number(job.mpi_pct, 1, '%')} of their time in MPI{split}."]
-    if functions := job.functions():
+    if functions := job.functions:
         total_s = sum(function.mean_s for function in functions) or 1
         named = (f"{function.name} {percent(100 * function.mean_s / total_s)}" for function in functions[:3])
         evidence.append(f"Of the time in MPI: {', '.join(named)}.")
@@ -84,8 +77,7 @@ def _mpi_bound(job: JobRow) -> Finding:
 def is_imbalanced(job: JobRow) -> bool:
     """Without a probe's times, ranks also differ by chance or by design, so there someone must stand out."""
     min_pct = max(IMBALANCE_PCT, 100 * job.unseen_share)
-    exact = job.source == "probe" or (job.timed_by_nccl_probe and not job.estimated)
-    return job.lost_pct >= min_pct and (exact or job.blamed != (None, None))
+    return job.lost_pct >= min_pct and (job.timing.exact or job.blamed != (None, None))
 
 
 def _imbalance(job: JobRow) -> Finding:
@@ -93,7 +85,7 @@ def _imbalance(job: JobRow) -> Finding:
     lost = f"{'about ' if job.estimated else ''}{percent(job.lost_pct)} of their time"
     evidence = [
         f"{_over(job)}, the ranks waited for {number(job.lost_pct, 1, '%')} of the time"
-        f"{' in NCCL kernels' if job.source == 'nccl' else ''}.",
+        f"{f' in {job.library.inside}' if job.library.runs_beside_work else ''}.",
         "Evening out the work could save up to that much."
         f" The load balance is {number(job.load_balance, 2)}, where 1 is perfect.",
         *nccl.waiting_evidence(job),
@@ -120,9 +112,9 @@ def _imbalance(job: JobRow) -> Finding:
             f" the others {percent(mean_pct(np.delete(work, slowest)))}."
         )
         advice = "See whether it has more to do (data, I/O, logging), or a slower or shared core or GPU."
-        if job.source != "probe" and not job.timed_by_nccl_probe:
+        if not job.functions:  # roles are told apart by the functions that ranks call
             advice += " A rank with a role of its own looks the same from outside."
-    elif job.nccl_probe and waits_mostly_in_send_and_recv(job.nccl_probe, recent=job.seconds is not None):
+    elif job.nccl_probe and waits_mostly_in_send_and_recv(job.nccl_probe, job.since):
         severity = "info"
         summary = (
             f"The ranks of {job.program} spend {lost} waiting in Send and Recv, as a pipeline's stages do."
@@ -180,22 +172,9 @@ def _imbalances(snapshot: Snapshot) -> Iterator[Finding]:
     yield from from_stacks.straggler(snapshot)
 
 
-_STALLED = Rule(
-    "rank-stalled",
-    about="job",
-    needs_s=0,
-    check=stalls.stalled,
-    title="the job hung",
-    help="Ranks have waited in one call for longer than `--stall`, or are deadlocked",
-    explains=STALL_SYMPTOMS,
-)
 RULES = (
     nccl.MISMATCH,
-    _STALLED,
-    _STALLED._replace(check=from_stacks.stalled),
-    _STALLED._replace(check=from_stacks.suspected),
-    _STALLED._replace(check=silent_links.suspected),
-    _STALLED._replace(check=stalls.partly_stalled, explains=()),
+    *stalls.RULES,
     Rule(
         "ranks-share-core",
         about="job",

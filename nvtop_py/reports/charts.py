@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from nvtop_py.core.wording import memory, number, rate
-from nvtop_py.reports.summary.jobs import RankTotal
+from nvtop_py.ranks.rows import RankRow
 from nvtop_py.reports.summary.time_series import TimeSeries
 
 WIDTH, HEIGHT = 440, 130  # of the plot, in the SVG's units
@@ -30,17 +30,6 @@ class Chart(NamedTuple):
     curves: list[Curve]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
-
-
-class RankBar(NamedTuple):
-    """Shares from 0 to 100. Of several ranks it shows the one least in MPI, so no straggler hides."""
-
-    rank: RankTotal
-    work_pct: float
-    queued_pct: float
-    blocked_pct: float
-    wait_pct: float
-    transfer_pct: float
 
 
 class _Plan(NamedTuple):
@@ -110,13 +99,10 @@ def _curve(label: str, points: Sequence[tuple[float, float, float]], length_s: f
     return Curve(label, _TONES.get(label, "gauge"), line, area)
 
 
-def rank_bars(ranks: Sequence[RankTotal]) -> list[RankBar]:
-    bars = []
-    for rank in ranks:
-        if rank.mpi_pct is not None and rank.elapsed_s:
-            wait_pct = 100 * (rank.wait_s or 0) / rank.elapsed_s
-            held_up = rank.queued_pct or 0, rank.blocked_pct or 0
-            work_pct, transfer_pct = 100 - rank.mpi_pct - sum(held_up), max(rank.mpi_pct - wait_pct, 0)
-            bars.append(RankBar(rank, work_pct, *held_up, wait_pct, transfer_pct))
-    size = math.ceil(len(bars) / MAX_RANK_COLUMNS) or 1
-    return [min(bars[at : at + size], key=lambda b: b.rank.mpi_pct or 0) for at in range(0, len(bars), size)]
+def thinned(ranks: Sequence[RankRow]) -> list[RankRow]:
+    """Keeps a rank for each column of a chart: of neighbours the one least in MPI, so no straggler hides."""
+    timed = [rank for rank in ranks if rank.mpi_pct is not None]
+    size = math.ceil(len(timed) / MAX_RANK_COLUMNS) or 1
+    return [
+        min(timed[at : at + size], key=lambda rank: rank.mpi_pct or 0) for at in range(0, len(timed), size)
+    ]

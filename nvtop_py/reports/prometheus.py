@@ -11,7 +11,7 @@ from nvtop_py.core.finding import Finding
 from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.core.wording import known
 from nvtop_py.gpus.rows import gpu_rows
-from nvtop_py.links.rows import link_rows
+from nvtop_py.links.link_rows import link_rows
 from nvtop_py.model.gpus import LINK_ERRORS, LINK_UNREAD
 from nvtop_py.model.ranks import FINALIZED, RUNNING, size_class
 from nvtop_py.ranks.rows import job_rows
@@ -146,7 +146,7 @@ def _add_links(metrics: _Metrics, node: Node) -> None:
         links.gpu_totals().tolist(),
         links.errors.tolist(),
     )
-    for gpu, (rows, of_gpu) in enumerate(zip(link_rows(links), _gpu_labels(node), strict=True)):
+    for gpu, (rows, of_gpu) in enumerate(zip(link_rows(node), _gpu_labels(node), strict=True)):
         counts = {"counts": "raw" if links.layout.gpus[gpu].link_counter == "raw" else "payload"}
         for way, total in zip(_WAYS, gpu_moved[gpu], strict=True):
             meaning = "Bytes over all of the GPU's NVLinks since the server started."

@@ -15,15 +15,16 @@ from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.core.table import WINDOW_S
 from nvtop_py.core.wording import known
 from nvtop_py.gpus.rows import GpuRow, gpu_rows
+from nvtop_py.jobs.rows import JobFigures, job_figures
 from nvtop_py.kernels.rows import KernelRow, kernel_rows, unseen_remark
-from nvtop_py.links.rows import LinkRow, link_rows
-from nvtop_py.model.gpus import LinkCounter
+from nvtop_py.links.link_rows import LinkRow, link_rows
 from nvtop_py.nodes.history import GAUGES as HOST_GAUGES
-from nvtop_py.ranks.rows import JobStatus, job_rows
+from nvtop_py.ranks.rows import job_rows
 from nvtop_py.recording.recording import Recording
 from nvtop_py.recording.ticks import has_sample
-from nvtop_py.session.loop import Session, follow
+from nvtop_py.session.loop import Session
 from nvtop_py.session.rules import too_early
+from nvtop_py.session.watch import WatchSettings, follow
 from nvtop_py.transport.live import LiveStream
 
 MAX_KERNELS = 50
@@ -32,15 +33,13 @@ _STATES = {"connecting": "unreachable"}
 
 
 class GpuStatus(GpuRow, frozen=True, kw_only=True):
-    link_counter: LinkCounter
-    link_note: str | None
-    link_tx_bytes_per_s: float | None
-    link_rx_bytes_per_s: float | None
+    """In a status, a GPU holds its links and kernels. A report lists those apart."""
+
     links: Sequence[LinkRow]
     kernels: Sequence[KernelRow]
 
 
-class NodeStatus(Struct, frozen=True, kw_only=True):
+class NodeRow(Struct, frozen=True, kw_only=True):
     host: str
     state: str  # live, stale, unreachable or ended
     reason: str | None
@@ -68,8 +67,8 @@ class Status(Struct, frozen=True, kw_only=True):
     """The nodes, jobs and findings at one moment."""
 
     version: str = __version__
-    nodes: Sequence[NodeStatus]
-    jobs: Sequence[JobStatus]
+    nodes: Sequence[NodeRow]
+    jobs: Sequence[JobFigures]
     findings: Sequence[Finding]
     not_judged: Sequence[str]  # the rules that have not watched for long enough
 
@@ -82,26 +81,19 @@ class Tick(Status, frozen=True, kw_only=True):
 
 
 def _gpus(node: Node, seconds: float) -> list[GpuStatus]:
-    infos, sums = node.gpus.layout.gpus, node.links.gpu_mean(seconds).tolist()
     return [
         GpuStatus(
             **structs.asdict(row),
-            link_counter=info.link_counter,
-            link_note=info.link_note,
-            link_tx_bytes_per_s=known(sent),
-            link_rx_bytes_per_s=known(received),
             links=links,
             kernels=kernel_rows(node.kernels, row.uuid, seconds)[:MAX_KERNELS],
         )
-        for row, info, links, (sent, received) in zip(
-            gpu_rows(node, seconds), infos, link_rows(node.links, seconds), sums, strict=True
-        )
+        for row, links in zip(gpu_rows(node, seconds), link_rows(node, seconds), strict=True)
     ]
 
 
-def _node(snapshot: Snapshot, node: Node, seconds: float) -> NodeStatus:
+def _node(snapshot: Snapshot, node: Node, seconds: float) -> NodeRow:
     layout = node.gpus.layout
-    return NodeStatus(
+    return NodeRow(
         host=node.name,
         state=_STATES.get(node.state, node.state),
         reason=None if node.state == "live" else node.cause,
@@ -124,7 +116,7 @@ def _node(snapshot: Snapshot, node: Node, seconds: float) -> NodeStatus:
 def status_of(snapshot: Snapshot, findings: Sequence[Finding], seconds: float = WINDOW_S) -> Status:
     return Status(
         nodes=[_node(snapshot, node, seconds) for node in snapshot.nodes.values()],
-        jobs=[job.status() for job in job_rows(snapshot, seconds)],
+        jobs=[job_figures(job, detailed=True) for job in job_rows(snapshot, seconds)],
         findings=list(findings),
         not_judged=too_early(snapshot),
     )
@@ -136,7 +128,7 @@ def status_json(snapshot: Snapshot, findings: Sequence[Finding], seconds: float 
 
 def live_ticks(stream: LiveStream, stall_s: float | None, pause_for_stacks: bool = False) -> Iterator[Tick]:
     began_s = stream.now_s()
-    for session in follow(stream, stall_s, pause_for_stacks):
+    for session in follow(stream, WatchSettings(stall_s, pause=pause_for_stacks)):
         yield _tick(session, session.now_s - began_s, time.time())
 
 

@@ -2,16 +2,24 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+import numpy as np
+
+from nvtop_py.core.columns import Column
 from nvtop_py.core.finding import Finding
 from nvtop_py.core.snapshot import Node, Snapshot
-from nvtop_py.core.wording import DASH, duration, memory, number, percent, plural, rate
+from nvtop_py.core.wording import DASH, duration, number, percent, plural
+from nvtop_py.gpus import columns as of_gpu
 from nvtop_py.gpus.rows import GpuRow, gpu_rows
+from nvtop_py.jobs.columns import BALANCE, INSIDE, STRAGGLER, phrases
+from nvtop_py.jobs.rows import job_figures
 from nvtop_py.kernels.rows import kernel_rows, unseen_remark
-from nvtop_py.links.rows import LinkRow, gpu_remarks, link_rows
-from nvtop_py.ranks.rows import JobRow, RankRow, job_rows
-from nvtop_py.ranks.time_split import split_text
-from nvtop_py.reports.plain_text import aligned, finding_lines, paragraphs
+from nvtop_py.links.link_rows import link_rows
+from nvtop_py.links.rows import gpu_remarks
+from nvtop_py.ranks import columns as of_rank
+from nvtop_py.ranks.rows import JobRow, job_rows
+from nvtop_py.reports.plain_text import aligned, finding_lines, paragraphs, text_table
 from nvtop_py.session.rules import RULES, too_early
 from nvtop_py.stacks.rules import unjudged_text
 
@@ -20,21 +28,29 @@ MAX_RANKS = 16
 KERNEL_NAME_WIDTH = 48
 
 
-def _gpu_cells(gpu: GpuRow, links: Sequence[LinkRow], sums: Sequence[float]) -> list[str]:
-    states = Counter(link.state for link in links if link.state != "unused")
-    return [
-        str(gpu.index),
-        gpu.name.removeprefix("NVIDIA "),
-        percent(gpu.busy_pct),
-        ("≤" if gpu.sm_active_source == "bound" else "") + percent(gpu.sm_active_pct),
-        percent(gpu.sm_occupancy_pct),
-        memory(gpu.memory_used_bytes),
-        number(gpu.power_w, unit=" W"),
-        number(gpu.temperature_c, unit="°C"),
-        *map(rate, sums),
-        ", ".join(f"{amount} {state}" for state, amount in states.most_common())
-        or (DASH if gpu.error else "none"),
-    ]
+def _gpu_table(node: Node, seconds: float) -> list[str]:
+    gpus = gpu_rows(node, seconds)
+    links = {gpu.uuid: own for gpu, own in zip(gpus, link_rows(node, seconds), strict=True)}
+
+    def states(gpu: GpuRow, _: int) -> str:
+        counted = Counter(link.state for link in links[gpu.uuid] if link.state != "unused")
+        return ", ".join(f"{n} {state}" for state, n in counted.most_common()) or (
+            DASH if gpu.error else "none"
+        )
+
+    sent, received = of_gpu.LINK_RATES
+    if any(gpu.link_counter == "raw" for gpu in gpus):
+        sent = replace(sent, title="NVLink raw tx")
+    gauges = (
+        of_gpu.BUSY,
+        replace(of_gpu.SMS, title="SMs"),
+        of_gpu.OCCUPANCY,
+        of_gpu.MEMORY,
+        of_gpu.POWER,
+        of_gpu.TEMPERATURE,
+    )
+    columns = [of_gpu.INDEX, of_gpu.MODEL, *gauges, sent, received, Column("links", "", 9, states, left=True)]
+    return text_table([replace(column, optional=0) for column in columns], gpus)
 
 
 def _kernel_lines(node: Node, seconds: float) -> list[str]:
@@ -74,61 +90,35 @@ def _node_sections(node: Node, seconds: float) -> Iterator[list[str]]:
         *([f"{node.state}: {node.cause}"] if node.state != "live" else []),
     ]
     lines = [" · ".join(about)]
-    if layout.gpus:
-        sent = "NVLink raw tx" if any(gpu.link_counter == "raw" for gpu in layout.gpus) else "NVLink tx"
-        titles = ["GPU", "model", "busy", "SMs", "occ", "memory", "power", "temp", sent, "rx", "links"]
-        sums = node.links.gpu_mean(seconds).tolist()
-        rows = map(_gpu_cells, gpu_rows(node, seconds), link_rows(node.links, seconds), sums)
-        lines += aligned([titles, *rows], "><>>>>>>>><")
+    lines += _gpu_table(node, seconds)
     faults = [event.text for event in node.events if event.kind == "fault"]
     yield lines + paragraphs([layout.note or "", gpu_remarks(layout.gpus), *faults])
     if layout.gpus:
         yield _kernel_lines(node, seconds)
 
 
-def _held_up(job: JobRow, rank: RankRow) -> str:
-    index = int(job.ranks.searchsorted(rank.rank))
-    split = job.split(index)
-    return split_text(job.thread(index), split) if split and split.is_held_up else ""
-
-
-def _job_lines(job: JobRow) -> list[str]:
-    library = job.library
+def _job_lines(row: JobRow) -> list[str]:
+    job = job_figures(row)
     about = [
         f"job {job.id}",
         job.program,
-        plural(job.size, "rank"),
+        plural(row.size, "rank"),
         *(["SIMULATED"] if job.simulated else []),
-        f"{library} {percent(job.mpi_pct)}" + (" (sampled)" if job.estimated else ""),
-        f"waiting {job.waiting_text}",
-        f"load balance {number(job.load_balance, 2)}",
-        *([f"straggler: rank {job.straggler}"] if job.straggler is not None else []),
     ]
-    ranks = job.rank_rows()
-    cut = []
-    if len(ranks) > MAX_RANKS:
-        cut = [f"These are the {MAX_RANKS} ranks with the least {library} time."]
-        ranks = sorted(ranks, key=lambda rank: rank.mpi_pct or 0)[:MAX_RANKS]
-    rows = [
-        [
-            *(
-                str(rank.rank),
-                rank.host,
-                str(rank.pid or DASH),
-                percent(rank.mpi_pct),
-                percent(rank.wait_pct),
-            ),
-            rank.state
-            if rank.state != "running"
-            else f"{rank.call} for {duration(rank.call_s)}"
-            if rank.call
-            else _held_up(job, rank),
-        ]
-        for rank in ranks
+    about += [f"{phrase} (sampled)" if job.estimated else phrase for phrase in phrases(job, INSIDE)] or [
+        "not measured"
     ]
+    about += phrases(job, (*BALANCE, STRAGGLER))
+    indices, cut = np.arange(len(row.ranks)), []
+    if len(indices) > MAX_RANKS:
+        cut = [f"These are the {MAX_RANKS} ranks with the least {job.library} time."]
+        indices = np.argsort(np.nan_to_num(row.shares.mpi), kind="stable")[:MAX_RANKS]
+    inside = of_rank.INSIDE_SHARE[job.library.name]
+    columns = of_rank.RANK, of_rank.HOST, of_rank.PID, inside, of_rank.WAIT_SHARE, of_rank.NOW
+    ranks = [row.rank_row(index) for index in indices.tolist()]
     return [
         *paragraphs([" · ".join(about)], "", "  "),
-        *aligned([["rank", "host", "pid", library, "waiting", "now"], *rows], "><>>><"),
+        *text_table([replace(column, optional=0, grow=0) for column in columns], ranks),
         *paragraphs([*cut, *job.notes]),
     ]
 

@@ -9,11 +9,15 @@ import jinja2
 from markupsafe import Markup
 
 from nvtop_py import __version__
-from nvtop_py.core import wording
+from nvtop_py.core import columns, wording
 from nvtop_py.core.finding import owner_text
+from nvtop_py.gpus import columns as of_gpu
+from nvtop_py.jobs import columns as of_job
+from nvtop_py.links.link_rows import LinkRow
+from nvtop_py.nccl.columns import COLLECTIVE_COLUMNS
+from nvtop_py.ranks import columns as of_rank
 from nvtop_py.reports import charts, summary_wording, timeline_text
 from nvtop_py.reports.summary.comparison import Comparison
-from nvtop_py.reports.summary.gpus import LinkTotal
 from nvtop_py.reports.summary.summary import Summary
 from nvtop_py.reports.summary.time_series import TimeSeries
 from nvtop_py.reports.summary.verdict import ending, verdict
@@ -21,11 +25,11 @@ from nvtop_py.reports.summary.verdict import ending, verdict
 
 class _LinkGrid(NamedTuple):
     ids: list[int]
-    rows: list[tuple[str, int, dict[int, LinkTotal]]]  # host, GPU, its links by id
+    rows: list[tuple[str, int, dict[int, LinkRow]]]  # host, GPU, its links by id
     most_bytes: int
 
 
-def _link_grid(links: Sequence[LinkTotal]) -> _LinkGrid:
+def _link_grid(links: Sequence[LinkRow]) -> _LinkGrid:
     by_gpu = groupby(links, lambda link: (link.host, link.gpu))
     return _LinkGrid(
         sorted({link.link for link in links}),
@@ -52,6 +56,9 @@ def summary_page(
     )
     environment.globals.update(
         say=summary_wording, words=wording, plot=charts, timeline=timeline_text, owner_text=owner_text
+    )
+    environment.globals.update(
+        columns=columns, of_gpu=of_gpu, of_job=of_job, of_rank=of_rank, COLLECTIVE_COLUMNS=COLLECTIVE_COLUMNS
     )
     started_s = summary.started_wall_s
     return environment.get_template("summary_page.jinja").render(

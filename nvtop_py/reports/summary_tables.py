@@ -3,17 +3,17 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from nvtop_py.core.columns import for_report
 from nvtop_py.core.finding import owner_text
-from nvtop_py.core.wording import count, percent, volume
+from nvtop_py.core.wording import count, volume
+from nvtop_py.links.link_rows import LinkRow
+from nvtop_py.nccl.columns import COLLECTIVE_COLUMNS
+from nvtop_py.ranks.columns import FUNCTION_COLUMNS, run_columns
 from nvtop_py.reports import summary_wording as say
-from nvtop_py.reports.plain_text import aligned, finding_lines, paragraphs
-from nvtop_py.reports.summary.gpus import KernelTotal, LinkTotal
-from nvtop_py.reports.summary.jobs import RankTotal
+from nvtop_py.reports.plain_text import aligned, finding_lines, paragraphs, text_table
+from nvtop_py.reports.summary.gpus import KernelTotal
 from nvtop_py.reports.summary.summary import Summary
 from nvtop_py.reports.summary_text import (
-    WIDTH,
-    collective_table,
-    function_table,
     has_room_for_resources,
     job_lines,
     resource_lines,
@@ -31,9 +31,9 @@ def full_sections(summary: Summary) -> Iterator[list[str]]:
         if index or not has_room_for_resources(summary):
             lines += resource_lines(job)
         yield [f"Job {job.id}: {job.program}", *lines]
-        yield _rank_table(job.ranks, job.library)
-        yield function_table(job.functions, WIDTH)
-        yield collective_table(job.collectives, full=True)
+        yield text_table(for_report(*run_columns(job.library)), job.ranks)
+        yield text_table(for_report(*FUNCTION_COLUMNS), job.functions)
+        yield text_table(for_report(*COLLECTIVE_COLUMNS), job.collectives)
         yield paragraphs([f"{words}: {pairs}" for words, pairs in job.paths.items()], "Paths, ")
     yield _kernel_table(summary.kernels)
     yield _link_table(summary.own_links)
@@ -46,21 +46,6 @@ def full_sections(summary: Summary) -> Iterator[list[str]]:
         ]
     yield paragraphs(summary.nccl_warnings, "NCCL WARN: ")
     yield paragraphs(summary.warnings, "Note: ")
-
-
-def _rank_table(ranks: Sequence[RankTotal], library: str) -> list[str]:
-    rows = [
-        (
-            str(r.rank),
-            r.host,
-            *map(say.seconds, (r.elapsed_s, r.mpi_s, r.wait_s)),
-            *map(percent, (r.work_pct, r.queued_pct, r.blocked_pct)),
-            "died" if r.died else "",
-        )
-        for r in ranks
-    ]
-    titles = ("Rank", "host", "elapsed", library, "waiting", "working", "queued", "blocked", "")
-    return aligned([titles, *rows], "><>>>>>><") if rows else []
 
 
 def _kernel_table(kernels: Sequence[KernelTotal]) -> list[str]:
@@ -79,7 +64,7 @@ def _kernel_table(kernels: Sequence[KernelTotal]) -> list[str]:
     return aligned([headings, *rows], ">><<><") if rows else []
 
 
-def _link_table(links: Sequence[LinkTotal]) -> list[str]:
+def _link_table(links: Sequence[LinkRow]) -> list[str]:
     lines = []
     for (host, gpu), own in groupby(links, lambda link: (link.host, link.gpu)):
         cells = [

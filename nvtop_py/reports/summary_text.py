@@ -3,29 +3,28 @@
 import textwrap
 from collections.abc import Sequence
 from itertools import zip_longest
-from operator import itemgetter
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
 
+from nvtop_py.core.columns import for_report
 from nvtop_py.core.wording import (
     DASH,
-    count,
     memory,
-    number,
     percent,
     plural,
     printable,
-    ranges,
-    rate,
     volume,
 )
-from nvtop_py.nccl.collectives import CollectiveRow
+from nvtop_py.jobs.columns import labelled
+from nvtop_py.jobs.rows import JobFigures
+from nvtop_py.nccl.columns import COLLECTIVE_COLUMNS
+from nvtop_py.ranks.columns import FUNCTION_COLUMNS
+from nvtop_py.ranks.usage import Spread
+from nvtop_py.reports import plain_text
 from nvtop_py.reports import summary_wording as say
-from nvtop_py.reports.plain_text import aligned
+from nvtop_py.reports.plain_text import aligned, text_table
 from nvtop_py.reports.summary.gpus import KernelTotal
-from nvtop_py.reports.summary.jobs import FunctionTotal, JobTotal
 from nvtop_py.reports.summary.summary import Summary
-from nvtop_py.reports.summary.usage import Spread
 from nvtop_py.reports.summary.verdict import ending, headline_finding, verdict_sentences
 
 WIDTH = 80
@@ -37,11 +36,13 @@ TOP_NCCL_WARNINGS = 2
 MAX_SENTENCE_LINES = 4
 _LABEL = 11
 _TIMES_WIDTH = 30
+_PARTS_OF_MPI = {"Waiting": " waiting", "MPI-IO": " MPI-IO"}
+_BRIEF_FUNCTIONS = for_report(*(column for column in FUNCTION_COLUMNS if column.optional <= 1))
+_BRIEF_COLLECTIVES = for_report(*(c for c in COLLECTIVE_COLUMNS if c.optional <= 1 and c.title != "ranks"))
 
 
 def cut(text: str, width: int = WIDTH) -> str:
-    text = printable(text)
-    return text if cell_len(text) <= width else set_cell_size(text, width - 1) + "…"
+    return plain_text.cut(text, width)
 
 
 def cut_middle(name: str, width: int) -> str:
@@ -121,36 +122,37 @@ def _heading(summary: Summary) -> str:
     return cut(text + "─" * (WIDTH - cell_len(text)))
 
 
-def job_lines(job: JobTotal) -> list[str]:
+def job_lines(job: JobFigures) -> list[str]:
     times = [f"{'Elapsed':{_LABEL}}{say.seconds(job.elapsed_s):>10}"]
-    if job.mpi_s is not None:
-        mpi, mpi_time = f"{job.library} time", say.roughly(say.seconds(job.mpi_s), job.estimated)
-        times.append(f"{mpi:{_LABEL}}{mpi_time:>10}{say.share(job.mpi_pct):>7}")
-        times.append(f"{' waiting':{_LABEL}}{say.waiting_time(job):>10}{say.waiting_share(job):>7}")
-        if job.source != "nccl":
-            times.append(f"{' MPI-IO':{_LABEL}}{say.seconds(job.io_s):>10}")
-        times.append(f"Load balance{number(job.load_balance, 2):>7}")
-        times.append(f"{'Straggler':{_LABEL}}{say.straggler(job):>8}")
-    note = say.SOURCE_NOTES.get(job.source or "")
+    for label, figure, remark in labelled(job):
+        label = _PARTS_OF_MPI.get(label, label)
+        times.append(
+            f"{label:{_LABEL}}{remark:>10} {figure:>6}" if remark else f"{label} {figure:>{20 - len(label)}}"
+        )
+    room = WIDTH - _TIMES_WIDTH - 1
     beside = (
-        collective_table(job.collectives[:TOP_COLLECTIVES], full=False)
-        or function_table(job.functions[:TOP_FUNCTIONS], 14)
-        or ["", f"({note})" if note else ""]
+        text_table(_BRIEF_COLLECTIVES, job.collectives[:TOP_COLLECTIVES], room)
+        or text_table(_BRIEF_FUNCTIONS, job.functions[:TOP_FUNCTIONS], room)
+        or ["", f"({job.how_timed})" if job.how_timed else ""]
     )
     pairs = zip_longest(times, beside, fillvalue="")
     return [
         *_labelled("Ranks" if job.ranks else "Job", [say.placement(job)]),
-        *(cut(f"{cut(left, _TIMES_WIDTH):{_TIMES_WIDTH}} {right}".rstrip()) for left, right in pairs if left),
+        *(
+            cut(f"{cut(left, _TIMES_WIDTH):{_TIMES_WIDTH}} {right}".rstrip())
+            for left, right in pairs
+            if left or right
+        ),
     ]
 
 
-def resource_lines(job: JobTotal) -> list[str]:
+def resource_lines(job: JobFigures) -> list[str]:
     sampled = " (as last sampled)" if job.usage_sampled and job.read_bytes is not None else ""
     moved = f"{volume(job.read_bytes)} read, {volume(job.written_bytes)} written{sampled}"
     return [*_labelled("I/O", [moved]), *_memory_lines(job)]
 
 
-def _memory_lines(job: JobTotal) -> list[str]:
+def _memory_lines(job: JobFigures) -> list[str]:
     rows = [
         ("Memory", "peak of a node, and mean", f"peak of a {'rank' if job.ranks else 'process'}, and mean")
     ]
@@ -163,34 +165,6 @@ def _peak_and_mean(spread: Spread | None) -> str:
     if spread is None:
         return DASH
     return f"{memory(spread.peak_bytes)} ({cut(spread.peak_at, 14)}), {memory(spread.mean_bytes)}"
-
-
-def function_table(functions: Sequence[FunctionTotal], name_width: int) -> list[str]:
-    rows = [
-        (
-            cut(f.name, name_width),
-            say.seconds(f.mean_s),
-            say.share(f.time_pct),
-            count(f.calls),
-            volume(f.bytes),
-        )
-        for f in functions
-    ]
-    return aligned([("Function", "time", "share", "calls", "bytes"), *rows], "<>>>>") if rows else []
-
-
-def collective_table(collectives: Sequence[CollectiveRow], full: bool) -> list[str]:
-    headings = ("Collective", "ranks", "size", "algorithm", "per s", "share", "waiting", "bus", "NVLink")
-    rows = [
-        (
-            c.name, cut(ranges(c.ranks), 12), volume(c.bytes), c.algorithm or DASH, number(c.calls_per_s, 1),
-            percent(c.time_pct), percent(c.wait_pct), rate(c.bus_bytes_per_s), rate(c.link_bytes_per_s),
-        )
-        for c in collectives
-    ]  # fmt: skip
-    if full:
-        return aligned([headings, *rows], "<<><>>>>>") if rows else []
-    return aligned([itemgetter(0, 2, 5, 6, 7)(row) for row in (headings, *rows)], "<>>>>") if rows else []
 
 
 def _gpu_lines(summary: Summary) -> list[str]:

@@ -2,56 +2,26 @@
 
 from collections.abc import Sequence
 
-from nvtop_py.core.wording import DASH, clock, duration, memory, number, numbered, plural, rate, volume
+from nvtop_py.core.columns import seconds as seconds
+from nvtop_py.core.columns import share as share
+from nvtop_py.core.wording import DASH, clock, memory, number, numbered, plural, rate, volume
+from nvtop_py.gpus.columns import energy as energy
+from nvtop_py.jobs.rows import JobFigures
+from nvtop_py.links.link_rows import LinkRow
 from nvtop_py.model.programs import program_name
 from nvtop_py.reports.summary.comparison import Change, Launches, Unit
 from nvtop_py.reports.summary.findings import TimedFinding
-from nvtop_py.reports.summary.gpus import KernelTotal, LinkTotal
-from nvtop_py.reports.summary.jobs import JobTotal
+from nvtop_py.reports.summary.gpus import KernelTotal
 from nvtop_py.reports.summary.summary import Summary
-
-SOURCE_NOTES = {
-    "sampled": "estimated by sampling",
-    "nccl": "time in NCCL's kernels",
-}
-
-
-def seconds(value_s: float | None) -> str:
-    """Three figures or more, since these get compared with a job's own timers."""
-    if value_s is None or value_s < 0.1:
-        return duration(value_s)
-    return number(value_s, 3 if value_s < 1 else 2 if value_s < 100 else 1 if value_s < 1000 else 0, " s")
-
-
-def share(value_pct: float | None) -> str:
-    return number(value_pct, 1, "%")
 
 
 def roughly(figure: str, estimated: bool) -> str:
     return f"~{figure}" if estimated else figure
 
 
-def waiting_share(job: JobTotal) -> str:
-    if job.estimated_waiting_pct is None:
-        return share(job.imbalance_pct)
-    return f"~{share(job.estimated_waiting_pct)}"
-
-
-def waiting_time(job: JobTotal) -> str:
-    if job.estimated_waiting_pct is None or not (job.mpi_s and job.mpi_pct):
-        return seconds(job.imbalance_s)
-    return f"~{seconds(job.mpi_s * job.estimated_waiting_pct / job.mpi_pct)}"
-
-
 def label(change: Change) -> str:
     """JSON keeps its names for waiting."""
     return {"Imbalance": "Waiting time", "Imbalance share": "Waiting share"}.get(change.name, change.name)
-
-
-def energy(value_j: float | None) -> str:
-    if value_j is None or value_j < 1e4:
-        return number(value_j, 0, " J")
-    return number(value_j / 1e3, 1, " kJ") if value_j < 3.6e6 else number(value_j / 3.6e6, 2, " kWh")
 
 
 def span(least_and_most: tuple[int, int] | None) -> str:
@@ -70,7 +40,7 @@ def title(summary: Summary) -> str:
     return program_name(summary.command.split()) if summary.command else ", ".join(summary.hosts[:3])
 
 
-def placement(job: JobTotal) -> str:
+def placement(job: JobFigures) -> str:
     what = plural(job.processes, "rank") if job.ranks else plural(job.processes, "process", "processes")
     unseen = f" of {job.size:,}" if job.size and job.size > job.processes else ""
     threads = "thread" if job.threads_per_rank == (1, 1) else "threads"
@@ -80,13 +50,6 @@ def placement(job: JobTotal) -> str:
         f"{what}{unseen} on {plural(job.nodes, 'node')}, {span(job.ranks_per_node)} per node,"
         f" {span(job.threads_per_rank)} {threads} each"
     )
-
-
-def straggler(job: JobTotal) -> str:
-    if job.straggler is None:
-        return DASH if job.load_balance is None else f"node {job.slow_node}" if job.slow_node else "none"
-    host = next(rank.host for rank in job.ranks if rank.rank == job.straggler)
-    return f"rank {job.straggler}" + (f" on {host}" if job.nodes > 1 else "")
 
 
 def sms_at_most(kernel: KernelTotal) -> str:
@@ -102,7 +65,7 @@ def when_held(start_s: float, end_s: float) -> str:
     return start if start == end else f"{start}-{end}"
 
 
-def which_links(links: Sequence[LinkTotal], many_hosts: bool) -> str:
+def which_links(links: Sequence[LinkRow], many_hosts: bool) -> str:
     """As 'GPUs 0-3 links 0-17; GPU 4 link 2'."""
     by_gpu: dict[tuple[str, int], list[int]] = {}
     for link in links:

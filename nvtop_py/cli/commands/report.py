@@ -10,8 +10,10 @@ import msgspec
 from nvtop_py.cli.commands.replay import add_part_arguments, cut_as_asked, open_recording
 from nvtop_py.cli.options import add_overwrite_argument, add_stall_argument
 from nvtop_py.core.errors import UserError
+from nvtop_py.core.files import open_private
 from nvtop_py.core.garbage import collect_less_often
 from nvtop_py.core.wording import clock
+from nvtop_py.recording.part import chosen_part
 from nvtop_py.recording.recording import Recording
 from nvtop_py.reports.comparison_text import comparison_sections
 from nvtop_py.reports.plain_text import print_json, print_sections
@@ -38,20 +40,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--against", metavar="PATH", help="show what changed since this other recording")
     parser.add_argument("--only", metavar="JOB", help="of several jobs, the one with this id or program")
     add_part_arguments(parser)
+    for end, meaning in (("from", "before"), ("to", "after")):
+        parser.add_argument(
+            f"--against-{end}",
+            metavar="TIME",
+            help=f"compare with a part of the same or the other recording: leave out what came {meaning}",
+        )
     add_stall_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     collect_less_often(nodes=1000)  # how many there are is not known before the reading
-    recordings = [open_recording(path) for path in (args.path, args.against) if path is not None]
-    cut_as_asked(recordings[0], args)
-    recordings[-1].users = recordings[0].users
+    recordings = _opened(args)
     if args.html is not None:
         _check_page(Path(args.html), args.overwrite, [args.path, args.against])
     logs = [_read(recording, args.stall_s or recording.stall_s) for recording in recordings]
     summary, *others = (
-        summarise(log, args.only, recording.warnings) for log, recording in zip(logs, recordings, strict=True)
+        summarise(
+            log,
+            args.only,
+            recording.warnings,
+            "watching" if recording.part and recording.part[0] else "start",
+        )
+        for log, recording in zip(logs, recordings, strict=True)
     )
+    names = [_name(recording, run) for recording, run in zip(recordings, (summary, *others), strict=True)]
     changes = compare(summary, others[0]) if others else None
     if args.json:
         extra = {"against": _as_json(others[0]), "changes": changes} if others else {}
@@ -59,12 +72,8 @@ def run(args: argparse.Namespace) -> int:
     elif args.html is not None:
         from nvtop_py.reports.summary_html import summary_page
 
-        _write_page(Path(args.html), summary_page(summary, logs[0].series, changes, args.against))
+        _write_page(Path(args.html), summary_page(summary, logs[0].series, changes, names[-1]))
     elif changes:
-        names = [
-            f"{path}{' (simulated)' if run.simulated else ''}"
-            for path, run in ((args.path, summary), (args.against, others[0]))
-        ]
         print_sections(comparison_sections(changes, names, args.full))
     else:
         output = (
@@ -75,6 +84,25 @@ def run(args: argparse.Namespace) -> int:
             [opening, summary_lines(summary), *(full_sections(summary) if args.full else ()), output]
         )
     return 0
+
+
+def _opened(args: argparse.Namespace) -> list[Recording]:
+    """The recording, and the one that it is set against if there is one, each cut as asked."""
+    recording = open_recording(args.path)
+    cut_as_asked(recording, args)
+    ends = args.against_from, args.against_to
+    if args.against is None and ends == (None, None):
+        return [recording]
+    other = open_recording(args.path if args.against is None else args.against)
+    other.users = recording.users
+    if ends != (None, None):
+        other.cut(*chosen_part(*ends, other.wall_s, other.end_s))
+    return [recording, other]
+
+
+def _name(recording: Recording, summary: Summary) -> str:
+    part = f" from {clock(recording.part[0])} to {clock(recording.part[1])}" if recording.part else ""
+    return f"{recording.path}{part}{' (simulated)' if summary.simulated else ''}"
 
 
 def _read(recording: Recording, stall_s: float | None) -> RunLog:
@@ -105,6 +133,7 @@ def _check_page(path: Path, overwrite: bool, sources: list[str | None]) -> None:
 
 def _write_page(path: Path, page: str) -> None:
     try:
-        path.write_text(page, encoding="utf-8", errors="replace")
+        with open(path, "w", encoding="utf-8", errors="replace", opener=open_private) as file:
+            file.write(page)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from None

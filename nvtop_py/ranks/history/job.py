@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ import numpy as np
 from nvtop_py.core.arrays import Floats, Ints, ints, reset, with_nan
 from nvtop_py.core.node import SampleTime
 from nvtop_py.core.table import WINDOW_S
+from nvtop_py.core.window import Since
 from nvtop_py.model.ranks import (
     CALL,
     EXITED,
@@ -19,12 +19,13 @@ from nvtop_py.model.ranks import (
     NO_GROUP,
     NO_PEER,
     RUNNING,
+    TIMES,
     USAGE,
     RankGroup,
     RankInfo,
     RankOrigin,
 )
-from nvtop_py.nccl.history import NcclHistory, NcclView, with_other_nodes, world_ranks
+from nvtop_py.nccl.history import NcclHistory, NcclView, with_other_nodes
 from nvtop_py.ranks.history.members import JobRanks, RankSlots
 from nvtop_py.ranks.history.progress import NodeProgress
 from nvtop_py.ranks.history.roles import Role, roles
@@ -56,6 +57,7 @@ class JobView:
     members: JobRanks
     states: str
     witnessed: bool  # False for a job that was over before its nodes' first samples
+    began_unwatched: bool  # its counters were already running at its nodes' first samples
     function_names: Sequence[str]
     groups: Sequence[RankGroup]
     roles: list[Role]
@@ -76,32 +78,24 @@ class JobView:
 
     def shares(self, seconds: float = WINDOW_S) -> Shares:
         """Over the last seconds, or as many of them as history holds."""
-        return Shares.of(self._times.gained_us(seconds).take(self.members.slots, axis=0))
+        return Shares.of(self._times.gained_us("recently", seconds).take(self.members.slots, axis=0))
 
     def last_mpi(self, ticks: int) -> Floats:
         """The MPI shares of up to so many rounds, oldest first, by the ranks."""
         return self._times.last_mpi(ticks).take(self.members.slots, axis=1)
 
-    def totals(self) -> Totals:
-        elapsed_s, mpi_s, wait_s = self._times.now_us[self.members.slots].T / 1e6
-        return Totals(elapsed_s, mpi_s, np.minimum(wait_s, mpi_s))
-
-    @cached_property
-    def traffic(self) -> tuple[Ints, Ints, Ints]:
-        """As `RankTables.traffic`, for NCCL too. Only the nodes together know whom its members stand for."""
-        if not len(sent := self.nccl.sent()):
-            return self.tables.traffic()
-        senders, groups, members, sent_bytes = sent.T
-        receivers = world_ranks(self.groups, groups, members)
-        known = receivers >= 0
-        return senders[known], receivers[known], sent_bytes[known]
+    def totals(self, since: Since = "start", seconds: float = WINDOW_S) -> Totals:
+        elapsed_s, mpi_s, wait_s = (
+            self._times.gained_us(since, seconds).take(self.members.slots, axis=0).T / 1e6
+        )
+        return Totals(elapsed_s, mpi_s, np.clip(wait_s, 0, mpi_s))
 
     def usage(self, name: str) -> Floats:
         """A column of USAGE in the model, over the whole run."""
         return self._usage[:, USAGE.index(name)].take(self.members.slots)
 
 
-class Report(NamedTuple):
+class RankReport(NamedTuple):
     """One node's sample of its ranks in one job. The ranks with the probe come first."""
 
     slots: Ints
@@ -131,9 +125,10 @@ class JobHistory:
         self._layouts: dict[int, tuple[Sequence[RankInfo], Sequence[RankGroup], Ints]] = {}  # by node
         self._progress = NodeProgress()
         self._witnessed = False
-        self._tables = RankTables(function_names, {}, {})
+        self._began_unwatched: bool | None = None  # not known until something has timed a rank
+        self._tables = RankTables(function_names)
         self._roles: tuple[float, list[Role]] = (-np.inf, [])  # with when they are due again
-        self._pending: list[tuple[int, Report]] = []
+        self._pending: list[tuple[int, RankReport]] = []
         self._size = 0
         self._ranks = RankSlots()  # the arrays below run over its slots
         self._states = np.zeros(0, "S1")
@@ -210,11 +205,13 @@ class JobHistory:
         progress.add_report(node, time)
         return progress.reports
 
-    def add_tables(self, node: int, tables: NodeTables, elapsed_s: float, slots: Ints, usage: Ints) -> None:
-        self._tables.add(node, tables, elapsed_s)
+    def add_tables(self, node: int, tables: NodeTables, slots: Ints, usage: Ints) -> None:
+        self._tables.add(node, tables)
         self._usage[slots] = with_nan(usage)
 
-    def end_report(self, report: Report, max_rounds: int) -> None:
+    def end_report(self, report: RankReport, time: SampleTime, max_rounds: int) -> None:
+        if self._began_unwatched is None and (elapsed_us := max(report.times_us[:: len(TIMES)])) > 0:
+            self._began_unwatched = bool(elapsed_us / 1e6 > time.watched_s)
         self._pending.append((self._progress.reports, report))
         self._witnessed = self._witnessed or RUNNING in report.states
         gathering = not self.times.past and len(self._ranks.infos) < self._size
@@ -275,9 +272,11 @@ class JobHistory:
                 members=members,
                 states=self._states[order].tobytes().decode(),
                 witnessed=self._witnessed,
+                began_unwatched=bool(self._began_unwatched),
                 function_names=tuple(self._function_names),
                 groups=tuple(self.groups),
-                roles=self._current_roles(members),
+                # An NCCL job's ranks are compared by their communicators instead.
+                roles=[] if members.source == "nccl" else self._current_roles(members),
                 calls=calls,
                 tables=self._tables.copy(),
                 nccl=self.nccl.freeze(self.collectives.totals_us),

@@ -89,6 +89,9 @@ class JobRanks:
         self.node_names = [every_name[node] for node in seen.tolist()]
         self.nodes: Ints = positions[node_of]  # into `node_names`
 
+    def info(self, index: int) -> RankInfo:
+        return self._infos[int(self.slots[index])]
+
     @cached_property
     def infos(self) -> list[RankInfo]:
         return list(map(self._infos.__getitem__, self.slots.tolist()))

@@ -8,9 +8,11 @@ from msgspec import Struct
 
 from nvtop_py.core.arrays import Flags, Floats, Ints, memoized
 from nvtop_py.core.table import WINDOW_S
+from nvtop_py.core.window import Since
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.ranks import TABLES
 
+_MAX_SIZE_CLASS = 64
 _NO_ROWS = np.zeros((0, 3), np.int64)
 
 
@@ -21,14 +23,19 @@ class NodeTables(NamedTuple):
     sizes: Ints
     peers: Ints
     entered: Ints
+    elapsed_s: float  # of its ranks
 
 
 class FunctionRow(Struct, frozen=True):
+    """One MPI function over a window."""
+
     name: str
     calls: int  # summed over ranks, as are the bytes
     mean_s: float  # a rank's time in it, averaged over the ranks with the probe
     bytes: int | None  # None if a rank does not know its own
-    sizes: dict[int, int]  # calls by `size_class`
+    each_s: float  # the mean time of a call
+    sizes: Sequence[int]  # the n-th counts the calls of less than 2**n bytes, and at least half of that
+    time_pct: float | None = None  # of a rank's elapsed time
 
 
 def starts_or_ends_mpi(function: str) -> bool:
@@ -41,73 +48,87 @@ def _joined(nodes: Iterable[NodeTables], table: str) -> Ints:
 
 
 class RankTables:
-    """Each node's latest tables, and those before them."""
+    """Each node's latest tables, and those from which each window counts."""
 
-    def __init__(
-        self, names: Sequence[str], latest: dict[int, NodeTables], earlier: dict[int, NodeTables]
-    ) -> None:
-        self._names, self._latest, self._earlier = names, latest, earlier
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self._latest: dict[int, NodeTables] = {}
+        self._earlier: dict[Since, dict[int, NodeTables]] = {"start": {}, "watching": {}, "recently": {}}
 
     def copy(self) -> "RankTables":
-        return RankTables(self._names, dict(self._latest), dict(self._earlier))
+        copied = RankTables(self._names)
+        copied._latest = dict(self._latest)
+        copied._earlier = {since: dict(by_node) for since, by_node in self._earlier.items()}
+        return copied
 
-    def add(self, node: int, tables: NodeTables, elapsed_s: float) -> None:
-        """A node's first tables cover all of its ranks' `elapsed_s`, which is recent only in a young job."""
+    def add(self, node: int, tables: NodeTables) -> None:
+        """A node's first tables cover all of its ranks' lives, which is recent only in a young job."""
+        # Nothing asks what the other two tables gained.
+        before = self._latest.get(node, tables)._replace(peers=_NO_ROWS, entered=_NO_ROWS)
         if node in self._latest:
-            # Nothing asks what the other two gained.
-            self._earlier[node] = self._latest[node]._replace(peers=_NO_ROWS, entered=_NO_ROWS)
-        elif elapsed_s <= 2 * WINDOW_S:
-            self._earlier[node] = NodeTables(*(rows[:0] for rows in tables))
+            self._earlier["recently"][node] = before
+        else:
+            self._earlier["watching"][node] = before
+            if tables.elapsed_s <= 2 * WINDOW_S:
+                nothing = before._replace(functions=before.functions[:0], sizes=before.sizes[:0], elapsed_s=0)
+                self._earlier["recently"][node] = nothing
         self._latest[node] = tables
 
-    def _newest(self, recent: bool) -> list[NodeTables]:
-        return [self._latest[node] for node in (self._earlier if recent else self._latest)]
+    def _newest(self, since: Since) -> list[NodeTables]:
+        return [self._latest[node] for node in (self._latest if since == "start" else self._earlier[since])]
 
-    def _rows(self, table: str, recent: bool = False) -> Ints:
-        """Recent rows add up to what was gained."""
-        rows = _joined(self._newest(recent), table)
-        if not recent:
+    def _rows(self, table: str, since: Since = "start") -> Ints:
+        """They add up to what was gained."""
+        rows = _joined(self._newest(since), table)
+        if since == "start":
             return rows
-        earlier = _joined(self._earlier.values(), table)
+        earlier = _joined(self._earlier[since].values(), table)
         earlier[:, TABLES[table].index("calls") :] *= -1
         return np.concatenate([rows, earlier])
 
+    def span_s(self, since: Since) -> float:
+        """The time between the two tables whose difference `functions` gives, averaged over the nodes."""
+        spans_s = [
+            self._latest[node].elapsed_s - then.elapsed_s for node, then in self._earlier[since].items()
+        ]
+        return sum(spans_s) / max(len(spans_s), 1)
+
     def cover(self, ranks: Ints, recent: bool = False) -> Flags:
         """Which of `ranks` the tables tell of."""
-        return np.isin(ranks, _joined(self._newest(recent), "functions")[:, 0])
+        return np.isin(ranks, _joined(self._newest("recently" if recent else "start"), "functions")[:, 0])
 
     @memoized
-    def functions(self, recent: bool = False) -> list[FunctionRow]:
-        """Longest first: over the whole run, or between the last two tables, which are 5 s apart."""
-        rows = self._rows("functions", recent)
+    def functions(self, since: Since = "start") -> list[FunctionRow]:
+        """The longest comes first. Tables are 5 s apart, so a window is rounded to those."""
+        rows = self._rows("functions", since)
         totals = np.zeros((len(self._names), 3), np.int64)
         for column in range(3):  # far quicker than all at once
             np.add.at(totals[:, column], rows[:, 1], rows[:, 2 + column])
-        whole_run = self._rows("functions") if recent else rows
+        whole_run = rows if since == "start" else self._rows("functions")
         unknown_bytes = set(whole_run[whole_run[:, 4] == UNKNOWN, 1].tolist())
-        sizes: dict[int, dict[int, int]] = {}
-        _, function_of, class_of, calls_of = self._rows("sizes", recent).T
-        for function, size_class, calls in zip(
-            function_of.tolist(), class_of.tolist(), calls_of.tolist(), strict=True
-        ):
-            counts = sizes.setdefault(function, {})
-            counts[size_class] = counts.get(size_class, 0) + calls
+        sizes = np.zeros((len(self._names), _MAX_SIZE_CLASS + 1), np.int64)
+        _, function_of, class_of, calls_of = self._rows("sizes", since).T
+        np.add.at(sizes, (function_of, class_of.clip(0, _MAX_SIZE_CLASS)), calls_of)
         ranks = int(np.count_nonzero(np.bincount(rows[:, 0])))
-        return [
-            FunctionRow(
-                self._names[function],
-                max(int(totals[function, 0]), 0),
-                max(int(totals[function, 1]), 0) / 1e6 / ranks,
-                None if function in unknown_bytes else max(int(totals[function, 2]), 0),
-                {size: calls for size, calls in sorted(sizes.get(function, {}).items()) if calls > 0},
-            )
-            for function in np.argsort(-totals[:, 1], kind="stable").tolist()
-            if totals[function, :2].max() > 0  # recent time without calls: one call lasted throughout
-        ]
+        found = []
+        for function in np.argsort(-totals[:, 1], kind="stable").tolist():
+            calls, time_us, moved = totals[function].clip(0).tolist()
+            if calls or time_us:  # time without calls: one call lasted throughout
+                found.append(
+                    FunctionRow(
+                        name=self._names[function],
+                        calls=calls,
+                        mean_s=time_us / 1e6 / ranks,
+                        bytes=None if function in unknown_bytes else moved,
+                        each_s=time_us / 1e6 / max(calls, 1),
+                        sizes=np.trim_zeros(sizes[function].clip(0), "b").tolist(),
+                    )
+                )
+        return found
 
     def calls_by_rank(self, ranks: Ints, recent: bool = False) -> tuple[list[str], Ints]:
         """The functions that were called, and how often by each of `ranks`, which are sorted."""
-        rows = self._rows("functions", recent)
+        rows = self._rows("functions", "recently" if recent else "start")
         in_use = np.bincount(rows[:, 1]) > 0
         used, columns = np.flatnonzero(in_use), (in_use.cumsum() - 1)[rows[:, 1]]
         calls = np.zeros((len(ranks), len(used)), np.int64)

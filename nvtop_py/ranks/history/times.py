@@ -6,6 +6,7 @@ import numpy as np
 
 from nvtop_py.core.arrays import Floats, Ints, reset
 from nvtop_py.core.table import NEARLY_ALL
+from nvtop_py.core.window import Since
 from nvtop_py.model.ranks import TIMES
 from nvtop_py.ranks.history.waiting import Corrections
 
@@ -29,18 +30,17 @@ class Shares(NamedTuple):
     def work(self) -> Floats:
         return 1 - self.mpi
 
-    @property
-    def transfer(self) -> Floats:
-        """MPI time that is not waiting: moving data, start-up and MPI-IO."""
-        return self.mpi - self.wait
-
 
 class Totals(NamedTuple):
-    """Since each rank began, or for a sampled one since sampling did."""
+    """Each rank's times over a window. A sampled rank's begin no sooner than the sampling did."""
 
     elapsed_s: Floats
     mpi_s: Floats
     wait_s: Floats
+
+    @classmethod
+    def unknown(cls, ranks: int) -> "Totals":
+        return cls(*np.full((len(TIMES), ranks), np.nan))
 
     def shares(self) -> Shares:
         return Shares.of(np.stack(self, -1))
@@ -60,10 +60,12 @@ class RankTimes(NamedTuple):
     now_us: Floats
     past: tuple[_Round, ...]
 
-    def gained_us(self, seconds: float) -> Floats:
-        """Over the last seconds, or as many of them as are held."""
+    def gained_us(self, since: Since, seconds: float) -> Floats:
+        """Recently means over the last `seconds`, or as many of them as are held."""
+        if since == "start":
+            return self.now_us
         then_us = self.first_us
-        for past in reversed(self.past):
+        for past in reversed(self.past) if since == "recently" else ():
             then_us = past.times_us
             if self.ended_s - past.ended_s >= seconds * NEARLY_ALL:
                 break

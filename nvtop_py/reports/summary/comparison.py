@@ -6,9 +6,10 @@ from typing import Literal
 from msgspec import Struct
 
 from nvtop_py.core.wording import memory, plural
+from nvtop_py.links.link_rows import LinkRow
 from nvtop_py.model.kernels import Triple
 from nvtop_py.model.ranks import size_class
-from nvtop_py.reports.summary.gpus import KernelTotal, LinkTotal
+from nvtop_py.reports.summary.gpus import KernelTotal
 from nvtop_py.reports.summary.summary import Summary
 from nvtop_py.reports.summary.verdict import ended_early
 
@@ -138,7 +139,7 @@ def _links(summary: Summary, against: Summary) -> list[dict[str, float]]:
     """Two runs seldom get the same nodes. Then the first is set against the first, and so on."""
     same_hosts = set(summary.hosts) == set(against.hosts)
 
-    def name(run: Summary, link: LinkTotal) -> str:
+    def name(run: Summary, link: LinkRow) -> str:
         node = link.host if same_hosts else f"node {sorted(run.hosts).index(link.host) + 1}"
         alone = len(summary.hosts) == len(against.hosts) == 1
         return f"{'' if alone else node + ' '}GPU {link.gpu} link {link.link}"

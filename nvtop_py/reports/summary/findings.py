@@ -6,7 +6,8 @@ from typing import Any
 from msgspec import structs
 
 from nvtop_py.core.finding import Finding, severity_order
-from nvtop_py.ranks.rules import HOLDS_FOR_S, STALL_SYMPTOMS, balance_findings
+from nvtop_py.ranks.rules import HOLDS_FOR_S, balance_findings
+from nvtop_py.ranks.stalls import STALL_SYMPTOMS
 from nvtop_py.reports.summary.jobs import SummarizedJob
 from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.session.timeline import FindingInterval, subject

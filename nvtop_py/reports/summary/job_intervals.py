@@ -18,17 +18,17 @@ _RECENT_READINGS = 32
 _START_MARGIN_S = 1.0  # the boot time, from which a process's start is counted, is known to a second
 
 
-class Counts(NamedTuple):
-    """Of one node since watching began, with NaN for unknown. The arrays may have unused rows at the end."""
+class GpuCounts(NamedTuple):
+    """What one node has counted since watching began. The arrays may have unused rows at the end."""
 
     wall_s: float
     watched_s: float
     layout: GpuLayout
-    # Per GPU: busy and SM activity, each as a sum over time and the seconds summed; energy; sent; received.
+    # Per GPU: each gauge summed over time; the seconds summed for each; energy; sent; received.
     gpus: Floats
     link_bytes: Floats
 
-    def less(self, earlier: "Counts") -> "Counts":
+    def less(self, earlier: "GpuCounts") -> "GpuCounts":
         uuids = [[gpu.uuid for gpu in counts.layout.gpus] for counts in (earlier, self)]
         gpus = reordered(earlier.gpus, old_indices(*uuids), 0)
         links = reordered(
@@ -40,7 +40,7 @@ class Counts(NamedTuple):
             link_bytes=self.link_bytes[: len(links)] - np.nan_to_num(links),
         )
 
-    def copy(self) -> "Counts":
+    def copy(self) -> "GpuCounts":
         """So that it does not keep the whole cluster's arrays alive."""
         return self._replace(gpus=self.gpus.copy(), link_bytes=self.link_bytes.copy())
 
@@ -48,12 +48,11 @@ class Counts(NamedTuple):
 def _gpu_counts(gpus: ClusterGpus | NodeGpus, links: ClusterLinks | NodeLinks, metered: bool) -> Floats:
     """The energy meter is read only every few seconds and at the end. In between, power is summed."""
     energy_j = gpus.energy_j() if metered else gpus.run_sums("power_w")[0]
-    sums = np.stack([*gpus.run_sums("busy_pct"), *gpus.run_sums("sm_active_pct"), energy_j], -1)
-    return np.concatenate([sums, links.gpu_totals()], -1)
+    return np.concatenate([*gpus.all_run_sums(), energy_j[..., None], links.gpu_totals()], -1)
 
 
-def _counts(node: Node, gpus: Floats, link_bytes: Floats) -> Counts:
-    return Counts(node.wall_s or 0.0, node.watched_s, node.layout.gpus or GpuLayout(), gpus, link_bytes)
+def _counts(node: Node, gpus: Floats, link_bytes: Floats) -> GpuCounts:
+    return GpuCounts(node.wall_s or 0.0, node.watched_s, node.layout.gpus or GpuLayout(), gpus, link_bytes)
 
 
 @per_layout
@@ -66,17 +65,17 @@ def _job_starts_s(node: Node) -> dict[str, float]:
 
 
 class JobInterval(NamedTuple):
-    before: Counts | None  # None: the job was there when watching began
-    after: Counts | None  # None: it still is
+    before: GpuCounts | None  # None: the job was there when watching began
+    after: GpuCounts | None  # None: it still is
 
 
 class _NodeIntervals:
     def __init__(self) -> None:
         self.by_job: dict[str, JobInterval] = {}
         self._present: Collection[str] = ()
-        self._recent: deque[Counts] = deque(maxlen=_RECENT_READINGS)
+        self._recent: deque[GpuCounts] = deque(maxlen=_RECENT_READINGS)
 
-    def add(self, now: Counts, starts_s: dict[str, float]) -> None:
+    def add(self, now: GpuCounts, starts_s: dict[str, float]) -> None:
         if starts_s is not self._present:
             for job in starts_s.keys() - self._present:
                 start_s = min(starts_s[job], now.wall_s)
@@ -89,7 +88,7 @@ class _NodeIntervals:
                 del self.by_job[job]
         self._recent.append(now)
 
-    def _before(self, start_wall_s: float) -> Counts | None:
+    def _before(self, start_wall_s: float) -> GpuCounts | None:
         earlier = [counts for counts in self._recent if counts.wall_s <= start_wall_s - _START_MARGIN_S]
         if earlier:
             return earlier[-1].copy()
@@ -112,7 +111,7 @@ class JobIntervals:
                     _counts(node, gpus[node.index], link_bytes[node.index]), _job_starts_s(node)
                 )
 
-    def during(self, node: Node, jobs: Collection[str]) -> Counts:
+    def during(self, node: Node, jobs: Collection[str]) -> GpuCounts:
         """From the first of these jobs to the last. Without any of them on the node, all that was watched."""
         by_job = self._nodes[node.name].by_job if node.name in self._nodes else {}
         intervals = [interval for job, interval in by_job.items() if job in jobs]
@@ -126,5 +125,5 @@ class JobIntervals:
         return counts.less(first) if first else counts
 
 
-def _watched_s(counts: Counts) -> float:
+def _watched_s(counts: GpuCounts) -> float:
     return counts.watched_s

@@ -8,20 +8,22 @@ from msgspec import Struct, structs
 
 from nvtop_py.core.errors import UserError
 from nvtop_py.core.snapshot import Node
+from nvtop_py.core.window import Since
 from nvtop_py.core.wording import duration, plural
+from nvtop_py.gpus.rows import GpuRow
+from nvtop_py.jobs.rows import JobFigures
 from nvtop_py.kernels.rows import KernelRow, kernel_rows, run_grid_bounds
+from nvtop_py.links.link_rows import LinkRow
 from nvtop_py.model.kernels import Trace
 from nvtop_py.model.ranks import base_job
 from nvtop_py.reports.summary.findings import TimedFinding, timed_findings
 from nvtop_py.reports.summary.gpus import (
-    GpuTotal,
     KernelTotal,
-    LinkTotal,
-    gpu_totals,
+    counted_gpus,
+    counted_links,
     kernel_totals,
-    link_totals,
 )
-from nvtop_py.reports.summary.jobs import JobTotal, SummarizedJob, every_job
+from nvtop_py.reports.summary.jobs import SummarizedJob, every_job
 from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.timeline import TimelineEntry, timeline
 
@@ -46,9 +48,9 @@ class Summary(Struct, frozen=True):
     recorded_s: float
     hosts: Sequence[str]
     simulated: bool
-    jobs: Sequence[JobTotal]  # the one that took the most time first
-    gpus: Sequence[GpuTotal]
-    links: Sequence[LinkTotal]
+    jobs: Sequence[JobFigures]  # the one that took the most time first
+    gpus: Sequence[GpuRow]
+    links: Sequence[LinkRow]
     kernels: Sequence[KernelTotal]
     findings: Sequence[TimedFinding]
     timeline: Sequence[TimelineEntry]
@@ -62,11 +64,11 @@ class Summary(Struct, frozen=True):
         return any(gpu.in_job for gpu in self.gpus)
 
     @property
-    def own_gpus(self) -> list[GpuTotal]:
+    def own_gpus(self) -> list[GpuRow]:
         return [gpu for gpu in self.gpus if gpu.in_job] or list(self.gpus)
 
     @property
-    def own_links(self) -> list[LinkTotal]:
+    def own_links(self) -> list[LinkRow]:
         whole_nodes = not self.on_gpus
         return [link for link in self.links if link.state != "unused" and (link.in_job or whole_nodes)]
 
@@ -83,9 +85,11 @@ class Summary(Struct, frozen=True):
         return any(gpu.sm_active_source == "bound" for gpu in self.own_gpus)
 
 
-def summarise(log: RunLog, only_job: str | None = None, warnings: Sequence[str] = ()) -> Summary:
-    """Of the job that `run` or `wrap` started, or of `only_job`, or else of all that the nodes did."""
-    found = _chosen(every_job(log, () if only_job else log.runs), only_job)
+def summarise(
+    log: RunLog, only_job: str | None = None, warnings: Sequence[str] = (), since: Since = "start"
+) -> Summary:
+    """It is about the job that `run` or `wrap` started, or `only_job`, or else all that the nodes did."""
+    found = _chosen(every_job(log, () if only_job else log.runs, since), only_job)
     ids = {job.total.id for job in found}
     pids = {(rank.host, rank.pid) for job in found for rank in job.total.ranks}
     pids |= {(host, usage.process.pid) for job in found for host, usage in job.processes}
@@ -106,7 +110,7 @@ def summarise(log: RunLog, only_job: str | None = None, warnings: Sequence[str] 
     length_s = max([log.length_s, *(job.total.elapsed_s or 0 for job in found if start)])
     elapsed_s = log.exit.wall_s - start.wall_s if start and log.exit else length_s
     jobs = [job.total for job in found]
-    if log.exit and len(jobs) == 1 and not only_job and jobs[0].source is None:  # no probe has timed it
+    if log.exit and len(jobs) == 1 and not only_job and jobs[0].mpi_s is None:  # nothing has timed it
         jobs = [structs.replace(jobs[0], elapsed_s=elapsed_s)]
     chosen = ids if only_job or log.runs else None
     findings = timed_findings(log, found, chosen)
@@ -120,8 +124,8 @@ def summarise(log: RunLog, only_job: str | None = None, warnings: Sequence[str] 
         hosts=[node.name for node in nodes],
         simulated=any(node.simulated for node in nodes),
         jobs=jobs,
-        gpus=[gpu for node in nodes for gpu in gpu_totals(node, counts[node], held, bounds[node])],
-        links=[link for node in nodes for link in link_totals(node, counts[node], held)],
+        gpus=[gpu for node in nodes for gpu in counted_gpus(node, counts[node], held, bounds[node])],
+        links=[link for node in nodes for link in counted_links(node, counts[node], held)],
         kernels=kernel_totals(row for rows in kernels.values() for row in rows),
         findings=findings,
         timeline=timeline(log, jobs, findings, chosen),
@@ -156,7 +160,9 @@ def _unwatched(found: Sequence[SummarizedJob], nodes: Sequence[Node], recorded_s
     for job in found[:1]:
         if (early_s := (job.total.elapsed_s or 0) - recorded_s) > _LATE_START_S:
             yield f"the ranks' totals include {duration(early_s)} before the recording began"
-        yield from job.row.notes if job.row else ()
+        if job.row and job.row.since == "watching":
+            yield "memory and I/O count from the job's start, and a part's calls and bytes are estimates"
+        yield from job.total.notes
     if users := next((node.hello.users for node in nodes if node.hello and node.hello.users), None):
         yield f"only the jobs of {', '.join(users)} are listed{'' if found else ', and none was seen'}"
     for node in nodes:

@@ -9,10 +9,10 @@ from msgspec import Struct
 from nvtop_py.core.finding import Severity
 from nvtop_py.core.wording import plural
 from nvtop_py.gpus.xids import xid_meaning
+from nvtop_py.jobs.rows import JobFigures
 from nvtop_py.model.ranks import base_job
 from nvtop_py.ranks.deaths import Death
 from nvtop_py.reports.summary.findings import TimedFinding
-from nvtop_py.reports.summary.jobs import JobTotal
 from nvtop_py.reports.summary.log import RunLog
 
 _SIGNAL_NAMES = {int(number): number.name for number in signal.Signals}
@@ -31,7 +31,7 @@ class TimelineEntry(Struct, frozen=True, kw_only=True):
 
 
 def timeline(
-    log: RunLog, jobs: Sequence[JobTotal], findings: Sequence[TimedFinding], ids: Collection[str] | None
+    log: RunLog, jobs: Sequence[JobFigures], findings: Sequence[TimedFinding], ids: Collection[str] | None
 ) -> list[TimelineEntry]:
     """With `ids`, only the marks of these jobs."""
     origin_s = log.first_wall_s or 0.0
@@ -45,7 +45,7 @@ def timeline(
     return sorted(entries, key=lambda entry: (entry.start_s, entry.kind == "finding", entry.kind != "job"))
 
 
-def _of_job(job: JobTotal, log: RunLog, origin_s: float) -> Iterator[TimelineEntry]:
+def _of_job(job: JobFigures, log: RunLog, origin_s: float) -> Iterator[TimelineEntry]:
     facts = [job.program, plural(len(job.ranks), "rank") if job.ranks else ""]
     if log.job_spans.of(job.id).start_s < -1:
         facts.append("began earlier")

@@ -4,10 +4,11 @@ import signal
 from collections.abc import Iterator
 
 from nvtop_py.core.wording import duration, number, numbered
+from nvtop_py.jobs.columns import waiting_pct
+from nvtop_py.jobs.rows import JobFigures
 from nvtop_py.ranks.deaths import CLOCK_ERROR_S, Death
 from nvtop_py.ranks.rules import MPI_BOUND_PCT
 from nvtop_py.reports.summary.findings import TimedFinding
-from nvtop_py.reports.summary.jobs import JobTotal
 from nvtop_py.reports.summary.summary import Summary
 from nvtop_py.session.rules import RULES
 
@@ -71,7 +72,7 @@ def _how_it_ended(summary: Summary) -> Iterator[str]:
         yield f"Rank {first.rank}{where} died{order}{_after(summary, first.wall_s)}: {_cause(first, job)}."
     else:
         which = numbered("rank", died) if len(died) < 6 else f"{len(died)} ranks"
-        yield f"{which.capitalize()} {_ended_abruptly(job)}."
+        yield f"{which.capitalize()} {job.library.abrupt_end}."
 
 
 def _after(summary: Summary, wall_s: float | None) -> str:
@@ -80,18 +81,14 @@ def _after(summary: Summary, wall_s: float | None) -> str:
     return f" after {duration(wall_s - summary.started_wall_s)}"
 
 
-def _cause(death: Death, job: JobTotal) -> str:
+def _cause(death: Death, job: JobFigures) -> str:
     if death.abort_code is not None:
         return f"it called MPI_Abort with code {death.abort_code}"
     if death.signal is not None:
         return f"killed by {_SIGNALS.get(128 + death.signal, f'signal {death.signal}')}"
     if death.exit_code is not None:
         return f"it exited with status {death.exit_code} without MPI_Finalize"
-    return f"it {_ended_abruptly(job)}"
-
-
-def _ended_abruptly(job: JobTotal) -> str:
-    return "ended abruptly" if job.source == "nccl" else "ended without MPI_Finalize"
+    return f"it {job.library.abrupt_end}"
 
 
 def verdict_sentences(summary: Summary) -> list[str]:
@@ -134,22 +131,22 @@ def _about_gpus(summary: Summary) -> Iterator[str]:
         yield f"{subject} busy {_pct(busy_pct)} of the time{sms}."
 
 
-def _takes(job: JobTotal, mpi_pct: float) -> str:
+def _takes(job: JobFigures, mpi_pct: float) -> str:
     return f"{job.library} takes {'about ' if job.estimated else ''}{_pct(mpi_pct)} of the time"
 
 
-def _time_in_mpi(job: JobTotal, mpi_pct: float) -> str:
+def _time_in_mpi(job: JobFigures, mpi_pct: float) -> str:
     takes = _takes(job, mpi_pct)
-    if job.library == "MPI" and mpi_pct < MPI_BOUND_PCT:
+    if not job.library.runs_beside_work and mpi_pct < MPI_BOUND_PCT:
         return f"Not MPI bound: {takes}."
     if job.mostly_start_up:
         return f"{takes}, but mostly to start and end: too short a run to judge."
     return f"{takes}."
 
 
-def _time_lost(job: JobTotal, mpi_pct: float, found: set[str]) -> str:
+def _time_lost(job: JobFigures, mpi_pct: float, found: set[str]) -> str:
     """It leads with waiting or with transfer, whichever costs more."""
-    wait_pct = job.estimated_waiting_pct if job.imbalance_pct is None else job.imbalance_pct
+    wait_pct = waiting_pct(job)
     takes = _takes(job, mpi_pct)
     if wait_pct is None:
         return f"MPI bound: {takes}."
@@ -166,7 +163,7 @@ def _time_lost(job: JobTotal, mpi_pct: float, found: set[str]) -> str:
     return f"Unbalanced: {who}. Evening out the work could save {saved} of the time; {rest}."
 
 
-def _awaited(job: JobTotal) -> str | None:
+def _awaited(job: JobFigures) -> str | None:
     if any(rank.died for rank in job.ranks):
         return None  # naming a straggler next to a death would read as its cause
     if job.straggler is not None:

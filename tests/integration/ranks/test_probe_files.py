@@ -55,7 +55,7 @@ def test_python_reads_the_layout_that_c_writes(tmp_path):
     )
     structs = {
         "probe_header": (probe_files.HEADER, header.split()),
-        "rank_facts": (mpi_file.FACTS, mpi_file.Facts._fields),
+        "rank_facts": (mpi_file.FACTS, mpi_file.MpiFacts._fields),
         "current_call": (mpi_file.CURRENT_CALL, mpi_file.CurrentCall._fields),
         "cell": (
             mpi_file.CELL,

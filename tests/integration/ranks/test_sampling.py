@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from nvtop_py.collectors.processes import proc_files
 from nvtop_py.collectors.ranks import perf_events
 from nvtop_py.collectors.ranks.code_map import CodeMap
 from nvtop_py.collectors.ranks.perf_events import ADDRESS_WORD, RING_SAMPLES, SAMPLE_WORDS, ThreadSampler
@@ -222,20 +223,21 @@ def test_a_ring_that_overflowed_gives_whole_samples_again(permitted):
     spin(0.02)
     samples = sampler.drain()
     sampler.close()
-    with open("/proc/self/maps", "rb") as maps:
-        counts = CodeMap(maps.read()).classify(samples)
+    counts = CodeMap(proc_files.read_mappings("self")).classify(samples)
     assert len(samples) % SAMPLE_WORDS == 0
     assert counts.samples >= 50 and counts.unmapped == 0
 
 
-def test_a_sample_in_the_c_library_belongs_to_its_caller():
-    code = CodeMap(
+def test_a_sample_in_the_c_library_belongs_to_its_caller(monkeypatch):
+    maps = (
         b"1000-2000 r-xp 00000000 08:01 1   /home/me/my app\n"
         b"3000-4000 r-xp 00000000 08:01 2   /opt/lib/libmpi.so.40 (deleted)\n"
         b"4000-5000 rw-p 00000000 08:01 2   /opt/lib/libmpi.so.40 (deleted)\n"
         b"5000-6000 r-xp 00000000 08:01 3   /usr/lib/libc.so.6\n"
         b"6000-7000 r-xp 00000000 08:01 4   /usr/lib/libmpir.so.23\n"
     )
+    monkeypatch.setattr(proc_files, "read", lambda pid, name: maps)
+    code = CodeMap(proc_files.read_mappings(1))
 
     def in_mpi(address, *stack):
         words = [0] * ADDRESS_WORD + [address, 80, *stack]

@@ -12,6 +12,7 @@ from nvtop_py.model.kernels import TRACE_COUNTERS
 from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.nccl.collectives import bus_factor
 from nvtop_py.ranks.rows import job_rows
+from nvtop_py.ranks.timing.nccl import NcclKernels
 from nvtop_py.reports.comparison_text import comparison_sections
 from nvtop_py.reports.prometheus import exposition
 from nvtop_py.reports.status_json import status_json
@@ -146,7 +147,7 @@ def test_without_the_probes_times_the_kernels_estimate_takes_over_and_the_pane_s
 
     session = changed(NCCL, untimed)
     (job,) = job_rows(session.snapshot)
-    assert (job.source, job.timed_by_nccl_probe, job.straggler) == ("nccl", False, 5)
+    assert (job.source, type(job.timing), job.straggler) == ("nccl", NcclKernels, 5)
     assert "NCCL repeats old times, so waiting is estimated" in drawn(RanksPane, session, 100, 20)
 
 
@@ -168,7 +169,7 @@ def test_idle_links_with_nccls_log_give_a_fact_and_without_it_the_advice_to_log(
 
 def test_reports_and_comparisons_have_the_collectives():
     (log, summary), (_, against) = summed_up(NCCL), summed_up(structs.replace(HEALTHY, ranks=2))
-    assert re.search(r"AllReduce +64.0 MB +\d+% +\d+% +369 GB/s", "\n".join(summary_lines(summary)))
+    assert re.search(r"AllReduce +64.0 MB +\d+\.\d% +\d+\.\d% +369 GB/s", "\n".join(summary_lines(summary)))
     full = "\n".join(line for section in full_sections(summary) for line in section)
     assert re.search(r"AllGather +3,7 +800 MB +RING/SIMPLE +8.0 .* 333 GB/s +450 GB/s", full)
     assert "Paths, GPU to GPU: 0↔1" in full

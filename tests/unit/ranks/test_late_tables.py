@@ -40,7 +40,7 @@ def test_the_recent_calls_leave_out_a_node_whose_only_table_covers_its_whole_run
         join(session, node, rank)
         for second in seconds:
             tell(session, node, second, 10 * second, tables=True)
-    (row,) = session.snapshot.ranks.job("job").tables.functions(recent=True)
+    (row,) = session.snapshot.ranks.job("job").tables.functions("recently")
     assert (row.calls, row.mean_s) == (50, pytest.approx(0.05))
 
 
@@ -48,4 +48,4 @@ def test_the_first_table_of_a_job_that_has_just_begun_is_recent():
     session = Session()
     join(session, "a", 0)
     tell(session, "a", 3, 30, tables=True)
-    assert [row.calls for row in session.snapshot.ranks.job("job").tables.functions(recent=True)] == [30]
+    assert [row.calls for row in session.snapshot.ranks.job("job").tables.functions("recently")] == [30]

@@ -46,7 +46,7 @@ def test_the_window_forgets_what_totals_keep():
     job = history.view.job("job")
     assert job.members.hosts == ["a", "a", "b", "b"]
     assert job.shares(5).mpi == approx([0, 0.4, 0.5, 0])
-    assert job.shares(5).transfer == approx([0, 0.3, 0.5, 0])
+    assert job.shares(5).mpi - job.shares(5).wait == approx([0, 0.3, 0.5, 0])
     assert job.totals().wait_s == approx([6, 1, 0, 0])
     assert job.last_mpi(12)[:, 0] == approx([0.8] * 3 + [0] * 9)
 

@@ -114,7 +114,7 @@ def test_a_functions_share_is_the_same_on_screen_and_in_the_report():
         log.ingest([arrival])
     longest = summarise(log).jobs[0].functions[0]
     row = drawn(RanksPane, log.session, 78, 19, keys="c").splitlines()[3].split()
-    assert [row[0], row[2]] == [longest.name, f"{longest.time_pct:.0f}%"]
+    assert [row[0], row[3]] == [longest.name, f"{longest.time_pct:.0f}%"]
 
 
 def test_waiting_beside_a_perfect_load_balance_is_explained():

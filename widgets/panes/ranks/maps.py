@@ -6,10 +6,10 @@ import numpy as np
 
 from nvtop_py.core.arrays import Floats, Ints
 from nvtop_py.core.wording import duration, percent, volume
+from nvtop_py.ranks.columns import BLAMED
 from nvtop_py.ranks.history.job import JobView
 from nvtop_py.ranks.rows import JobRow
 from nvtop_py.widgets.base.text import HEAT, LEVELS, Line, Role, beside, fit
-from nvtop_py.widgets.panes.ranks.table import BLAMED
 
 # Heights, because the bars beside them use ░ and ▒ for waiting and transfer.
 EIGHTHS = (0, 2, 5, 6, 8)
@@ -80,7 +80,7 @@ def heat_map(
     high = max(np.ceil(values.max(initial=0) * 10) / 10, MIN_SPAN)
     low = min(np.floor(values.min(initial=high) * 10) / 10, high - MIN_SPAN)
     levels = _levels((shown - low) / (high - low))
-    what = "outside " + job.library
+    what = f"outside {job.library}"
     if len(starts) < len(job.ranks):
         what = f"{'busiest' if busiest else 'idlest'} rank {what}"
     scale = _scale(f"{what} {percent(100 * low)}", percent(100 * high))
@@ -95,9 +95,9 @@ def heat_map(
     return lines
 
 
-def traffic_matrix(history: JobView, width: int, height: int) -> list[Line]:
+def traffic_matrix(history: JobView, traffic: tuple[Ints, Ints, Ints], width: int, height: int) -> list[Line]:
     """Point-to-point bytes of the whole run, from the rank of a row to the rank of a column."""
-    senders, receivers, sent_bytes = history.traffic
+    senders, receivers, sent_bytes = traffic
     total, on_node = (float(np.nansum(history.usage(name))) for name in ("sent_bytes", "sent_on_node_bytes"))
     if not total or not len(senders):
         return [[("No point-to-point message has been sent. Collectives do not count here.", "dim")]]

@@ -6,20 +6,25 @@ from string import ascii_uppercase
 from typing import Any
 
 from nvtop_py.core.arrays import Floats
-from nvtop_py.core.wording import DASH, number, numbered, percent, plural
+from nvtop_py.core.columns import Column
+from nvtop_py.core.snapshot import Snapshot
+from nvtop_py.core.wording import numbered, percent, plural
+from nvtop_py.jobs import columns as of_job
+from nvtop_py.jobs.rows import JobFigures, job_figures
 from nvtop_py.nccl.collectives import CollectiveRow
+from nvtop_py.nccl.columns import COLLECTIVE_COLUMNS
+from nvtop_py.ranks.columns import BLAMED, FUNCTION_COLUMNS
 from nvtop_py.ranks.history.cluster import MAX_ROUNDS
-from nvtop_py.ranks.history.job import JobView
-from nvtop_py.ranks.rows import JobRow, job_rows
+from nvtop_py.ranks.history.tables import FunctionRow
+from nvtop_py.ranks.rows import JobRow, job_rows, run_row
+from nvtop_py.ranks.timing.interface import NCCL
 from nvtop_py.stacks.job_stacks import ref_of
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
-from nvtop_py.widgets.base.table import Column, Table
+from nvtop_py.widgets.base.table import Table
 from nvtop_py.widgets.base.text import Line, beside, joined, line_of, sentence, whole_parts, width_of, wrapped
-from nvtop_py.widgets.panes.ranks.collectives import COLLECTIVE_COLUMNS, collective_key, transport_lines
-from nvtop_py.widgets.panes.ranks.functions import FUNCTION_COLUMNS, Use, function_uses, sizes_of
+from nvtop_py.widgets.panes.ranks.calls import HISTOGRAM, sizes_of, transport_lines
 from nvtop_py.widgets.panes.ranks.maps import heat_map, traffic_matrix
 from nvtop_py.widgets.panes.ranks.table import (
-    BLAMED,
     COLUMNS,
     RankRef,
     columns_for,
@@ -55,11 +60,14 @@ class RanksPane(Pane):
         super().__init__(shell)
         self.preferred_run: str | None = None
         self._ranks = Table[RankRef](shell, COLUMNS, lambda row: row.rank, _searched)
-        self._functions = Table[Use](shell, FUNCTION_COLUMNS, lambda use: use.function.name)
-        self._collectives = Table[CollectiveRow](shell, COLLECTIVE_COLUMNS, collective_key)
+        self._functions = Table[FunctionRow](shell, (*FUNCTION_COLUMNS, HISTOGRAM), lambda row: row.name)
+        self._collectives = Table[CollectiveRow](
+            shell, COLLECTIVE_COLUMNS, lambda row: (row.communicator, row.name, row.bytes.bit_length())
+        )
         self._jobs: list[JobRow] = []
         self._chosen: str | None = None  # a job's id, once the user has picked one
         self._shown: JobRow | None = None
+        self._snapshot: Snapshot | None = None
         self._view = "ranks"
         self._recent = False
         self._busiest = True
@@ -78,11 +86,11 @@ class RanksPane(Pane):
         return not self.zoomed and self._width < TERSE_BELOW_WIDTH
 
     def release(self) -> None:
-        self._jobs, self._shown, self._work = [], None, None
+        self._jobs, self._shown, self._work, self._snapshot = [], None, None, None
         self._ranks.fill([])
 
     def update(self, frame: Frame) -> None:
-        self._jobs = job_rows(frame.snapshot)
+        self._jobs, self._snapshot = job_rows(frame.snapshot), frame.snapshot
         if not self._jobs:
             layout = frame.node.layout.ranks
             self.empty = f"No ranks report: {layout.note}" if layout and layout.note else NO_JOB
@@ -99,6 +107,7 @@ class RanksPane(Pane):
         self._ranks.columns = columns_for(job, self.zoomed)
         if job is not self._shown:
             self._ranks.fill(worst_first(job))
+            self._job_figures: JobFigures = job_figures(job)
             self._work, self._functions_filled = None, False
         self.empty, self._shown = None, job
 
@@ -110,7 +119,7 @@ class RanksPane(Pane):
         self._chosen = ids[(ids.index(self._chosen if self._chosen in ids else self._job.id) + 1) % len(ids)]
 
     def wanted_height(self, width: int) -> int:
-        head = 2 if width < TERSE_BELOW_WIDTH and self._job.source else 1
+        head = 2 if width < TERSE_BELOW_WIDTH and self._job.timing.measures else 1
         return head + min(len(self._job.ranks), MAX_OVERVIEW_RANKS) + len(self._notes(width))
 
     def draw(self, width: int, height: int) -> list[Line]:
@@ -124,7 +133,7 @@ class RanksPane(Pane):
 
     def _draw_small(self, notes: list[Line], width: int, height: int) -> list[Line]:
         # Without figures, the reason matters more than the rows.
-        notes = notes[: height if self._job.source is None else max(height - 3, 0)]
+        notes = notes[: max(height - 3, 0) if self._job.timing.measures else height]
         room = height - len(notes)
         figures = joined(line_of(figure, "heading") for figure in self._figures() if figure)
         head = [whole_parts(figures, width)] if self._terse and figures and room > 2 else []
@@ -132,30 +141,29 @@ class RanksPane(Pane):
         return lines[:room] + notes
 
     def _draw_view(self, width: int, height: int) -> list[Line]:
-        history = self._job.history if self._job.source == "probe" else self._job.nccl_probe
         if self._view == "ranks":
-            return self._draw_ranks(history, width, height)
+            return self._draw_ranks(width, height)
         if self._view == "heat map":
             return self._draw_heat(width, height)
         if self._view == "traffic":
-            return self._draw_traffic(history, width, height)
-        if not history:
+            job = self._job
+            paths = (
+                [[], *transport_lines(job.transports, width)] if job.library is NCCL or job.transports else []
+            )
+            matrix = self._draw_traffic(width, max(height - len(paths), MIN_EXTRA_LINES))
+            return [*(matrix or wrapped(NEEDS_PROBE, width, "dim")), *paths]
+        if not self._job.timing.counts_calls:
             return wrapped(NEEDS_PROBE, width, "dim")
-        lines = self._draw_functions(history, width, height)
-        use = None if self._job.nccl_probe else self._functions.current
-        sizes = sizes_of(use, width) if use else []
+        lines = self._draw_calls(width, height)
+        function = self._functions.current if self._calls is self._functions else None
+        sizes = sizes_of(function, width) if function else []
         return [*lines, [], *sizes] if len(lines) + len(sizes) < height else lines
 
-    def _draw_traffic(self, history: JobView | None, width: int, height: int) -> list[Line]:
-        job = self._job
-        paths = (
-            [[], *transport_lines(job.transports, width)] if job.source == "nccl" or job.transports else []
-        )
-        if not history:
-            return [*wrapped(NEEDS_PROBE, width, "dim"), *paths]
-        return [*traffic_matrix(history, width, max(height - len(paths), MIN_EXTRA_LINES)), *paths]
+    def _draw_traffic(self, width: int, height: int) -> list[Line]:
+        history, traffic = self._job.history, self._job.timing.traffic()
+        return traffic_matrix(history, traffic, width, height) if history and traffic else []
 
-    def _draw_ranks(self, history: JobView | None, width: int, height: int) -> list[Line]:
+    def _draw_ranks(self, width: int, height: int) -> list[Line]:
         """A small job leaves room for the other views below its table."""
         row = self._ranks.current
         more = (
@@ -163,28 +171,30 @@ class RanksPane(Pane):
         )
         lines = [*self._ranks.draw(width, height - len(more), cursor=True), *more]
         functions: list[Line] = []
-        if history and height - len(lines) > MIN_EXTRA_LINES:
-            functions = [[], *self._draw_functions(history, width, height - len(lines) - 1)]
+        if self._job.timing.counts_calls and height - len(lines) > MIN_EXTRA_LINES:
+            functions = [[], *self._draw_calls(width, height - len(lines) - 1)]
         # The heat map takes its rows from the rarest functions.
         room = height - len(lines) - 1 - min(len(functions), MIN_FUNCTION_LINES)
-        if self._job.source and room > min(len(self._job.ranks), MIN_EXTRA_LINES):
+        if self._job.timing.measures and room > min(len(self._job.ranks), MIN_EXTRA_LINES):
             lines += [[], *self._draw_heat(width, min(room, len(self._job.ranks) + 1))]
         lines += functions[: height - len(lines)]
-        if history and height - len(lines) >= len(self._job.ranks) + MIN_EXTRA_LINES:
-            lines += [[], *traffic_matrix(history, width, height - len(lines) - 1)]
+        if self._job.timing.counts_calls and height - len(lines) >= len(self._job.ranks) + MIN_EXTRA_LINES:
+            lines += [[], *self._draw_traffic(width, height - len(lines) - 1)]
         return lines
 
     def _draw_heat(self, width: int, height: int) -> list[Line]:
         if self._work is None or len(self._work) < min(width, MAX_ROUNDS):
-            self._work = self._job.past_work(min(width, MAX_ROUNDS))
+            self._work = 1 - self._job.timing.past_shares(min(width, MAX_ROUNDS))
         interval_s = self._job.node_of(0).interval_s
         return heat_map(self._job, self._work, interval_s, self._busiest, width, height)
 
-    def _draw_functions(self, history: JobView, width: int, height: int) -> list[Line]:
-        if not self._functions_filled and self._job.nccl_probe:
-            self._collectives.fill(self._job.collectives_over(self._recent))
-        elif not self._functions_filled:
-            self._functions.fill(function_uses(self._job, history, self._recent))
+    def _draw_calls(self, width: int, height: int) -> list[Line]:
+        if not self._functions_filled:
+            job = self._job
+            if not self._recent and self._snapshot and job.history:
+                job = run_row(self._snapshot, job.history)
+            # The tables lag by seconds, which is much of a young job, so the shares are made to add up.
+            self._calls.fill(job.collectives if job.nccl_probe else job.with_shares(job.functions))
         self._functions_filled = True
         return self._calls.draw(width, height, cursor=self._view == "calls")
 
@@ -194,7 +204,7 @@ class RanksPane(Pane):
 
     def _notes(self, width: int) -> list[Line]:
         job = self._job
-        advice = "" if job.source or job.run else " Start the job with `nvtop-py run` to measure it."
+        advice = "" if job.timing.measures or job.run else " Start the job with `nvtop-py run` to measure it."
         text = " ".join(map(sentence, job.notes)) + advice
         return wrapped(text.strip(), width, "dim") if text else []
 
@@ -227,23 +237,18 @@ class RanksPane(Pane):
         ]
 
     def _figures(self) -> list[str]:
-        job = self._job
-        overlapped = f" ({percent(job.overlapped_pct)} beside work)" if (job.overlapped_pct or 0) >= 1 else ""
-        return [
-            "" if job.waiting_text == DASH else f"waiting {job.waiting_text}{overlapped}",
-            "" if job.load_balance is None else f"load balance {number(job.load_balance, 2)}",
-        ]
+        return of_job.phrases(self._job_figures, of_job.BALANCE)
 
     def title(self) -> Line:
         job = self._job
         several = f"{self._jobs.index(job) + 1}/{len(self._jobs)}" if len(self._jobs) > 1 else ""
-        share = f"{job.library} {percent(job.mpi_pct)}"
+        shown = 0 if self._terse else 1 if self._width < WHOLE_TITLE_FROM_WIDTH else None
         return joined(
             [
                 [("sampled", "warning")] if job.estimated else "",
-                share if job.source else "not measured",
+                *(of_job.phrases(self._job_figures, of_job.INSIDE) or ["not measured"]),
                 several and f"job {several}",
-                *self._figures()[: 0 if self._terse else 1 if self._width < WHOLE_TITLE_FROM_WIDTH else 2],
+                *self._figures()[:shown],
                 job.program if several else "",
             ]
         )
@@ -255,7 +260,7 @@ class RanksPane(Pane):
         blamed = job.slow_node or ("" if job.straggler is None else f"rank {job.straggler}")
         parts: list[str | Line] = [
             blamed and [(f"{BLAMED} waiting for {blamed}", "warning")],
-            self._figures()[1] if self._width < WHOLE_TITLE_FROM_WIDTH else "",
+            *(self._figures()[1:] if self._width < WHOLE_TITLE_FROM_WIDTH else ()),
             table.remark() if table else "",
             ("last 5 s" if self._recent else "whole run") if table is self._calls else "",
             legend(job, self._ranks.rows[:MAX_OVERVIEW_RANKS]) if table is self._ranks else "",

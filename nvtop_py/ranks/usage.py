@@ -10,23 +10,23 @@ from nvtop_py.processes.history import ProcessUsage
 
 
 class Usage(NamedTuple):
-    """Of one process."""
+    """What one process has used since it began."""
 
     host: str
     name: str  # such as "rank 3"
     final: bool  # noted as it ended, so nothing is missing
-    threads: float | None
-    peak_resident_bytes: float | None
-    peak_virtual_bytes: float | None
-    read_bytes: float | None
-    written_bytes: float | None
+    threads: int | None
+    peak_resident_bytes: int | None
+    peak_virtual_bytes: int | None
+    read_bytes: int | None
+    written_bytes: int | None
 
 
 MEASURES = Usage._fields[3:]
 
 
 class Spread(Struct, frozen=True):
-    """Over ranks or nodes, of each one's own peak. A node's is the sum of its ranks'."""
+    """How the peaks of several ranks or nodes compare. A node's peak is the sum of its ranks'."""
 
     peak_bytes: int
     peak_at: str
@@ -47,7 +47,7 @@ def usage_of(host: str, name: str, seen: ProcessUsage | None, final: Mapping[str
         measure: None for measure in ("read_bytes", "written_bytes") if final.get(measure) is not None
     }
     known = [[v for v in (final.get(measure), sampled[measure]) if v is not None] for measure in MEASURES]
-    most = [max(values, default=None) for values in known]
+    most = [round(max(values)) if values else None for values in known]
     return Usage(host, name, final.get("peak_resident_bytes") is not None, *most)
 
 

@@ -1,0 +1,121 @@
+"""The figures of a job as columns. The Ranks pane, `status`, the report and its HTML page all show these.
+
+A column's `precise` form may add a dim remark to the figure, such as the same share in seconds.
+"""
+
+from collections.abc import Callable, Iterable
+
+from nvtop_py.core.columns import Column, Line, figure, seconds, share, text_of
+from nvtop_py.core.wording import DASH, capitalised, number, percent
+from nvtop_py.jobs.rows import JobFigures
+from nvtop_py.ranks.timing.interface import MPI, NCCL, Library
+
+
+def _roughly(text: str, estimated: bool) -> str:
+    return f"~{text}" if estimated and text != DASH else text
+
+
+def _inside(library: Library) -> Column[JobFigures]:
+    def precise(job: JobFigures) -> Line:
+        return [(share(job.mpi_pct), "plain"), (_roughly(seconds(job.mpi_s), job.estimated), "dim")]
+
+    return Column(
+        library.name,
+        f"the ranks' share of time in {library.inside}",
+        4,
+        lambda job, _: percent(job.mpi_pct) if job.library is library and job.source else "",
+        lambda job: job.mpi_pct if job.library is library else None,
+        precise=precise,
+    )
+
+
+def waiting_pct(job: JobFigures) -> float | None:
+    """As measured, or else as estimated."""
+    return job.estimated_waiting_pct if job.imbalance_pct is None else job.imbalance_pct
+
+
+def _waiting(job: JobFigures, worded: Callable[[float | None], str]) -> str:
+    return _roughly(worded(waiting_pct(job)), job.imbalance_pct is None)
+
+
+def _waiting_briefly(job: JobFigures, width: int) -> str:
+    overlapped = (job.overlapped_pct or 0) >= 1 and width > WAITING.width
+    return _waiting(job, percent) + (f" ({percent(job.overlapped_pct)} beside work)" if overlapped else "")
+
+
+def _waiting_precisely(job: JobFigures) -> Line:
+    waiting_s = job.imbalance_s
+    if job.estimated_waiting_pct is not None and job.mpi_s and job.mpi_pct:
+        waiting_s = job.mpi_s * job.estimated_waiting_pct / job.mpi_pct
+    return [(_waiting(job, share), "plain"), (_roughly(seconds(waiting_s), job.imbalance_s is None), "dim")]
+
+
+def _straggler(job: JobFigures, _: int) -> str:
+    if job.straggler is None:
+        return f"node {job.slow_node}" if job.slow_node else DASH
+    return f"rank {job.straggler}"
+
+
+def _straggler_precisely(job: JobFigures) -> str:
+    if job.straggler is None and not job.slow_node and job.load_balance is not None:
+        return "none"
+    hosts = [rank.host for rank in job.ranks if rank.straggler and job.nodes > 1]
+    return _straggler(job, 0) + "".join(f" on {host}" for host in hosts)
+
+
+INSIDE = (_inside(MPI), _inside(NCCL))
+WAITING = Column[JobFigures](
+    "waiting",
+    "the part of that in which ranks wait for each other; ~ marks an estimate",
+    7,
+    _waiting_briefly,
+    waiting_pct,
+    grow=18,
+    precise=_waiting_precisely,
+)
+MPI_IO = Column[JobFigures](
+    "MPI-IO",
+    "a rank's time in MPI's file calls",
+    7,
+    lambda job, _: seconds(job.io_s) if job.library is MPI else "",
+)
+# The Ranks pane has these in its title, as far as there is room. A new figure of a job goes here.
+BALANCE: tuple[Column[JobFigures], ...] = (
+    WAITING,
+    figure(
+        "load balance",
+        "the ranks' mean work over the most; 1 is perfect",
+        12,
+        lambda job: job.load_balance,
+        lambda balance: number(balance, 2),
+    ),
+)
+STRAGGLER = Column[JobFigures](
+    "straggler",
+    "the rank or node that the others wait for",
+    9,
+    _straggler,
+    left=True,
+    precise=_straggler_precisely,
+)
+JOB_COLUMNS = (*INSIDE, WAITING, MPI_IO, *BALANCE[1:], STRAGGLER)
+_LABELS = {"MPI": "MPI time", "NCCL": "NCCL time"}
+
+
+def phrases(job: JobFigures, columns: Iterable[Column[JobFigures]]) -> list[str]:
+    """Such as "waiting 12%", for each column that has something to say."""
+    cells = ((column, text_of(column.cell(job, column.width + column.grow))) for column in columns)
+    return [f"{column.title} {text}" for column, text in cells if text not in ("", DASH)]
+
+
+def labelled(job: JobFigures) -> list[tuple[str, str, str]]:
+    """For a report: the label, the figure and the remark of each column that applies to the job."""
+    found = []
+    for column in JOB_COLUMNS:
+        brief = text_of(column.cell(job, column.width))
+        # A job that is timed shows what is unknown as a dash.
+        if brief and (brief != DASH or job.mpi_s is not None):
+            cell = column.precise(job) if column.precise else brief
+            spans = [text for text, _ in cell] if isinstance(cell, list) else [text_of(cell)]
+            found.append((_LABELS.get(column.title, capitalised(column.title)), spans[0], "".join(spans[1:])))
+    return found

@@ -1,0 +1,1 @@
+"""What times a rank: four providers behind one interface."""

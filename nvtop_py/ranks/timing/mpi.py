@@ -1,0 +1,47 @@
+"""The two providers of a job's time in MPI."""
+
+from functools import cached_property
+
+from nvtop_py.core.arrays import Ints
+from nvtop_py.ranks.history.job import JobView
+from nvtop_py.ranks.history.tables import FunctionRow
+from nvtop_py.ranks.timing.interface import Current, Evidence, Timing
+
+# A rank that spends less than this in MPI may have used it only to start NCCL.
+IDLE_MPI_SHARE = 0.01
+
+
+class MpiSampling(Timing):
+    """The collector samples where each rank is. That does not tell waiting from transfer."""
+
+    source = "sampled"
+    estimated = True
+    samples_per_s = 99
+
+
+class MpiProbe(Timing):
+    """The probe inside each rank times every call."""
+
+    source = "probe"
+    exact = tells_calls = True
+
+    def __init__(self, evidence: Evidence, history: JobView) -> None:
+        super().__init__(evidence)
+        self._history = history
+
+    @cached_property
+    def current(self) -> Current:
+        return self._told(self._history, self._history.calls)
+
+    @property
+    def counts_calls(self) -> bool:
+        return True
+
+    def functions(self) -> list[FunctionRow]:
+        return self._history.tables.functions(self._evidence.since)
+
+    def traffic(self) -> tuple[Ints, Ints, Ints]:
+        return self._history.tables.traffic()
+
+    def sees_communication(self) -> bool:
+        return bool((self.shares.mpi >= IDLE_MPI_SHARE).any())
