@@ -164,7 +164,14 @@ def gpu_rows_from(node: Node, window: GpuWindow, held: Collection[str]) -> list[
                 pcie_sampled=gpu.pcie_sampled,
                 mig=gpu.mig,
                 mig_instances=[
-                    MigRow(part.id, part.uuid, part.profile, part.sm_count, part.memory_bytes, gpus.mig_used_bytes.get(part.uuid))
+                    MigRow(
+                        part.id,
+                        part.uuid,
+                        part.profile,
+                        part.sm_count,
+                        part.memory_bytes,
+                        gpus.mig_used_bytes.get(part.uuid),
+                    )
                     for part in gpu.mig_instances
                 ],
                 fabric=gpu.fabric,

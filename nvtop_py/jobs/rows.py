@@ -128,7 +128,7 @@ def job_figures(job: JobRow, detailed: bool = False) -> JobFigures:
         overlapped_pct=job.overlapped_pct,
         estimated_waiting_pct=job.estimated_waiting_pct,
         load_balance=job.load_balance,
-        straggler=job.straggler,
+        straggler=job.straggler if job.numbered else None,
         slow_node=job.slow_node,
     )
     return _with_details(figures, job) if detailed else figures

@@ -55,7 +55,7 @@ def time_legend(rows: Sequence[RankRow], library: Library, min_share: float) -> 
 
 def _rank(row: RankRow, _: int) -> Line:
     return [
-        (str(row.rank), "warning" if row.straggler else "plain"),
+        (DASH if row.rank is None else str(row.rank), "warning" if row.straggler else "plain"),
         (BLAMED if row.straggler else " ", "warning"),
     ]
 
@@ -90,7 +90,7 @@ def _host(row: RankRow, _: int) -> Cell:
 
 
 RANK = Column[RankRow](
-    "rank ", f"its rank in the world; {BLAMED} marks the straggler", 5, _rank, lambda row: -row.rank
+    "rank ", f"its rank in the world; {BLAMED} marks the straggler", 5, _rank, lambda row: -(row.rank or 0)
 )
 ROLE = Column[RankRow](
     "role",

@@ -17,7 +17,16 @@ def ranks_named(ranks: Iterable[int]) -> str:
     return f"{plural(len(distinct), 'rank')} ({listed[:LONGEST_LIST].rpartition(',')[0]}, …)"
 
 
+def members_named(job: JobRow, indices: Iterable[int]) -> str:
+    """By their ranks, or by their pids where the job has no ranks."""
+    if job.numbered:
+        return ranks_named(job.ranks[list(indices)])
+    return numbered("pid", [job.members.pids[index] for index in indices])
+
+
 def rank_located(job: JobRow, index: int) -> str:
+    if not job.numbered:
+        return f"Pid {job.members.pids[index]} on {job.hosts[index]}"
     return f"Rank {job.ranks[index]} (pid {job.members.pids[index] or 'unknown'} on {job.hosts[index]})"
 
 

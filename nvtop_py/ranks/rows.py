@@ -42,6 +42,7 @@ from nvtop_py.ranks.timing.mpi import IDLE_MPI_SHARE as IDLE_MPI_SHARE
 from nvtop_py.ranks.usage import MEASURES, Usage, usage_of
 
 GUESSED_RANKS = "no launcher numbered these processes, so ranks follow the order of their pids"
+NO_NUMBERS = "nothing tells these processes' ranks, so they go by their pids"
 _STATES = {RUNNING: "running", FINALIZED: "finalized", EXITED: "exited", DIED: "died"}
 _PRESENT_USE = ("cpu_pct", "resident_bytes", "read_bytes_per_s", "written_bytes_per_s")
 
@@ -49,7 +50,7 @@ _PRESENT_USE = ("cpu_pct", "resident_bytes", "read_bytes_per_s", "written_bytes_
 class RankRow(Struct, frozen=True, kw_only=True):
     """One rank over a window. For an NCCL job, MPI's figures are those of NCCL's kernels."""
 
-    rank: int
+    rank: int | None  # None if nothing numbers the job's processes
     host: str
     pid: int | None
     state: str  # running, finalized, exited, died, or stale while its node is silent
@@ -102,6 +103,7 @@ class JobRow:
         self.members, self.history = members, history
         self.id, self.program, self.size, self.run = members.id, members.program, members.size, members.run
         self.ranks = members.ranks
+        self.numbered = NO_NUMBERS not in members.notes  # otherwise `ranks` only counts its processes
         self.states = history.states if history else RUNNING * len(self.ranks)
         # What only the NCCL probe knows: communicators, launches and collectives. It may time none of them.
         self.nccl_probe = history if history and history.nccl.counts_calls else None
@@ -347,7 +349,7 @@ class JobRow:
         present = process if self.live[index] and self.seconds is not None else None
         usage = self.usage(index)
         return RankRow(
-            rank=int(self.ranks[index]),
+            rank=int(self.ranks[index]) if self.numbered else None,
             host=node.name,
             pid=pid or None,
             state=state,
@@ -427,7 +429,10 @@ def _only_starts_nccl(row: JobRow, job_ids: set[str]) -> bool:
 
 
 def _unnumbered(snapshot: Snapshot, numbered: set[str]) -> Iterator[JobRanks]:
-    """Processes that one program spawned itself carry no rank, but their NCCL kernels show them up."""
+    """Processes that one program spawned itself carry no rank.
+
+    Their NCCL kernels show them to be ranks, or the collector's evidence does.
+    """
     unnamed = [job.members for job in snapshot.ranks.running() if job.members.id.startswith("nccl:")]
     timed = {process for members in unnamed for process in zip(members.hosts, members.pids, strict=True)}
     for job in running_jobs(snapshot):
@@ -443,7 +448,9 @@ def _unnumbered(snapshot: Snapshot, numbered: set[str]) -> Iterator[JobRanks]:
         if not timed.isdisjoint(processes):  # the NCCL probe has them, as a job of another id
             continue
         traced = nccl_traces(snapshot.kernels, nodes, ints([pid for _, pid in processes])) >= 0
-        processes = list(compress(processes, traced))
+        by_kernels = traced.sum() > 1
+        certain = sorted((one.host, one.process.pid) for one in job.members if one.process.job_certain)
+        processes = list(compress(processes, traced)) if by_kernels else certain
         infos = [
             RankInfo(
                 job.id,
@@ -453,7 +460,7 @@ def _unnumbered(snapshot: Snapshot, numbered: set[str]) -> Iterator[JobRanks]:
                 snapshot.nodes[host].processes.by_pid[pid].start_ticks,
                 program=job.program,
                 run=first.process.run,
-                note=GUESSED_RANKS,
+                note=GUESSED_RANKS if by_kernels else NO_NUMBERS,
             )
             for rank, (host, pid) in enumerate(processes)
         ]

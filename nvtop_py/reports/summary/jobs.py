@@ -71,10 +71,8 @@ def _of_ranks(log: RunLog, history: JobView, processes: list[Seen], since: Since
     job, open_calls = job_figures(row, detailed=True), log.open_calls.get(history.number, {})
     # A rank that is killed in a call can no longer say which it was.
     ranks = [
-        structs.replace(rank, call=rank.call or open_calls[rank.rank])
-        if rank.rank in open_calls and rank.state != "exited"
-        else rank
-        for rank in job.ranks
+        rank if rank.call or rank.state == "exited" else structs.replace(rank, call=open_calls.get(number))
+        for number, rank in zip(row.ranks.tolist(), job.ranks, strict=True)
     ]
     return SummarizedJob(
         structs.replace(job, ranks=ranks, elapsed_s=job.elapsed_s or seen_for_s(processes)), row, processes

@@ -61,7 +61,7 @@ def _how_it_ended(summary: Summary) -> Iterator[str]:
         yield f"The job {_failed(summary.exit_status)}."
     elif summary.command and summary.exit_status is None:
         yield "The recording ends before the job did."
-    if not job or not (died := [rank.rank for rank in job.ranks if rank.died]):
+    if not job or not (died := [rank.rank for rank in job.ranks if rank.died and rank.rank is not None]):
         return
     first = job.first_death
     if first and not (

@@ -61,7 +61,15 @@ def test_every_function_is_counted_exactly(mpi, flags, tmp_path):
     in_files_s = sum(row.mean_s for row in job.tables.functions() if row.name.startswith("File_"))
     assert job.usage("io_us").mean() / 1e6 == pytest.approx(in_files_s, abs=1e-3)
     # Of 40 and of 12 bytes, on each rank.
-    assert next(row.sizes for row in job.tables.functions() if row.name == "Allreduce") == [0, 0, 0, 0, 2, 0, 2]
+    assert next(row.sizes for row in job.tables.functions() if row.name == "Allreduce") == [
+        0,
+        0,
+        0,
+        0,
+        2,
+        0,
+        2,
+    ]
 
 
 @pytest.mark.parametrize("binding", ["-DHEADER", "-DMODULE", "-DF08"])

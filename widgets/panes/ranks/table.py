@@ -86,6 +86,7 @@ INSIDE_SHARE = {
 ROLE, GPU = _lifted(of_rank.ROLE), _lifted(of_rank.GPU)
 HOST = _lifted(of_rank.HOST, order=lambda row: row.node.name)
 SPLIT = tuple(map(_lifted, of_rank.SPLIT))
+PID_AS_NAME = _lifted(of_rank.PID, optional=0)
 COLUMNS = (
     _lifted(of_rank.RANK, order=lambda row: -row.rank),
     ROLE,
@@ -113,7 +114,7 @@ def columns_for(job: JobRow, zoomed: bool) -> list[Column[RankRef]]:
         None if job.node_of(0).gpus.layout.gpus else GPU,
     ]
     return [
-        column
+        PID_AS_NAME if column is COLUMNS[0] and not job.numbered else column
         for column in COLUMNS
         if column not in unwanted and (processes or column.optional <= HOST.optional)
     ]
