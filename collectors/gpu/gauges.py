@@ -14,7 +14,7 @@ METER_EVERY_S = 30.0
 class Query(NamedTuple):
     names: tuple[str, ...]  # in `model.gpus.GAUGES` or `COUNTERS`
     call: Callable[[Device], Any]
-    values: Callable[[Any], tuple[float, ...]] = lambda answer: (answer,)
+    values: Callable[[Any], tuple[float | None, ...]] = lambda answer: (answer,)
 
 
 def _simple(name: str, function: str, *arguments: int) -> Query:
@@ -42,7 +42,8 @@ EVERY_TICK = (
     Query(
         ("busy_pct", "memory_busy_pct"),
         lambda device: device.get("UtilizationRates"),
-        lambda rates: (rates.gpu, rates.memory),
+        # Now and then a real driver answers with billions of per cent.
+        lambda rates: tuple(pct if pct <= 100 else None for pct in (rates.gpu, rates.memory)),
     ),
     MEMORY,
     Query(("power_w",), lambda device: device.get("PowerUsage"), lambda mw: (round(mw / 1000, 1),)),

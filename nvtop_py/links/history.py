@@ -22,6 +22,7 @@ from nvtop_py.core.table import WINDOW_S, Table, TableView, counter
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.gpus import LINK_ERRORS, LINK_UNREAD, GpuLayout, GpuSample
 
+HOLDS_FOR_S = 10.0  # the rules about traffic judge this much time
 # A link that carries less is idle. Even an idle link exchanges about 1 MiB/s of protocol traffic.
 IDLE_PAYLOAD_BYTES_PER_S = 1e6
 IDLE_RAW_BYTES_PER_S = 5e6

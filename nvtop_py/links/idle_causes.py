@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nvtop_py.core.wording import numbered, plural
+from nvtop_py.links.detours import how_to_stay_on_nvlink, linked_gpus
 from nvtop_py.links.history import NodeLinks
-from nvtop_py.links.idle_job_causes import Cause, isolation_causes, mpi_build_causes, setting_causes
+from nvtop_py.links.idle_job_causes import IdleCause, isolation_causes, mpi_build_causes, setting_causes
 from nvtop_py.links.rows import peer_groups, share_no_link
 from nvtop_py.model.gpus import LINK_DOWN
 from nvtop_py.model.processes import ProcessInfo
@@ -19,10 +20,10 @@ class Suspect(NamedTuple):
     processes: Sequence[ProcessInfo]
 
 
-def _fabric_not_up(suspect: Suspect) -> Iterator[Cause]:
+def _fabric_not_up(suspect: Suspect) -> Iterator[IdleCause]:
     gpus = [suspect.links.layout.gpus[column] for column in suspect.gpus]
     if stuck := [gpu for gpu in gpus if gpu.fabric_is_down]:
-        yield Cause(
+        yield IdleCause(
             "the fabric is not up",
             f"The fabric state of {numbered('GPU', (gpu.index for gpu in stuck))} is '{stuck[0].fabric}'.",
             "Start Fabric Manager (systemctl start nvidia-fabricmanager), in the driver's version.",
@@ -38,38 +39,43 @@ def _with_links_down(suspect: Suspect, some_work: bool) -> list[int]:
     ]
 
 
-def _some_links_down(suspect: Suspect) -> Iterator[Cause]:
+def _some_links_down(suspect: Suspect) -> Iterator[IdleCause]:
     if down := _with_links_down(suspect, some_work=True):
         seen = f"Some links are down on {numbered('GPU', down)}, though others are up."
-        yield Cause("some links are down", seen, "See nvlink-down.")
+        yield IdleCause("some links are down", seen, "See nvlink-down.")
 
 
-def _links_unusable(suspect: Suspect) -> Iterator[Cause]:
+def _links_unusable(suspect: Suspect) -> Iterator[IdleCause]:
     links = suspect.links
     gpus = {column: links.layout.gpus[column] for column in suspect.gpus}
     sliced = [gpu.index for gpu in gpus.values() if gpu.mig]
     down = _with_links_down(suspect, some_work=False)
     if sliced:
         seen = f"MIG is on for {numbered('GPU', sliced)}, and MIG instances have no NVLink."
-        yield Cause("MIG is on", seen, "Turn MIG off (nvidia-smi -mig 0), or use whole GPUs.")
+        yield IdleCause("MIG is on", seen, "Turn MIG off (nvidia-smi -mig 0), or use whole GPUs.")
     if off := [gpu.index for gpu in gpus.values() if gpu.link_bandwidth_mode == "off"]:
         seen = f"The NVLink bandwidth mode of {numbered('GPU', off)} is 'off'."
-        yield Cause("the bandwidth mode is off", seen, "Ask the administrator for the full bandwidth mode.")
+        yield IdleCause(
+            "the bandwidth mode is off", seen, "Ask the administrator for the full bandwidth mode."
+        )
     if down:
-        yield Cause("links are down", f"Links are down on {numbered('GPU', down)}.", "See nvlink-down.")
+        yield IdleCause("links are down", f"Links are down on {numbered('GPU', down)}.", "See nvlink-down.")
     # Links that are off lead nowhere, which says nothing about the wiring.
     wired = all(peer_groups(links, p) and LINK_DOWN not in links.states[links.span(p)] for p in gpus)
     if wired and share_no_link(links, gpus):
-        yield Cause(
+        sets = linked_gpus(links, range(len(links.layout.gpus)))
+        yield IdleCause(
             "these GPUs share no link",
             f"The job's GPUs share no link: those of {numbered('GPU', (g.index for g in gpus.values()))}"
             " lead elsewhere.",
-            "Choose GPUs that are linked to each other; the topology view shows which are.",
+            how_to_stay_on_nvlink(len(gpus), sets)
+            if len(sets[0]) > 1
+            else "Choose GPUs that are linked to each other; `nvidia-smi topo -m` shows which are.",
         )
 
 
-def idle_causes(suspect: Suspect) -> list[Cause]:
-    """The surest first."""
+def idle_causes(suspect: Suspect, needs_one: bool) -> list[IdleCause]:
+    """The causes, the surest first. With `needs_one`, hints and what could not be checked are given too."""
     settings = list(setting_causes(suspect.processes))
     causes = [
         *_links_unusable(suspect),
@@ -78,6 +84,12 @@ def idle_causes(suspect: Suspect) -> list[Cause]:
         *isolation_causes(suspect.processes),
         *_some_links_down(suspect),
     ]
+    if not any(process.resolved for process in suspect.processes):
+        seen = "No process is visible on these GPUs, as from inside a container. They may be unrelated."
+        fix = "Watch from the host, or share its pids (docker run --pid=host), to have the settings checked."
+        return [*causes, IdleCause("its processes cannot be seen from here", seen, fix)]
+    if not needs_one:
+        return causes
     if not settings:
         causes += mpi_build_causes(suspect.processes)
     if unread := [process for process in suspect.processes if process.tuning is None]:
@@ -87,7 +99,7 @@ def idle_causes(suspect: Suspect) -> list[Cause]:
             f" of {owners}, so their settings were not checked."
         )
         fix = f"Watch as {owners}, or as root, from outside any container, to have the settings checked."
-        causes.append(Cause("could not read another user's processes for the cause", seen, fix))
+        causes.append(IdleCause("could not read another user's processes for the cause", seen, fix))
     if not causes:
         seen = (
             "Checked the ranks' environment, NCCL's and UCX's files, their libraries, cgroups and"
@@ -97,5 +109,5 @@ def idle_causes(suspect: Suspect) -> list[Cause]:
         fix = (
             "See whether the job exchanges data between GPUs at all. `nvtop-py bench gpu` tests the counters."
         )
-        causes.append(Cause("no known cause found", seen, fix))
+        causes.append(IdleCause("no known cause found", seen, fix))
     return causes

@@ -19,7 +19,7 @@ _GPU_SWITCHES = ("MV2_USE_CUDA", "MPIR_CVAR_ENABLE_GPU", "I_MPI_OFFLOAD")
 _C_INTEGER = re.compile(r"\s*([+-]?)(?:0[xX]([0-9a-fA-F]+)|(0[0-7]*)|([0-9]+))")
 
 
-class Cause(NamedTuple):
+class IdleCause(NamedTuple):
     brief: str
     seen: str
     fix: str
@@ -113,22 +113,24 @@ def _look_up(process: ProcessInfo, name: str) -> tuple[str, str] | None:
     return next(((values[name], where) for where, values in sources.items() if name in values), None)
 
 
-def setting_causes(processes: Sequence[ProcessInfo]) -> Iterator[Cause]:
+def setting_causes(processes: Sequence[ProcessInfo]) -> Iterator[IdleCause]:
     for setting in _SETTINGS:
         for process in processes:
             found = _look_up(process, setting.name)
             if found and setting.is_read_by(process) and setting.turns_off(found[0]):
                 quoted = f"{setting.name}={found[0]}"
-                yield Cause(quoted, f"{quoted} is set in {found[1]}.", setting.fix.format(name=setting.name))
+                yield IdleCause(
+                    quoted, f"{quoted} is set in {found[1]}.", setting.fix.format(name=setting.name)
+                )
                 break
 
 
-def isolation_causes(processes: Sequence[ProcessInfo]) -> Iterator[Cause]:
+def isolation_causes(processes: Sequence[ProcessInfo]) -> Iterator[IdleCause]:
     """NCCL compares ranks by host name, boot id and /dev/shm. UCX's CUDA IPC needs one PID namespace."""
     nccl, ucx = (list(filter(_loads(names), processes)) for names in (_NCCL, _UCX))
     host_ids = [_look_up(process, "NCCL_HOSTID") for process in nccl]  # it replaces name and boot id
     if len(values := {found[0] for found in host_ids if found}) > 1:
-        yield Cause(
+        yield IdleCause(
             "the ranks differ in NCCL_HOSTID",
             f"The ranks have {len(values)} values of NCCL_HOSTID, so NCCL takes them for different hosts.",
             "Give the ranks of a node the same NCCL_HOSTID, or unset it.",
@@ -139,7 +141,7 @@ def isolation_causes(processes: Sequence[ProcessInfo]) -> Iterator[Cause]:
         "PID namespaces": {p.pid_namespace for p in ucx if p.pid_namespace},
     }
     if apart := [f"{len(kinds)} different {name}" for name, kinds in distinct.items() if len(kinds) > 1]:
-        yield Cause(
+        yield IdleCause(
             "the ranks are in separate containers",
             f"The ranks have {' and '.join(apart)}, so they do not map each other's GPU memory.",
             "Run the ranks of a node in one container.",
@@ -147,14 +149,14 @@ def isolation_causes(processes: Sequence[ProcessInfo]) -> Iterator[Cause]:
     # After the containers, since each of those has a cgroup too.
     cgroups = {process.cgroup for process in processes if process.cgroup}
     if len(cgroups) > 1 and all(process.gpus_allowed == 1 for process in processes):
-        yield Cause(
+        yield IdleCause(
             "each rank's cgroup sees one GPU",
             f"The ranks are in {len(cgroups)} cgroups that each see one GPU, such as {min(cgroups)}.",
             "Let every rank see all of the job's GPUs: in Slurm, --gpus-per-node and --gpu-bind=none.",
         )
 
 
-def mpi_build_causes(processes: Sequence[ProcessInfo]) -> Iterator[Cause]:
+def mpi_build_causes(processes: Sequence[ProcessInfo]) -> Iterator[IdleCause]:
     """Only a hint, for when no setting explains it."""
 
     def lacks_gpu_support(process: ProcessInfo) -> bool:
@@ -164,7 +166,7 @@ def mpi_build_causes(processes: Sequence[ProcessInfo]) -> Iterator[Cause]:
 
     readable = [process for process in processes if process.libraries is not None]
     if readable and all(map(lacks_gpu_support, readable)):
-        yield Cause(
+        yield IdleCause(
             "its MPI may not be CUDA-aware",
             "The ranks have loaded MPI, but no NCCL, NVSHMEM, libuct_cuda or smcuda (a hint only).",
             "Check that the MPI is a CUDA-aware build; `nvtop-py doctor` asks it.",

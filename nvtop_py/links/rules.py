@@ -4,32 +4,23 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nvtop_py.core.arrays import Flags, Floats, Ints
+from nvtop_py.core.arrays import Floats, Ints
 from nvtop_py.core.finding import Finding, Rule
 from nvtop_py.core.snapshot import Node, Snapshot, per_layout
-from nvtop_py.core.wording import capitalised, duration, known, numbered, percent, plural, rate
-from nvtop_py.jobs.members import Job, Member, running_jobs
-from nvtop_py.links.history import NodeLinks
-from nvtop_py.links.idle_causes import Suspect, idle_causes
+from nvtop_py.core.wording import capitalised, duration, numbered, percent, plural, rate
+from nvtop_py.links.avoided import bypassed, live_nodes, unused
+from nvtop_py.links.history import HOLDS_FOR_S, NodeLinks
 from nvtop_py.links.rows import peer_groups, peer_name
-from nvtop_py.model.gpus import LINK_ASLEEP, LINK_DOWN, LINK_ERRORS, LINK_UNREAD, LINK_UNWIRED, LINK_UP
+from nvtop_py.model.gpus import LINK_ASLEEP, LINK_DOWN, LINK_ERRORS, LINK_UNWIRED
 from nvtop_py.model.wiring import is_module
-from nvtop_py.nccl.rules import detours
 
-HOLDS_FOR_S = 10.0
-BUSY_PCT = 30.0
 # Links to one peer share its traffic evenly, so a fraction of the busiest is far outside chance.
 UNEVEN_SHARE = 0.25
 UNEVEN_FROM_BYTES_PER_S = 0.5e9
 SATURATED_SHARE = 0.85
 # A healthy link corrects a flipped bit now and then. Retraining, or a steady rise, is another matter.
 FEW_ERRORS = 10
-MAX_FACTS = 4
 WHOLE_BOARD = 8  # a virtual machine with fewer of a board's GPUs often has no links
-
-
-def _live_nodes(snapshot: Snapshot, mask: Flags | list[bool], watched_s: float = 0) -> Iterator[Node]:
-    return (node for node in snapshot.where(mask) if node.state == "live" and node.watched_s >= watched_s)
 
 
 def _gpu_indices(links: NodeLinks, indices: Ints | list[int]) -> tuple[int, ...]:
@@ -43,93 +34,11 @@ def _named(links: NodeLinks, indices: Ints | list[int]) -> str:
     return f"{ids if len(gpus) == 1 else plural(len(indices), 'link')} of {numbered('GPU', gpus)}"
 
 
-def _silent_and_linked(links: NodeLinks, gpu: int) -> bool:
-    """It was built with links, and they are known to carry nothing: by their counters, or by being off."""
-    info, states = links.layout.gpus[gpu], set(links.states[links.span(gpu)])
-    if info.error or not states or LINK_UNREAD in states:
-        return False
-    if states & {LINK_UP, LINK_ASLEEP}:
-        rates = links.gpu_rates.window(HOLDS_FOR_S)[1][:, gpu]
-        return bool(np.isfinite(rates).mean() > 0.5)
-    # MIG turns links off; only a PCIe card may never have had them wired.
-    sliced = info.mig and "pcie" not in info.name.lower()
-    return sliced or LINK_DOWN in states or info.fabric_is_down
-
-
-def _unused_by(node: Node, job: Job, members: list[Member]) -> Finding | None:
-    links, gpus = node.links, node.links.layout.gpus
-    since_s: dict[int, float] = {}
-    for member in members:
-        for gpu in member.gpus:
-            held_s = links.held_since_s.get((gpus[gpu].uuid, member.process.pid), links.first_held_s(gpu))
-            since_s[gpu] = min(held_s, since_s.get(gpu, held_s))
-    if any(links.gpu_moved_s[gpu] >= held_s for gpu, held_s in since_s.items()):
-        return None
-    busy_pct = node.gpus.mean("busy_pct", HOLDS_FOR_S)
-    idle = [
-        gpu
-        for gpu, held_s in sorted(since_s.items())
-        if links.now_s - held_s >= HOLDS_FOR_S
-        and (busy_pct[gpu] >= BUSY_PCT or (gpus[gpu].mig and known(busy_pct[gpu]) is None))
-        and _silent_and_linked(links, gpu)
-    ]
-    if len(idle) < 2:
-        return None
-    watched = duration(links.now_s - max(since_s[gpu] for gpu in idle))
-    indices = tuple(gpus[gpu].index for gpu in idle)
-    named = numbered("GPU", indices)
-    causes = idle_causes(Suspect(links, idle, [m.process for m in members if set(m.gpus) & set(idle)]))
-    load = known(float(np.mean(busy_pct[idle])))
-    floor = links.gpu_idle_below[idle].max()
-    carried = (
-        f"under {rate(floor)} a GPU. Their counters include the protocol's own traffic, and cannot show less"
-        if floor
-        else "nothing"
-    )
-    facts = detours(node, job.id)
-    evidence = [
-        f"Watched for {watched}: {job.program} ({job.id}) "
-        + (f"kept {named} {percent(load)} busy" if load is not None else f"held {named} (MIG hides the load)")
-        + f", and their links carried {carried}.",
-        *(
-            []
-            if job.certain
-            else ["These processes only share a container or Slurm step; they may be unrelated."]
-        ),
-        *(f"{fact}." for fact in facts[:MAX_FACTS]),
-        *(cause.seen for cause in causes),
-    ]
-    what = facts[0] if facts else f"{job.program} leaves NVLink idle on {named}"
-    fixes = [cause.fix for cause in causes]
-    if not facts and any({"nccl", "torch"} & {*(member.process.libraries or ())} for member in members):
-        fixes.append("Under `nvtop-py run --nccl-log`, NCCL says which path each pair of GPUs uses.")
-    return Finding(
-        "nvlink-unused",
-        "warning" if job.certain else "info",
-        f"{what}: {causes[0].brief} (watched {watched}).",
-        "\n".join(evidence),
-        " ".join(fixes),
-        node.name,
-        job.id,
-        indices,
-    )
-
-
-def unused(snapshot: Snapshot) -> Iterator[Finding]:
-    links = snapshot.links
-    unmoved = ~(links.gpu_moved_s > links.now_s[:, None] - HOLDS_FOR_S) & links.gpu_has_links
-    quiet = {node.name: node for node in _live_nodes(snapshot, unmoved.sum(1) >= 2, HOLDS_FOR_S)}
-    for job in running_jobs(snapshot) if quiet else ():
-        for host, members in job.by_host.items():
-            if host in quiet and (finding := _unused_by(quiet[host], job, members)):
-                yield finding
-
-
 def uneven(snapshot: Snapshot) -> Iterator[Finding]:
     busier = snapshot.links.busier(HOLDS_FOR_S)
     lowest, highest = (extreme.reduce(busier, 1, initial=np.nan) for extreme in (np.fmin, np.fmax))
     spread = (lowest < highest * UNEVEN_SHARE) & (highest >= UNEVEN_FROM_BYTES_PER_S)
-    for node in _live_nodes(snapshot, spread, HOLDS_FOR_S):
+    for node in live_nodes(snapshot, spread, HOLDS_FOR_S):
         links, rates = node.links, busier[node.index]
         slack: list[tuple[list[int], float]] = []
         resting: list[int] = []
@@ -190,7 +99,7 @@ def _resting_links(node: Node, indices: list[int]) -> Finding:
 
 
 def down(snapshot: Snapshot) -> Iterator[Finding]:
-    for node in _live_nodes(snapshot, [LINK_DOWN in states for states in snapshot.links.states]):
+    for node in live_nodes(snapshot, [LINK_DOWN in states for states in snapshot.links.states]):
         links = node.links
         indices = [index for index, state in enumerate(links.states) if state == LINK_DOWN]
         evidence = []
@@ -228,7 +137,7 @@ def _never_linked(node: Node) -> list[int]:
 
 def _unlinked(snapshot: Snapshot) -> Iterator[Finding]:
     """A GPU with no link up, beside GPUs of its model that have spare links which could lead to it."""
-    for node in _live_nodes(snapshot, [bool(_never_linked(node)) for node in snapshot.ordered]):
+    for node in live_nodes(snapshot, [bool(_never_linked(node)) for node in snapshot.ordered]):
         gpus = node.links.layout.gpus
         states = [set(node.links.states[node.links.span(column)]) for column in range(len(gpus))]
         with_spares = {gpu.name for gpu, own in zip(gpus, states, strict=True) if own > {LINK_UNWIRED}}
@@ -272,7 +181,7 @@ def _are_serious(links: NodeLinks, index: int, risen: Floats) -> bool:
 
 
 def errors(snapshot: Snapshot) -> Iterator[Finding]:
-    for node in _live_nodes(snapshot, snapshot.links.with_errors):
+    for node in live_nodes(snapshot, snapshot.links.with_errors):
         links = node.links
         risen = np.sum([rise for _, rise in links.recent_errors], axis=0)
         indices = np.flatnonzero(risen.any(axis=1))
@@ -300,7 +209,7 @@ def errors(snapshot: Snapshot) -> Iterator[Finding]:
 def saturated(snapshot: Snapshot) -> Iterator[Finding]:
     cluster = snapshot.links
     full = cluster.busier(HOLDS_FOR_S) / cluster.capacities >= SATURATED_SHARE
-    for node in _live_nodes(snapshot, np.hstack([full, cluster.gpu_only_total]), HOLDS_FOR_S):
+    for node in live_nodes(snapshot, np.hstack([full, cluster.gpu_only_total]), HOLDS_FOR_S):
         links = node.links
         shares = links.busier(HOLDS_FOR_S) / links.capacities
         for gpu, info in enumerate(links.layout.gpus):
@@ -345,7 +254,15 @@ RULES = (
         needs_s=HOLDS_FOR_S,
         check=unused,
         title="NVLink went unused",
-        help="A job keeps linked GPUs busy, and their links carry nothing",
+        help="A job keeps linked GPUs busy, and their links carry nothing; info if the GPUs hardly talk",
+    ),
+    Rule(
+        "nvlink-bypassed",
+        about="job",
+        needs_s=HOLDS_FOR_S,
+        check=bypassed,
+        title="traffic went round NVLink",
+        help="A job's links work, but much of its traffic between GPUs takes PCIe",
     ),
     Rule(
         "nvlink-uneven",

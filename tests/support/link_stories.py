@@ -9,6 +9,7 @@ from nvtop_py.session.loop import Session
 from nvtop_py.transport.stream import Arrival
 
 GB = 10**9
+GAUGES = ("busy_pct", "pcie_width", "pcie_tx_bytes_per_s", "pcie_rx_bytes_per_s")
 SWITCHED = ("ssss",) * 4
 
 
@@ -33,6 +34,8 @@ class Story:
         self.counters = {link: [7 * GB, 9 * GB] for link in self.links}
         self.errors = {link: [0, 0, 0, 0] for link in self.links}
         self.pcie_widths = [None] * len(self.gpus)
+        self.pcie_rates = [(None, None)] * len(self.gpus)  # sent and received
+        self.unseen = ()  # the GPUs that are busy though the driver lists no process
         self.processes = []
         self.session, self.host = session or Session(), host
         self.now_s = 500.0
@@ -60,22 +63,27 @@ class Story:
             self.gpus[gpu] = structs.replace(self.gpus[gpu], users=(GpuUser(pid),))
         return self
 
+    def over_pcie(self, *rates):
+        """What each GPU sends and receives over PCIe, in GB/s. A single pair holds for all of them."""
+        pairs = rates * len(self.gpus) if len(rates) == 1 else rates
+        self.pcie_rates = [(sent * GB, received * GB) for sent, received in pairs]
+        return self
+
     def stop(self):
         self.processes = []
         self.gpus = [structs.replace(gpu, users=()) for gpu in self.gpus]
         return self
 
-    def watch(self, seconds, rate=0, busy_pct=99):
-        """`rate` is sent on each link, or is a function of the GPU and link. Half of it is received."""
-        layout = Layout(
-            GpuLayout(tuple(self.gpus), ("busy_pct", "pcie_width")), ProcessLayout(tuple(self.processes))
-        )
+    def watch(self, seconds, rate=0, busy_pct=99, received=None):
+        """`rate` is sent on each link, or is a function of the GPU and link. So is `received`, else half."""
+        layout = Layout(GpuLayout(tuple(self.gpus), GAUGES), ProcessLayout(tuple(self.processes)))
         self.session.ingest([Arrival(self.host, layout, self.now_s)])
         for _ in range(seconds + (not self.node.samples)):
             self.now_s += 1
             for link, counter in self.counters.items():
                 moved = int(rate(*link) if callable(rate) else rate) * (self.states[link] == "u")
-                counter[:] = counter[0] + moved, counter[1] + moved // 2
+                back = int(received(*link)) if received else moved // 2
+                counter[:] = counter[0] + moved, counter[1] + back
             self.session.ingest(
                 [Arrival(self.host, Sample(self.now_s, self.now_s, self._sample(busy_pct)), self.now_s)]
             )
@@ -89,7 +97,11 @@ class Story:
             gauges=tuple(
                 value
                 for gpu in self.gpus
-                for value in (busy_pct if gpu.users else 0, self.pcie_widths[gpu.index])
+                for value in (
+                    busy_pct if gpu.users or gpu.index in self.unseen else 0,
+                    self.pcie_widths[gpu.index],
+                    *self.pcie_rates[gpu.index],
+                )
             ),
             link_states="".join(self.states.values()),
             link_bytes=tuple(

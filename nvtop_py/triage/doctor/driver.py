@@ -4,11 +4,11 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 
 import psutil
 
 from nvtop_py.collectors.gpu.presence import kernel_driver_version
+from nvtop_py.collectors.processes.proc_files import read_mapped_paths
 from nvtop_py.core.wording import numbered, plural
 from nvtop_py.model.gpus import GpuInfo, GpuLayout
 from nvtop_py.triage.doctor.check import Check
@@ -33,9 +33,7 @@ def _grouped_by(gpus: Iterable[GpuInfo], trait: Callable[[GpuInfo], object]) -> 
 
 def _library_version() -> str | None:
     """From the name of the file that this process has loaded: NVML will not say once it fails to start."""
-    found = re.search(
-        r"/libnvidia-ml\.so\.(\d+\.[\d.]+)", Path("/proc/self/maps").read_text(errors="replace")
-    )
+    found = re.search(r"/libnvidia-ml\.so\.(\d+\.[\d.]+)", "\n".join(read_mapped_paths("self")))
     return found[1] if found else None
 
 

@@ -105,3 +105,13 @@ def test_a_topology_that_does_not_fit_says_so_and_keeps_the_remark_that_matters(
     session = Story(("ss",) * 16).watch(2).session
     assert "10 of 16 GPUs" in drawn(NvlinkPane, session, 78, 11, keys="t")
     assert "the switch hides the traffic per peer" in drawn(NvlinkPane, session, 78, 19, keys="t")
+
+
+def test_traffic_that_avoids_the_links_is_set_beside_what_they_could_carry():
+    def shown(rate, pcie):
+        story = Story().start().over_pcie((pcie, pcie)).watch(10, rate)
+        return drawn(NvlinkPane, story.session, 78, 6, zoomed=False)
+
+    assert "GPUs 0-1: up to 9.0 GB/s a GPU over PCIe, where NVLink could carry 100 GB/s" in shown(0, 9)
+    assert "up to 200 MB/s" in shown(0, 0.2)
+    assert "over PCIe" not in shown(GB, 9)

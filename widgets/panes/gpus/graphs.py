@@ -18,7 +18,7 @@ LOWEST = 4  # a title and three lines
 TALLEST = 20  # beyond which two rows of wider graphs say more
 
 
-class Series(NamedTuple):
+class Graph(NamedTuple):
     title: str
     values: Floats
     top: float | None  # None scales it to its own peak
@@ -26,7 +26,7 @@ class Series(NamedTuple):
     role: Role
 
 
-def series_of(node: Node, gpu: Shown) -> list[Series]:
+def series_of(node: Node, gpu: Shown) -> list[Graph]:
     """Those of which anything is known, what matters most first."""
     info = gpu.info
 
@@ -36,41 +36,41 @@ def series_of(node: Node, gpu: Shown) -> list[Series]:
         return own(f"{link}_tx_bytes_per_s") + own(f"{link}_rx_bytes_per_s")
 
     every = [
-        Series("busy", own("busy_pct"), 100, percent, "accent"),
-        Series("SMs active", own("sm_active_pct"), 100, percent, "good"),
-        Series("memory", own("memory_used_bytes"), info.memory_bytes, memory, "transfer"),
-        Series("power", own("power_w"), info.power_limit_w, lambda watts: number(watts, 0, " W"), "wait"),
-        Series("tensor", own("tensor_pct"), 100, percent, "good"),
-        Series("memory bandwidth", own("memory_bandwidth_pct"), 100, percent, "transfer"),
-        Series("PCIe, sampled" if info.pcie_sampled else "PCIe", both_ways("pcie"), None, rate, "transfer"),
-        Series("C2C", both_ways("c2c"), None, rate, "transfer"),
-        Series("temperature", own("temperature_c"), 100, lambda degrees: number(degrees, 0, " °C"), "wait"),
+        Graph("busy", own("busy_pct"), 100, percent, "accent"),
+        Graph("SMs active", own("sm_active_pct"), 100, percent, "good"),
+        Graph("memory", own("memory_used_bytes"), info.memory_bytes, memory, "transfer"),
+        Graph("power", own("power_w"), info.power_limit_w, lambda watts: number(watts, 0, " W"), "wait"),
+        Graph("tensor", own("tensor_pct"), 100, percent, "good"),
+        Graph("memory bandwidth", own("memory_bandwidth_pct"), 100, percent, "transfer"),
+        Graph("PCIe, sampled" if info.pcie_sampled else "PCIe", both_ways("pcie"), None, rate, "transfer"),
+        Graph("C2C", both_ways("c2c"), None, rate, "transfer"),
+        Graph("temperature", own("temperature_c"), 100, lambda degrees: number(degrees, 0, " °C"), "wait"),
         *_host_use(node),
-        Series(
+        Graph(
             "SM clock", own("sm_clock_mhz"), info.max_sm_clock_mhz, lambda mhz: number(mhz, 0, " MHz"), "wait"
         ),
-        Series("occupancy", own("sm_occupancy_pct"), 100, percent, "good"),
-        Series("memory busy", own("memory_busy_pct"), 100, percent, "transfer"),
-        Series("FP64", own("fp64_pct"), 100, percent, "good"),
-        Series("FP32", own("fp32_pct"), 100, percent, "good"),
+        Graph("occupancy", own("sm_occupancy_pct"), 100, percent, "good"),
+        Graph("memory busy", own("memory_busy_pct"), 100, percent, "transfer"),
+        Graph("FP64", own("fp64_pct"), 100, percent, "good"),
+        Graph("FP32", own("fp32_pct"), 100, percent, "good"),
     ]
     return [series for series in every if _any_known(series.values)]
 
 
-def host_series(node: Node) -> list[Series]:
+def host_series(node: Node) -> list[Graph]:
     """For a node without GPUs."""
     every = _host_use(node)
     for kind, title in (("infiniband", "InfiniBand"), ("ethernet", "Ethernet")):
         sent, received = (node.host.last(f"{kind}_{way}_bytes_per_s", HISTORY_TICKS) for way in ("tx", "rx"))
-        every.append(Series(title, sent + received, None, rate, "good"))
+        every.append(Graph(title, sent + received, None, rate, "good"))
     return [series for series in every if _any_known(series.values)]
 
 
-def _host_use(node: Node) -> list[Series]:
+def _host_use(node: Node) -> list[Graph]:
     cpu_pct, used_bytes = (node.host.last(gauge, HISTORY_TICKS) for gauge in ("cpu_pct", "memory_used_bytes"))
     return [
-        Series("host CPU", cpu_pct, 100, percent, "accent"),
-        Series("host memory", used_bytes, node.host.layout.memory_bytes, memory, "transfer"),
+        Graph("host CPU", cpu_pct, 100, percent, "accent"),
+        Graph("host memory", used_bytes, node.host.layout.memory_bytes, memory, "transfer"),
     ]
 
 
@@ -78,7 +78,7 @@ def _any_known(values: Floats) -> bool:
     return bool(len(values) and (values[-1] == values[-1] or not np.isnan(values).all()))
 
 
-def _drawn(series: Series, width: int, height: int, interval_s: float) -> list[Line]:
+def _drawn(series: Graph, width: int, height: int, interval_s: float) -> list[Line]:
     values = series.values[-width:]
     top = series.top or float(np.nanmax(values, initial=1e6))
     title: Line = [(f"{series.title} ", "heading"), (series.worded(float(values[-1])), "strong")]
@@ -89,7 +89,7 @@ def _drawn(series: Series, width: int, height: int, interval_s: float) -> list[L
     return [beside(title, [(scale, "dim")], width), *lines]
 
 
-def graphs(every: list[Series], page: int, width: int, height: int, interval_s: float) -> list[Line]:
+def graphs(every: list[Graph], page: int, width: int, height: int, interval_s: float) -> list[Line]:
     """As many as fit, a page at a time, in exactly `height` lines or fewer."""
     if not every or height < 2:
         return []

@@ -23,7 +23,7 @@ def _flagged(findings: Sequence[Finding], host: str) -> dict[int, Role]:
     return {
         index: finding.severity
         for finding in reversed(findings)
-        if finding.host == host and finding.severity != "info" and finding.id.startswith(("gpu-", "pcie-"))
+        if finding.host == host and finding.severity != "info" and finding.hardware == "gpu"
         for index in finding.gpus
     }
 

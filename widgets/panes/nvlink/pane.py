@@ -9,7 +9,8 @@ import numpy as np
 
 from nvtop_py.core.arrays import Floats
 from nvtop_py.core.snapshot import Node
-from nvtop_py.core.wording import duration, known, rate
+from nvtop_py.core.wording import duration, known, numbered, rate
+from nvtop_py.links.detours import detour_of
 from nvtop_py.links.history import NodeLinks
 from nvtop_py.links.rows import LinkState, gpu_remarks, link_paths, link_states
 from nvtop_py.model.host import Network
@@ -91,6 +92,11 @@ class NvlinkPane(Pane):
             self._unit, self._scale = ("MB", "GB", "TB", "PB")[power - 2], 1000.0**power
         self._largest = largest / self._scale
         self._capacities: list[float] = links.capacities.tolist()
+        self._avoiding = [
+            finding
+            for finding in frame.findings
+            if finding.id in ("nvlink-unused", "nvlink-bypassed") and finding.host == frame.node.name
+        ]
 
     def _measure(self, links: NodeLinks) -> tuple[Floats, Floats]:
         """Bytes, or bytes a second, for each link and for each GPU."""
@@ -164,8 +170,14 @@ class NvlinkPane(Pane):
         return len(self._links.layout.gpus) + 1 + len(self._notes(width)[:1])
 
     def _notes(self, width: int) -> list[Line]:
-        remarks = gpu_remarks(self._links.layout.gpus)
-        return wrapped(remarks, width, "dim") if remarks else []
+        gpus, lines = self._links.layout.gpus, []
+        for finding in self._avoiding:
+            columns = [column for column, gpu in enumerate(gpus) if gpu.index in finding.gpus]
+            if columns and (detour := detour_of(self._node, columns)):
+                text = f"{numbered('GPU', finding.gpus)}: up to {detour.text}"
+                lines += wrapped(text, width, "warning" if detour.is_much else "dim")
+        remarks = gpu_remarks(gpus)
+        return lines + wrapped(remarks, width, "dim") if remarks else lines
 
     def draw(self, width: int, height: int) -> list[Line]:
         if self._topology:
@@ -175,6 +187,8 @@ class NvlinkPane(Pane):
         if not self.zoomed:
             return self._grid(width, height) + self._notes(width)
         lines = self._grid(width, max(height - DETAIL_ROWS, 2))
+        if self._avoiding and len(lines) + DETAIL_ROWS < height:
+            lines += self._notes(width)[:1]
         key = self._links.layout.gpus[self._gpu].uuid, self._ids[self._column]
         if key not in self._links.keys:
             return [*lines, [], *self._notes(width)]
@@ -210,6 +224,7 @@ class NvlinkPane(Pane):
         history = self._links.gpu_rates.last(spare).max(axis=2)
         shown = [(self._values[:, group] / self._scale).tolist() for group in groups]
         sums = (self._sums / self._scale).tolist()
+        warned = {gpu for finding in self._avoiding if finding.severity != "info" for gpu in finding.gpus}
         for gpu in range(self._top, self._top + self._shown):
             cursor = self._column if self.zoomed and gpu == self._gpu else None
             rows = [link_grid.row(self._cells(gpu, values), self._form, cursor) for values in shown]
@@ -218,7 +233,7 @@ class NvlinkPane(Pane):
                 for values in (sums[gpu], [bus[gpu] for bus in buses.values()])
             ]
             line: Line = [(f"{gpus[gpu].index:3}", "critical" if gpus[gpu].error else "strong"), *rows[0]]
-            line += [(figures[0], "plain"), (figures[1], "dim")]
+            line += [(figures[0], "plain"), (figures[1], "warning" if gpus[gpu].index in warned else "dim")]
             if spare:
                 line += [("  ", "dim"), *self._history(gpu, history, spare)]
             lines.append(line)
