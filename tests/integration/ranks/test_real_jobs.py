@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 from nvtop_py.widgets.panes.ranks.pane import RanksPane
+from tests.support.job_json import job_json
 from tests.support.job_watch import JobWatch
 from tests.support.mpi_installs import MPICH_5, OPEN_MPI_4
 from tests.support.requirements import require_programs, require_two_cores
@@ -27,7 +28,7 @@ def test_gromacs_pme_ranks_are_a_group_of_their_own(tmp_path):
                 lambda: watch.jobs() and len(watch.jobs()[0].roles) > 1 and watch.jobs()[0].watched_s > 3
             )
             (job,) = watch.jobs()
-            assert [group["ranks"] for group in job.json()["groups"]] == [[*range(ranks - 1)], [ranks - 1]]
+            assert [group["ranks"] for group in job_json(job)["groups"]] == [[*range(ranks - 1)], [ranks - 1]]
             assert job.straggler != ranks - 1
             pane = RanksPane(None)
             pane.preferred_run = job.run

@@ -18,6 +18,7 @@ from nvtop_py.collectors.ranks import perf_events
 from nvtop_py.collectors.ranks.code_map import CodeMap
 from nvtop_py.collectors.ranks.perf_events import ADDRESS_WORD, RING_SAMPLES, SAMPLE_WORDS, ThreadSampler
 from nvtop_py.widgets.panes.ranks.pane import RanksPane
+from tests.support.job_json import job_json
 from tests.support.job_watch import JobWatch
 from tests.support.mpi_installs import INTEL_MPI, MPICH_4, MPICH_5, OPEN_MPI_4, OPEN_MPI_5
 from tests.support.simulation import drawn
@@ -103,7 +104,7 @@ def test_sampled_shares_are_within_five_points_of_the_ranks_own_timers(
             100 * np.average(inside_s[ran_s > 0] / ran_s[ran_s > 0], weights=span_s[ran_s > 0]).item()
             for inside_s, ran_s in zip(mpi_s.T, cpu_s.T, strict=True)
         ]
-        job = watch.jobs(span_s.sum())[0].json()
+        job = job_json(watch.jobs(span_s.sum())[0])
         sampled = [rank["mpi_pct"] for rank in job["ranks"]]
         print(mpi, "own timers", truth, "sampled", sampled)
         assert sampled == pytest.approx(truth, abs=5)
@@ -144,7 +145,7 @@ def test_the_shell_that_outlives_a_probed_rank_does_not_take_its_place():
 def unmeasured(watch, words):
     job = watch.until(lambda: next((job for job in watch.jobs() if words in " ".join(job.notes)), None))
     assert (job.source, job.mpi_pct, job.straggler) == (None, None, None)
-    assert all(rank["mpi_pct"] is None for rank in job.json()["ranks"])
+    assert all(rank["mpi_pct"] is None for rank in job_json(job)["ranks"])
     assert words[1:] in shown(watch)
     return job
 

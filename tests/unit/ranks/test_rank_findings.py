@@ -12,6 +12,7 @@ from nvtop_py.ranks.rows import job_rows, run_row
 from nvtop_py.ranks.rules import balance_findings
 from nvtop_py.session.loop import Session
 from nvtop_py.transport.stream import Arrival
+from tests.support.job_json import job_json
 from tests.support.job_stories import JobStory
 from tests.support.simulation import simulate
 
@@ -56,7 +57,7 @@ def test_figures_follow_their_definitions():
     story = JobStory(4)
     for rank, mpi in enumerate((0.75, 0.5, 0.25, 0.0)):
         story.waits([rank], mpi, mpi * 0.8)
-    job = story.watch(10).row.json()
+    job = job_json(story.watch(10).row)
     assert (job["mpi_pct"], job["imbalance_pct"], job["load_balance"]) == pytest.approx((37.5, 30, 0.625))
     assert (job["id"], job["source"], job["straggler"]) == ("job", "probe", 3)
     assert {"rank": 1, "host": "job-node0", "pid": 101, "mpi_pct": 50, "call": None}.items() <= job["ranks"][
@@ -88,7 +89,7 @@ def test_the_ranks_of_a_silent_node_are_never_stragglers():
     story = JobStory(1, nodes=3).waits([0, 1], 0.5, 0.5).watch(10)
     assert story.row.straggler == 2
     story.silent.add("job-node2")
-    job = story.watch(4).row.json()
+    job = job_json(story.watch(4).row)
     assert (job["straggler"], job["slow_node"], job["mpi_pct"]) == (None, None, 50)
     assert (job["ranks"][2]["state"], job["ranks"][2]["mpi_pct"]) == ("stale", None)
 
@@ -153,7 +154,7 @@ def two_roles():
 
 def test_a_rank_with_its_own_role_is_a_group_and_no_straggler():
     story = two_roles().waits(range(3), 0.3, 0.28).watch(10)
-    assert [group["ranks"] for group in story.row.json()["groups"]] == [[0, 1, 2], [3]]
+    assert [group["ranks"] for group in job_json(story.row)["groups"]] == [[0, 1, 2], [3]]
     assert story.row.straggler is None
     assert story.findings["rank-imbalance"].severity == "info"
 
