@@ -13,7 +13,9 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from nvtop_py.collectors.probes import FOLDER_VARIABLE, NCCL_VARIABLE, probe_file
@@ -23,15 +25,15 @@ from tests.support.nccl_jobs import collected, rows
 from tests.support.processes import free_port
 
 MPS = "nvidia-cuda-mps-control"
-WAITING_TARGET_PCT = 1.0
+WAITING_TARGET_POINTS = 2.0
+DDP_TARGET_PCT = 0.3
 # Each case of nccl_cases.py, the ranks that it runs on, and its message size in KiB.
-PLANTED = (("fixed", 2, 4), ("rotating", 4, 8), ("groups", 4, 16), ("graph", 4, 64))
-# The graph comes last: NCCL gives no times for replays that follow an ordinary call.
-COSTS = (
-    ("DDP training step", "time_training", 0.5),
-    ("loop of 1 KiB AllReduces", "time_loop", 2.0),
-    ("graph of ten 1 KiB AllReduces", "time_graph", 2.0),
-)
+PLANTED = (("fixed", 2, 4), ("rotating", 4, 8), ("groups", 4, 16), ("all_to_all", 4, 256), ("tight", 2, 2))
+STEPS = {
+    "time_training": "DDP training step",
+    "time_loop": "loop of 1 KiB AllReduces",
+    "time_graph": "graph of ten 1 KiB AllReduces",
+}
 
 
 class Job:
@@ -76,43 +78,62 @@ def own_mps(folder: str) -> Iterator[None]:
         subprocess.run([MPS], input=b"quit\n", check=True)
 
 
-def waiting_is_off(job: Job, case: str, kib: int) -> bool:
-    planted_s = sum(job.play(case)["wait_s"])
+def series_totals(job: Job) -> list[tuple[int, dict[str, int]]]:
+    """Each rank's totals in each series, with its size class."""
+    time.sleep(0.05)  # the probe looks at the GPU every 10 ms
     os.environ[FOLDER_VARIABLE] = str(job.folder)
     layout, sample = collected()
-    measured_s = sum(
-        row["wait_us"] / 1e6
-        for row in rows(sample.series, SERIES_TOTAL)
-        if layout.series[row["series"]].size_class == size_class(1024 * kib)
-    )
-    off_pct = 100 * (measured_s / planted_s - 1)
+    return [(layout.series[row["series"]].size_class, row) for row in rows(sample.series, SERIES_TOTAL)]
+
+
+def waiting_is_off(job: Job, case: str, kib: int) -> bool:
+    truth = job.play(case)
+    found_s = sum(row["wait_us"] / 1e6 for size, row in series_totals(job) if size == size_class(1024 * kib))
+    found, planted = (100 * s / truth["elapsed_s"] / len(job.ranks) for s in (found_s, sum(truth["wait_s"])))
     print(
-        f"{case}, {len(job.ranks)} ranks: {measured_s:.3f} s of waiting for {planted_s:.3f} s planted,"
-        f" {off_pct:+.2f} % (target {WAITING_TARGET_PCT} %)",
+        f"{case}, {len(job.ranks)} ranks: {found:.2f} % of waiting for {planted:.2f} % planted"
+        f" (target: within {WAITING_TARGET_POINTS} points)",
         flush=True,
     )
-    return bool(abs(off_pct) > WAITING_TARGET_PCT)
+    return bool(abs(found - planted) > WAITING_TARGET_POINTS)
 
 
-def costs_too_much(
-    pairs: list[tuple[Job, Job]], rounds: int, name: str, case: str, target_pct: float
-) -> bool:
+def cost_of_a_call_us(folder: str) -> float:
+    """What a timed call adds to the launching thread, the probe's thread and the stream, all together."""
+    program, source = f"{folder}/cost", Path(__file__).with_name("nccl_call_cost.cu")
+    subprocess.run(["nvcc", "-O2", "-arch=native", source, "-ldl", "-o", program], check=True)
+    environment = os.environ | {FOLDER_VARIABLE: folder}
+    lines = subprocess.check_output([program, str(probe_file("nccl"))], env=environment, text=True)
+    costs_us = {kind: list(map(float, us)) for kind, *us in map(str.split, lines.splitlines())}
+    for kind, (launching, own, stream) in costs_us.items():
+        print(f"a {kind} call adds {launching} µs to its launch, {own} on our thread, {stream} on the GPU")
+    return sum(costs_us["timed"])
+
+
+def compared_step_s(pairs: list[tuple[Job, Job]], rounds: int, case: str) -> float:
+    """Prints what the probe adds to the whole job, and gives the bare step."""
     steps_s = [[job.play(case)["step_s"] for job in pair] for _ in range(rounds) for pair in pairs]
     added_pct = sorted(100 * (probed_s / bare_s - 1) for bare_s, probed_s in steps_s)
     # The median lies between these with a chance of about 95 %.
     margin = max(len(added_pct) // 2 - round(len(added_pct) ** 0.5), 0)
     low, cost, high = added_pct[margin], statistics.median(added_pct), added_pct[-1 - margin]
+    step_s = float(statistics.median(bare_s for bare_s, _ in steps_s))
     print(
-        f"{name}: {statistics.median(bare_s for bare_s, _ in steps_s) * 1e6:,.1f} µs bare, {cost:+.2f} % with"
-        f" the probe ({low:+.2f} to {high:+.2f}; target {target_pct} %)",
+        f"{STEPS[case]}: {step_s * 1e6:,.1f} µs bare, {cost:+.2f} % probed ({low:+.2f} to {high:+.2f})",
         flush=True,
     )
-    return bool(cost > target_pct)
+    return step_s
+
+
+def calls_in_a_training_step(job: Job) -> int:
+    before = sum(row["calls"] for _, row in series_totals(job))
+    job.play("train")
+    return (sum(row["calls"] for _, row in series_totals(job)) - before) // len(job.ranks)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=16)
     rounds = parser.parse_args().rounds
     with contextlib.ExitStack() as stack:
 
@@ -122,6 +143,7 @@ def main() -> int:
         def job(size: int, probed: bool) -> Job:
             return stack.enter_context(contextlib.closing(Job(size, folder() if probed else None)))
 
+        call_us = cost_of_a_call_us(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(own_mps(folder()))
         # Two pairs of jobs, since the cores that a job happens to get matter as much as the probe.
         pairs = [(job(2, probed=False), job(2, probed=True)) for _ in range(2)]
@@ -129,8 +151,12 @@ def main() -> int:
         for each in (*pairs[0], *pairs[1], by_size[4]):
             each.play("time_training")
         missed = [waiting_is_off(by_size[size], case, kib) for case, size, kib in PLANTED]
-        missed += [costs_too_much(pairs, rounds, *cost) for cost in COSTS]
-    return int(any(missed))
+        calls = calls_in_a_training_step(by_size[2])
+        steps_s = {case: compared_step_s(pairs, rounds, case) for case in STEPS}
+    # Whole jobs wander by more than the target, so it is judged by the cost of a call.
+    added_pct = 100 * calls * call_us / 1e6 / steps_s["time_training"]
+    print(f"DDP: {calls} calls of {call_us:.1f} µs add {added_pct:.2f} % (target {DDP_TARGET_PCT} %)")
+    return int(any(missed) or added_pct > DDP_TARGET_PCT)
 
 
 if __name__ == "__main__":

@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 from nvtop_py.collectors.probe_files import ProbeFile
 from nvtop_py.collectors.ranks.mpi_file import BadFile
 
-VERSION = 1
+VERSION = 2
 MAX_COMMUNICATORS, MAX_SERIES, MAX_PEERS, RECENT_CALLS, RING_INSTANCES = 256, 1024, 1024, 32, 1024
 MAX_RANKS = 2**22
 
 FUNCTIONS = (
-    "AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce", "Other", "Send", "Recv", "SendRecv"
+    "AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce", "Other",
+    "AlltoAll", "Send", "Recv", "SendRecv",
 )  # fmt: skip
-SEND, SEND_RECV = FUNCTIONS.index("Send"), FUNCTIONS.index("SendRecv")
+ALL_TO_ALL, SEND, SEND_RECV = map(FUNCTIONS.index, ("AlltoAll", "Send", "SendRecv"))
 
-FACTS = struct.Struct("=9q184s")
+FACTS = struct.Struct("=8q192s")
 COMMUNICATOR = struct.Struct(f"=Q2i3Q2i3Qq2Q{8 * RECENT_CALLS}s")
-SERIES = struct.Struct("=QH2B28s5Q")
+SERIES = struct.Struct("=QH2B28s9Q")
 PEER = struct.Struct("=2IQ")
 INSTANCE = struct.Struct("=4Q")
 
@@ -34,18 +35,14 @@ RawBytes = bytes  # in rows that have a field named `bytes`
 class Mode(IntEnum):
     UNKNOWN_INTERFACE = 0
     TIMING_ALL = 1
-    TIMING_WINDOWS = 2
-    COUNTING_AFTER_SELF_SEND = 3
-    COUNTING_AFTER_OLD_TIMES = 4
-    OFF_FOR_GRAPH = 5
-    OFF_FOR_SEVERAL_GPUS = 6
-    OFF_FOR_LACK_OF_ROOM = 7
-    OFF_FOR_OTHER_PLUGIN = 8
+    TIMING_SOME = 2
+    OFF_FOR_SEVERAL_GPUS = 3
+    OFF_FOR_LACK_OF_ROOM = 4
+    OFF_FOR_OTHER_PLUGIN = 5
 
 
 class Facts(NamedTuple):
     mode: int
-    version: int = 0
     newest_interface: int = 0
     started_ns: int = 0
     ended_ns: int = 0
@@ -54,6 +51,10 @@ class Facts(NamedTuple):
     peers_used: int = 0
     instances_written: int = 0
     other_plugin: bytes = b""
+
+    @property
+    def counting(self) -> bool:
+        return self.mode in (Mode.TIMING_ALL, Mode.TIMING_SOME)
 
 
 class Communicator(NamedTuple):
@@ -78,7 +79,7 @@ class Communicator(NamedTuple):
         words, calls = memoryview(self.recent).cast("Q"), {}
         for sequence in range(max(self.entered - len(words), 0) + 1, self.entered + 1):
             word = words[sequence % RECENT_CALLS]
-            if word >> 4 & 0xFFFF == sequence & 0xFFFF and word & 0xF < SEND:
+            if word >> 4 & 0xFFFF == sequence & 0xFFFF and word & 0xF < ALL_TO_ALL:
                 calls[sequence] = word & 0xF, word >> 20
         return calls
 
@@ -91,9 +92,13 @@ class SeriesCounts(NamedTuple):
     algorithm: RawBytes
     calls: int
     bytes: int
-    timed_calls: int
-    timed_ns: int
+    ended: int
+    time_ns: int
     shortest_ns: int
+    unseen_calls: int = 0
+    captured_calls: int = 0
+    replayed_calls: int = 0
+    replayed_bytes: int = 0
 
 
 class Peer(NamedTuple):
@@ -119,7 +124,7 @@ class NcclFile:
         self._instances_read = 0
 
     def read(self) -> Counts:
-        """Raises BadFile."""
+        """Raises BadFile if the file makes no sense."""
         facts = self._facts()
         rows = self._rows(COMMUNICATOR, COMMUNICATORS_AT, min(facts.communicators_used, MAX_COMMUNICATORS))
         communicators = {row: each for row, each in enumerate(map(Communicator._make, rows)) if each.size}
@@ -151,7 +156,7 @@ class NcclFile:
         return layout.iter_unpack(data)
 
     def _new_instances(self) -> tuple[list[tuple[int, int, int]], bool]:
-        """Read after the series, so they hold every call that those count as timed."""
+        """They are read after the series, so they hold every call that those count as ended."""
         before = self._instances_read
         if self._facts().instances_written <= before:
             return [], False

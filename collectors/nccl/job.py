@@ -4,15 +4,16 @@ Waiting is found by the code that MPI uses. Each series of collectives is a grou
 a collective's bandwidth can be given over its transfer time alone.
 """
 
+import math
 from collections.abc import Iterator
 
 from msgspec import structs
 
-from nvtop_py.collectors.nccl.file import SEND, Communicator, SeriesCounts
+from nvtop_py.collectors.nccl.file import ALL_TO_ALL, SEND, Communicator, SeriesCounts, text_of
 from nvtop_py.collectors.nccl.rank import NcclRank, SeriesTimes
 from nvtop_py.collectors.ranks.waiting_by_size import TransferTime, WaitingBySize
 from nvtop_py.collectors.ranks.waiting_in_collectives import NodeShortestTimes, Progress, WaitingInCollectives
-from nvtop_py.model.ranks import RankGroup
+from nvtop_py.model.ranks import RankGroup, size_class
 
 Call = tuple[int, int]  # function and bytes
 
@@ -27,13 +28,14 @@ class NcclJob:
         self.id = job_id
         self.ranks: dict[int, NcclRank] = {}
         self.groups: dict[int, RankGroup] = {}  # the communicators, by `group_id`
-        self.series: dict[int, tuple[int, SeriesCounts]] = {}  # by id: its group, and its first reading
+        self.series: dict[int, tuple[int, SeriesCounts]] = {}  # by id: its group, and an early reading
         self.mismatches: dict[int, tuple[int, dict[int, Call]]] = {}  # by group: a sequence, and each rank's
         # As of the last `update`, for the viewer to compare with other nodes'.
         self.shortest_times: list[NodeShortestTimes] = []
         self.transfer_times: list[TransferTime] = []
         self.timing = False  # all ranks are timed; if one is not, the others have nothing to compare with
         self._members: dict[int, dict[int, int]] = {}  # by group, then rank within it: the world rank
+        self._with_sends: set[int] = set()  # the groups that have had plain sends or receives
         self._collectives = WaitingInCollectives()
         self._by_size = WaitingBySize()
 
@@ -41,19 +43,17 @@ class NcclJob:
         """Call it once after the ranks have taken their new counts."""
         for rank in self.ranks.values():
             self._add_groups(rank)
+            self._add_series(rank)
         for rank in self.ranks.values():
             self._add_calls(rank)
         self.timing = all(rank.timing for rank in self.ranks.values())
-        self.shortest_times = [self._scaled(times) for times in self._collectives.update()]
+        self.shortest_times = list(self._collectives.update())
         self.transfer_times = list(self._by_size.update())
         for number, rank in self.ranks.items():
             for counts in rank.counts.series.values():
-                times = rank.series_times[counts.id]
-                if counts.function < SEND:
-                    timed_wait_us = self._collectives.wait_in_group_us(number, counts.id)
-                else:
-                    timed_wait_us = times.wait_ns / 1e3
-                times.update(counts, timed_wait_us, rank.in_windows)
+                if self._is_matched(counts):
+                    wait_us = self._collectives.wait_in_group_us(number, counts.id)
+                    rank.series_times[counts.id].wait_ns = 1e3 * wait_us
             rank.add_up_times()
 
     def spanning_series(self) -> Iterator[RankGroup]:
@@ -88,22 +88,41 @@ class NcclJob:
                 if self.series[series_id][0] == group:
                     self._collectives.set_group(structs.replace(self.groups[group], id=series_id))
 
+    def _add_series(self, rank: NcclRank) -> None:
+        for counts in rank.counts.series.values():
+            group = group_id(rank.counts.communicators[counts.communicator])
+            if counts.id not in self.series or not text_of(self.series[counts.id][1].algorithm):
+                self.series[counts.id] = group, counts
+            if counts.function >= SEND:
+                self._with_sends.add(group)
+
+    def _is_matched(self, counts: SeriesCounts) -> bool:
+        """Whether each call can be compared with the same call on other ranks, and not just by its size.
+
+        A rank that leaves out the empty messages of an all-to-all makes plain sends and receives instead.
+        The members' counts of all-to-alls then part.
+        """
+        if counts.function == ALL_TO_ALL:
+            return self.series[counts.id][0] not in self._with_sends
+        return counts.function < SEND
+
     def _add_calls(self, rank: NcclRank) -> None:
         progress: list[Progress] = []
         indexes = {}
         for row, counts in rank.counts.series.items():
-            group = group_id(rank.counts.communicators[counts.communicator])
-            self.series.setdefault(counts.id, (group, counts))
+            group = self.series[counts.id][0]
             times = rank.series_times.get(counts.id) or rank.series_times.setdefault(counts.id, SeriesTimes())
-            if counts.function < SEND:
+            if self._is_matched(counts):
                 if counts.id not in self._collectives.groups:
                     self._collectives.set_group(structs.replace(self.groups[group], id=counts.id))
                 indexes[row] = len(progress)
-                progress.append(Progress(counts.id, counts.timed_calls, counts.timed_ns / 1e3))
-            elif (calls := counts.timed_calls - times.timed_calls) > 0:
+                progress.append(Progress(counts.id, counts.ended, counts.time_ns / 1e3))
+            elif (calls := counts.ended - times.ended) > 0:
                 # Sends and receives are one kind: the later of the two shows how long the transfer takes.
-                kind = str(group), min(counts.size_class, 63)
-                self._by_size.add(times, kind, calls, counts.timed_ns - times.timed_ns, counts.shortest_ns)
+                kind = str(group), min(size_class(counts.bytes // max(counts.calls, 1)), 63)
+                shortest_ns = counts.shortest_ns or math.inf
+                self._by_size.add(times, kind, calls, counts.time_ns - times.time_ns, shortest_ns)
+            times.ended, times.time_ns = counts.ended, counts.time_ns
         instances = [
             value
             for row, sequence, weight_us in rank.counts.instances
@@ -112,16 +131,6 @@ class NcclJob:
         ]
         self._collectives.add(rank.info.rank, progress, instances, rank.counts.lost_instances)
         rank.counts = rank.counts._replace(instances=[], lost_instances=False)
-
-    def calls_per_timed_call(self) -> float:
-        series = [
-            each for rank in self.ranks.values() if rank.in_windows for each in rank.counts.series.values()
-        ]
-        timed_calls = sum(each.timed_calls for each in series)
-        return sum(each.calls for each in series) / timed_calls if timed_calls else 1.0
-
-    def _scaled(self, times: NodeShortestTimes) -> NodeShortestTimes:
-        return times._replace(time_per_weight=times.time_per_weight * self.calls_per_timed_call())
 
 
 def _group(

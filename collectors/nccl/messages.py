@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import structs
 
-from nvtop_py.collectors.nccl.file import FUNCTIONS, SEND, SEND_RECV, Mode, text_of
+from nvtop_py.collectors.nccl.file import ALL_TO_ALL, FUNCTIONS, SEND_RECV, Mode, text_of
 from nvtop_py.collectors.nccl.job import NcclJob, group_id
 from nvtop_py.collectors.nccl.rank import NcclRank
 from nvtop_py.collectors.ranks.probed_ranks import PEERS_PER_RANK, clamped
@@ -41,7 +41,7 @@ class NcclMessages:
         for job in jobs:
             for rank in job.ranks.values():
                 self._indexes[rank] = len(infos)
-                infos.append(structs.replace(rank.info, estimated=rank.in_windows))
+                infos.append(structs.replace(rank.info, estimated=rank.counts.facts.mode == Mode.TIMING_SOME))
             for group in (*job.groups.values(), *job.spanning_series()):
                 self._groups[job, group.id] = len(groups)
                 groups.append(group)
@@ -91,24 +91,23 @@ class NcclMessages:
         first = next(iter(job.ranks.values()))
         if len(job.ranks) < (first.info.size or 0):
             for _, size_class, per_call_ns, calls in job.transfer_times:
-                function, all_calls = (
-                    self._first_function + SEND_RECV,
-                    round(calls * job.calls_per_timed_call()),
-                )
-                rows["paces"] += self._indexes[first], function, size_class, per_call_ns, all_calls
+                function = self._first_function + SEND_RECV
+                rows["paces"] += self._indexes[first], function, size_class, per_call_ns, calls
 
     def _add_rank(self, job: NcclJob, rank: NcclRank, rows: Rows) -> None:
         rows["times"] += (
             rank.elapsed_us,
             *((rank.nccl_us, rank.wait_us) if job.timing else (UNKNOWN, UNKNOWN)),
         )
-        calls_made = sum(counts.calls for counts in rank.counts.series.values())
+        calls_made = sum(counts.calls + counts.replayed_calls for counts in rank.counts.series.values())
         if not (call := rank.current_call()):
             rows["calls"] += NO_CALL, 0, NO_PEER, NO_GROUP, 0, calls_made
             return
         group = self._groups[job, group_id(call)]
         rows["calls"] += self._first_function + call.function, rank.age_us(call.since_ns), NO_PEER
-        rows["calls"] += (group, call.sequence) if call.sequence and call.function < SEND else (NO_GROUP, 0)
+        rows["calls"] += (
+            (group, call.sequence) if call.sequence and call.function < ALL_TO_ALL else (NO_GROUP, 0)
+        )
         rows["calls"].append(calls_made)
         rows["kernels"] += self._indexes[rank], group, max(call.peer, NO_PEER), call.bytes
 
@@ -116,7 +115,8 @@ class NcclMessages:
         sizes: Counter[tuple[int, int]] = Counter()
         for rank in job.ranks.values():
             for counts in rank.counts.series.values() if rank.counting else ():
-                sizes[self._first_function + counts.function, min(counts.size_class, 64)] += counts.calls
+                key = self._first_function + counts.function, min(counts.size_class, 64)
+                sizes[key] += counts.calls + counts.replayed_calls
         for key, calls in sizes.items():
             rows["sizes"] += self._indexes[next(iter(job.ranks.values()))], *key, calls
         for group, (sequence, by_rank) in job.mismatches.items():
@@ -129,33 +129,22 @@ class NcclMessages:
         index = self._indexes[rank]
         by_function: dict[int, tuple[int, int, int]] = {}
         for counts in rank.counts.series.values() if rank.counting else ():
-            times = rank.series_times[counts.id]
+            calls, moved = counts.calls + counts.replayed_calls, counts.bytes + counts.replayed_bytes
             time_us = wait_us = UNKNOWN
-            if job.timing and times.timed_calls:
-                time_us, wait_us = int(times.time_us), max(int(times.wait_us), 0)
-            rows["series"] += (
-                index,
-                self._series[job, counts.id],
-                counts.calls,
-                counts.bytes,
-                time_us,
-                wait_us,
-            )
-            calls, total_us, moved = by_function.get(counts.function, (0, 0, 0))
-            by_function[counts.function] = (
-                calls + counts.calls,
-                total_us + max(time_us, 0),
-                moved + counts.bytes,
-            )
+            if counts.ended and job.timing:
+                time_us = counts.time_ns // 1000
+                wait_us = max(int(rank.series_times[counts.id].wait_ns / 1e3), 0)
+            rows["series"] += index, self._series[job, counts.id], calls, moved, time_us, wait_us
+            before = by_function.get(counts.function, (0, 0, 0))
+            by_function[counts.function] = before[0] + calls, before[1] + max(time_us, 0), before[2] + moved
         for function, totals in by_function.items():
             rows["functions"] += index, self._first_function + function, *totals
 
     def _add_launches(self, job: NcclJob, rank: NcclRank, rows: Rows) -> None:
-        """Where every kernel is seen, a rank has entered a collective only once its GPU has."""
-        sees_kernels = rank.timing and rank.counts.facts.mode == Mode.TIMING_ALL
+        """A rank has entered a collective only once its GPU has."""
         for communicator in rank.counts.communicators.values() if rank.counting else ():
             key, last = (self._indexes[rank], self._groups[job, group_id(communicator)]), communicator.entered
-            rows["entered"] += *key, communicator.sequence if sees_kernels else last
+            rows["entered"] += *key, communicator.sequence
             if call := communicator.recent_calls().get(last) if last else (0, 0):
                 age_us = rank.age_us(communicator.entered_ns)
                 rows["launched"] += *key, last, self._first_function + call[0], call[1], age_us

@@ -3,23 +3,30 @@
 import os
 
 from nvtop_py.collectors.nccl.file import Facts, Mode, text_of
+from nvtop_py.collectors.nccl.rank import NcclRank
 from nvtop_py.collectors.probes import NCCL_VARIABLE, probe_file
 from nvtop_py.model.processes import ProcessInfo
 
 INTERFACE_VERSION = 5
 
 _BY_MODE = {
-    Mode.TIMING_ALL: "these NCCL kernels report no times, as with symmetric memory",
-    Mode.TIMING_WINDOWS: "the NCCL probe has not had its first window yet",
-    Mode.COUNTING_AFTER_SELF_SEND: "NCCL reports wrong times after an all-to-all or a Send to oneself",
-    Mode.COUNTING_AFTER_OLD_TIMES: "NCCL repeats old times, as when graph replays and ordinary calls mix",
-    Mode.OFF_FOR_GRAPH: "the NCCL probe stays out of this job's CUDA graphs",
     Mode.OFF_FOR_SEVERAL_GPUS: "the NCCL probe does not time a process that drives several GPUs",
     Mode.OFF_FOR_LACK_OF_ROOM: "the job has more communicators or peers than the NCCL probe has room for",
 }
 
 
+def note_of_rank(rank: NcclRank) -> str:
+    if not rank.counting:
+        return note_of_file(rank.counts.facts)
+    if rank.uses_graphs:
+        return "collectives in CUDA graphs are timed only under --trace-kernels"
+    return "the NCCL probe cannot follow this job's calls on the GPU"
+
+
 def note_of_file(facts: Facts) -> str:
+    """This is for a process that has loaded the probe, but shows no rank."""
+    if facts.counting:
+        return "this job has no NCCL communicator of several ranks yet"
     if facts.mode == Mode.OFF_FOR_OTHER_PLUGIN:
         return _other_plugin(text_of(facts.other_plugin))
     if facts.mode != Mode.UNKNOWN_INTERFACE:
@@ -30,7 +37,7 @@ def note_of_file(facts: Facts) -> str:
 
 
 def note_of_process(process: ProcessInfo) -> str:
-    """For a process that has loaded NCCL, but has no file."""
+    """This is for a process that has loaded NCCL, but has no file."""
     ours = probe_file("nccl")
     named = os.path.basename((process.tuning or {}).get(NCCL_VARIABLE, ""))
     if not ours:

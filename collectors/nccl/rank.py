@@ -2,38 +2,19 @@
 
 from itertools import chain
 
-from nvtop_py.collectors.nccl.file import FUNCTIONS, Communicator, Counts, Mode, SeriesCounts
+from nvtop_py.collectors.nccl.file import FUNCTIONS, Communicator, Counts
 from nvtop_py.collectors.ranks.waiting_by_size import Waiter
 from nvtop_py.model.ranks import DIED, EXITED, RUNNING, RankInfo
 
-# As CALLS_IN_FLIGHT in the probe: more calls than this without a time are not merely queued.
-MAX_QUEUED_CALLS = 4096
+# With more of its calls unseen than this, a rank's times would mislead.
+MAX_UNSEEN_SHARE = 0.1
 
 
 class SeriesTimes(Waiter):
-    """One rank's time and waiting in one series, with the calls between windows filled in."""
+    """One rank's waiting in one series, and the counts up to which that has been worked out."""
 
     def __init__(self) -> None:
-        self.time_us = self.wait_us = 0.0
-        self.timed_calls = self.timed_ns = 0  # as of the last `update`
-        self._timed_wait_us = 0.0
-        self._mean_time_us = self._mean_wait_us = 0.0
-        self._calls_filled_in = 0
-
-    def update(self, counts: SeriesCounts, timed_wait_us: float, in_windows: bool) -> None:
-        """A call between windows is taken to be like those that were timed last."""
-        if (timed := counts.timed_calls - self.timed_calls) > 0:
-            self._mean_time_us = (counts.timed_ns - self.timed_ns) / 1e3 / timed
-            self._mean_wait_us = min(max(timed_wait_us - self._timed_wait_us, 0) / timed, self._mean_time_us)
-            self.timed_calls, self.timed_ns = counts.timed_calls, counts.timed_ns
-            self._timed_wait_us = timed_wait_us
-        if not in_windows:
-            self.time_us, self.wait_us = counts.timed_ns / 1e3, timed_wait_us
-            self._calls_filled_in = counts.timed_calls
-        elif self.timed_calls:
-            calls, self._calls_filled_in = counts.calls - self._calls_filled_in, counts.calls
-            self.time_us += calls * self._mean_time_us
-            self.wait_us += calls * self._mean_wait_us
+        self.ended = self.time_ns = 0
 
 
 class NcclRank:
@@ -51,20 +32,18 @@ class NcclRank:
 
     @property
     def counting(self) -> bool:
-        return self.counts.facts.mode < Mode.OFF_FOR_GRAPH
+        return self.counts.facts.counting
 
     @property
-    def in_windows(self) -> bool:
-        return self.counts.facts.mode == Mode.TIMING_WINDOWS
+    def uses_graphs(self) -> bool:
+        return any(each.captured_calls for each in self.counts.series.values())
 
     @property
     def timing(self) -> bool:
-        """False before the first window, and if NCCL runs kernels that report no times."""
+        """Whether the probe's times cover the rank's calls, and not just some part of them."""
         series = self.counts.series.values()
-        if self.in_windows:
-            return any(each.timed_calls for each in series)
-        untimed = sum(each.calls - each.timed_calls for each in series)
-        return self.counts.facts.mode == Mode.TIMING_ALL and untimed <= MAX_QUEUED_CALLS
+        unseen, calls = sum(each.unseen_calls for each in series), sum(each.calls for each in series)
+        return self.counting and not self.uses_graphs and unseen <= 1 + MAX_UNSEEN_SHARE * calls
 
     def ingest(self, counts: Counts, now_ns: int, alive: bool) -> None:
         """The time of a process that was killed ends where it was last seen."""
@@ -80,7 +59,7 @@ class NcclRank:
 
     def running_kernels(self) -> list[Communicator]:
         """The communicators that have a kernel running, oldest kernel first."""
-        if self.counts.facts.mode > Mode.TIMING_WINDOWS:
+        if not self.counting:
             return []
         busy = [each for each in self.counts.communicators.values() if 0 <= each.function < len(FUNCTIONS)]
         return sorted(busy, key=lambda each: each.since_ns)
@@ -103,13 +82,13 @@ class NcclRank:
 
     def add_up_times(self) -> None:
         """A running kernel counts as waiting. Overlapping kernels add up, to at most the time passed."""
-        running_us = 0 if self.in_windows else sum(self.age_us(k.since_ns) for k in self.running_kernels())
-        all_calls_us = int(sum(times.time_us for times in self.series_times.values())) + running_us
+        running_us = sum(self.age_us(kernel.since_ns) for kernel in self.running_kernels())
+        all_calls_us = sum(each.time_ns for each in self.counts.series.values()) // 1000 + running_us
         elapsed_us = self.age_us(self.counts.facts.started_ns)
         gained_us = all_calls_us - self._all_calls_us
-        # A first window fills in all earlier calls, so only what follows it is held to its own tick.
-        if self.nccl_us and len(self.counts.communicators) > 1:
+        if len(self.counts.communicators) > 1:
             gained_us = min(gained_us, elapsed_us - self.elapsed_us)
         self.nccl_us = min(max(self.nccl_us + gained_us, 0), elapsed_us)
-        self.wait_us = max(int(sum(times.wait_us for times in self.series_times.values())) + running_us, 0)
+        waited_ns = sum(times.wait_ns for times in self.series_times.values())
+        self.wait_us = max(int(waited_ns / 1e3) + running_us, 0)
         self.elapsed_us, self._all_calls_us = elapsed_us, all_calls_us

@@ -10,7 +10,7 @@ from nvtop_py.collectors.nccl import file as nccl_file
 from nvtop_py.collectors.nccl.file import Counts, Facts, Mode, NcclFile
 from nvtop_py.collectors.nccl.job import NcclJob
 from nvtop_py.collectors.nccl.messages import NcclMessages
-from nvtop_py.collectors.nccl.notes import note_of_file, note_of_process
+from nvtop_py.collectors.nccl.notes import note_of_file, note_of_process, note_of_rank
 from nvtop_py.collectors.nccl.rank import NcclRank
 from nvtop_py.collectors.probe_files import ProbeFile, ProbeFiles
 from nvtop_py.collectors.ranks.mpi_file import BadFile
@@ -70,7 +70,7 @@ class NcclRanks:
             self._release(file)
             return False
         process.facts = counts.facts
-        if not process.rank and counts.communicators and counts.facts.mode < Mode.OFF_FOR_GRAPH:
+        if not process.rank and counts.communicators and counts.facts.counting:
             process.rank = self._add_rank(_info(file, counts, mpi), counts)
         if process.rank:
             process.rank.ingest(counts, now_ns, file.alive)
@@ -116,7 +116,7 @@ class NcclRanks:
                 yield listed.job, self._files.note or note_of_process(listed)
         for process in self._processes.values():
             if process.rank and not process.rank.timing:
-                yield process.rank.info.job, note_of_file(process.facts)
+                yield process.rank.info.job, note_of_rank(process.rank)
 
 
 def _info(file: ProbeFile, counts: Counts, mpi: RankLayout) -> RankInfo:
@@ -129,5 +129,5 @@ def _info(file: ProbeFile, counts: Counts, mpi: RankLayout) -> RankInfo:
     if rank is None or size is None or not rank < size or size < widest.size:
         rank, size = widest.rank, widest.size
     return RankInfo(
-        job, rank, size, file.pid, file.start_ticks, program_of(file), source="nccl", run=file.run
+        job, rank, size, file.pid, file.start_ticks, program_of(file), "nccl", run=file.run, user=file.user
     )

@@ -108,8 +108,8 @@ class SimulatedNccl:
                 algorithm=call.algorithm,
                 calls=calls,
                 bytes=calls * call.message_bytes,
-                timed_calls=calls,
-                timed_ns=(before.timed_ns if before else 0) + int(new_s * 1e9),
+                ended=calls,
+                time_ns=(before.time_ns if before else 0) + int(new_s * 1e9),
                 shortest_ns=int(call.transfer_s * 1e9),
             )
             if new_steps and series[row].function < SEND:

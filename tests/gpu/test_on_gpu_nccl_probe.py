@@ -15,12 +15,12 @@ from tests.support.processes import free_port
 
 pytestmark = pytest.mark.gpu
 
-# A graph comes last: NCCL gives no times for replays that follow an ordinary call.
 JOBS = {
-    "four": (4, ["rotating", "groups", "pipeline", "ddp", "graph"]),
-    "two": (2, ["fixed", "rotating", "missing", "mismatch"]),
-    "connecting": (2, ["missing_sender", "all_to_all"]),
-    "mixed": (2, ["graph_and_calls"]),
+    "four": (4, ["rotating", "groups", "pipeline", "ddp"]),
+    "two": (2, ["fixed", "all_to_all", "missing", "missing_with_full_queue", "mismatch"]),
+    "connecting": (2, ["missing_sender", "batch_of_sends", "uneven_gather"]),
+    "graphs": (2, ["graph_and_calls"]),
+    "nonblocking": (2, ["rotating"]),
 }
 # Ranks take turns on the one GPU in slices of 2 ms, beside the 100 ms that are planted in each step.
 SLICES = 0.06
@@ -35,8 +35,9 @@ class Run:
             "NVTOP_PY_PROBE_DIR": folder,
             "XDG_CACHE_HOME": folder,
             "NCCL_CASES_LOCK": folder.parent / "lock",
+            "TORCH_NCCL_USE_COMM_NONBLOCKING": str(int(folder.name == "nonblocking")),
         }
-        flags = ["--no-ui", "--nccl-log", "--stall", 3, "--record", folder / "run.zst"]
+        flags = ["--no-ui", "--nccl-log", "--stall", 2, "--record", folder / "run.zst"]
         done = nvtop_py("run", *flags, "--", *command, env=os.environ | variables)
         print(done.stderr[-2500:])
         results = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
@@ -72,17 +73,20 @@ def runs(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("job", "case", "kib"),
+    ("job", "case", "function", "kib"),
     [
-        ("two", "fixed", 4),
-        ("two", "rotating", 8),
-        ("four", "rotating", 8),
-        ("four", "groups", 16),
-        ("four", "graph", 64),
+        ("two", "fixed", "AllReduce", 4),
+        ("two", "all_to_all", "AlltoAll", 256),
+        ("nonblocking", "rotating", "AllReduce", 8),
+        ("four", "rotating", "AllReduce", 8),
+        ("four", "groups", "AllReduce", 16),
+        ("connecting", "batch_of_sends", "SendRecv", 512),
     ],
 )
-def test_waiting_is_as_planted(runs, job, case, kib):
-    assert runs[job].wait_s("AllReduce", kib, kib) == approx(runs[job].planted_s[case], rel=SLICES)
+def test_waiting_is_as_planted(runs, job, case, function, kib):
+    found_s, planted_s = runs[job].wait_s(function, kib, kib), runs[job].planted_s[case]
+    print(job, case, found_s, planted_s)
+    assert found_s == approx(planted_s, rel=SLICES)
 
 
 def test_ddps_buckets_hold_its_late_ranks_waiting(runs):
@@ -101,12 +105,18 @@ def test_three_ranks_wait_in_recv_for_the_one_that_holds_the_message_up(runs):
     assert [row["ranks"] for row in runs["four"].rows("Send", 32, 32)] == [[0, 1, 2, 3]]
 
 
-def test_a_missing_rank_is_named_in_a_kernel_and_while_nccl_connects(runs):
-    pattern = r"Rank 0 in {} for .* s; rank 1 has not entered it"
-    assert any(
-        re.match(pattern.format(r"AllReduce \d+ of 2.1 MB"), s) for s in runs["two"].summaries("rank-stalled")
-    )
-    assert re.match(pattern.format("Recv of 1.0 kB"), runs["connecting"].summaries("rank-stalled")[0])
+@pytest.mark.parametrize(
+    ("job", "call"),
+    [
+        ("two", r"AllReduce \d+ of 2.1 MB"),
+        ("two", r"AllReduce \d+ of 4.2 MB"),
+        ("connecting", "Recv of 1.0 kB"),
+    ],
+    ids=["while a kernel loads", "behind a full queue", "while NCCL connects"],
+)
+def test_a_missing_rank_is_named(runs, job, call):
+    pattern = rf"Rank 0 in {call} for .* s; rank 1 has not entered it"
+    assert any(re.match(pattern, summary) for summary in runs[job].summaries("rank-stalled"))
 
 
 def test_only_the_job_with_different_sizes_has_a_mismatch(runs):
@@ -117,10 +127,12 @@ def test_only_the_job_with_different_sizes_has_a_mismatch(runs):
     assert found["two"][0].endswith("rank 0 AllReduce of 8.2 kB, rank 1 AllReduce of 4.1 kB.")
 
 
-@pytest.mark.parametrize(("job", "why"), [("connecting", "all-to-all"), ("mixed", "repeats old times")])
-def test_where_nccls_times_go_wrong_the_estimate_takes_over(runs, job, why):
-    assert any(why in warning for warning in runs[job].report["warnings"])
-    assert runs[job].job["mpi_s"] > 1
+def test_a_graphs_collectives_are_counted_and_its_waiting_is_unknown(runs):
+    run = runs["graphs"]
+    (row,) = run.rows("AllReduce", 128, 128)
+    assert row["calls_per_s"] * run.job["elapsed_s"] == approx(2 * 20, abs=2)
+    assert (row["wait_pct"], run.job["imbalance_pct"]) == (None, None)
+    assert any("--trace-kernels" in warning for warning in run.report["warnings"])
 
 
 def test_the_log_names_the_sockets_between_the_ranks(runs):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +20,7 @@ from nvtop_py.model.encoding import decode, encode
 from nvtop_py.model.messages import Event, Layout
 from nvtop_py.ranks.rows import run_row
 from tests.support.collector_watch import CollectorWatch
+from tests.support.cuda_jobs import build_libraries
 from tests.support.paths import ROOT, SUPPORT
 
 STANDIN = SUPPORT / "standin_nccl" / "nccl.c"
@@ -30,7 +32,9 @@ MB = 2**20
 @functools.cache
 def _build_folder():
     folder = tempfile.TemporaryDirectory(prefix="standin-nccl-")
-    subprocess.run([*COMPILE, "-shared", "-fPIC", STANDIN, "-o", f"{folder.name}/libnccl.so.2"], check=True)
+    driver = [build_libraries(Path(folder.name), cupti=None) / "libcuda.so.1", f"-Wl,-rpath,{folder.name}"]
+    library = f"{folder.name}/libnccl.so.2"
+    subprocess.run([*COMPILE, "-shared", "-fPIC", STANDIN, *driver, "-o", library], check=True)
     return folder
 
 
@@ -78,6 +82,19 @@ class Plan:
         }
         self._meet(communicator, tasks, transfer_us, "call")
 
+    def all_to_all(self, floats, transfer_us, verb="call"):
+        """`floats` gives what each rank exchanges with each of the others. With none, it leaves them out."""
+        tasks = {
+            rank: " ".join(
+                f"{way} {floats(rank, peer)} ncclFloat32 {peer}"
+                for peer in range(self.size)
+                for way in ("Send", "Recv")
+                if floats(rank, peer)
+            )
+            for rank in range(self.size)
+        }
+        self._meet(self.world, tasks, transfer_us, verb)
+
     def call(self, rank, tasks, communicator=0, start_us=None, stop_us=-1, verb="call"):
         """One line of a rank's script. By default the call never ends."""
         start_us = self.now_us[rank] if start_us is None else start_us
@@ -113,9 +130,10 @@ class Job:
         self.processes = processes
 
     def played(self):
-        """Wait for the scripts' ends. Gives each rank's plugin, and how many of its calls NCCL timed."""
+        """Wait for the scripts' ends. Gives each rank's plugin, and notes how many CUDA events it holds."""
         answers = [process.stdout.readline().split() for process in self.processes]
-        return [(name, int(timed)) for name, timed in answers]
+        self.events = [int(events) for _, events in answers]
+        return [name for name, _ in answers]
 
     def end(self):
         for process in self.processes:

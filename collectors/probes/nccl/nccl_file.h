@@ -1,10 +1,10 @@
 /* The body of the NCCL probe's file. collectors/nccl/file.py reads it, and a test holds its offsets to these.
- * A call is one kernel launch: what a program puts between ncclGroupStart and ncclGroupEnd counts once. */
+ * What a program puts between ncclGroupStart and ncclGroupEnd is one call on each communicator. */
 #pragma once
 
 #include <stdint.h>
 
-#define NCCL_FILE_VERSION 1
+#define NCCL_FILE_VERSION 2
 #define MAX_COMMUNICATORS 256
 #define MAX_SERIES 1024
 #define MAX_PEERS 1024
@@ -14,18 +14,20 @@
 #define NO_FUNCTION (-1)
 #define NO_PEER (-1)
 
-enum function { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST, REDUCE, OTHER, SEND, RECV, SEND_RECV, FUNCTIONS };
+enum function {
+    /* Every member makes these calls alike, so they are numbered within their communicator. */
+    ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST, REDUCE, OTHER,
+    /* NCCL makes these of sends and receives, whose sizes may differ from rank to rank. */
+    ALL_TO_ALL, SEND, RECV, SEND_RECV,
+    FUNCTIONS,
+};
 
 /* What the probe does. Once it has started, this only ever rises. */
 enum mode {
     UNKNOWN_INTERFACE, /* NCCL has loaded the probe, but not started it */
     TIMING_ALL,
-    TIMING_WINDOWS,
-    /* Calls are counted, but NCCL's times can no longer be believed. */
-    COUNTING_AFTER_SELF_SEND,
-    COUNTING_AFTER_OLD_TIMES,
+    TIMING_SOME, /* some series has had too many calls a second to time them all */
     /* It has stepped aside. */
-    OFF_FOR_GRAPH,
     OFF_FOR_SEVERAL_GPUS,
     OFF_FOR_LACK_OF_ROOM,
     OFF_FOR_OTHER_PLUGIN,
@@ -33,11 +35,10 @@ enum mode {
 
 struct nccl_facts {
     int64_t mode;
-    int64_t version;             /* as ncclGetVersion gives it, or 0 */
-    int64_t newest_interface;    /* that NCCL has asked for */
+    int64_t newest_interface;     /* that NCCL has asked for */
     int64_t started_ns, ended_ns; /* CLOCK_MONOTONIC */
     int64_t communicators_used, series_used, peers_used, instances_written; /* rows that are taken */
-    char other_plugin[184];
+    char other_plugin[192];
 };
 
 struct communicator {
@@ -45,8 +46,8 @@ struct communicator {
     int32_t rank;
     int32_t size; /* written last */
     uint64_t destroyed;
-    uint64_t entered;    /* collectives launched */
-    uint64_t entered_ns; /* when the last was */
+    uint64_t entered;    /* collectives that the program has called */
+    uint64_t entered_ns; /* when it called the last */
     /* The call whose kernel is running. */
     int32_t function; /* or NO_FUNCTION */
     int32_t peer;     /* a rank of this communicator, or NO_PEER */
@@ -61,15 +62,19 @@ struct communicator {
     uint64_t recent[RECENT_CALLS];
 };
 
-/* One communicator's calls of one function in one size class. */
+/* One communicator's calls of one function in one size class. All sizes of an all-to-all share one row. */
 struct series {
     uint64_t id; /* the same on every member; written last, and never 0 */
     uint16_t communicator;
     uint8_t function;
     uint8_t size_class; /* the bit length of the bytes */
     char algorithm[28]; /* of its first call */
-    uint64_t calls, bytes;
-    uint64_t timed_calls, timed_ns, shortest_ns;
+    uint64_t calls, bytes; /* outside graphs */
+    uint64_t ended;        /* the number, among those calls, of the last that has ended */
+    uint64_t time_ns;      /* of the calls that have ended; an estimate in TIMING_SOME */
+    uint64_t shortest_ns;
+    uint64_t unseen_calls; /* whose start and end the probe could not follow */
+    uint64_t captured_calls, replayed_calls, replayed_bytes; /* in CUDA graphs */
 };
 
 struct peer {
@@ -80,7 +85,7 @@ struct peer {
 struct instance {
     uint64_t number; /* from 1 in the order of writing; written last */
     uint64_t series;
-    uint64_t sequence; /* among the timed calls of its series */
+    uint64_t sequence; /* among the calls of its series */
     uint64_t weight_us;
 };
 

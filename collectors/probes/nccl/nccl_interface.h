@@ -8,19 +8,21 @@
 #define INTERFACE_VERSION 5
 #define MAX_INTERFACE 12 /* the newest version that can be handed over to another plugin */
 
-/* Kinds of event, and the bits with which a plugin asks for them. */
+/* Kinds of event, and the bits with which a plugin asks for them. Kernel channels (1 << 6) are left out on purpose:
+ * asking for them changes how NCCL runs, and can hang or crash it. */
 enum {
-    EVENT_GROUP = 1 << 0,          /* one kernel launch, which holds one or more of the next two */
-    EVENT_COLLECTIVE = 1 << 1,     /* its stop means "enqueued" */
+    /* These tell how NCCL has planned a call. They may come from any thread, before or after its launch. */
+    EVENT_COLLECTIVE = 1 << 1,
     EVENT_SEND_OR_RECV = 1 << 2,
-    EVENT_KERNEL_CHANNEL = 1 << 6, /* one channel's work on the GPU, told by NCCL's proxy thread */
-    /* The program's own calls, which are the only events while a graph is captured. */
-    EVENT_GROUP_CALL = 1 << 8, /* it holds the next two, and stops when NCCL returns to the program */
+    /* These come from the program's own calls. A group holds the other two kinds. */
+    EVENT_GROUP_CALL = 1 << 8,
     EVENT_COLLECTIVE_CALL = 1 << 9,
     EVENT_SEND_OR_RECV_CALL = 1 << 10,
+    /* This starts just before the launch of a kernel, and stops just after it. */
+    EVENT_LAUNCH = 1 << 11,
 };
 
-#define STATE_KERNEL_CHANNEL_STOP 22
+#define STATE_GROUP_ENDS 24 /* the program has made the group's last call, and NCCL turns to launching it */
 
 struct event {
     uint64_t type;
@@ -64,14 +66,9 @@ struct event {
             void *group;
         } send_or_recv;
         struct {
-            uint8_t channel;
-            uint64_t start_ns; /* by the GPU's clock */
-        } kernel_channel;
+            void *stream;
+        } launch;
     };
-};
-
-struct event_state {
-    uint64_t stop_ns; /* of a kernel channel */
 };
 
 /* Each function returns 0 for success. `events` is one mask for the whole process. */
@@ -81,6 +78,6 @@ struct profiler {
                 void *logger);
     int (*start_event)(void *context, void **handle, struct event *event);
     int (*stop_event)(void *handle);
-    int (*record_state)(void *handle, int state, struct event_state *details);
+    int (*record_state)(void *handle, int state, void *details);
     int (*finalize)(void *context);
 };

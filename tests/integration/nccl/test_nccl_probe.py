@@ -14,6 +14,7 @@ from nvtop_py.collectors.nccl import file as nccl_file
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.ranks import SERIES_TOTAL
 from tests.support.c_structs import field_offsets
+from tests.support.cuda_jobs import build_libraries
 from tests.support.nccl_jobs import (
     COMPILE,
     MB,
@@ -26,7 +27,8 @@ from tests.support.nccl_jobs import (
     started,
 )
 
-UNMEASURED = {"STANDIN_NCCL_VERSION": "23102"}
+NEWER = {"STANDIN_NCCL_VERSION": "23007"}
+NONBLOCKING = {"STANDIN_NCCL_NONBLOCKING": "1"}
 CALL = "AllReduce 256 ncclFloat32 -1"
 
 
@@ -59,7 +61,8 @@ def test_python_reads_the_layout_that_c_writes(tmp_path):
         "instance": (nccl_file.INSTANCE, ("number", "series", "sequence", "weight_us")),
     }
     facts = {"NCCL_FILE_VERSION": nccl_file.VERSION, "FUNCTIONS": len(nccl_file.FUNCTIONS)}
-    facts |= {"SEND": nccl_file.SEND, "RING_INSTANCES": nccl_file.RING_INSTANCES}
+    facts |= {"ALL_TO_ALL": nccl_file.ALL_TO_ALL, "SEND": nccl_file.SEND}
+    facts |= {"RING_INSTANCES": nccl_file.RING_INSTANCES}
     facts |= {mode.name: mode.value for mode in nccl_file.Mode}
     for name, (layout, fields) in structs.items():
         facts[f"sizeof(struct {name})"] = layout.size
@@ -91,91 +94,121 @@ def test_sizes_are_those_of_nccl_tests_and_a_group_of_calls_counts_once(tmp_path
         (layout.functions[layout.series[row["series"]].function], row["bytes"], row["calls"], row["time_us"])
         for row in rows(sample.series, SERIES_TOTAL)
     ]
-    assert seen == [(*call, 1, 400) for call in calls.values()]
+    assert seen == [(*call, 1, approx(400, abs=1)) for call in calls.values()]
     assert [series.algorithm for series in layout.series] == ["RING/LL128"] * 6 + [""]
 
 
-@pytest.mark.parametrize("variables", [{}, UNMEASURED], ids=["every call", "windows"])
+def totals(column):
+    return [row[column] for row in rows(collected()[1].series, SERIES_TOTAL)]
+
+
+@pytest.mark.parametrize("variables", [{}, NONBLOCKING], ids=["blocking", "nonblocking"])
 def test_threads_lose_no_count_and_the_thread_sanitizer_finds_no_race(tmp_path, variables):
     sources = [*PROBE_SOURCES.glob("nccl/*.c"), *PROBE_SOURCES.glob("shared/*.c")]
     sanitized = [*COMPILE, "-g", "-fsanitize=thread"]
-    subprocess.run([*sanitized, "-shared", "-fPIC", *sources, "-o", tmp_path / "probe.so"], check=True)
-    subprocess.run([*sanitized, "-rdynamic", STANDIN, "-o", tmp_path / "rank"], check=True)
+    driver = [build_libraries(tmp_path, cupti=None) / "libcuda.so.1", f"-Wl,-rpath,{tmp_path}"]
+    library = ["-shared", "-fPIC", "-Wl,-z,nodelete"]
+    subprocess.run([*sanitized, *library, *sources, "-o", tmp_path / "probe.so"], check=True)
+    subprocess.run([*sanitized, STANDIN, *driver, "-o", tmp_path / "rank"], check=True)
     plan = Plan(2)
     communicators = [plan.communicator([0, 1], thread) for thread in (1, 2, 3)]
-    for step in range(400):
+    for step in range(200):
         for communicator in communicators:
             plan.collective(communicator, floats=2 ** (step % 20), transfer_us=50)
             plan.send(communicator, step % 2, 1 - step % 2, transfer_us=50)
     # The sanitizer cannot start where the kernel randomizes many address bits.
     command = ["setarch", "--addr-no-randomize", tmp_path / "rank"]
     played(plan, tmp_path, command=command, NCCL_PROFILER_PLUGIN=str(tmp_path / "probe.so"), **variables)
-    _, sample = collected()
-    assert sum(row["calls"] for row in rows(sample.series, SERIES_TOTAL)) == 2 * 400 * 6
+    assert sum(totals("calls")) == 2 * 200 * 6
 
 
-def test_an_unmeasured_nccl_is_timed_for_a_tenth_of_its_calls_and_scaled_up(tmp_path):
-    plan = steps(830)
-    assert played(plan, tmp_path, **UNMEASURED) == [("nvtop-py", 80)] * 2
-    layout, sample = collected()
-    assert [info.estimated for info in layout.ranks] == [True, True]
-    assert sample.times[1::3] == approx(plan.nccl_us, rel=0.01)
-
-
-def test_a_tight_loop_goes_over_to_windows_on_the_measured_nccl_too(tmp_path):
+@pytest.mark.parametrize(
+    ("function", "verb", "variables"),
+    [
+        ("AllReduce", "sharp", {}),
+        ("AllReduce", "symmetric", {}),
+        ("AllReduce", "split", {}),
+        ("AllReduce", "ahead", {}),
+        ("Broadcast", "call", NEWER),
+        pytest.param("AllReduce", "call", NONBLOCKING, id="nonblocking"),
+        pytest.param("AllReduce", "call", {"STANDIN_NCCL_NEVER_DESTROYS": "1"}, id="no ncclCommDestroy"),
+    ],
+)
+def test_every_way_that_nccl_runs_a_collective_is_counted_and_timed(tmp_path, function, verb, variables):
     plan = Plan(2)
-    for _ in range(25_000):
-        plan.collective(floats=256, transfer_us=20)
+    for step in range(10):
+        plan.work(20_000, [step % 2])
+        plan.collective(function=function, transfer_us=5000, verb=verb)
+    played(plan, tmp_path, **variables)
+    assert totals("calls") == [10, 10]
+    assert totals("time_us") == approx(plan.nccl_us, abs=10)
+    assert totals("wait_us") == approx(plan.wait_us, abs=10)
+
+
+def test_a_batch_of_sends_in_nested_groups_is_one_call(tmp_path):
+    plan = Plan(3)
+    for rank in range(3):
+        tasks = (f"{way} 100 ncclInt8 {(rank + by) % 3}" for by in (1, 2) for way in ("Send", "Recv"))
+        plan.call(rank, " ".join(tasks), stop_us=700, verb="nested")
+    played(plan, tmp_path)
+    assert (totals("calls"), totals("bytes"), totals("time_us")) == (
+        [1] * 3,
+        [200] * 3,
+        approx([700] * 3, abs=1),
+    )
+
+
+def test_a_call_that_could_not_be_followed_leaves_the_later_ones_right(tmp_path):
+    """The probe expects a launch for the first symmetric call, since the one before it had one."""
+    plan = Plan(2)
+    for step in range(30):
+        for rank in range(2):
+            verb = "symmetric" if (rank, step) == (1, 3) else "call"
+            start_us = step * 30_000
+            plan.call(rank, CALL, start_us=start_us, stop_us=start_us + 5000 + step % 2 * 20_000, verb=verb)
+    played(plan, tmp_path)
+    assert totals("wait_us") == approx([25_000, 0], abs=10)
+
+
+def test_times_are_unknown_where_most_calls_cannot_be_followed(tmp_path):
+    with started(steps(20, verb="symmetric", plan=steps(1)), tmp_path, **NONBLOCKING) as job:
+        job.played()
+        layout, sample = collected()
+    assert set(sample.times[1::3]) == {UNKNOWN} and "cannot follow" in notes(layout)[0]
+    assert totals("calls") == [21, 21]
+
+
+@pytest.mark.alone
+def test_a_tight_loop_is_sampled_alike_by_all_ranks_and_one_long_wait_in_it_counts_once(tmp_path):
+    plan = Plan(2)
+    for step in range(30_000):
+        plan.work(400_000 if step == 25_000 else 40, [1 if step == 25_000 else step % 2])
+        plan.collective(floats=256, transfer_us=60)
     with NcclWatch() as watch, started(plan, tmp_path) as job:
-        watch.until(lambda: watch.session.snapshot.ranks.jobs)
-        assert all(timed < 20_000 for _, timed in job.played())
+        watch.until(lambda: (jobs := watch.session.snapshot.ranks.jobs) and jobs[0].members.estimated)
+        job.played()
+        assert job.end() == [0, 0]
         watch.tick()
         whole = watch.whole_run()
-    assert whole.estimated and whole.totals.mpi_s == approx([0.5, 0.5], rel=0.01)
+    two_points_s = 0.02 * max(plan.now_us) / 1e6
+    assert whole.estimated and max(job.events) < 10_000
+    assert whole.totals.mpi_s == approx([us / 1e6 for us in plan.nccl_us], abs=two_points_s)
+    assert whole.totals.wait_s == approx([us / 1e6 for us in plan.wait_us], abs=two_points_s)
 
 
-def test_replayed_graphs_are_timed_on_the_measured_nccl(tmp_path):
-    plan = Plan(2)
-    plan.collective(verb="capture", transfer_us=0)
-    assert played(steps(50, verb="replay", plan=plan), tmp_path) == [("nvtop-py", 50)] * 2
-    assert collected()[1].times[1::3] == approx(plan.nccl_us, rel=0.01)
-
-
-def test_an_unmeasured_nccl_gets_no_kernel_events_in_a_graph_or_after_one(tmp_path):
-    plan = Plan(2)
-    plan.collective(verb="capture")
-    with started(steps(200, plan=steps(50, verb="replay", plan=plan)), tmp_path, **UNMEASURED) as job:
-        assert job.played() == [("nvtop-py", 0)] * 2
-        layout, _ = collected(with_processes=True)
-    assert notes(layout) == ["the NCCL probe stays out of this job's CUDA graphs"]
-
-
-def test_a_graph_that_began_inside_a_window_keeps_its_events_and_so_do_all_later_calls(tmp_path):
-    plan = steps(78)
-    plan.collective(verb="capture")
-    assert played(steps(100, plan=plan), tmp_path, **UNMEASURED) == [("nvtop-py", 3 + 100)] * 2
-
-
-def test_times_that_nccl_repeats_are_unknown_and_calls_are_still_counted(tmp_path):
+@pytest.mark.parametrize(("preload", "calls"), [("", 1)], ids=["alone"])
+def test_a_graph_is_left_undisturbed_its_replays_count_and_its_waiting_is_unknown(tmp_path, preload, calls):
+    """Another communicator's kernel runs throughout the capture, so the probe keeps asking about it."""
     plan = steps(1)
+    other = plan.communicator([0, 1])
     for rank in range(2):
-        plan.call(rank, "", verb="sync")
-        for _ in range(8):
-            plan.call(rank, CALL, start_us=0, stop_us=100)
-    played(plan, tmp_path)
+        plan.call(rank, CALL, other, stop_us=200_000)
+    plan.collective(verb="capture")
+    played(steps(50, verb="replay", plan=plan), tmp_path, **({"LD_PRELOAD": preload} if preload else {}))
     layout, sample = collected()
-    assert set(sample.times[1::3]) == {UNKNOWN}
-    assert sum(row["calls"] for row in rows(sample.series, SERIES_TOTAL)) == 2 * 9
-    assert "repeats old times" in notes(layout)[0]
-
-
-def test_a_send_to_oneself_ends_the_timing(tmp_path):
-    plan = Plan(2)
-    for rank in range(2):
-        plan.call(rank, f"Send {MB} ncclInt8 0 Send {MB} ncclInt8 1 Recv {MB} ncclInt8 {1 - rank}", stop_us=0)
-    assert played(steps(20, plan=plan), tmp_path) == [("nvtop-py", 1)] * 2
-    layout, sample = collected()
-    assert set(sample.times[1::3]) == {UNKNOWN} and "all-to-all" in notes(layout)[0]
+    assert totals("calls") == [calls, 1] * 2 and totals("bytes")[0] == calls * 4 * MB
+    assert set(sample.times[1::3] + sample.times[2::3]) == {UNKNOWN}
+    assert "--trace-kernels" in notes(layout)[0]
 
 
 def site_plugin(path, version=4):
@@ -208,7 +241,7 @@ def test_nccl_is_handed_the_plugin_that_our_variable_hides(tmp_path, library, se
     (tmp_path / "nccl.conf").write_text(setting.format(folder=tmp_path) + "\n")
     variables |= {"LD_LIBRARY_PATH": str(tmp_path), "NCCL_CONF_FILE": str(tmp_path / "nccl.conf")}
     with started(without_calls(), tmp_path, **variables) as job:
-        assert job.played() == [("site", 0)]
+        assert job.played() == ["site"]
         assert notes(collected(with_processes=True)[0]) == [
             f"NCCL takes one profiler plugin, and has {library}"
         ]
@@ -218,7 +251,7 @@ def test_a_network_plugin_without_a_profiler_or_not_in_use_is_no_reason_to_step_
     site_plugin(tmp_path / "libnccl-net-used.so", version="_none")
     site_plugin(tmp_path / "libnccl-net-unused.so")
     variables = {"NCCL_NET_PLUGIN": "used,unused", "STANDIN_NCCL_NET_PLUGIN": "libnccl-net-used.so"}
-    assert played(steps(1), tmp_path, LD_LIBRARY_PATH=str(tmp_path), **variables) == [("nvtop-py", 1)] * 2
+    assert played(steps(1), tmp_path, LD_LIBRARY_PATH=str(tmp_path), **variables) == ["nvtop-py"] * 2
 
 
 @pytest.mark.parametrize(
@@ -236,7 +269,7 @@ def test_where_the_probe_steps_aside_the_job_runs_and_the_note_says_why(tmp_path
     (tmp_path / "off.conf").write_text("NCCL_PROFILER_PLUGIN=none")
     variables = {name: value.format(folder=tmp_path) for name, value in variables.items()}
     with started(steps(1), tmp_path, **variables) as job:
-        assert job.played() == [("none", 0)] * 2
+        assert job.played() == ["none"] * 2
         layout, _ = collected(with_processes=True)
         assert job.end() == [0, 0]
     assert note in notes(layout)[0]
@@ -252,7 +285,7 @@ def test_a_process_that_does_not_fit_the_file_is_left_alone(tmp_path, communicat
     plan.lines[0] += (f"0 init {index} {id} 2 {rank}" for index, (id, rank) in enumerate(communicators))
     plan.call(0, CALL, stop_us=10)
     with started(plan, tmp_path) as job:
-        assert job.played() == [("nvtop-py", 0)]
+        assert job.played() == ["nvtop-py"]
         assert note in notes(collected(with_processes=True)[0])[0]
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import time
 
 import pytest
 from pytest import approx
@@ -16,7 +17,6 @@ from tests.support.nccl_jobs import MB, NcclWatch, Plan, rank_command, started
 
 NODES = pytest.mark.parametrize("nodes", [1, 2, 4], ids=["one node", "two nodes", "a node each"])
 EXTREMES = pytest.mark.parametrize("nodes", [1, 4], ids=["one node", "a node each"])
-UNMEASURED = {"STANDIN_NCCL_VERSION": "23102"}
 STALL_S = 0.5
 
 
@@ -126,14 +126,44 @@ def test_thousands_of_short_collectives_are_sampled_across_nodes(tmp_path):
     )  # a sample stands for 4 ms
 
 
-def test_an_unmeasured_nccl_gives_labelled_estimates(tmp_path):
-    plan = Plan(2)
-    for _ in range(83):
-        plan.work(8000, [1])
-        plan.collective(transfer_us=4000)
-    job = whole_run(plan, tmp_path, **UNMEASURED)
+@NODES
+def test_an_all_to_all_of_uneven_sizes_with_a_late_rank_that_rotates(tmp_path, nodes):
+    plan = Plan(4)
+    for step in range(12):
+        plan.work(30_000, [step % 4])
+        plan.all_to_all(lambda rank, peer, step=step: MB * (1 + rank * peer * step), 10_000 + 1000 * step)
+        plan.collective(transfer_us=5000)
+    job = whole_run(plan, tmp_path, nodes)
     assert_waiting_is_as_planted(job, plan)
-    assert (job.estimated, job.straggler) == (True, 1)
+    assert [row.name for row in job.collectives] == ["AlltoAll", "AllReduce"]
+
+
+def test_all_to_alls_in_which_a_rank_leaves_out_empty_messages_give_no_false_waiting(tmp_path):
+    plan = Plan(3)
+    for step in range(20):
+        plan.all_to_all(lambda rank, peer, step=step: 0 if step % 2 and rank == peer == 2 else MB, 10_000)
+    assert whole_run(plan, tmp_path).totals.wait_s == approx([0] * 3, abs=0.002)
+
+
+def test_a_job_that_aborts_a_communicator_and_goes_on_has_no_straggler_and_no_stall(tmp_path):
+    plan = Plan(2)
+    plan.call(0, "AllReduce 1000 ncclInt8 -1")
+    plan.work(100_000)
+    for rank in range(2):
+        plan.call(rank, "", verb="abort")
+    second = plan.communicator([0, 1])
+    for _ in range(40):
+        plan.work(20_000)
+        plan.collective(second, transfer_us=5000)
+    with NcclWatch(stall_s=STALL_S) as watch, started(plan, tmp_path) as job:
+        job.played()
+        watch.until(lambda: job_rows(watch.session.snapshot))
+        watch.tick()
+        before_s = watch.whole_run().totals.wait_s.sum()
+        until_s = time.monotonic() + 3 * STALL_S
+        watch.until(lambda: time.monotonic() > until_s)
+        assert watch.whole_run().totals.wait_s.sum() == approx(before_s, abs=0.01)
+        assert "rank-stalled" not in {finding.id for finding in watch.session.findings}
 
 
 def hung(tasks_by_rank, steps=3):
@@ -147,16 +177,31 @@ def hung(tasks_by_rank, steps=3):
 
 
 @EXTREMES
-@pytest.mark.parametrize("variables", [{}, UNMEASURED], ids=["every call", "windows"])
-def test_a_hang_names_the_collective_and_the_rank_that_has_not_entered_it(tmp_path, nodes, variables):
+@pytest.mark.parametrize("queued", [0, 50], ids=["the last launch", "with launches behind it"])
+def test_a_hang_names_the_collective_and_the_rank_that_has_not_entered_it(tmp_path, nodes, queued):
     plan, folders = hung(["AllReduce 16000000 ncclFloat32 -1"] * 3 + [None]), node_folders(tmp_path, nodes)
-    with NcclWatch(*folders, stall_s=STALL_S) as watch, started(plan, tmp_path, folders, **variables) as job:
+    for rank in [0, 1, 2] * queued:
+        plan.call(rank, "AllGather 1000 ncclInt8 -1", start_us=-1, verb="ahead")
+    with NcclWatch(*folders, stall_s=STALL_S) as watch, started(plan, tmp_path, folders) as job:
         job.played()
         finding = watch.finding("rank-stalled", lambda finding: finding.summary.startswith("3 ranks"))
     assert finding.summary.startswith("3 ranks in AllReduce 4 of 64.0 MB for ")
     assert finding.summary.endswith("; rank 3 has not entered it.")
     assert (finding.severity, finding.ranks) == ("warning", (3,))
     assert "collective-mismatch" not in {each.id for each in watch.session.findings}
+
+
+def test_a_hang_in_a_tight_loop_whose_calls_are_mostly_not_timed_is_named_too(tmp_path):
+    plan = Plan(2)
+    for _ in range(12_000):
+        plan.collective(floats=256, transfer_us=100)
+    plan.call(0, "AllReduce 256 ncclFloat32 -1")
+    plan.call(1, "AllReduce 256 ncclFloat32 -1", start_us=-1, verb="ahead")  # behind a kernel that never ends
+    with NcclWatch(stall_s=STALL_S) as watch, started(plan, tmp_path) as job:
+        job.played()
+        finding = watch.finding("rank-stalled", lambda finding: "AllReduce 12,001 " in finding.summary)
+    assert finding.summary.startswith("Rank 0 in AllReduce 12,001 of 1.0 kB for ")
+    assert "On rank 1 it has been launched, but earlier work on the GPU holds it up." in finding.evidence
 
 
 def test_ranks_that_wait_on_the_host_for_nccl_to_connect_them_are_a_hang_too(tmp_path):
@@ -269,7 +314,8 @@ with open(name.replace("%p", str(os.getpid())), "w") as log:
     print(start + "NCCL INFO comm 0x1 rank 0 nRanks 2 nNodes 2", file=log)
     print(start + "NCCL INFO Channel 00/0 : 0[0] -> 1[0] [send] via NET/Socket/0", file=log)
     print(start + "misc/socket.cc:50 NCCL WARN <b>Connection</b> closed by remote peer", file=log)
-while b"remote peer" not in subprocess.run(["zstd", "-dc", {str(path)!r}], capture_output=True).stdout:
+warning = b"remote" + b" peer" + b'"]'  # in parts, since this program is in the recording too
+while warning not in subprocess.run(["zstd", "-dc", {str(path)!r}], capture_output=True).stdout:
     time.sleep(0.1)
 """
     variables = os.environ | plan.variables(0) | plan.write(tmp_path) | {"XDG_CACHE_HOME": str(tmp_path)}

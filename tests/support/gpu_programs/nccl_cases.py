@@ -47,7 +47,8 @@ def planted(step, is_late):
         torch.cuda.synchronize()
     everyones = on_all_hosts(arrivals)
     last = list(map(max, *everyones))
-    return {"wait_s": [sum(last) - sum(own) for own in everyones]}
+    waits_s = [sum(last) - sum(own) for own in everyones]
+    return {"wait_s": waits_s, "elapsed_s": time.monotonic() - min(own[0] for own in everyones)}
 
 
 def fixed():
@@ -95,11 +96,6 @@ def captured(x, calls=1):
     return graph
 
 
-def graph():
-    x = floats(64)
-    return planted(captured(x).replay, lambda _: rank == 1)
-
-
 def graph_and_calls():
     x = floats(128)
     replay = captured(x).replay
@@ -108,7 +104,32 @@ def graph_and_calls():
 
 def all_to_all():
     x, y = floats(256), floats(256)
-    return planted(lambda: dist.all_to_all_single(y, x), lambda _: rank == 1)
+    return planted(lambda: dist.all_to_all_single(y, x), lambda number: number % size == rank)
+
+
+def tight():
+    """So many short calls follow each late arrival that the probe times only some."""
+    x = floats(2)
+    return planted(lambda: [dist.all_reduce(x) for _ in range(500)], lambda number: number % size == rank)
+
+
+def batch_of_sends():
+    """PyTorch puts each send into a group of its own, inside one group for all."""
+    outgoing, incoming = floats(512), floats(512)
+
+    def step():
+        ways = [(dist.isend, outgoing, (rank + 1) % size), (dist.irecv, incoming, (rank - 1) % size)]
+        for work in dist.batch_isend_irecv([dist.P2POp(*way) for way in ways]):
+            work.wait()
+
+    step()
+    return planted(step, lambda _: rank == 1)
+
+
+def uneven_gather():
+    """PyTorch makes this a group of Broadcasts."""
+    parts = [floats(1024 * (number + 1)) for number in range(size)]
+    dist.all_gather(parts, torch.ones_like(parts[rank]))
 
 
 def train():
@@ -123,14 +144,23 @@ def ddp():
 
 def missing():
     x = floats(2048)
-    time.sleep(6 if rank == size - 1 else 0)
+    time.sleep(5 if rank == size - 1 else 0)
     dist.all_reduce(x)
+    x.erfinv_()  # its first use loads a kernel, for which the driver may wait for the GPU
+
+
+def missing_with_full_queue():
+    x = floats(4096).mul_(2)
+    time.sleep(5 if rank == size - 1 else 0)
+    dist.all_reduce(x)
+    for _ in range(3000):
+        x.mul_(2)
 
 
 def missing_sender():
     """NCCL connects the two at their first message, so the receiver waits on the host."""
     if rank == 1:
-        time.sleep(6)
+        time.sleep(5)
         dist.send(floats(1), 0)
     elif rank == 0:
         dist.recv(floats(1), 1)
@@ -139,7 +169,7 @@ def missing_sender():
 def mismatch():
     """It ends the job, since NCCL cannot go on."""
     dist.all_reduce(floats(4 if rank else 8))
-    time.sleep(4)
+    time.sleep(3)
     os._exit(0)
 
 

@@ -1,18 +1,26 @@
-/* Stands in for NCCL in one rank: loads a profiler plugin and calls it in the order and from the threads that
- * NCCL's src/plugin/profiler.cc does, with planted kernel times. It plays the file $STANDIN_NCCL_SCRIPTS/$RANK:
+/* Stands in for NCCL in one rank: loads a profiler plugin and calls it in the order and from the threads that NCCL
+ * 2.28 to 2.30 do (src/enqueue.cc, group.cc and plugin/profiler.cc). Its kernels take planted times on the stand-in
+ * driver's streams. It plays the file $STANDIN_NCCL_SCRIPTS/$RANK:
  *
- *   THREAD init    COMMUNICATOR ID SIZE RANK
- *   THREAD call    COMMUNICATOR START_US STOP_US [FUNCTION COUNT DATATYPE PEER]...
- *   THREAD capture ...    as call, but into a graph: nothing is launched
- *   THREAD replay  ...    as call, but with the events that the last capture asked for
- *   THREAD connect ...    as call, but it never gets as far as the launch
- *   THREAD sync    COMMUNICATOR    waits for its kernels
+ *   THREAD init      COMMUNICATOR ID SIZE RANK
+ *   THREAD call      COMMUNICATOR START_US STOP_US [FUNCTION COUNT DATATYPE PEER]...    one group of calls
+ *   THREAD nested    ...    with each call in a group of its own inside it, as PyTorch's sends are
+ *   THREAD split     ...    which takes two kernels; the first ends half way
+ *   THREAD symmetric ...    whose kernel NCCL tells nothing of
+ *   THREAD sharp     ...    which has no channels
+ *   THREAD ahead     ...    which is launched at once, long before its kernel starts
+ *   THREAD connect   ...    which never gets as far as the launch
+ *   THREAD capture   ...    into a graph, and slowly, so that other threads run meanwhile
+ *   THREAD replay    ...    of the last graph
+ *   THREAD abort     COMMUNICATOR START_US
  *
- * Times count from the start of the script, and events wait for them. A kernel whose STOP_US is -1 never ends.
- * When the script is over it prints the plugin's name and the number of timed calls, and ends with its input. */
+ * Times count from the start of the script, and calls wait for them. A kernel whose STOP_US is -1 never ends.
+ * When the script is over it prints the plugin's name and the number of CUDA events made, and ends with its input. */
 #define _GNU_SOURCE
+#include <assert.h>
 #include <dlfcn.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,169 +32,196 @@
 #define THREADS 4
 #define COMMUNICATORS 300
 #define TASKS 8
-#define CHANNELS 4
-#define GPU_CLOCK_NS 1700000000000000000 /* it has nothing to do with the host's */
+#define EVENT_GROUP 1
+#define EVENT_KERNEL_CHANNEL (1 << 6)
+#define STATE_GROUP_STARTED 23
+#define FIRST_WITH_SILENT_BROADCAST 22902
 
-struct kernel {
-    long start_us, stop_us;
-    int tasks;
-    void *handles[TASKS];
-    struct kernel *next;
-};
+int cuStreamCreate(void **stream, unsigned flags);
+int cuStreamBeginCapture_v2(void *stream, int mode);
+int cuStreamEndCapture(void *stream, void **graph);
+int cuGraphInstantiateWithFlags(void **executable, void *graph, unsigned long long flags);
+int cuGraphLaunch(void *executable, void *stream);
+void standin_set_stream_clock(void *stream, uint64_t monotonic_ns);
+extern atomic_long standin_events_alive, standin_capture_faults;
 
 static struct communicator {
-    void *context;
-    int rank, unfinished;
-    bool started, closing;
-    pthread_t proxy;
-    pthread_mutex_t lock;
-    pthread_cond_t changed;
-    struct kernel *first, **last;
+    void *context, *stream, *graph;
+    int rank;
+    /* The group that has yet to be launched. */
+    char verb[20], functions[TASKS][20], datatypes[TASKS][20];
+    long start_us, stop_us;
+    int count, events;
+    struct event tasks[TASKS];
+    pthread_t launcher;
 } communicators[COMMUNICATORS];
 
 static const struct profiler *profiler;
-static int events, graph_events, timed_calls;
+static int events;
 static char script[4096];
-static struct timespec zero;
+static uint64_t zero_ns;
+static __thread int depth, told_depth;
+static __thread void *group_handle;
+static __thread bool is_ending_due;
 
 static int number_in(const char *variable, int otherwise) {
     return getenv(variable) ? atoi(getenv(variable)) : otherwise;
 }
 
-int ncclGetVersion(int *version) {
-    *version = number_in("STANDIN_NCCL_VERSION", 22809);
-    return 0;
-}
-
-static void logger(void) {}
-
 static void wait_until(long us) {
-    long ns = zero.tv_nsec + us * 1000;
-    struct timespec moment = {zero.tv_sec + ns / 1000000000, ns % 1000000000};
-    clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &moment, NULL);
+    uint64_t ns = zero_ns + us * 1000;
+    clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &(struct timespec){ns / 1000000000, ns % 1000000000}, NULL);
 }
 
-/* Only the first channel has the kernel's start, and only the last its stop. */
-static void report_kernel(struct communicator *communicator, const struct kernel *kernel) {
-    void *channels[TASKS * CHANNELS];
-    int count = kernel->tasks * CHANNELS;
-    for (int i = count - 1; i >= 0; i--) {
-        struct event event = {.type = EVENT_KERNEL_CHANNEL, .parent = kernel->handles[i / CHANNELS]};
-        event.kernel_channel.channel = i % CHANNELS;
-        event.kernel_channel.start_ns = GPU_CLOCK_NS + kernel->start_us * 1000 + i;
-        profiler->start_event(communicator->context, &channels[i], &event);
+static void set_clock(struct communicator *it, long us) {
+    standin_set_stream_clock(it->stream, us < 0 ? UINT64_MAX : zero_ns + us * 1000);
+}
+
+static bool is(const struct communicator *it, const char *verb) {
+    return !strcmp(it->verb, verb);
+}
+
+static void *started(struct communicator *it, bool is_wanted, struct event event) {
+    void *handle = NULL;
+    if (is_wanted)
+        profiler->start_event(it->context, &handle, &event);
+    return handle;
+}
+
+static void stop(void *handle) {
+    if (handle)
+        profiler->stop_event(handle);
+}
+
+static void tell_of_tasks(struct communicator *it) {
+    void *handles[TASKS];
+    int kinds = EVENT_GROUP | EVENT_COLLECTIVE | EVENT_SEND_OR_RECV;
+    void *group = started(it, it->events & kinds, (struct event){.type = EVENT_GROUP});
+    for (int i = 0; i < it->count; i++)
+        handles[i] = started(it, it->events & it->tasks[i].type, it->tasks[i]);
+    for (int i = 0; i < it->count; i++)
+        stop(handles[i]);
+    stop(group);
+}
+
+static void *launch(void *communicator) {
+    struct communicator *it = communicator;
+    bool silent_broadcast = number_in("STANDIN_NCCL_VERSION", 22809) >= FIRST_WITH_SILENT_BROADCAST;
+    if (is(it, "symmetric") || (silent_broadcast && !strcmp(it->functions[0], "Broadcast")))
+        it->events = 0; /* NCCL takes the mask from the kernel's tasks, and these have none */
+    for (int kernels = is(it, "split") ? 2 : 1; kernels; kernels--) {
+        struct event event = {.type = EVENT_LAUNCH, .parent = group_handle, .launch = {it->stream}};
+        void *handle = started(it, it->events & EVENT_LAUNCH, event);
+        set_clock(it, kernels == 2 ? (it->start_us + it->stop_us) / 2 : it->stop_us);
+        stop(handle);
     }
-    if (kernel->stop_us < 0)
-        return;
-    wait_until(kernel->stop_us);
-    for (int i = count - 1; i >= 0; i--) {
-        struct event_state state = {GPU_CLOCK_NS + kernel->stop_us * 1000 - (count - 1 - i)};
-        if (channels[i]) {
-            profiler->record_state(channels[i], STATE_KERNEL_CHANNEL_STOP, &state);
-            profiler->stop_event(channels[i]);
-        }
+    if (!is(it, "capture"))
+        tell_of_tasks(it);
+    return NULL;
+}
+
+/* NCCL counts down the depth that it has told of at the end of every group, but up only at a call. */
+static void end_group(struct communicator *it) {
+    told_depth -= told_depth > 0;
+    if (!told_depth && is_ending_due && group_handle)
+        profiler->record_state(group_handle, STATE_GROUP_ENDS, NULL);
+    is_ending_due &= told_depth > 0;
+    if (!--depth) {
+        if (is(it, "connect"))
+            return;
+        if (getenv("STANDIN_NCCL_NONBLOCKING"))
+            pthread_create(&it->launcher, NULL, launch, it);
+        else
+            launch(it);
+    }
+    if (!told_depth) {
+        stop(group_handle);
+        group_handle = NULL;
     }
 }
 
-static void *proxy(void *argument) {
-    struct communicator *communicator = argument;
-    for (;;) {
-        pthread_mutex_lock(&communicator->lock);
-        while (!communicator->first && !communicator->closing)
-            pthread_cond_wait(&communicator->changed, &communicator->lock);
-        struct kernel *kernel = communicator->first;
-        if (kernel && !(communicator->first = kernel->next))
-            communicator->last = &communicator->first;
-        pthread_mutex_unlock(&communicator->lock);
-        if (!kernel)
-            return NULL;
-        report_kernel(communicator, kernel);
-        free(kernel);
-        __atomic_fetch_sub(&communicator->unfinished, 1, __ATOMIC_RELEASE);
+static void enqueue(struct communicator *it, const char *function, size_t count, const char *datatype, int peer) {
+    told_depth += told_depth > 0;
+    depth++;
+    it->events = __atomic_load_n(&events, __ATOMIC_RELAXED);
+    assert(!(it->events & EVENT_KERNEL_CHANNEL)); /* these can hang the real one */
+    if (it->events && !told_depth) {
+        group_handle = started(it, true, (struct event){.type = EVENT_GROUP_CALL});
+        told_depth = depth;
+        is_ending_due = true;
+        if (group_handle)
+            profiler->record_state(group_handle, STATE_GROUP_STARTED, NULL);
     }
-}
-
-static void hand_to_proxy(struct communicator *communicator, struct kernel kernel) {
-    struct kernel *queued = malloc(sizeof kernel);
-    *queued = kernel;
-    __atomic_fetch_add(&communicator->unfinished, 1, __ATOMIC_RELAXED);
-    pthread_mutex_lock(&communicator->lock);
-    *communicator->last = queued;
-    communicator->last = &queued->next;
-    pthread_cond_signal(&communicator->changed);
-    pthread_mutex_unlock(&communicator->lock);
-    __atomic_fetch_add(&timed_calls, 1, __ATOMIC_RELAXED);
-}
-
-static void launch(struct communicator *communicator, struct kernel kernel, struct event *tasks, int count, int asked) {
-    void *group = NULL, *handles[TASKS];
-    profiler->start_event(communicator->context, &group, &(struct event){.type = EVENT_GROUP});
-    for (int i = 0; i < count; i++) {
-        bool is_collective = tasks[i].type == EVENT_COLLECTIVE;
-        *(is_collective ? &tasks[i].collective.group : &tasks[i].send_or_recv.group) = group;
-        profiler->start_event(communicator->context, &handles[i], &tasks[i]);
-        if (is_collective || tasks[i].send_or_recv.peer != communicator->rank)
-            kernel.handles[kernel.tasks++] = handles[i];
+    bool captured = is(it, "capture"), sharp = is(it, "sharp");
+    struct event own_call = {EVENT_COLLECTIVE_CALL, group_handle,
+                             .collective_call = {function, count, datatype, 0, it->stream, captured}};
+    struct event task = {EVENT_COLLECTIVE, .collective = {.function = function, .count = count, .datatype = datatype,
+        .channels = sharp ? 0 : 4, .algorithm = sharp ? "COLLNET_DIRECT" : "RING", .protocol = "LL128"}};
+    if (peer >= 0) {
+        own_call = (struct event){EVENT_SEND_OR_RECV_CALL, group_handle,
+                                  .send_or_recv_call = {function, count, datatype, it->stream, captured}};
+        task = (struct event){EVENT_SEND_OR_RECV, .send_or_recv = {function, NULL, datatype, count, peer, 4}};
     }
-    if (asked & EVENT_KERNEL_CHANNEL)
-        hand_to_proxy(communicator, kernel);
-    for (int i = 0; i < count; i++)
-        if (handles[i])
-            profiler->stop_event(handles[i]);
-    if (group)
-        profiler->stop_event(group);
+    stop(task.parent = started(it, it->events & (own_call.type | task.type), own_call));
+    it->tasks[it->count++] = task;
+    end_group(it);
 }
 
-static void call(struct communicator *communicator, const char *verb, const char *words) {
-    struct kernel kernel = {0};
-    struct event tasks[TASKS];
-    char functions[TASKS][20], datatypes[TASKS][20];
-    bool capture = !strcmp(verb, "capture"), replay = !strcmp(verb, "replay");
-    int used, peer, count = 0;
-    size_t elements;
-    sscanf(words, "%ld %ld%n", &kernel.start_us, &kernel.stop_us, &used);
-    wait_until(kernel.start_us);
-    /* NCCL reads the mask before it tells of the call. */
-    int asked = replay ? graph_events : __atomic_load_n(&events, __ATOMIC_RELAXED);
-    if (!asked)
-        return;
-    void *group_call = NULL;
-    if (!replay)
-        profiler->start_event(communicator->context, &group_call, &(struct event){.type = EVENT_GROUP_CALL});
-    for (; sscanf(words += used, "%s %zu %s %d%n", functions[count], &elements, datatypes[count], &peer, &used) == 4; count++) {
-        const char *function = functions[count], *datatype = datatypes[count];
-        struct event own_call = {.type = EVENT_COLLECTIVE_CALL, .collective_call = {function, elements, datatype, .captured = capture}};
-        tasks[count] = (struct event){.type = EVENT_COLLECTIVE, .collective = {.function = function, .count = elements,
-            .datatype = datatype, .channels = CHANNELS, .algorithm = "RING", .protocol = "LL128"}};
-        if (peer >= 0) {
-            own_call = (struct event){.type = EVENT_SEND_OR_RECV_CALL, .send_or_recv_call = {function, elements, datatype, .captured = capture}};
-            tasks[count] = (struct event){.type = EVENT_SEND_OR_RECV, .send_or_recv = {function, NULL, datatype, elements, peer, CHANNELS}};
-        }
-        void *handle = NULL;
-        own_call.parent = group_call;
-        if (!replay)
-            profiler->start_event(communicator->context, &handle, &own_call);
-        if (handle)
-            profiler->stop_event(handle);
+static void call(struct communicator *it, const char *words) {
+    int used, peer;
+    size_t count;
+    set_clock(it, it->start_us);
+    it->count = 0;
+    depth++;
+    for (int i = 0; i < TASKS && sscanf(words, "%s %zu %s %d%n", it->functions[i], &count, it->datatypes[i], &peer, &used) == 4; i++) {
+        words += used;
+        depth += is(it, "nested");
+        enqueue(it, it->functions[i], count, it->datatypes[i], peer);
+        if (is(it, "nested"))
+            end_group(it);
     }
-    if (!strcmp(verb, "connect"))
-        return;
-    if (capture)
-        graph_events = asked;
-    else
-        launch(communicator, kernel, tasks, count, asked);
-    if (group_call)
-        profiler->stop_event(group_call);
+    end_group(it);
+    if (it->launcher) /* the program asks until the call is no longer in progress */
+        pthread_join(it->launcher, NULL);
+    it->launcher = 0;
 }
 
-static void init(struct communicator *communicator, const char *words) {
+static void capture(struct communicator *it, const char *words) {
+    void *graph;
+    cuStreamBeginCapture_v2(it->stream, 0);
+    call(it, words);
+    usleep(50000);
+    assert(cuStreamEndCapture(it->stream, &graph) == 0);
+    cuGraphInstantiateWithFlags(&it->graph, graph, 0);
+}
+
+static void init(struct communicator *it, const char *words) {
     uint64_t id;
     int size;
-    sscanf(words, "%lu %d %d", &id, &size, &communicator->rank);
-    profiler->init(&communicator->context, id, &events, NULL, 1, size, communicator->rank, logger);
-    communicator->last = &communicator->first;
-    communicator->started = true;
-    pthread_create(&communicator->proxy, NULL, proxy, communicator);
+    sscanf(words, "%lu %d %d", &id, &size, &it->rank);
+    cuStreamCreate(&it->stream, 0);
+    profiler->init(&it->context, id, &events, NULL, 1, size, it->rank, NULL);
+}
+
+static void finalize(struct communicator *it) {
+    if (it->context)
+        profiler->finalize(it->context);
+    it->context = NULL;
+}
+
+static void play_line(struct communicator *it, const char *words) {
+    int used = 0;
+    sscanf(words, "%ld %ld%n", &it->start_us, &it->stop_us, &used);
+    if (!is(it, "ahead"))
+        wait_until(it->start_us);
+    if (is(it, "abort"))
+        finalize(it);
+    else if (is(it, "capture"))
+        capture(it, words + used);
+    else if (is(it, "replay")) /* across nodes, a host callback in the graph tells of its tasks again */
+        cuGraphLaunch(it->graph, it->stream), tell_of_tasks(it);
+    else
+        call(it, words + used);
 }
 
 static void *play(void *own_number) {
@@ -196,13 +231,8 @@ static void *play(void *own_number) {
     while (fgets(line, sizeof line, lines)) {
         if (sscanf(line, "%d %s %d%n", &thread, verb, &index, &used) != 3 || thread != (long)own_number)
             continue;
-        if (!strcmp(verb, "init"))
-            init(&communicators[index], line + used);
-        else if (!strcmp(verb, "sync"))
-            while (__atomic_load_n(&communicators[index].unfinished, __ATOMIC_ACQUIRE))
-                usleep(100);
-        else
-            call(&communicators[index], verb, line + used);
+        strcpy(communicators[index].verb, verb);
+        (strcmp(verb, "init") ? play_line : init)(&communicators[index], line + used);
     }
     fclose(lines);
     return NULL;
@@ -224,29 +254,27 @@ int main(void) {
              number_in("STANDIN_NCCL_RANK", number_in("RANK", number_in("PMI_RANK", 0))));
     if (getenv("STANDIN_NCCL_NET_PLUGIN"))
         dlopen(getenv("STANDIN_NCCL_NET_PLUGIN"), RTLD_NOW | RTLD_LOCAL);
-    void *library = load_plugin();
-    clock_gettime(CLOCK_MONOTONIC, &zero);
+    void *library = load_plugin(), *unused;
+    cuStreamCreate(&unused, 0); /* so that the threads do not race to open the GPU */
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    zero_ns = now.tv_sec * 1000000000ULL + now.tv_nsec;
     pthread_t threads[THREADS];
     for (long i = 0; profiler && i < THREADS; i++)
         pthread_create(&threads[i], NULL, play, (void *)i);
     for (int i = 0; profiler && i < THREADS; i++)
         pthread_join(threads[i], NULL);
-    for (struct communicator *each = communicators; each < communicators + COMMUNICATORS; each++) {
-        if (!each->started)
-            continue;
-        pthread_mutex_lock(&each->lock);
-        each->closing = true;
-        pthread_cond_signal(&each->changed);
-        pthread_mutex_unlock(&each->lock);
-        pthread_join(each->proxy, NULL);
-    }
-    printf("%s %d\n", profiler ? profiler->name : "none", timed_calls);
+    for (struct communicator *each = communicators; each < communicators + COMMUNICATORS; each++)
+        wait_until(each->stop_us);
+    printf("%s %ld\n", profiler ? profiler->name : "none", (long)standin_events_alive);
     fflush(stdout);
     while (getchar() != EOF) {
     }
+    if (getenv("STANDIN_NCCL_NEVER_DESTROYS"))
+        return 0;
     for (struct communicator *each = communicators; each < communicators + COMMUNICATORS; each++)
-        if (each->context)
-            profiler->finalize(each->context);
+        finalize(each);
+    assert(!standin_capture_faults && (getenv("LD_PRELOAD") || !standin_events_alive));
     if (library)
         dlclose(library);
     return 0;
