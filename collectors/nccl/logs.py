@@ -4,12 +4,13 @@ import contextlib
 import os
 import re
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import BinaryIO
 
 from nvtop_py.collectors.processes.settings import open_file_of
 from nvtop_py.collectors.ranks.probed_ranks import LINGER_S
 from nvtop_py.collectors.source import Tick
+from nvtop_py.model.gpus import GpuInfo
 from nvtop_py.model.nccl_log import Connection, parse_connection, parse_line
 from nvtop_py.model.processes import ProcessInfo
 from nvtop_py.model.ranks import NcclLog, RankInfo, Transport
@@ -20,6 +21,7 @@ MAX_WARNINGS = 5
 MAX_WARNING_CHARACTERS = 300
 _MAX_LINE_BYTES = 4096
 _COMMUNICATOR = re.compile(r"\bcomm \w+ rank (\d{1,9}) n[Rr]anks (\d{1,9})")
+_DEVICE = re.compile(r" nvmlDev (\d{1,2}) busId ([0-9a-f]{1,16})\b")
 _OF_USE = re.compile(rb" via |WARN|anks ")
 
 
@@ -38,7 +40,8 @@ class _Log:
         self.process, self._path = process, path
         self.rank, self.size = process.rank, process.size
         self.seen_s = 0.0
-        self.gpu: int | None = None
+        self.logged_gpus: set[int] = set()  # as the process numbers them
+        self._bus_ids: dict[int | None, int] = {}  # by those numbers
         self.connections: dict[tuple[int, int, str, int | None], Connection] = {}
         self.warnings: dict[str, None] = {}
         self._communicators: set[tuple[int, int]] = set()  # its rank in each, and the size
@@ -75,11 +78,22 @@ class _Log:
         elif found := _COMMUNICATOR.search(line.text):
             if len(self._communicators) < MAX_CONNECTIONS:
                 self._communicators.add((int(found[1]), int(found[2])))
+            if device := _DEVICE.search(line.text):
+                self._bus_ids[int(device[1])] = int(device[2], 16)
         elif (connection := parse_connection(line)) and len(self.connections) < MAX_CONNECTIONS:
             self.connections[connection.rank, connection.peer, connection.via, connection.peer_gpu] = (
                 connection
             )
-            self.gpu = connection.gpu
+            if connection.gpu is not None:
+                self.logged_gpus.add(connection.gpu)
+
+    def real_gpu(self, logged: int | None, gpus: Sequence[GpuInfo]) -> int | None:
+        """This node's index of a GPU that the process names. A container or Slurm may renumber its GPUs."""
+        if bus_id := self._bus_ids.get(logged):
+            found = [gpu for gpu in gpus if re.sub("[:.]", "", gpu.pci).lower().lstrip("0") == f"{bus_id:x}"]
+        else:
+            found = [gpu for gpu in gpus if gpu.uuid in self.process.gpus_held]
+        return found[0].index if len(found) == 1 else None
 
     def is_in_world(self, connection: Connection) -> bool:
         """The line does not name its communicator. True if only one of the whole job fits its numbers."""
@@ -101,7 +115,7 @@ class NcclLogs:
                 self._logs[key] = _Log(process, path)
             if log := self._logs.get(key):
                 log.seen_s = tick.mono_s
-                log.rank, log.size = process.rank, process.size
+                log.process, log.rank, log.size = process, process.rank, process.size
         for info in probed:
             if log := self._logs.get((info.pid, info.start_ticks)):
                 log.rank, log.size = info.rank, info.size
@@ -113,36 +127,36 @@ class NcclLogs:
             log.read()
             if log.connections or log.warnings:
                 jobs.setdefault(log.process.job or "", []).append(log)
-        return tuple(entry for job, logs in jobs.items() for entry in _entries(job, logs))
+        gpus = tick.layout.gpus.gpus if tick.layout.gpus else ()
+        return tuple(entry for job, logs in jobs.items() for entry in _entries(job, logs, gpus))
 
     def close(self) -> None:
         for log in self._logs.values():
             log.close()
 
 
-def _entries(job: str, logs: list[_Log]) -> list[NcclLog]:
-    rank_by_gpu: dict[int | None, int | None] = {None: None}
-    for log in logs:
-        rank_by_gpu[log.gpu] = None if log.gpu in rank_by_gpu else log.rank
-    local_ranks = {log.rank for log in logs} - {None}
+def _entries(job: str, logs: list[_Log], gpus: Sequence[GpuInfo]) -> list[NcclLog]:
     entries = []
     for log in logs:
-        transports = (_transport(log, each, rank_by_gpu, local_ranks) for each in log.connections.values())
+        transports = (_transport(log, each, logs, gpus) for each in log.connections.values())
         entries.append(
             NcclLog(job, log.process.pid, log.rank, tuple(dict.fromkeys(transports)), tuple(log.warnings))
         )
     return entries
 
 
-def _transport(
-    log: _Log,
-    connection: Connection,
-    rank_by_gpu: Mapping[int | None, int | None],
-    local_ranks: set[int | None],
-) -> Transport:
-    """The log counts ranks within their communicator. On this node, the GPU tells which rank is meant."""
+def _transport(log: _Log, connection: Connection, logs: list[_Log], gpus: Sequence[GpuInfo]) -> Transport:
+    """The log counts ranks within their communicator, so on this node the GPU tells which rank is meant."""
     peer = connection.peer if log.is_in_world(connection) else None
-    on_node = peer in local_ranks or not (connection.via == "net" or "MNNVL" in connection.transport)
-    if on_node and peer is None:
-        peer = rank_by_gpu.get(connection.peer_gpu)
-    return Transport(connection.via, peer, connection.gpu, connection.peer_gpu if on_node else None)
+    if peer is not None:
+        writers = [each for each in logs if each.rank == peer]
+    elif connection.via == "net" or "MNNVL" in connection.transport:
+        writers = []
+    else:
+        writers = [each for each in logs if connection.peer_gpu in each.logged_gpus]
+        # Under Slurm's --gpus-per-task, every rank calls its own GPU 0.
+        writers = [each for each in writers if each is not log] or writers
+    own_gpu = log.real_gpu(connection.gpu, gpus)
+    if len(writers) != 1:
+        return Transport(connection.via, peer, own_gpu)
+    return Transport(connection.via, writers[0].rank, own_gpu, writers[0].real_gpu(connection.peer_gpu, gpus))

@@ -34,7 +34,7 @@ class Connection(NamedTuple):
     pid: int | None
     rank: int  # of the process that wrote the line, whether it sends or receives
     peer: int
-    gpu: int | None  # as nvidia-smi numbers them; None from NCCL 2.5 to 2.18.1, which log a PCI address
+    gpu: int | None  # as nvidia-smi numbers them inside the job; None from NCCL 2.5 to 2.18.1
     peer_gpu: int | None  # on the peer's host, which for "net" and multi-node NVLink is another one
     via: Via  # "p2p" may be NVLink or PCIe
     transport: str  # in NCCL's words, such as "P2P/CUMEM/read" or "NET/IB/0/GDRDMA"

@@ -12,28 +12,33 @@ import pytest
 
 from nvtop_py.collectors.nccl.logs import NcclLogs
 from nvtop_py.collectors.source import Tick
+from nvtop_py.model.gpus import GpuInfo, GpuLayout
 from nvtop_py.model.messages import Layout
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout
 from nvtop_py.model.ranks import Transport
 from tests.support.commands import nvtop_py
 
 HOST = os.uname().nodename.partition(".")[0]
+GPUS = tuple(GpuInfo(index, f"GPU-{index}", "H100", f"0000:{0x1B + index:02X}:00.0") for index in range(8))
 PRINT_VARIABLES = "import json, os; print(json.dumps(dict(os.environ)))"
 
 
 class Node:
-    """Ranks 0, 1 and so on of a job of 16, each on the GPU of its number. All are this process inside."""
+    """Ranks 0 and 1 of a job of 16, each with the GPUs that `held` gives. Both are this process inside."""
 
-    def __init__(self, pattern, ranks=2, **fields):
+    def __init__(self, pattern, held=([0], [1]), **fields):
         fields = {"tuning": {"NCCL_DEBUG_FILE": str(pattern)}} | fields
         self.processes = tuple(
-            ProcessInfo(os.getpid(), rank, inner_pid=100 + rank, job="j", rank=rank, size=16, **fields)
-            for rank in range(ranks)
-        )
+            ProcessInfo(
+                os.getpid(), rank, inner_pid=100 + rank, job="j", rank=rank, size=16,
+                gpus_held=tuple(GPUS[index].uuid for index in indices), **fields,
+            )
+            for rank, indices in enumerate(held)
+        )  # fmt: skip
         self.logs = NcclLogs()
 
     def read(self, mono_s=0.0, ended=False):
-        layout = Layout(processes=ProcessLayout(() if ended else self.processes))
+        layout = Layout(gpus=GpuLayout(GPUS), processes=ProcessLayout(() if ended else self.processes))
         return self.logs.read((), Tick(mono_s, time.time(), True, layout))
 
 
@@ -80,6 +85,29 @@ def test_peers_get_their_world_ranks_where_the_log_tells_them_and_none_otherwise
         (Transport("p2p", 1, 0, 1), Transport("net", 15, 0), Transport("net", None, 0)),
         (Transport("shm", 0, 1, 0), Transport("net", 0, 1, 0), Transport("p2p", None, 1)),
     ]
+
+
+@pytest.mark.parametrize(
+    ("logged", "held", "bus_ids", "real"),
+    [
+        pytest.param((0, 1), ([4], [6]), None, (4, 6), id="a container with two GPUs"),
+        pytest.param((0, 0), ([4], [6]), None, (4, 6), id="a GPU for each task"),
+        pytest.param((0, 1), ([4], [4, 6]), ("1f000", "21000"), (4, 6), id="a stray context"),
+        pytest.param((0, 1), ([4], [4, 6]), None, (4, None), id="nothing tells which"),
+    ],
+)
+def test_gpus_that_the_job_numbers_anew_get_this_nodes_numbers(tmp_path, logged, held, bus_ids, real):
+    for own, other in ((0, 1), (1, 0)):
+        if bus_ids:
+            device = f"cudaDev {own} nvmlDev {logged[own]} busId {bus_ids[own]}"
+            log(tmp_path, own, f"NCCL INFO ncclCommInitRank comm 0x1 rank {own} nranks 2 {device} commId 0x5")
+        pair = f"{own}[{logged[own]}] -> {other}[{logged[other]}]"
+        log(tmp_path, own, f"NCCL INFO Channel 00 : {pair} via SHM/direct/direct")
+    with contextlib.closing((node := Node(tmp_path / "%h.%p.log", held)).logs):
+        assert [entry.transports for entry in node.read()] == [
+            (Transport("shm", 1, *real),),
+            (Transport("shm", 0, *reversed(real)),),
+        ]
 
 
 def test_a_late_connection_half_a_line_and_the_last_words_of_a_dead_rank_are_read(tmp_path, node):
