@@ -15,12 +15,10 @@ from nvtop_py.launch.launchers import export_to_ranks
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = 'In a batch script, write: eval "$(nvtop-py env)". Do not put it into a login file.'
     parser.add_argument("--unset", action="store_true", help="print what takes the probes out again")
-    add_probe_arguments(parser)
+    add_probe_arguments(parser, nccl_log=False)
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.nccl_log:
-        raise UserError("--nccl-log needs run or wrap, which look after its folder", 2)
     bare = without_probes(os.environ)
     wanted = bare if args.unset else _with_probes(bare, args)
     # What is set already is printed too, so that the output can be kept in a file.
@@ -32,13 +30,15 @@ def run(args: argparse.Namespace) -> int:
 
 def _with_probes(bare: Mapping[str, str], args: argparse.Namespace) -> dict[str, str]:
     def probed(environment: Mapping[str, str]) -> dict[str, str]:
-        return probe_environment(environment, args.mpi_probe, args.cuda_probe, args.nccl_probe)
+        return probe_environment(
+            environment, args.mpi_probe, args.cuda_probe, args.nccl_probe, args.trace_kernels
+        )
 
     environment = probed(bare)
     if not (names := sorted(_differing(bare, environment))):
         raise UserError("no probe is both chosen and built; 'nvtop-py doctor' says which are built")
     # After `sbatch --export=NONE`, srun passes on only the variables that it is told to.
-    return export_to_ranks([], environment, names, probed)[1]
+    return export_to_ranks(["sh"], environment, names, probed)[1]
 
 
 def _differing(first: Mapping[str, str], second: Mapping[str, str]) -> set[str]:
