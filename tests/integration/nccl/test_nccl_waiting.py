@@ -102,7 +102,7 @@ def test_send_and_recv_show_from_rank_to_rank_and_their_waiting_is_found(tmp_pat
         plan.send(stages[1], 1, 2, floats=MB + 1)
     job = whole_run(plan, tmp_path, nodes)
     assert job.totals.wait_s == approx([us / 1e6 for us in plan.wait_us], rel=0.01, abs=0.002)
-    traffic = sorted(zip(*(column.tolist() for column in job.history.traffic), strict=True))
+    traffic = sorted(zip(*(column.tolist() for column in job.timing.traffic()), strict=True))
     assert traffic == [(0, 3, 40 * MB), (1, 2, 40 * MB + 40)]
 
 
