@@ -62,6 +62,10 @@ class NcclJob:
             if len(self._members[self.series[series_id][0]]) < group.size:
                 yield group
 
+    def has_communicator(self, communicator_id: int) -> bool:
+        communicators = (each for rank in self.ranks.values() for each in rank.counts.communicators.values())
+        return any(each.id == communicator_id for each in communicators)
+
     def is_on_node(self, group: int, member: int) -> bool:
         return member in self._members[group]
 

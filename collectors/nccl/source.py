@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Iterator
-from itertools import count
+from itertools import chain, count
 
 from msgspec import structs
 
 from nvtop_py.collectors.nccl import file as nccl_file
-from nvtop_py.collectors.nccl.file import Counts, Facts, Mode, NcclFile
+from nvtop_py.collectors.nccl.file import Communicator, Counts, Facts, Mode, NcclFile
 from nvtop_py.collectors.nccl.job import NcclJob
 from nvtop_py.collectors.nccl.messages import NcclMessages
 from nvtop_py.collectors.nccl.notes import note_of_file, note_of_process, note_of_rank
@@ -80,8 +80,12 @@ class NcclRanks:
         return False
 
     def _add_rank(self, info: RankInfo, counts: Counts) -> NcclRank:
+        # A launcher may tell only some ranks of their job, as Lightning's does. They share a communicator.
+        world = _widest(counts).id
+        sharing = [job.id for job in self._jobs.values() if job.has_communicator(world)]
         # One Slurm step, or one port, can serve several jobs.
-        for job_id in (f"{info.job}#{number}" if number > 1 else info.job for number in count(1)):
+        numbered = (f"{info.job}#{number}" if number > 1 else info.job for number in count(1))
+        for job_id in chain(sharing, numbered):
             job = self._jobs.get(job_id) or self._jobs.setdefault(job_id, NcclJob(job_id))
             if info.rank not in job.ranks:
                 break
@@ -119,9 +123,13 @@ class NcclRanks:
                 yield process.rank.info.job, note_of_rank(process.rank)
 
 
+def _widest(counts: Counts) -> Communicator:
+    return max(counts.communicators.values(), key=lambda communicator: communicator.size)
+
+
 def _info(file: ProbeFile, counts: Counts, mpi: RankLayout) -> RankInfo:
     """NCCL knows no job and no world. Without a launcher's word, the largest communicator stands for both."""
-    widest = max(counts.communicators.values(), key=lambda communicator: communicator.size)
+    widest = _widest(counts)
     job, rank, size = file.evidence[:3] if file.evidence else (f"nccl:{widest.id:016x}", None, None)
     for info in mpi.ranks:
         if (info.pid, info.start_ticks) == (file.pid, file.start_ticks) and (info.size or 0) > 1:

@@ -303,6 +303,13 @@ def test_ranks_that_no_launcher_numbered_take_their_place_in_the_largest_communi
     assert [group.members() for group in layout.teams] == [[0, 1, 2], [2, 0]]
 
 
+def test_a_rank_that_its_launcher_told_nothing_joins_the_job_whose_communicator_it_shares(tmp_path):
+    plan = steps(1, size=3)
+    played(plan, tmp_path, per_rank=lambda rank: plan.variables(rank) if rank else {})
+    layout, _ = collected()
+    assert [(info.job, info.rank) for info in layout.ranks] == [(layout.ranks[0].job, n) for n in range(3)]
+
+
 @pytest.fixture(scope="module")
 def real_files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
