@@ -8,10 +8,10 @@ from pathlib import Path
 
 from nvtop_py.collectors.attach import RESTART, Refusal
 from nvtop_py.collectors.attach.inject import NO_THREAD, sleeping_driver_threads
-from nvtop_py.collectors.attach.target import read_mappings, read_threads
+from nvtop_py.collectors.attach.target import read_threads
 from nvtop_py.collectors.kernels.notes import NOT_BUILT
 from nvtop_py.collectors.probes import FOLDER_PREFIX, FOLDER_VARIABLE, SHARED_MEMORY, probe_file
-from nvtop_py.collectors.processes.proc_files import parse_environment, read, read_stat
+from nvtop_py.collectors.processes.proc_files import parse_environment, read, read_mapped_paths, read_stat
 from nvtop_py.collectors.processes.settings import unread_probe_folder
 
 YAMA_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
@@ -83,7 +83,7 @@ def _check_permission(pid: int) -> None:
 
 
 def _check_libraries(pid: int, injected: str | None, probe_name: str) -> None:
-    paths = "\n".join({mapping.path for mapping in read_mappings(pid)})
+    paths = "\n".join(read_mapped_paths(pid))
     if "/libcuda.so" not in paths:
         raise Refusal("has no CUDA in it; give a pid from the Processes pane or from nvidia-smi")
     if f"/{probe_name}" in paths:

@@ -8,9 +8,10 @@ import psutil
 import pynvml
 
 from nvtop_py.collectors.attach import Refusal
-from nvtop_py.collectors.attach.target import read_mappings, read_threads
+from nvtop_py.collectors.attach.target import read_threads
 from nvtop_py.collectors.gpu.device import Device, GpuLost
 from nvtop_py.collectors.gpu.users import Users
+from nvtop_py.collectors.processes.proc_files import read_mapped_paths
 
 WATCH_GPU_S = 2.0  # twice the longest period over which the driver averages its utilization
 
@@ -26,7 +27,7 @@ class GpuLoad(NamedTuple):
 
 def find_hazards(pid: int) -> list[str]:
     """Each continues "it …". Raises `Refusal` if the process looks stalled."""
-    paths = "\n".join({mapping.path for mapping in read_mappings(pid)})
+    paths = "\n".join(read_mapped_paths(pid))
     load = _watch_gpus(pid)
     hazards = []
     if _has_nccl_communicator(pid, paths):

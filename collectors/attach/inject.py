@@ -11,7 +11,6 @@ import contextlib
 import ctypes
 import os
 import re
-import signal
 import struct
 import time
 from collections.abc import Iterator
@@ -19,13 +18,12 @@ from typing import BinaryIO
 
 from nvtop_py.collectors.attach import RESTART, Refusal
 from nvtop_py.collectors.attach.target import (
-    Mapping,
     find_dlopen,
     find_sigreturn,
-    read_mappings,
     read_threads,
 )
-from nvtop_py.collectors.processes.proc_files import read
+from nvtop_py.collectors.processes.proc_files import Mapping, read, read_mappings
+from nvtop_py.collectors.processes.ptrace import GETREGSET, ptrace, stopped
 
 DRIVER_THREAD = re.compile(r"cuda[0-9a-f]{11}")  # as in probes/cuda/cuda_probe.c
 NO_THREAD = (
@@ -35,10 +33,7 @@ NO_THREAD = (
 FIND_THREAD_TIMEOUT_S = 1.0
 MIN_FREE_STACK_BYTES = 128 * 1024
 
-_GETREGS, _SETREGS, _DETACH = 12, 13, 17
-_GETREGSET, _SEIZE, _INTERRUPT, _GETSIGMASK = 0x4204, 0x4206, 0x4207, 0x420A
-_INTERRUPTED = 128 << 8 | signal.SIGTRAP  # PTRACE_EVENT_STOP, and no signal
-_WAIT_FOR_THREADS = 0x40000000  # __WALL
+_GETREGS, _SETREGS, _GETSIGMASK = 12, 13, 0x420A
 _POLL, _RESTART_SYSCALL = 7, 219
 _ERESTART_RESTARTBLOCK = -516
 _SYSCALL_CODE = b"\x0f\x05"
@@ -62,9 +57,6 @@ _XSTATE_NOTE_OFFSET, _XSTATE_IN_USE_OFFSET = 464, 512
 _XSTATE_MAGIC, _XSTATE_END_MAGIC = 0x46505853, 0x46505845
 _AMX_TILES, _AMX_TILES_BYTES = 1 << 18, 8192
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.ptrace.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p]
-
 
 def inject(pid: int, library: str) -> None:
     """Returns once the thread is on its way. Raises `Refusal`, or `OSError` as /proc and ptrace do."""
@@ -84,7 +76,7 @@ def inject(pid: int, library: str) -> None:
                         "rax": 0,
                         "orig_rax": -1,
                     }
-                    _ptrace(_SETREGS, tid, data=_REGISTERS.pack(*(registers | call).values()))
+                    ptrace(_SETREGS, tid, data=_REGISTERS.pack(*(registers | call).values()))
                     return
     raise Refusal(NO_THREAD)
 
@@ -105,32 +97,14 @@ def sleeping_driver_threads(pid: int) -> Iterator[tuple[int, tuple[int, int]]]:
         time.sleep(0.005)
 
 
-def _ptrace(request: int, tid: int, address: int = 0, data: object = None) -> None:
-    if _libc.ptrace(request, tid, address, data) == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
-
 @contextlib.contextmanager
 def _stopped(tid: int) -> Iterator[dict[str, int] | None]:
-    """The thread's registers, or None if a signal stopped it first. Our death also lets it go."""
-    _ptrace(_SEIZE, tid)
-    _ptrace(_INTERRUPT, tid)
-    # Without WNOWAIT the kernel would forget a signal that the thread is about to take, if we died now.
-    stop = os.waitid(os.P_PID, tid, os.WSTOPPED | os.WEXITED | os.WNOWAIT | _WAIT_FOR_THREADS)
-    if stop is None or stop.si_code != os.CLD_TRAPPED:
-        os.waitpid(tid, _WAIT_FOR_THREADS)  # or the process's parent would never learn of its end
-        raise ProcessLookupError
-    try:
+    """The thread's registers, or None if a signal stopped it first."""
+    with stopped(tid) as interrupted:
         registers = ctypes.create_string_buffer(_REGISTERS.size)
-        _ptrace(_GETREGS, tid, data=registers)
+        ptrace(_GETREGS, tid, data=registers)
         named = dict(zip(_REGISTER_NAMES.split(), _REGISTERS.unpack(registers), strict=True))
-        yield named if stop.si_status == _INTERRUPTED else None
-    finally:
-        try:
-            _ptrace(_DETACH, tid, data=stop.si_status if stop.si_status < signal.NSIG else 0)
-        except ProcessLookupError:  # it was killed meanwhile
-            os.waitpid(tid, _WAIT_FOR_THREADS)
-            raise
+        yield named if interrupted else None
 
 
 def _is_in_poll(registers: dict[str, int], position: tuple[int, int], memory: BinaryIO) -> bool:
@@ -158,7 +132,7 @@ def _write_frame(
     if not any(it.start <= frame_at - MIN_FREE_STACK_BYTES and registers["rsp"] < it.end for it in mappings):
         raise Refusal(f"gives its driver's thread too small a stack; {RESTART}")
     mask = ctypes.create_string_buffer(8)
-    _ptrace(_GETSIGMASK, tid, len(mask), mask)
+    ptrace(_GETSIGMASK, tid, len(mask), mask)
     again = registers | {"rax": _POLL, "rip": registers["rip"] - len(_SYSCALL_CODE)}
     context = [again[name] for name in (*_CONTEXT_NAMES.split(), "cs", "ss")]
     frame = _FRAME.pack(sigreturn, _FRAME_FLAGS, _INVALID_ALTERNATE_STACK, *context, xstate_at, mask.raw)
@@ -172,7 +146,7 @@ def _xstate_for_frame(tid: int) -> bytes:
     """The floating-point and vector registers, with the two marks that `rt_sigreturn` looks for."""
     buffer = ctypes.create_string_buffer(2**16)
     span = (ctypes.c_size_t * 2)(ctypes.addressof(buffer), len(buffer))
-    _ptrace(_GETREGSET, tid, _XSTATE_REGSET, span)
+    ptrace(GETREGSET, tid, _XSTATE_REGSET, span)
     size = span[1]
     (features,) = struct.unpack_from("=Q", buffer, _XSTATE_NOTE_OFFSET)
     (in_use,) = struct.unpack_from("=Q", buffer, _XSTATE_IN_USE_OFFSET)

@@ -2,33 +2,14 @@
 
 import os
 import re
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from nvtop_py.collectors.attach import RESTART, Refusal
-from nvtop_py.collectors.processes.proc_files import read
+from nvtop_py.collectors.processes.proc_files import Mapping, read
 
 # `mov $15, %rax; syscall`, with which the C library ends every signal handler.
 _SIGRETURN_CODE = bytes.fromhex("48c7c00f000000 0f05")
 _C_LIBRARY = re.compile(r"/(libc|libdl)[.-][^/]*so[^/]*$")  # dlopen moved into libc with glibc 2.34
-
-
-class Mapping(NamedTuple):
-    start: int
-    end: int
-    executable: bool
-    offset: int
-    path: str
-
-
-def read_mappings(pid: int) -> list[Mapping]:
-    mappings = []
-    for line in (read(pid, "maps") or b"").splitlines():
-        span, permissions, offset, _, _, *path = line.split(None, 5)
-        start, end = (int(address, 16) for address in span.split(b"-"))
-        mappings.append(
-            Mapping(start, end, b"x" in permissions, int(offset, 16), os.fsdecode(b"".join(path)))
-        )
-    return mappings
 
 
 def read_threads(pid: int) -> dict[int, dict[str, str]]:

@@ -85,7 +85,8 @@ struct rank_facts {
     int64_t peak_resident_bytes, peak_virtual_bytes, threads, read_bytes, written_bytes;
     int64_t aborted_ns, abort_code; /* of its call of MPI_Abort, or 0 */
     int64_t has_second_mpi;         /* another MPI library is loaded, whose calls pass us by */
-    int64_t padding[3];
+    int64_t threaded;               /* MPI_THREAD_MULTIPLE: while one thread waits, another may call MPI */
+    int64_t padding[2];
 };
 
 struct mpi_file {

@@ -52,7 +52,7 @@ static void start_recording(enum function init, struct moment entered) {
         .started_ns = (int64_t)(loaded_in == getpid() ? loaded_ns : entered.ns),
         .peak_resident_bytes = -1, .peak_virtual_bytes = -1, .threads = -1, .read_bytes = -1, .written_bytes = -1,
     };
-    threaded = level == mpi.thread_multiple;
+    file->facts.threaded = threaded = level == mpi.thread_multiple;
     write_names();
     if (!begin_calls() || !begin_comms(parent) || !adopt_thread())
         return;
