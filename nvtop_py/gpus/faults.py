@@ -80,13 +80,9 @@ def gpu_lost(snapshot: Snapshot) -> Iterator[Finding]:
                 )
 
 
-def _xid_fact(code: int | None, age_s: float, fatal: bool = False) -> _Fact:
+def _xid_fact(code: int | None, age_s: float) -> _Fact:
     severity, meaning = xid_meaning(code)
-    return _Fact(
-        "critical" if fatal else severity,
-        f"Xid {code} ({meaning}), {duration(round(age_s))} ago",
-        xid_advice(code),
-    )
+    return _Fact(severity, f"Xid {code} ({meaning}), {duration(round(age_s))} ago", xid_advice(code))
 
 
 def _memory_facts(node: Node, index: int) -> Iterator[_Fact]:
@@ -147,13 +143,7 @@ def gpu_errors(snapshot: Snapshot) -> Iterator[Finding]:
             facts = [_Fact(*driver_fault(name)) for name in gpu.faults]
             if counted[node.index, index]:
                 facts += [*_memory_facts(node, index), *_replay_facts(node, index)]
-            # Only a pasted line of the kernel's log has a text, in which NVLink 5 marks its fatal errors.
-            fatal = {event.code for _, event in xids_of(node, gpu.uuid) if " Fatal " in event.text}
-            facts += [
-                _xid_fact(code, age_s, code in fatal)
-                for code, age_s in newest.items()
-                if age_s <= ERRORS_RECENT_S
-            ]
+            facts += [_xid_fact(code, age_s) for code, age_s in newest.items() if age_s <= ERRORS_RECENT_S]
             if facts and not gpu.error:
                 facts.sort(key=lambda fact: SEVERITIES.index(fact.severity))
                 severity, worst, advice = facts[0]

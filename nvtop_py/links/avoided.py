@@ -152,7 +152,9 @@ def _unused_by(work: _Work, idle: list[int]) -> Finding:
         *(cause.seen for cause in causes),
     ]
     if job and not job.certain:
-        evidence.append("These processes only share a container or Slurm step; they may be unrelated.")
+        evidence.append(
+            "These processes only share a parent, container or Slurm step; they may be unrelated."
+        )
     fixes = [cause.fix for cause in causes]
     what = facts[0] if facts else f"{work.name} leaves NVLink idle on {named}"
     if harmless:
@@ -162,8 +164,8 @@ def _unused_by(work: _Work, idle: list[int]) -> Finding:
         if not facts and any({"nccl", "torch"} & {*(process.libraries or ())} for process in processes):
             fixes.append("Under `nvtop-py run --nccl-log`, NCCL says which path each pair of GPUs uses.")
     instead = f"{rate(detour.bytes_per_s)} over {detour.route}; " if detour else ""
-    # Much traffic speaks for itself. Without it, only the ranks of one job are expected to talk.
-    warns = (detour and detour.is_much) or (job and job.certain and not harmless)
+    # Where nothing measures the other ways, the ranks of one job are still expected to talk.
+    warns = turned_off or (detour.is_much if detour else job and job.certain)
     return Finding(
         "nvlink-unused",
         "warning" if warns else "info",

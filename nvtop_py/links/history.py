@@ -96,6 +96,7 @@ class LinkHistory:
             capacity=np.nan,
             idle_below=0.0,
             moved_s=np.nan,
+            first_moved_s=np.nan,
             read_s=np.nan,
             raw_read_s=np.nan,
             **counter("bytes", 2),
@@ -134,6 +135,8 @@ class LinkHistory:
             self._gpus["has_links"][node.index, column] = bool(gpu.links)
             self._gpus["only_total"][node.index, column] = gpu.link_counter == "total"
             self._gpus["idle_below"][node.index, column] = IDLE_RAW_BYTES_PER_S * len(gpu.links) if raw else 0
+            if not any((gpu.uuid, user.pid) in own.held_since_s for user in gpu.users):
+                self._gpus["first_moved_s"][node.index, column] = np.nan
         held = [(gpu.uuid, user.pid) for gpu in layout.gpus for user in gpu.users]
         held_since_s = {key: own.held_since_s.get(key, own.now_s) for key in held}
         self._nodes[node.index] = own._replace(layout=layout, held_since_s=held_since_s)
@@ -176,6 +179,7 @@ class LinkHistory:
         busier = np.fmax(gpu_rates[..., 0], gpu_rates[..., 1])
         moved = (busier * spans_s >= MOVED_PAYLOAD_BYTES) & (busier >= gpus["idle_below"][nodes])
         gpus["moved_s"][nodes] = np.where(moved, now_s, gpus["moved_s"][nodes])
+        gpus["first_moved_s"][nodes] = np.fmin(gpus["first_moved_s"][nodes], np.where(moved, now_s, np.nan))
         self._ingest_tables(batch, read_s)
 
     def _rates(self, name: str, nodes: Ints, readings: list[tuple[int, ...]], gpu_spans_s: Floats) -> Floats:
@@ -218,6 +222,7 @@ class _LinkFigures:
         self.errors: Ints = links["errors"]  # as the driver counts them
         self.new_errors: Ints = links["errors_total"]  # while watched
         self.gpu_moved_s: Floats = gpus["moved_s"]  # when each GPU last moved bytes; NaN for never
+        self.gpu_first_moved_s: Floats = gpus["first_moved_s"]  # the first time under its present holders
         self.gpu_idle_below: Floats = gpus["idle_below"]  # what raw counters cannot see; else 0
         self.gpu_has_links: Flags = gpus["has_links"]
         self.gpu_only_total: Flags = gpus["only_total"]

@@ -13,15 +13,6 @@ from nvtop_py.model.gpus import LINK_ASLEEP, LINK_DOWN, LINK_UNWIRED, GpuInfo, G
 LinkState = Literal["active", "idle", "asleep", "down", "unused", "unmeasured"]
 
 
-class LinkRow(Struct, frozen=True):
-    id: int
-    state: LinkState
-    peer: str | None
-    tx_bytes_per_s: float | None
-    rx_bytes_per_s: float | None
-    capacity_bytes_per_s: float | None
-
-
 def peer_index(layout: GpuLayout, link: LinkInfo) -> int | None:
     """The index in the layout of the GPU at the far end of a direct link."""
     if link.peer_kind != "gpu" or not link.peer_pci:
@@ -61,26 +52,6 @@ def link_states(links: NodeLinks, seconds: float = WINDOW_S) -> list[LinkState]:
         return "asleep" if wiring == LINK_ASLEEP else "idle" if rate < idle_below else "unmeasured"
 
     return list(map(state, links.states, links.busier(seconds).tolist(), links.idle_below.tolist()))
-
-
-def link_rows(links: NodeLinks, seconds: float = WINDOW_S) -> list[list[LinkRow]]:
-    """For each GPU of the layout, its links over the last seconds."""
-    states = iter(link_states(links, seconds))
-    pairs = iter(links.mean(seconds).tolist())
-
-    def row(link: LinkInfo) -> LinkRow:
-        state, (sent, received) = next(states), next(pairs)
-        wired = state != "unused"
-        return LinkRow(
-            link.id,
-            state,
-            peer_name(links.layout, link),
-            known(sent) if wired else None,
-            known(received) if wired else None,
-            link.capacity_bytes_per_s,
-        )
-
-    return [[row(link) for link in gpu.links] for gpu in links.layout.gpus]
 
 
 class LinkPath(Struct, frozen=True):

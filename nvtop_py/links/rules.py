@@ -193,12 +193,13 @@ def errors(snapshot: Snapshot) -> Iterator[Finding]:
             + ", ".join(f"{kind} +{n:,.0f}" for kind, n in zip(LINK_ERRORS, risen[index], strict=True) if n)
             for index in indices.tolist()
         ]
-        last = f"The last rise was {duration(links.now_s - links.recent_errors[-1][0])} ago."
+        if ago_s := links.now_s - links.recent_errors[-1][0]:
+            evidence.append(f"The last rise was {duration(ago_s)} ago.")
         yield Finding(
             "nvlink-errors",
             "warning" if serious else "info",
             f"Error counts are rising on {_named(links, indices)}.",
-            "\n".join([*evidence, last]),
+            "\n".join(evidence),
             "Before NVLink 5, a few replays are harmless. Counts that keep rising cost bandwidth and often"
             " precede a failed link: drain the node and have the board or bridge checked.",
             node.name,

@@ -17,7 +17,6 @@ from nvtop_py.model.gpus import LINK_ASLEEP, LINK_DOWN, LINK_UNREAD, LINK_UNWIRE
 _MODULE = re.compile(r"SXM|HBM|\bG[BH]\d00\b|\b([BH]\d00|H20)$")
 _CARD_WITH_BRIDGES_OF_FOUR = re.compile(r"PCIE|RTX|H100 NVL|\bA[34]0$", re.IGNORECASE)
 _EIGHT_LINKS = re.compile(r"\b[AH]800\b")  # the rest of the chip's links are fused off
-_CUBE_MESH = re.compile(r"\b[PV]100-SXM")  # one link to some neighbours, two to others
 
 
 class _Gpu(NamedTuple):
@@ -69,6 +68,20 @@ def classify_links(gpus: Sequence[GpuInfo], states: Sequence[str]) -> list[tuple
     return classified
 
 
+def payload_capacity(speed_mb_per_s: int) -> float:
+    """Volta, Hopper and Blackwell report the signalling rate, which includes the line code."""
+    for signalling in (25_781.25, 26_562.5):
+        lanes = round(speed_mb_per_s / signalling)
+        if abs(speed_mb_per_s - lanes * signalling) < 5:
+            return lanes * 25e9
+    return speed_mb_per_s * 1e6
+
+
+def has_uneven_mesh(name: str) -> bool:
+    """Whether this model has one link to some of its neighbours, and two to others."""
+    return bool(re.search(r"\b[PV]100-SXM", name))
+
+
 def is_module(gpu: GpuInfo) -> bool:
     """Whether the GPU sits on a board that wires its links, and is no card that needs a bridge."""
     return bool(_MODULE.search(gpu.name))
@@ -101,7 +114,7 @@ def _is_twin(gpu: _Gpu, other: _Gpu) -> bool:
     if gpu.peer_kinds and other.peer_kinds and not gpu.peer_kinds & other.peer_kinds:
         return False
     # In a virtual machine with part of an uneven mesh, some GPUs keep more links than others.
-    uneven = _CUBE_MESH.search(gpu.info.name) or len(set(other.links_per_peer)) > 1
+    uneven = has_uneven_mesh(gpu.info.name) or len(set(other.links_per_peer)) > 1
     return not (uneven and other.missing)
 
 
@@ -138,7 +151,7 @@ def _missing_for_its_model(gpu: _Gpu) -> set[int]:
     module = is_module(gpu.info)
     if module and gpu.info.switched:
         return gpu.inactive
-    if gpu.info.switched or (module and not _CUBE_MESH.search(name)):
+    if gpu.info.switched or (module and not has_uneven_mesh(name)):
         # A virtual machine that lacks one GPU of a board of four lacks a third of each GPU's links.
         # In a cube mesh it may lack a single link, so nothing is certain there.
         return gpu.inactive if 3 * len(gpu.inactive) < links else set()

@@ -82,6 +82,38 @@ def nccl_log(*texts, host="node01"):
     return "".join(f"{host}:310:322 [0] NCCL INFO {text}\n" for text in texts)
 
 
+def watchdog(rank, sequence=812, name="ALLREDUCE", size=4096, group="0(default_pg)", group_rank=None):
+    """The two lines with which a rank's watchdog reports a timeout."""
+    own = rank if group_rank is None else group_rank
+    start = f"[rank{rank}]:[E304 05:06:07.123456789 ProcessGroupNCCL.cpp:616]"
+    return (
+        f"{start} [Rank {own}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum={sequence}, "
+        f"OpType={name}, NumelIn={size}, NumelOut={size}, Timeout(ms)=600000) ran for 600020 milliseconds\n"
+        f"{start} [PG ID 0 PG GUID {group} Rank {own}] Exception (either an error or timeout) detected by "
+        f"watchdog at work: {sequence}, last enqueued NCCL work: {sequence}, last completed NCCL work: 1.\n"
+    )
+
+
+def p2p_test(on, off=20.0, gpus=4, access=lambda a, b: True, latency_us=2.0):
+    """p2pBandwidthLatencyTest. `on(a, b)` is the GB/s with peer access."""
+
+    def matrix(title, cell, corner="D\\D"):
+        rows = (f"{a:6}" + "".join(f" {cell(a, b):>6}" for b in range(gpus)) for a in range(gpus))
+        return [title, f"{corner:>6}" + "".join(f"{b:7}" for b in range(gpus)), *rows]
+
+    def rates(between, ways=1):
+        return lambda a, b: f"{900 if a == b else ways * between(a, b):.2f}"
+
+    lines = [f"Device: {gpu}, NVIDIA L40S, pciBusID: {gpu}1, pciDeviceID: 0" for gpu in range(gpus)]
+    lines += matrix("P2P Connectivity Matrix", lambda a, b: int(a == b or access(a, b)))
+    lines += matrix("Unidirectional P2P=Disabled Bandwidth Matrix (GB/s)", rates(lambda *_: off))
+    lines += matrix("Unidirectional P2P=Enabled Bandwidth (P2P Writes) Matrix (GB/s)", rates(on))
+    lines += matrix("Bidirectional P2P=Disabled Bandwidth Matrix (GB/s)", rates(lambda *_: off, 2))
+    lines += matrix("Bidirectional P2P=Enabled Bandwidth Matrix (GB/s)", rates(on, 2))
+    lines += matrix("P2P=Enabled Latency (P2P Writes) Matrix (us)", lambda *_: f"{latency_us:.2f}", "GPU")
+    return "\n".join([*lines, *matrix("", lambda *_: "300.00", "CPU"), ""])
+
+
 def smooth_us(size):
     return 2 + size / 5000
 
@@ -190,7 +222,6 @@ MANGLINGS = {
     "quoted": each_line("> {}\n"),
     "quoted twice": each_line("> >{}\n"),
     "quoted in HTML": each_line("&gt; {}\n"),
-    "quoted-printable": lambda text: each_line("{}=20\n")(text.replace("=", "=3D")),
     "collapsed": lambda text: re.sub(r"[ \t]+", " ", text),
     "tabs": lambda text: re.sub(r"  +", "\t", text),
     "no-break spaces": lambda text: text.replace(" ", "\xa0"),
@@ -206,6 +237,15 @@ MANGLINGS = {
     "dshbak": lambda text: f"{'-' * 16}\nnode01\n{'-' * 16}\n{text}",
     "mpirun --tag-output": each_line("[1,0]<stdout>:{}\n"),
     "time stamps": each_line("2025-03-04T05:06:07.1234567Z {}\n"),
+    "times of day": each_line("05:06:07 {}\n"),
+    "ts": each_line("Mar 04 05:06:07 {}\n"),
+    "kubectl": each_line("[pod/train-0/main] 2025-03-04T05:06:07.12Z {}\n"),
+    "Compose": each_line("train-1  | {}\n"),
+    "torchrun": each_line("[default0]:{}\n"),
+    "PyTorch under srun": each_line("0: [default0]:{}\n"),
+    "grep": each_line("logs/gpu01.out:{}\n"),
+    "grep -n": lambda text: "".join(f"job.log:{n}:{line}\n" for n, line in enumerate(text.splitlines(), 1)),
+    "numbered": lambda text: "".join(f"[{n}] {line}\n" for n, line in enumerate(["$", *text.split("\n")])),
     "CRLF": each_line("{}\r\n"),
     "CR": each_line("{}\r"),
     "zero bytes": lambda text: text.replace("\n", "\n" + "\0" * 50, 1),

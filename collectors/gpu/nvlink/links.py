@@ -25,6 +25,7 @@ from nvtop_py.model.gpus import (
     LinkCounter,
     LinkInfo,
 )
+from nvtop_py.model.wiring import payload_capacity
 
 MAX_LINKS = 36
 _COUNT, _STATE, _SPEED, _COMMON_SPEED, _VERSION = 91, 165, 164, 90, 166
@@ -43,15 +44,6 @@ class LinkReading(NamedTuple):
     total_bytes: list[int]
     raw_bytes: list[int]  # as of the last tables, like the errors
     errors: list[int]
-
-
-def payload_capacity(speed_mb_per_s: int) -> float:
-    """Volta, Hopper and Blackwell report the signalling rate, which includes the line code."""
-    for signalling in (25_781.25, 26_562.5):
-        lanes = round(speed_mb_per_s / signalling)
-        if abs(speed_mb_per_s - lanes * signalling) < 5:
-            return lanes * 25e9
-    return speed_mb_per_s * 1e6
 
 
 class Links:

@@ -17,7 +17,7 @@ from nvtop_py.triage.bench.cuda_driver import Cuda, GpuBuffer
 from nvtop_py.triage.bench.gpu_results import Copy, GpuResults, LinkComparison, LinkCount
 from nvtop_py.triage.doctor.gpu_watch import GpuWatch
 from nvtop_py.triage.doctor.programs import output_of
-from nvtop_py.triage.explain.link_readings import LinkReading, link_readings, link_traffic
+from nvtop_py.triage.explain.link_readings import PastedCounters, link_readings, link_traffic
 from nvtop_py.triage.explain.pasted import Paste, clean_lines
 
 CHECKED_BYTES = 1024  # at each end of a copy
@@ -224,12 +224,12 @@ def _whole(count: float) -> int | None:
     return None if known(count) is None else round(count)
 
 
-def _smi_readings(command: list[str]) -> list[LinkReading]:
+def _smi_readings(command: list[str]) -> list[PastedCounters]:
     printed = output_of(command).text if shutil.which(command[0]) else ""
     return link_readings(Paste(command[0], clean_lines(printed)))
 
 
-def _comparison(ours: list[LinkCount], readings: list[LinkReading]) -> tuple[LinkComparison, ...]:
+def _comparison(ours: list[LinkCount], readings: list[PastedCounters]) -> tuple[LinkComparison, ...]:
     if not readings:
         raise UserError("it printed no counters" if shutil.which("nvidia-smi") else "it is not on the PATH")
     theirs = {(link.gpu, link.link): (link.tx_bytes, link.rx_bytes) for link in link_traffic(readings)[0]}

@@ -12,8 +12,9 @@ from nvtop_py.reports.plain_text import aligned, finding_lines, paragraphs
 from nvtop_py.triage.explain.curves import curve
 from nvtop_py.triage.explain.explanation import Explanation
 from nvtop_py.triage.explain.link_readings import LinkTraffic
-from nvtop_py.triage.explain.nccl_transports import Transport
+from nvtop_py.triage.explain.nccl_transports import LoggedTransport
 from nvtop_py.triage.explain.node_check import NodeSummary
+from nvtop_py.triage.explain.p2p_test import PeerCopy
 from nvtop_py.triage.explain.pasted import of_host
 from nvtop_py.triage.explain.sweep import Sweep, all_clear
 from nvtop_py.triage.explain.traced_kernels import TracedKernel
@@ -30,6 +31,7 @@ def explanation_sections(explanation: Explanation) -> list[list[str]]:
         _nodes(explanation.nodes),
         _transports(explanation.transports),
         *(_links(explanation.links, counter) for counter in ("payload", "raw")),
+        _peer_copies(explanation.peer_copies),
         _sweeps(sweeps),
         *(
             [f"{sweep.title}{of_host(sweep.host)}: {sweep.basis}", *lines]
@@ -37,7 +39,7 @@ def explanation_sections(explanation: Explanation) -> list[list[str]]:
             if (lines := curve(sweep))
         ),
         *_kernels(explanation.kernels),
-        all_clear(sweeps),
+        [] if any(finding.id == "nvlink-bypassed" for finding in findings) else all_clear(sweeps),
         _no_fault(explanation),
         finding_lines(map(_with_host, findings)),
         paragraphs(explanation.notes),
@@ -49,7 +51,7 @@ def _with_host(finding: Finding) -> Finding:
 
 
 def _no_fault(explanation: Explanation) -> list[str]:
-    if explanation.nodes and not explanation.findings and not explanation.notes:
+    if (explanation.nodes or explanation.peer_copies) and not explanation.findings and not explanation.notes:
         return ["This output shows no fault. 'nvtop-py status --check' on the node checks the rest."]
     return []
 
@@ -81,7 +83,7 @@ def _nodes(nodes: list[NodeSummary]) -> list[str]:
     return _table(titles, rows, "><>>>><")
 
 
-def _transports(transports: list[Transport]) -> list[str]:
+def _transports(transports: list[LoggedTransport]) -> list[str]:
     groups = defaultdict(list)
     for each in transports:
         groups[each.host, each.transport].append(each)
@@ -90,6 +92,20 @@ def _transports(transports: list[Transport]) -> list[str]:
         for (host, name), group in groups.items()
     ]
     return _table(["NCCL transport", "from ranks", "to ranks"], rows, "<<<")
+
+
+def _peer_copies(copies: list[PeerCopy]) -> list[str]:
+    def span(values: list[float | None]) -> str:
+        known = [value for value in values if value is not None]
+        return " to ".join(dict.fromkeys(map(rate, (min(known), max(known))))) if known else DASH
+
+    rows = []
+    for (host, gpu), group in groupby(copies, lambda copy: (copy.host, copy.gpu)):
+        own = list(group)
+        off, on = ([copy.bandwidths[state] for copy in own] for state in (0, 1))
+        refused = ranges(copy.peer for copy in own if copy.has_access is False)
+        rows.append((host, [str(gpu), span(off), span(on), refused or DASH]))
+    return _table(["from GPU", "peer access off", "peer access on", "no access to"], rows, ">>><")
 
 
 def _links(links: list[LinkTraffic], counter: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Reads `nvidia-smi nvlink -s`, `nvlink -e` and `topo -m`, and the kernel's Xid lines."""
+"""Reads `nvidia-smi nvlink -s`, `nvlink -e` and `topo -m`."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from nvtop_py.triage.explain.link_readings import GPU_HEADER
-from nvtop_py.triage.explain.pasted import HOST, Paste, incomplete_rows
+from nvtop_py.triage.explain.pasted import Paste, incomplete_rows
 
 # nvidia-smi's counters, by the kind in LINK_ERRORS that the collector sums them into. The others that
 # Blackwell prints (raw errors, FEC and error rates) are large on a healthy link.
@@ -35,10 +35,6 @@ _LINK_ITEM = re.compile(
 )
 _TOPOLOGY_ROW = re.compile(r"GPU(\d{1,2}) ((?:X|NV\d+|SYS|SOC|NODE|PHB|PXB|PIX)\b.*)")
 _PATH = re.compile(r"X|NV\d{1,2}|SYS|SOC|NODE|PHB|PXB|PIX")
-_PCI = r"(?:PCI:)?(?P<pci>[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2})"
-_XID = re.compile(rf"(?i)\b(?P<switch>S)?Xid \({_PCI}[^)]{{0,40}}\): ?(?P<code>\d{{1,6}})\b.{{0,200}}")
-_XID_GPU = re.compile(rf"(?i)GPU at {_PCI}: (?P<uuid>GPU-[\w-]+)")
-_SYSLOG_HOST = re.compile(rf"(?:^|\d )({HOST}) kernel: ")
 
 
 @dataclass
@@ -62,15 +58,6 @@ class GpuListing:
 class Topology(NamedTuple):
     host: str | None
     nvlinks: dict[int, dict[int, int]]  # by GPU and other GPU; a pair that the paste lacks is missing
-
-
-class Xid(NamedTuple):
-    host: str | None
-    pci: str
-    uuid: str | None
-    code: int
-    text: str
-    from_switch: bool  # an SXid, of an NVSwitch
 
 
 def gpu_listings(paste: Paste) -> tuple[list[GpuListing], list[str]]:
@@ -132,24 +119,3 @@ def _nvlinks(rows: dict[int, list[str]]) -> dict[int, dict[int, int]]:
                 count = int(cell[2:]) if cell.startswith("NV") else 0
                 nvlinks[gpu][peer] = nvlinks[peer][gpu] = max(count, nvlinks[gpu].get(peer, 0))
     return nvlinks
-
-
-def xids(paste: Paste) -> tuple[list[Xid], list[str]]:
-    """From dmesg, journalctl or syslog. Before a GPU's first Xid, the driver logs its UUID."""
-    found, unread = [], []
-    uuids: dict[tuple[str | None, str], str] = {}
-    for number, line in paste.numbered():
-        if "xid" not in line.lower() and "GPU at" not in line:
-            continue
-        syslog = _SYSLOG_HOST.search(line)
-        host = paste.host or (syslog[1] if syslog else None)
-        if gpu := _XID_GPU.search(line):
-            uuids[host, gpu["pci"].lower()] = gpu["uuid"]
-        elif xid := _XID.search(line):
-            pci = xid["pci"].lower()
-            found.append(
-                Xid(host, pci, uuids.get((host, pci)), int(xid["code"]), xid[0], bool(xid["switch"]))
-            )
-        elif "NVRM: Xid" in line:
-            unread.append(number)
-    return found, incomplete_rows(paste, unread)

@@ -28,7 +28,7 @@ _ITEM = re.compile(
 WHOLE_UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
-class LinkReading(NamedTuple):
+class PastedCounters(NamedTuple):
     """One GPU's counters at one moment."""
 
     source: str
@@ -48,13 +48,13 @@ class LinkTraffic(Struct, frozen=True, omit_defaults=True):
     host: str | None = None
 
 
-def link_readings(paste: Paste) -> list[LinkReading]:
+def link_readings(paste: Paste) -> list[PastedCounters]:
     if not any("Link" in line and "x:" in line for line in paste.lines):
         return []
     text = "\n".join(line for _, line in paste.numbered())
-    readings: list[LinkReading] = []
+    readings: list[PastedCounters] = []
     gpu, uuid = None, ""
-    current: dict[Counter, LinkReading] = {}
+    current: dict[Counter, PastedCounters] = {}
     unnamed_at: list[int] = []
     for item in _ITEM.finditer(text):
         if item["gpu"]:
@@ -66,7 +66,7 @@ def link_readings(paste: Paste) -> list[LinkReading]:
             del current[counter]
             unnamed_at.append(item.start())
         if counter not in current:
-            current[counter] = LinkReading(paste.name, paste.host, gpu, uuid, counter, {})
+            current[counter] = PastedCounters(paste.name, paste.host, gpu, uuid, counter, {})
             readings.append(current[counter])
         current[counter].counts_bytes[key] = int(item["kib"].replace(",", "")) * 1024 if item["kib"] else None
     # Links that start again with no GPU named are its second reading only if nothing else is possible.
@@ -79,7 +79,7 @@ def link_readings(paste: Paste) -> list[LinkReading]:
     return readings
 
 
-def link_traffic(readings: Sequence[LinkReading]) -> tuple[list[LinkTraffic], list[str]]:
+def link_traffic(readings: Sequence[PastedCounters]) -> tuple[list[LinkTraffic], list[str]]:
     """What each link moved from its GPU's first reading to its last, and notes on what was left out."""
     series = _by_gpu(readings)
     paired = [group for group in series if len(group) > 1]
@@ -128,7 +128,7 @@ def _name(host: str | None, gpu: int | None, links: Iterable[int]) -> str:
     return f"{'The GPU' if gpu is None else f'GPU {gpu}'}{of_host(host)}, {numbered('link', links)}"
 
 
-def _by_gpu(readings: Sequence[LinkReading]) -> list[list[LinkReading]]:
+def _by_gpu(readings: Sequence[PastedCounters]) -> list[list[PastedCounters]]:
     # A container renumbers GPUs, so the UUID is the better key; but people blank it, or mask all alike.
     indices = defaultdict(set)
     for reading in readings:
@@ -136,14 +136,14 @@ def _by_gpu(readings: Sequence[LinkReading]) -> list[list[LinkReading]]:
     by_uuid = all(WHOLE_UUID.fullmatch(uuid) and len(gpus) == 1 for (_, uuid), gpus in indices.items())
     named = {reading.gpu for reading in readings} - {None}
     only_gpu = named.pop() if len(named) == 1 else None
-    groups: dict[object, list[LinkReading]] = defaultdict(list)
+    groups: dict[object, list[PastedCounters]] = defaultdict(list)
     for reading in readings:
         reading = reading._replace(gpu=only_gpu) if reading.gpu is None else reading
         groups[reading.uuid if by_uuid else (reading.host, reading.gpu), reading.counter].append(reading)
     return _with_hosts([_without_repeats(group) for group in groups.values()])
 
 
-def _with_hosts(series: list[list[LinkReading]]) -> list[list[LinkReading]]:
+def _with_hosts(series: list[list[PastedCounters]]) -> list[list[PastedCounters]]:
     """Gives all readings of a GPU its host. Different GPUs with one index are on different nodes."""
     same_index = defaultdict(list)
     for group in series:
@@ -158,15 +158,15 @@ def _with_hosts(series: list[list[LinkReading]]) -> list[list[LinkReading]]:
     return series
 
 
-def _without_repeats(group: list[LinkReading]) -> list[LinkReading]:
+def _without_repeats(group: list[PastedCounters]) -> list[PastedCounters]:
     """Drops exact copies of a reading, which appear when a reply quotes the original mail."""
-    distinct: dict[object, LinkReading] = {}
+    distinct: dict[object, PastedCounters] = {}
     for reading in group:
         distinct.setdefault(frozenset(reading.counts_bytes.items()), reading)
     return list(distinct.values()) if len(distinct) > 1 else group[:2]
 
 
-def _why_unpaired(readings: Sequence[LinkReading]) -> str:
+def _why_unpaired(readings: Sequence[PastedCounters]) -> str:
     if len({reading.counter for reading in readings}) > 1:
         return (
             "a payload reading (-gt d) cannot be paired with a raw one (-gt r), "
@@ -181,7 +181,7 @@ def _why_unpaired(readings: Sequence[LinkReading]) -> str:
     )
 
 
-def _pairing_notes(series: list[list[LinkReading]]) -> list[str]:
+def _pairing_notes(series: list[list[PastedCounters]]) -> list[str]:
     single = defaultdict(list)
     for first, *later in series:
         if not later and first.gpu is not None:

@@ -8,7 +8,9 @@ from nvtop_py.triage.explain.pasted import Paste, incomplete_rows
 from nvtop_py.triage.explain.sweep import Sweep, Timing
 
 _START = re.compile(r"[#\\ ]*(?:Collective test starting: (\S+)|nThread \d+ nGpus)")
-_RANK = re.compile(r"[#\\ ]*Rank (\d{1,9}) (?:Group (\d{1,9}) )?(?:Pid \d+ )?on \S+ device")
+_RANK = re.compile(
+    r"[#\\ ]*Rank (\d{1,9}) (?:Group (\d{1,9}) )?(?:Pid \d+ )?on (\S+) device(?: (\d{1,3})\b)?"
+)
 _HEADER = re.compile(r"[#\\ ]*size count type (?:redop )?(root )?((?:cpu)?time algbw busbw .*)")
 _COLUMNS = re.compile(r"\b(?:cputime|time|algbw|busbw|wrong|error|i_\w+)\b")
 # The reduction is blank for some collectives in older versions.
@@ -25,6 +27,7 @@ class _Run:
 
     program: str | None = None
     ranks: set[str] = field(default_factory=set)
+    devices: list[tuple[str, int]] = field(default_factory=list)
     has_root: bool = False
     columns: list[str] = field(default_factory=list)
     tables: list[tuple[int, str, list[Timing]]] = field(
@@ -51,6 +54,7 @@ def nccl_test_sweeps(paste: Paste) -> tuple[list[Sweep], list[str]]:
         elif rank := _RANK.match(line):
             if rank[2] in (None, "0"):  # the table is that of the first group
                 run.ranks.add(rank[1])
+                run.devices += [(rank[3], int(rank[4]))] if rank[4] else []
         elif header := _HEADER.match(line):
             if run.tables:
                 runs.append(_Run())
@@ -124,6 +128,7 @@ def _sweeps(run: _Run, paste: Paste) -> list[Sweep]:
             origin=f"{paste.name}, line {line}",
             host=paste.host,
             check_failure=run.check_failure if line in blamed else None,
+            devices=tuple(run.devices),
         )
         for line, kind, timings in run.tables
     ]

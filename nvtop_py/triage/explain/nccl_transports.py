@@ -11,7 +11,7 @@ from nvtop_py.core.wording import numbered, plural
 from nvtop_py.model.nccl_log import LogLine, parse_connection, parse_line
 from nvtop_py.model.ranks import Via
 from nvtop_py.triage.explain.pasted import Paste
-from nvtop_py.triage.explain.pasted_nodes import PastedNode
+from nvtop_py.triage.explain.pasted_nodes import PastedNode, node_of
 
 MAX_WARNINGS = 5  # quoted for each host
 
@@ -34,7 +34,7 @@ _ADVICE_FOR_WARNINGS = {
 }
 
 
-class Transport(Struct, frozen=True):
+class LoggedTransport(Struct, frozen=True):
     host: str | None
     rank: int
     peer: int
@@ -70,22 +70,23 @@ def split_nccl_log(paste: Paste) -> tuple[list[LogLine], Paste]:
 
 def explain_nccl_log(
     log: Sequence[LogLine], nodes: Sequence[PastedNode]
-) -> tuple[list[Transport], list[Finding], list[str]]:
+) -> tuple[list[LoggedTransport], list[Finding], list[str]]:
     """The connections, the findings, and notes on the questions that stay open."""
     by_host = defaultdict(list)
     for line in log:
         by_host[line.host].append(line)
-    transports: list[Transport] = []
+    transports: list[LoggedTransport] = []
     findings: list[Finding] = []
     notes: list[str] = []
     for host, lines in by_host.items():
         connections = filter(None, map(parse_connection, lines))
         own = list(
             dict.fromkeys(
-                Transport(host, c.rank, c.peer, c.gpu, c.peer_gpu, c.via, c.transport) for c in connections
+                LoggedTransport(host, c.rank, c.peer, c.gpu, c.peer_gpu, c.via, c.transport)
+                for c in connections
             )
         )
-        node = _node_of(host, nodes)
+        node = node_of(host, nodes)
         transports += own
         findings += [*_warnings(host, lines), *_bypassed_links(own, lines, node)]
         notes += _questions(own, node)
@@ -97,17 +98,7 @@ def explain_nccl_log(
     return transports, findings, notes
 
 
-def _node_of(host: str | None, nodes: Sequence[PastedNode]) -> PastedNode:
-    """The pasted hardware of a host. That of a single unnamed node is taken for every host's."""
-    for node in nodes:
-        if node.host and node.host.partition(".")[0] == host:
-            return node
-    if len(nodes) == 1 and not (host and nodes[0].host):
-        return nodes[0]
-    return PastedNode(host)
-
-
-def _links(transport: Transport, node: PastedNode) -> int | None:
+def _links(transport: LoggedTransport, node: PastedNode) -> int | None:
     """How many NVLinks join the two ends, if the pastes say."""
     if transport.gpu is None or transport.peer_gpu is None:
         # An older NCCL does not say which GPUs, but that does not matter if all pairs are alike.
@@ -118,7 +109,7 @@ def _links(transport: Transport, node: PastedNode) -> int | None:
     return node.links_between(transport.gpu, transport.peer_gpu)
 
 
-def _through_the_host(transports: list[Transport]) -> list[Transport]:
+def _through_the_host(transports: list[LoggedTransport]) -> list[LoggedTransport]:
     """The connections within this node that are not peer to peer."""
     if any(transport.via != "net" for transport in transports):
         return [transport for transport in transports if transport.via == "shm"]
@@ -127,7 +118,7 @@ def _through_the_host(transports: list[Transport]) -> list[Transport]:
     return [t for t in transports if (t.peer, t.rank, t.peer_gpu, t.gpu) in ends and t.gpu != t.peer_gpu]
 
 
-def _ends(transports: Sequence[Transport]) -> str:
+def _ends(transports: Sequence[LoggedTransport]) -> str:
     """'GPUs 0 and 1' or 'GPUs 0-7'; ranks if the log does not tell the GPUs apart."""
     noun, numbers = "rank", {rank for t in transports for rank in (t.rank, t.peer)}
     if all(t.gpu is not None and t.gpu != t.peer_gpu for t in transports):
@@ -135,7 +126,9 @@ def _ends(transports: Sequence[Transport]) -> str:
     return f"{noun}s {min(numbers)} and {max(numbers)}" if len(numbers) == 2 else numbered(noun, numbers)
 
 
-def _bypassed_links(transports: list[Transport], lines: list[LogLine], node: PastedNode) -> Iterator[Finding]:
+def _bypassed_links(
+    transports: list[LoggedTransport], lines: list[LogLine], node: PastedNode
+) -> Iterator[Finding]:
     detours = _through_the_host(transports)
     linked = [transport for transport in detours if _links(transport, node)]
     detours = linked or [transport for transport in detours if _links(transport, node) is None]
@@ -167,7 +160,7 @@ def _bypassed_links(transports: list[Transport], lines: list[LogLine], node: Pas
     )
 
 
-def _cause(detours: list[Transport], lines: list[LogLine]) -> tuple[str, str]:
+def _cause(detours: list[LoggedTransport], lines: list[LogLine]) -> tuple[str, str]:
     """What the log shows of why NCCL did not go peer to peer, and what to try."""
     if setting := next(filter(None, (_P2P_OFF.match(line.text) for line in lines)), None):
         return (
@@ -204,7 +197,7 @@ def _warnings(host: str | None, lines: list[LogLine]) -> Iterator[Finding]:
     )
 
 
-def _questions(transports: list[Transport], node: PastedNode) -> Iterator[str]:
+def _questions(transports: list[LoggedTransport], node: PastedNode) -> Iterator[str]:
     if any(t.via == "p2p" and _links(t, node) is None for t in transports):
         yield "NCCL's P2P may be NVLink or PCIe; give the output of 'nvidia-smi topo -m' too, to see which."
     if over_pcie := [

@@ -1,7 +1,5 @@
 """Runs the monitor's own node rules on a pasted node, and says what the paste cannot settle."""
 
-import re
-from collections import Counter
 from collections.abc import Iterator
 from itertools import product
 from typing import Literal
@@ -22,16 +20,15 @@ from nvtop_py.model.gpus import (
     GpuSample,
     LinkInfo,
 )
-from nvtop_py.model.messages import FORMAT, Event, Hello, Layout, Message, Sample
-from nvtop_py.model.wiring import classify_links
+from nvtop_py.model.messages import FORMAT, Hello, Layout, Message, Sample
+from nvtop_py.model.wiring import classify_links, has_uneven_mesh
 from nvtop_py.session.loop import Session
 from nvtop_py.session.rules import RULES
 from nvtop_py.transport.stream import Arrival
+from nvtop_py.triage.explain.kernel_log import kernel_findings, kernel_questions
 from nvtop_py.triage.explain.pasted import of_host
 from nvtop_py.triage.explain.pasted_nodes import PastedNode
 
-# The rules need an index for each GPU, but the kernel's log gives only a PCI address.
-_FIRST_STAND_IN_INDEX = 10_000
 _UNKNOWN_COUNT = -1  # as in a sample
 
 
@@ -57,13 +54,17 @@ def check_node(node: PastedNode) -> tuple[NodeSummary, list[Finding], list[str]]
     gpus = [_gpu_info(node, gpu, listed[gpu]) for gpu in listed]
     classified = classify_links(gpus, ["".join(links.values()) for links in listed.values()])
     states = {gpu: settled for gpu, (settled, _) in zip(listed, classified, strict=True)}
-    gpus += _gpus_known_by_address(node, gpus)
+    found = _evaluate(_messages(node, gpus, "".join(states.values())))
     findings = [
-        structs.replace(_reworded(finding, node, gpus, states), host=node.host)
-        for finding in _evaluate(_messages(node, gpus, "".join(states.values())))
+        structs.replace(_without_link_ids(finding, node, states), host=node.host)
+        for finding in (*found, *kernel_findings(node.errors, node.uuids))
     ]
     summaries = [_gpu_summary(node, gpu, states[gpu]) for gpu in node.gpus]
-    notes = [*_link_questions(node, states), *_error_questions(node), *_xid_questions(node)]
+    notes = [
+        *_link_questions(node, states),
+        *_error_questions(node),
+        *kernel_questions(node.errors, node.host),
+    ]
     return NodeSummary(node.host, node.switched if node.nvlinks else None, summaries), findings, notes
 
 
@@ -107,16 +108,7 @@ def _links_of_twins(node: PastedNode, gpu: int) -> set[int]:
 def _gpu_info(node: PastedNode, gpu: int, states: dict[int, str]) -> GpuInfo:
     peer_kind: Literal["switch"] | None = "switch" if node.switched else None
     links = tuple(LinkInfo(link, peer_kind if state == LINK_UP else None) for link, state in states.items())
-    pci = next((xid.pci for xid in node.xids if xid.uuid and xid.uuid == node.uuids.get(gpu)), "")
-    return GpuInfo(gpu, uuid=f"GPU-{gpu}", name=node.name(gpu) or "", pci=pci, links=links)
-
-
-def _gpus_known_by_address(node: PastedNode, listed: list[GpuInfo]) -> list[GpuInfo]:
-    addresses = {xid.pci for xid in node.xids if not xid.from_switch} - {gpu.pci for gpu in listed}
-    return [
-        GpuInfo(index, uuid=f"GPU-{index}", name="", pci=pci)
-        for index, pci in enumerate(sorted(addresses), _FIRST_STAND_IN_INDEX)
-    ]
+    return GpuInfo(gpu, uuid=f"GPU-{gpu}", name=node.name(gpu) or "", links=links)
 
 
 def _messages(node: PastedNode, gpus: list[GpuInfo], link_states: str) -> list[Message]:
@@ -136,32 +128,20 @@ def _messages(node: PastedNode, gpus: list[GpuInfo], link_states: str) -> list[M
             link_errors=tuple(errors),
         )
         messages.append(Sample(time_s, time_s, gpus=sample))
-    uuids = {gpu.pci: gpu.uuid for gpu in gpus}
-    # A node keeps only its last events, and a log can repeat an error thousands of times.
-    distinct = {(xid.pci, xid.code, "Fatal" in xid.text): xid for xid in node.xids if not xid.from_switch}
-    return messages + [Event("xid", 2.0, xid.text, uuids[xid.pci], xid.code) for xid in distinct.values()]
+    return messages
 
 
-def _reworded(finding: Finding, node: PastedNode, gpus: list[GpuInfo], states: dict[int, str]) -> Finding:
-    """Takes out of a rule's words what only stood in for the unknown: times, GPU indices and link ids."""
-    summary = re.sub(r", [^,]+ ago", "", finding.summary)
-    evidence = [re.sub(r", [^,]+ ago", "", line) for line in finding.evidence.split("\n")]
-    evidence = [line for line in evidence if " ago" not in line]
-    if finding.id == "gpu-errors":
-        (gpu,) = (gpu for gpu in gpus if gpu.index in finding.gpus)
-        own = [xid for xid in node.xids if xid.pci == gpu.pci and not xid.from_switch]
-        counts, last = Counter(xid.code for xid in own), {xid.code: xid.text for xid in own}
-        evidence += [f"Last of {plural(counts[code], 'line')}: {text}" for code, text in last.items()]
-        if gpu.index >= _FIRST_STAND_IN_INDEX:
-            summary = summary.replace(f"GPU {gpu.index}", f"The GPU at {gpu.pci}")
-            evidence.append("'nvidia-smi --query-gpu=index,pci.bus_id --format=csv' gives its index.")
-            finding = structs.replace(finding, gpus=())
-    elif finding.id == "nvlink-down" and not all(map(node.statuses, finding.gpus)):
-        down = sum(states[gpu].count(LINK_DOWN) for gpu in finding.gpus)
-        summary = f"NVLink is down on {plural(down, 'link')} of {numbered('GPU', finding.gpus)}."
-        evidence = [f"GPU {gpu}: {node.links_up(gpu)} of {len(states[gpu])} are up." for gpu in finding.gpus]
-        evidence.append("The matrix does not say which links; 'nvidia-smi nvlink -s' does.")
-    return structs.replace(finding, summary=summary, evidence="\n".join(evidence))
+def _without_link_ids(finding: Finding, node: PastedNode, states: dict[int, str]) -> Finding:
+    """A matrix only counts links, so the ids that the rule was given for them must not be shown."""
+    down = sum(states[gpu].count(LINK_DOWN) for gpu in finding.gpus)
+    if finding.id != "nvlink-down" or not down or all(map(node.statuses, finding.gpus)):
+        return finding
+    evidence = [f"GPU {gpu}: {node.links_up(gpu)} of {len(states[gpu])} are up." for gpu in finding.gpus]
+    return structs.replace(
+        finding,
+        summary=f"NVLink is down on {plural(down, 'link')} of {numbered('GPU', finding.gpus)}.",
+        evidence="\n".join([*evidence, "The matrix does not say which links; 'nvidia-smi nvlink -s' does."]),
+    )
 
 
 def _gpu_summary(node: PastedNode, gpu: int, states: str) -> GpuSummary:
@@ -200,6 +180,12 @@ def _link_questions(node: PastedNode, states: dict[int, str]) -> Iterator[str]:
             f"{named(gpus)}: no NVLink is up. That is normal without a bridge and in MIG mode, and a fault "
             "on a board with NVSwitches; 'nvtop-py status --check' tells which it is."
         )
+    partly = [gpu for gpu in with_status if up[gpu] and LINK_UNWIRED in states[gpu]]
+    if gpus := [gpu for gpu in partly if has_uneven_mesh(node.name(gpu) or "")]:
+        yield (
+            f"{named(gpus)}: some links are inactive. That is normal in a virtual machine with part of a "
+            "board, and a fault on a whole board; give the output for all of its GPUs."
+        )
     fewer = [gpu for gpu in up if 0 < up[gpu] < max(up.values()) and LINK_DOWN not in states[gpu]]
     if gpus := [gpu for gpu in fewer if gpu not in with_status]:
         yield (
@@ -230,13 +216,3 @@ def _error_questions(node: PastedNode) -> Iterator[str]:
                 f"{plural(sum(single.values()), 'error')} since the driver started. Only counts that rise "
                 "are a fault: run 'nvidia-smi nvlink -e' again after some load, and give both readings."
             )
-
-
-def _xid_questions(node: PastedNode) -> Iterator[str]:
-    for text in {(xid.pci, xid.code): xid.text for xid in node.xids if xid.from_switch}.values():
-        yield (
-            f"An NVSwitch{of_host(node.host)} logged '{text}'. Errors of switches are not judged here; "
-            "'nvtop-py status --check' shows whether the fabric and its links are up."
-        )
-    if any(not xid.from_switch for xid in node.xids):
-        yield "An Xid may be from before a reset; 'nvtop-py status --check' shows how the GPU is now."

@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from nvtop_py.triage.explain.hardware_readers import GpuListing, Topology, Xid
+from nvtop_py.model.wiring import payload_capacity
+from nvtop_py.triage.explain.hardware_readers import GpuListing, Topology
+from nvtop_py.triage.explain.kernel_log import KernelError
 from nvtop_py.triage.explain.link_readings import WHOLE_UUID
 from nvtop_py.triage.explain.pasted import unnamed_node
 
-Record = GpuListing | Topology | Xid
+Record = GpuListing | Topology | KernelError
 
 # No GPU up to Blackwell has more links. A matrix row that adds up to more counts the same links
 # for every peer, so they lead to switches.
 _MAX_DIRECT_LINKS = 18
+_USUAL_LINK_BYTES_PER_S = 25e9  # from V100 to H200; Blackwell has twice that, and an RTX card 14e9
 
 
 @dataclass
@@ -20,7 +23,7 @@ class PastedNode:
     uuids: dict[int, str] = field(default_factory=dict)  # by GPU index, where the paste gives a whole one
     listings: dict[int, list[GpuListing]] = field(default_factory=dict)  # by GPU index, earliest first
     nvlinks: dict[int, dict[int, int]] = field(default_factory=dict)  # see `Topology`
-    xids: list[Xid] = field(default_factory=list)
+    errors: list[KernelError] = field(default_factory=list)
 
     @property
     def gpus(self) -> list[int]:
@@ -53,6 +56,13 @@ class PastedNode:
             return self.nvlinks[gpu][peer]
         return 0 if 0 in (self.links_up(gpu), self.links_up(peer)) else None
 
+    def bytes_per_s_between(self, gpu: int, peer: int) -> float | None:
+        """What their links can carry one way. Without `nvlink -s`, the usual speed is assumed."""
+        speeds = self.statuses(gpu)[-1].speeds_bytes_per_s.values() if self.statuses(gpu) else ()
+        speed = min(filter(None, speeds), default=_USUAL_LINK_BYTES_PER_S)
+        count = self.links_between(gpu, peer)
+        return count and count * payload_capacity(round(speed / 1e6))
+
     def could_hold(self, record: Record) -> bool:
         if isinstance(record, Topology):
             return self.nvlinks in ({}, record.nvlinks)
@@ -63,8 +73,8 @@ class PastedNode:
     def add(self, record: Record) -> None:
         if isinstance(record, Topology):
             self.nvlinks = record.nvlinks
-        elif isinstance(record, Xid):
-            self.xids.append(record)
+        elif isinstance(record, KernelError):
+            self.errors.append(record)
         else:
             self.listings.setdefault(record.index, []).append(record)
             if WHOLE_UUID.fullmatch(record.uuid):
@@ -102,3 +112,13 @@ def join_nodes(records: Sequence[Record]) -> tuple[list[PastedNode], list[str]]:
         for listings in node.listings.values():
             listings.sort(key=lambda listing: order[id(listing)])
     return [*named.values(), *unnamed], notes
+
+
+def node_of(host: str | None, nodes: Sequence[PastedNode], label: str | None = None) -> PastedNode:
+    """The pasted hardware of a host, or of a prefix's label. A single unnamed node stands for every host."""
+    for node in nodes:
+        if node.host and (node.host in (host, label) or node.host.partition(".")[0] == host):
+            return node
+    if len(nodes) == 1 and not (host and nodes[0].host):
+        return nodes[0]
+    return PastedNode(host)

@@ -46,6 +46,7 @@ class Sweep(Struct, frozen=True):
     origin: str | None = None  # the file and line of its header
     host: str | None = None
     check_failure: str | None = None  # the benchmark's own message that its data was wrong
+    devices: tuple[tuple[str, int], ...] = ()  # the host and CUDA device of each rank of nccl-tests
 
     @property
     def title(self) -> str:

@@ -399,6 +399,7 @@ def test_where_only_a_mig_instance_answers_its_memory_stands_for_the_gpus(tmp_pa
     gpu.mig, gpu.only_instances_answer, gpu.instances = True, True, [Instance(3, 60, 40 * GIB, 5 * GIB)]
     (row,) = gpu_rows(watched(tmp_path, described).node)
     assert (row.memory_used_bytes, row.memory_bytes, row.unified_memory) == (5 * GIB, 40 * GIB, False)
+    assert [(part.profile, part.memory_used_bytes) for part in row.mig_instances] == [("3g.40gb", 5 * GIB)]
 
 
 def test_a_utilization_of_billions_is_unknown(tmp_path):

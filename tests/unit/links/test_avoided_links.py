@@ -119,3 +119,8 @@ def test_many_simulated_nodes_each_get_their_finding():
     scenario = structs.replace(SCENARIOS["hpl"], nodes=3)
     found = [f for f in simulate(scenario, 12).findings if f.id == "nvlink-unused"]
     assert [(f.host, f.severity) for f in found] == [(f"sim-0{n}", "warning") for n in (1, 2, 3)]
+
+
+def test_a_setting_is_a_warning_even_for_processes_that_may_be_unrelated():
+    story = Story().start(job_certain=False, tuning={"NCCL_P2P_DISABLE": "1"}).watch(10)
+    assert verdicts(story) == [("nvlink-unused", "warning")]

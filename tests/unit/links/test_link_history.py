@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from nvtop_py.links.rows import LinkPath, link_paths, link_rows
+from nvtop_py.links.link_rows import link_rows
+from nvtop_py.links.rows import LinkPath, link_paths
 from nvtop_py.nodes.ranking import node_rows
 from tests.support.link_stories import GB, Story
 
@@ -12,12 +13,12 @@ def test_the_six_states():
     story.states |= {(0, 2): "s", (0, 3): "d"}
     story.counters[0, 5] = [-(10**15), -(10**15)]
     story.watch(5, lambda _, link: {0: 1_000_000, 1: 999_000}.get(link, 0))
-    states = [link.state for link in link_rows(story.node.links)[0]]
+    states = [link.state for link in link_rows(story.node)[0]]
     assert states == ["active", "idle", "asleep", "down", "unused", "unmeasured"]
 
 
 def test_the_first_sample_gives_no_rate_rather_than_zero():
-    link = link_rows(Story().watch(0).node.links)[0][0]
+    link = link_rows(Story().watch(0).node)[0][0]
     assert (link.state, link.tx_bytes_per_s) == ("unmeasured", None)
 
 
@@ -68,3 +69,9 @@ def test_a_nodes_traffic_leaves_out_a_gpu_as_soon_as_it_is_lost():
     story.gpus[3] = structs.replace(story.gpus[3], error="fallen off the bus")
     (row,) = node_rows(story.watch(0).session.snapshot, [])
     assert row.figures["link_bytes_per_s"] == pytest.approx(3 * 4 * GB)
+
+
+def test_a_gpus_first_traffic_is_kept_until_other_processes_take_it():
+    story = Story().start().watch(3).watch(1, GB).watch(5).watch(1, GB)
+    assert (story.node.links.gpu_first_moved_s[0], story.node.links.gpu_moved_s[0]) == (4, 10)
+    assert story.start(job="next").watch(1).watch(1, GB).node.links.gpu_first_moved_s[0] == 12

@@ -25,6 +25,8 @@ SAMPLES = {
     "Xids": pastes.xid_line(79) + pastes.xid_line(13, "5e"),
     "nccl-tests": pastes.nccl_table(wrong=lambda size: 2 * (size == 64)),
     "NCCL log": pastes.nccl_log("Channel 00 : 0[0] -> 1[1] via SHM/direct/direct"),
+    "watchdog": "".join(map(pastes.watchdog, (0, 1, 3))),
+    "p2p": pastes.p2p_test(lambda *_: 4.0),
 }
 
 
@@ -34,7 +36,8 @@ def substance(report):
     summaries = [finding["summary"] for finding in report["findings"]]
     links = [link | {"host": None} for link in report["links"]]
     gpus = [node["gpus"] for node in report["nodes"]]
-    return links, report["kernels"], tables, gpus, report["transports"], summaries, report["notes"]
+    copies = [copy | {"host": None} for copy in report["peer_copies"]]
+    return links, report["kernels"], tables, gpus, report["transports"], copies, summaries, report["notes"]
 
 
 @pytest.mark.parametrize("mangling", MANGLINGS)

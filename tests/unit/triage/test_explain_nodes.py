@@ -28,7 +28,7 @@ def on(host, text):
 @pytest.mark.parametrize(
     ("name", "states", "summary"),
     [
-        ("Tesla V100-SXM2-32GB", ["uunuuu"], "link 2 of GPU 0"),
+        ("Tesla V100-SXM2-32GB", ["uunuuu", "uuuuuu"], "link 2 of GPU 0"),
         ("NVIDIA Z900", [ALL_UP, ALL_UP, "uuuuunuuuuuu"], "link 5 of GPU 2"),
         ("NVIDIA A100-SXM4-80GB", [ALL_UP, "n" * 12], "links 0-11 of GPU 1"),
     ],
@@ -181,3 +181,8 @@ def test_output_without_a_host_joins_the_only_named_node(explain):
     (node,) = report["nodes"]
     assert (node["host"], node["gpus"][0]["nvlinks_to"]) == ("n1", {"1": 12})
     assert "taken to be from n1" in report["notes"][0]
+
+
+def test_a_lone_v100_with_five_links_is_an_open_question(explain):
+    report = explain(link_status(["uunuuu"], "Tesla V100-SXM2-32GB"))
+    assert (report["findings"], "part of a board" in report["notes"][0]) == ([], True)

@@ -1,17 +1,17 @@
 """The columns of the GPUs pane."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from nvtop_py.core.wording import DASH, number, percent, rate
+from nvtop_py.core.columns import Cell, Column, through
+from nvtop_py.core.wording import DASH, percent
+from nvtop_py.gpus import columns as of_gpu
+from nvtop_py.gpus.columns import sm_figure
 from nvtop_py.gpus.rows import GpuRow
 from nvtop_py.model.gpus import GpuInfo
-from nvtop_py.widgets.base.table import Column
 from nvtop_py.widgets.base.text import Line, Role, bar, fit, sparkline
 
 GIB = 2**30
-_SLOWDOWNS = ("too hot", "hardware slowdown", "power brake")
 
 
 class Shown(NamedTuple):
@@ -20,14 +20,6 @@ class Shown(NamedTuple):
     row: GpuRow
     recent: list[float]  # of SM activity where it is measured, else of busy; from 0 to 1
     flagged: Role | None  # how bad the worst finding about it is
-
-
-def short_name(name: str) -> str:
-    return name.removeprefix("NVIDIA ").removeprefix("GeForce ").removeprefix("Tesla ")
-
-
-def sm_figure(row: GpuRow) -> str:
-    return f"{'≤' if row.sm_active_source == 'bound' else ''}{percent(row.sm_active_pct)}"
 
 
 def sm_role(row: GpuRow) -> Role:
@@ -59,51 +51,31 @@ def _memory(gpu: Shown, width: int) -> Line:
     return [*bar(used / total, width - 8, "transfer"), *figure] if width >= 12 else figure
 
 
-def _clock(gpu: Shown, _: int) -> Line:
-    slowed = any(reason.startswith(_SLOWDOWNS) for reason in gpu.row.throttle_reasons or ())
-    figure = DASH if gpu.row.sm_clock_mhz is None else str(gpu.row.sm_clock_mhz)
-    return [(f"↓{figure}", "warning")] if slowed else _text(figure)
+def _shown(column: Column[GpuRow], **changes: Any) -> Column[Shown]:
+    """Dashes and zeros are dim, so that the eye goes to the figures that say something."""
+
+    def dimmed(gpu: Shown, width: int) -> Cell:
+        cell = column.cell(gpu.row, width)
+        return _text(cell) if isinstance(cell, str) else cell
+
+    return through(column, lambda gpu: gpu.row, **{"cell": dimmed} | changes)
 
 
-def _pcie_bytes_per_s(row: GpuRow) -> float | None:
-    tx, rx = row.pcie_tx_bytes_per_s, row.pcie_rx_bytes_per_s
-    return None if tx is None or rx is None else tx + rx
-
-
-def _pcie(gpu: Shown, _: int) -> Line:
-    moved = _pcie_bytes_per_s(gpu.row)
-    return _text(f"{'~' if gpu.row.pcie_sampled and moved is not None else ''}{rate(moved)}")
-
-
-def _figure(
-    title: str,
-    text: str,
-    width: int,
-    gauge: str,
-    optional: int,
-    worded: Callable[[float | None], str] = percent,
-) -> tuple[str, Column[Shown]]:
-    def value(gpu: Shown) -> float | None:
-        figure: float | None = getattr(gpu.row, gauge)
-        return figure
-
-    return gauge, Column(
-        title, text, width, lambda gpu, _: _text(worded(value(gpu))), value, optional=optional
-    )
-
-
-_BUSY_HELP = "the share of time in which any kernel ran, however small; what nvidia-smi calls utilization"
-BUSY = _figure("busy", _BUSY_HELP, 4, "busy_pct", 0)[1]
+BUSY = _shown(of_gpu.BUSY)
 # Where nothing measures the SMs, busy takes their bar.
-BUSY_WITH_BAR: Column[Shown] = Column(
-    "busy",
-    _BUSY_HELP,
-    10,
-    lambda gpu, width: _meter(gpu.row.busy_pct, percent(gpu.row.busy_pct), width, "accent"),
-    BUSY.order,
+BUSY_WITH_BAR = replace(
+    BUSY,
+    width=10,
     grow=16,
+    cell=lambda gpu, width: _meter(gpu.row.busy_pct, percent(gpu.row.busy_pct), width, "accent"),
 )
-
+SMS = _shown(
+    of_gpu.SMS,
+    grow=15,
+    cell=lambda gpu, width: _meter(gpu.row.sm_active_pct, sm_figure(gpu.row), width, sm_role(gpu.row)),
+)
+BANDWIDTH, MEMORY_BUSY = _shown(of_gpu.BANDWIDTH), _shown(of_gpu.MEMORY_BUSY)
+MEMORY = _shown(of_gpu.MEMORY, help="GiB in use, of all", grow=8, cell=_memory)
 HISTORY: Column[Shown] = Column(
     "history",
     "of SMs active, one tick to a cell; of busy where the title says so",
@@ -114,90 +86,33 @@ HISTORY: Column[Shown] = Column(
 )
 BUSY_HISTORY = replace(HISTORY, title="busy history", width=12)
 
-# Each with the figure that it shows: a column is left out if no GPU has that figure.
-COLUMNS: tuple[tuple[str, Column[Shown]], ...] = (
-    ("index", Column("GPU", "its index as nvidia-smi counts; ▲ marks a finding about it", 3, _index)),
-    (
-        "name",
-        Column("model", "its name", 16, lambda gpu, _: short_name(gpu.row.name), left=True, optional=12),
-    ),
-    ("index", BUSY),
-    (
-        "sm_active_pct",
-        Column(
-            "SMs active",
-            "the share of SM time with a warp resident; ≤ marks a bound from the kernels' grids",
-            11,
-            lambda gpu, width: _meter(gpu.row.sm_active_pct, sm_figure(gpu.row), width, sm_role(gpu.row)),
-            lambda gpu: gpu.row.sm_active_pct,
-            grow=15,
-        ),
-    ),
-    _figure(
-        "occ", "occupancy: the warps resident, of the most that the SMs can hold", 4, "sm_occupancy_pct", 2
-    ),
-    _figure("tensor", "the share of time in which the tensor cores worked", 6, "tensor_pct", 6),
-    _figure("FP64", "the share of time in which the double-precision units worked", 4, "fp64_pct", 9),
-    _figure("FP32", "the share of time in which the single-precision units worked", 4, "fp32_pct", 10),
-    _figure("mem BW", "memory bandwidth in use, of the peak", 6, "memory_bandwidth_pct", 7),
-    _figure("mem busy", "the share of time in which memory was read or written", 8, "memory_busy_pct", 7),
-    (
-        "index",
-        Column(
-            "memory",
-            "GiB in use, of all",
-            8,
-            _memory,
-            lambda gpu: gpu.row.memory_used_bytes,
-            grow=8,
-            optional=1,
-        ),
-    ),
-    _figure(
-        "power",
-        "what the board draws",
-        6,
-        "power_w",
-        3,
-        lambda watts: number(watts, 0, " W").replace(",", ""),
-    ),
-    _figure(
-        "temp", "the chip's temperature", 4, "temperature_c", 4, lambda degrees: number(degrees, 0, "°C")
-    ),
-    _figure("fan", "the fan's speed, of its maximum", 4, "fan_pct", 11),
-    (
-        "sm_clock_mhz",
-        Column(
-            "MHz",
-            "the SM clock; ↓ when heat or the power supply holds it down",
-            5,
-            _clock,
-            lambda gpu: gpu.row.sm_clock_mhz,
-            optional=8,
-        ),
-    ),
-    (
-        "pcie_tx_bytes_per_s",
-        Column(
-            "PCIe",
-            "sent and received; ~ marks a look of 20 ms each tick, not a mean",
-            10,
-            _pcie,
-            lambda gpu: _pcie_bytes_per_s(gpu.row),
-            optional=11,
-        ),
-    ),
-    ("busy_pct", HISTORY),
+COLUMNS = (
+    _shown(of_gpu.INDEX, help=f"{of_gpu.INDEX.help}; ▲ marks a finding about it", cell=_index),
+    _shown(of_gpu.MODEL),
+    BUSY,
+    SMS,
+    *map(_shown, (of_gpu.OCCUPANCY, *of_gpu.UNITS)),
+    BANDWIDTH,
+    MEMORY_BUSY,
+    MEMORY,
+    *map(_shown, (of_gpu.POWER, of_gpu.TEMPERATURE, of_gpu.FAN, of_gpu.CLOCK, of_gpu.PCIE)),
+    HISTORY,
 )
 
 
-def columns_for(rows: list[GpuRow]) -> list[Column[Shown]]:
-    known = {figure for figure, _ in COLUMNS if any(getattr(row, figure) is not None for row in rows)}
-    if "memory_bandwidth_pct" in known:
-        known.discard("memory_busy_pct")
-    columns = [column for figure, column in COLUMNS if figure in known]
-    if rows and "sm_active_pct" not in known:
+def columns_for(gpus: list[Shown]) -> list[Column[Shown]]:
+    """A column is left out if no GPU has its figure."""
+
+    def known(column: Column[Shown]) -> bool:
+        return column.order is None or any(column.order(gpu) is not None for gpu in gpus)
+
+    columns = [column for column in COLUMNS if column in (BUSY, MEMORY) or known(column)]
+    if BANDWIDTH in columns and MEMORY_BUSY in columns:
+        columns.remove(MEMORY_BUSY)
+    if gpus and SMS not in columns:
         columns[columns.index(BUSY)] = BUSY_WITH_BAR
-    if HISTORY in columns and not any(row.sm_active_source in ("gpm", "dcgm") for row in rows):
+    if not known(BUSY):
+        columns.remove(HISTORY)
+    elif not any(gpu.row.sm_active_source in ("gpm", "dcgm") for gpu in gpus):
         columns[-1] = BUSY_HISTORY
     return columns

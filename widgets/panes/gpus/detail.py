@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from nvtop_py.core.snapshot import Node
 from nvtop_py.core.wording import DASH, duration, memory, number, percent, plural, rate
+from nvtop_py.gpus.columns import sm_figure
 from nvtop_py.gpus.xids import driver_fault, xid_meaning, xids_of
 from nvtop_py.widgets.base.text import Line, joined, line_of
-from nvtop_py.widgets.panes.gpus.columns import Shown, sm_figure
+from nvtop_py.widgets.panes.gpus.columns import Shown
 
 # The gauges and counters whose absence needs a reason, as this page calls them. Most have no fan.
 _NAMES = {

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from nvtop_py.core.finding import Finding
 from nvtop_py.core.wording import DASH, plural
+from nvtop_py.gpus.columns import short_name
 from nvtop_py.gpus.rows import gpu_rows
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
 from nvtop_py.widgets.base.table import Table
 from nvtop_py.widgets.base.text import Line, Role, fit, joined, selected, wrapped
 from nvtop_py.widgets.panes.gpus.across import gpus_across
-from nvtop_py.widgets.panes.gpus.columns import COLUMNS, Shown, columns_for, short_name
+from nvtop_py.widgets.panes.gpus.columns import COLUMNS, Shown, columns_for
 from nvtop_py.widgets.panes.gpus.detail import UNKNOWN_LABEL, facts, host_facts
 from nvtop_py.widgets.panes.gpus.graphs import LOWEST, graphs, series_of
 
@@ -63,7 +64,7 @@ class GpusPane(Pane):
             )
             for index, (info, row) in enumerate(zip(layout.gpus, rows, strict=True))
         ]
-        self._table.columns = columns_for(rows)
+        self._table.columns = columns_for(self._gpus)
         self._table.fill(self._gpus)
 
     @property
@@ -163,7 +164,7 @@ class GpusPane(Pane):
 
     def terms(self) -> Sequence[tuple[str, str]]:
         return [
-            *((column.title, column.help) for _, column in COLUMNS),
+            *((column.title, column.help) for column in COLUMNS),
             ("✕", "the GPU is lost, or does not answer"),
             (DASH, "not measured; enter gives the reason"),
         ]

@@ -1,0 +1,137 @@
+"""Takes off what launchers, logs and mail put before each line, and tells the lines' sources apart by it."""
+
+import posixpath
+import re
+from collections import Counter
+from itertools import pairwise
+from typing import NamedTuple
+
+from nvtop_py.model.nccl_log import parse_line
+from nvtop_py.triage.explain.pasted import Paste
+
+_HOST = r"[A-Za-z][\w.-]{0,80}|\d{1,3}(?:\.\d{1,3}){3}"
+_CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
+_DATE = r"\d{4}[-/]\d\d[-/]\d\d[T ]|(?:[A-Z][a-z]{2} ){1,2} ?\d\d? "
+_PREFIXES = (
+    r"[\s>]+",  # indentation and quoting
+    rf"\[?(?:{_DATE})?{_CLOCK}(?:Z|[+-]\d\d:?\d\d| \d{{4}}(?=\]))?\]?",
+    r"\[\d+,(?P<tagged>\d+)\](?:\[[^\]]*\])?<std(?:out|err)>:",  # mpirun --tag-output
+    r"\[(?P<bracketed>\d{1,9})\](?: |$)",  # mpiexec -prepend-rank
+    r"(?P<numbered>\d{1,9}):(?: |$)",  # srun --label
+    r"\d{1,9}:",  # grep -n
+    r"\[rank(?P<rank>\d{1,9})\]:",  # PyTorch
+    r"\[[a-z_]{1,30}(?P<local>\d{1,9})\]:",  # torchrun --tee
+    r"\[pod/(?P<pod>[\w.-]+)/[\w.-]+\]",  # kubectl logs --prefix
+    # Docker Compose. A service with no number must not be the first cell of a Markdown table.
+    r"(?P<service>[A-Za-z][\w.-]{0,80}?(?:[-_]\d+|(?= +\|[^|]*$))) +\|(?= |\t|$)",
+    rf"(?P<syslog>{_HOST}) (?=kernel: )",
+    # grep with several files. A name needs a folder or a known ending, unless the kernel's time follows it.
+    r"(?P<file>[\w.+@-]{0,200}(?:(?:/[\w.+@-]{1,200}){1,20}|\.(?:txt|log|out|err)|\w(?=:\[ *\d+\.\d+\]))):",
+)
+_PREFIX = re.compile(f"(?:{'|'.join(_PREFIXES)}){{0,20}}")
+# pdsh and clush put the host before each line. The driver's own labels look the same.
+_HOST_LABEL = re.compile(rf"(?!NVML:|NVRM:|kernel:|nvidia-nvswitch|Device:)({_HOST}):(?:\s|$)")
+# 'dshbak -c' and 'clush -b' put the hosts above their output, between two such rules.
+_HOST_RULES = ("-" * 15, "-" * 16)
+_HOST_HEADING = re.compile(r"([\w.,\[\]-]+)(?: \(\d+\))?")
+
+
+class _Source(NamedTuple):
+    """What a line's prefixes say of where it comes from."""
+
+    host: str | None = None
+    container: str | None = None
+    file: str | None = None
+    task: str | None = None  # a launcher's number for a process
+    rank: str | None = None
+
+
+def split_by_source(paste: Paste) -> list[Paste]:
+    """One paste for each source that the prefixes name, and one for the lines that name none."""
+    sources, lines = map(list, zip(*map(_without_prefix, paste.lines), strict=True))
+    _take_hosts(sources, lines)
+    if _are_line_numbers(sources, lines):
+        sources = [source._replace(task=None) for source in sources]
+    parts: dict[_Source, tuple[list[str], list[int]]] = {}
+    for number, (source, line) in enumerate(zip(sources, lines, strict=True), 1):
+        own, numbers = parts.setdefault(source, ([], []))
+        own.append(_without_markup(line))
+        numbers.append(number)
+    names = _node_names(list(parts))
+    return [
+        Paste(
+            paste.name,
+            own,
+            source.host or (names[source] and (_logged_host(own) or names[source])),
+            numbers,
+            int(source.rank) if source.rank else None,
+        )
+        for source, (own, numbers) in parts.items()
+    ]
+
+
+def _without_prefix(line: str, known: _Source = _Source()) -> tuple[_Source, str]:  # noqa: B008  immutable
+    prefix = _PREFIX.match(line)
+    assert prefix, "the pattern matches an empty text too"
+    if prefix.lastindex:
+        known = _Source(
+            known.host or prefix["syslog"],
+            known.container or prefix["pod"] or prefix["service"],
+            known.file or prefix["file"],
+            known.task or prefix["tagged"] or prefix["bracketed"] or prefix["numbered"] or prefix["local"],
+            known.rank or prefix["rank"],
+        )
+    return known, line[prefix.end() :]
+
+
+def _take_hosts(sources: list[_Source], lines: list[str]) -> None:
+    """Moves the host names of parallel shells from the lines to their sources."""
+    labels = [_HOST_LABEL.match(line) for line in lines]
+    counts = Counter(label[1] for label in labels if label)
+    # A plain word that starts only one line, such as 'Before:', is prose. So is one that is always alone.
+    followed = {label[1] for label in labels if label and label.end() < len(label.string)}
+    hosts = {name for name in followed if counts[name] > 1 or not name.isalpha()}
+    heading = None
+    for index, label in enumerate(labels):
+        if lines[index] in _HOST_RULES and lines[index + 2 : index + 3] == [lines[index]]:
+            names = _HOST_HEADING.fullmatch(lines[index + 1])
+            heading = names[1] if names else heading
+        if label and label[1] in hosts:
+            source = sources[index]._replace(host=label[1])
+            sources[index], lines[index] = _without_prefix(lines[index][label.end() :], source)
+        elif heading:
+            sources[index] = sources[index]._replace(host=heading)
+
+
+def _are_line_numbers(sources: list[_Source], lines: list[str]) -> bool:
+    """Whether the tasks' numbers only ever rise in each file, and not because each printed one Xid."""
+    tasks = [(own.file, int(own.task), line) for own, line in zip(sources, lines, strict=True) if own.task]
+    rising = all(first[0] != second[0] or first[1] < second[1] for first, second in pairwise(tasks))
+    return rising and not all("NVRM" in line for *_, line in tasks)
+
+
+def _node_names(sources: list[_Source]) -> dict[_Source, str | None]:
+    """What stands in for each source's host. A file or a number does so only where there are several."""
+    files = {source.file for source in sources if source.file}
+    by_folder = len(set(map(posixpath.dirname, files))) > 1
+    several_tasks = len({source.task for source in sources} - {None}) > 1
+
+    def name(source: _Source) -> str | None:
+        task = f"task {source.task}" if source.task and several_tasks else None
+        file = source.file if len(files) > 1 else None
+        file = (by_folder and file and posixpath.dirname(file)) or file
+        return ", ".join(filter(None, [source.container, file, task])) or None
+
+    return {source: name(source) for source in sources}
+
+
+def _logged_host(lines: list[str]) -> str | None:
+    """The host that NCCL's lines name, if they agree. It is a better name than a container's or a file's."""
+    hosts = {log.host for line in lines if (log := parse_line(line)) and line.startswith(log.host or "\0")}
+    return hosts.pop() if len(hosts) == 1 else None
+
+
+def _without_markup(line: str) -> str:
+    if line.startswith("|"):  # a Markdown table, nsys's boxed one, or an old mailer's quoting
+        line = line.replace("|", " ").strip()
+    return line.replace("**", "").strip("`") if line.startswith(("**", "`")) else line
