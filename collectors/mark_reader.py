@@ -3,7 +3,11 @@
 import contextlib
 import errno
 import os
+import select
 
+from msgspec import structs
+
+from nvtop_py.collectors.processes.live_process import account
 from nvtop_py.core.marks import MAX_CHARACTERS, PIPE_FLAGS, list_pipes, pipe_folder
 from nvtop_py.model.messages import Event
 
@@ -30,15 +34,26 @@ class MarkReader:
     def read(self) -> list[Event]:
         """A mark that several ranks have set counts once."""
         marks: dict[tuple[str, str], Event] = {}
+        data = b""
         with contextlib.suppress(OSError):
             data = b"" if self._pipe is None else os.read(self._pipe, _PIPE_BYTES)
+            user = account(os.geteuid())[0]
             for line in data.decode(errors="replace").split("\n"):
                 with contextlib.suppress(ValueError):
                     wall_us, pid, run, text = line.split("\t", 3)
                     wall_s, text = int(wall_us[:16]) / 1e6, text[:MAX_CHARACTERS]
-                    mark = Event("mark", abs(wall_s), text, code=int(pid[:9]), run=run[:64] or None)
+                    mark = Event(
+                        "mark", abs(wall_s), text, code=int(pid[:9]), run=run[:64] or None, user=user
+                    )
                     marks.setdefault((run, text), mark)
-        return list(marks.values())[:MAX_PER_TICK]
+        kept = list(marks.values())
+        kept, dropped = kept[:MAX_PER_TICK], kept[MAX_PER_TICK:]
+        if dropped:
+            # Marks that met a full pipe never came, so nobody can count them.
+            at_least = "at least " if len(data) > _PIPE_BYTES - 4 * select.PIPE_BUF else ""
+            text = f"({at_least}{len(dropped):,} more, past the limit of {MAX_PER_TICK} marks in a sample)"
+            kept.append(structs.replace(dropped[0], text=text))
+        return kept
 
     def close(self) -> None:
         if self._pipe is not None:

@@ -1,5 +1,6 @@
 """The container and cgroup around a process, and how many GPUs they let it open."""
 
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -121,3 +122,10 @@ def _shm_device(pid: int) -> str | None:
     except OSError:
         return None
     return f"{os.major(device)}:{os.minor(device)}"
+
+
+@functools.cache
+def hides_processes() -> bool:
+    """Tells whether /proc is mounted with `hidepid`, so that a user cannot see other users' processes."""
+    mounts = re.findall(rb"^\S+ /proc proc (\S+)", read("self", "mounts") or b"", re.MULTILINE)
+    return bool(mounts) and b"hidepid=" in mounts[-1]

@@ -11,7 +11,7 @@ from typing import BinaryIO
 from nvtop_py.collectors.probes import FOLDER_PREFIX, FOLDER_VARIABLE, SHARED_MEMORY, probe_file
 from nvtop_py.collectors.processes.proc_files import read_library_folder, read_namespace, text_of
 from nvtop_py.model.processes import ProbeState
-from nvtop_py.model.secrets import without_secrets as without_secrets
+from nvtop_py.model.secrets import without_secrets
 
 _TUNING = re.compile(
     r"(NCCL|TORCH_NCCL|UCX|UCC|HPL|NVSHMEM|CUDA_MPS|MPICH_GPU)_\w+"

@@ -17,9 +17,13 @@ def mark(text: str) -> None:
         paths = list_pipes()
     except OSError:
         return
+    try:
+        words = str(text)[:MAX_CHARACTERS]
+    except Exception:  # a label must never end the job
+        words = f"<{type(text).__name__[:100]}>"
+    run = os.environ.get("NVTOP_PY_RUN", "")[:64]
+    line = f"{time.time_ns() // 1000}\t{os.getpid()}\t{run}\t{words}"
     for path in paths:
-        run = os.environ.get("NVTOP_PY_RUN", "")[:64]
-        line = f"{time.time_ns() // 1000}\t{os.getpid()}\t{run}\t{str(text)[:MAX_CHARACTERS]}"
         try:
             pipe = os.open(path, os.O_WRONLY | PIPE_FLAGS)
             try:

@@ -116,8 +116,9 @@ def _inside(
     values = {name: value for name, value in probed({**cupti, **inner}).items() if value != inner.get(name)}
     values.pop(ASAN_OPTIONS, None)  # it would replace the image's own
     if values.pop("LD_LIBRARY_PATH", None):  # the way round a space, which `_target` has no need of
-        *others, ours = values[PRELOAD].split(":")
-        values[PRELOAD] = ":".join([*others, f"{folders[0]}/{ours}"])
+        ours = os.listdir(folders[0])
+        entries = values[PRELOAD].split(":")
+        values[PRELOAD] = ":".join(f"{folders[0]}/{entry}" if entry in ours else entry for entry in entries)
     for folder in folders:
         values = {name: value.replace(f"{folder}/", f"{_target(folder)}/") for name, value in values.items()}
     return values

@@ -75,15 +75,19 @@ class PtyJob:
         job = fork(lambda: self._be_job(exec_job))
         # Keep nothing else: whoever is at the other end of the job's pipes must see them close.
         close_all_but({self._slave, self._report})
-        # If `run` is killed the terminal hangs up, this leader dies, and the kernel tells the job.
+        # When the job's terminal hangs up, this leader dies, and the kernel tells the job.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
-        os.write(self._report, _REPORT.pack(job))
+        self._tell(job)
         while os.WIFSTOPPED(status := os.waitpid(job, os.WUNTRACED)[1]):
-            os.write(self._report, _REPORT.pack(status))
+            self._tell(status)
         with contextlib.suppress(OSError):
             self._take_foreground()
-        os.write(self._report, _REPORT.pack(status))
+        self._tell(status)
         os._exit(0)
+
+    def _tell(self, number: int) -> None:
+        with contextlib.suppress(BrokenPipeError):  # `run` was killed, and the job runs on
+            os.write(self._report, _REPORT.pack(number))
 
     def _be_job(self, exec_job: Callable[[], NoReturn]) -> NoReturn:
         os.setpgid(0, 0)

@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import tempfile
+import time
 from typing import NoReturn
 
 from nvtop_py.core.polling import readable
@@ -15,6 +17,8 @@ from nvtop_py.transport.forked import close_all_but, set_process_name
 MAX_BYTES = 256 * 2**20
 _CHUNK_BYTES = 16384
 _MAX_SHOWN_BYTES = 128 * 1024
+# What is printed before the screen has given the terminal back vanishes with the screen.
+_SCREEN_CLOSES_S = 2.0
 
 
 class Spool:
@@ -103,9 +107,17 @@ class Spool:
             return os.pread(self.descriptor, min(max_bytes, self._written - self._delivered), self._delivered)
         return self._overflow[:max_bytes]
 
+    def deliver_rest(self, terminal: int) -> None:
+        """Prints what a killed `run` had not delivered. Another process, which shares the file, calls it."""
+        if os.fstat(self.descriptor).st_size > os.lseek(self.descriptor, 0, os.SEEK_CUR):
+            time.sleep(_SCREEN_CLOSES_S)
+        with open(terminal, "wb", closefd=False) as output:
+            shutil.copyfileobj(self._file, output)
+
     def drop(self, count: int) -> None:
         from_file = min(count, self._written - self._delivered)
         self._delivered += from_file
+        os.lseek(self.descriptor, self._delivered, os.SEEK_SET)  # where `deliver_rest` would begin
         self._overflow = self._overflow[count - from_file :]
         if from_file and self._delivered == self._written:
             self._file.truncate(0)

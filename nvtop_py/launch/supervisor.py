@@ -11,12 +11,12 @@ from typing import NoReturn
 from nvtop_py.core.errors import UserError
 from nvtop_py.core.polling import ready
 from nvtop_py.core.wording import memory
-from nvtop_py.launch.children import PASSED_ON, TERMINAL_SIGNALS, fork, say, unblock_signals
-from nvtop_py.launch.program import exec_program
+from nvtop_py.launch.children import PASSED_ON, TERMINAL_SIGNALS, say, unblock_signals
 from nvtop_py.launch.pty_job import PtyJob
 from nvtop_py.launch.recorder_process import RecorderProcess
 from nvtop_py.launch.screen_child import Screen, ScreenChild
 from nvtop_py.launch.spool import Spool
+from nvtop_py.launch.standby import start_standby
 from nvtop_py.launch.terminal import Terminal
 
 _CHUNK_BYTES = 16384
@@ -33,12 +33,14 @@ class Supervisor:
         self._job = PtyJob(terminal)
         self._woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._screen: ScreenChild | None = None
+        self._standby = 0  # its pid
         self._typed = b""  # keys that the job's terminal has had no room for
         self._job_writes = self._terminal_reads = True
         self._suspension_asked = False
 
     def start(self, exec_job: Callable[[], NoReturn]) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
+        self._start_standby()
         self._job.start(exec_job)
         self._recorder.job_started()
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
@@ -67,8 +69,9 @@ class Supervisor:
         finally:
             self._close_screen()
             self._terminal.restore()
-        if self._job_writes:
-            self._leave_relay()
+        if self._standby and not self._job_writes:
+            os.kill(self._standby, signal.SIGKILL)
+            os.waitpid(self._standby, 0)
         return self._job.status
 
     def _on_signal(self, number: int, _: object) -> None:
@@ -209,20 +212,13 @@ class Supervisor:
         self._terminal.copy_size(self._job.master)
         self._job.signal_group(signal.SIGCONT)
 
-    def _leave_relay(self) -> None:
-        """What the job has left running in the background can still print after we are gone."""
-
-        def be_relay() -> NoReturn:
-            os.setsid()
-            os.set_blocking(self._job.master, True)
-            for standard, source in enumerate((self._job.master, self._terminal.descriptor)):
-                os.dup2(source, standard)
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-            unblock_signals()
-            exec_program(["cat"], os.environ)
-
-        with contextlib.suppress(UserError):
-            fork(be_relay)
+    def _start_standby(self) -> None:
+        """The job outlives a `run` that is killed, and what it leaves in the background can still print."""
+        spool, terminal = self._spool, self._terminal.descriptor
+        with contextlib.suppress(UserError, OSError):
+            self._standby, _ = start_standby(
+                self._job.master, terminal, spool.descriptor, first=lambda: spool.deliver_rest(terminal)
+            )
 
 
 def _wanted(descriptors: Mapping[int, bool]) -> list[int]:

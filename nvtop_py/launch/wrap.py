@@ -20,11 +20,12 @@ def wrap(
     mpi: bool = True,
     cuda: bool = True,
     nccl: bool = True,
+    trace_kernels: bool = False,
     nccl_log: bool = False,
     stacks: bool = True,
 ) -> NoReturn:
     def probed(environment: Mapping[str, str]) -> dict[str, str]:
-        return probe_environment(environment, mpi, cuda, nccl)
+        return probe_environment(environment, mpi, cuda, nccl, trace_kernels)
 
     find_program(command[0], os.environ)
     if record:

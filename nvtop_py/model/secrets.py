@@ -1,5 +1,6 @@
 """Masks passwords and tokens. Every command line that leaves a process passes through `without_secrets`."""
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -42,15 +43,18 @@ _UNNAMED = re.compile(
 
 def without_secrets(command: Sequence[str]) -> tuple[str, ...]:
     """Returns the command line with its passwords and tokens masked, also inside a word that is a script."""
-    text = "\0".join(command)
+    return tuple(_masked("\0".join(command)).split("\0")) if command else ()
+
+
+@functools.lru_cache(maxsize=1024)  # the ranks of a job share one command line, and each layout repeats it
+def _masked(text: str) -> str:
     kept, position = [], 0
     for name in _NAME.finditer(text):
         if name.start() >= position and (secret := _secret_after(name)):
             kept += [text[position : secret.start()], HIDDEN]
             position = secret.end()
     text = "".join([*kept, text[position:]])
-    text = _UNNAMED.sub(lambda match: match[match.lastindex or 0] + HIDDEN, text)
-    return tuple(text.split("\0")) if command else ()
+    return _UNNAMED.sub(lambda match: match[match.lastindex or 0] + HIDDEN, text)
 
 
 def _secret_after(match: re.Match[str]) -> re.Match[str] | None:

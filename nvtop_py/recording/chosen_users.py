@@ -1,4 +1,4 @@
-"""Leaves other users' processes, jobs, kernels, stacks and marks out of a recording as it is read."""
+"""Leaves other users' processes, jobs, kernels, stacks, marks and output out of a recording as it is read."""
 
 from collections.abc import Collection, Iterable, Iterator
 from itertools import compress
@@ -14,18 +14,26 @@ from nvtop_py.transport.stream import Arrival
 
 def of_users(arrivals: Iterable[Arrival], users: Collection[str]) -> Iterator[Arrival]:
     filters: dict[str, _NodeFilter] = {}
-    for node, message, viewer_s in arrivals:
+    runs: set[str | None] = set()  # those that the chosen users are known to have started
+    unclaimed: dict[str | None, Arrival] = {}  # the starts of runs that name no user, as older ones do
+    for arrival in arrivals:
+        node, message, viewer_s = arrival
         if node not in filters:
-            filters[node] = _NodeFilter(users)
+            filters[node] = _NodeFilter(users, runs)
         if kept := filters[node].apply(message):
+            for run in runs & unclaimed.keys() if unclaimed else ():
+                yield unclaimed.pop(run)._replace(viewer_s=viewer_s)
             yield Arrival(node, kept, viewer_s)
+        elif isinstance(message, Event) and message.kind == "start" and not message.user:
+            unclaimed[message.run] = arrival
 
 
 class _NodeFilter:
-    """Only a process has a user, so the rest stays hidden until its process has been listed."""
+    """What names no user stays hidden until a process of a chosen user shows that it is theirs."""
 
-    def __init__(self, users: Collection[str]) -> None:
+    def __init__(self, users: Collection[str], runs: set[str | None]) -> None:
         self._users = users
+        self._runs = runs
         self._whole = Layout()
         self._pids: set[int] = set()
         self._jobs: set[str | None] = set()
@@ -46,6 +54,10 @@ class _NodeFilter:
         return None if self._is_anothers(message) else message
 
     def _is_anothers(self, event: Event) -> bool:
+        if event.user:
+            return event.user not in self._users
+        if event.kind in ("start", "signal", "exit", "output"):
+            return event.run not in self._runs
         return event.kind == "findings" or (event.kind == "mark" and event.code not in self._pids)
 
     def _layout(self, layout: Layout) -> Layout:
@@ -58,6 +70,7 @@ class _NodeFilter:
                 process.pid for process in own
             }
             self._jobs.update(process.job for process in own)
+            self._runs.update(process.run for process in own if process.run)
             layout = structs.replace(
                 self._whole, processes=ProcessLayout(own), gpus=layout.gpus, host=layout.host
             )
@@ -73,6 +86,8 @@ class _NodeFilter:
 
     def _rank_layout(self, layout: RankLayout) -> RankLayout:
         """Many tables go by a rank's index, so the ranks stay, under a job's name that the store hides."""
+        # A short job can end between two listings of the processes.
+        self._jobs.update(base_job(info.job) for info in layout.ranks if info.user in self._users)
 
         def name(job: str) -> str:
             return job if base_job(job) in self._jobs else HIDDEN_JOB + job
@@ -81,11 +96,17 @@ class _NodeFilter:
             layout,
             ranks=tuple(structs.replace(info, job=name(info.job)) for info in layout.ranks),
             teams=tuple(structs.replace(group, job=name(group.job)) for group in layout.teams),
+            nccl_notes=tuple(note for note in layout.nccl_notes if base_job(note[0]) in self._jobs),
+            nccl_logs=tuple(log for log in layout.nccl_logs if log.job in self._jobs),
         )
 
     def _kernel_layout(self, layout: KernelLayout) -> KernelLayout:
         """The traces stay, since a GPU's bound on its SM activity needs all of them."""
-        own = {index for index, trace in enumerate(layout.traces) if trace.pid in self._pids}
+        own = {
+            index
+            for index, trace in enumerate(layout.traces)
+            if (trace.user in self._users if trace.user else trace.pid in self._pids)
+        }
         kept = [index for index, entry in enumerate(layout.entries) if entry.trace in own]
         self._entry_indices = {old: new for new, old in enumerate(kept)}
         return structs.replace(layout, entries=tuple(layout.entries[index] for index in kept))

@@ -5,9 +5,11 @@ from typing import Any, NamedTuple, get_args, get_type_hints
 
 import msgspec
 import zstandard
+from msgspec import structs
 
 from nvtop_py.model.encoding import BadMessage, LineSplitter, decode
-from nvtop_py.model.messages import FORMAT, Event
+from nvtop_py.model.messages import FORMAT, Event, Layout, Message
+from nvtop_py.model.secrets import without_secrets
 from nvtop_py.model.times import MAX_TIME_S
 from nvtop_py.transport.stream import Arrival
 
@@ -132,4 +134,17 @@ def arrivals_of(records: Iterable[Record], samples_from_s: float, origin_s: floa
         viewer_s = max(record.at_s - origin_s, 0.0)
         wanted = viewer_s >= samples_from_s if record.type == "sample" else opening or not record.again
         if wanted and record.type != "end":
-            yield Arrival(record.node, decode(record.line), viewer_s)
+            yield Arrival(record.node, _masked(decode(record.line)), viewer_s)
+
+
+def _masked(message: Message) -> Message:
+    """An older recorder masked less, and a report is made to be shared."""
+    if isinstance(message, Event) and message.kind == "start":
+        return structs.replace(message, text=without_secrets([message.text])[0])
+    if isinstance(message, Layout) and message.processes:
+        processes = tuple(
+            structs.replace(process, command=without_secrets(process.command))
+            for process in message.processes.processes
+        )
+        return structs.replace(message, processes=structs.replace(message.processes, processes=processes))
+    return message

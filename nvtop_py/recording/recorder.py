@@ -126,7 +126,7 @@ class FileRecorder(Recorder):
             if not (error := self._file.no_room):
                 return []
             self._gap_from_s = arrivals[-1].viewer_s
-            text = f"the recording to {self._file.path} paused until there is room: {error.strerror}"
+            text = f"a full disk paused the recording to {self._file.path} ({error.strerror})"
             return [Arrival(node, Event("fault", time.time(), text), self._gap_from_s)]
         self._file.append(b"")
         if self._file.no_room:

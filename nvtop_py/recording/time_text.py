@@ -17,7 +17,8 @@ _MAX_DAYS = 400
 def offset_of(text: str, start_wall_s: float, length_s: float, after_s: float = 0.0) -> float:
     """Seconds from the start, which may lie outside the recording.
 
-    A time of day is its first occurrence from `after_s` on, or else the nearest.
+    A time of day is its first occurrence from `after_s` on, or else the nearest. A report also prints
+    distances from the start as 00:00:03, so that is one unless the recording has that time of day.
     """
     text = text.strip()
     sign, rest = (text[0], text[1:]) if text[:1] in ("+", "-") else ("", text)
@@ -28,7 +29,10 @@ def offset_of(text: str, start_wall_s: float, length_s: float, after_s: float = 
     try:
         if found := _AS_CLOCK.fullmatch(text):
             hour, minute, second = (int(part or 0) for part in found.groups())
-            return _occurrence(time(hour, minute, second), start_wall_s, length_s, after_s)
+            at_s = _occurrence(time(hour, minute, second), start_wall_s, length_s, after_s)
+            distance_s = 3600 * hour + 60 * minute + second
+            as_distance = found[3] and not -1 < at_s <= length_s and (distance_s <= length_s or not hour)
+            return distance_s if as_distance else at_s
         return datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp() - start_wall_s
     except (ValueError, OverflowError):
         raise UserError(f"'{text[:40]}' is not a time; try {EXAMPLES}", 2) from None

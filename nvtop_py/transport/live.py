@@ -9,6 +9,7 @@ from nvtop_py.collectors.options import Options
 from nvtop_py.core.errors import UserError
 from nvtop_py.model.messages import Event, Hello, Sample
 from nvtop_py.model.requests import Request, request_name
+from nvtop_py.transport.allowance import Allowance, flood_reason
 from nvtop_py.transport.channel import Channel, Outcome, Route
 from nvtop_py.transport.child import reap
 from nvtop_py.transport.decoder import StreamDecoder
@@ -40,6 +41,7 @@ class _Peer:
         self.route = route
         self.attempt: _Attempt | None = None
         self.decoder = StreamDecoder()
+        self.allowance = Allowance(0.0)
         self.interval_s = 1.0
         self.requests: tuple[str, ...] = ()  # those that its collector answers
         self.opened_s = 0.0
@@ -161,6 +163,9 @@ class LiveStream:
             if (peer := attempt.peers.get(name)) is None:
                 continue
             for message, line in peer.decoder.decode(data):
+                if not peer.allowance.admits(message, len(line), now_s):
+                    self._drop(peer, Outcome(flood_reason(message)))
+                    break
                 if isinstance(message, Sample):
                     peer.last_seen_s = now_s
                 elif isinstance(message, Hello):
@@ -217,6 +222,7 @@ class LiveStream:
         for peer in attempt.peers.values():
             peer.decoder, peer.interval_s = StreamDecoder(), self.options.interval_s
             peer.opened_s = peer.last_seen_s = self.now_s()
+            peer.allowance = Allowance(peer.opened_s)
         try:
             attempt.channel = first.route.open(list(attempt.peers), self.options, watch)
         except OSError as error:

@@ -2,8 +2,10 @@
 
 from msgspec import structs
 
+from nvtop_py.collectors.processes.confinement import hides_processes
 from nvtop_py.model.messages import Event, Layout, Message, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout
+from nvtop_py.model.programs import program_name
 from nvtop_py.model.stacks import Scheduling, StackLayout, StackSample
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.stream import Arrival
@@ -14,7 +16,7 @@ _PUBLIC_FIELDS = (
     "job", "job_certain", "run", "rank", "size", "cores", "gpus_held", "gpus_allowed", "mps", "cgroup",
     "container", "slurm_job",
 )  # fmt: skip
-_NO_STACKS = StackLayout(note="a `serve` gives stacks only with a token or on a Unix socket")
+_NO_STACKS = "a `serve` gives stacks only with a token or on a Unix socket"
 
 
 class PublicStream(LiveStream):
@@ -34,7 +36,7 @@ def public_part(message: Message) -> Message:
             message,
             processes=message.processes and ProcessLayout(tuple(map(_public, message.processes.processes))),
             ranks=message.ranks and structs.replace(message.ranks, nccl_logs=()),
-            stacks=message.stacks and _NO_STACKS,
+            stacks=message.stacks and StackLayout(note=_NO_STACKS, suspensions=message.stacks.suspensions),
         )
     if isinstance(message, Sample) and message.stacks:
         counts = tuple(
@@ -46,4 +48,5 @@ def public_part(message: Message) -> Message:
 
 
 def _public(process: ProcessInfo) -> ProcessInfo:
-    return ProcessInfo(**{name: getattr(process, name) for name in _PUBLIC_FIELDS})
+    public = ProcessInfo(**{name: getattr(process, name) for name in _PUBLIC_FIELDS})
+    return structs.replace(public, command=(program_name(process.command),)) if hides_processes() else public

@@ -138,7 +138,11 @@ def _under_probes(
     command: Sequence[str], plain: Mapping[str, str], choice: NodeChoice, args: argparse.Namespace
 ) -> tuple[list[str], dict[str, str]]:
     probed = functools.partial(
-        probe_environment, mpi=args.mpi_probe, cuda=args.cuda_probe, nccl=args.nccl_probe
+        probe_environment,
+        mpi=args.mpi_probe,
+        cuda=args.cuda_probe,
+        nccl=args.nccl_probe,
+        trace_kernels=args.trace_kernels,
     )
     if (args.mpi_probe or args.cuda_probe) and not (probe_path("mpi") or probe_path("cuda")):
         say("the probes are not built, so kernels and MPI calls go unseen; reinstall with a C compiler")

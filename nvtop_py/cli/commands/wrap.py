@@ -24,6 +24,7 @@ def run(args: argparse.Namespace) -> NoReturn:
         mpi=args.mpi_probe,
         cuda=args.cuda_probe,
         nccl=args.nccl_probe,
+        trace_kernels=args.trace_kernels,
         nccl_log=args.nccl_log,
         stacks=args.stacks,
     )

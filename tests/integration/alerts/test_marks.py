@@ -1,5 +1,6 @@
 """`nvtop_py.mark` from real processes."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -34,7 +35,7 @@ def test_a_mark_imports_nothing_else():
     program = "import os, sys, time; before = set(sys.modules); import nvtop_py; nvtop_py.mark('x')\n"
     program += "print(*sorted(set(sys.modules) - before))"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert (done.stdout, done.stderr) == ("nvtop_py nvtop_py.core.marks\n", "")
+    assert (done.stdout, done.stderr) == ("nvtop_py nvtop_py.core nvtop_py.core.marks\n", "")
 
 
 def own_marks(reader):
@@ -48,11 +49,25 @@ def test_every_collector_gets_a_mark_and_a_flood_neither_waits_nor_gets_through(
         assert own_marks(first) == own_marks(second) == ["a\tb c ?" + "é" * 193]
         for step in range(5000):
             nvtop_py.mark(step)
-        assert own_marks(first) == list(map(str, range(MAX_PER_TICK)))
+        *kept, rest = own_marks(first)
+        assert (kept, rest.startswith("(at least ")) == (list(map(str, range(MAX_PER_TICK))), True)
         assert own_marks(first) == []
     finally:
         first.close()
         second.close()
+
+
+def test_marks_past_the_limit_are_counted_and_a_label_that_fails_does_not_raise():
+    class Broken:
+        def __str__(self):
+            raise ValueError
+
+    with contextlib.closing(MarkReader()) as reader:
+        for step in range(100):
+            nvtop_py.mark(f"step {step}")
+        assert own_marks(reader)[31:] == ["step 31", "(68 more, past the limit of 32 marks in a sample)"]
+        nvtop_py.mark(Broken())
+        assert own_marks(reader) == ["<Broken>"]
 
 
 def test_the_pipe_of_a_killed_collector_does_no_harm_and_is_removed():

@@ -88,11 +88,9 @@ def test_50_kb_messages_from_two_tasks_at_once_arrive_whole(lab):
 def test_joining_a_job_shows_its_probed_ranks_though_its_dev_shm_is_private(lab):
     command = [MPIEXEC, "-n", "2", *NVTOP_PY, "wrap", "--", *LATE_LAST_RANK, "200"]
     with StreamWatch("--job", running(lab, shlex.join(command)), simulate=None) as watching:
-        watching.until(
-            lambda: [row.json()["straggler"] for row in job_rows(watching.session.snapshot)] == [1]
-        )
-        (job,) = (row.json() for row in job_rows(watching.session.snapshot))
-        assert (job["source"], [rank["host"] for rank in job["ranks"]]) == ("probe", ["node1", "node2"])
+        watching.until(lambda: [row.straggler for row in job_rows(watching.session.snapshot)] == [1])
+        (job,) = job_rows(watching.session.snapshot)
+        assert (job.source, job.hosts) == ("probe", ["node1", "node2"])
         assert lab.run("node2", "ls", "/dev/shm").stdout == ""
 
 

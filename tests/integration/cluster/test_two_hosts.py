@@ -47,7 +47,7 @@ def test_a_hang_spans_hosts_and_a_collector_that_is_stopped_is_no_hang(lab):
         return [finding.summary for finding in watching.session.findings if finding.id == "rank-stalled"]
 
     def stragglers():
-        return [row.json()["straggler"] for row in job_rows(watching.session.snapshot)]
+        return [row.straggler for row in job_rows(watching.session.snapshot)]
 
     try:
         with StreamWatch("-H", "node[1-2]", simulate=None) as watching:

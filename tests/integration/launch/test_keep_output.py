@@ -2,12 +2,14 @@
 
 import subprocess
 
+import psutil
 import pytest
 
 from nvtop_py.model.messages import Event
 from nvtop_py.recording.recording import Recording
 from tests.support.commands import NVTOP_PY, nvtop_py, report
 from tests.support.processes import eventually
+from tests.support.requirements import in_namespaces
 from tests.support.terminal import Terminal
 
 
@@ -43,6 +45,50 @@ def test_separate_streams_stay_separate_and_the_job_has_no_new_child_or_descript
     done = subprocess.run(run_words(tmp_path, 50, script), capture_output=True, text=True, input="")
     assert (done.stdout, done.stderr.splitlines()[0]) == ("\n0\n1\n2\n3\n", "oops")
     assert sorted(kept(tmp_path)[0].split()) == ["0", "1", "2", "3", "oops"]
+
+
+def test_on_a_full_disk_the_job_sees_what_it_would_see_without_us(tmp_path):
+    (tmp_path / "small").mkdir()
+    job = "echo first; head -c 200000 /dev/zero; echo status $? >&2; head -c 9 /dev/zero; echo status $? >&2"
+    script = 'mount -t tmpfs -o size=64k none small && exec "$@" > small/out'
+    bare, ours = (
+        subprocess.run(in_namespaces(script, *words), cwd=tmp_path, capture_output=True, text=True)
+        for words in (["sh", "-c", job], run_words(tmp_path, 9, job))
+    )
+    assert (bare.returncode, bare.stderr.count("No space left")) == (0, 2)
+    assert (ours.returncode, ours.stderr[: len(bare.stderr)]) == (0, bare.stderr)
+
+
+def test_a_device_that_refuses_the_output_does_not_end_the_job(tmp_path):
+    with open("/dev/full", "w") as full:
+        assert subprocess.run(run_words(tmp_path, 1, "exec seq 500000"), stdout=full).returncode == 0
+    assert kept(tmp_path) == ["500000"]
+
+
+def test_the_job_and_its_output_outlive_our_tee(tmp_path):
+    words = run_words(tmp_path, 1, "echo ready; read go; exec seq 100000")
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as run:
+        assert run.stdout.readline() == "ready\n"
+        (tee,) = [p for p in psutil.process_iter(["name", "cmdline"]) if is_tee_of(p.info, tmp_path)]
+        tee.kill()
+        assert run.communicate("\n", 60)[0].split() == [str(n) for n in range(1, 100001)]
+    assert run.returncode == 0
+
+
+def is_tee_of(process, tmp_path):
+    return process["name"] == "nvtop-tee" and str(tmp_path / "r") in (process["cmdline"] or ())
+
+
+def test_a_secret_that_a_script_echoes_is_not_kept(tmp_path):
+    subprocess.run(run_words(tmp_path, 1, "set -x; true --token abc"), check=True)
+    assert kept(tmp_path) == ["+ true --token ***"]
+
+
+def test_what_a_file_held_before_the_job_is_not_kept(tmp_path):
+    (tmp_path / "out").write_text("yesterday\n")
+    with open(tmp_path / "out", "a") as out:
+        subprocess.run(run_words(tmp_path, 5, "echo today"), stdout=out, check=True)
+    assert kept(tmp_path) == ["today"]
 
 
 def test_a_job_whose_reader_has_gone_gets_its_sigpipe(tmp_path):

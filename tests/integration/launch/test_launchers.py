@@ -16,7 +16,7 @@ from tests.support.namespace_lab import SHARED, Lab
 from tests.support.paths import VENV
 from tests.support.process_watch import ProcessWatch
 
-SHOW = ["sh", "-c", "echo $(hostname) $LD_PRELOAD $CUDA_INJECTION64_PATH ${NVTOP_PY_RUN:+marked} $MINE"]
+SHOW = ["sh", "-c", "echo $(hostname) $LD_PRELOAD ${NVTOP_PY_RUN:+marked} $MINE"]
 # Another node is told of no collector here: only what reaches its ranks is under test.
 RUN = [*NVTOP_PY, "run", "-H", "localhost", "--"]
 
@@ -57,7 +57,7 @@ def seen_on_node2(lab, *command, variables=()):
 
 
 def expected(preloaded="", mine="mine"):
-    return {f"{preloaded}{probe_path('mpi')} {probe_path('cuda')} marked {mine}".strip()}
+    return {f"{preloaded}{probe_path('mpi')}:{probe_path('cuda')} marked {mine}".strip()}
 
 
 @pytest.mark.parametrize("mpi", [OPEN_MPI_4, OPEN_MPI_5], ids=str)

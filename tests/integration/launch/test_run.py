@@ -14,7 +14,7 @@ import pytest
 from nvtop_py.collectors.probes import probe_path
 from tests.support.commands import NVTOP_PY, status_json
 from tests.support.paths import PROGRAMS, ROOT, VENV
-from tests.support.processes import terminate_tree
+from tests.support.processes import eventually, terminate_tree
 
 JOB = [sys.executable, str(PROGRAMS / "obliging_job.py")]
 BOTH = pytest.mark.parametrize("verb", ["run", "wrap"])
@@ -79,11 +79,12 @@ def test_the_environment_gains_the_probes_and_nothing_else(verb):
         if name not in ("NVTOP_PY_RUN", "NVTOP_PY_CUPTI", "NVTOP_PY_TRACER")
     } == {
         **given,
-        "LD_PRELOAD": str(probe_path("mpi")),
+        "LD_PRELOAD": f"{probe_path('mpi')}:{probe_path('cuda')}",
         "ASAN_OPTIONS": "verify_asan_link_order=0",
-        "CUDA_INJECTION64_PATH": str(probe_path("cuda")),
         "NCCL_PROFILER_PLUGIN": str(probe_path("nccl")),
     }
+    traced = environment_under(verb, given, ["--trace-kernels"])
+    assert traced["CUDA_INJECTION64_PATH"] == str(probe_path("cuda"))
 
 
 def test_the_job_is_told_which_process_may_read_its_stacks_unless_stacks_are_off():
@@ -97,10 +98,12 @@ def test_the_job_is_told_which_process_may_read_its_stacks_unless_stacks_are_off
 @BOTH
 def test_another_tools_preload_and_injection_are_kept(verb):
     seen = environment_under(
-        verb, {**os.environ, "LD_PRELOAD": "libm.so.6", "CUDA_INJECTION64_PATH": "/x/nsys.so"}
+        verb,
+        {**os.environ, "LD_PRELOAD": "libm.so.6", "CUDA_INJECTION64_PATH": "/x/nsys.so"},
+        ["--trace-kernels"],
     )
     assert (seen["LD_PRELOAD"], seen["CUDA_INJECTION64_PATH"]) == (
-        f"libm.so.6:{probe_path('mpi')}",
+        f"libm.so.6:{probe_path('mpi')}:{probe_path('cuda')}",
         "/x/nsys.so",
     )
 
@@ -111,9 +114,7 @@ def test_another_tools_preload_and_injection_are_kept(verb):
 )
 def test_either_probe_can_be_switched_off_even_below_a_run_that_loaded_it(flags, left):
     seen = environment_under("wrap", environment_under("wrap", dict(os.environ)), flags)
-    assert {seen.get("LD_PRELOAD"), seen.get("CUDA_INJECTION64_PATH")} - {None} == {
-        str(probe_path(k)) for k in left
-    }
+    assert set(seen["LD_PRELOAD"].split(":")) == {str(probe_path(k)) for k in left}
 
 
 def test_the_probe_loads_from_a_folder_with_a_space_in_its_name(tmp_path):
@@ -135,6 +136,35 @@ def test_signals_reach_the_job_once_each_and_a_killed_job_gives_a_shells_status(
         output, summary = run.communicate(timeout=60)
     assert (run.returncode, output) == (137, "")
     assert "obliging_job.py" in summary
+
+
+def test_a_signal_to_the_whole_group_reaches_the_job_once():
+    # The job takes each signal at once, so that two of one kind cannot merge.
+    counter = (
+        "import signal; wanted = {signal.SIGTERM, signal.SIGUSR1}\n"
+        "signal.pthread_sigmask(signal.SIG_BLOCK, wanted); print('ready')\n"
+        "while True: print(signal.sigwait(wanted).name)"
+    )
+    command = [*NVTOP_PY, "run", "--", sys.executable, "-uc", counter]
+    with subprocess.Popen(command, stdout=-1, text=True, start_new_session=True) as run:
+        try:
+            assert run.stdout.readline() == "ready\n"
+            eventually(lambda: "cat" in [child.name() for child in psutil.Process(run.pid).children()])
+            for to_group, to_run in [(signal.SIGTERM, signal.SIGUSR1), (signal.SIGUSR1, signal.SIGTERM)] * 2:
+                os.killpg(run.pid, to_group)
+                assert run.stdout.readline() == f"{to_group.name}\n"
+                eventually(lambda: is_waiting_for_signals(run.pid))
+                run.send_signal(to_run)
+                assert run.stdout.readline() == f"{to_run.name}\n"
+        finally:
+            os.killpg(run.pid, signal.SIGKILL)
+
+
+def is_waiting_for_signals(pid):
+    """While a process sleeps in `sigwait`, the signals that it waits for show as unblocked."""
+    with open(f"/proc/{pid}/status") as file:
+        masks = [line.split()[1] for line in file if line.startswith(("SigBlk", "ShdPnd"))]
+    return not any(int(mask, 16) for mask in masks)
 
 
 def test_the_status_survives_a_caller_that_ignores_its_children_and_closes_our_streams():

@@ -75,7 +75,9 @@ def test_a_preload_that_is_passed_by_name_alone_has_the_probes_path_inside(tmp_p
     environment = {**os.environ, "LD_PRELOAD": "libm.so.6"}
     flags = subprocess.check_output(command, cwd=tmp_path / "my tools", env=environment, text=True)
     inside = f"/nvtop-py{tmp_path}/my_tools/nvtop_py/collectors/probes"
-    assert flags.endswith(f" -e LD_PRELOAD=libm.so.6:{inside}/libnvtop_py_mpi.so image\n")
+    assert flags.endswith(
+        f" -e LD_PRELOAD=libm.so.6:{inside}/libnvtop_py_mpi.so:{inside}/libnvtop_py_cuda.so image\n"
+    )
 
 
 def test_a_job_in_a_container_that_is_gone_is_in_the_report(launch):
@@ -116,5 +118,5 @@ def test_a_probe_in_a_folder_with_a_space_gets_a_name_inside_that_ld_preload_can
     flags = subprocess.check_output(command, cwd=tmp_path / "my tools", text=True)
     inside = f"/nvtop-py{tmp_path}/my_tools/nvtop_py/collectors/probes"
     assert f"--volume {tmp_path}/my tools/nvtop_py/collectors/probes:{inside}:ro " in flags
-    assert f"--env LD_PRELOAD={inside}/libnvtop_py_mpi.so " in flags
+    assert f"--env LD_PRELOAD={inside}/libnvtop_py_mpi.so:{inside}/libnvtop_py_cuda.so " in flags
     assert "LD_LIBRARY_PATH" not in flags

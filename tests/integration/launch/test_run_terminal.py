@@ -283,6 +283,22 @@ def test_a_closed_terminal_hangs_up_on_the_job_and_nothing_of_ours_stays():
         eventually(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in below))
 
 
+@pytest.mark.parametrize("screen_closed", [False, True])
+def test_the_job_and_its_output_outlive_a_killed_run(tmp_path, screen_closed):
+    script = f"echo ready as $$.; until [ -e {tmp_path}/go ]; do sleep 0.1; done; seq 3000; echo all $((6*7))"
+    with Terminal(["sh", "-c", f"{shlex.join([*RUN, 'sh', '-c', script])}; echo over; read x"]) as terminal:
+        await_screen(terminal)
+        if screen_closed:
+            terminal.press("q")
+            await_printed(terminal, "ready as")
+        (run,) = psutil.Process(terminal.process.pid).children()
+        run.kill()
+        await_printed(terminal, "ready as")
+        (tmp_path / "go").touch()
+        await_printed(terminal, "all 42")
+        assert after_screen(terminal).count("ready as") == 1
+
+
 def test_what_the_job_leaves_in_the_background_can_still_print(tmp_path):
     script = f"(until [ -e {tmp_path}/go ]; do sleep 0.1; done; echo late $((6*7))) &"
     with Terminal(["sh", "-c", f"{shlex.join([*RUN, 'sh', '-c', script])}; echo over; read x"]) as terminal:

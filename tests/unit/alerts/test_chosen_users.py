@@ -6,10 +6,13 @@ from msgspec import structs
 
 from nvtop_py.cli.main import main
 from nvtop_py.kernels.rows import kernel_rows
-from nvtop_py.model.messages import Layout
+from nvtop_py.model.messages import Event, Layout
+from nvtop_py.model.processes import ProcessInfo, ProcessLayout
 from nvtop_py.ranks.rows import job_rows
 from nvtop_py.recording.chosen_users import of_users
 from nvtop_py.session.loop import Session
+from nvtop_py.transport.stream import Arrival
+from tests.support.job_json import job_json
 from tests.support.nights import write_night
 from tests.support.simulation import arrivals, simulate
 
@@ -50,7 +53,7 @@ def test_another_users_ranks_kernels_and_findings_are_gone_but_the_gpus_are_not(
 def test_the_chosen_users_own_figures_are_unchanged():
     whole, own = simulate("tour", 12), watched(arrivals("tour", 12), "demo")
     assert own.findings == whole.findings
-    assert job_rows(own.snapshot)[0].status() == job_rows(whole.snapshot)[0].status()
+    assert job_json(job_rows(own.snapshot)[0]) == job_json(job_rows(whole.snapshot)[0])
 
 
 def test_kernels_and_usage_stay_with_their_process_when_others_are_taken_out():
@@ -69,3 +72,13 @@ def test_kernels_and_usage_stay_with_their_process_when_others_are_taken_out():
     assert [usage.process.rank for usage in own.processes.everyone()] == [1, 3, 5, 7]
     assert own.processes.everyone() == whole.processes.everyone()[1::2]
     assert kernel_rows(own.kernels) == [row for row in kernel_rows(whole.kernels) if row.rank % 2] != []
+
+
+def test_a_run_that_names_no_user_is_shown_only_to_the_owner_of_its_processes():
+    def heard_by(user):
+        process = Layout(processes=ProcessLayout((ProcessInfo(7, user="ada", run="r"),)))
+        messages = [Event("start", 0, "./app", run="r"), process, Event("output", 1, "loss 3", run="r")]
+        kept = of_users([Arrival("n", message, 0.0) for message in messages], [user])
+        return [arrival.message.text for arrival in kept if isinstance(arrival.message, Event)]
+
+    assert (heard_by("ada"), heard_by("bob")) == (["./app", "loss 3"], [])

@@ -178,3 +178,10 @@ def test_run_takes_the_nodes_of_its_launcher_or_allocation(monkeypatch, flags, c
 def test_a_choice_that_cannot_work_is_refused_before_anything_starts(flags, complaint):
     with pytest.raises(UserError, match=complaint):
         open_stream(*parsed(*flags))
+
+
+@pytest.mark.parametrize("row", ["Total,16", "TOTAL 16", "Grand Total,16", "Total: 16", "Sum,", "total,16,2"])
+def test_the_row_that_sums_a_table_up_is_refused_by_its_number(tmp_path, row):
+    (tmp_path / "hosts.csv").write_text(f"n1,8\nn2,8\n{row}\n")
+    with pytest.raises(UserError, match=r"line 3: .* sums up a table"):
+        read_host_file(str(tmp_path / "hosts.csv"))

@@ -153,7 +153,7 @@ def test_the_ranks_of_a_silent_node_are_never_stragglers_or_stalled(silent_s):
         if arrival.node != "sim-02" or arrival.viewer_s <= START_S + 15:
             session.ingest([arrival])
     session.ingest((), session.now_s)
-    assert [row.json()["straggler"] for row in job_rows(session.snapshot)] == [None]
+    assert [row.straggler for row in job_rows(session.snapshot)] == [None]
     assert {finding.id for finding in session.findings} <= {"node-unreachable"}
 
 

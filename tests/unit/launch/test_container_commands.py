@@ -23,10 +23,10 @@ def test_the_image_is_found_behind_a_switch_that_only_podman_has(tmp_path, switc
 def test_srun_gets_flags_that_keep_the_users_own_mounts():
     command = ["srun", "--container-image=hpl.sqsh", "--container-mounts", "/data:/data", "xhpl"]
     unchanged, advice = into_container(command, {}, probe_environment, other_nodes=True)
-    folder = os.path.dirname(probe_environment({})["LD_PRELOAD"])
+    folder = os.path.dirname(probe_environment({})["LD_PRELOAD"].split(":")[0])
     assert unchanged == command
     assert f"--container-mounts=/data:/data,{folder}:{folder}:ro" in advice
-    assert "--container-env=LD_PRELOAD,CUDA_INJECTION64_PATH" in advice
+    assert "--container-env=LD_PRELOAD," in advice
     followed = ["srun", *shlex.split(advice.partition("give srun: ")[2]), command[1], "xhpl"]
     assert into_container(followed, {}, probe_environment, other_nodes=True) == (followed, None)
 

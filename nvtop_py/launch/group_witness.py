@@ -1,0 +1,56 @@
+"""Tells a signal that was sent to `run` alone from one that was sent to its whole process group."""
+
+import contextlib
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+# `timeout`, Slurm and systemd signal one process and then the others.
+_SPREAD_S = 0.1
+
+
+class GroupWitness:
+    """Linux does not say whom else a signal went to, so an idle process in our group collects its copies.
+
+    That process is a `cat`, which a `pkill nvtop-py` does not match. It inherits our blocked signals, so
+    they stay pending there. Create the witness with the signals blocked.
+    """
+
+    def __init__(self) -> None:
+        self._process = _start()
+        self._seen = 0  # a bit for each signal that has not been asked about yet
+
+    def also_got(self, number: int) -> bool:
+        bit = 1 << (number - 1)
+        deadline_s = time.monotonic() + _SPREAD_S
+        while not (self._seen | _pending(self._process)) & bit:
+            if time.monotonic() >= deadline_s:
+                return False
+            time.sleep(0.005)
+        signal.sigtimedwait([number], 0)  # we may have got it both alone and as one of the group
+        # Nothing clears another process's pending signal, so a new witness takes over.
+        successor = _start()
+        self._seen = (self._seen | _pending(self._process)) & ~bit
+        self.close()
+        self._process = successor
+        return True
+
+    def close(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.communicate()
+
+
+def _start() -> "subprocess.Popen[bytes] | None":
+    with contextlib.suppress(OSError):
+        nowhere = subprocess.DEVNULL
+        return subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere, env={})
+    return None
+
+
+def _pending(process: "subprocess.Popen[bytes] | None") -> int:
+    with contextlib.suppress(OSError, IndexError):
+        status = Path(f"/proc/{process.pid}/status").read_bytes() if process else b""
+        return int(status.partition(b"ShdPnd:")[2].split()[0], 16)
+    return 0
