@@ -18,7 +18,7 @@ from nvtop_py.jobs.members import Job, running_jobs
 from nvtop_py.links.history import IDLE_PAYLOAD_BYTES_PER_S
 from nvtop_py.model.ranks import base_job
 from nvtop_py.processes.suspension import running_s
-from nvtop_py.ranks.rows import IDLE_MPI_SHARE, job_rows
+from nvtop_py.ranks.rows import job_rows
 
 BUSY_PCT = 80.0
 # A job that talks in bursts is given this many times its longest earlier pause.
@@ -117,12 +117,7 @@ def suspected(snapshot: Snapshot, certain: bool = True) -> Iterator[Finding]:
     if not (silent.any(1) & (snapshot.watched_s >= snapshot.stall_s)).any():
         return
     # A probe that sees the ranks communicate, or sees their kernels, knows better.
-    probed = {
-        base_job(job.id)
-        for job in job_rows(snapshot)
-        if (job.source == "nccl" and job.mpi_pct is not None)
-        or (job.source == "probe" and (job.shares.mpi >= IDLE_MPI_SHARE).any())
-    }
+    probed = {base_job(job.id) for job in job_rows(snapshot) if job.timing.sees_communication()}
     for job in running_jobs(snapshot):
         if job.id in probed or job.certain != certain:
             continue

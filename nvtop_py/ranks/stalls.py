@@ -165,7 +165,7 @@ def _cause(job: JobRow, hang: Hang) -> tuple[str, str]:
     return (
         "no rank is missing",
         "Suspect the network, calls that do not match (tags, counts, order), or one very large transfer."
-        + (" NCCL_DEBUG=INFO logs each rank's collectives." if job.source == "nccl" else ""),
+        + job.library.advice_on_hang,
     )
 
 
@@ -180,7 +180,7 @@ def _evidence(job: JobRow, hang: Hang) -> Iterator[str]:
         outside = f"is outside {job.library}"
         doing = {
             "running": f"is in {row.call}" if row.call else outside,
-            "died": "ended abruptly" if job.source == "nccl" else "ended without MPI_Finalize",
+            "died": job.library.abrupt_end,
         }
         yield f"{rank_located(job, index)} {doing.get(row.state, 'has ' + row.state)}."
     yield from held_up_on_gpu(job, hang)

@@ -129,7 +129,7 @@ def _straggler(job: JobRow) -> _Suspicion | None:
 
 def _untimed(job: JobRow) -> _Suspicion | None:
     """Ranks that wait asleep, as gloo's do, show a straggler only in their stacks."""
-    if job.source or len(job.ranks) < 2 or not any(t.asleep >= MIN_ASLEEP for t in job.threads):
+    if job.timing.measures or len(job.ranks) < 2 or not any(t.asleep >= MIN_ASLEEP for t in job.threads):
         return None
     found = [
         job_stacks.least_waiting(sampled) for sampled in job_stacks.profiles(job, job_stacks.FRESH_S)[:2]

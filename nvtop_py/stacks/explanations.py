@@ -67,8 +67,7 @@ def loader_text(process: ProcessStacks, why: Reason) -> str:
 
 def outside_text(job: JobRow, index: int) -> str:
     """'was outside MPI 95% of the time (working 2%; blocked 93% on /data/x)'."""
-    library = "NCCL" if job.source == "nccl" else "MPI"
-    text = f"was outside {library} {percent(100 * job.shares.work[index])} of the time"
+    text = f"was outside {job.library} {percent(100 * job.shares.work[index])} of the time"
     split = job.split(index)
     return f"{text} ({split_text(job.thread(index), split)})" if split else text
 

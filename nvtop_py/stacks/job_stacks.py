@@ -83,10 +83,10 @@ def typical_peers(job: JobRow, late: int, most: int) -> list[int]:
 def may_be_stalled(job: JobRow, for_s: float) -> bool:
     """A probe tells for how long ranks have been in their calls. Without one, the last seconds count."""
     live = int(job.live.sum())
-    if job.source == "sampled":
-        return 2 * int((job.shares.mpi >= STANDING_MPI_SHARE).sum()) >= live > 1
-    if job.source:
+    if job.timing.tells_calls:
         return 2 * int((job.current.age_s >= for_s).sum()) >= live > 0
+    if job.timing.measures:
+        return 2 * int((job.shares.mpi >= STANDING_MPI_SHARE).sum()) >= live > 1
     return live > 1 and any(thread.idle for thread in job.threads)
 
 
@@ -100,7 +100,7 @@ def _has_moved_on(job: JobRow, index: int, process: ProcessStacks) -> bool:
 
 
 def unprobed_stall(job: JobRow, stall_s: float) -> StackStall | None:
-    sampled = latest_stacks(job) if job.source in (None, "sampled") else {}
+    sampled = {} if job.timing.tells_calls else latest_stacks(job)
     if not (sampled and may_be_stalled(job, stall_s)):
         return None
     if any(_has_moved_on(job, index, process) for index, process in sampled.items()):
@@ -182,7 +182,7 @@ def unjudged_jobs(jobs: Sequence[JobRow]) -> list[JobRow]:
     return [
         job
         for job in jobs
-        if job.source is None
+        if not job.timing.measures
         and job.size > 1
         and not any(map(waiting_share, latest_stacks(job, max_age_s=np.inf).values()))
     ]

@@ -59,7 +59,7 @@ def _stall(job: JobRow, stall: StackStall, places: str) -> tuple[Finding, str]:
 def straggler(snapshot: Snapshot) -> Iterator[Finding]:
     """For ranks that nothing times. Two samplings in a row must name the same rank."""
     for job in job_rows(snapshot):
-        sampled = [] if job.source else job_stacks.profiles(job, job_stacks.FRESH_S)[:2]
+        sampled = [] if job.timing.measures else job_stacks.profiles(job, job_stacks.FRESH_S)[:2]
         named = list(map(job_stacks.least_waiting, sampled))
         if len(named) < 2 or named[0] is None or named[0] != named[1]:
             continue

@@ -11,6 +11,7 @@ from nvtop_py.collectors.ranks.source import RankSource
 from nvtop_py.collectors.stacks.source import StackSource
 from nvtop_py.ranks.rows import job_rows
 from tests.support.collector_watch import CollectorWatch
+from tests.support.job_json import job_json
 from tests.support.processes import terminate_tree
 
 
@@ -54,4 +55,4 @@ class JobWatch(CollectorWatch):
         return {finding.id: finding for finding in self.session.findings if finding.job in own}
 
     def describe(self):
-        return [job.json() for job in self.jobs()], self.findings()
+        return [job_json(job) for job in self.jobs()], self.findings()

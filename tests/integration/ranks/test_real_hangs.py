@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from tests.support.job_json import job_json
 from tests.support.job_watch import JobWatch
 from tests.support.mpi_installs import MPICH_5, OPEN_MPI_5
 
@@ -21,7 +22,7 @@ def stall(mpi, ranks, story, pattern, *options):
         watch.until(
             lambda: re.fullmatch(pattern, getattr(watch.findings().get("rank-stalled"), "summary", ""))
         )
-        return watch.findings()["rank-stalled"], watch.jobs()[0].json()
+        return watch.findings()["rank-stalled"], job_json(watch.jobs()[0])
 
 
 @BOTH
