@@ -25,7 +25,7 @@ from nvtop_py.launch.children import say
 from nvtop_py.model.messages import Event, Hello, Layout, Message
 from nvtop_py.model.requests import Request, encode_request
 from nvtop_py.recording.file import SUFFIX, RecordingFile
-from nvtop_py.recording.recorder import Recorder
+from nvtop_py.recording.recorder import FileRecorder
 from nvtop_py.transport.stream import Arrival
 
 LAST_SAMPLE_TIMEOUT_S = 15
@@ -110,7 +110,7 @@ def record_node(folder: Path, first_rank: int, run: str, stacks: bool) -> None:
     collector = build_collector(Options(stacks=stacks))
     host = collector.hello.host
     file = _new_file(folder, host)
-    recorder = Recorder(file, time.time() - time.monotonic())
+    recorder = FileRecorder(file, time.time() - time.monotonic())
     said: set[str] = set()
     stream = _OwnCollector(host, to_collector)
     requester = threading.Thread(target=_ask_for_stacks, args=(stream, run), daemon=True)
@@ -121,10 +121,10 @@ def record_node(folder: Path, first_rank: int, run: str, stacks: bool) -> None:
         if isinstance(messages[0], Hello):
             messages.insert(2, Event("start", time.time(), run=run, user=account(os.getuid())[0]))
         arrivals = [Arrival(host, message, time.monotonic()) for message in messages]
-        recorder.write(arrivals)
+        gaps = [gap.text for _, gap, _ in recorder.keep(arrivals) if isinstance(gap, Event)]
         if requester.is_alive():
             stream.ticks.put(arrivals)
-        for remark in {file.problem, *(_unseen_gpus(host, message) for message in messages)} - said:
+        for remark in {file.problem, *gaps, *(_unseen_gpus(host, message) for message in messages)} - said:
             if remark:
                 said.add(remark)
                 say(remark)
