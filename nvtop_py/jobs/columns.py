@@ -3,7 +3,7 @@
 A column's `precise` form may add a dim remark to the figure, such as the same share in seconds.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container
 
 from nvtop_py.core.columns import Column, Line, figure, seconds, share, text_of
 from nvtop_py.core.wording import DASH, capitalised, number, percent
@@ -50,6 +50,14 @@ def _waiting_precisely(job: JobFigures) -> Line:
     return [(_waiting(job, share), "plain"), (_roughly(seconds(waiting_s), job.imbalance_s is None), "dim")]
 
 
+def _io(job: JobFigures, _: int) -> str:
+    return seconds(job.io_s) if job.library is MPI else ""
+
+
+def _two_decimals(value: float | None) -> str:
+    return number(value, 2)
+
+
 def _straggler(job: JobFigures, _: int) -> str:
     if job.straggler is None:
         return f"node {job.slow_node}" if job.slow_node else DASH
@@ -73,23 +81,6 @@ WAITING = Column[JobFigures](
     grow=18,
     precise=_waiting_precisely,
 )
-MPI_IO = Column[JobFigures](
-    "MPI-IO",
-    "a rank's time in MPI's file calls",
-    7,
-    lambda job, _: seconds(job.io_s) if job.library is MPI else "",
-)
-# The Ranks pane has these in its title, as far as there is room. A new figure of a job goes here.
-BALANCE: tuple[Column[JobFigures], ...] = (
-    WAITING,
-    figure(
-        "load balance",
-        "the ranks' mean work over the most; 1 is perfect",
-        12,
-        lambda job: job.load_balance,
-        lambda balance: number(balance, 2),
-    ),
-)
 STRAGGLER = Column[JobFigures](
     "straggler",
     "the rank or node that the others wait for",
@@ -98,14 +89,22 @@ STRAGGLER = Column[JobFigures](
     left=True,
     precise=_straggler_precisely,
 )
-JOB_COLUMNS = (*INSIDE, WAITING, MPI_IO, *BALANCE[1:], STRAGGLER)
+JOB_COLUMNS: tuple[Column[JobFigures], ...] = (
+    *INSIDE,
+    WAITING,
+    Column("MPI-IO", "a rank's time in MPI's file calls", 7, _io),
+    figure("load balance", "the mean work over the most", 12, lambda job: job.load_balance, _two_decimals),
+    STRAGGLER,
+)
 _LABELS = {"MPI": "MPI time", "NCCL": "NCCL time"}
 
 
-def phrases(job: JobFigures, columns: Iterable[Column[JobFigures]]) -> list[str]:
+def phrases(job: JobFigures, without: Container[Column[JobFigures]] = ()) -> list[str]:
     """Such as "waiting 12%", for each column that has something to say."""
-    cells = ((column, text_of(column.cell(job, column.width + column.grow))) for column in columns)
-    return [f"{column.title} {text}" for column, text in cells if text not in ("", DASH)]
+    cells = ((column, text_of(column.cell(job, column.width + column.grow))) for column in JOB_COLUMNS)
+    return [
+        f"{column.title} {text}" for column, text in cells if text not in ("", DASH) and column not in without
+    ]
 
 
 def labelled(job: JobFigures) -> list[tuple[str, str, str]]:

@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 
 from nvtop_py.core.arrays import known_mean
 from nvtop_py.core.snapshot import Snapshot
+from nvtop_py.core.window import Since
 from nvtop_py.model.programs import program_name
 from nvtop_py.model.ranks import RankOrigin
 from nvtop_py.nccl.collectives import CollectiveRow
@@ -158,10 +159,11 @@ def _io_s(job: JobRow) -> float | None:
     return float(sum(row.mean_s for row in job.functions if row.name.startswith("File_")))
 
 
-def process_figures(snapshot: Snapshot, job_id: str, processes: Sequence[Seen]) -> JobFigures:
+def process_figures(snapshot: Snapshot, job_id: str, processes: Sequence[Seen], since: Since) -> JobFigures:
     """A job without ranks. If some of its processes hold GPUs, the others are only their helpers."""
     users = [one for one in processes if one.usage.process.gpus_held] or processes
     first = users[0].usage.process
+    usages = [usage_of(host, f"pid {usage.process.pid}", usage, {}) for host, usage in users]
     return JobFigures(
         id=job_id,
         program=program_name(first.command) or f"pid {first.pid}",
@@ -170,7 +172,7 @@ def process_figures(snapshot: Snapshot, job_id: str, processes: Sequence[Seen]) 
         processes=len(users),
         nodes=len({host for host, _ in users}),
         elapsed_s=seen_for_s(users),
-        **_resources([usage_of(host, f"pid {usage.process.pid}", usage, {}) for host, usage in users]),
+        **_resources([usage.of_part() for usage in usages] if since == "watching" else usages),
     )
 
 

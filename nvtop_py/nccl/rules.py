@@ -3,13 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from nvtop_py.core.finding import Finding, Rule
-from nvtop_py.core.snapshot import Node, Snapshot
+from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.core.wording import percent, plural, volume
-from nvtop_py.links.rows import link_paths
-from nvtop_py.model.ranks import RankLayout
 from nvtop_py.nccl.calls import Mismatch, first_mismatch, has_launched
 from nvtop_py.nccl.collectives import most_waited_in
-from nvtop_py.nccl.transports import PATHS, pairs_off_nvlink
 from nvtop_py.ranks.hangs import Hang
 from nvtop_py.ranks.names import ranks_named, sentence
 from nvtop_py.ranks.rows import JobRow, job_rows
@@ -71,19 +68,6 @@ def waiting_evidence(job: JobRow) -> Iterator[str]:
         yield "All waiting counts as lost, since no kernels were traced that could show it to overlap."
     elif (job.overlapped_pct or 0) >= 0.5:
         yield f"Another {percent(job.overlapped_pct)} was waiting beside other kernels, which loses no time."
-
-
-def detours(node: Node, job_id: str) -> list[str]:
-    """What NCCL's log says of the job's pairs of GPUs that NVLinks join, and that use another path."""
-    logs = [log for log in (node.layout.ranks or RankLayout()).nccl_logs if log.job == job_id]
-    columns = {gpu.index: column for column, gpu in enumerate(node.gpus.layout.gpus)}
-    paths = link_paths(node.links) if logs else {}
-    return [
-        f"NCCL sends between GPUs {first} and {second} through {PATHS[via]}, though"
-        f" {plural(path.links, 'NVLink joins', 'NVLinks join')} them"
-        for (first, second), via in sorted(pairs_off_nvlink(logs).items())
-        if (path := paths.get((columns.get(first, -1), columns.get(second, -1))))
-    ]
 
 
 def _chain_sentence(ranks: Sequence[int]) -> str:

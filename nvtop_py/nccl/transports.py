@@ -41,13 +41,3 @@ def pairs_by_path(transports: Sequence[TransportRow]) -> dict[str, str]:
         if named:
             found[words] = " ".join(named)
     return found
-
-
-def pairs_off_nvlink(logs: Iterable[NcclLog]) -> dict[tuple[int, int], Via]:
-    """The pairs of one node's GPUs, by their indices, that NCCL connects through the host or the network."""
-    return {
-        (min(each.gpu, each.peer_gpu), max(each.gpu, each.peer_gpu)): each.via
-        for log in logs
-        for each in log.transports
-        if each.via != "p2p" and each.gpu is not None and each.peer_gpu is not None
-    }

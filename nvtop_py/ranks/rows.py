@@ -2,31 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
-from msgspec import Struct, structs, to_builtins
+from msgspec import Struct, to_builtins
 
-from nvtop_py.core.arrays import Flags, Ints, ints, known_mean, memoized
+from nvtop_py.core.arrays import Flags, Ints, memoized
 from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.core.table import WINDOW_S
 from nvtop_py.core.window import Since
 from nvtop_py.core.wording import known, ranges, volume
-from nvtop_py.jobs.members import running_jobs
-from nvtop_py.model.ranks import ANY_PEER, DIED, EXITED, FINALIZED, NCCL_SIDE, RUNNING, RankInfo, RankOrigin
+from nvtop_py.model.ranks import ANY_PEER, DIED, EXITED, FINALIZED, NCCL_SIDE, RUNNING
 from nvtop_py.nccl.collectives import CollectiveRow, collective_rows
 from nvtop_py.nccl.groups import waiting_chain
-from nvtop_py.nccl.kernel_waiting import nccl_traces
 from nvtop_py.nccl.transports import TransportRow, transport_rows
 from nvtop_py.processes.history import ProcessUsage
 from nvtop_py.processes.scheduling import ThreadShares
 from nvtop_py.ranks.balance import Blame, Uncertainty, blame, load_balance, mean_pct
+from nvtop_py.ranks.functions import function_rows
 from nvtop_py.ranks.history.job import JobView
-from nvtop_py.ranks.history.members import JobRanks, RankSlots
+from nvtop_py.ranks.history.members import JobRanks
 from nvtop_py.ranks.history.roles import Role
 from nvtop_py.ranks.history.tables import FunctionRow
-from nvtop_py.ranks.history.times import Totals
 from nvtop_py.ranks.time_split import (
     TimeSplit,
     blocked_text,
@@ -37,12 +34,11 @@ from nvtop_py.ranks.time_split import (
     thread_shares,
 )
 from nvtop_py.ranks.timing.choice import choose_timing, hardly_any
-from nvtop_py.ranks.timing.interface import Current, Evidence, Library
+from nvtop_py.ranks.timing.interface import Current, Evidence
 from nvtop_py.ranks.timing.mpi import IDLE_MPI_SHARE as IDLE_MPI_SHARE
+from nvtop_py.ranks.unnumbered import NO_NUMBERS, unnumbered_jobs
 from nvtop_py.ranks.usage import MEASURES, Usage, usage_of
 
-GUESSED_RANKS = "no launcher numbered these processes, so ranks follow the order of their pids"
-NO_NUMBERS = "nothing tells these processes' ranks, so they go by their pids"
 _STATES = {RUNNING: "running", FINALIZED: "finalized", EXITED: "exited", DIED: "died"}
 _PRESENT_USE = ("cpu_pct", "resident_bytes", "read_bytes_per_s", "written_bytes_per_s")
 
@@ -126,7 +122,12 @@ class JobRow:
             seconds,
         )
         self.timing = choose_timing(evidence, snapshot.ranks.job(self.id + NCCL_SIDE) is not None)
-        self.seconds, self.shares = self.timing.seconds, self.timing.shares
+        self.seconds, self.totals, self.shares = self.timing.seconds, self.timing.totals, self.timing.shares
+        self.source, self.library, self.estimated = (
+            self.timing.source,
+            self.timing.library,
+            self.timing.estimated,
+        )
         self.watched_s = self.timing.watched_s
         if not history:
             self.watched_s = min(self.watched_s, *(node.watched_s for node in self.nodes))
@@ -136,27 +137,11 @@ class JobRow:
         return self.members.hosts
 
     @property
-    def totals(self) -> Totals:
-        return self.timing.totals
-
-    @property
     def current(self) -> Current:
         return self.timing.current
 
-    @property
-    def source(self) -> RankOrigin:
-        return self.timing.source
-
-    @property
-    def estimated(self) -> bool:
-        return self.timing.estimated
-
     def node_of(self, index: int) -> Node:
         return self._cluster[int(self.node_indices[index])]
-
-    @property
-    def library(self) -> Library:
-        return self.timing.library
 
     @property
     def simulated(self) -> bool:
@@ -278,7 +263,8 @@ class JobRow:
     @memoized
     def usage(self, index: int) -> Usage:
         noted = {measure: known(values[index]) for measure, values in self._noted_usage.items()}
-        return usage_of(self.hosts[index], f"rank {self.ranks[index]}", self.process(index), noted)
+        usage = usage_of(self.hosts[index], f"rank {self.ranks[index]}", self.process(index), noted)
+        return usage.of_part() if self.since == "watching" else usage
 
     def thread(self, index: int) -> ThreadShares | None:
         """What the scheduler says of the rank's main thread."""
@@ -306,29 +292,8 @@ class JobRow:
     @cached_property
     def functions(self) -> list[FunctionRow]:
         """The longest comes first."""
-        rows, elapsed_s = self.timing.functions(), known_mean(self.totals.elapsed_s)
-        if self.since == "start":
-            return self.with_shares(rows, known_mean(self.totals.mpi_s))
-        scaled = self.with_shares(rows)
-        if self.since == "recently" or not (self.history and elapsed_s):
-            return scaled
-        # A part of a run is longer than the time between its first and last tables.
-        stretch = elapsed_s / (self.history.tables.span_s(self.since) or elapsed_s)
-        return [
-            structs.replace(
-                row,
-                mean_s=elapsed_s * (row.time_pct or 0) / 100,
-                calls=round(row.calls * stretch),
-                bytes=row.bytes and round(row.bytes * stretch),
-                sizes=[round(calls * stretch) for calls in row.sizes],
-            )
-            for row in scaled
-        ]
-
-    def with_shares(self, rows: Sequence[FunctionRow], total_s: float | None = None) -> list[FunctionRow]:
-        """Divides the job's share among the functions. By default their own times add up to it."""
-        pct_per_s = (self.mpi_pct or 0) / (total_s or sum(row.mean_s for row in rows) or 1)
-        return [structs.replace(row, time_pct=row.mean_s * pct_per_s) for row in rows]
+        tables = self.history.tables if self.history and self.timing.counts_functions else None
+        return function_rows(tables, self.since, self.totals) if tables else []
 
     @cached_property
     def _group_of(self) -> dict[int, int]:
@@ -417,7 +382,8 @@ def _job_rows(snapshot: Snapshot, seconds: float) -> list[JobRow]:
     ]
     numbered = {job.members.id for job in running}
     rows += [
-        JobRow(snapshot, members, None, "recently", seconds) for members in _unnumbered(snapshot, numbered)
+        JobRow(snapshot, members, None, "recently", seconds)
+        for members in unnumbered_jobs(snapshot, numbered)
     ]
     return sorted(
         rows, key=lambda row: (not row.timing.measures, -row.size, _only_starts_nccl(row, numbered))
@@ -426,49 +392,6 @@ def _job_rows(snapshot: Snapshot, seconds: float) -> list[JobRow]:
 
 def _only_starts_nccl(row: JobRow, job_ids: set[str]) -> bool:
     return row.id + NCCL_SIDE in job_ids and hardly_any(row.shares.mpi[row.live])
-
-
-def _unnumbered(snapshot: Snapshot, numbered: set[str]) -> Iterator[JobRanks]:
-    """Processes that one program spawned itself carry no rank.
-
-    Their NCCL kernels show them to be ranks, or the collector's evidence does.
-    """
-    unnamed = [job.members for job in snapshot.ranks.running() if job.members.id.startswith("nccl:")]
-    timed = {process for members in unnamed for process in zip(members.hosts, members.pids, strict=True)}
-    for job in running_jobs(snapshot):
-        first = job.first
-        if job.id in numbered or job.size < 2 or first.process.rank is not None:
-            continue
-        if snapshot.nodes[
-            first.host
-        ].simulated:  # beside the demo's real job, these must not pass for another
-            continue
-        processes = sorted((member.host, member.process.pid) for member in job.members)
-        nodes = np.array([snapshot.nodes[host].index for host, _ in processes])
-        if not timed.isdisjoint(processes):  # the NCCL probe has them, as a job of another id
-            continue
-        traced = nccl_traces(snapshot.kernels, nodes, ints([pid for _, pid in processes])) >= 0
-        by_kernels = traced.sum() > 1
-        certain = sorted((one.host, one.process.pid) for one in job.members if one.process.job_certain)
-        processes = list(compress(processes, traced)) if by_kernels else certain
-        infos = [
-            RankInfo(
-                job.id,
-                rank,
-                len(processes),
-                pid,
-                snapshot.nodes[host].processes.by_pid[pid].start_ticks,
-                program=job.program,
-                run=first.process.run,
-                note=GUESSED_RANKS if by_kernels else NO_NUMBERS,
-            )
-            for rank, (host, pid) in enumerate(processes)
-        ]
-        if len(infos) > 1:
-            slots = RankSlots()
-            for info, (host, _) in zip(infos, processes, strict=True):
-                slots.add(host, [info])
-            yield JobRanks(slots)
 
 
 def run_row(snapshot: Snapshot, job: JobView, since: Since = "start") -> JobRow:

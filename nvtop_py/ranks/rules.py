@@ -112,7 +112,7 @@ def _imbalance(job: JobRow) -> Finding:
             f" the others {percent(mean_pct(np.delete(work, slowest)))}."
         )
         advice = "See whether it has more to do (data, I/O, logging), or a slower or shared core or GPU."
-        if not job.functions:  # roles are told apart by the functions that ranks call
+        if not job.timing.counts_functions:  # roles are told apart by the functions that ranks call
             advice += " A rank with a role of its own looks the same from outside."
     elif job.nccl_probe and waits_mostly_in_send_and_recv(job.nccl_probe, job.since):
         severity = "info"

@@ -21,6 +21,10 @@ class Usage(NamedTuple):
     read_bytes: int | None
     written_bytes: int | None
 
+    def of_part(self) -> "Usage":
+        """How many of its bytes fell into a part of the run is not known."""
+        return self._replace(read_bytes=None, written_bytes=None)
+
 
 MEASURES = Usage._fields[3:]
 

@@ -12,7 +12,7 @@ from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.core.wording import DASH, duration, number, percent, plural
 from nvtop_py.gpus import columns as of_gpu
 from nvtop_py.gpus.rows import GpuRow, gpu_rows
-from nvtop_py.jobs.columns import BALANCE, INSIDE, STRAGGLER, phrases
+from nvtop_py.jobs.columns import phrases
 from nvtop_py.jobs.rows import job_figures
 from nvtop_py.kernels.rows import kernel_rows, unseen_remark
 from nvtop_py.links.link_rows import link_rows
@@ -105,10 +105,7 @@ def _job_lines(row: JobRow) -> list[str]:
         plural(row.size, "rank"),
         *(["SIMULATED"] if job.simulated else []),
     ]
-    about += [f"{phrase} (sampled)" if job.estimated else phrase for phrase in phrases(job, INSIDE)] or [
-        "not measured"
-    ]
-    about += phrases(job, (*BALANCE, STRAGGLER))
+    about += [*(phrases(job) or ["not measured"]), *(["sampled"] if job.estimated else [])]
     indices, cut = np.arange(len(row.ranks)), []
     if len(indices) > MAX_RANKS:
         cut = [f"These are the {MAX_RANKS} ranks with the least {job.library} time."]

@@ -114,6 +114,7 @@ def _note_lines(summary: Summary) -> list[str]:
 def _heading(summary: Summary) -> str:
     facts = [
         "SIMULATED" if summary.simulated else "",
+        say.part(summary),
         say.seconds(summary.elapsed_s),
         ending(summary.exit_status),
     ]
@@ -205,7 +206,8 @@ def _finding_lines(summary: Summary, room: int) -> list[str]:
     findings, headline = summary.findings, headline_finding(summary)
     lines: list[str] = []
     for index, finding in enumerate(findings):
-        text = f"{say.when(finding)} {finding.id}: {'see above' if finding is headline else finding.summary}"
+        said = "see above" if finding is headline else finding.summary
+        text = f"{say.when(finding, summary)} {finding.id}: {said}"
         own = _wrapped(text, WIDTH - _LABEL, indent="  ")
         needed = len(own) if finding is findings[-1] else len(own) + 1
         if lines and len(lines) + needed > room:

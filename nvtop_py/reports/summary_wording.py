@@ -40,6 +40,10 @@ def title(summary: Summary) -> str:
     return program_name(summary.command.split()) if summary.command else ", ".join(summary.hosts[:3])
 
 
+def part(summary: Summary) -> str:
+    return "-".join(map(clock, summary.part_s or ()))
+
+
 def placement(job: JobFigures) -> str:
     what = plural(job.processes, "rank") if job.ranks else plural(job.processes, "process", "processes")
     unseen = f" of {job.size:,}" if job.size and job.size > job.processes else ""
@@ -56,8 +60,10 @@ def sms_at_most(kernel: KernelTotal) -> str:
     return DASH if kernel.sms_at_most is None else f"{kernel.sms_at_most} of {number(kernel.sm_count)}"
 
 
-def when(finding: TimedFinding) -> str:
-    return when_held(finding.start_s, finding.end_s) if not finding.overall else "whole run"
+def when(finding: TimedFinding, summary: Summary) -> str:
+    if finding.overall:
+        return "whole part" if summary.part_s else "whole run"
+    return when_held(finding.start_s, finding.end_s)
 
 
 def when_held(start_s: float, end_s: float) -> str:

@@ -56,12 +56,7 @@ def run(args: argparse.Namespace) -> int:
         _check_page(Path(args.html), args.overwrite, [args.path, args.against])
     logs = [_read(recording, args.stall_s or recording.stall_s) for recording in recordings]
     summary, *others = (
-        summarise(
-            log,
-            args.only,
-            recording.warnings,
-            "watching" if recording.part and recording.part[0] else "start",
-        )
+        summarise(log, args.only, recording.warnings, recording.part)
         for log, recording in zip(logs, recordings, strict=True)
     )
     names = [_name(recording, run) for recording, run in zip(recordings, (summary, *others), strict=True)]

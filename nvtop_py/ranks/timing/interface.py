@@ -14,7 +14,6 @@ from nvtop_py.kernels.history import ClusterKernels
 from nvtop_py.model.ranks import NO_CALL, NO_PEER, RankOrigin
 from nvtop_py.ranks.history.job import Calls, JobView
 from nvtop_py.ranks.history.members import JobRanks
-from nvtop_py.ranks.history.tables import FunctionRow
 from nvtop_py.ranks.history.times import Shares, Totals
 
 LONG_CALL_S = 1.0
@@ -82,20 +81,14 @@ class Timing:
     exact = False  # a probe measures waiting call by call
     tells_calls = False  # it can tell which call a rank is in, and since when
     samples_per_s: float | None = None  # behind each share, if those are counts of samples
+    counts_functions = False  # it has each function's calls and time
     overlap_can_be_told = False
 
     def __init__(self, evidence: Evidence) -> None:
         self._evidence = evidence
+        self.measures, self.library = self.source is not None, library_of(self.source)
         self.seconds = evidence.seconds if evidence.since == "recently" else None
         self.watched_s = evidence.history.watched_s if evidence.history else np.inf
-
-    @property
-    def measures(self) -> bool:
-        return self.source is not None
-
-    @property
-    def library(self) -> Library:
-        return library_of(self.source)
 
     @cached_property
     def totals(self) -> Totals:
@@ -136,15 +129,6 @@ class Timing:
         """The share of time spent communicating: up to so many ticks by the ranks, oldest first."""
         history = self._evidence.history
         return history.last_mpi(ticks) if history else np.empty((0, len(self._evidence.live)))
-
-    @property
-    def counts_calls(self) -> bool:
-        """Whether a probe counts each call, so that there are tables of calls and of traffic."""
-        return False
-
-    def functions(self) -> list[FunctionRow]:
-        """What a probe counted of each function, the longest first."""
-        return []
 
     def traffic(self) -> tuple[Ints, Ints, Ints] | None:
         """Senders, receivers and point-to-point bytes of the whole run; None if no probe counts them."""

@@ -4,7 +4,6 @@ from functools import cached_property
 
 from nvtop_py.core.arrays import Ints
 from nvtop_py.ranks.history.job import JobView
-from nvtop_py.ranks.history.tables import FunctionRow
 from nvtop_py.ranks.timing.interface import Current, Evidence, Timing
 
 # A rank that spends less than this in MPI may have used it only to start NCCL.
@@ -23,7 +22,7 @@ class MpiProbe(Timing):
     """The probe inside each rank times every call."""
 
     source = "probe"
-    exact = tells_calls = True
+    exact = tells_calls = counts_functions = True
 
     def __init__(self, evidence: Evidence, history: JobView) -> None:
         super().__init__(evidence)
@@ -32,13 +31,6 @@ class MpiProbe(Timing):
     @cached_property
     def current(self) -> Current:
         return self._told(self._history, self._history.calls)
-
-    @property
-    def counts_calls(self) -> bool:
-        return True
-
-    def functions(self) -> list[FunctionRow]:
-        return self._history.tables.functions(self._evidence.since)
 
     def traffic(self) -> tuple[Ints, Ints, Ints]:
         return self._history.tables.traffic()

@@ -10,7 +10,6 @@ from nvtop_py.nccl.calls import nccl_calls, nccl_traffic
 from nvtop_py.nccl.groups import compared_ranks
 from nvtop_py.nccl.kernel_waiting import NcclKernelShares, nccl_past, nccl_ranks, recent_times_us, run_times_s
 from nvtop_py.ranks.history.job import JobView
-from nvtop_py.ranks.history.tables import FunctionRow
 from nvtop_py.ranks.history.times import Totals
 from nvtop_py.ranks.timing.interface import LONG_CALL_S, Current, Evidence, Timing
 
@@ -50,10 +49,6 @@ class _NcclTiming(Timing):
         seen = ~np.isnan(self._kernels.share) & self._evidence.live
         return Current(self._kernels.calls, np.where(seen, self._kernels.age_s, 0), unknown.peers, seen)
 
-    @property
-    def counts_calls(self) -> bool:
-        return self._counted is not None
-
     def traffic(self) -> tuple[Ints, Ints, Ints] | None:
         return nccl_traffic(self._counted) if self._counted else None
 
@@ -64,16 +59,13 @@ class _NcclTiming(Timing):
 class NcclProbe(_NcclTiming):
     """NCCL's profiler plugin times the calls: all of them, or those within short windows."""
 
-    overlap_can_be_told = True
+    counts_functions = overlap_can_be_told = True
 
     def __init__(self, evidence: Evidence, history: JobView) -> None:
         self.estimated, self.exact = history.members.estimated, not history.members.estimated
         seconds = max(evidence.seconds, SAMPLED_WINDOW_S) if self.estimated else evidence.seconds
         super().__init__(evidence._replace(seconds=seconds))
         self._history = history
-
-    def functions(self) -> list[FunctionRow]:
-        return self._history.tables.functions(self._evidence.since)
 
     def compared_for_straggler(self) -> list[Ints]:
         shares = self.shares.mpi

@@ -41,7 +41,7 @@ def every_job(log: RunLog, runs: Collection[str], since: Since) -> list[Summariz
     ]
     ranked = {history.members.id for history in histories}
     others = [
-        SummarizedJob(process_figures(snapshot, job, own), None, own)
+        SummarizedJob(process_figures(snapshot, job, own, since), None, own)
         for job, own in by_job.items()
         if job not in ranked
     ]

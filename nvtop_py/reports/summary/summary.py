@@ -46,6 +46,7 @@ class Summary(Struct, frozen=True):
     started_wall_s: float | None
     elapsed_s: float  # of that command, or else of the recording
     recorded_s: float
+    part_s: tuple[float, float] | None  # what `--from` and `--to` chose, in seconds from the start
     hosts: Sequence[str]
     simulated: bool
     jobs: Sequence[JobFigures]  # the one that took the most time first
@@ -86,9 +87,13 @@ class Summary(Struct, frozen=True):
 
 
 def summarise(
-    log: RunLog, only_job: str | None = None, warnings: Sequence[str] = (), since: Since = "start"
+    log: RunLog,
+    only_job: str | None = None,
+    warnings: Sequence[str] = (),
+    part_s: tuple[float, float] | None = None,
 ) -> Summary:
     """It is about the job that `run` or `wrap` started, or `only_job`, or else all that the nodes did."""
+    since: Since = "watching" if part_s and part_s[0] else "start"
     found = _chosen(every_job(log, () if only_job else log.runs, since), only_job)
     ids = {job.total.id for job in found}
     pids = {(rank.host, rank.pid) for job in found for rank in job.total.ranks}
@@ -121,6 +126,7 @@ def summarise(
         started_wall_s=start.wall_s if start and start.text else log.first_wall_s,
         elapsed_s=elapsed_s,
         recorded_s=log.length_s,
+        part_s=part_s,
         hosts=[node.name for node in nodes],
         simulated=any(node.simulated for node in nodes),
         jobs=jobs,
@@ -161,7 +167,7 @@ def _unwatched(found: Sequence[SummarizedJob], nodes: Sequence[Node], recorded_s
         if (early_s := (job.total.elapsed_s or 0) - recorded_s) > _LATE_START_S:
             yield f"the ranks' totals include {duration(early_s)} before the recording began"
         if job.row and job.row.since == "watching":
-            yield "memory and I/O count from the job's start, and a part's calls and bytes are estimates"
+            yield "peaks count from the job's start; calls and bytes are estimates"
         yield from job.total.notes
     if users := next((node.hello.users for node in nodes if node.hello and node.hello.users), None):
         yield f"only the jobs of {', '.join(users)} are listed{'' if found else ', and none was seen'}"

@@ -44,7 +44,7 @@ def ended_early(summary: Summary) -> str | None:
         return _failed(summary.exit_status)
     if summary.jobs and any(rank.died for rank in summary.jobs[0].ranks):
         return "had a rank that died"
-    if summary.command and summary.exit_status is None:
+    if summary.command and summary.exit_status is None and not summary.part_s:
         return "was not recorded to its end"
     return None
 
@@ -59,7 +59,7 @@ def _how_it_ended(summary: Summary) -> Iterator[str]:
         yield f"nvtop-py received {stop.name}{_after(summary, stop.wall_s)} and passed it on."
     if summary.exit_status:
         yield f"The job {_failed(summary.exit_status)}."
-    elif summary.command and summary.exit_status is None:
+    elif summary.command and summary.exit_status is None and not summary.part_s:
         yield "The recording ends before the job did."
     if not job or not (died := [rank.rank for rank in job.ranks if rank.died and rank.rank is not None]):
         return

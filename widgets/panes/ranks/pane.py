@@ -14,6 +14,7 @@ from nvtop_py.jobs.rows import JobFigures, job_figures
 from nvtop_py.nccl.collectives import CollectiveRow
 from nvtop_py.nccl.columns import COLLECTIVE_COLUMNS
 from nvtop_py.ranks.columns import BLAMED, FUNCTION_COLUMNS
+from nvtop_py.ranks.functions import with_shares
 from nvtop_py.ranks.history.cluster import MAX_ROUNDS
 from nvtop_py.ranks.history.tables import FunctionRow
 from nvtop_py.ranks.rows import JobRow, job_rows, run_row
@@ -85,6 +86,10 @@ class RanksPane(Pane):
         """The border has no room for the job's figures, so they get a line of their own."""
         return not self.zoomed and self._width < TERSE_BELOW_WIDTH
 
+    @property
+    def _has_calls(self) -> bool:
+        return self._job.timing.counts_functions or self._job.nccl_probe is not None
+
     def release(self) -> None:
         self._jobs, self._shown, self._work, self._snapshot = [], None, None, None
         self._ranks.fill([])
@@ -152,7 +157,7 @@ class RanksPane(Pane):
             )
             matrix = self._draw_traffic(width, max(height - len(paths), MIN_EXTRA_LINES))
             return [*(matrix or wrapped(NEEDS_PROBE, width, "dim")), *paths]
-        if not self._job.timing.counts_calls:
+        if not self._has_calls:
             return wrapped(NEEDS_PROBE, width, "dim")
         lines = self._draw_calls(width, height)
         function = self._functions.current if self._calls is self._functions else None
@@ -171,14 +176,14 @@ class RanksPane(Pane):
         )
         lines = [*self._ranks.draw(width, height - len(more), cursor=True), *more]
         functions: list[Line] = []
-        if self._job.timing.counts_calls and height - len(lines) > MIN_EXTRA_LINES:
+        if self._has_calls and height - len(lines) > MIN_EXTRA_LINES:
             functions = [[], *self._draw_calls(width, height - len(lines) - 1)]
         # The heat map takes its rows from the rarest functions.
         room = height - len(lines) - 1 - min(len(functions), MIN_FUNCTION_LINES)
         if self._job.timing.measures and room > min(len(self._job.ranks), MIN_EXTRA_LINES):
             lines += [[], *self._draw_heat(width, min(room, len(self._job.ranks) + 1))]
         lines += functions[: height - len(lines)]
-        if self._job.timing.counts_calls and height - len(lines) >= len(self._job.ranks) + MIN_EXTRA_LINES:
+        if self._has_calls and height - len(lines) >= len(self._job.ranks) + MIN_EXTRA_LINES:
             lines += [[], *self._draw_traffic(width, height - len(lines) - 1)]
         return lines
 
@@ -194,7 +199,7 @@ class RanksPane(Pane):
             if not self._recent and self._snapshot and job.history:
                 job = run_row(self._snapshot, job.history)
             # The tables lag by seconds, which is much of a young job, so the shares are made to add up.
-            self._calls.fill(job.collectives if job.nccl_probe else job.with_shares(job.functions))
+            self._calls.fill(job.collectives if job.nccl_probe else with_shares(job.functions, job.mpi_pct))
         self._functions_filled = True
         return self._calls.draw(width, height, cursor=self._view == "calls")
 
@@ -237,7 +242,7 @@ class RanksPane(Pane):
         ]
 
     def _figures(self) -> list[str]:
-        return of_job.phrases(self._job_figures, of_job.BALANCE)
+        return of_job.phrases(self._job_figures, without=(*of_job.INSIDE, of_job.STRAGGLER))
 
     def title(self) -> Line:
         job = self._job
@@ -246,7 +251,7 @@ class RanksPane(Pane):
         return joined(
             [
                 [("sampled", "warning")] if job.estimated else "",
-                *(of_job.phrases(self._job_figures, of_job.INSIDE) or ["not measured"]),
+                f"{job.library} {percent(job.mpi_pct)}" if job.timing.measures else "not measured",
                 several and f"job {several}",
                 *self._figures()[:shown],
                 job.program if several else "",
