@@ -22,7 +22,7 @@ _MIN_ROWS = 3
 
 def unread_tables(paste: Paste, read: Collection[str]) -> Iterator[str]:
     """`read` has the kinds in `HEADERS` of which a reader has taken, or refused, a table in this paste."""
-    rows, named = 0, bool(read)
+    rows, named = 0, any(kind != "nvidia-smi topo" for kind in read)  # the others have rows of numbers
     for number, line in paste.numbered():
         for kind, pattern in _HEADERS.items() if _MAY_BE_HEADER.search(line) else ():
             if not (header := pattern.search(line)):

@@ -12,8 +12,8 @@ from nvtop_py.triage.explain.pasted import Paste
 
 # Older versions have no sizes, and a terminal may have cut the line.
 _TIMEOUT = re.compile(
-    r"\[Rank (?P<rank>\d{1,6})\] Watchdog caught collective operation timeout: WorkNCCL\("
-    r"(?:SeqNum=(?P<sequence>\d{1,18}), )?OpType=(?P<name>\w{1,40}),(?: NumelIn=(?P<size>\d{1,18}),)?"
+    r"\[Rank (?P<rank>\d{1,6})\] Watchdog caught collective operation timeout(?:: WorkNCCL\()?"
+    r"(?:SeqNum=(?P<sequence>\d{1,18}), ?)?(?:OpType=(?P<name>\w{1,40}),)?(?: NumelIn=(?P<size>\d{1,18}),)?"
     r"(?:.{0,80}?Timeout\(ms\)=(?P<ms>\d{1,12}))?"
 )
 _PROGRESS = re.compile(
@@ -29,12 +29,17 @@ _NEXT_TIME = "Under `nvtop-py run`, a stall is told while it lasts, with each ra
 
 class _Call(NamedTuple):
     sequence: int | None
-    name: str
+    name: str | None
     elements: int | None  # None where the ranks may rightly differ in it
 
     def __str__(self) -> str:
         size = "" if self.elements is None else f" of {plural(self.elements, 'element')}"
-        return self.name + size + ("" if self.sequence is None else f" (collective {self.sequence})")
+        sequence = "" if self.sequence is None else f" (collective {self.sequence})"
+        return f"{self.name or 'a call'}{size}{sequence}"
+
+    def could_be(self, other: "_Call") -> bool:
+        """Whether the two agree in all that this one's line tells."""
+        return all(own in (None, theirs) for own, theirs in zip(self, other, strict=True))
 
 
 class WatchdogLine(NamedTuple):
@@ -55,7 +60,7 @@ def watchdog_lines(paste: Paste) -> list[WatchdogLine]:
             continue
         ranks = int(match["rank"]) if paste.rank is None else paste.rank, int(match["rank"])
         if match.re is _TIMEOUT:
-            name = match["name"].strip("_")
+            name = match["name"] and match["name"].strip("_")
             size = int(match["size"]) if match["size"] and name in _SAME_SIZE_EVERYWHERE else None
             call = _Call(int(match["sequence"]) if match["sequence"] else None, name, size)
             found.append(WatchdogLine(*ranks, call, int(match["ms"]) / 1e3 if match["ms"] else None))
@@ -88,10 +93,10 @@ def watchdog_findings(lines: Sequence[WatchdogLine], log: Sequence[LogLine]) -> 
 def _finding(
     group: str, timeouts: dict[int, WatchdogLine], enqueued: dict[int, int], size: int | None
 ) -> Finding:
-    by_call = defaultdict(list)
-    for rank, line in sorted(timeouts.items()):
-        if line.call:
-            by_call[line.call].append(rank)
+    calls = {rank: line.call for rank, line in timeouts.items() if line.call}
+    by_call: dict[_Call, list[int]] = {}
+    for rank in sorted(calls, key=lambda rank: calls[rank].count(None)):  # whole lines first
+        by_call.setdefault(next(filter(calls[rank].could_be, by_call), calls[rank]), []).append(rank)
     (call, waiting), *others = sorted(by_call.items(), key=lambda item: -len(item[1]))
     behind = [rank for rank, last in enqueued.items() if rank not in timeouts and last < (call.sequence or 0)]
     # A subgroup's members are unknown, unless its ranks are numbered like the job's.

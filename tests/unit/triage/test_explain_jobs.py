@@ -69,6 +69,12 @@ def test_a_rank_in_another_call_is_named(explain, call, expected):
     assert found(explain(timeouts(0, 2, 3) + timeouts(1, **call)), "ranks") == [(expected, [1])]
 
 
+@pytest.mark.parametrize("cut_before", ["NumelIn", "pe=", "NCCL("])
+def test_a_line_that_a_terminal_has_wrapped_blames_no_rank(explain, cut_before):
+    text = timeouts(0, 3, 4) + timeouts(1).replace(cut_before, f"\n{cut_before}", 1)
+    assert found(explain(text), "ranks") == [("rank-stalled", [2])]
+
+
 def test_the_short_line_of_an_older_pytorch_is_read(explain):
     line = "[E ProcessGroupNCCL.cpp:587] [Rank 1] Watchdog caught collective operation timeout: WorkNCCL("
     report = explain(f"{line}OpType=BROADCAST, Timeout(ms)=1800000) ran for 1800321 milliseconds")
