@@ -9,9 +9,10 @@ from msgspec import structs
 
 from nvtop_py.collectors.processes.live_process import account
 from nvtop_py.core.marks import MAX_CHARACTERS, PIPE_FLAGS, list_pipes, pipe_folder
-from nvtop_py.model.messages import Event
+from nvtop_py.model.messages import Event, mark_form
 
 MAX_PER_TICK = 32
+MAX_COUNTED = 4096  # forms of mark, over all processes; the oldest are forgotten
 _PIPE_BYTES = 2**16  # what Linux gives a pipe
 
 
@@ -20,6 +21,7 @@ class MarkReader:
 
     def __init__(self) -> None:
         self._pipe: int | None = None
+        self._counts: dict[tuple[str, str], int] = {}
         name = os.urandom(8).hex()
         self._path, hidden = f"{pipe_folder()}/{name}", f"{pipe_folder()}/.{name}"
         with contextlib.suppress(OSError):
@@ -45,14 +47,18 @@ class MarkReader:
                     mark = Event(
                         "mark", abs(wall_s), text, code=int(pid[:9]), run=run[:64] or None, user=user
                     )
-                    marks.setdefault((run, text), mark)
+                    key = pid[:9], mark_form(text)
+                    count = self._counts[key] = self._counts.pop(key, 0) + 1
+                    marks.setdefault((run, text), structs.replace(mark, count=count))
+        if len(self._counts) > MAX_COUNTED:
+            self._counts = dict(list(self._counts.items())[-MAX_COUNTED:])
         kept = list(marks.values())
         kept, dropped = kept[:MAX_PER_TICK], kept[MAX_PER_TICK:]
         if dropped:
             # Marks that met a full pipe never came, so nobody can count them.
             at_least = "at least " if len(data) > _PIPE_BYTES - 4 * select.PIPE_BUF else ""
             text = f"({at_least}{len(dropped):,} more, past the limit of {MAX_PER_TICK} marks in a sample)"
-            kept.append(structs.replace(dropped[0], text=text))
+            kept.append(structs.replace(dropped[0], text=text, count=None))
         return kept
 
     def close(self) -> None:

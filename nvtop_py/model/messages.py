@@ -1,5 +1,6 @@
 """The four messages. Every stream is a `Hello`, a `Layout`, and then samples, layouts and events."""
 
+import re
 from typing import Literal
 
 from msgspec import Struct, structs
@@ -75,6 +76,12 @@ class Event(Struct, frozen=True, omit_defaults=True, tag="event"):
     code: int | None = None
     run: str | None = None  # the NVTOP_PY_RUN that marks the job's processes
     user: str | None = None  # whose run or mark it is
+    count: int | None = None  # how many marks of this `mark_form` the process has set, this one included
+
+
+def mark_form(text: str) -> str:
+    """Returns what "step 7" and "step 8" have in common."""
+    return re.sub(r"\d+", "#", text)
 
 
 Message = Hello | Layout | Sample | Event

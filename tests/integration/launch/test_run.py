@@ -276,7 +276,10 @@ def test_the_installed_commands_wrap_imports_nothing_heavy_and_still_words_its_e
 
     done = start("printenv", "LD_PRELOAD")
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert (done.stdout, "nvtop_py.launch.program" in imported) == (f"{probe_path('mpi')}\n", True)
+    assert (done.stdout, "nvtop_py.launch.program" in imported) == (
+        f"{probe_path('mpi')}:{probe_path('cuda')}\n",
+        True,
+    )
     assert not imported & {"argparse", "re", "enum", "typing", "pathlib", "subprocess", "socket"}
     assert "not on PATH" in start("no-such-program").stderr
 
