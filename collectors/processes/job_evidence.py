@@ -127,7 +127,15 @@ def _torch(environment: Mapping[str, str], host: str) -> Evidence | None:
     if not address or port is None:
         return None
     job = f"torch:{host if address.startswith(_LOOPBACK) else _printable(address)}:{port}"
-    return Evidence(job, _number(environment, "RANK"), _number(environment, "WORLD_SIZE"), True)
+    # A login file may export the address, so without a rank it does not prove that processes work together.
+    rank = _number(environment, "RANK")
+    return Evidence(job, rank, _number(environment, "WORLD_SIZE"), rank is not None)
+
+
+def rank_from_local(environment: Mapping[str, str], on_node: int) -> int | None:
+    """Lightning gives a rank only its node's number and its own there. `on_node` is how many a node has."""
+    local = _number(environment, "LOCAL_RANK")
+    return None if local is None else (_number(environment, "NODE_RANK", "GROUP_RANK") or 0) * on_node + local
 
 
 def _slurm(environment: Mapping[str, str]) -> Evidence | None:

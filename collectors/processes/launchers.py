@@ -26,6 +26,18 @@ _WRAPPERS = frozenset((
 ))  # fmt: skip
 
 
+def adopts_strangers(pid: int, name: str) -> bool:
+    """The children of init, or of a terminal's shell, have nothing in common."""
+    try:
+        return (
+            pid == 1
+            or name.startswith(("systemd", "tmux"))
+            or (name.endswith("sh") and os.getsid(pid) == pid)
+        )
+    except OSError:
+        return True
+
+
 def is_launcher(command: Sequence[str]) -> bool:
     return not _LAUNCHERS.isdisjoint(_names(command))
 

@@ -4,15 +4,17 @@ import functools
 import os
 import pwd
 import time
+from itertools import chain
 
 from nvtop_py.collectors.processes import proc_files
-from nvtop_py.collectors.processes.confinement import read_confinement
+from nvtop_py.collectors.processes.confinement import Confinement, read_confinement
 from nvtop_py.collectors.processes.job_evidence import (
     RUN_VARIABLE,
     Evidence,
     hydra_job,
     job_evidence,
     lone_job,
+    rank_from_local,
 )
 from nvtop_py.collectors.processes.launchers import MPI_LAUNCHERS
 from nvtop_py.collectors.processes.proc_files import Stat
@@ -26,6 +28,7 @@ from nvtop_py.collectors.processes.settings import (
 )
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.processes import USAGE, ProcessInfo
+from nvtop_py.model.programs import program_name
 from nvtop_py.model.secrets import without_secrets
 
 _MAX_ANCESTORS = 12
@@ -55,9 +58,35 @@ class LiveProcess:
         self._host = host
         self._young_until_s = time.monotonic() + _YOUNG_S - self.age_s
         self._environment = None if self._read_during_exec else proc_files.parse_environment(environment)
+        self._settings_from: int | None = None
+        if proc_files.is_overwritten(environment) and not self._read_during_exec:
+            self._settings_from, self._environment = self._inherited_environment()
         self._status: proc_files.ProcStatus | None = None
         self.run = (self._environment or {}).get(RUN_VARIABLE)
-        self.evidence = job_evidence(self._environment or {}, self._hydra_proxy(), self._network_scope())
+        self.evidence = job_evidence(self._environment or {}, self._hydra_proxy(), self.network_scope)
+        if self._settings_from and not (self.evidence and self.evidence.certain):
+            self.evidence = self._launcher_evidence() or self.evidence
+
+    @functools.cached_property
+    def belongs(self) -> Evidence:
+        """Its job, as far as its environment, its ancestors and its cgroup tell."""
+        if evidence := self.evidence or self._launcher_evidence():
+            return evidence
+        confinement = self._confinement
+        if confinement.slurm_job:
+            step = f".{confinement.slurm_step}" if confinement.slurm_step else ""
+            return Evidence(f"slurm:{confinement.slurm_job}{step}")
+        container = confinement.container
+        return Evidence(f"{container}@{self._host}" if container else lone_job(self._host, self.pid))
+
+    @functools.cached_property
+    def _confinement(self) -> Confinement:
+        return read_confinement(
+            self.pid, self._environment or {}, " ".join(self._command_above("slurmstepd"))
+        )
+
+    def rank_on_node(self, on_node: int) -> int | None:
+        return None if self._settings_from else rank_from_local(self._environment or {}, on_node)
 
     @property
     def age_s(self) -> float:
@@ -76,6 +105,8 @@ class LiveProcess:
         stat = proc_files.read_stat(self.pid)
         if stat is None or (stat.start_ticks, stat.image) != (self.stat.start_ticks, self.stat.image):
             return False
+        if stat.name != self.stat.name:  # it has given itself a title
+            self.command = proc_files.read_command(self.pid)
         self.stat = stat
         self.cpu_ms = max(self.cpu_ms, proc_files.read_cpu_ms(self.pid) or stat.cpu_ms)
         return True
@@ -111,14 +142,7 @@ class LiveProcess:
         readable = self._environment is not None
         uid = self._status.uid if self._status else UNKNOWN
         user, home = account(uid)
-        confinement = read_confinement(self.pid, environment, " ".join(self._command_above("slurmstepd")))
-        evidence = self.evidence or self._launcher_evidence()
-        if evidence is None and confinement.slurm_job:
-            step = f".{confinement.slurm_step}" if confinement.slurm_step else ""
-            evidence = Evidence(f"slurm:{confinement.slurm_job}{step}")
-        elif evidence is None and confinement.container:
-            evidence = Evidence(f"{confinement.container}@{self._host}")
-        evidence = evidence or Evidence(lone_job(self._host, self.pid))
+        confinement = self._confinement
         preloads = environment.get("LD_PRELOAD", "").replace(":", " ").split()
         injection = environment.get("CUDA_INJECTION64_PATH")
         cuda_probe = probe_state(self.pid, "cuda", preloads) if readable else None
@@ -128,14 +152,11 @@ class LiveProcess:
             pid=self.pid,
             start_ticks=self.stat.start_ticks,
             user=user,
-            command=without_secrets(self.command) or (self.stat.name,),
+            command=self.shown_command(),
             started_wall_s=round(time.time() - self.age_s, 2),
             ancestors=self.ancestors,
             inner_pid=self._status.inner_pid if self._status else None,
-            job=evidence.job,
-            job_certain=evidence.certain,
             run=self.run[:80] if self.run else None,
-            size=evidence.size,
             tuning=tuning_of(environment.items()) if readable else None,
             nccl_files=nccl_files(self.pid, uid, environment, home) if readable else {},
             mpi_probe=probe_state(self.pid, "mpi", preloads) if readable else None,
@@ -153,9 +174,28 @@ class LiveProcess:
             shm_device=confinement.shm_device,
             container=confinement.container,
             slurm_job=confinement.slurm_job,
+            program=self._parents_program(),
+            settings_from=self._settings_from,
         )
 
-    def _network_scope(self) -> str:
+    def shown_command(self) -> tuple[str, ...]:
+        return without_secrets(self.command) or (self.stat.name,)
+
+    def _parents_program(self) -> str:
+        """The command of a process that multiprocessing has spawned names no script."""
+        commands = chain([self.command], (proc_files.read_command(pid) for pid, _ in self.ancestors))
+        script = next((each for each in commands if "from multiprocessing." not in " ".join(each[:5])), ())
+        return "" if script is self.command else program_name(without_secrets(script))
+
+    def _inherited_environment(self) -> tuple[int | None, dict[str, str] | None]:
+        """Gives the nearest ancestor that has not overwritten its environment, and that environment."""
+        for pid, _ in self.ancestors:
+            if not proc_files.is_overwritten(data := proc_files.read(pid, "environ")):
+                return (pid, proc_files.parse_environment(data)) if data else (None, None)
+        return None, None
+
+    @property
+    def network_scope(self) -> str:
         """Each network namespace has its own loopback address, and so its own jobs at one port."""
         network = proc_files.read_namespace(self.pid, "net")
         return self._host if network in (None, _own_network()) else f"{self._host}/{network}"

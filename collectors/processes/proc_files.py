@@ -20,6 +20,7 @@ _LIBRARIES = {
     "cuda": re.compile(r"/libcuda\.so|/dev/nvidia\d"),
     "ucx": re.compile(r"/libucp[.-]"),
     "torch": re.compile(r"/libtorch_cuda"),  # some builds have NCCL inside
+    "c10d": re.compile(r"/libtorch_cpu"),  # torch.distributed and gloo
     # Which MPI it is, where a file or folder says so.
     "openmpi": re.compile(r"/libopen-pal[.-]"),
     "cray_mpi": re.compile(r"/libmpi_(?:cray|gnu|intel|nvidia|aocc|amd)"),
@@ -39,6 +40,7 @@ class Stat(NamedTuple):
     image: bytes  # changes with each exec: where the code and the stack were put
     loaded: bool  # its code has an address, which is the last step of an exec
     reaped_cpu_ms: int  # of the children that it has waited for
+    threads: int
     core: int  # where it ran last
     wait_status: int  # of one that has ended; also 0 if we may not inspect it
     has_memory: bool
@@ -94,7 +96,7 @@ def read(pid: int | str, name: str, max_bytes: int = 2**24) -> bytes | None:
         os.close(descriptor)
 
 
-def read_stat(pid: int, even_if_ended: bool = False) -> Stat | None:
+def read_stat(pid: int | str, even_if_ended: bool = False) -> Stat | None:
     """A process has ended once it gives up its memory: it is a zombie, or is still freeing its GPU."""
     # The name is the process's own choice, and may hold spaces and brackets.
     head, _, tail = (read(pid, "stat", _PAGE_BYTES) or b"").rpartition(b") ")
@@ -113,6 +115,7 @@ def read_stat(pid: int, even_if_ended: bool = False) -> Stat | None:
         image=image,
         loaded=fields[23] != b"0",
         reaped_cpu_ms=(int(fields[13]) + int(fields[14])) * 1000 // TICKS_PER_S,
+        threads=int(fields[17]),
         core=int(fields[36]),
         wait_status=int(fields[49]),
         has_memory=fields[20] != b"0",
@@ -129,6 +132,11 @@ def list_threads(pid: int) -> list[int]:
         return list(map(int, os.listdir(f"/proc/{pid}/task")))
     except OSError:
         return []
+
+
+def read_thread_stats(pid: int) -> dict[int, Stat]:
+    """Reads each thread's own name, state and CPU time, by thread id."""
+    return {tid: stat for tid in list_threads(pid) if (stat := read_stat(f"{pid}/task/{tid}"))}
 
 
 def has_exited(pid: int, in_container: bool) -> bool:
@@ -170,9 +178,13 @@ def read_command(pid: int) -> tuple[str, ...]:
     return tuple(text_of(line).split("\0")) if line else ()
 
 
+def is_overwritten(environment: bytes | None) -> bool:
+    """A process that gives itself a title, as vLLM's workers do, writes it over its environment."""
+    return environment is not None and environment != b"" and b"=" not in environment
+
+
 def parse_environment(data: bytes | None) -> dict[str, str] | None:
-    """None also where a process has written its title over its environment, as vLLM and Ray do."""
-    if data is None or (data and b"=" not in data):
+    if data is None or is_overwritten(data):
         return None
     entries = (entry.partition("=") for entry in reversed(text_of(data).split("\0")))
     return {name: value for name, equals, value in entries if equals}

@@ -1,4 +1,4 @@
-"""Finds the processes whose environment has job variables, reading as little of /proc as it can."""
+"""Finds the processes that have job variables or a communication library, reading little of /proc."""
 
 from nvtop_py.collectors.processes import proc_files
 
@@ -11,6 +11,9 @@ _OLD_PER_TABLES = 20
 _MAX_PROBED_PIDS = 100
 # A container may fake the newest pid, so /proc is listed anyway: at every set of tables on a small machine.
 _LISTED_PER_TABLES = 300
+_COMMUNICATION = frozenset(("mpi", "nccl", "c10d", "nvshmem"))
+# Loading one of those takes more CPU time than this, and a CPU clock is read in a tenth of a file's time.
+_LOADING_MS = 30
 
 
 class ProcessScan:
@@ -20,6 +23,23 @@ class ProcessScan:
         self._checks_left: dict[int, int] = {}
         self._recheck_queue: list[int] = []
         self._newest = 0
+        self._inspected: dict[int, tuple[int, int]] = {}  # the CPU time and the size of the libraries then
+
+    def communicators(self) -> list[int]:
+        """Gives the processes that have loaded a communication library since they were last looked at."""
+        found = []
+        self._inspected = {pid: seen for pid, seen in self._inspected.items() if pid in self._listed}
+        for pid in self._listed:
+            cpu_ms, (before_ms, before_kib) = (
+                proc_files.read_cpu_ms(pid) or 0,
+                self._inspected.get(pid, (0, 0)),
+            )
+            if abs(cpu_ms - before_ms) >= _LOADING_MS:
+                status = proc_files.read_status(pid)
+                self._inspected[pid] = cpu_ms, (kib := status.library_kib if status else 0)
+                if kib != before_kib and _COMMUNICATION.intersection(proc_files.read_libraries(pid) or ()):
+                    found.append(pid)
+        return found
 
     def candidates(self, thorough: bool) -> list[int]:
         """The new or changed processes that may be ranks. Later calls may repeat some."""

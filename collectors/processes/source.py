@@ -1,13 +1,16 @@
 """The processes that hold a GPU or are ranks."""
 
 import os
+from collections import Counter
 from typing import NamedTuple
 
 from msgspec import structs
 
 from nvtop_py.collectors.host_name import this_host
 from nvtop_py.collectors.processes import proc_files
-from nvtop_py.collectors.processes.job_evidence import lone_job
+from nvtop_py.collectors.processes.found_jobs import FoundJobs
+from nvtop_py.collectors.processes.job_evidence import Evidence, lone_job
+from nvtop_py.collectors.processes.launchers import adopts_strangers
 from nvtop_py.collectors.processes.live_process import LiveProcess
 from nvtop_py.collectors.processes.rank_choice import RankChoice
 from nvtop_py.collectors.processes.scan import ProcessScan
@@ -15,6 +18,7 @@ from nvtop_py.collectors.source import Reading, Tick
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.gpus import GpuLayout
 from nvtop_py.model.processes import USAGE, ProcessInfo, ProcessLayout, ProcessSample
+from nvtop_py.model.ranks import RankLayout, base_job
 
 _FIRST_PID_NAMESPACE = "4026531836"  # a constant of the kernel
 _RELEASE_TIMEOUT_S = 10.0  # freeing a GPU takes an exiting process some seconds
@@ -31,6 +35,10 @@ class ProcessSource:
         self._in_container = proc_files.read_namespace("self", "pid") != _FIRST_PID_NAMESPACE
         self._scan = ProcessScan()
         self._choice = RankChoice()
+        self._found = FoundJobs(self._host)
+        self._communicators: set[LiveProcess] = set()
+        self._ranks: RankLayout | None = None
+        self._probed: dict[LiveProcess, Evidence] = {}
         self._tracked: dict[int, LiveProcess] = {}
         self._listed: dict[LiveProcess, ProcessInfo] = {}
         self._shown: list[LiveProcess] = []  # those of the chosen users
@@ -49,10 +57,17 @@ class ProcessSource:
             self._gpus = tick.layout.gpus
             holdings = _holdings(self._gpus or GpuLayout())
             changed, self._holdings = changed or holdings != self._holdings, holdings
+        if tick.layout.ranks is not self._ranks:
+            self._ranks, before, self._probed = tick.layout.ranks, self._probed, self._probed_ranks(tick)
+            changed = changed or self._probed != before
         tables = changed or tick.tables or any(process.young for process in self._listed)
         if tables:
             self._resolve_holders(tick.mono_s)
             self._choice.update(self._tracked.values(), self._on_gpu)
+            if tick.tables or any(
+                process.young for process in self._listed if process not in self._choice.ranks
+            ):
+                self._find_jobs()
             self._list(tick.users, measure_all=tick.tables)
         unknown = [UNKNOWN] * (len(self._layout.processes) - len(self._shown))
         cpu_ms = (*(process.cpu_ms for process in self._shown), *unknown)
@@ -80,7 +95,47 @@ class ProcessSource:
             if after is None or after.stat.start_ticks != before.stat.start_ticks:
                 self._ended_s[pid] = tick.mono_s
         new = [pid for pid in candidates if pid not in self._tracked and self._track(pid)]
+        if tick.tables:
+            self._communicators.update(filter(None, map(self._track, self._scan.communicators())))
         return bool(stale or new)
+
+    def _probed_ranks(self, tick: Tick) -> dict[LiveProcess, Evidence]:
+        """A probe knows the job and the number of a rank that no launcher has named."""
+        return {
+            process: Evidence(base_job(info.job), info.rank, info.size, certain=True)
+            for info in (tick.layout.ranks.ranks if tick.layout.ranks else ())
+            if info.source in ("probe", "nccl")
+            and (info.size or 0) > 1
+            and (process := self._track(info.pid))
+            if process.stat.start_ticks == info.start_ticks
+            and not (process.belongs.certain and process.belongs.rank is not None)
+        }
+
+    def _find_jobs(self) -> None:
+        ranks = {process for process in self._choice.ranks if process.belongs.certain}
+        self._communicators.intersection_update(self._tracked.values())
+        loose = {*self._communicators, *(self._tracked[pid] for pid in self._on_gpu)} - ranks
+        self._found.update(loose, ranks, self._on_gpu)
+
+    def _jobs(
+        self, processes: set[LiveProcess], found: dict[LiveProcess, Evidence]
+    ) -> dict[LiveProcess, Evidence]:
+        """Those who only share a `run` or a Slurm step with a job that was found there are not part of it."""
+        ranks, taken = set(self._choice.ranks), {evidence.job for evidence in found.values()}
+        jobs = {}
+        for process in processes - found.keys():
+            own = process.belongs if process in ranks else process.belongs._replace(rank=None)
+            jobs[process] = (
+                Evidence(lone_job(self._host, process.pid)) if own.job in taken and not own.certain else own
+            )
+        lone = [p for p, own in jobs.items() if own.job == lone_job(self._host, p.pid) and p.ancestors]
+        siblings = Counter(process.stat.parent for process in lone)
+        for process in lone:
+            job, before = f"parent:{self._host}:{process.stat.parent}", self._listed.get(process)
+            has_siblings = siblings[process.stat.parent] > 1 and not adopts_strangers(*process.ancestors[0])
+            if has_siblings or (before and before.job == job):
+                jobs[process] = Evidence(job)
+        return jobs | found
 
     def _track(self, pid: int) -> LiveProcess | None:
         if pid not in self._tracked and pid != os.getpid() and (stat := proc_files.read_stat(pid)):
@@ -121,9 +176,14 @@ class ProcessSource:
         )
 
     def _list(self, users: tuple[str, ...], measure_all: bool) -> None:
-        ranks = set(self._choice.ranks)
+        found = {
+            p: own for p, own in (self._found.members | self._probed).items() if self._tracked.get(p.pid) is p
+        }
+        runs = {process.run for process in found}
+        mains = (process for process in self._choice.mains if process.run not in runs)
         # A host's pid that is also one of ours stays the driver's: a layout has each pid once.
-        wanted = {*ranks, *self._choice.mains, *(self._tracked[pid] for pid in self._on_gpu)}
+        wanted = {*self._choice.ranks, *found, *mains, *(self._tracked[pid] for pid in self._on_gpu)}
+        jobs = self._jobs(wanted, found)
         listed: dict[LiveProcess, ProcessInfo] = {}
         for process in sorted(wanted, key=lambda process: process.pid):
             if process.pid in self._unresolved:
@@ -131,7 +191,7 @@ class ProcessSource:
             before = self._listed.get(process)
             if before is None or measure_all or process.young:
                 process.measure()
-            listed[process] = self._updated(before or process.describe(), process, process in ranks)
+            listed[process] = self._updated(before or process.describe(), process, jobs[process])
         self._listed = listed
         self._shown = [process for process, info in listed.items() if not users or info.user in users]
         unresolved = () if users else map(self._unresolved_info, sorted(self._unresolved))
@@ -139,11 +199,15 @@ class ProcessSource:
         if layout != self._layout:
             self._layout = layout
 
-    def _updated(self, info: ProcessInfo, process: LiveProcess, is_rank: bool) -> ProcessInfo:
+    def _updated(self, info: ProcessInfo, process: LiveProcess, evidence: Evidence) -> ProcessInfo:
         holding = self._holdings.get(process.pid, _Holding())
         return structs.replace(
             info,
-            rank=process.evidence.rank if is_rank and process.evidence else None,
+            command=info.command if process.command[:1] == info.command[:1] else process.shown_command(),
+            job=evidence.job,
+            job_certain=evidence.certain,
+            rank=evidence.rank,
+            size=evidence.size,
             cores=process.cores() or info.cores,
             libraries=info.libraries if process.libraries is None else process.libraries,
             ucx_files=process.ucx_files,

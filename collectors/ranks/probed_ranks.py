@@ -72,6 +72,7 @@ class ProbedRanks:
         for file in self._files.scan(tick):
             if file not in self._known_files:
                 self._add_rank(file)
+        self._drop_lone_worlds(tick)
         changed = [self._read_job(job, tick.mono_s) for job in list(self._jobs.values())]
         jobs = list(self._jobs.values())
         if tick.tables:
@@ -117,6 +118,18 @@ class ProbedRanks:
         job.seen_ranks.add(facts.rank)
         job.ranks = dict(sorted([*job.ranks.items(), (facts.rank, rank)], key=itemgetter(0)))
         self._known_files.add(file)
+
+    def _drop_lone_worlds(self, tick: Tick) -> None:
+        """Importing mpi4py, as Lightning does, makes each of PyTorch's ranks an MPI world of its own."""
+        for job in self._jobs.values():
+            lone = job.ranks.get(0)
+            if lone and lone.file.size == 1 and tick.layout.processes:
+                file = lone.file.file
+                listed = (p for p in tick.layout.processes.processes if p.pid == file.pid)
+                if file.job.startswith("torch:") or any(
+                    p.job_certain and p.size != 1 for p in listed if p.size
+                ):
+                    self._release(job, [0])
 
     def _read_job(self, job: _Job, now_s: float) -> bool:
         """Read the job's ranks, and return whether one of them has just ended."""

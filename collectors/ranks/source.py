@@ -19,7 +19,9 @@ class RankSource:
         self._logs = NcclLogs()
         self._unprobed = UnprobedRanks(options.sampling, options.interval_s)
         self._real_processes = not options.simulate
-        self._probed_keys: set[tuple[str | None, int | None]] = set()
+        # When each rank with a probe was started, by its job and number.
+        self._probed_ticks: dict[tuple[str | None, int | None], int] = {}
+        self._pids: dict[str | None, set[int]] = {}  # of each job without a probe, at the last tick
 
     def read(self, tick: Tick) -> Reading:
         reading = self._nccl.add_to(self._probed.read(tick), tick)
@@ -41,20 +43,35 @@ class RankSource:
         listed = tick.layout.processes.processes if tick.layout.processes and self._real_processes else ()
         # Remember a probed rank after it ends: the shell around it may live on, with the same variables.
         jobs = {process.job for process in listed}
-        self._probed_keys = {key for key in self._probed_keys if key[0] in jobs}
-        self._probed_keys.update((info.job, info.rank) for info in probed.ranks)
+        lingering = {info.job for info in probed.ranks if info.source != "probe" or (info.size or 0) > 1}
+        self._probed_ticks = {key: at for key, at in self._probed_ticks.items() if key[0] in jobs}
+        self._probed_ticks |= {(i.job, i.rank): i.start_ticks for i in probed.ranks if i.job in lingering}
         pids = {info.pid for info in probed.ranks}
-        candidates = {
-            (process.job, process.rank): process
-            for process in listed
-            if process.rank is not None
-            and process.pid not in pids
-            and (process.job_certain or "mpi" in (process.libraries or ()))
-        }
-        return [process for key, process in candidates.items() if key not in self._probed_keys]
+        by_job: dict[str | None, dict[int, ProcessInfo]] = {}
+        for process in listed:
+            is_rank = process.job_certain or "mpi" in (process.libraries or ())
+            if process.rank is not None and is_rank and process.pid not in pids:
+                probed_ticks = self._probed_ticks.get((process.job, process.rank))
+                if probed_ticks is None or (
+                    _is_next_job(process, probed_ticks) and process.job not in lingering
+                ):
+                    by_job.setdefault(process.job, {})[process.rank] = process
+        # A job that takes over an id within one tick waits for the next, so that the first is seen to end.
+        before, self._pids = self._pids, {job: {p.pid for p in own.values()} for job, own in by_job.items()}
+        return [
+            process
+            for job, own in by_job.items()
+            if job not in before or before[job] & self._pids[job]
+            for process in own.values()
+        ]
 
     def close(self) -> None:
         self._unprobed.close()
         self._logs.close()
         self._nccl.close()
         self._probed.close()
+
+
+def _is_next_job(process: ProcessInfo, probed_ticks: int) -> bool:
+    """A port serves one job after another, whereas an MPI launcher makes a new id each time."""
+    return process.start_ticks > probed_ticks and (process.job or "").startswith(("torch:", "run:"))

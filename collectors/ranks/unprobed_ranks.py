@@ -9,8 +9,7 @@ from nvtop_py.collectors.ranks.perf_events import refusal
 from nvtop_py.collectors.ranks.sampling import MpiSampling
 from nvtop_py.collectors.source import Tick
 from nvtop_py.model import UNKNOWN
-from nvtop_py.model.processes import ProcessInfo
-from nvtop_py.model.programs import program_name
+from nvtop_py.model.processes import ProcessInfo, program_of
 from nvtop_py.model.ranks import RankInfo, RankOrigin
 
 # A process that carries the probe gets this long to reach MPI_Init before it is sampled instead.
@@ -58,7 +57,7 @@ class _Rank:
                 process.size,
                 process.pid,
                 process.start_ticks,
-                program_name(process.command),
+                program_of(process),
                 source,
                 process.run,
                 note=note,

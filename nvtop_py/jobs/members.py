@@ -7,8 +7,7 @@ from msgspec import Struct
 from nvtop_py.core.arrays import memoized
 from nvtop_py.core.snapshot import Node, Snapshot, per_layout
 from nvtop_py.model.gpus import GpuLayout
-from nvtop_py.model.processes import ProcessInfo
-from nvtop_py.model.programs import program_name
+from nvtop_py.model.processes import ProcessInfo, program_of
 
 
 class Member(Struct, frozen=True):
@@ -24,7 +23,7 @@ class Job:
         self.size = sum(map(len, self.by_host.values()))
         self.first = min((own.members[0] for own in by_host.values()), key=_rank_order)
         # Short, such as "train.py" or "xhpl".
-        self.program = program_name(self.first.process.command) or f"pid {self.first.process.pid}"
+        self.program = program_of(self.first.process) or f"pid {self.first.process.pid}"
         # There is evidence of ranks, or only one process. Otherwise the processes may be unrelated.
         self.certain = self.size == 1 or any(own.certain for own in by_host.values())
 

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from nvtop_py.model import wrong_lengths
+from nvtop_py.model.programs import program_name
 from nvtop_py.model.times import Seconds
 
 # Per process, the order of `ProcessSample.usage`. Reads and writes are those of every system call, so they
@@ -62,6 +63,12 @@ class ProcessInfo(Struct, frozen=True, omit_defaults=True):
     ucx_files: dict[str, dict[str, str]] = {}  # path to settings, in UCX's order of precedence
     pid_namespace: str | None = None
     host_name: str | None = None  # only if its container gives it another than the node's
+    program: str = ""  # what to call its job, if its command does not say; see `program_of`
+    settings_from: int | None = None  # it overwrote its environment, so the settings are this ancestor's
+
+
+def program_of(process: ProcessInfo) -> str:
+    return process.program or program_name(process.command)
 
 
 class ProcessLayout(Struct, frozen=True, omit_defaults=True):

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 _INTERPRETER = re.compile(r"(python|pypy|julia|Rscript|perl|bash|sh)[\d.]*t?")
 _OPTIONS_WITH_VALUE = ("-X", "-W")
 _RUNNERS = ("mpi4py", "mpi4py.run", "cProfile")  # modules that only run the script after them
+# The ranks of one job differ in their titles: VLLM::Worker_TP3, and ray::Actor.method for a moment.
+_WORKER_DETAIL = re.compile(r"(_[A-Z]+\d+)+$|\.\w+$")
 
 
 def program_name(command: Sequence[str]) -> str:
@@ -21,4 +23,4 @@ def program_name(command: Sequence[str]) -> str:
                 next(words, None)
             elif not word.startswith("-") and word not in _RUNNERS:
                 return word.rpartition("/")[2] or program
-    return program
+    return _WORKER_DETAIL.sub("", program) if "::" in program else program

@@ -29,6 +29,7 @@ AFTER_SUSPENSION_S = 10.0
 STALL_SYMPTOMS = (
     "nvlink-unused",
     "nvlink-uneven",
+    "nvlink-bypassed",
     "gpu-underfilled",
     "gpu-held-idle",
     "gpu-starved",

@@ -3,7 +3,7 @@
 import pytest
 
 from nvtop_py.collectors.processes.confinement import container_of, gpus_of_slurm_task
-from nvtop_py.collectors.processes.settings import without_secrets
+from nvtop_py.model.secrets import without_secrets
 
 
 def test_options_that_only_sound_like_secrets_stay():

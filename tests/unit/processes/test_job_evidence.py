@@ -107,7 +107,7 @@ def test_torchrun_below_mpirun_gives_the_ranks_but_a_script_that_copies_numbers_
         (step(2, 0, 1), Evidence("slurm:4417.2")),
         (step(2, 5, 8), Evidence("slurm:4417.2", 5, 8, certain=False)),
         ({**ALLOCATION, "NVTOP_PY_RUN": "a1"}, Evidence("run:a1")),
-        ({"MASTER_ADDR": "node01", "MASTER_PORT": "1234"}, Evidence("torch:node01:1234", certain=True)),
+        ({"MASTER_ADDR": "node01", "MASTER_PORT": "1234"}, Evidence("torch:node01:1234")),
     ],
 )
 def test_sharing_a_step_or_a_run_is_no_proof_of_ranks(environment, expected):

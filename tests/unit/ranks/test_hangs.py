@@ -199,5 +199,6 @@ def test_no_stall_is_suspected_of_a_checkpoint_of_bursts_or_of_links_that_never_
     assert not suspected(Story().start().watch(5, GB).watch(60, busy_pct=0))
     assert not suspected(Story().start().watch(2, GB).watch(25).watch(2, GB).watch(40))
     assert not suspected(Story().start().watch(60))
+    assert not suspected(Story().start().watch(3).watch(2, GB).watch(300)), "one broadcast"
     assert not suspected(Story().start().watch(5, GB).stop().watch(2).start(job="next").watch(60))
     assert rewritten(Scenario("", links=0), 40, without_mpi, without("kernels")).findings == []

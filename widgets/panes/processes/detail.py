@@ -69,7 +69,10 @@ def process_details(usage: ProcessUsage) -> str:
             [*lines, "", "Its environment cannot be read: it is another user's, or was overwritten."]
         )
     files = process.nccl_files | process.ucx_files
-    for place, settings in {"its environment at the start": process.tuning, **files}.items():
+    source = "its environment at the start"
+    if process.settings_from:
+        source = f"the environment of its ancestor, pid {process.settings_from} (its title overwrote its own)"
+    for place, settings in {source: process.tuning, **files}.items():
         lines += ["", f"Tuning variables in {place}:"]
         lines += [f"  {name}={value}".replace("\n", "\\n") for name, value in settings.items()] or ["  none"]
     return "\n".join(lines)
