@@ -14,7 +14,7 @@ from nvtop_py.collectors.probe_files import ProbeFile, ProbeFiles
 from nvtop_py.collectors.probes import probe_path
 from nvtop_py.collectors.ranks import mpi_file
 from nvtop_py.collectors.ranks.exit_watcher import ExitWatcher
-from nvtop_py.collectors.ranks.mpi_file import MIXED_SIZES, BadFile
+from nvtop_py.collectors.ranks.mpi_file import MIXED_SIZES, POLLED, BadFile
 from nvtop_py.collectors.ranks.probed_rank import ProbedRank
 from nvtop_py.collectors.ranks.waiting_by_size import WaitingBySize
 from nvtop_py.collectors.ranks.waiting_in_collectives import WaitingInCollectives
@@ -23,6 +23,7 @@ from nvtop_py.model.programs import program_name
 from nvtop_py.model.ranks import NO_CALL, NO_GROUP, NO_PEER, RankGroup, RankInfo, RankLayout, RankSample
 
 PEERS_PER_RANK = 32
+MAX_COUNTS = 256
 # A finished job stays in the stream for this long, so that a viewer which missed a tick still gets its end.
 LINGER_S = 6.0
 NOT_BUILT = "the MPI probe was not built: install a C compiler, then install nvtop-py again"
@@ -219,8 +220,10 @@ def _per_tick_arrays(jobs: list[_Job], indexes: _Indexes) -> dict[str, list[int]
     covered: list[int] = []
     instances: list[int] = []
     paces: list[int] = []
+    counts: list[int] = []
     first_index = 0
     for job in jobs:
+        counts += _counts(job.ranks[0], first_index, indexes) if 0 in job.ranks else ()
         for group_id, after, through, shortest_us, time_per_weight in job.collectives.update():
             group = indexes.groups[job, group_id]
             covered += group, after, through
@@ -235,7 +238,18 @@ def _per_tick_arrays(jobs: list[_Job], indexes: _Indexes) -> dict[str, list[int]
             times += rank.elapsed_us, rank.mpi_us, max(wait_us, 0)
             calls += *_call(job, rank, indexes), sum(rank.file.calls)
         first_index += len(job.ranks)
-    return {"times": times, "calls": calls, "covered": covered, "instances": instances, "paces": paces}
+    waiting = {"covered": covered, "instances": instances, "paces": paces}
+    return {"times": times, "calls": calls, "counts": counts, **waiting}
+
+
+def _counts(rank: ProbedRank, index: int, indexes: _Indexes) -> list[int]:
+    """Returns the rank's calls by function and size, summed over its threads."""
+    file = rank.file
+    counts: Counter[tuple[int, int]] = Counter()
+    for kind, calls in zip(file.kinds, file.calls, strict=True):
+        if kind.method != POLLED:
+            counts[indexes.functions[file.names[kind.function]], kind.size_class] += calls
+    return [value for key, calls in counts.most_common(MAX_COUNTS) for value in (index, *key, calls)]
 
 
 def _call(job: _Job, rank: ProbedRank, indexes: _Indexes) -> tuple[int, int, int, int, int]:

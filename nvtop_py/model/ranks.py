@@ -59,7 +59,7 @@ NCCL_TABLES = {"series": SERIES_TOTAL, "sent": SENT, "launched": LAUNCH, "mismat
 NCCL_SIDE = "+nccl"
 
 _ROWS = {"calls": CALL, "covered": COVERED, "instances": INSTANCE, "paces": PACE, "kernels": RUNNING_KERNEL}
-_ROWS |= TABLES | NCCL_TABLES
+_ROWS |= {"counts": SIZE} | TABLES | NCCL_TABLES
 
 # Before the id of a job that `--user` leaves out of a recording. It is never on the wire.
 HIDDEN_JOB = "\0"
@@ -197,6 +197,8 @@ class RankSample(Struct, frozen=True, omit_defaults=True):
     # CALL per rank with the probe; those come first in the layout. A run of failed polls counts as one call.
     # `sequence` numbers a group's blocking collectives from 1.
     calls: tuple[int, ...] = ()
+    # SIZE rows, cumulative, of each job's rank 0 alone and without failed polls. The step is found in them.
+    counts: tuple[int, ...] = ()
     # For jobs that span nodes, since the sample before; the viewer compares them across nodes.
     covered: tuple[int, ...] = ()  # COVERED rows: the range of each group's collectives that was examined
     instances: tuple[int, ...] = ()  # INSTANCE rows: sampled collectives, and their shortest time here
