@@ -197,7 +197,7 @@ def test_a_library_that_is_loaded_later_is_noticed(watch, tmp_path):
 
 def test_our_probes_are_told_from_another_tools_and_from_a_path_that_is_not_there(watch):
     ours = probe_environment({})
-    moved = {name: "/nowhere" + path for name, path in ours.items()}
+    moved = {name: "/nowhere" + path.replace(":/", ":/nowhere/") for name, path in ours.items()}
     theirs = {"LD_PRELOAD": "libm.so.6", "CUDA_INJECTION64_PATH": "/opt/nsys/libToolsInjection64.so"}
     children = [watch.start(SLEEP, variables) for variables in (ours, moved, theirs, {})]
     assert [(p.mpi_probe, p.cuda_probe, p.cuda_tool) for p in watch.on_gpus(*children)] == [
