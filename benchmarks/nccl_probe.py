@@ -110,18 +110,21 @@ def cost_of_a_call_us(folder: str) -> float:
     return sum(costs_us["timed"])
 
 
+def added(ratios: list[float]) -> str:
+    """The median in per cent, and the range that holds it with a chance of about 95 %."""
+    pcts = sorted(100 * (ratio - 1) for ratio in ratios)
+    margin = max(len(pcts) // 2 - round(len(pcts) ** 0.5), 0)
+    return f"{statistics.median(pcts):+.2f} % ({pcts[margin]:+.2f} to {pcts[-1 - margin]:+.2f})"
+
+
 def compared_step_s(pairs: list[tuple[Job, Job]], rounds: int, case: str) -> float:
-    """Prints what the probe adds to the whole job, and gives the bare step."""
+    """Prints what the probe adds to the whole job, beside what one bare job adds to the other."""
     steps_s = [[job.play(case)["step_s"] for job in pair] for _ in range(rounds) for pair in pairs]
-    added_pct = sorted(100 * (probed_s / bare_s - 1) for bare_s, probed_s in steps_s)
-    # The median lies between these with a chance of about 95 %.
-    margin = max(len(added_pct) // 2 - round(len(added_pct) ** 0.5), 0)
-    low, cost, high = added_pct[margin], statistics.median(added_pct), added_pct[-1 - margin]
-    step_s = float(statistics.median(bare_s for bare_s, _ in steps_s))
-    print(
-        f"{STEPS[case]}: {step_s * 1e6:,.1f} µs bare, {cost:+.2f} % probed ({low:+.2f} to {high:+.2f})",
-        flush=True,
-    )
+    bare_s = [first for first, _ in steps_s]
+    probed = added([probed_s / first for first, probed_s in steps_s])
+    twin = added([second / first for first, second in zip(bare_s[::2], bare_s[1::2], strict=True)])
+    step_s = float(statistics.median(bare_s))
+    print(f"{STEPS[case]}: {step_s * 1e6:,.1f} µs bare; probed {probed}; a bare twin {twin}", flush=True)
     return step_s
 
 

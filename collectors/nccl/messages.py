@@ -145,6 +145,8 @@ class NcclMessages:
         for communicator in rank.counts.communicators.values() if rank.counting else ():
             key, last = (self._indexes[rank], self._groups[job, group_id(communicator)]), communicator.entered
             rows["entered"] += *key, communicator.sequence
+            if communicator.destroyed:  # after an abort, nobody waits for the calls that a member never made
+                continue
             if call := communicator.recent_calls().get(last) if last else (0, 0):
                 age_us = rank.age_us(communicator.entered_ns)
                 rows["launched"] += *key, last, self._first_function + call[0], call[1], age_us

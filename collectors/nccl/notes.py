@@ -19,7 +19,7 @@ def note_of_rank(rank: NcclRank) -> str:
     if not rank.counting:
         return note_of_file(rank.counts.facts)
     if rank.uses_graphs:
-        return "collectives in CUDA graphs are timed only under --trace-kernels"
+        return "only --trace-kernels can time the collectives in CUDA graphs"
     return "the NCCL probe cannot follow this job's calls on the GPU"
 
 

@@ -17,10 +17,10 @@ pytestmark = pytest.mark.gpu
 
 JOBS = {
     "four": (4, ["rotating", "groups", "pipeline", "ddp"]),
-    "two": (2, ["fixed", "all_to_all", "missing", "missing_with_full_queue", "mismatch"]),
+    "two": (2, ["fixed", "all_to_all", "missing", "mismatch"]),
     "connecting": (2, ["missing_sender", "batch_of_sends", "uneven_gather"]),
     "graphs": (2, ["graph_and_calls"]),
-    "nonblocking": (2, ["rotating"]),
+    "nonblocking": (2, ["rotating", "missing_with_full_queue"]),
 }
 # Ranks take turns on the one GPU in slices of 2 ms, beside the 100 ms that are planted in each step.
 SLICES = 0.06
@@ -109,7 +109,7 @@ def test_three_ranks_wait_in_recv_for_the_one_that_holds_the_message_up(runs):
     ("job", "call"),
     [
         ("two", r"AllReduce \d+ of 2.1 MB"),
-        ("two", r"AllReduce \d+ of 4.2 MB"),
+        ("nonblocking", r"AllReduce \d+ of 4.2 MB"),
         ("connecting", "Recv of 1.0 kB"),
     ],
     ids=["while a kernel loads", "behind a full queue", "while NCCL connects"],
@@ -130,7 +130,8 @@ def test_only_the_job_with_different_sizes_has_a_mismatch(runs):
 def test_a_graphs_collectives_are_counted_and_its_waiting_is_unknown(runs):
     run = runs["graphs"]
     (row,) = run.rows("AllReduce", 128, 128)
-    assert row["calls_per_s"] * run.job["elapsed_s"] == approx(2 * 20, abs=2)
+    (once,) = run.rows("AllGather", 0, 1)  # DDP's check of its parameters
+    assert row["calls_per_s"] / once["calls_per_s"] == approx(2 * 20, rel=0.01)
     assert (row["wait_pct"], run.job["imbalance_pct"]) == (None, None)
     assert any("--trace-kernels" in warning for warning in run.report["warnings"])
 
@@ -140,3 +141,13 @@ def test_the_log_names_the_sockets_between_the_ranks(runs):
         {"rank": 0, "peer": 1, "via": "net"},
         {"rank": 1, "peer": 0, "via": "net"},
     ]
+
+
+def test_a_job_that_aborts_a_communicator_and_simulates_a_call_is_measured_rightly(tmp_path):
+    pytest.importorskip("torch")
+    (tmp_path / "lock").touch()
+    run = Run(tmp_path / "aborting", 2, ["aborted", "simulated", "fixed"])
+    print(run.wait_s("AllReduce", 8192, 8192), run.wait_s("AllReduce", 4, 4), run.planted_s)
+    assert run.wait_s("AllReduce", 8192, 8192) < 2.5
+    assert not run.summaries("collective-mismatch")
+    assert run.wait_s("AllReduce", 4, 4) == approx(run.planted_s["fixed"], rel=SLICES)

@@ -2,12 +2,16 @@
  *
  *   the group starts;  each call;  the group ends;  each launch starts and stops;  the group stops
  *
- * There are three exceptions:
+ * There are four exceptions:
  * - No launch is told for symmetric kernels, for copy engines, or for Broadcast from NCCL 2.29.2. The probe then
  *   takes the span from "ends" to "stops" as the launch.
  * - A nonblocking communicator launches from another thread, perhaps after the group has stopped.
  * - The end of a nested group can end and stop the outer one early. Its later calls then start a new group, and
- *   the launches follow the last of those. */
+ *   the launches follow the last of those.
+ * - ncclGroupSimulateEnd sends the same events as a real group, but launches nothing. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <execinfo.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -40,7 +44,7 @@ struct context {
     pthread_t caller;
     /* The caller only ever tries this lock, so that a nonblocking call never waits for NCCL's launching thread. */
     pthread_mutex_t span_lock;
-    bool span_is_open;
+    bool span_is_open, awaits_launch;
     uint64_t plans_made;
     struct plan plans[CALLS_IN_FLIGHT];
 };
@@ -50,6 +54,7 @@ static enum { NO_LAUNCH_YET, LAUNCHES_ARE_TOLD, NEEDS_SPANS } launch_kinds[MAX_S
 /* Where another thread launches, a span holds no kernel. A program sets up all its communicators alike. */
 static bool is_nonblocking;
 static __thread struct context *group; /* the first of the communicators in this thread's group */
+static __thread bool group_is_the_programs;
 static uint32_t group_handle;
 
 /* Types are named like ncclFloat32 and ncclFloat8e4m3. NCCL calls ncclUint8 "Unknown". */
@@ -157,8 +162,19 @@ static void end_group(struct context *context) {
         return;
     count_gathered(context);
     const struct series *series = context->call.series;
+    context->awaits_launch = series != NULL;
     if (series && launch_kinds[series - file->series] != LAUNCHES_ARE_TOLD && !LOAD(is_nonblocking))
         context->span_is_open = start_launch(context->launches, &context->call, context->gathered.stream);
+}
+
+/* Only the stack tells. That takes some µs, so it is asked only of a program's own group that had no launch. */
+static bool is_simulated(void) {
+    void *frames[8];
+    Dl_info place;
+    for (int frame = backtrace(frames, 8); frame--;)
+        if (dladdr(frames[frame], &place) && place.dli_sname && !strcmp(place.dli_sname, "ncclGroupSimulateEnd"))
+            return true;
+    return false;
 }
 
 static void stop_group(struct context *context) {
@@ -166,15 +182,19 @@ static void stop_group(struct context *context) {
     STORE(context->shown->host_function, NO_FUNCTION);
     if (pthread_mutex_trylock(&context->span_lock) != 0)
         return;
-    if (context->span_is_open)
+    if (context->awaits_launch && group_is_the_programs && !LOAD(is_nonblocking) && is_simulated()) {
+        take_back_call(context->counts, &context->call);
+        context->call.series = NULL;
+    } else if (context->span_is_open) {
         context->call_is_followed = stop_launch(context->launches);
-    context->span_is_open = false;
+    }
+    context->span_is_open = context->awaits_launch = false;
     pthread_mutex_unlock(&context->span_lock);
 }
 
 static void drop_span(struct context *context) {
     pthread_mutex_lock(&context->span_lock);
-    context->span_is_open = false;
+    context->span_is_open = context->awaits_launch = false;
     pthread_mutex_unlock(&context->span_lock);
 }
 
@@ -215,7 +235,11 @@ static void *target_of(void *handle, uintptr_t kind) {
 }
 
 static int start_event(void *context, void **handle, struct event *event) {
-    *handle = event->type == EVENT_GROUP_CALL ? (char *)&group_handle + GROUP_HANDLE : NULL;
+    *handle = NULL;
+    if (event->type == EVENT_GROUP_CALL) {
+        *handle = (char *)&group_handle + GROUP_HANDLE;
+        group_is_the_programs = event->group_call.depth > 1;
+    }
     if (!context || !is_counting())
         return 0;
     if (event->type == EVENT_COLLECTIVE_CALL || event->type == EVENT_SEND_OR_RECV_CALL)

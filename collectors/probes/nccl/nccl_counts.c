@@ -120,6 +120,13 @@ void count_call(struct counts *counts, struct call *call) {
     }
 }
 
+void take_back_call(struct counts *counts, const struct call *call) {
+    STORE(call->series->bytes, call->series->bytes - call->bytes);
+    STORE(call->series->calls, call->number - 1);
+    if (call->sequence)
+        STORE(counts->shown->entered, call->sequence - 1);
+}
+
 void count_sent(struct counts *counts, int peer, uint64_t bytes) {
     uint16_t row = LOAD(counts->peers[peer]);
     if (!row && (row = take_row(&file->facts.peers_used, MAX_PEERS))) {

@@ -30,6 +30,10 @@ struct event {
     int rank;
     union {
         struct {
+            bool captured;
+            int depth; /* 1 if NCCL has made the group itself, around a single call */
+        } group_call;
+        struct {
             const char *function;
             size_t count;
             const char *datatype;

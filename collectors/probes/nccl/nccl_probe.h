@@ -51,6 +51,7 @@ struct counts *open_counts(uint64_t id, int size, int rank, struct communicator 
 struct series *series_of(struct counts *counts, int function, uint64_t bytes);
 /* Fills in the call's series, its numbers, and whether it is timed. */
 void count_call(struct counts *counts, struct call *call);
+void take_back_call(struct counts *counts, const struct call *call);
 void count_sent(struct counts *counts, int peer, uint64_t bytes);
 
 /* nccl_launches.c. One thread at a time may launch on a communicator. */

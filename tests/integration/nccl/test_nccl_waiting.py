@@ -9,6 +9,7 @@ from pytest import approx
 
 from nvtop_py.collectors.nccl.file import FACTS, Facts
 from nvtop_py.collectors.probe_files import HEADER_BYTES
+from nvtop_py.nccl.calls import first_mismatch
 from nvtop_py.ranks.rows import job_rows
 from nvtop_py.ranks.rules import balance_findings
 from tests.support.commands import nvtop_py, report
@@ -257,6 +258,17 @@ def test_a_mismatch_after_which_the_job_runs_on_is_found_too(tmp_path):
     with NcclWatch() as watch, started(plan, tmp_path) as job:
         job.played()
         assert "in turn 1: " in watch.finding("collective-mismatch").summary
+
+
+def test_a_call_that_one_rank_only_simulates_is_no_mismatch_and_shifts_no_number(tmp_path):
+    plan = Plan(2)
+    for step in range(10):
+        plan.call(0, f"{'AllGather' if step % 2 else 'AllReduce'} {MB} ncclFloat32 -1", verb="simulate")
+        plan.work(30_000, [step % 2])
+        plan.collective(transfer_us=5000)
+    job = whole_run(plan, tmp_path)
+    assert_waiting_is_as_planted(job, plan)
+    assert first_mismatch(job.history) is None
 
 
 def late_rank_one():

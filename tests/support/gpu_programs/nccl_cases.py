@@ -104,6 +104,7 @@ def graph_and_calls():
 
 def all_to_all():
     x, y = floats(256), floats(256)
+    dist.all_to_all_single(y, x)
     return planted(lambda: dist.all_to_all_single(y, x), lambda number: number % size == rank)
 
 
@@ -142,17 +143,22 @@ def ddp():
     return planted(train, lambda _: rank == 1)
 
 
+def all_reduce_without_last_rank(x):
+    """Its kernel starts only when the host has long gone on, and may be stuck in the driver."""
+    time.sleep(5 if rank == size - 1 else 0)
+    torch.cuda._sleep(400_000_000)
+    dist.all_reduce(x)
+
+
 def missing():
     x = floats(2048)
-    time.sleep(5 if rank == size - 1 else 0)
-    dist.all_reduce(x)
+    all_reduce_without_last_rank(x)
     x.erfinv_()  # its first use loads a kernel, for which the driver may wait for the GPU
 
 
 def missing_with_full_queue():
     x = floats(4096).mul_(2)
-    time.sleep(5 if rank == size - 1 else 0)
-    dist.all_reduce(x)
+    all_reduce_without_last_rank(x)
     for _ in range(3000):
         x.mul_(2)
 
@@ -164,6 +170,24 @@ def missing_sender():
         dist.send(floats(1), 0)
     elif rank == 0:
         dist.recv(floats(1), 1)
+
+
+def simulated():
+    """Only rank 0 asks NCCL how long a call would take."""
+    if not rank:
+        with dist._time_estimator(group=dist.group.WORLD, device=torch.device("cuda:0")):
+            dist.all_reduce(floats(1))
+
+
+def aborted():
+    """Only rank 0 calls, and after a second all give the communicator up."""
+    x, group = floats(8192), dist.new_group()
+    dist.all_reduce(floats(1), group=group)
+    torch.cuda.synchronize()
+    if not rank:
+        dist.all_reduce(x, group=group, async_op=True)
+    time.sleep(1)
+    dist.distributed_c10d._abort_process_group(group)
 
 
 def mismatch():

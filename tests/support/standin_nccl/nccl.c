@@ -9,6 +9,7 @@
  *   THREAD symmetric ...    whose kernel NCCL tells nothing of
  *   THREAD sharp     ...    which has no channels
  *   THREAD ahead     ...    which is launched at once, long before its kernel starts
+ *   THREAD simulate  ...    which ncclGroupSimulateEnd ends
  *   THREAD connect   ...    which never gets as far as the launch
  *   THREAD capture   ...    into a graph, and slowly, so that other threads run meanwhile
  *   THREAD replay    ...    of the last graph
@@ -131,7 +132,7 @@ static void end_group(struct communicator *it) {
             return;
         if (getenv("STANDIN_NCCL_NONBLOCKING"))
             pthread_create(&it->launcher, NULL, launch, it);
-        else
+        else if (!is(it, "simulate"))
             launch(it);
     }
     if (!told_depth) {
@@ -146,7 +147,7 @@ static void enqueue(struct communicator *it, const char *function, size_t count,
     it->events = __atomic_load_n(&events, __ATOMIC_RELAXED);
     assert(!(it->events & EVENT_KERNEL_CHANNEL)); /* these can hang the real one */
     if (it->events && !told_depth) {
-        group_handle = started(it, true, (struct event){.type = EVENT_GROUP_CALL});
+        group_handle = started(it, true, (struct event){.type = EVENT_GROUP_CALL, .group_call = {.depth = depth}});
         told_depth = depth;
         is_ending_due = true;
         if (group_handle)
@@ -167,6 +168,10 @@ static void enqueue(struct communicator *it, const char *function, size_t count,
     end_group(it);
 }
 
+__attribute__((noinline)) void ncclGroupSimulateEnd(struct communicator *it) {
+    end_group(it);
+}
+
 static void call(struct communicator *it, const char *words) {
     int used, peer;
     size_t count;
@@ -180,7 +185,7 @@ static void call(struct communicator *it, const char *words) {
         if (is(it, "nested"))
             end_group(it);
     }
-    end_group(it);
+    (is(it, "simulate") ? ncclGroupSimulateEnd : end_group)(it);
     if (it->launcher) /* the program asks until the call is no longer in progress */
         pthread_join(it->launcher, NULL);
     it->launcher = 0;
