@@ -2,10 +2,12 @@
  *
  * It sends the probe NCCL's events around the launch of a kernel, and takes turns with bare launches. It prints, for
  * calls that are timed and for a loop so tight that few are: the µs that a call adds to the launching thread, to the
- * probe's own thread, and to a stream that is kept busy. */
+ * probe's own thread, and to a stream that is kept busy. Then it prints by how many KiB a million more calls grow the
+ * process's peak memory and the GPU's. */
 #include <algorithm>
 #include <cstdio>
 #include <dlfcn.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <vector>
 
@@ -85,6 +87,21 @@ static void measure(const char *name, double seconds) {
                median(running));
 }
 
+struct Memory {
+    long process_kib, gpu_kib;
+};
+
+static Memory memory_after(int calls) {
+    for (int i = 0; i < calls; i++)
+        call(true, 0);
+    cudaStreamSynchronize(stream);
+    rusage usage;
+    size_t free_bytes, all_bytes;
+    getrusage(RUSAGE_SELF, &usage);
+    cudaMemGetInfo(&free_bytes, &all_bytes);
+    return {usage.ru_maxrss, (long)((all_bytes - free_bytes) / 1024)};
+}
+
 int main(int, char **words) {
     int events;
     cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
@@ -94,6 +111,8 @@ int main(int, char **words) {
     measure("timed", 0.9); /* the probe times every call of a series' first second */
     measure(nullptr, 0.3);
     measure("tight", 1);
+    Memory before = memory_after(300000), after = memory_after(1000000);
+    printf("memory %ld %ld\n", after.process_kib - before.process_kib, after.gpu_kib - before.gpu_kib);
     probe->finalize(context);
     return cudaDeviceSynchronize();
 }

@@ -105,6 +105,8 @@ def cost_of_a_call_us(folder: str) -> float:
     environment = os.environ | {FOLDER_VARIABLE: folder}
     lines = subprocess.check_output([program, str(probe_file("nccl"))], env=environment, text=True)
     costs_us = {kind: list(map(float, us)) for kind, *us in map(str.split, lines.splitlines())}
+    process_kib, gpu_kib = costs_us.pop("memory")
+    print(f"a million calls add {process_kib:.0f} KiB to the process and {gpu_kib:.0f} KiB to the GPU")
     for kind, (launching, own, stream) in costs_us.items():
         print(f"a {kind} call adds {launching} µs to its launch, {own} on our thread, {stream} on the GPU")
     return sum(costs_us["timed"])

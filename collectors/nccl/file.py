@@ -75,7 +75,7 @@ class Communicator(NamedTuple):
     recent: RawBytes = b""
 
     def recent_calls(self) -> dict[int, tuple[int, int]]:
-        """The function and bytes of the last collectives, by sequence number."""
+        """Returns the function and bytes of the last collectives, by sequence number."""
         words, calls = memoryview(self.recent).cast("Q"), {}
         for sequence in range(max(self.entered - len(words), 0) + 1, self.entered + 1):
             word = words[sequence % RECENT_CALLS]
@@ -156,7 +156,7 @@ class NcclFile:
         return layout.iter_unpack(data)
 
     def _new_instances(self) -> tuple[list[tuple[int, int, int]], bool]:
-        """They are read after the series, so they hold every call that those count as ended."""
+        """Call this after reading the series, so that it has every call that they count as ended."""
         before = self._instances_read
         if self._facts().instances_written <= before:
             return [], False

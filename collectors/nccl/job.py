@@ -19,7 +19,7 @@ Call = tuple[int, int]  # function and bytes
 
 
 def group_id(communicator: Communicator) -> int:
-    """JSON readers hold 53 bits."""
+    """Shortens a communicator's id, since readers of JSON hold only 53 bits."""
     return communicator.id >> 12
 
 
@@ -40,7 +40,7 @@ class NcclJob:
         self._by_size = WaitingBySize()
 
     def update(self) -> None:
-        """Call it once after the ranks have taken their new counts."""
+        """Works out the waiting. Call it once after the ranks have taken their new counts."""
         for rank in self.ranks.values():
             self._add_groups(rank)
             self._add_series(rank)
@@ -57,7 +57,7 @@ class NcclJob:
             rank.add_up_times()
 
     def spanning_series(self) -> Iterator[RankGroup]:
-        """The series of collectives that have members on other nodes, each as a group."""
+        """Yields, as a group, each series of collectives that has members on other nodes."""
         for series_id, group in self._collectives.groups.items():
             if len(self._members[self.series[series_id][0]]) < group.size:
                 yield group
@@ -101,7 +101,7 @@ class NcclJob:
                 self._with_sends.add(group)
 
     def _is_matched(self, counts: SeriesCounts) -> bool:
-        """Whether each call can be compared with the same call on other ranks, and not just by its size.
+        """Tells whether each call can be compared with the same call on other ranks, and not just by its size.
 
         A rank that leaves out the empty messages of an all-to-all makes plain sends and receives instead.
         The members' counts of all-to-alls then part.

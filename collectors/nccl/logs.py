@@ -26,7 +26,7 @@ _OF_USE = re.compile(rb" via |WARN|anks ")
 
 
 def log_path(process: ProcessInfo) -> str | None:
-    """NCCL_DEBUG_FILE, with %h and %p filled in as NCCL does. The environment comes before NCCL's files."""
+    """Returns NCCL_DEBUG_FILE with %h and %p filled in. The environment comes before NCCL's files."""
     pattern = ChainMap(process.tuning or {}, *process.nccl_files.values()).get("NCCL_DEBUG_FILE")
     host = (process.host_name or os.uname().nodename).partition(".")[0]
     values = {"%%": "%", "%h": host, "%p": str(process.inner_pid or process.pid)}
@@ -68,7 +68,7 @@ class _Log:
             self._file.close()
 
     def _add_line(self, text: str) -> None:
-        """Several processes may share one file."""
+        """Takes only this process's lines, since several processes may share one file."""
         line = parse_line(text)
         if not line or line.pid != (self.process.inner_pid or self.process.pid):
             return
@@ -88,7 +88,7 @@ class _Log:
                 self.logged_gpus.add(connection.gpu)
 
     def real_gpu(self, logged: int | None, gpus: Sequence[GpuInfo]) -> int | None:
-        """This node's index of a GPU that the process names. A container or Slurm may renumber its GPUs."""
+        """Returns this node's index of a GPU in the log, which a container or Slurm may have renumbered."""
         if bus_id := self._bus_ids.get(logged):
             found = [gpu for gpu in gpus if re.sub("[:.]", "", gpu.pci).lower().lstrip("0") == f"{bus_id:x}"]
         else:
@@ -96,7 +96,7 @@ class _Log:
         return found[0].index if len(found) == 1 else None
 
     def is_in_world(self, connection: Connection) -> bool:
-        """The line does not name its communicator. True if only one of the whole job fits its numbers."""
+        """Tells whether only a communicator of the whole job fits the line, which does not name its own."""
         sizes = {
             size for rank, size in self._communicators if rank == connection.rank and size > connection.peer
         }

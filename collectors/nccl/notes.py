@@ -24,7 +24,7 @@ def note_of_rank(rank: NcclRank) -> str:
 
 
 def note_of_file(facts: Facts) -> str:
-    """This is for a process that has loaded the probe, but shows no rank."""
+    """Says why a process that has loaded the probe is not measured."""
     if facts.counting:
         return "this job has no NCCL communicator of several ranks yet"
     if facts.mode == Mode.OFF_FOR_OTHER_PLUGIN:
@@ -37,7 +37,7 @@ def note_of_file(facts: Facts) -> str:
 
 
 def note_of_process(process: ProcessInfo) -> str:
-    """This is for a process that has loaded NCCL, but has no file."""
+    """Says why a process that has loaded NCCL has no probe file."""
     ours = probe_file("nccl")
     named = os.path.basename((process.tuning or {}).get(NCCL_VARIABLE, ""))
     if not ours:

@@ -40,7 +40,7 @@ class NcclRank:
 
     @property
     def timing(self) -> bool:
-        """Whether the probe's times cover the rank's calls, and not just some part of them."""
+        """Tells whether the probe's times cover the rank's calls, and not just some part of them."""
         series = self.counts.series.values()
         unseen, calls = sum(each.unseen_calls for each in series), sum(each.calls for each in series)
         return self.counting and not self.uses_graphs and unseen <= 1 + MAX_UNSEEN_SHARE * calls
@@ -58,14 +58,14 @@ class NcclRank:
         self.state = EXITED if orderly else DIED
 
     def running_kernels(self) -> list[Communicator]:
-        """The communicators that have a kernel running, oldest kernel first."""
+        """Returns the communicators that have a kernel running, oldest kernel first."""
         if not self.counting:
             return []
         busy = [each for each in self.counts.communicators.values() if 0 <= each.function < len(FUNCTIONS)]
         return sorted(busy, key=lambda each: each.since_ns)
 
     def current_call(self) -> Communicator | None:
-        """The oldest running kernel, or else a call that NCCL has not launched yet, which has no number."""
+        """Returns the oldest running kernel, or else a call that NCCL has yet to launch."""
         if self.ended or not self.counting:
             return None
         on_host = (

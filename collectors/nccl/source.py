@@ -36,7 +36,7 @@ class NcclRanks:
         self._ended_s: dict[str, float] = {}  # by job
 
     def add_to(self, mpi: Reading, tick: Tick) -> Reading:
-        """The reading of the ranks with the MPI probe, followed by ours."""
+        """Returns the reading of the ranks with the MPI probe, with NCCL's ranks appended."""
         layout, sample = mpi.layout, mpi.sample or RankSample()
         assert isinstance(layout, RankLayout) and isinstance(sample, RankSample)
         self._forget_ended_jobs(tick.mono_s)
@@ -110,7 +110,7 @@ class NcclRanks:
                 self._release(file)
 
     def _notes(self, tick: Tick) -> Iterator[tuple[str, str]]:
-        """Each job, and why one of its processes is not timed. A later note replaces an earlier one."""
+        """Yields a job with why one of its processes is not timed. A later note replaces an earlier one."""
         by_pid = {file.pid: process for file, process in self._processes.items()}
         for listed in tick.layout.processes.processes if tick.layout.processes else ():
             process = by_pid.get(listed.pid)

@@ -27,7 +27,7 @@ def probe_environment(
     nccl: bool = True,
     trace_kernels: bool = False,
 ) -> dict[str, str]:
-    """A copy of `environment` that loads the chosen probes, as far as they are built, and no other of ours.
+    """Returns a copy of `environment` that loads the chosen probes, where built, and no other of ours.
 
     Other tools keep their place. The driver takes only one injection library, which is how CUPTI comes in
     for `trace_kernels`, and NCCL takes only one profiler plugin.
@@ -45,7 +45,7 @@ def probe_environment(
 
 
 def without_probes(environment: Mapping[str, str]) -> dict[str, str]:
-    """A copy of `environment` that loads no probe of ours, whichever installation's it may be."""
+    """Returns a copy of `environment` that loads no probe of ours, whichever installation's it may be."""
     changed = dict(environment)
     given = environment.get(PRELOAD, "").replace(":", " ").split()
     if (others := [entry for entry in given if not _is_ours(entry)]) != given:
@@ -87,7 +87,7 @@ def _take_out(environment: dict[str, str], name: str, entry: str) -> None:
 
 
 def callers_environment() -> dict[str, str]:
-    """Our environment without the LC_CTYPE that Python sets in the C locale, which the job would inherit."""
+    """Returns our environment without the LC_CTYPE that Python sets in the C locale for itself."""
     environment = dict(os.environ)
     try:
         with open("/proc/self/environ", "rb") as file:
@@ -107,7 +107,7 @@ def _put(environment: dict[str, str], name: str, value: str) -> None:
 
 
 def tracer_variable(pid: int) -> dict[str, str]:
-    """With it, a job's probe lets the collector that `pid` starts read stacks where Yama would refuse."""
+    """Returns the variable that lets the collector that `pid` starts read a job's stacks under Yama."""
     from nvtop_py.collectors.processes.proc_files import read_stat
 
     stat = read_stat(pid)

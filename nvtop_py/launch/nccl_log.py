@@ -17,7 +17,7 @@ _PREFIX = "NCCL_DEBUG"
 
 
 def log_variables(command: Sequence[str], environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables to add to the job's. If there are none, the user has been told why."""
+    """Returns the variables to add to the job's. If there are none, the user has been told why."""
     obstacle = _obstacle(command, environment)
     if not obstacle:
         try:
@@ -49,7 +49,7 @@ def _obstacle(command: Sequence[str], environment: Mapping[str, str]) -> str | N
 
 
 def _todays_folder() -> Path:
-    """It is in the home folder, which a cluster's nodes share. Whoever makes it removes the old ones."""
+    """Makes today's folder under the home folder, which a cluster's nodes share, and removes old ones."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute()
     logs, today = cache / "nvtop-py" / "nccl-logs", datetime.date.today()
     logs.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -41,7 +41,7 @@ class Connection(NamedTuple):
 
 
 def parse_line(line: str) -> LogLine | None:
-    """None for a line that is not NCCL's. A launcher's prefix or a time stamp may come first."""
+    """Returns None for a line that is not NCCL's. A launcher's prefix or a time stamp may come first."""
     match = _LINE.search(line) if "NCCL " in line else None
     if not match:
         return None
@@ -50,7 +50,7 @@ def parse_line(line: str) -> LogLine | None:
 
 
 def parse_connection(line: LogLine) -> Connection | None:
-    """None unless the line is like 'Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM'."""
+    """Returns None unless the line is like 'Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM'."""
     match = _CONNECTION.match(line.text)
     if not match:
         return None
