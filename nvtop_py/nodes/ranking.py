@@ -34,7 +34,7 @@ FIGURES = {
 _STATES = ("unreachable", "stale", "live", "connecting", "ended")
 
 
-class NodeRow(Struct, frozen=True):
+class RankedNode(Struct, frozen=True):
     node: Node
     age_s: float  # since its last sample
     ranks: int
@@ -45,7 +45,7 @@ class NodeRow(Struct, frozen=True):
     slow: bool  # the ranks of the other nodes wait for all of its own
 
 
-def node_rows(snapshot: Snapshot, findings: Sequence[Finding]) -> list[NodeRow]:
+def node_rows(snapshot: Snapshot, findings: Sequence[Finding]) -> list[RankedNode]:
     nodes = list(snapshot.nodes.values())
     if not nodes:
         return []
@@ -64,7 +64,7 @@ def node_rows(snapshot: Snapshot, findings: Sequence[Finding]) -> list[NodeRow]:
         if finding.severity != "info" and finding.id != "node-unreachable":
             found[finding.host].append(finding)
     rows = [
-        NodeRow(
+        RankedNode(
             node, snapshot.now_s - node.last_seen_s, count, dict(zip(FIGURES, values, strict=True)),
             outliers.get(index, {}), differing.get(node.name, ()), found.get(node.name, ()),
             node.name in slow,
@@ -74,7 +74,7 @@ def node_rows(snapshot: Snapshot, findings: Sequence[Finding]) -> list[NodeRow]:
     return sorted(rows, key=_badness)
 
 
-def _badness(row: NodeRow) -> tuple[int, int, bool, bool, bool]:
+def _badness(row: RankedNode) -> tuple[int, int, bool, bool, bool]:
     """Nodes that are as bad keep the order in which they were named, so that rows do not jump about."""
     severity = severity_order(row.findings[0]) if row.findings else len(SEVERITIES)
     return _STATES.index(row.node.state), severity, not row.slow, not row.differences, not row.outliers

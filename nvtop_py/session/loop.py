@@ -18,7 +18,6 @@ from nvtop_py.session.rules import RULES, ranked
 from nvtop_py.session.served import with_served
 from nvtop_py.session.subjects import HISTORIES
 from nvtop_py.session.timeline import JOINING_GAP_S, FindingLog
-from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.stream import Arrival, Received
 
 STALL_S = 30.0
@@ -136,9 +135,3 @@ def _compacted(arrival: Arrival) -> Arrival:
 def has_kind(arrival: Arrival, *kinds: str) -> bool:
     """Tells whether it is an event of one of these kinds."""
     return isinstance(arrival.message, Event) and arrival.message.kind in kinds
-
-
-def follow(stream: LiveStream, stall_s: float | None, pause: bool) -> Iterator[Session]:
-    from nvtop_py.session import watch
-
-    return watch.follow(stream, watch.WatchSettings(stall_s, pause=pause))

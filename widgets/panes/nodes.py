@@ -12,7 +12,7 @@ from nvtop_py.core.node import NodeState
 from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.core.wording import DASH, duration, known, number, percent, plural, rate
 from nvtop_py.model.host import Network
-from nvtop_py.nodes.ranking import NodeRow, node_rows
+from nvtop_py.nodes.ranking import RankedNode, node_rows
 from nvtop_py.ranks.rows import job_rows
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
 from nvtop_py.widgets.base.table import Table
@@ -48,7 +48,7 @@ _MIN_DETAIL_LINES = 3
 _LONGEST_NAME = 28
 
 
-def _mark(row: NodeRow) -> Span:
+def _mark(row: RankedNode) -> Span:
     if row.node.state != "live":
         return _STATES[row.node.state]
     if row.findings:
@@ -56,7 +56,7 @@ def _mark(row: NodeRow) -> Span:
     return ("◇", "warning") if row.slow or row.differences or row.outliers else _STATES["live"]
 
 
-def _remarks(row: NodeRow) -> list[Span]:
+def _remarks(row: RankedNode) -> list[Span]:
     """Lists what is wrong with a node or sets it apart, worst first."""
     node = row.node
     if node.state == "connecting":
@@ -78,8 +78,8 @@ def _remarks(row: NodeRow) -> list[Span]:
     return remarks
 
 
-def _figure_column(name: str, title: str, meaning: str, width: int, optional: int = 0) -> Column[NodeRow]:
-    def cell(row: NodeRow, _: int) -> Line:
+def _figure_column(name: str, title: str, meaning: str, width: int, optional: int = 0) -> Column[RankedNode]:
+    def cell(row: RankedNode, _: int) -> Line:
         value = row.figures[name]
         text = _FIGURES[name][1](value)
         if name in row.outliers:
@@ -93,31 +93,31 @@ def _host_column(
     title: str,
     meaning: str,
     width: int,
-    value: Callable[[NodeRow], float],
+    value: Callable[[RankedNode], float],
     worded: Callable[[float | None], str],
     optional: int,
-) -> Column[NodeRow]:
+) -> Column[RankedNode]:
     return figure(
         title, meaning, width, lambda r: value(r) if r.node.state == "live" else None, worded, optional
     )
 
 
-def _network_bytes_per_s(row: NodeRow) -> float:
+def _network_bytes_per_s(row: RankedNode) -> float:
     host = row.node.host
     rates = [host.mean(f"{network}_tx_bytes_per_s") for network in get_args(Network) if host.has(network)]
     return sum(rates) if rates else math.nan
 
 
-def _count(row: NodeRow, amount: int) -> str:
+def _count(row: RankedNode, amount: int) -> str:
     return str(amount) if row.node.samples else DASH
 
 
-_NAME: Column[NodeRow] = Column(
+_NAME: Column[RankedNode] = Column(
     "  node", "the node, after a mark for its state", 6,
     lambda row, _: [_mark(row), (f" {row.node.name}", "simulated" if row.node.simulated else "plain")],
     lambda row: row.node.name, left=True,
 )  # fmt: skip
-_COLUMNS: tuple[Column[NodeRow], ...] = (
+_COLUMNS: tuple[Column[RankedNode], ...] = (
     Column(
         "GPUs",
         "how many GPUs it shows",
@@ -171,7 +171,7 @@ class NodesPane(Pane):
     def __init__(self, shell: Shell) -> None:
         super().__init__(shell)
         self._table = Table(shell, (_NAME, *_COLUMNS), lambda row: row.node.name, self._searchable)
-        self._rows: list[NodeRow] = []
+        self._rows: list[RankedNode] = []
         self._name, self._name_width = _NAME, 4
         self._estimated = False
         self._cells = False
@@ -180,7 +180,7 @@ class NodesPane(Pane):
         self._first_cell = 0
 
     @staticmethod
-    def _searchable(row: NodeRow) -> str:
+    def _searchable(row: RankedNode) -> str:
         return " ".join([row.node.name, row.node.state, *(text for text, _ in _remarks(row))])
 
     def release(self) -> None:
@@ -208,7 +208,7 @@ class NodesPane(Pane):
             return lines
         return [*lines, [("─" * width, "border")], *self._detail(row, width, height - len(lines) - 1)]
 
-    def _detail(self, row: NodeRow, width: int, height: int) -> list[Line]:
+    def _detail(self, row: RankedNode, width: int, height: int) -> list[Line]:
         """Draws in full the remarks that their column cuts. Where room is short, each gets a line."""
         layout = row.node.gpus.layout
         facts = [

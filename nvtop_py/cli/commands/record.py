@@ -5,7 +5,6 @@ import math
 import signal
 import sys
 
-from nvtop_py.cli.messages import Progress, ending_signals, say
 from nvtop_py.cli.options import (
     add_alert_argument,
     add_node_arguments,
@@ -15,6 +14,7 @@ from nvtop_py.cli.options import (
     open_chosen_stream,
     seconds,
 )
+from nvtop_py.cli.unattended import NodeTally, ending_signals, say
 from nvtop_py.core.errors import UserError
 from nvtop_py.core.garbage import quick_imports
 from nvtop_py.core.wording import clock, plural, volume
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     except UserError:
         live.close()
         raise
-    stream, progress = RecordedStream(live, file, args.stall_s), Progress()
+    stream, tally = RecordedStream(live, file, args.stall_s), NodeTally()
     if args.duration == math.inf and sys.stderr.isatty():
         say(f"recording to {args.file}; Ctrl-C ends it")
     try:
@@ -60,21 +60,21 @@ def run(args: argparse.Namespace) -> int:
         alerts = Alerts(say, args.on_finding)
         settings = WatchSettings(args.stall_s, args.stacks, args.pause_for_stacks, recording=True)
         watch = Watch(stream, settings, alerts)
-        watch.on_arrivals = progress.note
+        watch.on_arrivals = tally.note
 
         def over() -> bool:
-            return bool(stop or file.problem) or progress.ended.issuperset(stream.expected)
+            return bool(stop or file.problem) or tally.ended.issuperset(stream.expected)
 
-        watch.until(lambda: over() or progress.first_s < math.inf)
-        watch.until(over, progress.first_s + args.duration - stream.now_s())
+        watch.until(lambda: over() or tally.first_s < math.inf)
+        watch.until(over, tally.first_s + args.duration - stream.now_s())
         watch.finish(stream.finish())
         alerts.close()
     finally:
         stream.close()
     if file.problem:
         raise UserError(file.problem)
-    if not progress.samples:
+    if not tally.samples:
         raise UserError(f"no node sent a sample, so {args.file} has nothing to replay")
-    length, size = clock(stream.now_s() - progress.first_s), volume(file.size_bytes)
-    say(f"recorded {plural(progress.samples, 'sample')} in {length} to {args.file} ({size})")
+    length, size = clock(stream.now_s() - tally.first_s), volume(file.size_bytes)
+    say(f"recorded {plural(tally.samples, 'sample')} in {length} to {args.file} ({size})")
     return 0

@@ -7,7 +7,6 @@ import functools
 import socket
 import ssl
 
-from nvtop_py.cli.messages import Progress, ending_signals, say
 from nvtop_py.cli.options import (
     add_alert_argument,
     add_collector_arguments,
@@ -15,6 +14,7 @@ from nvtop_py.cli.options import (
     add_stall_argument,
     collector_options,
 )
+from nvtop_py.cli.unattended import NodeTally, ending_signals, say
 from nvtop_py.session.alerts import Alerts
 from nvtop_py.session.served import FindingSender
 from nvtop_py.session.watch import Watch, WatchSettings
@@ -89,7 +89,7 @@ async def _serve(
     loop, stopped = asyncio.get_running_loop(), asyncio.Event()
     for number in ending_signals():
         loop.add_signal_handler(number, stopped.set)
-    relay, session, progress = Relay(token), watch.session, Progress()
+    relay, session, tally = Relay(token), watch.session, NodeTally()
     acceptors = [loop.create_task(accept_clients(listeners[0], relay.serve_viewer, tls, VIEWERS_SHARE, say))]
     sender = FindingSender()
     if len(listeners) > 1:
@@ -102,7 +102,7 @@ async def _serve(
 
     def pass_on(arrivals: list[Arrival]) -> None:
         relay.send([arrival.message for arrival in arrivals])
-        progress.note(arrivals)
+        tally.note(arrivals)
 
     watch.on_arrivals = pass_on
     loop.add_reader(stream.fileno(), watch.turn)

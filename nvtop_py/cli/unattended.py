@@ -1,4 +1,4 @@
-"""The lines that `record` and `serve` write to standard error, since nobody is looking at a screen."""
+"""What `record` and `serve` share, since they run with nobody looking at a screen."""
 
 import contextlib
 import signal
@@ -21,7 +21,7 @@ def ending_signals() -> list[int]:
     return [signal.SIGINT, signal.SIGTERM, *hangup]
 
 
-class Progress:
+class NodeTally:
     """Counts samples, and says when a node falls silent or one of its sources fails."""
 
     def __init__(self) -> None:
