@@ -147,7 +147,7 @@ def _unused_by(work: _Work, idle: list[int]) -> Finding:
         f"Watched for {watched}: {f'{job.program} ({job.id})' if job else 'unseen processes'} "
         + (f"kept {named} {percent(load)} busy" if load is not None else f"held {named} (MIG hides the load)")
         + f", and their links carried {carried}.",
-        f"They exchange up to {detour.text}." if detour else "What they send over PCIe is not measured.",
+        f"The busiest moves {detour.text}." if detour else "What they send over PCIe is not measured.",
         *(f"{fact}." for fact in facts[:MAX_FACTS]),
         *(cause.seen for cause in causes),
     ]
@@ -222,7 +222,7 @@ def _bypassed_by(work: _Work, gpus: list[int]) -> Finding | None:
     ring_leaves = len(one_way) > 1 and detour.bytes_per_s >= rates[one_way].max() / 2
     if not (split or ring_leaves) or not (hops := _hops(work, gpus, sets if split else [])):
         return None
-    evidence = [f"For {duration(HOLDS_FOR_S)} its GPUs exchanged up to {detour.text}."]
+    evidence = [f"For {duration(HOLDS_FOR_S)} its busiest GPU moved {detour.text}."]
     if one_way:
         named = numbered("GPU", work.indices(one_way))
         evidence.append(f"The links of {named} run one way only, at up to {rate(rates[one_way].max())}.")

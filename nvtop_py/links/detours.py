@@ -30,9 +30,9 @@ class Detour(NamedTuple):
 
     @property
     def text(self) -> str:
-        """Such as '11.0 GB/s a GPU over PCIe, where NVLink could carry 300 GB/s'."""
+        """Such as '11.0 GB/s each way over PCIe, where NVLink could carry 300 GB/s'."""
         could = f", where NVLink could carry {rate(self.links_bytes_per_s)}" if self.links_bytes_per_s else ""
-        return f"{rate(self.bytes_per_s)} a GPU over {self.route}{could}"
+        return f"{rate(self.bytes_per_s)} each way over {self.route}{could}"
 
 
 def detour_of(node: Node, gpus: Sequence[int]) -> Detour | None:

@@ -107,7 +107,8 @@ _SETTINGS = (
 
 def _look_up(process: ProcessInfo, name: str) -> tuple[str, str] | None:
     """A variable's value and where it is set. The environment comes before the libraries' files."""
-    sources = {f"the environment of pid {process.pid}": process.tuning or {}}
+    owner = f"its parent, pid {process.settings_from}" if process.settings_from else f"pid {process.pid}"
+    sources = {f"the environment of {owner}": process.tuning or {}}
     sources |= process.nccl_files if name.startswith("NCCL_") else {}
     sources |= process.ucx_files if name.startswith("UCX_") else {}
     return next(((values[name], where) for where, values in sources.items() if name in values), None)

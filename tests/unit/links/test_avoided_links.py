@@ -33,7 +33,7 @@ def test_idle_links_warn_if_much_goes_another_way_or_a_setting_is_to_blame(pcie,
 def test_the_finding_sets_the_traffic_beside_what_the_links_could_carry():
     finding = Story().start().over_pcie((9, 8)).watch(10).findings["nvlink-unused"]
     assert "8.0 GB/s over PCIe" in finding.summary
-    assert "8.0 GB/s a GPU over PCIe, where NVLink could carry 100 GB/s" in finding.evidence
+    assert "8.0 GB/s each way over PCIe, where NVLink could carry 100 GB/s" in finding.evidence
 
 
 def test_gpus_that_hardly_talk_get_no_hunt_for_a_cause():

@@ -30,6 +30,7 @@ def test_the_traffic_of_an_earlier_job_excuses_no_later_one():
     ("fields", "quoted"),
     [
         ({"tuning": {"NCCL_P2P_DISABLE": "1"}}, "NCCL_P2P_DISABLE=1 is set in the environment of pid 100"),
+        ({"tuning": {"NCCL_P2P_DISABLE": "1"}, "settings_from": 7}, "environment of its parent, pid 7"),
         ({"tuning": {"NCCL_P2P_LEVEL": "LOC"}}, "NCCL_P2P_LEVEL=LOC"),
         ({"tuning": {"NCCL_P2P_LEVEL": "0"}}, "NCCL_P2P_LEVEL=0"),
         ({"nccl_files": {"/etc/nccl.conf": {"NCCL_P2P_DISABLE": "1"}}}, "=1 is set in /etc/nccl.conf"),

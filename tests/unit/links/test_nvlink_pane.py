@@ -112,6 +112,6 @@ def test_traffic_that_avoids_the_links_is_set_beside_what_they_could_carry():
         story = Story().start().over_pcie((pcie, pcie)).watch(10, rate)
         return drawn(NvlinkPane, story.session, 78, 6, zoomed=False)
 
-    assert "GPUs 0-1: up to 9.0 GB/s a GPU over PCIe, where NVLink could carry 100 GB/s" in shown(0, 9)
-    assert "up to 200 MB/s" in shown(0, 0.2)
+    assert "GPUs 0-1: 9.0 GB/s each way over PCIe, where NVLink could carry 100 GB/s" in shown(0, 9)
+    assert "200 MB/s each way" in shown(0, 0.2)
     assert "over PCIe" not in shown(GB, 9)

@@ -36,6 +36,7 @@ TERMS = (
     ("–", "unmeasured: up, but the driver has no counter for it"),
     ("tx, rx", "sent and received, summed over the GPU's links"),
     ("PCIe, C2C", "GB/s sent plus received on the GPU's PCIe bus, and on its link to a Grace CPU"),
+    ("each way", "what the busiest of a job's GPUs exchanges by other ways than its links"),
     ("IB, Eth", "sent plus received by all of the node's InfiniBand, and Ethernet, adapters"),
     ("history", "what the GPU's links carried at each tick, as a share of their capacity"),
 )
@@ -174,7 +175,7 @@ class NvlinkPane(Pane):
         for finding in self._avoiding:
             columns = [column for column, gpu in enumerate(gpus) if gpu.index in finding.gpus]
             if columns and (detour := detour_of(self._node, columns)):
-                text = f"{numbered('GPU', finding.gpus)}: up to {detour.text}"
+                text = f"{numbered('GPU', finding.gpus)}: {detour.text}"
                 lines += wrapped(text, width, "warning" if detour.is_much else "dim")
         remarks = gpu_remarks(gpus)
         return lines + wrapped(remarks, width, "dim") if remarks else lines
