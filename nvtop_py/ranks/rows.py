@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
-from msgspec import Struct, to_builtins
+from msgspec import Struct
 
 from nvtop_py.core.arrays import Flags, Ints, memoized
 from nvtop_py.core.snapshot import Node, Snapshot
@@ -34,8 +34,7 @@ from nvtop_py.ranks.time_split import (
     thread_shares,
 )
 from nvtop_py.ranks.timing.choice import choose_timing, hardly_any
-from nvtop_py.ranks.timing.interface import Current, Evidence
-from nvtop_py.ranks.timing.mpi import IDLE_MPI_SHARE as IDLE_MPI_SHARE
+from nvtop_py.ranks.timing.interface import Current, TimingInputs
 from nvtop_py.ranks.unnumbered import NO_NUMBERS, unnumbered_jobs
 from nvtop_py.ranks.usage import MEASURES, Usage, usage_of
 
@@ -111,7 +110,7 @@ class JobRow:
         self.since: Since = (
             "start" if since == "watching" and history and not history.began_unwatched else since
         )
-        evidence = Evidence(
+        inputs = TimingInputs(
             members,
             history,
             self._cluster,
@@ -121,7 +120,7 @@ class JobRow:
             self.since,
             seconds,
         )
-        self.timing = choose_timing(evidence, snapshot.ranks.job(self.id + NCCL_SIDE) is not None)
+        self.timing = choose_timing(inputs, snapshot.ranks.job(self.id + NCCL_SIDE) is not None)
         self.seconds, self.totals, self.shares = self.timing.seconds, self.timing.totals, self.timing.shares
         self.source, self.library, self.estimated = (
             self.timing.source,
@@ -347,14 +346,6 @@ class JobRow:
 
     def rank_rows(self) -> list[RankRow]:
         return [self.rank_row(index) for index in range(len(self.ranks))]
-
-    def status(self) -> Any:
-        from nvtop_py.jobs.rows import job_figures
-
-        return job_figures(self, detailed=True)
-
-    def json(self) -> dict[str, Any]:
-        return dict(to_builtins(self.status()))
 
 
 def _gpus_held(node: Node, pid: int, process: ProcessUsage | None) -> list[int]:

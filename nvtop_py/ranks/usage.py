@@ -1,7 +1,6 @@
 """A job's threads, memory and I/O, as the probe noted them at the end, or else as /proc last showed them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import fmean
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -77,4 +76,4 @@ def _spread(named: Sequence[tuple[str, float]]) -> Spread | None:
     if not named:
         return None
     where, peak = max(named, key=lambda pair: pair[1])
-    return Spread(round(peak), where, round(fmean(value for _, value in named)))
+    return Spread(round(peak), where, round(sum(value for _, value in named) / len(named)))

@@ -51,6 +51,7 @@ def _chosen(values: tuple[int, ...], columns: tuple[str, ...], rows: list[int]) 
 
 class ClusterRanks(NamedTuple):
     jobs: Sequence[JobView]  # finished ones too, oldest first
+    forgotten: int  # how many finished jobs have made way for others
 
     def running(self) -> list[JobView]:
         return [job for job in self.jobs if job.running]
@@ -129,7 +130,10 @@ class RankHistory:
             job.flush()
 
     def freeze(self, nodes: int) -> ClusterRanks:
-        return ClusterRanks([job.freeze() for job in self._jobs if not job.id.startswith(HIDDEN_JOB)])
+        return ClusterRanks(
+            [job.freeze() for job in self._jobs if not job.id.startswith(HIDDEN_JOB)],
+            self._started - len(self._jobs),
+        )
 
 
 def _ingest(part: _Part, alone: bool, time: SampleTime, sample: RankSample, max_rounds: int) -> None:

@@ -57,7 +57,7 @@ class JobView:
     members: JobRanks
     states: str
     witnessed: bool  # False for a job that was over before its nodes' first samples
-    began_unwatched: bool  # its counters were already running at its nodes' first samples
+    began_unwatched: bool  # its counters may have been running before its nodes were watched
     function_names: Sequence[str]
     groups: Sequence[RankGroup]
     roles: list[Role]
@@ -272,7 +272,7 @@ class JobHistory:
                 members=members,
                 states=self._states[order].tobytes().decode(),
                 witnessed=self._witnessed,
-                began_unwatched=bool(self._began_unwatched),
+                began_unwatched=self._began_unwatched is not False,
                 function_names=tuple(self._function_names),
                 groups=tuple(self.groups),
                 # An NCCL job's ranks are compared by their communicators instead.

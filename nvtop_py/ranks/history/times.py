@@ -43,7 +43,7 @@ class Totals(NamedTuple):
         return cls(*np.full((len(TIMES), ranks), np.nan))
 
     def shares(self) -> Shares:
-        return Shares.of(np.stack(self, -1))
+        return Shares.of(np.array(self).T)
 
 
 class _Round(NamedTuple):

@@ -60,7 +60,7 @@ class Current(NamedTuple):
     sizes: Ints | None = None  # their bytes, if the NCCL probe tells them
 
 
-class Evidence(NamedTuple):
+class TimingInputs(NamedTuple):
     """Everything that a provider may time one job by, and the window to time it over."""
 
     members: JobRanks
@@ -73,7 +73,7 @@ class Evidence(NamedTuple):
     seconds: float = WINDOW_S  # how far back "recently" goes
 
 
-class Timing:
+class JobTiming:
     """One job's times over a window. Arrays run over its ranks, with NaN for unknown."""
 
     source: RankOrigin = None  # its name in JSON
@@ -84,25 +84,24 @@ class Timing:
     counts_functions = False  # it has each function's calls and time
     overlap_can_be_told = False
 
-    def __init__(self, evidence: Evidence) -> None:
-        self._evidence = evidence
+    def __init__(self, inputs: TimingInputs) -> None:
+        self._inputs = inputs
         self.measures, self.library = self.source is not None, library_of(self.source)
-        self.seconds = evidence.seconds if evidence.since == "recently" else None
-        self.watched_s = evidence.history.watched_s if evidence.history else np.inf
+        self.seconds = inputs.seconds if inputs.since == "recently" else None
+        self.watched_s = inputs.history.watched_s if inputs.history else np.inf
 
     @cached_property
     def totals(self) -> Totals:
         return self._reported_totals()
 
     def _reported_totals(self) -> Totals:
-        history, live = self._evidence.history, self._evidence.live
+        history, live = self._inputs.history, self._inputs.live
         if history is None:
             return Totals.unknown(len(live))
         if self.seconds is None:
-            return history.totals(self._evidence.since)
-        return Totals(
-            *(np.where(live, times_s, np.nan) for times_s in history.totals("recently", self.seconds))
-        )
+            return history.totals(self._inputs.since)
+        totals = history.totals("recently", self.seconds)
+        return totals if live.all() else Totals(*np.where(live, totals, np.nan))
 
     @cached_property
     def shares(self) -> Shares:
@@ -113,7 +112,7 @@ class Timing:
         return self._nothing_known()
 
     def _nothing_known(self) -> Current:
-        ranks = len(self._evidence.live)
+        ranks = len(self._inputs.live)
         return Current(
             np.empty(ranks, object), np.zeros(ranks), np.full(ranks, NO_PEER), np.zeros(ranks, np.bool_)
         )
@@ -121,14 +120,14 @@ class Timing:
     def _told(self, history: JobView, calls: Calls, sizes: Ints | None = None) -> Current:
         """The calls as a probe tells them."""
         names = np.array([*history.function_names, None], object)[calls.function]
-        seen = history.members.probed & self._evidence.live
+        seen = history.members.probed & self._inputs.live
         age_s = np.where(seen & (calls.function != NO_CALL), calls.age_s, 0)
         return Current(names, age_s, calls.peer, seen, calls, sizes)
 
     def past_shares(self, ticks: int) -> Floats:
         """The share of time spent communicating: up to so many ticks by the ranks, oldest first."""
-        history = self._evidence.history
-        return history.last_mpi(ticks) if history else np.empty((0, len(self._evidence.live)))
+        history = self._inputs.history
+        return history.last_mpi(ticks) if history else np.empty((0, len(self._inputs.live)))
 
     def traffic(self) -> tuple[Ints, Ints, Ints] | None:
         """Senders, receivers and point-to-point bytes of the whole run; None if no probe counts them."""
@@ -148,7 +147,7 @@ class Timing:
 
     def notes(self, why_no_nccl_probe: str | None) -> list[str]:
         """What is missing from these figures, and why."""
-        members = self._evidence.members
+        members = self._inputs.members
         # Outside `run`, the advice to use it says enough of a job that nothing measures.
         wanted = members.run and not self.measures
         return [*members.notes, *([why_no_nccl_probe] if wanted and why_no_nccl_probe else [])]

@@ -11,12 +11,12 @@ from nvtop_py.nccl.groups import compared_ranks
 from nvtop_py.nccl.kernel_waiting import NcclKernelShares, nccl_past, nccl_ranks, recent_times_us, run_times_s
 from nvtop_py.ranks.history.job import JobView
 from nvtop_py.ranks.history.times import Totals
-from nvtop_py.ranks.timing.interface import LONG_CALL_S, Current, Evidence, Timing
+from nvtop_py.ranks.timing.interface import LONG_CALL_S, Current, JobTiming, TimingInputs
 
 BLIND_SHARE = 0.05
 
 
-class _NcclTiming(Timing):
+class _NcclTiming(JobTiming):
     """The NCCL probe may count calls that it does not time, so both providers listen to both probes."""
 
     source = "nccl"
@@ -24,16 +24,16 @@ class _NcclTiming(Timing):
 
     @property
     def _counted(self) -> JobView | None:
-        history = self._evidence.history
+        history = self._inputs.history
         return history if history and history.nccl.counts_calls else None
 
     @cached_property
     def _kernels(self) -> NcclKernelShares | None:
-        own = self._evidence
+        own = self._inputs
         return nccl_ranks(own.kernels, own.cluster, own.node_indices, own.members.pid_array, own.seconds)
 
     def _run_times_s(self) -> Floats:
-        own = self._evidence
+        own = self._inputs
         return run_times_s(own.cluster, own.node_indices, own.members.pid_array, own.since)
 
     @cached_property
@@ -46,7 +46,7 @@ class _NcclTiming(Timing):
         unknown = self._nothing_known()
         if not self._kernels:
             return unknown
-        seen = ~np.isnan(self._kernels.share) & self._evidence.live
+        seen = ~np.isnan(self._kernels.share) & self._inputs.live
         return Current(self._kernels.calls, np.where(seen, self._kernels.age_s, 0), unknown.peers, seen)
 
     def traffic(self) -> tuple[Ints, Ints, Ints] | None:
@@ -61,18 +61,18 @@ class NcclProbe(_NcclTiming):
 
     counts_functions = overlap_can_be_told = True
 
-    def __init__(self, evidence: Evidence, history: JobView) -> None:
+    def __init__(self, inputs: TimingInputs, history: JobView) -> None:
         self.estimated, self.exact = history.members.estimated, not history.members.estimated
-        seconds = max(evidence.seconds, SAMPLED_WINDOW_S) if self.estimated else evidence.seconds
-        super().__init__(evidence._replace(seconds=seconds))
+        seconds = max(inputs.seconds, SAMPLED_WINDOW_S) if self.estimated else inputs.seconds
+        super().__init__(inputs._replace(seconds=seconds))
         self._history = history
 
     def compared_for_straggler(self) -> list[Ints]:
         shares = self.shares.mpi
-        return compared_ranks(self._history, shares, self._evidence.since) if self._counted else []
+        return compared_ranks(self._history, shares, self._inputs.since) if self._counted else []
 
     def computing(self) -> Floats:
-        own = self._evidence
+        own = self._inputs
         if self.seconds is None:
             times = self._run_times_s()
         else:
@@ -88,11 +88,11 @@ class NcclProbe(_NcclTiming):
 class NcclKernels(_NcclTiming):
     """The CUDA probe times NCCL's kernels. The least that any rank spends in them counts as transfer."""
 
-    def __init__(self, evidence: Evidence) -> None:
-        super().__init__(evidence)
+    def __init__(self, inputs: TimingInputs) -> None:
+        super().__init__(inputs)
         if self.seconds is not None and self._kernels:
             self.estimated, self.seconds = self._kernels.sampled, self._kernels.seconds
-            if not evidence.history:  # its nodes may have been watched for long before it began
+            if not inputs.history:  # its nodes may have been watched for long before it began
                 self.watched_s = self._kernels.traced_s
 
     @cached_property
@@ -101,7 +101,7 @@ class NcclKernels(_NcclTiming):
             times_s = self._run_times_s()
             elapsed_s, nccl_s = times_s[:, CLOCK], np.minimum(times_s[:, NCCL], times_s[:, CLOCK])
         elif self._kernels:
-            elapsed_s = np.where(self._evidence.live, min(self.seconds, self._kernels.traced_s), np.nan)
+            elapsed_s = np.where(self._inputs.live, min(self.seconds, self._kernels.traced_s), np.nan)
             nccl_s = self._kernels.share * elapsed_s
         else:
             return self._reported_totals()
@@ -120,10 +120,10 @@ class NcclKernels(_NcclTiming):
     def past_shares(self, ticks: int) -> Floats:
         if not self._kernels:
             return super().past_shares(ticks)
-        return nccl_past(self._evidence.kernels, self._evidence.node_indices, self._kernels, ticks)
+        return nccl_past(self._inputs.kernels, self._inputs.node_indices, self._kernels, ticks)
 
     def notes(self, why_no_nccl_probe: str | None) -> list[str]:
-        notes = [] if self._evidence.history else list(self._evidence.members.notes)
+        notes = [] if self._inputs.history else list(self._inputs.members.notes)
         if why_no_nccl_probe:
             instead = ", so waiting is estimated from kernel time" if self.sees_communication() else ""
             notes.append(why_no_nccl_probe + instead)

@@ -28,6 +28,11 @@ class EventLog:
     def __init__(self) -> None:
         self.marks: deque[TimedEvent] = deque(maxlen=MAX_KEPT)
         self.xids: deque[TimedEvent] = deque(maxlen=MAX_KEPT)
+        self.dropped = 0
+
+    def _keep(self, events: deque[TimedEvent], event: TimedEvent) -> None:
+        self.dropped += len(events) == MAX_KEPT
+        events.append(event)
 
     def add_mark(self, node: NodeStatus, event: Event, at_s: float) -> None:
         processes = node.layout.processes.processes if node.layout.processes else ()
@@ -39,14 +44,14 @@ class EventLog:
             (other.text, other.run or other.job) == (mark.text, mark.run or mark.job)
             for other in _near(self.marks, at_s, SAME_MARK_S)
         ):
-            self.marks.append(mark)
+            self._keep(self.marks, mark)
 
     def add_xid(self, node: NodeStatus, event: Event, at_s: float) -> None:
         gpus = node.layout.gpus.gpus if node.layout.gpus else ()
         gpu = next((f"GPU {gpu.index}" for gpu in gpus if gpu.uuid == event.gpu), "a GPU")
         xid = TimedEvent(at_s, node.name, gpu, event.code)
         if not any(other._replace(at_s=at_s) == xid for other in _near(self.xids, at_s, SAME_XID_S)):
-            self.xids.append(xid)
+            self._keep(self.xids, xid)
 
 
 def _near(events: deque[TimedEvent], at_s: float, seconds: float) -> list[TimedEvent]:
