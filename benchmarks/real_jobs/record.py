@@ -1,0 +1,79 @@
+"""Records cases under `nvtop-py run`, each with what its own output says of its steps and its time.
+
+It needs two idle cores, Debian's cp2k, quantum-espresso, nwchem, gpaw, openfoam, lammps and gromacs, and
+`pip install transformers timm lightning jax`. The cases named gpu-* need a GPU.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from benchmarks.real_jobs.cases import BY_NAME, CASES, SET_ASIDE
+from tests.support.mpi_installs import OPEN_MPI_SETTINGS
+
+SETTINGS = OPEN_MPI_SETTINGS | {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "GFORTRAN_UNBUFFERED_PRECONNECTED": "y",
+    "PYTHONUNBUFFERED": "1",
+}
+
+
+def start_neighbour(from_s):
+    code = f"import os, time\ntime.sleep({from_s})\nos.sched_setaffinity(0, [max(os.sched_getaffinity(0))])\n"
+    return subprocess.Popen([sys.executable, "-c", code + "while True: pass"])
+
+
+def record(case, path):
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        program = case.program(Path(folder), case.seconds)
+        run = ("-m", "nvtop_py", "run", "--no-ui", "--overwrite", "--record", path, "--")
+        if case.neighbour_from_s is not None:
+            stack.callback(stack.enter_context(start_neighbour(case.neighbour_from_s)).kill)
+        job = subprocess.Popen(
+            [sys.executable, *run, *program.command],
+            cwd=folder,
+            env=os.environ | SETTINGS | dict(program.settings),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        limit = threading.Timer(case.seconds, job.terminate)
+        limit.start()
+        stack.callback(limit.cancel)
+        lines, steps = [], []
+        for line in stack.enter_context(job).stdout:
+            lines.append(line)
+            if found := re.search(program.step_line, line):
+                steps.append((round(time.time(), 4), int(found[1]) if found.groups() else len(steps)))
+    truth = {"steps": steps, "work_pct": program.work_pct("".join(lines))}
+    path.with_name(f"{case.name}.json").write_text(json.dumps(truth))
+    path.with_name(f"{case.name}.log").write_text("".join(lines))
+    print(f"{case.name}: {len(steps)} lines of steps, exit status {job.returncode}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="gets the folders tuning/ and aside/")
+    parser.add_argument("names", nargs="*", metavar="CASE", help=f"of: {' '.join(BY_NAME)}")
+    parser.add_argument("--gpu", action="store_true", help="all cases that need a GPU, not all others")
+    args = parser.parse_args()
+    if unknown := [name for name in args.names if name not in BY_NAME]:
+        parser.error(f"no case '{unknown[0]}'")
+    for case in [BY_NAME[name] for name in args.names] or [case for case in CASES if case.gpu == args.gpu]:
+        folder = args.folder.resolve() / ("aside" if case.name in SET_ASIDE else "tuning")
+        folder.mkdir(parents=True, exist_ok=True)
+        record(case, folder / f"{case.name}.jsonl.zst")
+
+
+if __name__ == "__main__":
+    main()
