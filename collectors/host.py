@@ -1,14 +1,22 @@
-"""The node's CPU time, memory and network counters, from /proc and /sys."""
+"""The node's CPU time, memory, memory limits and network counters, from /proc and /sys."""
 
 import os
-from pathlib import Path
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePath
 
+from nvtop_py.collectors.processes import proc_files
+from nvtop_py.collectors.processes.confinement import parse_cgroups
 from nvtop_py.collectors.source import Reading, Tick
 from nvtop_py.model import UNKNOWN
-from nvtop_py.model.host import Adapter, HostLayout, HostSample
+from nvtop_py.model.host import Adapter, CgroupMemory, HostLayout, HostSample
+from nvtop_py.model.processes import ProcessLayout
 
 ADAPTERS_EVERY_S = 60.0
 _ARPHRD_ETHER = "1"  # IP over InfiniBand has another type, and its bytes are in the port's counters
+# What the kernel cannot drop. Version 1 counts the cgroups below under other names than version 2 does.
+_HELD_V1 = re.compile(r"^total_(?:rss|shmem) (\d+)", re.MULTILINE)
+_HELD_V2 = re.compile(r"^(?:anon|shmem) (\d+)", re.MULTILINE)
 
 
 def system_root() -> Path:
@@ -36,6 +44,39 @@ def host_memory() -> tuple[int | None, int | None]:
         return None, None
     total, available = int(kib["MemTotal:"]), int(kib["MemAvailable:"])
     return total << 10, (total - available) >> 10 << 20
+
+
+def oom_kills() -> int | None:
+    """Counts the kills at a cgroup's limit too."""
+    found = re.search(r"^oom_kill (\d+)", read_text("/proc/vmstat", 2**14), re.MULTILINE)
+    return int(found[1]) if found else None
+
+
+def cgroup_memory(pids: Sequence[int], node_bytes: int) -> tuple[CgroupMemory, ...]:
+    """Leaves out the processes that may take all of the node's memory."""
+    memberships = {pid: proc_files.read(pid, "cgroup") or b"" for pid in pids}
+    tightest = {text: _tightest(text, node_bytes) for text in set(memberships.values()) if text}
+    return tuple(
+        CgroupMemory(pid, *found) for pid, text in memberships.items() if (found := tightest.get(text))
+    )
+
+
+def _tightest(membership: bytes, node_bytes: int) -> tuple[int, int] | None:
+    """Returns the bytes held and the limit, of the cgroup with the least room: its own, or one above."""
+    cgroups = parse_cgroups(proc_files.text_of(membership))
+    first_version = "memory" in cgroups
+    top = system_root() / "sys/fs/cgroup" / ("memory" if first_version else "")
+    path = PurePath(cgroups.get("memory", cgroups.get("", "")).lstrip("/"))
+    readings = (_reading(top / folder, first_version, node_bytes) for folder in (path, *path.parents))
+    return min(filter(None, readings), key=lambda reading: reading[1] - reading[0], default=None)
+
+
+def _reading(folder: Path, first_version: bool, node_bytes: int) -> tuple[int, int] | None:
+    limit = read_text(folder / ("memory.limit_in_bytes" if first_version else "memory.max"))
+    if not limit.isdecimal() or int(limit) >= node_bytes:
+        return None
+    held = (_HELD_V1 if first_version else _HELD_V2).findall(read_text(folder / "memory.stat"))
+    return (sum(map(int, held)), int(limit)) if held else None
 
 
 def _busy_and_all(line: str) -> tuple[int, ...]:
@@ -93,6 +134,7 @@ class HostSource:
         self._files: dict[Adapter, tuple[str, str, int]] = {}
         self._adapters_due_s = float("-inf")
         self._core_ticks: dict[int, tuple[int, ...]] = {}
+        self._processes: ProcessLayout | None = None
 
     def read(self, tick: Tick) -> Reading:
         total_bytes, used_bytes = host_memory()
@@ -106,10 +148,14 @@ class HostSource:
             for path in paths
         )
         totals = _busy_and_all(read_text("/proc/stat", 256)), used_bytes, network_bytes
+        before, self._processes = self._processes, tick.layout.processes
+        kills = oom_kills() if tick.tables or self._processes is not before else None
         if not tick.tables:
-            return Reading(self._layout, HostSample(*totals))
+            return Reading(self._layout, HostSample(*totals, oom_kills=kills))
+        pids = [p.pid for p in self._processes.processes if p.resolved] if self._processes else []
+        cgroups = cgroup_memory(pids, total_bytes or 2**62)
         load = tuple(map(float, read_text("/proc/loadavg").split()[:3]))
-        return Reading(self._layout, HostSample(*totals, core_tenths=self._core_tenths(), load=load))
+        return Reading(self._layout, HostSample(*totals, self._core_tenths(), load, cgroups, kills))
 
     def _core_tenths(self) -> str:
         before, self._core_ticks = self._core_ticks, _core_ticks()

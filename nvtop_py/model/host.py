@@ -22,6 +22,14 @@ class HostLayout(Struct, frozen=True, omit_defaults=True):
     adapters: tuple[Adapter, ...] = ()
 
 
+class CgroupMemory(Struct, frozen=True, array_like=True):
+    """The cgroup whose limit holds a process's memory down."""
+
+    pid: int
+    used_bytes: int  # by all of the cgroup, without the page cache, which the kernel can drop
+    limit_bytes: int
+
+
 class HostSample(Struct, frozen=True, omit_defaults=True):
     cpu_ticks: tuple[int, ...] = ()  # since boot, over all cores: busy, and busy or idle
     memory_used_bytes: int | None = None  # all but what the kernel could hand out without swapping
@@ -29,6 +37,11 @@ class HostSample(Struct, frozen=True, omit_defaults=True):
     # Tables. A digit for each core is far cheaper to send and decode than its two counters.
     core_tenths: str = ""  # per core: the tenths of the time since the last table that it was busy, or "-"
     load: tuple[float, ...] = ()  # the load average over 1, 5 and 15 minutes
+    cgroups: tuple[
+        CgroupMemory, ...
+    ] = ()  # of the listed processes that have a limit below the node's memory
+    # How many processes the kernel has killed for memory since boot. It also comes when a process ends.
+    oom_kills: int | None = None
 
     def mismatches(self, layout: HostLayout) -> Iterator[str]:
         yield from wrong_lengths(self, network_bytes=2 * len(layout.adapters))
@@ -38,5 +51,6 @@ class HostSample(Struct, frozen=True, omit_defaults=True):
             yield "core_tenths"
         if self.load and (len(self.load) != 3 or not all(0 <= average < 1e9 for average in self.load)):
             yield "load"
-        if not within((*self.cpu_ticks, *self.network_bytes, self.memory_used_bytes or 0), -1, 2**64):
+        held = (amount for cgroup in self.cgroups for amount in (cgroup.used_bytes, cgroup.limit_bytes))
+        if not within((*self.cpu_ticks, *self.network_bytes, self.memory_used_bytes or 0, *held), -1, 2**64):
             yield "a count out of range"
