@@ -1,0 +1,34 @@
+# Real containers and two emulated machines for the tests. Their images are unpacked from Debian's packages.
+
+SYSTEMS := build/systems
+# Unpacking runs no package's scripts, so it is quick and works for another processor too.
+UNPACK := nice mmdebstrap --quiet --variant=extract --dpkgopt='path-exclude=/usr/share/doc/*'
+BASE_PACKAGES := dash,coreutils,grep,mpich
+
+.PHONY: container-images test-systems
+
+# Without root, mmdebstrap or micromamba this makes nothing, and the tests say what they lack.
+container-images: $(if $(filter 0,$(shell id -u)),$(if $(shell command -v mmdebstrap),$(SYSTEMS)/image.tar))
+container-images: $(if $(shell command -v micromamba),$(SYSTEMS)/tools/bin/apptainer)
+
+$(SYSTEMS)/tools/bin/apptainer:
+	micromamba create -q -y -p "$(CURDIR)/$(SYSTEMS)/tools" -c conda-forge apptainer=1.4 docker-cli
+
+# The libraries are those that Python and numpy need, for a monitor inside the container.
+$(SYSTEMS)/image.tar:
+	rm -rf $(SYSTEMS)/image && mkdir -p $(SYSTEMS)
+	$(UNPACK) --include=$(BASE_PACKAGES),base-files,libffi8,libssl3,libstdc++6,libbz2-1.0,liblzma5,zlib1g \
+	    bookworm $(SYSTEMS)/image
+	tar -C $(SYSTEMS)/image -cf $@.part . && mv $@.part $@
+
+$(SYSTEMS)/x86_64/.made:
+	rm -rf $(@D) && mkdir -p $(SYSTEMS)
+	$(UNPACK) --include=linux-image-amd64,busybox-static bookworm $(@D)
+	touch $@
+
+# Debian 13 builds everything with pointer authentication.
+$(SYSTEMS)/aarch64/.made:
+	rm -rf $(@D) && mkdir -p $(SYSTEMS)
+	$(UNPACK) --arch=arm64 --include=$(BASE_PACKAGES),linux-image-arm64,busybox-static,python3,libmpich-dev,libstdc++6 \
+	    trixie $(@D)
+	touch $@
