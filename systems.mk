@@ -8,18 +8,20 @@ BASE_PACKAGES := dash,coreutils,grep,mpich
 .PHONY: container-images test-systems
 
 # Without root, mmdebstrap or micromamba this makes nothing, and the tests say what they lack.
-container-images: $(if $(filter 0,$(shell id -u)),$(if $(shell command -v mmdebstrap),$(SYSTEMS)/image.tar))
-container-images: $(if $(shell command -v micromamba),$(SYSTEMS)/tools/bin/apptainer)
+CAN_UNPACK := $(and $(filter 0,$(shell id -u)),$(shell command -v mmdebstrap),$(shell command -v micromamba))
+container-images: $(if $(CAN_UNPACK),$(SYSTEMS)/image.tar)
 
 $(SYSTEMS)/tools/bin/apptainer:
 	micromamba create -q -y -p "$(CURDIR)/$(SYSTEMS)/tools" -c conda-forge apptainer=1.4 docker-cli
 
 # The libraries are those that Python and numpy need, for a monitor inside the container.
-$(SYSTEMS)/image.tar:
-	rm -rf $(SYSTEMS)/image && mkdir -p $(SYSTEMS)
+$(SYSTEMS)/image.tar: | $(SYSTEMS)/tools/bin/apptainer
+	rm -rf $(SYSTEMS)/image $(SYSTEMS)/unpacked
 	$(UNPACK) --include=$(BASE_PACKAGES),base-files,libffi8,libssl3,libstdc++6,libbz2-1.0,liblzma5,zlib1g \
-	    bookworm $(SYSTEMS)/image
-	tar -C $(SYSTEMS)/image -cf $@.part . && mv $@.part $@
+	    bookworm $(SYSTEMS)/unpacked
+	$(SYSTEMS)/tools/bin/apptainer --quiet build --sandbox $(SYSTEMS)/image $(SYSTEMS)/unpacked
+	tar -C $(SYSTEMS)/unpacked -cf $@.part . && mv $@.part $@
+	rm -r $(SYSTEMS)/unpacked
 
 $(SYSTEMS)/x86_64/.made:
 	rm -rf $(@D) && mkdir -p $(SYSTEMS)

@@ -1,8 +1,10 @@
 """Gets the probes into a container, or says which flags would. The image needs no Python."""
 
+import contextlib
 import os
 import shlex
 import stat
+import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,18 +12,19 @@ from nvtop_py.collectors.probes import FOLDER_VARIABLE, make_probe_folder, probe
 from nvtop_py.collectors.probes.cupti_extra import CUPTI_VARIABLE
 from nvtop_py.collectors.processes.job_evidence import RUN_VARIABLE
 from nvtop_py.launch.command_words import CONTAINER_RUNTIMES, index_of, name_of
-from nvtop_py.launch.docker_settings import docker_settings
+from nvtop_py.launch.container_advice import locked_out_advice, script_advice
+from nvtop_py.launch.docker_client import docker_target
 from nvtop_py.launch.environment import ASAN_OPTIONS, PRELOAD, PROBE_VARIABLES, Probed
 
 
 class Runtime(NamedTuple):
-    verbs: tuple[str, ...]  # the subcommands that start a container; our flags go right after
+    verbs: tuple[str, ...]  # the subcommands that start or enter a container; our flags go right after
     mount_flag: str
     mount_form: str
     inherits: bool  # a container gets the caller's environment
 
 
-_DOCKER = Runtime(("run",), "--volume", "{source}:{target}:{access}", inherits=False)
+_DOCKER = Runtime(("run", "exec"), "--volume", "{source}:{target}:{access}", inherits=False)
 _APPTAINER = Runtime(("exec", "run", "shell"), "--bind", "{source}:{target}:{access}", inherits=True)
 _ENROOT = Runtime(("start",), "--mount", "{source}:{target}:none:x-create=dir,bind,{access}", inherits=False)
 _RUNTIMES = dict(zip(CONTAINER_RUNTIMES, (_DOCKER, _DOCKER, _APPTAINER, _APPTAINER, _ENROOT), strict=True))
@@ -30,6 +33,12 @@ _RUNTIMES = dict(zip(CONTAINER_RUNTIMES, (_DOCKER, _DOCKER, _APPTAINER, _APPTAIN
 class Contained(NamedTuple):
     command: list[str]
     advice: str | None = None  # the probes stay outside, and this says how to get them in
+    warning: str | None = None  # the job gets the probes, but they may not reach its ranks or report
+
+    @property
+    def remark(self) -> str | None:
+        """The line for the user, if there is anything to say."""
+        return f"the probes stay outside the container; {self.advice}" if self.advice else self.warning
 
 
 def into_container(
@@ -51,7 +60,8 @@ def into_container(
         return Contained(words, _pyxis_advice(words, folders, [*probed({}), RUN_VARIABLE]))
     index = index_of(words, CONTAINER_RUNTIMES)
     if index is None:
-        return Contained(words)
+        cure = script_advice(words)
+        return Contained(words, warning=cure and f"to get the probes into the job's container, {cure}")
     runtime = _RUNTIMES[name_of(words[index])]
     verb = next((at for at in range(index + 1, len(words)) if words[at] in runtime.verbs), None)
     if verb is None or not _only_options(words[index + 1 : verb]):
@@ -59,31 +69,68 @@ def into_container(
     start = shlex.join(words[index : verb + 1])
     if any(":" in folder or "," in folder for folder in folders):
         return Contained(words, f"'{start}' cannot mount {folders[0]}; install nvtop-py in a plainer path")
-    mounts = dict.fromkeys(folders, "ro")
     options = words[verb + 1 :]
     inner = {name: environment[name] for name in PROBE_VARIABLES if runtime.inherits and name in environment}
-    if runtime is _DOCKER and not other_nodes:
-        inner = docker_settings(words[:verb], options)
-    values = _inside(inner, environment, probed, folders)
-    if not other_nodes and (files := _own_probe_folder()):
-        # The container's own /dev/shm would vanish with it, and the last totals with that.
-        mounts[files], values[FOLDER_VARIABLE] = "rw", _target(files)
-    if not other_nodes and RUN_VARIABLE in environment:
-        values[RUN_VARIABLE] = environment[RUN_VARIABLE]
-    flags = [
-        word
-        for source, access in mounts.items()
-        for word in (
-            runtime.mount_flag,
-            runtime.mount_form.format(source=source, target=_target(source), access=access),
-        )
-    ] + [word for name, value in values.items() for word in ("--env", f"{name}={value}")]
-    if other_nodes:
+    if other_nodes and not (runtime is _DOCKER and words[verb] == "exec"):
+        flags = [
+            *_mount_flags(runtime, folders, None),
+            *_env_flags(_inside(inner, environment, probed, folders)),
+        ]
         return Contained(words, f"if every node has {folders[0]}, add after '{start}': {shlex.join(flags)}")
+    # The container's own /dev/shm would vanish with it, and the last totals with that.
+    files = _own_probe_folder()
+    mount_flags = _mount_flags(runtime, folders, files)
+    needed = [*folders, *filter(None, [files])]
+    warning = None
+    if runtime is _DOCKER:
+        target = docker_target(words[:verb], words[verb], options)
+        inner, warning = target.settings, locked_out_advice(words[index], target)
+        if words[verb] == "exec":
+            if any(target.mounts.get(folder) != _target(folder) for folder in needed):
+                return Contained(words, _restart_advice(target.name, f"{words[index]} run", mount_flags))
+            mount_flags = []
+        elif warning and os.geteuid() == 0:  # root's collector reads the container's own /dev/shm instead
+            files, warning, mount_flags = None, None, _mount_flags(runtime, folders, None)
+    elif instance := next((word for word in options if word.startswith("instance://")), None):
+        if not _instance_has(words[index], instance, needed):
+            return Contained(words, _restart_advice(instance, f"{words[index]} instance start", mount_flags))
+        mount_flags = []
+    values = _inside(inner, environment, probed, folders)
+    values |= {FOLDER_VARIABLE: _target(files)} if files else {}
+    values |= {RUN_VARIABLE: environment[RUN_VARIABLE]} if RUN_VARIABLE in environment else {}
     options = _with_settings(
         options, environment, lambda name, value: _inside({name: value}, environment, probed, folders)
     )
-    return Contained([*words[: verb + 1], *flags, *options])
+    return Contained([*words[: verb + 1], *mount_flags, *_env_flags(values), *options], warning=warning)
+
+
+def _mount_flags(runtime: Runtime, folders: Sequence[str], files: str | None) -> list[str]:
+    """The probes' `folders` are mounted read-only, and `files` is where the probes write."""
+    mounts = dict.fromkeys(folders, "ro") | ({files: "rw"} if files else {})
+    forms = (
+        runtime.mount_form.format(source=path, target=_target(path), access=mounts[path]) for path in mounts
+    )
+    return [word for form in forms for word in (runtime.mount_flag, form)]
+
+
+def _env_flags(values: Mapping[str, str]) -> list[str]:
+    return [word for name, value in values.items() for word in ("--env", f"{name}={value}")]
+
+
+def _restart_advice(name: str, start: str, mount_flags: Sequence[str]) -> str:
+    return (
+        f"nothing can be mounted into the running {name}. This command is measured once that was started"
+        f" with these flags after '{start}': {shlex.join(mount_flags)}"
+    )
+
+
+def _instance_has(client: str, instance: str, folders: Sequence[str]) -> bool:
+    """Asks a running instance of Apptainer whether it sees the folders."""
+    tests = [word for folder in folders for word in ("-a", "-d", _target(folder))][1:]
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        command = [client, "exec", instance, "test", *tests]
+        return subprocess.run(command, input=b"", capture_output=True, timeout=10).returncode == 0
+    return False
 
 
 def _mounts_already(words: Sequence[str], folder: str) -> bool:

@@ -38,7 +38,13 @@ def wrap(
 
         environment |= log_variables(command, environment)
     if index_of(command, CONTAINER_RUNTIMES) is not None:
+        from nvtop_py.launch.children import say
         from nvtop_py.launch.containers import into_container
 
-        command = into_container(command, environment, probed, other_nodes=False).command
+        contained = into_container(command, environment, probed, other_nodes=False)
+        if contained.remark:
+            say(contained.remark)
+        if contained.advice:
+            exec_program(command, environment, ignored_by_caller())
+        command = contained.command
     exec_program(command, probed(environment), ignored_by_caller())

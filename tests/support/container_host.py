@@ -15,10 +15,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.commands import NVTOP_PY
 from tests.support.mpi_installs import MPICH_4
 from tests.support.paths import BUILD, ROOT, VENV
-from tests.support.processes import eventually
 from tests.support.requirements import require_programs, require_root
 
 SYSTEMS = BUILD / "systems"
@@ -35,7 +33,7 @@ default_sysctls = []
 [engine]
 runtime = "runc"
 cgroup_manager = "cgroupfs"
-events_logger = "none"
+events_logger = "file"
 """
 _BOOT = f"""set -e
 ip link set lo up
@@ -44,7 +42,7 @@ mkdir etc etc.work && mount -t overlay -o lowerdir=/etc,upperdir=etc,workdir=etc
 echo ada:x:{ADA}:{ADA}::$PWD/ada:/bin/sh >> /etc/passwd
 echo ada:x:{ADA}: >> /etc/group
 echo ada:200000:65536 | tee /etc/subuid > /etc/subgid
-install -d -o ada -m 700 ada /run/user/{ADA}
+install -d -o ada -m 711 ada /run/user/{ADA}
 cp containers.conf /etc/containers/
 # A checkout or a Python in root's home is made reachable for ada, and nothing else of that home.
 mkdir home && mount --rbind ~root home && mount -t tmpfs -o mode=755 tmpfs ~root
@@ -55,6 +53,7 @@ podman import -q {SYSTEMS}/image.tar debian > /dev/null
 podman system service --time=0 unix:///run/engine.sock &
 until [ -S /run/engine.sock ]; do sleep 0.1; done
 chgrp ada /run/engine.sock && chmod 660 /run/engine.sock
+trap exit TERM
 echo ready
 wait
 """
@@ -72,11 +71,20 @@ class ContainerHost:
         self.folder.chmod(0o755)
         (self.folder / "containers.conf").write_text(_ENGINE_SETTINGS)
         self.job = Path(shutil.copy(MPICH_4.compile("waits_for_file.c", "-g"), self.folder))
-        namespaces = ["unshare", "--mount", "--net", "--ipc", "--pid", "--fork", "--kill-child", "--mount-proc"]
+        namespaces = [
+            "unshare",
+            "--mount",
+            "--net",
+            "--ipc",
+            "--pid",
+            "--fork",
+            "--kill-child",
+            "--mount-proc",
+        ]
         self._boot = subprocess.Popen(
             [*namespaces, "bash", "-c", _BOOT, "bash", *PYTHON_FOLDERS],
             cwd=self.folder,
-            env={"PATH": f"{os.defpath}:/usr/sbin:/sbin"},
+            env={"PATH": f"{os.defpath}:/usr/sbin:/sbin", "STORAGE_DRIVER": "overlay"},
             stdout=subprocess.PIPE,
             text=True,
         )
@@ -89,7 +97,7 @@ class ContainerHost:
         return self
 
     def __exit__(self, *error):
-        self._init.kill()
+        self._init.terminate()
         self._boot.communicate()
         shutil.rmtree(self.folder)
 
@@ -111,6 +119,7 @@ class ContainerHost:
             "PATH": f"{VENV}/bin:{os.defpath}:/usr/sbin:/sbin:{SYSTEMS}/tools/bin",
             "HOME": self.folder / "ada" if user == "ada" else self.folder,
             "DOCKER_HOST": "unix:///run/engine.sock",
+            "STORAGE_DRIVER": "overlay",
             "LANG": "C.UTF-8",
             **({"XDG_RUNTIME_DIR": f"/run/user/{ADA}"} if user == "ada" else {}),
             **dict(variables),
@@ -121,7 +130,9 @@ class ContainerHost:
         return [*enter, *log_in, *environment, *map(str, words)]
 
     def run(self, *words, status=0, **how):
-        done = subprocess.run(self.command(*words, **how), capture_output=True, text=True, input="", timeout=120)
+        done = subprocess.run(
+            self.command(*words, **how), capture_output=True, text=True, input="", timeout=120
+        )
         assert done.returncode == status, done.stdout + done.stderr
         return done
 

@@ -148,13 +148,14 @@ def _under_probes(
         say("the probes are not built, so kernels and MPI calls go unseen; reinstall with a C compiler")
     other_nodes = not choice.is_default or index_of(command, ("srun", "salloc")) is not None
     log = log_variables(command, plain) if args.nccl_log else {}
-    command, advice = into_container(command, plain, probed, other_nodes)
-    if advice:
-        # A preload that the container cannot find would be an error message from every program in it.
-        say(f"the probes stay outside the container; {advice}")
-    environment = (dict(plain) if advice else probed(plain)) | log
+    contained = into_container(command, plain, probed, other_nodes)
+    if contained.remark:
+        say(contained.remark)
+    # A preload that the container cannot find would be an error message from every program in it.
+    environment = (dict(plain) if contained.advice else probed(plain)) | log
     ours = [*probed({}), *log, RUN_VARIABLE, FOLDER_VARIABLE]
-    return export_to_ranks(command, environment, [name for name in ours if name in environment], probed)
+    names = [name for name in ours if name in environment]
+    return export_to_ranks(contained.command, environment, names, probed)
 
 
 def _supervisor(recorder: RecorderProcess) -> Supervisor | None:
