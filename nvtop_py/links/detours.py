@@ -8,7 +8,8 @@ import numpy as np
 from nvtop_py.core.snapshot import Node
 from nvtop_py.core.wording import known, numbered, plural, ranges, rate
 from nvtop_py.links.history import HOLDS_FOR_S, NodeLinks
-from nvtop_py.links.rows import link_paths, peer_groups
+from nvtop_py.links.rows import link_paths
+from nvtop_py.model.gpus import LINK_DOWN, LINK_UNWIRED
 from nvtop_py.model.ranks import RankLayout
 
 # In public logs of Llama-2-70B on H100s, the runs that lost little without NVLink sent at most 1.1 GB/s a
@@ -57,8 +58,10 @@ def detour_of(node: Node, gpus: Sequence[int]) -> Detour | None:
         moved, route = network / len(gpus), "the network"
     else:
         return None
-    working = ([link for own in peer_groups(node.links, gpu).values() for link in own] for gpu in gpus)
-    return Detour(moved, route, known(np.fmax.reduce([node.links.capacities[own].sum() for own in working])))
+    links = node.links
+    working = [state not in (LINK_DOWN, LINK_UNWIRED) for state in links.states]
+    capacities = links.per_gpu(np.where(working, links.capacities, np.nan)[:, None])[:, 0]
+    return Detour(moved, route, known(np.fmax.reduce(capacities[list(gpus)])))
 
 
 def _network_bytes_per_s(node: Node, kind: str) -> float:
