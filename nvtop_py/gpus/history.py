@@ -166,7 +166,7 @@ class _GpuFigures:
 
     @property
     def held_idle_s(self) -> Floats:
-        """For how long each GPU has had a user and no work."""
+        """Tells for how long each GPU has had a user and no work."""
         return self._table["held_idle_s"]
 
     @property
@@ -195,11 +195,11 @@ class _GpuFigures:
         return self._table.latest()[..., _GAUGE[gauge]]
 
     def last(self, gauge: str, ticks: int) -> Floats:
-        """Up to so many ticks, oldest first, on an axis before that of the GPUs."""
+        """Gives up to so many ticks, oldest first, on an axis before that of the GPUs."""
         return self._table.last(ticks, _GAUGE[gauge])
 
     def window(self, gauge: str, seconds: float = WINDOW_S) -> Floats:
-        """As `last`, for the ticks of the last seconds."""
+        """Gives the ticks of the last seconds, in the shape that `last` has."""
         return self._table.window(seconds, _GAUGE[gauge])[1]
 
     def run_sums(self, gauge: str) -> tuple[Floats, Floats]:
@@ -209,7 +209,7 @@ class _GpuFigures:
 
     @memoized
     def all_run_sums(self) -> tuple[Floats, Floats]:
-        """As `run_sums`, with a last axis over GAUGES."""
+        """Gives `run_sums` for all gauges at once, along a last axis."""
         known_s = self._table["known_s"]
         return np.where(known_s > _INSTANT_S, self._table["sums"], np.nan), known_s
 
@@ -219,7 +219,7 @@ class _GpuFigures:
         return np.where(np.isnan(metered), self.run_sums("power_w")[0], metered)
 
     def counter(self, name: str) -> Floats:
-        """As the driver last reported it."""
+        """Gives a counter as the driver last reported it."""
         return with_nan(self._table["counters"][..., _COUNTER[name]])
 
     def gained(self, name: str) -> Floats:
@@ -265,14 +265,14 @@ class NodeGpus(_GpuFigures):
 
     @cached_property
     def uses(self) -> dict[tuple[int, int], GpuUse]:
-        """By the GPU's index in the layout, and the driver's pid."""
+        """The keys are the GPU's index in the layout and the driver's pid."""
         layout, memory_bytes, busy_pct = self._own.uses
         users = [(column, user.pid) for column, gpu in enumerate(layout.gpus) for user in gpu.users]
         return dict(zip(users, map(GpuUse, memory_bytes, busy_pct or [None] * len(users)), strict=True))
 
     @property
     def mig_used_bytes(self) -> dict[str, int | None]:
-        """By the instance's UUID."""
+        """The keys are the instances' UUIDs."""
         layout, used_bytes = self._own.mig_used_bytes
         return dict(
             zip((part.uuid for gpu in layout.gpus for part in gpu.mig_instances), used_bytes, strict=True)

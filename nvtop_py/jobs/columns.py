@@ -30,7 +30,7 @@ def _inside(library: Library) -> Column[JobFigures]:
 
 
 def waiting_pct(job: JobFigures) -> float | None:
-    """As measured, or else as estimated."""
+    """Gives the measured waiting, or else the estimated."""
     return job.estimated_waiting_pct if job.imbalance_pct is None else job.imbalance_pct
 
 
@@ -100,7 +100,7 @@ _LABELS = {"MPI": "MPI time", "NCCL": "NCCL time"}
 
 
 def phrases(job: JobFigures, without: Container[Column[JobFigures]] = ()) -> list[str]:
-    """Such as "waiting 12%", for each column that has something to say."""
+    """Gives a phrase such as "waiting 12%" for each column that has something to say."""
     cells = ((column, text_of(column.cell(job, column.width + column.grow))) for column in JOB_COLUMNS)
     return [
         f"{column.title} {text}" for column, text in cells if text not in ("", DASH) and column not in without
@@ -108,7 +108,7 @@ def phrases(job: JobFigures, without: Container[Column[JobFigures]] = ()) -> lis
 
 
 def labelled(job: JobFigures) -> list[tuple[str, str, str]]:
-    """For a report: the label, the figure and the remark of each column that applies to the job."""
+    """Gives a report the label, the figure and the remark of each column that applies to the job."""
     found = []
     for column in JOB_COLUMNS:
         brief = text_of(column.cell(job, column.width))

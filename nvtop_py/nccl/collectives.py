@@ -87,7 +87,7 @@ def collective_rows(job: "JobView", nodes: Sequence[Node], since: Since) -> list
 
 
 def most_waited_in(job: "JobView", since: Since) -> CollectiveRow | None:
-    """Without its links' capacity. Rules ask this every tick, so it builds no other row."""
+    """Rules ask this every tick, so it builds only one row, and leaves out the links' capacity."""
     wait = np.nan_to_num(_figures(job, since).wait)
     return _row(job, since, int(wait.argmax()), None) if wait.any() else None
 

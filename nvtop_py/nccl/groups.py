@@ -34,12 +34,12 @@ def _memberships(job: "JobView", since: Since) -> _Memberships:
 
 
 def _least_in_group(groups: Ints, values: Floats) -> Ints:
-    """For each row, the row of its communicator that has the least value. `groups` is sorted."""
+    """Finds for each row the one of its communicator that has the least value. `groups` is sorted."""
     return np.lexsort((values, groups))[groups.searchsorted(groups)]
 
 
 def compared_ranks(job: "JobView", nccl_shares: Floats, since: Since) -> list[Ints]:
-    """For the ranks that stand out the most in some communicator: all who share a communicator with them.
+    """Lists who shares a communicator with each of the ranks that stand out the most in one.
 
     Shares are of all NCCL time, so a rank that is late only because it waited elsewhere does not stand out.
     """

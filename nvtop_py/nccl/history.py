@@ -61,7 +61,7 @@ class NcclView:
 
     @property
     def counts_calls(self) -> bool:
-        """False once the probe has stepped aside."""
+        """It is False once the probe has stepped aside."""
         return any(len(tables[-1].launched) for tables in self._tables)
 
     @memoized

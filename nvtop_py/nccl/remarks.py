@@ -18,7 +18,7 @@ class NcclRemarks(NamedTuple):
     by_job: Mapping[str, Mapping[str, _Remarks]]  # then by node
 
     def logs(self, job_id: str) -> list[tuple[str, NcclLog]]:
-        """Each with its node."""
+        """Pairs each of the job's logs with its node."""
         by_node = self.by_job.get(base_job(job_id), {})
         return [(host, log) for host, remarks in by_node.items() for log in remarks.logs]
 

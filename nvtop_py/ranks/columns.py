@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import attrgetter
 from string import ascii_uppercase
 
 from nvtop_py.core.columns import Bar, BarPart, Cell, Column, Line, bar_of, figure
@@ -121,23 +122,11 @@ WAIT_SHARE: Column[RankRow] = figure(
     percent,
     2,
 )
-SPLIT: tuple[Column[RankRow], ...] = (
-    figure(
-        "queued",
-        "its share of time outside MPI, waiting for a core",
-        6,
-        lambda row: row.queued_pct,
-        percent,
-        4,
-    ),
-    figure(
-        "blocked",
-        "its share asleep outside MPI, while its GPU idles",
-        7,
-        lambda row: row.blocked_pct,
-        percent,
-        4,
-    ),
+QUEUED_SHARE: Column[RankRow] = figure(
+    "queued", "its share of time outside MPI, waiting for a core", 6, lambda row: row.queued_pct, percent, 4
+)
+BLOCKED_SHARE: Column[RankRow] = figure(
+    "blocked", "its share asleep outside MPI, while its GPU idles", 7, lambda row: row.blocked_pct, percent, 4
 )
 NOW = Column[RankRow](
     "now",
@@ -160,14 +149,20 @@ HOST = Column[RankRow](
 )
 GPU = Column[RankRow]("GPU", "the GPUs that it holds", 3, lambda row, _: ranges(row.gpus) or DASH, optional=4)
 PID = Column[RankRow]("pid", "its process on that node", 7, lambda row, _: str(row.pid or DASH), optional=11)
-USE: tuple[Column[RankRow], ...] = (
-    Column("cores", "the cores that it may run on", 7, lambda row, _: row.cores or DASH, grow=4, optional=5),
-    figure("CPU", "100% is one core; a waiting rank usually spins", 5, lambda row: row.cpu_pct, percent, 10),
-    figure("threads", "how many it has", 7, lambda row: row.threads, number, 6),
-    figure("memory", "its resident memory", 8, lambda row: row.resident_bytes, memory, 7),
-    figure("read", "what it reads from files and pipes", 9, lambda row: row.read_bytes_per_s, rate, 8),
-    figure("written", "what it writes to files and pipes", 9, lambda row: row.written_bytes_per_s, rate, 9),
+CORES = Column[RankRow](
+    "cores", "the cores that it may run on", 7, lambda row, _: row.cores or DASH, grow=4, optional=5
 )
+# By the field that each shows, which a process's usage has too.
+USE: dict[str, Column[RankRow]] = {
+    field: figure(title, help, width, attrgetter(field), worded, optional)
+    for field, title, help, width, worded, optional in (
+        ("cpu_pct", "CPU", "100% is one core; a waiting rank usually spins", 5, percent, 10),
+        ("threads", "threads", "how many it has", 7, number, 6),
+        ("resident_bytes", "memory", "its resident memory", 8, memory, 7),
+        ("read_bytes_per_s", "read", "what it reads from files and pipes", 9, rate, 8),
+        ("written_bytes_per_s", "written", "what it writes to files and pipes", 9, rate, 9),
+    )
+}
 
 
 def run_columns(library: Library) -> list[Column[RankRow]]:
@@ -180,7 +175,8 @@ def run_columns(library: Library) -> list[Column[RankRow]]:
         figure(library.name, f"its time in {library.inside}", 7, lambda row: row.mpi_s, duration),
         figure("waiting", "the part of that in which it waited", 7, lambda row: row.wait_s, duration),
         figure("working", "its share of time at work", 7, lambda row: row.work_pct, percent, 5),
-        *SPLIT,
+        QUEUED_SHARE,
+        BLOCKED_SHARE,
         Column("", "", 4, lambda row, _: [("died", "critical")] if row.died else "", left=True, optional=1),
     ]
 

@@ -22,7 +22,7 @@ class Death(Struct, frozen=True):
 
 
 def first_death(dead: Iterable[tuple[RankInfo, str]]) -> Death | None:
-    """Of the ranks that died, each with its host. None if the order cannot be told."""
+    """`dead` pairs each rank that died with its host. Gives None if the order cannot be told."""
     deaths = [
         Death(info.rank, host, info.ended_wall_s, info.signal, info.exit_code, info.abort_code)
         for info, host in dead

@@ -18,7 +18,7 @@ def ranks_named(ranks: Iterable[int]) -> str:
 
 
 def members_named(job: JobRow, indices: Iterable[int]) -> str:
-    """By their ranks, or by their pids where the job has no ranks."""
+    """Names a job's members by their ranks, or by their pids where the job has no ranks."""
     if job.numbered:
         return ranks_named(job.ranks[list(indices)])
     return numbered("pid", [job.members.pids[index] for index in indices])

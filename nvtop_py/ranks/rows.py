@@ -83,7 +83,7 @@ class RankRow(Struct, frozen=True, kw_only=True):
 
 
 class JobRow:
-    """It holds arrays over the ranks in rank order, and works out the rest when it is asked."""
+    """A job with ranks over one window. It holds arrays in rank order, and works out the rest when asked."""
 
     def __init__(
         self,
@@ -237,7 +237,7 @@ class JobRow:
         return notes
 
     def call_in_full(self, index: int) -> str | None:
-        """Such as "AllReduce 1,407 of 64.0 MB", as far as that is known."""
+        """Names a call in the form "AllReduce 1,407 of 64.0 MB", as far as that is known."""
         name: str | None = self.current.names[index]
         calls, sizes = self.current.calls, self.current.sizes
         if calls is None or sizes is None or not name:
@@ -245,7 +245,6 @@ class JobRow:
         number = f" {calls.sequence[index]:,}" if calls.sequence[index] else ""
         return f"{name}{number} of {volume(sizes[index])}"
 
-    @memoized
     def process(self, index: int) -> ProcessUsage | None:
         """What /proc last showed of the rank. A later process may have got its pid."""
         processes, info = self.node_of(index).processes, self.members.info(index)
@@ -349,7 +348,7 @@ class JobRow:
 
 
 def _gpus_held(node: Node, pid: int, process: ProcessUsage | None) -> list[int]:
-    """Now, or before it ended, as nvidia-smi numbers them."""
+    """Lists the GPUs that a process holds, or held before it ended, as nvidia-smi numbers them."""
     held = process.process.gpus_held if process and not process.running else ()
     return [
         gpu.index

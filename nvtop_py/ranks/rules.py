@@ -150,7 +150,7 @@ def _imbalance(job: JobRow) -> Finding:
 
 
 def balance_findings(job: JobRow) -> list[Finding]:
-    """For a row of any window, such as a whole run, however short."""
+    """Judges a job over any window, such as a whole run, however short."""
     return [
         *([_imbalance(job)] if is_imbalanced(job) else []),
         *([_mpi_bound(job)] if _is_mpi_bound(job) else []),

@@ -35,7 +35,7 @@ def thread_shares(node: Node, pid: int, whole_run: bool = False) -> ThreadShares
 
 
 def gpu_busy_share(node: Node, pid: int, whole_run: bool) -> float:
-    """Of the busiest GPU that the process holds, or has held; 0 if there is none."""
+    """Tells how busy the busiest GPU was that the process holds or has held, or 0 if it has none."""
     busy_pct: Floats
     if whole_run:
         usage = node.processes.usage(pid)

@@ -75,7 +75,7 @@ class _Metrics(Collector):
 
 
 def exposition(snapshot: Snapshot, findings: Sequence[Finding]) -> bytes:
-    """Of the one node that `serve` watches; Prometheus adds `instance` itself."""
+    """Gives the metrics of the one node that `serve` watches. Prometheus adds `instance` itself."""
     metrics = _Metrics()
     node = next(iter(snapshot.nodes.values()), None)
     live = node is not None and node.state == "live"

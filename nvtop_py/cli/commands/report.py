@@ -117,7 +117,7 @@ def _as_json(summary: Summary) -> dict[str, Any]:
 
 
 def _check_page(path: Path, overwrite: bool, sources: list[str | None]) -> None:
-    """Before the reading, which may be long."""
+    """Refuses a bad name for the page before the reading, which may be long."""
     if not path.parent.is_dir() or path.is_dir():
         raise UserError(f"cannot write {path}: name a file in a folder that exists")
     if path.is_file() and any(source and path.samefile(source) for source in sources):

@@ -73,11 +73,11 @@ class JobView:
 
     @property
     def running(self) -> bool:
-        """As last reported: the ranks of a node that fell silent stay as they were."""
+        """It goes by the last reports, so the ranks of a node that fell silent stay as they were."""
         return RUNNING in self.states or FINALIZED in self.states
 
     def shares(self, seconds: float = WINDOW_S) -> Shares:
-        """Over the last seconds, or as many of them as history holds."""
+        """They cover the last seconds, or as many of them as history holds."""
         return Shares.of(self._times.gained_us("recently", seconds).take(self.members.slots, axis=0))
 
     def last_mpi(self, ticks: int) -> Floats:

@@ -30,7 +30,7 @@ def _kind(names: Sequence[str], pattern: re.Pattern[str]) -> np.ndarray:
 
 
 def roles(programs: Sequence[str], names: Sequence[str], calls: Ints) -> list[Role]:
-    """Largest first, or none if the ranks are alike. `calls` counts each of `names` for each rank."""
+    """The largest comes first, and like ranks have none. `calls` counts `names` for each rank."""
     if len(set(programs)) > 1:
         distinct, labels = np.unique(programs, return_inverse=True)
         return _sorted([Role(np.flatnonzero(labels == n), str(name)) for n, name in enumerate(distinct)])

@@ -14,7 +14,7 @@ _ELAPSED, _MPI, _WAIT = range(len(TIMES))
 
 
 class Shares(NamedTuple):
-    """Of each rank's time, from 0 to 1, with NaN for unknown."""
+    """These are shares of each rank's time, from 0 to 1, with NaN for unknown."""
 
     mpi: Floats
     wait: Floats  # a part of `mpi`; known only with the probe

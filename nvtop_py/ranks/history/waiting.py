@@ -25,7 +25,7 @@ _NEVER = np.iinfo(np.int64).max
 
 
 def _min_of_each(keys: Ints, values: Ints) -> tuple[Ints, Ints]:
-    """For every row: the lowest value among the rows with its key, and how many those are."""
+    """Gives for every row the lowest value among the rows with its key, and how many those are."""
     _, group, counts = np.unique(keys, return_inverse=True, return_counts=True)
     lowest = np.full(len(counts), _NEVER)
     np.minimum.at(lowest, group, values)
@@ -162,7 +162,7 @@ class CollectivesAcrossNodes:
         )
 
     def _comparable(self, progress: NodeProgress) -> tuple[Ints, Ints, Ints, Flags]:
-        """Per group: how many nodes report it, the range that they all looked at, and if more may come."""
+        """Tells how many nodes report each group, the range that all looked at, and if more may come."""
         member_node, member_group, _ = self._members
         reported = np.zeros(self._wait_share.shape, np.bool_)
         reported[member_node, member_group] = present = np.isin(member_node, list(progress.reporting()))

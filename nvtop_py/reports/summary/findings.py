@@ -27,7 +27,7 @@ class TimedFinding(Finding, frozen=True, kw_only=True):
 def timed_findings(
     log: RunLog, jobs: Sequence[SummarizedJob], ids: Collection[str] | None
 ) -> list[TimedFinding]:
-    """Worst first. With `ids`, only those about these jobs, or about the nodes themselves."""
+    """The worst comes first. `ids` keeps only those about these jobs, or about the nodes themselves."""
     intervals = [e for e in log.findings.intervals if ids is None or e.finding.job in (None, *ids)]
     overall = {(f.id, f.job): f for job in jobs for f in _overall(job, log)}
     intervals = [
@@ -87,7 +87,7 @@ def _is_symptom(interval: FindingInterval, log: RunLog) -> bool:
 
 
 def _overall(job: SummarizedJob, log: RunLog) -> list[Finding]:
-    """None if start-up, or a hang, made up most of the time in MPI."""
+    """Judges a job's totals, unless start-up or a hang made up most of its time in MPI."""
     stalled_s = sum(end_s - start_s for start_s, end_s in log.stalls.get(job.total.id, ()))
     if job.row is None or job.total.mostly_start_up or stalled_s > (job.total.mpi_s or 0) / 2:
         return []

@@ -41,7 +41,7 @@ class GpuCounts(NamedTuple):
         )
 
     def copy(self) -> "GpuCounts":
-        """So that it does not keep the whole cluster's arrays alive."""
+        """A copy does not keep the whole cluster's arrays alive."""
         return self._replace(gpus=self.gpus.copy(), link_bytes=self.link_bytes.copy())
 
 
@@ -112,7 +112,7 @@ class JobIntervals:
                 )
 
     def during(self, node: Node, jobs: Collection[str]) -> GpuCounts:
-        """From the first of these jobs to the last. Without any of them on the node, all that was watched."""
+        """Counts from the first of these jobs to the last, or all that was watched if none ran here."""
         by_job = self._nodes[node.name].by_job if node.name in self._nodes else {}
         intervals = [interval for job, interval in by_job.items() if job in jobs]
         befores = [interval.before for interval in intervals if interval.before]

@@ -24,7 +24,7 @@ class SummarizedJob(NamedTuple):
 
 
 def every_job(log: RunLog, runs: Collection[str], since: Since) -> list[SummarizedJob]:
-    """Those of these runs, or else all that were seen. The one that took the most time comes first."""
+    """Lists the jobs of these runs, or else all that were seen, with the longest first."""
     snapshot = log.session.snapshot
     seen = [
         Seen(node.name, usage)

@@ -33,7 +33,7 @@ class TimelineEntry(Struct, frozen=True, kw_only=True):
 def timeline(
     log: RunLog, jobs: Sequence[JobFigures], findings: Sequence[TimedFinding], ids: Collection[str] | None
 ) -> list[TimelineEntry]:
-    """With `ids`, only the marks of these jobs."""
+    """`ids` keeps only the marks of these jobs."""
     origin_s = log.first_wall_s or 0.0
     # A job with both MPI and NCCL is listed twice.
     distinct = list({base_job(job.id): job for job in reversed(jobs)}.values())
