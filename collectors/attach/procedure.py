@@ -10,7 +10,7 @@ from nvtop_py.collectors.attach import RESTART, Refusal
 from nvtop_py.collectors.attach.checks import check_owner, check_process
 from nvtop_py.collectors.attach.hazards import find_hazards
 from nvtop_py.collectors.attach.inject import inject
-from nvtop_py.collectors.kernels.file import PAUSED, TAKEN, is_attached, is_starting, read_body, request_start
+from nvtop_py.collectors.kernels.file import PAUSED, TAKEN, TRACING, is_starting, read_body, request_start, traces_on_request
 from nvtop_py.collectors.kernels.notes import probe_problem
 from nvtop_py.collectors.probe_files import ProbeFile
 from nvtop_py.collectors.probes.cupti_extra import extra_cupti
@@ -29,6 +29,11 @@ WHAT_IT_DOES = (
     " stays until the process ends. The process's launches are held up until its running kernels have ended."
     " A fault in this could crash or hang the job."
 )
+STARTS_CUPTI = (
+    "This starts CUPTI in {who}, to time every kernel, also inside graphs. Its launches are held up until its"
+    " running kernels have ended, and stay a little slower until it ends."
+)
+WAKES_CUPTI = "This wakes the paused CUDA probe in {who}."
 WHY_IT_MAY_HANG = (
     "The process {hazards}. If a running kernel never ends, or waits for a launch that is held up, the job"
     " hangs for good."
@@ -61,22 +66,22 @@ def _steps(request: Attach, who: str, files: ProbeFiles) -> Iterator[AttachReply
     file = files().get(pid)
     body = read_body(file) if file else None
     if file and body and not is_starting(file):
-        if not (problem := probe_problem(body)):
+        if body.state == TRACING:
             yield AttachReply(request.id, "attached", f"{who} has the probe already")
             return
-        if body.state == TAKEN or not is_attached(file):
-            raise Refusal(problem)
+        if body.state == TAKEN or not traces_on_request(file):
+            raise Refusal(probe_problem(body))
     for other in files().values():
-        if other.pid != pid and is_attached(other) and is_starting(other):
+        if other.pid != pid and traces_on_request(other) and is_starting(other):
             raise Refusal(
                 f"must wait: the attach to pid {other.pid} is not over, and the two could hang each other"
             )
 
     probe = None if file else (yield from _in_thread(lambda: check_process(pid), working))
-    # Waking is what sampling does all the time. Only CUPTI's first start waits for kernels.
-    has_run = body is not None and body.state == PAUSED and body.clock_ns > 0
+    # Only CUPTI's first start waits for kernels.
+    has_run = body is not None and body.state == PAUSED and body.clock_ns > body.sampled_ns
     hazards = [] if has_run else (yield from _in_thread(lambda: find_hazards(pid), working))
-    question = f"This wakes the paused CUDA probe in {who}." if has_run else WHAT_IT_DOES.format(who=who)
+    question = (WAKES_CUPTI if has_run else STARTS_CUPTI if file else WHAT_IT_DOES).format(who=who)
     if hazards:
         question += "\n\n" + WHY_IT_MAY_HANG.format(hazards=", and ".join(hazards))
     if hazards and not request.force:

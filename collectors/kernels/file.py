@@ -8,25 +8,26 @@ from typing import NamedTuple
 from nvtop_py.collectors.probe_files import ProbeFile
 from nvtop_py.model.kernels import Triple
 
-BODY_VERSION = 1
-FULL, SAMPLED, TAKEN, NO_CUPTI, REFUSED, PAUSED, STARTING = range(7)
+BODY_VERSION = 2
+PAUSED, STARTING, TRACING, TAKEN, NO_CUPTI, REFUSED, NO_TIMES = range(7)  # what CUPTI is doing
+NOT_HOOKED, COUNTING, RESTING, OLD_DRIVER = range(4)  # what the hooks on launches are doing
 
 DEVICES = 16
 SLOTS = 1024
 NAME_BYTES = 512 * 1024
 MAX_NAME_BYTES = 4096
 
-HEAD = struct.Struct("=4Q2I")
+HEAD = struct.Struct("=4Q2HI")
 DEVICE = struct.Struct("=16s4H2I6Q")
 COUNT = struct.Struct("=4Q")
-SHAPE = struct.Struct("=11I")
+SHAPE = struct.Struct("=12I")
 COUNTS_OFFSET = HEAD.size + DEVICES * DEVICE.size
 SHAPES_OFFSET = COUNTS_OFFSET + SLOTS * COUNT.size
 NAMES_OFFSET = SHAPES_OFFSET + SLOTS * SHAPE.size
 # The words of `struct cuda_control`, and its path.
 WORD = struct.Struct("=I")
-ATTACHED_OFFSET = NAMES_OFFSET + NAME_BYTES
-LEASE_OFFSET, START_OFFSET, CUPTI_OFFSET = (ATTACHED_OFFSET + WORD.size * index for index in (1, 2, 3))
+ON_REQUEST_OFFSET = NAMES_OFFSET + NAME_BYTES
+LEASE_OFFSET, START_OFFSET, CUPTI_OFFSET = (ON_REQUEST_OFFSET + WORD.size * index for index in (1, 2, 3))
 PATH_BYTES = 4096
 
 _READ_ATTEMPTS = 3
@@ -58,6 +59,7 @@ class Body(NamedTuple):
     sampled_ns: int
     last_serial: int
     state: int
+    hooks: int
     cupti_error: int
     devices: dict[int, DeviceCounts]  # those that have run a kernel, by CUDA's ordinal
     # By slot.
@@ -65,6 +67,10 @@ class Body(NamedTuple):
     calls: Sequence[int]
     times_ns: Sequence[int]
     longest_ns: Sequence[int]
+
+    @property
+    def is_reporting(self) -> bool:
+        return self.state == TRACING or self.hooks == COUNTING
 
 
 class NamedShape(NamedTuple):
@@ -74,6 +80,7 @@ class NamedShape(NamedTuple):
     registers: int
     static_shared_bytes: int
     dynamic_shared_bytes: int
+    kind: int
 
 
 def read_body(file: ProbeFile) -> Body | None:
@@ -82,14 +89,14 @@ def read_body(file: ProbeFile) -> Body | None:
         data = file.read(0, SHAPES_OFFSET)
         if len(data) < SHAPES_OFFSET:
             return None
-        sequence, clock_ns, sampled_ns, last_serial, state, cupti_error = HEAD.unpack_from(data)
+        sequence, clock_ns, sampled_ns, last_serial, state, hooks, cupti_error = HEAD.unpack_from(data)
         if sequence % 2 == 0 and file.read(0, 8) == data[:8]:
             break
     fields = enumerate(DEVICE.iter_unpack(data[HEAD.size : COUNTS_OFFSET]))
     devices = {ordinal: DeviceCounts(*device) for ordinal, device in fields if device[1]}
     words = memoryview(data)[COUNTS_OFFSET:].cast("Q")
     columns = (words[column::4] for column in range(4))
-    return Body(clock_ns, sampled_ns, last_serial, state, cupti_error, devices, *columns)
+    return Body(clock_ns, sampled_ns, last_serial, state, hooks, cupti_error, devices, *columns)
 
 
 def read_shape(file: ProbeFile, slot: int, serial: int) -> tuple[int, NamedShape] | None:
@@ -105,9 +112,9 @@ def read_shape(file: ProbeFile, slot: int, serial: int) -> tuple[int, NamedShape
     )
 
 
-def is_attached(file: ProbeFile) -> bool:
-    """Whether `attach` loaded this probe. Only such a probe reads what the functions below write."""
-    return any(file.read(ATTACHED_OFFSET, WORD.size))
+def traces_on_request(file: ProbeFile) -> bool:
+    """Whether the probe heeds what the functions below write. Under `--trace-kernels` it always traces."""
+    return any(file.read(ON_REQUEST_OFFSET, WORD.size))
 
 
 def renew_lease(file: ProbeFile, lease_s: int) -> None:

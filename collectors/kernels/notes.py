@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from nvtop_py.collectors.kernels.file import FULL, NO_CUPTI, PAUSED, REFUSED, SAMPLED, STARTING, TAKEN, Body
+from nvtop_py.collectors.kernels.file import (NO_CUPTI, NO_TIMES, OLD_DRIVER, PAUSED, REFUSED, STARTING, TAKEN, TRACING, Body)
 from nvtop_py.collectors.probes import other_folder_note, probe_path
 from nvtop_py.model.messages import Layout
 from nvtop_py.model.processes import ProcessInfo
@@ -53,16 +53,20 @@ def kernel_note(layout: Layout, probed: Mapping[int, tuple[str, Body]]) -> str |
 
 
 def probe_problem(body: Body) -> str | None:
-    """Why a probe is not tracing, as the rest of a sentence about its process."""
-    if body.state in (FULL, SAMPLED):
+    """Why a probe does less than it was asked to, as the rest of a sentence about its process."""
+    if body.state == TRACING or (body.state == PAUSED and body.is_reporting):
         return None
-    return {
+    if body.state == PAUSED and body.hooks == OLD_DRIVER:
+        return "runs on a driver that names no kernels (before 545); start it with `run --trace-kernels`"
+    problem = {
         TAKEN: "is being traced by another tool, such as torch.profiler; the probe has stepped aside",
         NO_CUPTI: NO_LIBRARY,
         PAUSED: "has a probe that paused when nobody watched; attach again to wake it",
         STARTING: "is starting CUPTI, which holds up its launches until its running kernels end",
         REFUSED: f"could not start CUPTI (error {body.cupti_error}); `nvtop-py doctor` says more",
+        NO_TIMES: "gets no more times from CUPTI, which has used up the GPU memory that it may take",
     }.get(body.state, "has a probe file that makes no sense")
+    return f"{problem}; its launches are counted, and their times sampled" if body.is_reporting else problem
 
 
 def _why_silent(process: ProcessInfo) -> str:
@@ -73,11 +77,14 @@ def _why_silent(process: ProcessInfo) -> str:
     if process.cuda_probe is None:
         return f"cannot be read by this user; watch as {process.user or 'its owner'} or as root"
     if process.cuda_probe == "other":
-        return f"has another tool in CUDA_INJECTION64_PATH ({process.cuda_tool}), so the CUDA probe stays off"
+        return f"has another tool in CUDA_INJECTION64_PATH ({process.cuda_tool}), and not the CUDA probe"
     if process.cuda_probe == "ours" and process.probe_folder:
         return f"has the CUDA probe, but that {other_folder_note(process.probe_folder)}"
     if process.cuda_probe == "ours":
-        return "has the CUDA probe, but no file from it; check that /dev/shm has room"
+        return (
+            "has the CUDA probe, but no file from it; check that /dev/shm has room. If it has, the program"
+            " reaches the driver in a way that only `run --trace-kernels` sees"
+        )
     if process.container:
         return (
             "runs in a container that lacks the CUDA probe; `nvtop-py run -- docker run …` brings it inside"

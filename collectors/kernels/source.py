@@ -5,9 +5,7 @@ from msgspec import structs
 from nvtop_py.collectors.attach.requests import AttachRequests
 from nvtop_py.collectors.kernels.file import (
     BODY_VERSION,
-    PAUSED,
-    SAMPLED,
-    STARTING,
+    COUNTING,
     TAKEN,
     DeviceCounts,
     read_body,
@@ -56,7 +54,7 @@ class KernelSource:
         ended_now = self._read_files(tick)
         listings = self._listings.values()
         for listing in listings:
-            if listing.attached and listing.file.alive:
+            if listing.on_request and listing.file.alive:
                 renew_lease(listing.file, self._lease_s)
         processes = max(sum(bool(listing.body.devices) for listing in listings), 1)
         max_listed = max(MAX_LISTED // processes, MIN_LISTED_EACH)
@@ -133,7 +131,7 @@ class KernelSource:
 
     def _update_note(self, tick: Tick) -> None:
         alive = [listing for listing in self._listings.values() if listing.file.alive]
-        states = [(listing, listing.body.state, bool(listing.body.devices)) for listing in alive]
+        states = [(listing, listing.body.state, listing.body.hooks, bool(listing.body.devices)) for listing in alive]
         inputs = (tick.layout.gpus, tick.layout.processes, self._files.note, states)
         if inputs != self._note_inputs:
             self._note_inputs = inputs
@@ -180,6 +178,7 @@ def _trace(file: ProbeFile, device: DeviceCounts) -> Trace:
         file.evidence.rank if file.evidence else None,
         file.run,
         file.user,
+        exact_calls=True,
     )
 
 
@@ -189,7 +188,7 @@ def _times_ns(listing: KernelListing, device: DeviceCounts) -> tuple[int, ...]:
 
 
 def _is_reporting(listing: KernelListing) -> bool:
-    return listing.file.alive and listing.body.state not in (TAKEN, PAUSED, STARTING)
+    return listing.file.alive and listing.body.is_reporting
 
 
 def _state(listing: KernelListing, device: DeviceCounts) -> str:
@@ -197,4 +196,4 @@ def _state(listing: KernelListing, device: DeviceCounts) -> str:
         return TRACE_ENDED
     if not _is_reporting(listing):
         return TRACE_TAKEN if listing.body.state == TAKEN else TRACE_PAUSED
-    return TRACE_BLIND if device.blind else TRACE_SAMPLED if listing.body.state == SAMPLED else TRACE_FULL
+    return TRACE_BLIND if device.blind else TRACE_SAMPLED if listing.body.hooks == COUNTING else TRACE_FULL

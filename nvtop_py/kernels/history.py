@@ -26,6 +26,7 @@ from nvtop_py.core.node import Batch, NodeStatus
 from nvtop_py.core.table import NEARLY_ALL, WINDOW_S, Table, TableView
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.kernels import (
+    KERNEL_KIND,
     TRACE_COUNTERS,
     TRACE_ENDED,
     TRACE_PAUSED,
@@ -53,6 +54,7 @@ class Launch(NamedTuple):
     registers: int
     static_shared_bytes: int
     dynamic_shared_bytes: int
+    kind: int = KERNEL_KIND
 
 
 class LaunchTotals(NamedTuple):

@@ -9,8 +9,8 @@ from nvtop_py.model import within, wrong_lengths
 
 # One character per trace in `KernelSample.states`.
 TRACE_FULL = "f"
-TRACE_SAMPLED = "s"  # traced in short windows; its counters are scaled up, and so estimates
-TRACE_BLIND = "b"  # its launches stopped between two windows, so a last one may be running unseen
+TRACE_SAMPLED = "s"  # its times are estimates, and so are its calls unless `Trace.exact_calls`
+TRACE_BLIND = "b"  # its launches have stopped, and the last, which was not timed, may be running unseen
 TRACE_TAKEN = "t"  # another tool has taken CUPTI's records
 TRACE_PAUSED = "p"  # it was attached, and has paused since nobody watched
 TRACE_ENDED = "e"
@@ -18,6 +18,10 @@ TRACE_ENDED = "e"
 # `clock_us` is the probe's own time: rates over it do not depend on when the collector read it.
 # `sm_us` weighs each kernel's time by the share of the SMs that its grid could cover.
 TRACE_COUNTERS = ("clock_us", "kernel_us", "sm_us", "nccl_us", "sampled_us")
+
+# What a `Shape` stands for. Without CUPTI, a graph's kernels have calls but no time. The graph itself then has
+# the time, and the shape of its widest kernel.
+KERNEL_KIND, IN_GRAPH_KIND, GRAPH_KIND = range(3)
 
 Triple = tuple[int, int, int]
 
@@ -34,6 +38,7 @@ class Trace(Struct, frozen=True, omit_defaults=True):
     rank: int | None = None
     run: str | None = None  # the token of the `nvtop-py run` that started it
     user: str = ""  # the owner of its probe's file
+    exact_calls: bool = False  # even while its times are estimates
 
 
 class Shape(Struct, frozen=True, array_like=True):
@@ -43,6 +48,7 @@ class Shape(Struct, frozen=True, array_like=True):
     registers: int = 0  # per thread
     static_shared_bytes: int = 0
     dynamic_shared_bytes: int = 0
+    kind: int = KERNEL_KIND
 
 
 class Entry(Struct, frozen=True, array_like=True):

@@ -7,8 +7,8 @@ import sys
 
 from nvtop_py.collectors.collector import Collector, local_hello
 from nvtop_py.collectors.kernels.source import KernelSource
-from nvtop_py.collectors.probes import probe_path
 from nvtop_py.kernels.rows import kernel_rows
+from nvtop_py.launch.environment import probe_environment
 from tests.support.collector_watch import CollectorWatch
 from tests.support.paths import SUPPORT
 
@@ -16,12 +16,12 @@ SOURCES = SUPPORT / "standin_cuda"
 JOB = [sys.executable, str(SOURCES / "job.py")]
 
 
-def build_libraries(folder, cupti="13.0"):
+def build_libraries(folder, cupti="13.0", driver_flags=()):
     """`cupti` is "13.0", "13.5" or None."""
     flags = ["-O2", "-shared", "-fPIC", "-pthread", "-Wall", "-Werror"]
     driver = folder / "libcuda.so.1"
     linking = ["-Wl,-soname,libcuda.so.1,-Bsymbolic-functions", "-ldl"]
-    subprocess.run(["cc", *flags, SOURCES / "driver.c", *linking, "-o", driver], check=True)
+    subprocess.run(["cc", *flags, *driver_flags, SOURCES / "driver.c", *linking, "-o", driver], check=True)
     if cupti:
         command = ["cc", *flags, "-Wl,-soname,libcupti.so.13", SOURCES / "cupti.c", driver]
         if cupti == "13.5":
@@ -37,10 +37,10 @@ def gpu_uuid(index):
 class Job:
     """Runs what it is told to, in the words of standin_cuda/job.py."""
 
-    def __init__(self, libraries, before="", command=JOB, probed=True, **variables):
+    def __init__(self, libraries, before="", command=JOB, probed=True, traced=False, **variables):
         environment = {"LD_LIBRARY_PATH": str(libraries), **variables}
         if command is JOB and probed:
-            environment["CUDA_INJECTION64_PATH"] = str(probe_path("cuda"))
+            environment = probe_environment(environment, mpi=False, nccl=False, trace_kernels=traced)
         self.process = subprocess.Popen(
             command, env=os.environ | environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )

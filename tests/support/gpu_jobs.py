@@ -13,14 +13,14 @@ from tests.support.processes import terminate_tree
 PROGRAMS = SUPPORT / "gpu_programs"
 
 
-def kernels_program():
+def kernels_program(*flags):
     """Built once for each state of the source."""
     source = PROGRAMS / "kernels.cu"
-    program = BUILD / "gpu_programs" / hashlib.sha256(source.read_bytes()).hexdigest()[:12] / "kernels"
+    program = BUILD / "gpu_programs" / hashlib.sha256(source.read_bytes() + repr(flags).encode()).hexdigest()[:12] / "kernels"
     if not program.exists():
         program.parent.mkdir(parents=True, exist_ok=True)
         partial = program.with_name(f"partial-{os.getpid()}")
-        subprocess.run(["nvcc", "-O2", "-arch=native", source, "-lcuda", "-ldl", "-o", partial], check=True)
+        subprocess.run(["nvcc", "-O2", "-arch=native", *flags, source, "-lcuda", "-o", partial], check=True)
         partial.replace(program)
     return str(program)
 

@@ -4,20 +4,26 @@
 
 #include <stdint.h>
 
-#define CUDA_BODY_VERSION 1
+#define CUDA_BODY_VERSION 2
 #define CUDA_DEVICES 16
 #define CUDA_SLOTS 1024
 #define CUDA_NAME_BYTES (512 * 1024)
 #define CUDA_LONGEST_NAME 4096
 #define CUDA_PATH_BYTES 4096
 
-/* Only a probe that was attached is ever paused or starting. */
-enum cuda_state { CUDA_FULL, CUDA_SAMPLED, CUDA_TAKEN, CUDA_NO_CUPTI, CUDA_REFUSED, CUDA_PAUSED, CUDA_STARTING };
+/* What CUPTI is doing. It is paused until `--trace-kernels` or `attach` asks for it. */
+enum cuda_state { CUDA_PAUSED, CUDA_STARTING, CUDA_TRACING, CUDA_TAKEN, CUDA_NO_CUPTI, CUDA_REFUSED, CUDA_NO_TIMES };
+
+/* What the hooks on the driver's launch calls are doing. They rest while CUPTI traces. */
+enum cuda_hooks { CUDA_NOT_HOOKED, CUDA_COUNTING, CUDA_RESTING, CUDA_OLD_DRIVER };
+
+/* The hooks count a graph's kernels without their times, and time the graph as if it were its widest kernel. */
+enum cuda_kind { CUDA_KERNEL, CUDA_IN_GRAPH, CUDA_GRAPH };
 
 struct cuda_device {
     uint8_t uuid[16];
     uint16_t used, sm_count, major, minor;
-    uint32_t blind;        /* it went quiet after a pause, so a kernel may be running unseen */
+    uint32_t blind;        /* it went quiet after a launch that was not timed, which may still run */
     uint32_t running_slot; /* counts only while running_ns is above 0 */
     uint64_t running_ns;
     uint64_t quiet_ns;
@@ -33,11 +39,12 @@ struct cuda_shape {
     uint32_t device, name_offset;
     uint32_t grid[3], block[3];
     uint32_t registers, static_shared_bytes, dynamic_shared_bytes;
+    uint32_t kind;
 };
 
-/* The only part that collectors write, and only for a probe that was attached. */
+/* The only part that collectors write. */
 struct cuda_control {
-    uint32_t is_attached; /* set by the probe */
+    uint32_t is_on_request; /* set by the probe, if it heeds the rest */
     uint32_t lease_s;     /* "go on for so long"; the probe takes it and leaves 0 */
     uint32_t start;       /* 1 asks it to start or wake; it leaves 0 once its state says so */
     char cupti[CUDA_PATH_BYTES]; /* stands in for NVTOP_PY_CUPTI */
@@ -46,9 +53,9 @@ struct cuda_control {
 struct cuda_body {
     uint64_t sequence; /* odd while the probe is writing */
     uint64_t clock_ns; /* since the probe started */
-    uint64_t sampled_ns; /* how much of that it spent sampling */
+    uint64_t sampled_ns; /* how much of that the hooks did the counting */
     uint64_t last_serial;
-    uint32_t state;
+    uint16_t state, hooks;
     uint32_t cupti_error; /* with CUDA_REFUSED */
     struct cuda_device devices[CUDA_DEVICES]; /* by CUDA's ordinal */
     struct cuda_count counts[CUDA_SLOTS];

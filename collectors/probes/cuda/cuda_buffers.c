@@ -6,7 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cuda_graphs.h"
 #include "cuda_tally.h"
 #include "../shared/old_glibc.h"
 
@@ -20,13 +19,11 @@ enum { FREE, CLAIMED, LENT, RETURNED };
 
 static struct buffer {
     atomic_int state;
-    uint32_t weight;
     uint64_t serial;
     uint8_t *bytes;
     size_t valid_bytes;
     bool is_tallied[BUFFER_BYTES / SHORTEST_RECORD]; /* by a record's offset */
 } buffers[MAX_BUFFERS];
-static atomic_uint next_weight = 1;
 static _Atomic uint64_t lent_count;
 static uint64_t read_count, closed_before;
 
@@ -41,7 +38,6 @@ void lend_buffer(uint8_t **bytes, size_t *size, size_t *max_records) {
             continue;
         if ((*bytes = buffer->bytes = calloc(1, BUFFER_BYTES))) {
             *size = BUFFER_BYTES;
-            buffer->weight = next_weight;
             memset(buffer->is_tallied, 0, sizeof buffer->is_tallied);
             buffer->serial = ++lent_count;
         }
@@ -65,14 +61,10 @@ void take_buffer_back(void *context, uint32_t stream, uint8_t *bytes, size_t siz
     }
 }
 
-void weigh_buffers(uint32_t weight) {
-    next_weight = weight;
-}
-
 static void tally_once(struct buffer *buffer, const struct kernel_record *record) {
     bool *is_tallied = &buffer->is_tallied[((const uint8_t *)record - buffer->bytes) / SHORTEST_RECORD];
     if (!*is_tallied)
-        tally_finished(record, buffer->weight);
+        tally_finished(record);
     *is_tallied = true;
 }
 
@@ -102,34 +94,19 @@ static bool read_in_place(struct buffer *buffer) {
     bool is_finished, is_waiting = !*(volatile uint32_t *)buffer->bytes;
     for (size_t at = 0; (record = record_at(buffer, at, &is_finished)); at += cupti.record_bytes) {
         is_waiting = is_waiting || !is_finished || !record->end_ns;
-        if (!is_finished) {
-            tally_unfinished(record, buffer->weight);
-            graphs_note_unfinished(record, buffer->weight);
-        } else if (record->end_ns) {
+        if (!is_finished)
+            tally_unfinished(record);
+        else if (record->end_ns)
             tally_once(buffer, record);
-        }
     }
     return is_waiting;
-}
-
-bool has_new_graph_records(void) {
-    for (struct buffer *buffer = buffers; buffer < buffers + MAX_BUFFERS; buffer++) {
-        if (buffer->state != LENT || buffer->serial <= closed_before)
-            continue;
-        const struct kernel_record *record;
-        bool is_finished;
-        for (size_t at = 0; (record = record_at(buffer, at, &is_finished)); at += cupti.record_bytes)
-            if (record->graph)
-                return true;
-    }
-    return false;
 }
 
 static int by_serial(const void *one, const void *other) {
     return (*(struct buffer *const *)one)->serial < (*(struct buffer *const *)other)->serial ? -1 : 1;
 }
 
-/* Oldest first, since what is known of a graph comes from one launch and the next. */
+/* Oldest first, so that kernels are tallied in the order of their launch. */
 static size_t list_in_use(struct buffer **listed) {
     size_t count = 0;
     for (struct buffer *buffer = buffers; buffer < buffers + MAX_BUFFERS; buffer++)
@@ -147,11 +124,17 @@ static void count_overdue(bool is_overdue) {
         cupti_note_lost_buffers();
 }
 
+void discard_buffers(void) {
+    cupti.flush(FLUSH_FORCED);
+    for (struct buffer *buffer = buffers; buffer < buffers + MAX_BUFFERS; buffer++)
+        if (buffer->state == RETURNED)
+            buffer->valid_bytes = 0, read_returned(buffer);
+}
+
 void read_buffers(bool forced) {
     static struct buffer *in_use[MAX_BUFFERS];
     static bool is_backed_up;
     uint64_t closed = lent_count; /* a flush closes every buffer to new records */
-    graphs_begin_round();
     if (closed == read_count)
         return;
     cupti.flush(forced || is_backed_up ? FLUSH_FORCED : 0);

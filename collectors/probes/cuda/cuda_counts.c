@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cuda_libraries.h"
-#include "../shared/old_glibc.h"
+#include "../shared/driver.h"
+#include "../shared/probe_file.h"
 
 #define WAYS 16 /* a shape can lie in so many slots; when all are held, it takes one over */
 #define STALE_NS 10000000000u
@@ -23,14 +23,14 @@ static struct {
 } names[NAME_PLACES];
 static uint32_t name_count, name_bytes;
 
-static uint64_t hash_of(const void *data, size_t bytes) {
+uint64_t hash_of(const void *data, size_t bytes) {
     uint64_t hash = 0xcbf29ce484222325; /* FNV-1a */
     for (size_t i = 0; i < bytes; i++)
         hash = (hash ^ ((const uint8_t *)data)[i]) * 0x100000001b3;
     return hash ^ hash >> 32;
 }
 
-/* As is_nccl in metrics/kernel_names.py. */
+/* As is_nccl in nvtop_py/kernels/names.py. */
 bool is_nccl(const char *name) {
     return strstr(name, "ncclDevKernel") || strstr(name, "ncclKernel") || strstr(name, "ncclSym");
 }
@@ -50,7 +50,7 @@ static char *demangled(const char *name) {
     return demangle ? demangle(name, NULL, NULL, &status) : NULL;
 }
 
-static bool place_name(const char *name, uint32_t *offset) {
+bool place_name(const char *name, uint32_t *offset) {
     uint64_t hash = hash_of(name, strlen(name)) | 1ull << 63;
     size_t place = hash % NAME_PLACES;
     while (names[place].hash && names[place].hash != hash)
@@ -76,14 +76,14 @@ static uint16_t attribute(int which, int handle) {
     return get && get(&value, which, handle) == 0 ? (uint16_t)value : 0;
 }
 
-/* A record holds CUDA's ordinal, which CUDA_VISIBLE_DEVICES renumbers. Only the UUID names the GPU to NVML,
+/* CUDA_VISIBLE_DEVICES renumbers CUDA's ordinals. Only the UUID names the GPU to NVML,
  * and this first version of the call gives a MIG instance's parent. */
-static struct cuda_device *device_of(const struct kernel_record *record) {
-    struct cuda_device *device = &body->devices[record->device];
+static struct cuda_device *device_of(uint32_t ordinal) {
+    struct cuda_device *device = &body->devices[ordinal];
     if (!device->used) {
         int handle, (*get)(int *, int) = driver_function("cuDeviceGet");
         int (*get_uuid)(uint8_t *, int) = driver_function("cuDeviceGetUuid");
-        if (get && get_uuid && !get(&handle, (int)record->device) && !get_uuid(device->uuid, handle)) {
+        if (get && get_uuid && !get(&handle, (int)ordinal) && !get_uuid(device->uuid, handle)) {
             device->sm_count = attribute(SM_COUNT_ATTRIBUTE, handle);
             device->major = attribute(MAJOR_ATTRIBUTE, handle);
             device->minor = attribute(MINOR_ATTRIBUTE, handle);
@@ -102,44 +102,61 @@ static bool is_better_victim(size_t slot, size_t other) {
     return stale != other_stale ? stale : body->counts[slot].time_ns < body->counts[other].time_ns;
 }
 
-struct cuda_count *count_of(const struct kernel_record *record) {
-    struct cuda_shape shape = {
-        .device = record->device,
-        .registers = record->registers,
-        .static_shared_bytes = record->static_shared_bytes,
-        .dynamic_shared_bytes = record->dynamic_shared_bytes,
-    };
-    memcpy(shape.grid, record->grid, sizeof shape.grid);
-    memcpy(shape.block, record->block, sizeof shape.block);
-    if (!place_name(record->name, &shape.name_offset))
-        return NULL;
-    size_t first = hash_of(&shape, sizeof shape) % (CUDA_SLOTS / WAYS) * WAYS, victim = first;
+struct cuda_count *count_of(const struct cuda_shape *shape) {
+    size_t first = hash_of(shape, sizeof *shape) % (CUDA_SLOTS / WAYS) * WAYS, victim = first;
     for (size_t slot = first; slot < first + WAYS; slot++) {
-        if (body->counts[slot].serial && !memcmp(&body->shapes[slot], &shape, sizeof shape)) {
+        if (body->counts[slot].serial && !memcmp(&body->shapes[slot], shape, sizeof *shape)) {
             used_ns[slot] = body->clock_ns;
             return &body->counts[slot];
         }
         victim = is_better_victim(slot, victim) ? slot : victim;
     }
-    device_of(record);
+    device_of(shape->device);
     body->counts[victim] = (struct cuda_count){.serial = ++body->last_serial};
     __atomic_thread_fence(__ATOMIC_RELEASE); /* a reader checks the serial after it has read the shape */
-    body->shapes[victim] = shape;
+    body->shapes[victim] = *shape;
     used_ns[victim] = body->clock_ns;
     return &body->counts[victim];
 }
 
-void count_add(struct cuda_count *count, const struct kernel_record *record, uint64_t calls,
+void count_add(struct cuda_count *count, const struct cuda_shape *shape, bool of_nccl, uint64_t calls,
                uint64_t time_ns) {
-    struct cuda_device *device = device_of(record);
-    double blocks = (double)record->grid[0] * record->grid[1] * record->grid[2];
+    struct cuda_device *device = device_of(shape->device);
+    double blocks = (double)shape->grid[0] * shape->grid[1] * shape->grid[2];
     double covered = blocks < device->sm_count ? blocks / device->sm_count : 1;
-    device->calls += calls;
+    device->calls += shape->kind == CUDA_GRAPH ? 0 : calls;
     device->kernel_ns += time_ns;
     device->sm_ns += (uint64_t)((double)time_ns * covered);
-    device->nccl_ns += is_nccl(record->name) ? time_ns : 0;
+    device->nccl_ns += of_nccl ? time_ns : 0;
     if (count) {
         count->calls += calls;
         count->time_ns += time_ns;
     }
+}
+
+void count_longest(struct cuda_count *count, uint64_t time_ns) {
+    if (count && time_ns > count->longest_ns)
+        count->longest_ns = time_ns;
+}
+
+void counts_begin(void) {
+    __atomic_store_n(&body->sequence, body->sequence | 1, __ATOMIC_RELAXED);
+    __atomic_thread_fence(__ATOMIC_RELEASE);
+}
+
+void counts_end(void) {
+    __atomic_store_n(&body->sequence, body->sequence + 1, __ATOMIC_RELEASE);
+}
+
+static uint64_t clock_read_ns;
+
+void clock_resume(void) {
+    clock_read_ns = probe_monotonic_ns();
+}
+
+uint64_t clock_advance(void) {
+    uint64_t before_ns = clock_read_ns;
+    clock_resume();
+    body->clock_ns += clock_read_ns - before_ns;
+    return clock_read_ns - before_ns;
 }

@@ -14,12 +14,17 @@
 
 #define PEER_COPY_KIND 22u /* CUPTI_ACTIVITY_KIND_MEMCPY2 */
 #define BUFFER_SIZE_ATTRIBUTE 0u
+#define POOL_LIMIT_ATTRIBUTE 2u
+/* CUPTI 13.0 has been reported never to reuse the GPU's buffers for the records of graphs. Each holds 100,000
+ * records in about 4 MB, and without this limit it takes 250 of them from the job. */
+#define POOL_LIMIT 32
 #define SET_CLOCK "cuptiActivityRegisterTimestampCallback"
 
 struct cupti cupti;
 static int (*register_callbacks)(buffer_request *, buffer_return *);
 static int (*enable)(uint32_t kind), (*disable)(uint32_t kind);
 static int (*get_attribute)(uint32_t attribute, size_t *bytes, void *value);
+static int (*set_attribute)(uint32_t attribute, size_t *bytes, void *value);
 static int (*set_clock)(void *clock);
 static int (*get_enabled_kinds)(void *subscriber, uint32_t *kinds, uint32_t *bytes, uint32_t *count); /* 13.3 */
 static int (*get_struct_size)(uint32_t kind, uint32_t version, size_t *bytes); /* 13.2 */
@@ -55,6 +60,7 @@ bool cupti_load(const char *extra_path) {
                  (cupti.dropped_records = dlsym(library, "cuptiActivityGetNumDroppedRecords"));
     if (found) {
         get_attribute = dlsym(library, "cuptiActivityGetAttribute");
+        set_attribute = dlsym(library, "cuptiActivitySetAttribute");
         set_clock = dlsym(library, SET_CLOCK);
         /* 13.2 has the call too, but lists kinds that are not enabled. This other one came with 13.3. */
         if (dlsym(library, "cuptiIsTracingSessionRunning"))
@@ -147,23 +153,18 @@ bool cupti_can_pause(void) {
 }
 
 /* If tracing began before there was a context, a first pause that falls inside a launch ends that thread's
- * records for good, and a first resumption can leave a record without times. Neither happens, in any context,
- * once the tracing of some GPU work has been switched on while a context exists. Peer copies are the rarest. */
-void cupti_prepare_to_pause(void) {
-    static bool is_prepared;
-    pthread_mutex_lock(&switching);
-    if (!is_prepared && !cupti_look_for_takeover()) {
-        is_prepared = true;
-        enable(PEER_COPY_KIND);
-        disable(PEER_COPY_KIND);
-    }
-    pthread_mutex_unlock(&switching);
+ * records for good, also for the next tool. That does not happen, in any context, once the tracing of some GPU
+ * work has been switched on while a context exists. Peer copies are the rarest. */
+static int stop_tracing(void) {
+    enable(PEER_COPY_KIND);
+    disable(PEER_COPY_KIND);
+    return disable(KERNEL_KIND);
 }
 
 void cupti_pause(void) {
     pthread_mutex_lock(&switching);
     if (is_tracing && !cupti_look_for_takeover()) {
-        is_tracing = disable(KERNEL_KIND) != 0;
+        is_tracing = stop_tracing() != 0;
         if (cupti_look_for_takeover()) /* in this very moment: what we switched off was already theirs */
             enable(KERNEL_KIND);
     }
@@ -179,20 +180,15 @@ int cupti_resume(void) {
     return result;
 }
 
-bool cupti_is_tracing(void) {
-    return is_tracing;
-}
-
 /* torch.profiler begins by giving CUPTI its own clock. From 13.4 on that is refused while anything is traced,
  * and the profile would come out empty. So PyTorch's call comes here first, on its own thread. */
 static int step_aside_and_set_clock(void *clock) {
     if (probe_file_is_mine()) {
-        cupti_prepare_to_pause();
         pthread_mutex_lock(&switching);
         bool was_ours = !cupti_look_for_takeover();
         is_taken = true;
         if (was_ours) {
-            disable(KERNEL_KIND);
+            stop_tracing();
             cupti.flush(FLUSH_FORCED); /* or the profiler would be handed our buffers */
         }
         pthread_mutex_unlock(&switching);
@@ -207,6 +203,8 @@ int cupti_claim(buffer_request *request, buffer_return *give_back) {
     if (result != 0)
         return result;
     cupti.record_bytes = measure_record();
+    if (set_attribute && !cupti_look_for_takeover())
+        set_attribute(POOL_LIMIT_ATTRIBUTE, &(size_t){sizeof(size_t)}, &(size_t){POOL_LIMIT});
     if (get_enabled_kinds)
         redirect_calls("libtorch_cpu.so", SET_CLOCK, set_clock, step_aside_and_set_clock);
     dlerror();

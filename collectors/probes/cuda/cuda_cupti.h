@@ -22,8 +22,6 @@ struct kernel_record {
     uint32_t correlation; /* grows with each traced launch; the kernels of a graph share one */
     int64_t grid_id;      /* grows with each launch, traced or not; a graph's kernels keep theirs */
     const char *name;
-    uint8_t unread[44];
-    uint32_t graph; /* 0 outside a graph; from CUpti_ActivityKernel5 on */
 };
 
 typedef void buffer_request(uint8_t **buffer, size_t *bytes, size_t *max_records);
@@ -47,7 +45,6 @@ int cupti_claim(buffer_request *request, buffer_return *give_back);
 /* Switch the tracing of kernels on and off, unless another tool has taken over. */
 int cupti_resume(void);
 void cupti_pause(void);
-bool cupti_is_tracing(void);
 
 /* Whether another tool has taken over. Looking can take 60 µs; `cupti_taken` only repeats what was found. */
 bool cupti_look_for_takeover(void);
@@ -58,6 +55,3 @@ void cupti_note_lost_buffers(void);
 
 /* False if a takeover could not be noticed. A pause might then cut another tool's trace. */
 bool cupti_can_pause(void);
-
-/* Must come before the first pause, and after the first launch. */
-void cupti_prepare_to_pause(void);

@@ -1,18 +1,21 @@
-/* What the records show of each CUDA graph: how often it is launched, and whether a pause is safe. */
+/* CUDA graphs. We read a graph's kernels when the job makes it executable, and count them at each replay. */
 #pragma once
 
-#include "cuda_cupti.h"
+#include "cuda_hooks.h"
 
-void graphs_note_finished(const struct kernel_record *record);
+/* False if the driver lacks a function that this needs. */
+bool load_graph_functions(void);
 
-/* The longest time between two launches of one graph since the last call; UINT64_MAX unless each graph that
- * ran was seen at least twice. */
-uint64_t take_graph_period_ns(void);
+int launch_graph(const struct call *call, void *stream, bool is_counted);
 
-/* Each round of reading forgets the unfinished records of the last, and notes them again in launch order. */
-void graphs_begin_round(void);
-void graphs_note_unfinished(const struct kernel_record *record, uint32_t weight);
+/* The hooks of the calls that make, change and destroy graphs. */
+int on_instantiate(const struct call *call);
+int on_update(const struct call *call);
+int on_set_kernel_node(const struct call *call);
+int on_set_node(const struct call *call);
+int on_enable_node(const struct call *call);
+int on_destroy_executable(const struct call *call);
+int on_destroy_graph(const struct call *call);
 
-/* A graph that runs untraced still writes its end times over those of its last traced launch, until they are
- * read. This tells whether that would harm a record that counts. */
-bool pause_would_overwrite(void);
+/* Adds the replays since the last call to the counts of the graphs' kernels. */
+void count_replays(void);

@@ -2,14 +2,13 @@
 #include "cuda_libraries.h"
 
 #include <dlfcn.h>
-#include <fcntl.h>
 #include <link.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
+#include "../shared/loaded_objects.h"
 #include "../shared/probe_file.h"
 
 #define OLDEST_MAJOR 11
@@ -89,37 +88,14 @@ void *open_cupti(const char *extra) {
     return library ? library : dlopen("libcupti.so", RTLD_LAZY);
 }
 
-static uintptr_t dynamic_entry(const struct link_map *library, int tag) {
-    for (const ElfW(Dyn) *entry = library->l_ld; entry->d_tag != DT_NULL; entry++)
-        if (entry->d_tag == tag)
-            return entry->d_un.d_val;
-    return 0;
-}
-
-/* The loader adds the library's base to these only where it may write to them. */
-static const void *dynamic_table(const struct link_map *library, int tag) {
-    uintptr_t address = dynamic_entry(library, tag);
-    return (void *)(address < library->l_addr ? library->l_addr + address : address);
-}
-
 void redirect_calls(const char *library_name, const char *symbol, void *original, void *replacement) {
     struct link_map *library = dlopen(library_name, RTLD_LAZY | RTLD_NOLOAD); /* glibc's handle is the map */
-    if (!library || !original || dlsym(library, symbol) != original)
+    struct object object;
+    if (!library || !original || dlsym(library, symbol) != original || !find_object_at(library->l_ld, &object))
         return;
-    const ElfW(Sym) *symbols = dynamic_table(library, DT_SYMTAB);
-    const char *names = dynamic_table(library, DT_STRTAB);
-    const int tables[2][2] = {{DT_JMPREL, DT_PLTRELSZ}, {DT_RELA, DT_RELASZ}};
-    int memory = open("/proc/self/mem", O_WRONLY | O_CLOEXEC); /* the slots are often read-only by now */
-    if (memory < 0)
-        return;
-    for (size_t i = 0; i < 2; i++) {
-        const ElfW(Rela) *slot = dynamic_table(library, tables[i][0]);
-        for (size_t left = dynamic_entry(library, tables[i][1]) / sizeof *slot; left; left--, slot++) {
-            size_t index = ELF64_R_SYM(slot->r_info);
-            if (index && !strcmp(names + symbols[index].st_name, symbol) &&
-                pwrite(memory, &replacement, sizeof replacement, (off_t)(library->l_addr + slot->r_offset)) < 0)
-                break;
-        }
-    }
-    close(memory);
+    const struct relocations lists[] = {object.calls, object.data};
+    for (size_t i = 0; i < 2; i++)
+        for (const Elf64_Rela *relocation = lists[i].first; relocation < lists[i].end; relocation++)
+            if (!strcmp(object.strings + symbol_of(&object, relocation)->st_name, symbol))
+                write_slot(&object, (void **)(object.base + relocation->r_offset), replacement);
 }

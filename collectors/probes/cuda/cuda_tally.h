@@ -3,14 +3,17 @@
 
 #include "cuda_cupti.h"
 
-/* A round of reading: begin, any number of records, and then end. `weight` is 1 while all is traced. */
+/* A round of reading: begin, any number of records, and then end. */
 void tally_begin(size_t dropped_records);
-void tally_finished(const struct kernel_record *record, uint32_t weight);
-void tally_unfinished(const struct kernel_record *record, uint32_t weight);
-void tally_end(uint64_t clock_ns);
+void tally_finished(const struct kernel_record *record);
+void tally_unfinished(const struct kernel_record *record);
+void tally_end(void);
 
-/* Launches are about to go unseen. */
-void tally_pause(void);
+/* Forgets the kernels that are running, whose records will not be read. */
+void tally_stop(void);
+
+/* Whether CUPTI has run out of buffers on the GPU, so that its records come without times. */
+bool has_lost_times(void);
 
 /* Whether a long kernel runs on this record's GPU, on another stream. */
 bool is_held_back(const struct kernel_record *record);

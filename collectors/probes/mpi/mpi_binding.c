@@ -6,11 +6,11 @@
  * A program with one MPI is left as it is, and no call pays for any of this. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
-#include <errno.h>
 #include <string.h>
 
 #include "mpi_calls.h"
-#include "mpi_elf.h"
+#include "../shared/loaded_objects.h"
+#include "../shared/loader_hook.h"
 
 /* An object that has just been loaded. */
 struct loaded {
@@ -105,24 +105,13 @@ static void rebind_all(struct loaded *loaded) {
         rebind(loaded, relocation, true);
 }
 
-/* The start-up code that compilers put in every object calls this, if anything defines it: it is gprof's hook.
- * By then the loader has bound the object, and its constructors have not yet run. */
-PROBE_EXPORT void __gmon_start__(void);
-void __gmon_start__(void) {
-    struct loaded loaded;
-    if (!find_object_at(__builtin_return_address(0), &loaded.object) ||
-        !(refers_to(&loaded.object, "MPI_") || refers_to(&loaded.object, "PMPI_")))
+void nvtop_py_bind_mpi(const struct object *object) {
+    if (!refers_to(object, "MPI_") && !refers_to(object, "PMPI_"))
         return;
-    int programs_errno = errno;
-    if (open_scope(&loaded.object, &loaded.scope) && find_object_at(function_names, &loaded.probe))
+    struct loaded loaded = {.object = *object};
+    if (open_scope(object, &loaded.scope) && find_object_at(function_names, &loaded.probe))
         rebind_all(&loaded);
     close_scope(&loaded.scope);
-    errno = programs_errno;
 }
 
-/* AddressSanitizer refuses to start behind a preloaded library, for fear that it replaces malloc. We do not.
- * `run` and `wrap` also say so in ASAN_OPTIONS, but a job script may set that anew. */
-PROBE_EXPORT const char *__asan_default_options(void);
-const char *__asan_default_options(void) {
-    return "verify_asan_link_order=0";
-}
+DEFINE_LOADER_HOOK

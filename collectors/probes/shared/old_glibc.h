@@ -1,4 +1,4 @@
-/* A probe loads into other people's programs, so it must not need a glibc newer than 2.28, wherever it
+/* A probe loads into other people's programs, so it must not need a glibc newer than 2.17, wherever it
  * was built. glibc 2.34 moved these functions into libc under a new version; ask for the first one.
  * Include this in every file. Avoid the stat family (2.33) and strtol and scanf (2.38) altogether. */
 #pragma once
@@ -18,6 +18,7 @@ PIN(dlclose)
 PIN(dlerror)
 PIN(dlopen)
 PIN(dlsym)
+PIN(dlvsym)
 PIN(pthread_create)
 PIN(pthread_detach)
 PIN(pthread_getspecific)

@@ -13,6 +13,7 @@ import pytest
 
 from nvtop_py.collectors.attach import Refusal, checks
 from nvtop_py.collectors.probes import probe_path
+from nvtop_py.kernels.rows import kernel_rows
 from nvtop_py.model.requests import Attach
 from tests.support.commands import NVTOP_PY, status_json
 from tests.support.cuda_jobs import JOB, Job, KernelWatch, build_libraries
@@ -324,3 +325,19 @@ def test_flags_that_rule_it_out_are_refused(start, driver, flags, cause):
     job = start()
     status, said = attach(driver, *flags, job.pid)
     assert (status > 0, cause in said, has_probe(job)) == (True, True, False), said
+
+
+def test_attaching_to_a_prepared_job_times_its_graphs_kernels_until_nobody_watches(start):
+    job, watcher = start(probed=True), KernelWatch(lease_s=1)
+    job.do("graph = instantiated(captured(lambda: launch('node', 1e-3))); replay(graph); synchronize()")
+    assert "starts CUPTI" in ask(watcher, job.pid, confirmed=False).text
+    assert ask(watcher, job.pid).state == "attached"
+    job.do("replay(graph); replay(graph); synchronize()")
+    watcher.until(lambda: any(row.mean_s for row in kernel_rows(watcher.history) if row.name == "node"))
+    traced = "_ = counter('traced_launches'); launch('a', 0); _ = counter('traced_launches') - _"
+    eventually(lambda: job.do(traced) == 0)
+    watcher.until(lambda: watcher.history.states in "sb")
+    job.do("replay(graph); synchronize()")
+    watcher.after(job)
+    rows = [row for row in kernel_rows(watcher.history, seconds=None) if row.name == "node"]
+    assert [(row.calls, row.mean_s) for row in rows] == [(2, pytest.approx(1e-3)), (2, None)]

@@ -1,4 +1,7 @@
-"""The real CUDA probe and source, on a stand-in driver and CUPTI whose kernels only take time."""
+"""The real CUDA probe and source, on a stand-in driver and CUPTI whose kernels only take time.
+
+Jobs run as with `--trace-kernels`, unless a test is marked for the hooks.
+"""
 
 import os
 import random
@@ -18,6 +21,7 @@ from nvtop_py.collectors.probes import probe_path
 from nvtop_py.kernels.history import NCCL as NCCL_TIME
 from nvtop_py.kernels.rows import grid_bounds, kernel_rows
 from nvtop_py.model.gpus import GpuInfo, GpuLayout
+from nvtop_py.model.kernels import GRAPH_KIND, IN_GRAPH_KIND
 from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.nccl.kernel_waiting import nccl_ranks
 from nvtop_py.transport.stream import Arrival
@@ -39,39 +43,18 @@ for _step in steps({seconds}):
 """
 
 
-@pytest.fixture(scope="module")
-def libraries(tmp_path_factory):
-    return build_libraries(tmp_path_factory.mktemp("cuda"))
+both_ways = pytest.mark.parametrize("traced", [False, True], ids=["hooks", "CUPTI"])
+with_hooks = pytest.mark.parametrize("traced", [False], ids=["hooks"])
+
+
+@pytest.fixture
+def traced():
+    return True
 
 
 @pytest.fixture(scope="module")
 def libraries_by_cupti(libraries, tmp_path_factory):
     return {"13.0": libraries, "13.5": build_libraries(tmp_path_factory.mktemp("cuda"), "13.5")}
-
-
-@pytest.fixture
-def start(libraries):
-    jobs = []
-
-    def started(*arguments, libraries=libraries, **variables):
-        jobs.append(Job(libraries, *arguments, **variables))
-        return jobs[-1]
-
-    yield started
-    for job in jobs:
-        job.process.kill()
-        job.process.wait()
-
-
-@pytest.fixture
-def watcher():
-    watching = KernelWatch()
-    yield watching
-    watching.close()
-
-
-def shares(rows):
-    return {name: 100 * row.time_s / sum(row.time_s for row in rows.values()) for name, row in rows.items()}
 
 
 def test_calls_and_times_are_exact_for_a_job_that_ran_between_two_ticks(start, watcher):
@@ -104,6 +87,7 @@ def test_a_job_that_ended_before_watching_began_is_left_out(start):
     assert late.history.layout.traces == ()
 
 
+@both_ways
 def test_each_launch_shape_of_a_kernel_has_its_own_row(start, watcher):
     job = start()
     job.do("for blocks in (8, 8, 128): launch('gemm', 1e-3, blocks)\nsynchronize()")
@@ -114,6 +98,7 @@ def test_each_launch_shape_of_a_kernel_has_its_own_row(start, watcher):
     ]
 
 
+@both_ways
 def test_names_are_demangled_and_odd_ones_survive(start, watcher):
     job = start()
     job.do("launch('_Z11reduce_rowsIfEvPKT_Pfi', 1e-3); launch('bad\\udcff[/b]\\x1b', 1e-3)")
@@ -123,6 +108,7 @@ def test_names_are_demangled_and_odd_ones_survive(start, watcher):
     assert {name.partition("<")[0] for name in rows} == {"reduce_rows", "bad\ufffd[/b]\x1b", "each"}
 
 
+@both_ways
 def test_kernels_land_on_the_gpu_that_cuda_visible_devices_chose(start, watcher):
     job = start(CUDA_VISIBLE_DEVICES="5,2")
     job.do("launch('first', 1e-3, device=0); launch('second', 1e-3, device=1); synchronize(); synchronize(1)")
@@ -149,6 +135,7 @@ def test_a_long_kernel_shows_while_it_runs_and_ends_with_its_true_duration(start
     assert rows["queued"].time_s == approx(1e-3)
 
 
+@both_ways
 def test_a_kernel_that_never_ends_does_not_hide_other_streams_or_pile_up_buffers(start, watcher):
     job = start()
     job.do("launch('persistent', 600, stream=1)")
@@ -164,97 +151,8 @@ def test_a_record_that_never_gets_its_times_does_not_silence_the_probe(start, wa
     assert not watcher.now()["late"].running_s
 
 
-def test_frequent_launches_are_sampled_and_say_so(start, watcher):
-    job = start()
-    launched = job.do(FREQUENT.format(seconds=6) + "_ = 120 * (_step + 1)")
-    watcher.tick()
-    assert watcher.history.states == "s"
-    assert job.do("_ = counter('traced_launches')") < launched / 2
-    rows = watcher.after(job)
-    assert all(row.sampled for row in rows.values())
-    assert shares(rows) == approx({"a": 60, "b": 30, "c": 10}, abs=5)
-    assert sum(row.calls for row in rows.values()) == approx(launched, rel=0.2)
-    assert rows["a"].mean_s == approx(90e-6, rel=0.02)
-
-
-def test_tracing_outlives_the_first_pause_and_asks_for_kernels_alone(start, watcher):
-    job = start()
-    job.do(FREQUENT.format(seconds=1) + "for _step in steps(1): [launch('late', 5e-5) for _i in range(100)]")
-    assert job.do("_ = cupti().standin_other_kinds()") == 0
-    assert watcher.after(job)["late"].sampled
-
-
-def test_sampled_counts_allow_for_the_launches_that_tracing_slows(start, watcher):
-    job = start(STANDIN_TRACING_NS="12000")
-    launched = job.do("""
-for _step in steps(6):
-    end_ns = time.monotonic_ns() + 40_000
-    while time.monotonic_ns() < end_ns: pass
-    launch("a", 0)
-_ = _step + 1""")
-    assert watcher.after(job)["a"].calls == approx(launched, rel=0.1)
-
-
-def test_tracing_is_full_again_once_launches_are_rare(start, watcher):
-    job = start()
-    job.do(FREQUENT.format(seconds=1.5))
-    watcher.until(lambda: watcher.history.states == "b")
-    job.do("launch('long', 60)")
-    watcher.until(lambda: "long" in watcher.now())
-    assert (watcher.history.states, watcher.run()["long"].time_s < 30) == ("f", True)
-
-
-@pytest.mark.parametrize("queued", [1, 30], ids=["each launch awaited", "launched in bursts"])
-def test_sampled_graphs_keep_their_true_durations(start, watcher, queued):
-    job = start()
-    job.do(f"""
-for _step in steps(5):
-    for node in [*range(100)] * {queued}:
-        launch("large" if node % 4 == 0 else "small", 90e-6 if node % 4 == 0 else 10e-6, graph=1, node=node)
-""")
-    rows = watcher.after(job)
-    assert rows["large"].sampled
-    assert (rows["large"].mean_s, rows["small"].mean_s) == approx((90e-6, 10e-6), rel=0.05)
-
-
-def test_graphs_that_begin_while_sampling_keep_their_true_durations(start, watcher):
-    job = start()
-    graphs = "for _step in steps(1): [launch('node', 1e-5, graph=1, node=node) for node in range(50)]"
-    job.do(FREQUENT.format(seconds=1.5) + graphs)
-    node = watcher.after(job)["node"]
-    assert (node.mean_s, node.longest_s) == approx((1e-5, 1e-5), rel=0.05)
-
-
-def test_a_graph_that_is_launched_often_does_not_spoil_the_durations_of_another(start, watcher):
-    job = start()
-    job.do("""
-for _step in steps(4):
-    [launch("rare", 1e-4, graph=1, node=node) for node in range(200)]
-    for _i in range(8):
-        [launch("often", 1e-5, graph=257, node=500 + node) for node in range(20)], time.sleep(5e-4)
-""")
-    assert watcher.after(job)["rare"].mean_s == approx(1e-4, rel=0.05)
-
-
-def test_windows_do_not_fall_in_step_with_a_long_graph(start, watcher):
-    job = start()
-    launched = job.do(f"""
-for _step in steps(8):
-    time.sleep(0.015)
-    [launch({NCCL!r} if node == 999 else "layer", 1.6e-4, graph=1, node=node) for node in range(1000)]
-_ = 999 * (_step + 1)""")
-    layer = watcher.after(job)["layer"]
-    assert (layer.sampled, layer.calls) == (True, approx(launched, rel=0.8))  # in step, it is thrice as many
-
-
-def test_a_cupti_whose_takeover_could_not_be_noticed_is_never_paused(start, watcher):
-    job = start(STANDIN_CUPTI_USES_HEAP="1")
-    launched = job.do(FREQUENT.format(seconds=1) + "_ = 40 * (_step + 1)")
-    assert {(row.calls, row.sampled) for row in watcher.after(job).values()} == {(launched, False)}
-
-
 def test_memory_stays_bounded_under_100000_shapes_and_what_is_dropped_is_counted(start, watcher):
-    job = start(STANDIN_CUPTI_USES_HEAP="1")  # so that every shape is traced
+    job = start()
     burst = """
 for i in range({}):
     launch("varied", 1e-6, blocks=i + 1)
@@ -285,6 +183,7 @@ def test_a_heavy_kernel_that_comes_late_pushes_out_light_ones(start, watcher):
     assert listed + watcher.history.unlisted[0, 0] == 3010
 
 
+@both_ways
 def test_a_steady_job_sends_its_shapes_once_and_only_the_top_ones_each_tick(start, watcher):
     job = start()
     job.start("for _step in steps(60):\n for blocks in range(1, 101): launch('layer', 5e-4, blocks)")
@@ -300,18 +199,40 @@ def test_a_steady_job_sends_its_shapes_once_and_only_the_top_ones_each_tick(star
     assert (sorted(sent)[len(sent) // 2], sent[-1]) == (48, 100)
 
 
-@pytest.mark.parametrize("frequent", [False, True], ids=["while tracing", "while sampling"])
+@pytest.mark.parametrize("frequent", [False, True], ids=["few launches", "many launches"])
 @pytest.mark.parametrize("cupti", ["13.0", "13.5"])
 def test_a_tool_that_takes_over_sees_every_kernel(start, watcher, libraries_by_cupti, cupti, frequent):
     job = start(libraries=libraries_by_cupti[cupti])
     job.do(FREQUENT.format(seconds=1.5) if frequent else "launch('a', 1e-3); synchronize()")
     watcher.until(lambda: watcher.history.layout.traces and watcher.history.quiet_s[0] > 0)
-    assert (watcher.run()["a"].sampled, watcher.history.layout.note) == (frequent, None)
+    assert (watcher.run()["a"].sampled, watcher.history.layout.note) == (False, None)
     job.do(f"cupti().standin_start_tool({cupti == '13.5'})")
     launched = job.do(FREQUENT.format(seconds=1) + "_ = 120 * (_step + 1)")
     assert job.do("cupti().cuptiActivityFlushAll(0); _ = counter('tool_records')") == launched
-    watcher.until(lambda: watcher.history.states == "t")
-    assert "another tool" in watcher.history.layout.note
+    watcher.until(lambda: "another tool" in (watcher.history.layout.note or ""))
+    job.do("launch('hooked', 1e-3); synchronize()")
+    row = watcher.after(job)["hooked"]
+    assert (row.calls, row.sampled) == (1, True)
+
+
+def test_a_graphs_kernels_have_their_own_times(start, watcher):
+    job = start()
+    job.do("graph = instantiated(captured(lambda: (launch('large', 9e-4), launch('small', 1e-4))))")
+    job.do("for i in range(50): replay(graph)\nsynchronize()")
+    rows = watcher.after(job)
+    assert {name: (row.calls, row.mean_s) for name, row in rows.items()} == {
+        "large": (50, approx(9e-4)),
+        "small": (50, approx(1e-4)),
+    }
+
+
+def test_once_cuptis_capped_pool_is_used_up_the_hooks_go_on_and_say_so(start, watcher):
+    job = start(STANDIN_RECORDS_PER_DEVICE_BUFFER="10")
+    assert job.do("_ = counter('pool_limit')") == 32
+    job.start("graph = instantiated(captured(lambda: [launch('node', 1e-6) for i in range(1000)]))\n"
+              "for _step in steps(60): replay(graph), time.sleep(0.005)")
+    watcher.until(lambda: "no more times from CUPTI" in (watcher.history.layout.note or ""))
+    watcher.until(lambda: "CUDA graph of 1000 kernels" in watcher.now())
 
 
 @pytest.mark.parametrize("binding", ["-Wl,-z,now,-z,relro", "-fno-plt"])
@@ -350,6 +271,7 @@ def in_nccl(watcher, job, seconds):
     return nccl_ranks(snapshot.kernels, snapshot.ordered, np.array([0]), np.array([job.pid]), seconds)
 
 
+@with_hooks
 def test_nccl_time_names_the_rank_that_waits_also_while_sampling(start, watcher):
     step = "for _step in steps(6):\n for _i in range(200): launch('a', 5e-5)\n launch({!r}, {})"
     early, late = start(), start()
@@ -363,6 +285,7 @@ def test_nccl_time_names_the_rank_that_waits_also_while_sampling(start, watcher)
     assert waits[1].share[0] < 0.03
 
 
+@both_ways
 def test_an_nccl_kernel_counts_as_waiting_until_it_ends(start, watcher):
     job = start()
     job.do(f"launch({NCCL!r}, 60)")
@@ -372,6 +295,7 @@ def test_an_nccl_kernel_counts_as_waiting_until_it_ends(start, watcher):
     assert (wait.share[0], wait.age_s[0]) == (approx(1, abs=0.01), approx(total_s, abs=0.01))
 
 
+@both_ways
 def test_a_killed_job_keeps_its_counts(start, watcher):
     job = start()
     job.do("launch('a', 1e-3); synchronize()")
@@ -382,12 +306,13 @@ def test_a_killed_job_keeps_its_counts(start, watcher):
     assert (watcher.history.states, watcher.run()["a"].calls) == ("e", 1)
 
 
-def test_a_forked_child_that_exits_leaves_the_probe_running(start, watcher):
+@both_ways
+def test_a_forked_child_that_exits_leaves_the_probe_running(start, watcher, traced):
     job = start()
     job.do("child = os.fork()\nif not child: ctypes.CDLL(None).exit(0)\nos.waitpid(child, 0)")
     job.do("launch('after', 1e-3); synchronize()")
     assert watcher.until(watcher.run)["after"].calls == 1
-    assert watcher.history.states == "f"
+    assert watcher.history.states == ("f" if traced else "s")
 
 
 def test_a_cupti_that_refuses_costs_the_job_nothing_and_is_named(start, watcher):
@@ -423,6 +348,7 @@ def test_the_jobs_own_cupti_12_is_preferred_to_our_13(start, libraries, tmp_path
     assert [it.path for it in psutil.Process(job.pid).memory_maps() if "libcupti" in it.path] == [str(theirs)]
 
 
+@both_ways
 def test_a_job_runs_on_without_a_place_for_the_probe_file(start):
     job = start(NVTOP_PY_PROBE_DIR="/proc/nowhere")
     job.do("launch('a', 1e-3); synchronize()")
@@ -458,7 +384,7 @@ def test_pythons_offsets_are_those_of_the_header(tmp_path):
         "offsetof(struct cuda_body, counts)": kernel_file.COUNTS_OFFSET,
         "offsetof(struct cuda_body, shapes)": kernel_file.SHAPES_OFFSET,
         "offsetof(struct cuda_body, names)": kernel_file.NAMES_OFFSET,
-        "offsetof(struct cuda_body, control.is_attached)": kernel_file.ATTACHED_OFFSET,
+        "offsetof(struct cuda_body, control.is_on_request)": kernel_file.ON_REQUEST_OFFSET,
         "offsetof(struct cuda_body, control.lease_s)": kernel_file.LEASE_OFFSET,
         "offsetof(struct cuda_body, control.start)": kernel_file.START_OFFSET,
         "offsetof(struct cuda_body, control.cupti)": kernel_file.CUPTI_OFFSET,
@@ -470,8 +396,10 @@ def test_pythons_offsets_are_those_of_the_header(tmp_path):
         "CUDA_LONGEST_NAME": kernel_file.MAX_NAME_BYTES,
         **{
             f"CUDA_{state}": getattr(kernel_file, state)
-            for state in ("SAMPLED", "TAKEN", "NO_CUPTI", "REFUSED", "PAUSED", "STARTING")
+            for state in ("TRACING", "TAKEN", "NO_CUPTI", "REFUSED", "PAUSED", "STARTING", "NO_TIMES", "COUNTING", "OLD_DRIVER")
         },
+        "CUDA_IN_GRAPH": IN_GRAPH_KIND,
+        "CUDA_GRAPH": GRAPH_KIND,
     }
     checks = "".join(f'_Static_assert({what} == {value}, "{what}");\n' for what, value in expected.items())
     source = f'#include <stddef.h>\n#include "cuda_body.h"\n{checks}'
@@ -503,6 +431,7 @@ def test_run_and_status_show_a_kernel_on_its_gpu_with_a_bound_where_nothing_meas
     assert job.end() == 0
 
 
+@with_hooks
 def test_a_wait_that_begins_while_sampling_is_put_on_the_rank_whose_gpu_stays_busy(start, tmp_path):
     driver = StandIn(tmp_path, "dgx-h100")
     world = {"WORLD_SIZE": "2", "MASTER_ADDR": "here", "MASTER_PORT": str(os.getpid())}

@@ -1,17 +1,19 @@
-// Kernels whose shape and duration are known. Build: nvcc -O2 -arch=native kernels.cu -lcuda -ldl
-// Usage: kernels spin [BLOCKS] | long | streams | graph QUEUED | shapes | bursts | repeat
+// Kernels whose shape and duration are known. Build: nvcc -O2 -arch=native kernels.cu -lcuda
+// Usage: kernels spin [BLOCKS] | long | streams | graph QUEUED | shapes | repeat | awkward
 //                | time-launch | time-graph QUEUED
-// With IDLE_CUPTI=PATH, that CUPTI is started and traces nothing.
 #include <cuda.h>
-#include <dlfcn.h>
 #include <poll.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
+#include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <functional>
 #include <map>
 #include <string>
+#include <thread>
 
 __device__ void wait_for(long long span_ns) {
     long long first, now;
@@ -114,27 +116,80 @@ static void repeat_sum() {
     }
 }
 
-// For each line of input, prints the seconds that one kernel takes in a steady stream of them.
+// Each line of input is a number of seconds. It prints the seconds that one kernel took in a stream of them so
+// long, and the CPU seconds that the other threads took for each.
 static void time_on_demand(const std::function<void()> &step, int kernels) {
+    auto others_cpu_s = [] {
+        timespec all, own;
+        clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &all);
+        clock_gettime(CLOCK_THREAD_CPUTIME_ID, &own);
+        return all.tv_sec - own.tv_sec + (all.tv_nsec - own.tv_nsec) / 1e9;
+    };
+    repeat(step, 0.2);
     puts("ready");
-    while (getchar() == '\n') {
-        repeat(step, 0.6);  // after a silence, the probe traces in full for a moment
-        printf("%g\n", repeat(step, 0.9) / kernels);
+    for (double for_s; scanf("%lf", &for_s) == 1;) {
+        double before_s = others_cpu_s(), kernel_s = repeat(step, for_s) / kernels;
+        printf("%g %g\n", kernel_s, (others_cpu_s() - before_s) / for_s * kernel_s);
     }
 }
 
-static void start_idle_cupti(const char *path) {
-    using Callback = void (*)();
-    void *library = dlopen(path, RTLD_LAZY);
-    check(!library);
-    auto start = (int (*)(Callback, Callback))dlsym(library, "cuptiActivityRegisterCallbacks");
-    check(start(abort, abort));
+// All that could go wrong beside a probe's events. Each kind of launch has its own grid, and prints its count.
+static void awkward() {
+    std::atomic<bool> is_capturing{true};
+    long beside = 0, replays = 0;
+    std::thread launcher([&] {
+        cudaStream_t own;
+        check(cudaStreamCreateWithFlags(&own, cudaStreamNonBlocking));
+        for (; is_capturing; beside++, usleep(3000))
+            small<<<1, 32, 0, own>>>(1000);
+        check(cudaGetLastError());
+    });
+    for (; replays < 8; replays++) {
+        small<<<2, 32>>>(100'000'000);  // it is still being timed during the capture
+        small<<<2, 32, 0, stream>>>(1000);
+        auto graph = graph_of([] { large<<<3, 32, 0, stream>>>(1000), usleep(250'000); });
+        launch(graph, 5);
+        check(cudaGraphExecDestroy(graph));
+    }
+    is_capturing = false;
+    launcher.join();
+    printf("1 %ld\n2 %ld\n3 %ld\n", beside, 2 * replays, 5 * replays);
+    for (int i = 0; i < 20; i++) {
+        cudaStream_t brief;
+        check(cudaStreamCreate(&brief));
+        small<<<4, 32, 0, brief>>>(10'000'000);
+        check(cudaStreamDestroy(brief));
+        std::thread([] { small<<<5, 32, 0, cudaStreamPerThread>>>(1'000'000); }).join();
+    }
+    small<<<6, 2048>>>(0);
+    check(cudaGetLastError() == cudaSuccess);
+    for (int i = 0; i < 3; i++) {
+        small<<<7, 32>>>(150'000'000);
+        check(cudaDeviceReset());
+        usleep(120'000);
+    }
+    for (int i = 0; i < 2; i++) {
+        CUcontext context;
+        check(cuCtxCreate(&context, nullptr, 0, 0));
+        CUfunction function;
+        check(cudaGetFuncBySymbol(&function, (void *)empty));
+        check(cuLaunchKernel(function, 8, 1, 1, 32, 1, 1, 0, nullptr, nullptr, nullptr));
+        check(cuCtxDestroy(context));
+        usleep(120'000);
+    }
+    check(cudaLaunchCooperativeKernel((void *)empty, 9, 32, nullptr));
+    if (fork() == 0)
+        exit(0);
+    int status;
+    wait(&status);
+    check(status);
+    small<<<10, 32>>>(100'000'000);  // it still runs at exit
+    check(cudaGetLastError());
+    puts("4 20\n5 20\n7 3\n8 2\n9 1\n10 1");
 }
 
 int main(int count, char **words) {
     setvbuf(stdout, nullptr, _IOLBF, 0);
-    if (getenv("IDLE_CUPTI"))
-        start_idle_cupti(getenv("IDLE_CUPTI"));
     check(cudaStreamCreate(&stream));
     check(cudaStreamCreate(&other_stream));
     int number = count > 2 ? atoi(words[2]) : 8;
@@ -168,13 +223,7 @@ int main(int count, char **words) {
          }},
         {"shapes", shapes},
         {"repeat", repeat_sum},
-        {"bursts", [] {
-             for (auto kernel : {small, large})
-                 repeat([&] {
-                     for (int i = 0; i < 500; i++)
-                         kernel<<<4, 64, 0, stream>>>(0);
-                 }, 0.15);
-         }},
+        {"awkward", awkward},
         {"time-launch", [&] { time_on_demand(empties, 1000); }},
         {"time-graph", [&] {
              auto graph = graph_of(empties);
@@ -183,7 +232,7 @@ int main(int count, char **words) {
     };
     auto mode = modes.find(count > 1 ? words[1] : "");
     if (mode == modes.end()) {
-        fprintf(stderr, "usage: kernels spin [BLOCKS] | long | streams | graph QUEUED | shapes | bursts\n");
+        fprintf(stderr, "usage: kernels spin [BLOCKS] | long | streams | graph QUEUED | shapes | awkward\n");
         return 2;
     }
     mode->second();

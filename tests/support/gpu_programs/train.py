@@ -1,12 +1,13 @@
-"""Trains a transformer on noise: train.py [time|profile] [large|small|graph]
+"""A PyTorch job on noise: train.py WORK [time|profile]
 
-`large` is bound by the GPU. `small` takes about 20 ms a step on an H100, and `graph` replays it.
+WORK is the training of a transformer, which is bound by the GPU (`large`), by launches (`small`), or replayed
+from a graph (`graph`); the same under DDP with one rank (`ddp`) or compiled (`compiled`); or Hugging Face's
+`generate` with a batch of one.
 With `time`, each line of input is answered with the seconds that a step takes.
-With `profile`, a line of input makes torch.profiler trace ten steps, and print each kernel's calls and µs.
-With IDLE_CUPTI=PATH, that CUPTI is started and traces nothing.
+With `profile`, a line of input ends the steps. The next makes torch.profiler trace three more, and print each
+kernel's calls and µs. Each further line makes three steps.
 """
 
-import ctypes
 import json
 import os
 import select
@@ -15,66 +16,86 @@ import time
 
 import torch
 
-action, size = [*sys.argv[1:], "large"][:2]
-if path := os.environ.get("IDLE_CUPTI"):
-    never_called = ctypes.CDLL(None).abort
-    assert ctypes.CDLL(path).cuptiActivityRegisterCallbacks(never_called, never_called) == 0
-
-layer = torch.nn.TransformerEncoderLayer(
-    1024, 16, 4096, batch_first=True, device="cuda", dtype=torch.bfloat16
-)
-model = torch.nn.TransformerEncoder(layer, 12, enable_nested_tensor=False)
-optimizer = torch.optim.AdamW(model.parameters(), lr=0, capturable=size == "graph")
-batch = torch.randn(32 if size == "large" else 8, 512, 1024, device="cuda", dtype=torch.bfloat16)
+work, action = [*sys.argv[1:], "run"][:2]
 
 
-def launch_step():
-    optimizer.zero_grad()
-    loss = model(batch).float().square().mean()
-    loss.backward()
-    optimizer.step()
-    return loss.detach()
+def generating():
+    import transformers
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8, "num_attention_heads": 16}
+    with torch.device("cuda"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).bfloat16().eval()
+    prompt = torch.randint(3, 30000, (1, 32), device="cuda")
+    return lambda: model.generate(prompt, min_new_tokens=12, max_new_tokens=12, do_sample=False, pad_token_id=0)
 
 
-if size == "graph":
+def training():
+    layer = torch.nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True, device="cuda", dtype=torch.bfloat16)
+    model = torch.nn.TransformerEncoder(layer, 1 if work == "compiled" else 12, enable_nested_tensor=False)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0, capturable=work == "graph")
+    size = {"large": 32, "ddp": 32, "small": 2}.get(work, 8)
+    batch = torch.randn(size, 512, 1024, device="cuda", dtype=torch.bfloat16)
+    if work == "ddp":
+        torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    if work == "compiled":
+        model = torch.compile(model)
+
+    def launch_step():
+        optimizer.zero_grad()
+        loss = model(batch).float().square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    if work != "graph":
+        return launch_step
     with torch.cuda.stream(torch.cuda.Stream()):
         launch_step()
     torch.cuda.synchronize()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        graph_loss = launch_step()
+        launch_step()
+    return lambda keeps_its_tensors=launch_step: graph.replay()
 
 
-def step():
-    if size == "graph":
-        graph.replay()
-        return graph_loss.item()
-    return launch_step().item()
+launch = generating() if work == "generate" else training()
 
 
-def train(seconds):
-    first_s, steps = time.perf_counter(), 0
+def steps(count):
+    for _ in range(count):
+        launch()
+        torch.cuda.synchronize()
+
+
+def step_s(seconds):
+    first_s, count = time.perf_counter(), 0
     while time.perf_counter() - first_s < seconds:
-        step()
-        steps += 1
-    return (time.perf_counter() - first_s) / steps
+        steps(1)
+        count += 1
+    return (time.perf_counter() - first_s) / count
 
 
+def profiled_steps():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        steps(3)
+    return {
+        event.key: [event.count, event.device_time_total]
+        for event in profiler.key_averages()
+        if event.device_type == torch.autograd.DeviceType.CUDA and not event.key.startswith(("Memcpy", "Memset"))
+    }
+
+
+steps(2)
+print("ready", flush=True)
 if action == "time":
-    step()
-    print("ready", flush=True)
-    for _ in sys.stdin:
-        train(0.8)
-        print(train(1.2), flush=True)
-    sys.exit()
-if action == "profile":
+    for line in sys.stdin:
+        print(step_s(float(line)), flush=True)
+elif action == "profile":
     while not select.select([sys.stdin], [], [], 0)[0]:
-        step()
-    for _ in range(2):  # the probe is gone by the second time, so both must see the same
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-            for _ in range(10):
-                step()
-        events = [event for event in profiler.key_averages() if event.device_time_total]
-        kernels = [event for event in events if not event.key.startswith(("Memcpy", "Memset"))]
-        on_gpu = [event for event in kernels if event.device_type == torch.autograd.DeviceType.CUDA]
-        print(json.dumps({event.key: [event.count, event.device_time_total] for event in on_gpu}), flush=True)
-train(600)
+        steps(1)
+    os.read(0, 1)
+    print("stopped", flush=True)
+    for number, _ in enumerate(sys.stdin):
+        print(json.dumps(steps(3) if number else profiled_steps()), flush=True)
+else:
+    step_s(600)

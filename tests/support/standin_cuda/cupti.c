@@ -7,6 +7,7 @@
  * - the callbacks that were registered last get every buffer;
  * - the first pause ends the tracing for good, unless copies or kernels have been switched on since there was a
  *   context. The real one does so only when the pause falls inside a launch.
+ * With STANDIN_RECORDS_PER_DEVICE_BUFFER, records lose their times once the pool of those buffers is used up.
  * With -DNEW it is 13.5, which tells what is being traced, and keeps its callbacks on the heap. */
 #include <pthread.h>
 #include <stdbool.h>
@@ -43,7 +44,7 @@ static bool has_context, can_resume, is_dead;
 static uint32_t correlation;
 static size_t dropped;
 static uint64_t *graph_ends_ns[1024]; /* by node; a job's graphs must not share a number */
-long standin_traced_launches;
+long standin_traced_launches, standin_pool_limit = 250;
 
 static bool open_buffer(void) {
     uint8_t *bytes = NULL;
@@ -61,6 +62,9 @@ static void write_record(const struct launch *launch) {
     uint8_t *record = last->bytes + last->count * RECORD_BYTES;
     uint64_t *times_ns = last->times_ns[last->count++];
     times_ns[0] = launch->start_ns, times_ns[1] = launch->end_ns;
+    const char *per_buffer = getenv("STANDIN_RECORDS_PER_DEVICE_BUFFER");
+    if (per_buffer && standin_traced_launches >= standin_pool_limit * atol(per_buffer))
+        times_ns[0] = times_ns[1] = 0;
     const char *lost = getenv("STANDIN_UNFINISHED_RECORD");
     if (lost && standin_traced_launches == atol(lost))
         times_ns[1] = UINT64_MAX;
@@ -79,9 +83,6 @@ static void write_record(const struct launch *launch) {
     if (launch->graph)
         graph_ends_ns[launch->grid_id % 1024] = &times_ns[1];
     standin_traced_launches++;
-    const char *cost_ns = getenv("STANDIN_TRACING_NS");
-    for (uint64_t end_ns = cost_ns ? now_ns() + (uint64_t)atoi(cost_ns) : 0; end_ns && now_ns() < end_ns;)
-        continue;
 }
 
 static void listen(const struct launch *launch) {
@@ -120,6 +121,11 @@ int cuptiActivityEnable(uint32_t kind) {
 int cuptiActivityDisable(uint32_t kind) {
     is_dead |= has_context && !can_resume;
     __atomic_fetch_and(&kinds, ~(1ull << kind), __ATOMIC_SEQ_CST);
+    return 0;
+}
+
+int cuptiActivitySetAttribute(uint32_t attribute, size_t *bytes, size_t *value) {
+    standin_pool_limit = attribute == 2 ? (long)*value : standin_pool_limit;
     return 0;
 }
 

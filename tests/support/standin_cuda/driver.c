@@ -2,7 +2,7 @@
  * the UUIDs of the NVML stand-in's.
  *
  * It is strict where the real one is: asking about an event can ruin a capture, and where the real one would use
- * freed memory, this one aborts. Nothing is ever freed, so that it can tell. */
+ * freed memory, this one aborts. Nothing is ever freed, so that it can tell. With -DOLD it names no function. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <poll.h>

@@ -3,8 +3,9 @@
 #pragma once
 
 #include <link.h>
+#include <stdbool.h>
 
-#include "mpi_library.h"
+#include "old_glibc.h"
 
 #pragma GCC visibility push(hidden)
 
@@ -13,7 +14,7 @@ struct relocations {
 };
 
 struct object {
-    word base;
+    uintptr_t base;
     const char *path, *file_name, *soname;
     const Elf64_Phdr *segments;
     int segment_count;
@@ -39,7 +40,7 @@ bool contains(const struct object *object, const void *address);
 /* The address of a function that this object defines, or NULL. */
 void *defined_in(const struct object *object, const char *name);
 
-ALWAYS_INLINE const Elf64_Sym *symbol_of(const struct object *object, const Elf64_Rela *relocation) {
+static inline const Elf64_Sym *symbol_of(const struct object *object, const Elf64_Rela *relocation) {
     return &object->symbols[ELF64_R_SYM(relocation->r_info)];
 }
 

@@ -1,15 +1,17 @@
 #define _GNU_SOURCE
-#include "mpi_elf.h"
+#include "loaded_objects.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#define NOT_LOADED (-1)
+
 static const Elf64_Phdr *segment_at(const struct object *object, uint32_t type, const void *address) {
     for (int i = 0; i < object->segment_count; i++) {
         const Elf64_Phdr *segment = &object->segments[i];
-        if (segment->p_type == type && (word)address - object->base - segment->p_vaddr < segment->p_memsz)
+        if (segment->p_type == type && (uintptr_t)address - object->base - segment->p_vaddr < segment->p_memsz)
             return segment;
     }
     return NULL;
@@ -19,7 +21,7 @@ bool contains(const struct object *object, const void *address) {
     return segment_at(object, PT_LOAD, address) != NULL;
 }
 
-static word dynamic_value(const struct object *object, Elf64_Sxword tag) {
+static uintptr_t dynamic_value(const struct object *object, Elf64_Sxword tag) {
     for (const Elf64_Dyn *entry = object->dynamic; entry && entry->d_tag != DT_NULL; entry++)
         if (entry->d_tag == tag)
             return entry->d_un.d_val;
@@ -28,7 +30,7 @@ static word dynamic_value(const struct object *object, Elf64_Sxword tag) {
 
 /* glibc adds the base to these in place, unless they are in read-only memory. */
 static const void *dynamic_address(const struct object *object, Elf64_Sxword tag) {
-    word value = dynamic_value(object, tag);
+    uintptr_t value = dynamic_value(object, tag);
     return (const void *)(!value || contains(object, (void *)value) ? value : object->base + value);
 }
 
@@ -137,7 +139,7 @@ void write_slot(const struct object *object, void **slot, void *value) {
     if (!segment || !(segment->p_flags & PF_W))
         return;
     /* The loader has made the RELRO segment read-only, except for a last page that it only partly fills. */
-    word page_bytes = (word)sysconf(_SC_PAGESIZE), page = (word)slot & -page_bytes;
+    uintptr_t page_bytes = (uintptr_t)sysconf(_SC_PAGESIZE), page = (uintptr_t)slot & -page_bytes;
     bool read_only = segment_at(object, PT_GNU_RELRO, (void *)(page + page_bytes - 1)) != NULL;
     if (read_only && mprotect((void *)page, page_bytes, PROT_READ | PROT_WRITE) != 0)
         return;
@@ -158,7 +160,7 @@ static int add_object(struct dl_phdr_info *info, size_t size, void *argument) {
     return 0;
 }
 
-/* The index of the library that a DT_NEEDED entry stands for, or NONE. */
+/* The index of the library that a DT_NEEDED entry stands for, or NOT_LOADED. */
 static int find_dependency(const struct scope *scope, const char *needed) {
     for (int i = 0; i < scope->object_count; i++)
         if (!strcmp(scope->objects[i].soname, needed) || !strcmp(scope->objects[i].path, needed))
@@ -166,7 +168,7 @@ static int find_dependency(const struct scope *scope, const char *needed) {
     for (int i = 0; i < scope->object_count; i++)
         if (!strcmp(scope->objects[i].file_name, basename(needed)))
             return i;
-    return NONE;
+    return NOT_LOADED;
 }
 
 static bool needs(const struct scope *scope, int user, int library) {
@@ -210,7 +212,7 @@ bool open_scope(const struct object *object, struct scope *scope) {
             if (entry->d_tag != DT_NEEDED)
                 continue;
             int dependency = find_dependency(scope, member->strings + entry->d_un.d_val);
-            if (dependency == NONE)
+            if (dependency == NOT_LOADED)
                 scope->complete = false;
             else
                 add_member(scope, dependency);

@@ -1,0 +1,211 @@
+#include "cuda_timing.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "../shared/probe_file.h"
+
+/* Timing a launch takes about 10 µs of the CPU's time, so these few a second hold the cost near 0.1 %. Some are
+ * spread evenly over the launches, and some over the time that they take, where an error matters more. */
+#define BY_COUNT_PER_S 50
+#define BY_TIME_PER_S 75
+#define NEW_SHAPES_PER_S 50
+#define NCCL_PER_S 200 /* its kernels wait, so one launch says little about the next */
+#define PACE_OVER_NS 2e9
+
+/* Also the most that one round can time, and how much of a stream's queue we may use up. */
+#define SAMPLES 128
+#define KEPT_FOR_NEW_SHAPES 32
+#define FIRST_SAMPLES 3 /* a shape is new until it has so many */
+#define MEAN_OVER_SAMPLES 32
+
+struct sample {
+    enum { FREE, CLAIMED, PENDING } state; /* the launching thread has a claimed one to itself */
+    struct timer timer;
+    struct launches *shape;
+    void *stream;
+    uint64_t place;   /* in its GPU's queue of launches */
+    uint64_t host_ns; /* how long the launch kept the GPU waiting between the events */
+    uint64_t running_since_ns, credited_ns;
+    uint64_t dbg[6];
+};
+
+static struct sample samples[SAMPLES];
+static size_t free_count = SAMPLES;
+static atomic_bool is_short_of_timers; /* the free ones all have the events of other contexts */
+static float chance_by_count = 1, chance_by_ns, nccl_chance = 1, new_shape_allowance = SAMPLES;
+/* Held to read or free the timers. Taken before `launches_lock`. */
+static pthread_mutex_t reading_lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* A pace rises at once and falls slowly, so that a job that launches in bursts does not surprise us each time. */
+static double followed(double *pace_per_s, double amount, uint64_t span_ns) {
+    double now_per_s = amount * 1e9 / (double)(span_ns + 1);
+    double slow_per_s = (*pace_per_s * PACE_OVER_NS + amount * 1e9) / (PACE_OVER_NS + (double)span_ns);
+    return (*pace_per_s = now_per_s > 4 * slow_per_s ? now_per_s / 4 : slow_per_s) + 1e-9;
+}
+
+void fit_chances(const struct launch_load *load, uint64_t span_ns) {
+    static struct launch_load per_s;
+    chance_by_count = (float)(BY_COUNT_PER_S / followed(&per_s.launches, load->launches, span_ns));
+    chance_by_ns = (float)(BY_TIME_PER_S / followed(&per_s.time_ns, load->time_ns, span_ns));
+    nccl_chance = (float)(NCCL_PER_S / followed(&per_s.nccl_launches, load->nccl_launches, span_ns));
+    if (new_shape_allowance < SAMPLES)
+        new_shape_allowance += (float)(NEW_SHAPES_PER_S * (double)span_ns / 1e9);
+}
+
+/* Between 0 and 1. Timing every nth launch would fall in step with the job's rhythm. */
+static float random_share(void) {
+    static uint64_t state;
+    state = state * 6364136223846793005u + 1442695040888963407u;
+    return (float)(uint32_t)(state >> 40) / (1 << 24);
+}
+
+static bool is_chosen(struct launches *shape) {
+    if (shape->samples < FIRST_SAMPLES && !shape->timers && free_count &&
+        (new_shape_allowance >= 1 || !shape->kernel->mean_ns)) {
+        new_shape_allowance -= new_shape_allowance >= 1;
+        return true;
+    }
+    float chance = chance_by_count + chance_by_ns * expected_ns(shape) + (shape->kernel->is_nccl ? nccl_chance : 0);
+    return random_share() < chance && free_count > KEPT_FOR_NEW_SHAPES;
+}
+
+/* A launch never frees another context's events: that context may be going at this moment. */
+static struct sample *free_sample_for(void *context) {
+    for (struct sample *sample = samples; sample < samples + SAMPLES; sample++)
+        if (sample->state == FREE && (!sample->timer.context || sample->timer.context == context))
+            return sample;
+    is_short_of_timers = true;
+    return NULL;
+}
+
+struct sample *choose_sample(struct launches *shape, void *stream, void *context) {
+    struct sample *sample = is_chosen(shape) ? free_sample_for(context) : NULL;
+    if (!sample)
+        return NULL;
+    struct launch_queue *queue = &queues[shape->kernel->device];
+    *sample = (struct sample){CLAIMED, sample->timer, shape, stream, .place = queue->launched};
+    free_count--, shape->timers++, queue->timers++;
+    return sample;
+}
+
+/* Needs `launches_lock`. */
+static void free_sample(struct sample *sample, bool was_timed) {
+    sample->state = FREE;
+    sample->shape->untimed += !was_timed;
+    free_count++, sample->shape->timers--, queues[sample->shape->kernel->device].timers--;
+}
+
+int pass_on_timed(const struct call *call, struct sample *sample) {
+    sample->dbg[0] = probe_monotonic_ns();
+    bool is_started = timer_start(&sample->timer, sample->stream);
+    sample->dbg[1] = probe_monotonic_ns();
+    int result = pass_on(call);
+    sample->dbg[2] = probe_monotonic_ns();
+    bool is_timed = is_started && result == 0 && timer_stop(&sample->timer, sample->stream);
+    sample->dbg[3] = probe_monotonic_ns();
+    uint64_t unused;
+    sample->dbg[5] = is_timed ? timer_read(&sample->timer, &unused) : 9;
+    sample->dbg[4] = probe_monotonic_ns();
+    if (is_timed && sample->dbg[5] != TIMER_QUEUED)
+        sample->host_ns = sample->dbg[2] - sample->dbg[1];
+    pthread_mutex_lock(&launches_lock);
+    if (is_timed)
+        sample->state = PENDING;
+    else
+        free_sample(sample, false);
+    pthread_mutex_unlock(&launches_lock);
+    return result;
+}
+
+static void credit(struct sample *sample, uint64_t time_ns) {
+    if (time_ns > sample->credited_ns) {
+        sample->shape->gains.time_ns += time_ns - sample->credited_ns;
+        sample->credited_ns = time_ns;
+    }
+}
+
+static void note_ended(struct sample *sample, uint64_t measured_ns) {
+    struct launches *shape = sample->shape;
+    static FILE *dump;
+    if (!dump && getenv("DUMP"))
+        dump = fopen(getenv("DUMP"), "w");
+    if (dump) {
+        uint64_t *d = sample->dbg;
+        const struct dimensions *m = &shape->key.dimensions;
+        fprintf(dump, "%lu %lu %lu %lu %lu %lu %lu %u %u %u %s\n", d[0], measured_ns, d[1] - d[0], d[2] - d[1], d[3] - d[2], d[4] - d[3], d[5], m->grid[0], m->grid[1], m->grid[2], shape->kernel->name);
+        fflush(dump);
+    }
+    uint64_t time_ns = measured_ns > sample->host_ns + 1000 ? measured_ns - sample->host_ns : 1000;
+    credit(sample, time_ns);
+    shape->samples += shape->samples < MEAN_OVER_SAMPLES;
+    shape->mean_ns += ((float)time_ns - shape->mean_ns) / (float)shape->samples;
+    shape->kernel->mean_ns = shape->mean_ns;
+    if (time_ns > shape->gains.longest_ns)
+        shape->gains.longest_ns = time_ns;
+    struct launch_queue *queue = &queues[shape->kernel->device];
+    if (sample->place > queue->ended)
+        queue->ended = sample->place;
+}
+
+/* Its time so far counts at once, so that short windows come out even. */
+static void note_running(struct sample *sample, uint64_t now_ns) {
+    if (!sample->running_since_ns)
+        sample->running_since_ns = now_ns;
+    uint64_t age_ns = now_ns - sample->running_since_ns;
+    credit(sample, age_ns);
+    if (age_ns > sample->shape->gains.running_ns)
+        sample->shape->gains.running_ns = age_ns;
+}
+
+static void read_sample(struct sample *sample, bool is_last_time) {
+    uint64_t time_ns, now_ns = probe_monotonic_ns();
+    enum timer_state state = timer_read(&sample->timer, &time_ns);
+    pthread_mutex_lock(&launches_lock);
+    if (state == TIMER_ENDED)
+        note_ended(sample, time_ns);
+    else if (state == TIMER_RUNNING)
+        note_running(sample, now_ns);
+    if (state == TIMER_ENDED || state == TIMER_LOST || is_last_time)
+        free_sample(sample, state == TIMER_ENDED || sample->credited_ns);
+    pthread_mutex_unlock(&launches_lock);
+}
+
+static void read_pending(bool is_last_time) {
+    struct sample *pending[SAMPLES];
+    size_t count = 0;
+    pthread_mutex_lock(&launches_lock);
+    for (struct sample *sample = samples; sample < samples + SAMPLES; sample++)
+        if (sample->state == PENDING)
+            pending[count++] = sample;
+    pthread_mutex_unlock(&launches_lock);
+    for (size_t i = 0; i < count; i++)
+        read_sample(pending[i], is_last_time);
+}
+
+static void destroy_free_timers(void) {
+    for (struct sample *sample = samples; sample < samples + SAMPLES; sample++) {
+        struct timer timer = {0};
+        pthread_mutex_lock(&launches_lock);
+        if (sample->state == FREE)
+            timer = sample->timer, sample->timer = (struct timer){0};
+        pthread_mutex_unlock(&launches_lock);
+        timer_destroy(&timer);
+    }
+}
+
+void read_samples(void) {
+    pthread_mutex_lock(&reading_lock);
+    read_pending(false);
+    if (atomic_exchange(&is_short_of_timers, false))
+        destroy_free_timers();
+    pthread_mutex_unlock(&reading_lock);
+}
+
+/* A sample that another thread takes meanwhile is in a context that stays, or the job would be at fault. */
+void release_timers(void) {
+    pthread_mutex_lock(&reading_lock);
+    read_pending(true);
+    destroy_free_timers();
+    pthread_mutex_unlock(&reading_lock);
+}

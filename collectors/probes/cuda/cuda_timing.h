@@ -1,0 +1,33 @@
+/* Chooses the launches that are timed, and reads their times. */
+#pragma once
+
+#include "cuda_launches.h"
+#include "../shared/event_timer.h"
+
+/* One launch that is being timed. */
+struct sample;
+
+/* A shape's mean time, or else that of its kernel's other shapes, or else 0. Needs `launches_lock`. */
+static inline float expected_ns(const struct launches *shape) {
+    return shape->samples ? shape->mean_ns : shape->kernel->mean_ns;
+}
+
+/* NULL if this launch is not to be timed. Needs `launches_lock`. */
+struct sample *choose_sample(struct launches *shape, void *stream, void *context);
+
+/* Makes the job's call between two events. */
+int pass_on_timed(const struct call *call, struct sample *sample);
+
+/* Adds to their shapes the times of the samples that have ended, and the time so far of those that run. */
+void read_samples(void);
+
+/* Reads the samples and frees every event, since a context may be about to go. */
+void release_timers(void);
+
+/* What the job has launched in one round. */
+struct launch_load {
+    double launches, time_ns, nccl_launches;
+};
+
+/* Fits the chances of being timed to the job's pace. Needs `launches_lock`. */
+void fit_chances(const struct launch_load *load, uint64_t span_ns);
