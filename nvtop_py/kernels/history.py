@@ -24,6 +24,7 @@ from nvtop_py.core.arrays import (
 )
 from nvtop_py.core.node import Batch, NodeStatus
 from nvtop_py.core.table import NEARLY_ALL, WINDOW_S, Table, TableView
+from nvtop_py.core.window import Since
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.kernels import (
     KERNEL_KIND,
@@ -66,6 +67,15 @@ class LaunchTotals(NamedTuple):
     longest_s: float  # of the whole run
     over_s: float  # the probe's time that this covers
     sampled: bool
+    unwatched: tuple[float, float, float] = (0, 0, 0)  # its calls, time and `over_s` when it was first read
+
+    def since(self, since: Since) -> "LaunchTotals":
+        if since != "watching":
+            return self
+        calls, time_s, over_s = np.subtract((self.calls, self.time_s, self.over_s), self.unwatched).tolist()
+        return self._replace(
+            calls=calls, time_s=time_s, over_s=over_s, mean_s=time_s / calls if calls else None
+        )
 
 
 class _NodeKernels(Struct, frozen=True):
@@ -73,10 +83,11 @@ class _NodeKernels(Struct, frozen=True):
     sampled_once: bool = False
     states: str = ""
     running_s: dict[int, float] = {}
-    counts: Ints = np.zeros((0, 3), np.int64)  # for each entry: calls, time in µs, longest call in ns
+    # For each entry: calls, time in µs, longest call in ns; then the first two as they were when first read.
+    counts: Ints = np.zeros((0, 5), np.int64)
     steps: tuple[tuple[float, Floats], ...] = ()  # each tick's end, and its rows of: entry, calls, µs gained
     ended_launches: dict[Launch, LaunchTotals] = {}
-    ended_traces: dict[Trace, Floats] = {}
+    ended_traces: dict[Trace, Floats] = {}  # the last counters and the first, in seconds
 
 
 _NO_KERNELS = _NodeKernels()
@@ -100,14 +111,17 @@ def _renumbered(step: Floats, moved_to: Ints) -> Floats:
 
 
 def _run_totals(own: _NodeKernels, counters: Ints, index: int) -> LaunchTotals:
-    """Of one entry. `counters` are those of the node's traces."""
-    calls, time_us, longest_ns = (max(count, 0) for count in own.counts[index].tolist())
+    """`counters` has the last and the first reading of each of the node's traces."""
+    calls, time_us, longest_ns, first_calls, first_us = (
+        max(count, 0) for count in own.counts[index].tolist()
+    )
     mean_s = max(time_us / 1e6 - own.running_s.get(index, 0), 0) / calls if calls else None
     if mean_s and longest_ns:  # the time includes a call that has not ended, and so is not yet counted
         mean_s = min(mean_s, longest_ns / 1e9)
-    trace = counters[own.layout.entries[index].trace].tolist()
+    trace, first = np.maximum(counters[own.layout.entries[index].trace], 0).tolist()
+    unwatched = first_calls, first_us / 1e6, first[CLOCK] / 1e6
     return LaunchTotals(
-        calls, time_us / 1e6, mean_s, longest_ns / 1e9, max(trace[CLOCK], 0) / 1e6, trace[SAMPLED] > 0
+        calls, time_us / 1e6, mean_s, longest_ns / 1e9, trace[CLOCK] / 1e6, trace[SAMPLED] > 0, unwatched
     )
 
 
@@ -129,6 +143,7 @@ class KernelHistory:
             quiet_s=np.nan,
             unlisted=np.zeros(2),
             counters=np.full(len(TRACE_COUNTERS), UNKNOWN),
+            first_counters=np.zeros(len(TRACE_COUNTERS), np.int64),
         )
         self._nodes: dict[int, _NodeKernels] = {}
 
@@ -138,13 +153,14 @@ class KernelHistory:
             return
         table.reserve(node.index + 1)
         old, new = _launches(own.layout), _launches(layout)
-        own = self._with_ended(own, table["counters"][node.index], old, set(new), set(layout.traces))
+        counters = np.stack([table[name][node.index] for name in ("counters", "first_counters")], 1)
+        own = self._with_ended(own, counters, old, set(new), set(layout.traces))
         entries = old_indices(old, new)
         counts, moved_to = reordered(own.counts, entries, UNKNOWN), old_indices(new, old)
         if own.sampled_once:  # what the first layout lists may have been listed long ago
             for index in np.flatnonzero(entries < 0):
                 counts[index] = ints(
-                    (layout.entries[index].earlier_calls, layout.entries[index].earlier_us, 0)
+                    (layout.entries[index].earlier_calls, layout.entries[index].earlier_us, 0, 0, 0)
                 )
         traces = old_indices(own.layout.traces, layout.traces)
         if layout.traces != own.layout.traces:
@@ -195,6 +211,7 @@ class KernelHistory:
         gained = counters - before
         if (unknown := np.minimum(before, gained) < 0).any():
             gained[unknown.any(-1)] = 0
+            table["first_counters"][nodes] = np.where(before < 0, counters, table["first_counters"][nodes])
         table.append(nodes, batch.watched_s[rows], batch.span_s[rows], gained)
         table["counters"][nodes] = counters
         table["quiet_s"][nodes] = int_rows([sample.quiet_ms for sample in samples], table.columns) / 1e3
@@ -219,6 +236,7 @@ class KernelHistory:
             counts[entries, column] = now
             if column < 2:
                 steps[:, 1 + column] = np.maximum(now - before, 0) * (before >= 0)
+                counts[entries[before < 0], 3 + column] = now[before < 0]
         for n, (own, sample) in enumerate(zip(owners, samples, strict=True)):
             ages = zip(sample.running[::2], sample.running[1::2], strict=True) if sample.running else ()
             self._nodes[nodes[n]] = structs.replace(
@@ -301,6 +319,10 @@ class NodeKernels(_TraceFigures):
     def launches(self) -> list[Launch]:
         return _launches(self.layout)
 
+    @cached_property
+    def _counters(self) -> Ints:
+        return np.stack([self._table["counters"], self._table["first_counters"]], 1)
+
     def window_totals(
         self, seconds: float, gpu_uuid: str | None, limit: int | None
     ) -> list[tuple[Launch, LaunchTotals, float | None]]:
@@ -322,7 +344,7 @@ class NodeKernels(_TraceFigures):
         found = []
         for index in chosen[:limit]:
             (calls, time_us), trace = gained[index].tolist(), traced[traces[index]].tolist()
-            run = _run_totals(own, self._table["counters"], index)
+            run = _run_totals(own, self._counters, index)
             # The window's edges cut calls in two. Unless that is negligible, the whole run's mean is truer.
             mean_s = time_us / 1e6 / calls if calls and run.longest_s * 1e6 < time_us / 200 else run.mean_s
             totals = LaunchTotals(
@@ -333,12 +355,16 @@ class NodeKernels(_TraceFigures):
 
     def run_totals(self) -> dict[Launch, LaunchTotals]:
         """Every launch since its process started, those of ended processes too."""
-        counters = self._table["counters"]
         return self._own.ended_launches | {
-            _launch(self.layout, index): _run_totals(self._own, counters, index)
+            _launch(self.layout, index): _run_totals(self._own, self._counters, index)
             for index in np.flatnonzero(self._own.counts[:, 0] >= 0).tolist()
         }
 
-    def run_traces(self) -> dict[Trace, Floats]:
+    def run_traces(self, since: Since = "start") -> dict[Trace, Floats]:
         """As `totals_s`, for ended processes too."""
-        return self._own.ended_traces | dict(zip(self.layout.traces, self.totals_s(), strict=True))
+        traces = self._own.ended_traces | dict(
+            zip(self.layout.traces, with_nan(self._counters) / 1e6, strict=True)
+        )
+        return {
+            trace: last - first if since == "watching" else last for trace, (last, first) in traces.items()
+        }

@@ -1,15 +1,16 @@
 """Kernels as they are shown: each shape's time, beside what its grid allows."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from nvtop_py.core.arrays import Floats, Ints, group_sums, int_rows, memoized
 from nvtop_py.core.snapshot import Node, Snapshot, per_layout
 from nvtop_py.core.table import WINDOW_S
+from nvtop_py.core.window import Since
 from nvtop_py.core.wording import known, numbered
 from nvtop_py.kernels.history import (
     KERNEL,
@@ -37,13 +38,15 @@ UNSEEN_BUSY_PCT = 50
 
 
 class KernelRow(Struct, frozen=True):
+    """One launch shape over a window: in one process, or merged over all of them."""
+
     name: str  # shortened
     full_name: str
     nccl: bool
-    gpu_uuid: str
-    pid: int
+    gpu_uuid: str | None  # these five are None where a merged row has several
+    pid: int | None
     rank: int | None
-    program: str
+    program: str | None
     run: str | None
     grid: Triple
     block: Triple
@@ -57,7 +60,7 @@ class KernelRow(Struct, frozen=True):
     blocks_per_sm: int | None
     occupancy_pct: float | None  # theoretical
     occupancy_limiter: Limiter | None
-    time_pct: float | None  # of the window, or of its process's life
+    time_pct: float | None  # of the window or of its process's life; in a merged row, of all kernel time
     time_s: float
     calls: int
     calls_per_s: float | None
@@ -72,19 +75,46 @@ def kernel_rows(
     gpu_uuid: str | None = None,
     seconds: float | None = WINDOW_S,
     limit: int | None = None,
+    since: Since = "start",
 ) -> list[KernelRow]:
     """What ran on a node, or on one of its GPUs, with the most time first.
 
-    That is in the last seconds. If they are None, it is over the life of each process, ended ones included.
+    That is in the last seconds. If they are None, it is all the time `since`, with ended processes too.
     """
     if seconds is not None:
         return [_row(*found) for found in kernels.window_totals(seconds, gpu_uuid, limit)]
+    counted = ((launch, totals.since(since)) for launch, totals in kernels.run_totals().items())
     rows = [
         _row(launch, totals, None)
-        for launch, totals in kernels.run_totals().items()
+        for launch, totals in counted
         if gpu_uuid in (None, launch.trace.gpu) and (totals.calls or totals.time_s)
     ]
     return sorted(rows, key=lambda row: (-row.time_s, row.full_name))[:limit]
+
+
+def merged_rows(rows: Iterable[KernelRow]) -> list[KernelRow]:
+    """One row for each launch shape, summed over processes and GPUs, with the most time first."""
+    shapes: dict[tuple[str, Triple, Triple], list[KernelRow]] = {}
+    for row in rows:
+        shapes.setdefault((row.full_name, row.grid, row.block), []).append(row)
+    all_s = sum(row.time_s for alike in shapes.values() for row in alike)
+    return sorted((_merged(alike, all_s) for alike in shapes.values()), key=lambda row: -row.time_s)
+
+
+def _merged(alike: list[KernelRow], all_s: float) -> KernelRow:
+    calls, time_s = sum(row.calls for row in alike), sum(row.time_s for row in alike)
+    owners = ("gpu_uuid", "pid", "rank", "program", "run")
+    return structs.replace(
+        alike[0],
+        **{name: None for name in owners if len({getattr(row, name) for row in alike}) > 1},
+        calls=calls,
+        calls_per_s=sum(row.calls_per_s or 0 for row in alike) or None,
+        time_s=time_s,
+        time_pct=100 * time_s / all_s if all_s else None,
+        mean_s=time_s / calls if calls else None,
+        longest_s=max(row.longest_s or 0 for row in alike) or None,
+        sampled=any(row.sampled for row in alike),
+    )
 
 
 class GridBounds(NamedTuple):
@@ -138,12 +168,12 @@ def cluster_grid_bounds(snapshot: Snapshot, seconds: float) -> GridBounds:
     return _recent_bounds(snapshot.kernels, int_rows(gpu_of, traces), int_rows(needed, gpus, fill=1), seconds)
 
 
-def run_grid_bounds(node: Node, chosen: Callable[[Trace], bool]) -> GridBounds:
+def run_grid_bounds(node: Node, chosen: Callable[[Trace], bool], since: Since = "start") -> GridBounds:
     """Over the life of each chosen process, ended ones included."""
     columns = _gpu_columns(node)
     traces = {
         trace: totals
-        for trace, totals in node.kernels.run_traces().items()
+        for trace, totals in node.kernels.run_traces(since).items()
         if chosen(trace) and totals[KERNEL] > 0
     }
     shares = shares_of(np.array([*traces.values()]).reshape(-1, len(TRACE_COUNTERS)))

@@ -4,6 +4,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,6 +15,8 @@
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
+
+#include "self_report.h"
 
 #define KEEP_S 60
 #define ENDED_MODE 0400     /* marks a file whose writer was gone by its modification time */
@@ -37,6 +40,7 @@ static const char *const job_variables[] = {
 
 static struct probe_header *header;
 static pid_t writer;
+static unsigned long tracer_pid;
 static char own_path[4096];
 
 uint64_t probe_monotonic_ns(void) {
@@ -87,6 +91,12 @@ static int64_t stat_field(const char *process, int field) {
     return at ? probe_number_after(at, "") : -1;
 }
 
+static void name_tracer(void) {
+    int callers_errno = errno;
+    prctl(PR_SET_PTRACER, tracer_pid, 0UL, 0UL, 0UL);
+    errno = callers_errno;
+}
+
 /* PID:START_TICKS, since a launcher may pass the variable on to a node where that pid is somebody else. */
 void probe_allow_tracer(void) {
     const char *tracer = getenv("NVTOP_PY_TRACER");
@@ -96,8 +106,12 @@ void probe_allow_tracer(void) {
     int64_t pid = probe_number_after(tracer, ""), start_ticks = probe_number_after(tracer, ":");
     char process[24];
     snprintf(process, sizeof process, "%lld", (long long)pid);
-    if (pid > 1 && start_ticks >= 0 && stat_field(process, STAT_START) == start_ticks)
-        prctl(PR_SET_PTRACER, (unsigned long)pid, 0UL, 0UL, 0UL);
+    if (pid > 1 && start_ticks >= 0 && stat_field(process, STAT_START) == start_ticks) {
+        tracer_pid = (unsigned long)pid;
+        name_tracer();
+        /* A forked child, such as a DataLoader's worker, starts with no tracer, so this displaces nobody's. */
+        pthread_atfork(NULL, NULL, name_tracer);
+    }
     errno = callers_errno;
 }
 
@@ -256,8 +270,13 @@ void *probe_file_create(const char *kind, uint32_t body_version, size_t body_byt
         snprintf(name, sizeof name, "%s-%llu-%llu-%llu", kind, (unsigned long long)facts.pid_namespace,
                  (unsigned long long)facts.pid, (unsigned long long)facts.start_ticks);
         sweep(folder, strchr(name, '-'), facts.pid_namespace);
-        header = map_new_file(folder, name, PROBE_HEADER_BYTES + body_bytes, status.st_uid);
+        size_t report_bytes, report_at = PROBE_HEADER_BYTES + body_bytes;
+        char *report = self_report(&report_bytes);
+        header = map_new_file(folder, name, report_at + report_bytes, status.st_uid);
         close(folder);
+        if (header && report)
+            memcpy((char *)header + report_at, report, report_bytes);
+        free(report);
         if (header) {
             probe_read_text("/proc/self/cmdline", facts.command, sizeof facts.command);
             note_environment(&facts);

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from nvtop_py.core.snapshot import Node
 from nvtop_py.core.table import WINDOW_S
 from nvtop_py.core.wording import known, numbered, percent, plural
+from nvtop_py.kernels.columns import LIVE_COLUMNS, gpu_column
 from nvtop_py.kernels.history import KERNEL, SAMPLED_WINDOW_S
 from nvtop_py.kernels.rows import KernelRow, grid_bounds, kernel_rows, unseen_remark
 from nvtop_py.model.kernels import TRACE_PAUSED, TRACE_SAMPLED, TRACE_TAKEN
@@ -12,7 +13,7 @@ from nvtop_py.model.requests import Attach, request_name
 from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
 from nvtop_py.widgets.base.table import Table
 from nvtop_py.widgets.base.text import Line, joined, sentence, wrapped
-from nvtop_py.widgets.panes.kernels.columns import describe, kernel_columns
+from nvtop_py.widgets.panes.kernels.columns import describe
 from nvtop_py.widgets.panes.kernels.profiler_commands import ncu_command, nsys_command
 
 OVERVIEW_ROWS = 12
@@ -27,8 +28,8 @@ class KernelsPane(Pane):
 
     def __init__(self, shell: Shell) -> None:
         super().__init__(shell)
-        self._indices: dict[str, int] = {}
-        self._table = Table(shell, kernel_columns(self._indices), _identity, self._searchable)
+        self._indices: dict[str | None, int] = {}
+        self._table = Table(shell, (gpu_column(self._indices), *LIVE_COLUMNS), _identity, self._searchable)
         self._node: Node | None = None
         self._live = False
         self._rows: list[KernelRow] = []
@@ -162,7 +163,7 @@ class KernelsPane(Pane):
         row = self._table.current
         if row is None or self._node is None:
             return
-        usage = self._node.processes.usage(row.pid)
+        usage = self._node.processes.usage(row.pid or 0)
         process = usage.process if usage else None
         paragraphs = [
             row.full_name,
