@@ -10,7 +10,15 @@ from nvtop_py.collectors.attach import RESTART, Refusal
 from nvtop_py.collectors.attach.checks import check_owner, check_process
 from nvtop_py.collectors.attach.hazards import find_hazards
 from nvtop_py.collectors.attach.inject import inject
-from nvtop_py.collectors.kernels.file import PAUSED, TAKEN, TRACING, is_starting, read_body, request_start, traces_on_request
+from nvtop_py.collectors.kernels.file import (
+    PAUSED,
+    TAKEN,
+    TRACING,
+    is_starting,
+    read_body,
+    request_start,
+    traces_on_request,
+)
 from nvtop_py.collectors.kernels.notes import probe_problem
 from nvtop_py.collectors.probe_files import ProbeFile
 from nvtop_py.collectors.probes.cupti_extra import extra_cupti

@@ -66,7 +66,12 @@ class KernelListing:
             listed, gain_ns, calls = slot in self.listed, gains_ns[slot], body.calls[slot]
             if not rerank:
                 return listed, gain_ns, calls
-            return listed or gain_ns > min_gain_ns, 2 * gain_ns if listed else gain_ns, body.times_ns[slot], calls
+            return (
+                listed or gain_ns > min_gain_ns,
+                2 * gain_ns if listed else gain_ns,
+                body.times_ns[slot],
+                calls,
+            )
 
         kept = {
             slot: self.listed.get(slot) or self._read_shape(slot)
@@ -107,6 +112,8 @@ class KernelListing:
         """A device's launches that belong to no listed shape, and their time in µs."""
         body, device = self.body, self.body.devices[ordinal]
         slots = [slot for slot, listed in self.listed.items() if listed.device == ordinal]
-        calls = device.calls - sum(body.calls[slot] for slot in slots if self.listed[slot].shape.kind != GRAPH_KIND)
+        calls = device.calls - sum(
+            body.calls[slot] for slot in slots if self.listed[slot].shape.kind != GRAPH_KIND
+        )
         time_ns = device.kernel_ns - sum(body.times_ns[slot] for slot in slots)
         return max(calls, 0) % MAX_CALLS, max(time_ns, 0) // 1000

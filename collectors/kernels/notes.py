@@ -2,8 +2,19 @@
 
 from collections.abc import Mapping
 
-from nvtop_py.collectors.kernels.file import (NO_CUPTI, NO_TIMES, OLD_DRIVER, PAUSED, REFUSED, STARTING, TAKEN, TRACING, Body)
+from nvtop_py.collectors.kernels.file import (
+    NO_CUPTI,
+    NO_TIMES,
+    OLD_DRIVER,
+    PAUSED,
+    REFUSED,
+    STARTING,
+    TAKEN,
+    TRACING,
+    Body,
+)
 from nvtop_py.collectors.probes import other_folder_note, probe_path
+from nvtop_py.collectors.processes.confinement import hides_processes
 from nvtop_py.model.messages import Layout
 from nvtop_py.model.processes import ProcessInfo
 from nvtop_py.model.programs import program_name
@@ -72,6 +83,8 @@ def probe_problem(body: Body) -> str | None:
 def _why_silent(process: ProcessInfo) -> str:
     if process.exited:
         return "has exited, and still holds GPU memory"
+    if not process.resolved and hides_processes():
+        return "is another user's, and /proc is mounted with hidepid; watch as that user or as root"
     if not process.resolved:
         return f"runs outside this container or PID namespace; watch from where it runs, and {RUN_ADVICE}"
     if process.cuda_probe is None:

@@ -131,7 +131,9 @@ class KernelSource:
 
     def _update_note(self, tick: Tick) -> None:
         alive = [listing for listing in self._listings.values() if listing.file.alive]
-        states = [(listing, listing.body.state, listing.body.hooks, bool(listing.body.devices)) for listing in alive]
+        states = [
+            (listing, listing.body.state, listing.body.hooks, bool(listing.body.devices)) for listing in alive
+        ]
         inputs = (tick.layout.gpus, tick.layout.processes, self._files.note, states)
         if inputs != self._note_inputs:
             self._note_inputs = inputs
@@ -139,7 +141,8 @@ class KernelSource:
                 it.file.pid or -it.file.inner_pid: (program_name(it.file.command), it.body) for it in alive
             }
             note = self._files.note or kernel_note(tick.layout, probed)
-            self._layout = structs.replace(self._layout, note=note)
+            silent = tuple(pid for pid, (_, body) in probed.items() if body.is_reporting and not body.devices)
+            self._layout = structs.replace(self._layout, note=note, silent_pids=silent)
 
     def _sample(self, max_sent: int | None) -> KernelSample:
         counts: list[int] = []

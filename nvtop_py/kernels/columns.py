@@ -33,11 +33,12 @@ def dimensions(sizes: Triple) -> str:
     return "×".join(map(str, sizes))
 
 
-def _estimate(column: KernelColumn) -> KernelColumn:
+def _estimate(column: KernelColumn, of_calls: bool = False) -> KernelColumn:
     """The same figure, with ~ before it where it is scaled up from samples."""
 
     def marked(row: KernelRow, cell: Cell) -> Cell:
-        return f"~{cell}" if row.sampled and cell != DASH else cell
+        is_estimate = not row.exact_calls if of_calls else row.sampled
+        return f"~{cell}" if is_estimate and cell != DASH else cell
 
     cell, precise = column.cell, column.precise or (lambda row: column.cell(row, column.width))
     return replace(
@@ -62,6 +63,8 @@ def waves_text(waves: float | None) -> str:
 
 
 def _name(row: KernelRow, width: int) -> Line:
+    if row.in_graph:
+        return [("↳ ", "dim"), (row.name, "plain")]
     return [("▶ ", "accent"), (row.name, "plain")] if row.running_s else [(row.name, "plain")]
 
 
@@ -107,7 +110,9 @@ SHARE = _estimate(
     figure("time", "the share of the time in which it ran", 5, lambda row: row.time_pct, percent)
 )
 BAR: KernelColumn = bar_of(lambda row: row.time_pct, 10, optional=12)
-MEAN: KernelColumn = figure("mean", "the mean duration of a call", 7, lambda row: row.mean_s, duration, 3)
+MEAN: KernelColumn = _estimate(
+    figure("mean", "the mean duration of a call", 8, lambda row: row.mean_s, duration, 3)
+)
 GRID = KernelColumn(
     "grid",
     "blocks in x, y and z",
@@ -132,15 +137,27 @@ LIVE_COLUMNS: tuple[KernelColumn, ...] = (
     NAME,
     SHARE,
     BAR,
-    _estimate(figure("calls/s", "launches that ended, per second", 7, lambda row: row.calls_per_s, _rate, 5)),
+    _estimate(figure("calls/s", "launches per second", 7, lambda row: row.calls_per_s, _rate, 5), True),
     MEAN,
-    figure(
-        "longest", "the longest call since the process started", 7, lambda row: row.longest_s, duration, 9
-    ),
+    figure("longest", "the longest call that was timed", 7, lambda row: row.longest_s, duration, 9),
     GRID,
     BLOCK,
-    figure("regs", "registers for each thread", 4, lambda row: row.registers, number, 10),
-    figure("shared", "shared memory for each block, static and dynamic", 8, shared_bytes, memory, 10),
+    figure(
+        "regs",
+        "registers for each thread",
+        4,
+        lambda row: None if row.is_graph else row.registers,
+        number,
+        10,
+    ),
+    figure(
+        "shared",
+        "shared memory for each block, static and dynamic",
+        8,
+        lambda row: None if row.is_graph else shared_bytes(row),
+        memory,
+        10,
+    ),
     SMS,
     figure(
         "waves",
@@ -197,8 +214,10 @@ RUN_COLUMNS: tuple[KernelColumn, ...] = (
     NAME,
     BAR,
     replace(SHARE, title="share", help="its share of all kernel time"),
-    _estimate(figure("time", "summed over GPUs", 7, lambda row: row.time_s, duration)),
-    _estimate(figure("calls", "summed over GPUs", 6, lambda row: row.calls, count)),
+    _estimate(
+        figure("time", "summed over GPUs", 7, lambda row: None if row.in_graph else row.time_s, duration)
+    ),
+    _estimate(figure("calls", "summed over GPUs", 6, lambda row: row.calls, count), True),
     MEAN,
     GRID,
     BLOCK,

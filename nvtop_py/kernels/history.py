@@ -25,8 +25,10 @@ from nvtop_py.core.arrays import (
 from nvtop_py.core.node import Batch, NodeStatus
 from nvtop_py.core.table import NEARLY_ALL, WINDOW_S, Table, TableView
 from nvtop_py.core.window import Since
+from nvtop_py.kernels.names import is_nccl
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.kernels import (
+    IN_GRAPH_KIND,
     KERNEL_KIND,
     TRACE_COUNTERS,
     TRACE_ENDED,
@@ -88,6 +90,7 @@ class _NodeKernels(Struct, frozen=True):
     steps: tuple[tuple[float, Floats], ...] = ()  # each tick's end, and its rows of: entry, calls, µs gained
     ended_launches: dict[Launch, LaunchTotals] = {}
     ended_traces: dict[Trace, Floats] = {}  # the last counters and the first, in seconds
+    nccl_in_graphs: frozenset[Trace] = frozenset()  # their time in NCCL is unknown, unless CUPTI traces them
 
 
 _NO_KERNELS = _NodeKernels()
@@ -115,8 +118,10 @@ def _run_totals(own: _NodeKernels, counters: Ints, index: int) -> LaunchTotals:
     calls, time_us, longest_ns, first_calls, first_us = (
         max(count, 0) for count in own.counts[index].tolist()
     )
-    mean_s = max(time_us / 1e6 - own.running_s.get(index, 0), 0) / calls if calls else None
-    if mean_s and longest_ns:  # the time includes a call that has not ended, and so is not yet counted
+    # Hooks count a call at its launch, so one may have no time yet, or only that of running so far.
+    ended_s = time_us / 1e6 - own.running_s.get(index, 0)
+    mean_s = ended_s / calls if calls and ended_s > 0 and (longest_ns or index not in own.running_s) else None
+    if mean_s and longest_ns:  # the time includes a call that has not ended, which CUPTI has not yet counted
         mean_s = min(mean_s, longest_ns / 1e9)
     trace, first = np.maximum(counters[own.layout.entries[index].trace], 0).tolist()
     unwatched = first_calls, first_us / 1e6, first[CLOCK] / 1e6
@@ -141,6 +146,7 @@ class KernelHistory:
             pid=0,
             state=np.uint8(0),
             quiet_s=np.nan,
+            nccl_in_graphs=False,
             unlisted=np.zeros(2),
             counters=np.full(len(TRACE_COUNTERS), UNKNOWN),
             first_counters=np.zeros(len(TRACE_COUNTERS), np.int64),
@@ -167,8 +173,12 @@ class KernelHistory:
             table.reorder(node.index, traces)
             table["pid"][node.index, : len(traces)] = [trace.pid for trace in layout.traces]
             table["counters"][node.index, np.flatnonzero(traces < 0)] = 0 if own.sampled_once else UNKNOWN
+        in_graphs = own.nccl_in_graphs & {*layout.traces, *own.ended_traces}
+        in_graphs |= {it.trace for it in new if it.kind == IN_GRAPH_KIND and is_nccl(it.name)}
+        table["nccl_in_graphs"][node.index, : len(traces)] = [trace in in_graphs for trace in layout.traces]
         self._nodes[node.index] = structs.replace(
             own,
+            nccl_in_graphs=in_graphs,
             layout=layout,
             states="".join((own.states + "?")[index] for index in traces),
             running_s={},
@@ -274,6 +284,7 @@ class _TraceFigures:
         """The share of time in each of KERNEL, SM and NCCL; NaN for a trace that reports no more."""
         shares = shares_of(self.gained_us(seconds))
         shares[self.in_state(TRACE_ENDED, TRACE_PAUSED, TRACE_TAKEN)] = np.nan
+        shares[self._table["nccl_in_graphs"] & self.sampled(seconds), NCCL] = np.nan
         return shares
 
     def sampled(self, seconds: float = WINDOW_S) -> Flags:
@@ -346,7 +357,8 @@ class NodeKernels(_TraceFigures):
             (calls, time_us), trace = gained[index].tolist(), traced[traces[index]].tolist()
             run = _run_totals(own, self._counters, index)
             # The window's edges cut calls in two. Unless that is negligible, the whole run's mean is truer.
-            mean_s = time_us / 1e6 / calls if calls and run.longest_s * 1e6 < time_us / 200 else run.mean_s
+            is_even = calls and run.longest_s * 1e6 < time_us / 200 and index not in self.running_s
+            mean_s = time_us / 1e6 / calls if is_even else run.mean_s
             totals = LaunchTotals(
                 calls, time_us / 1e6, mean_s, run.longest_s, trace[CLOCK], trace[SAMPLED] > 0
             )
@@ -365,6 +377,9 @@ class NodeKernels(_TraceFigures):
         traces = self._own.ended_traces | dict(
             zip(self.layout.traces, with_nan(self._counters) / 1e6, strict=True)
         )
-        return {
-            trace: last - first if since == "watching" else last for trace, (last, first) in traces.items()
+        totals = {
+            trace: last - (first if since == "watching" else 0) for trace, (last, first) in traces.items()
         }
+        for trace in self._own.nccl_in_graphs & totals.keys():
+            totals[trace][NCCL] = np.nan
+        return totals

@@ -25,16 +25,21 @@ from nvtop_py.kernels.history import (
 from nvtop_py.kernels.names import is_nccl, short_name
 from nvtop_py.kernels.occupancy import Limiter, occupancy, sms_at_most, waves
 from nvtop_py.model.kernels import (
+    GRAPH_KIND,
+    IN_GRAPH_KIND,
     TRACE_BLIND,
     TRACE_COUNTERS,
     TRACE_ENDED,
+    TRACE_FULL,
     TRACE_PAUSED,
+    TRACE_SAMPLED,
     TRACE_TAKEN,
     Trace,
     Triple,
 )
 
 UNSEEN_BUSY_PCT = 50
+UNSEEN_FOR_S = 3.0  # longer than the driver takes to notice that a GPU has gone idle
 
 
 class KernelRow(Struct, frozen=True):
@@ -61,13 +66,16 @@ class KernelRow(Struct, frozen=True):
     occupancy_pct: float | None  # theoretical
     occupancy_limiter: Limiter | None
     time_pct: float | None  # of the window or of its process's life; in a merged row, of all kernel time
-    time_s: float
+    time_s: float  # 0 for a kernel `in_graph`, whose time is in its graph's row
     calls: int
     calls_per_s: float | None
     mean_s: float | None
     longest_s: float | None  # of the whole run
     running_s: float | None  # the age of a call that is taking long
-    sampled: bool  # its time and calls are estimates
+    sampled: bool  # its times are estimates
+    exact_calls: bool = True  # only in recordings of earlier versions are they ever estimates
+    is_graph: bool = False  # the row is a whole graph's, with the grid and block of its widest kernel
+    in_graph: bool = False  # these launches were a graph's, and their own times are unknown
 
 
 def kernel_rows(
@@ -94,9 +102,9 @@ def kernel_rows(
 
 def merged_rows(rows: Iterable[KernelRow]) -> list[KernelRow]:
     """One row for each launch shape, summed over processes and GPUs, with the most time first."""
-    shapes: dict[tuple[str, Triple, Triple], list[KernelRow]] = {}
+    shapes: dict[tuple[str, Triple, Triple, bool], list[KernelRow]] = {}
     for row in rows:
-        shapes.setdefault((row.full_name, row.grid, row.block), []).append(row)
+        shapes.setdefault((row.full_name, row.grid, row.block, row.in_graph), []).append(row)
     all_s = sum(row.time_s for alike in shapes.values() for row in alike)
     return sorted((_merged(alike, all_s) for alike in shapes.values()), key=lambda row: -row.time_s)
 
@@ -110,10 +118,11 @@ def _merged(alike: list[KernelRow], all_s: float) -> KernelRow:
         calls=calls,
         calls_per_s=sum(row.calls_per_s or 0 for row in alike) or None,
         time_s=time_s,
-        time_pct=100 * time_s / all_s if all_s else None,
-        mean_s=time_s / calls if calls else None,
+        time_pct=100 * time_s / all_s if all_s and not alike[0].in_graph else None,
+        mean_s=time_s / calls if calls and time_s else None,
         longest_s=max(row.longest_s or 0 for row in alike) or None,
         sampled=any(row.sampled for row in alike),
+        exact_calls=all(row.exact_calls for row in alike),
     )
 
 
@@ -128,8 +137,10 @@ class GridBounds(NamedTuple):
 def _bounds(shares: Floats, gpu_of: Ints, needed: Ints) -> GridBounds:
     """Adds up the traces of each GPU that has as many as it needs. A trace on GPU -1 is left out."""
     on_gpu = gpu_of[..., None, :] == np.arange(needed.shape[-1])[:, None]
-    unknown = (on_gpu.sum(-1) < needed) | (on_gpu & np.isnan(shares[..., None, :, KERNEL])).any(-1)
-    sums = np.where(unknown[..., None], np.nan, group_sums(shares, gpu_of, needed.shape[-1]))
+    unknown = (on_gpu.sum(-1) < needed)[..., None] | (
+        on_gpu[..., None] & np.isnan(shares[..., None, :, :])
+    ).any(-2)
+    sums = np.where(unknown, np.nan, group_sums(shares, gpu_of, needed.shape[-1]))
     sums = np.minimum(sums, 1) * 100
     return GridBounds(sums[..., SM], sums[..., KERNEL], sums[..., NCCL])
 
@@ -182,25 +193,32 @@ def run_grid_bounds(node: Node, chosen: Callable[[Trace], bool], since: Since = 
 
 
 def unseen_remark(node: Node) -> str:
-    """For a busy GPU whose probe reports no kernel."""
+    """Names the GPUs that are busy although the probes on them see nothing run; empty if there are none."""
     kernels = node.kernels
-    if TRACE_BLIND not in kernels.states:
+    traces = list(zip(kernels.layout.traces, kernels.states, kernels.quiet_s.tolist(), strict=True))
+    blind = {trace.gpu for trace, state, _ in traces if state == TRACE_BLIND}
+    reporting = [(trace, quiet_s) for trace, state, quiet_s in traces if state in (TRACE_FULL, TRACE_SAMPLED)]
+    working = {trace.gpu for trace, quiet_s in reporting if quiet_s < UNSEEN_FOR_S}
+    quiet_pids = {*kernels.layout.silent_pids, *(trace.pid for trace, _ in reporting)}
+    if not blind and not quiet_pids:
         return ""
-    blind = {
-        trace.gpu
-        for trace, state in zip(kernels.layout.traces, kernels.states, strict=True)
-        if state == TRACE_BLIND
-    }
     gpus = zip(node.gpus.layout.gpus, node.gpus.latest("busy_pct"), strict=True)
-    busy = [gpu.index for gpu, busy_pct in gpus if gpu.uuid in blind and busy_pct >= UNSEEN_BUSY_PCT]
-    return f"{numbered('GPU', busy)}: busy with a kernel launched between trace windows" if busy else ""
+    busy = [gpu for gpu, busy_pct in gpus if busy_pct >= UNSEEN_BUSY_PCT and gpu.uuid not in working]
+    if untimed := [gpu.index for gpu in busy if gpu.uuid in blind]:
+        return f"{numbered('GPU', untimed)}: busy with a kernel whose launch was not timed"
+    unseen = [gpu.index for gpu in busy if gpu.users and {user.pid for user in gpu.users} <= quiet_pids]
+    if not unseen:
+        return ""
+    return f"{numbered('GPU', unseen)}: busy, but the probe sees no launch; try `run --trace-kernels`"
 
 
 def _row(launch: Launch, totals: LaunchTotals, running_s: float | None) -> KernelRow:
     trace, blocks = launch.trace, math.prod(launch.grid)
     shared_bytes = launch.static_shared_bytes + launch.dynamic_shared_bytes
-    fit = occupancy(trace.compute_capability, math.prod(launch.block), launch.registers, shared_bytes)
-    time_pct = min(100 * totals.time_s / totals.over_s, 100) if totals.over_s else None
+    is_graph, in_graph = launch.kind == GRAPH_KIND, launch.kind == IN_GRAPH_KIND
+    capability = None if is_graph else trace.compute_capability
+    fit = occupancy(capability, math.prod(launch.block), launch.registers, shared_bytes)
+    time_pct = min(100 * totals.time_s / totals.over_s, 100) if totals.over_s and not in_graph else None
     return KernelRow(
         name=short_name(launch.name),
         full_name=launch.name,
@@ -226,8 +244,11 @@ def _row(launch: Launch, totals: LaunchTotals, running_s: float | None) -> Kerne
         time_s=totals.time_s,
         calls=round(totals.calls),
         calls_per_s=totals.calls / totals.over_s if totals.over_s else None,
-        mean_s=totals.mean_s,
+        mean_s=None if in_graph else totals.mean_s,
         longest_s=max(totals.longest_s, running_s or 0) or None,
         running_s=running_s,
         sampled=totals.sampled,
+        exact_calls=trace.exact_calls or not totals.sampled,
+        is_graph=is_graph,
+        in_graph=in_graph,
     )

@@ -19,8 +19,8 @@ TRACE_ENDED = "e"
 # `sm_us` weighs each kernel's time by the share of the SMs that its grid could cover.
 TRACE_COUNTERS = ("clock_us", "kernel_us", "sm_us", "nccl_us", "sampled_us")
 
-# What a `Shape` stands for. Without CUPTI, a graph's kernels have calls but no time. The graph itself then has
-# the time, and the shape of its widest kernel.
+# What a `Shape` stands for. Without CUPTI, a graph's kernels have calls but no time. The graph itself then
+# has the time, and the shape of its widest kernel.
 KERNEL_KIND, IN_GRAPH_KIND, GRAPH_KIND = range(3)
 
 Triple = tuple[int, int, int]
@@ -75,6 +75,7 @@ class KernelLayout(Struct, frozen=True, omit_defaults=True):
     entries: tuple[Entry, ...] = ()
     note: str | None = None  # why no probe reports, or not for every process, and what to do
     attaches: tuple[AttachReply, ...] = ()  # to the latest requests
+    silent_pids: tuple[int, ...] = ()  # their probes work, and have seen no launch
 
     def is_consistent(self) -> bool:
         return (

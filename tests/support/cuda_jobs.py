@@ -38,7 +38,12 @@ class Job:
     """Runs what it is told to, in the words of standin_cuda/job.py."""
 
     def __init__(self, libraries, before="", command=JOB, probed=True, traced=False, **variables):
-        environment = {"LD_LIBRARY_PATH": str(libraries), **variables}
+        # Events take as long as the real ones, whose time the probe takes off.
+        environment = {
+            "LD_LIBRARY_PATH": str(libraries),
+            "STANDIN_EVENT_NS": "0" if traced else "2900",
+            **variables,
+        }
         if command is JOB and probed:
             environment = probe_environment(environment, mpi=False, nccl=False, trace_kernels=traced)
         self.process = subprocess.Popen(

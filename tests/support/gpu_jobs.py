@@ -16,7 +16,12 @@ PROGRAMS = SUPPORT / "gpu_programs"
 def kernels_program(*flags):
     """Built once for each state of the source."""
     source = PROGRAMS / "kernels.cu"
-    program = BUILD / "gpu_programs" / hashlib.sha256(source.read_bytes() + repr(flags).encode()).hexdigest()[:12] / "kernels"
+    program = (
+        BUILD
+        / "gpu_programs"
+        / hashlib.sha256(source.read_bytes() + repr(flags).encode()).hexdigest()[:12]
+        / "kernels"
+    )
     if not program.exists():
         program.parent.mkdir(parents=True, exist_ok=True)
         partial = program.with_name(f"partial-{os.getpid()}")

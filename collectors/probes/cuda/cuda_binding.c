@@ -5,6 +5,8 @@
  * addresses changed as it is loaded. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "cuda_hooks.h"
 #include "../shared/loader_hook.h"
@@ -42,11 +44,12 @@ static lookup *next_dlsym(void) {
 static void *lazy_target(const struct object *object, const char *name) {
     struct scope scope;
     void *local = open_scope(object, &scope) ? defined_in_scope(&scope, name) : NULL;
+    bool came_with_program = scope.member_count && scope.members[0] == 0;
     close_scope(&scope);
     void *global = next_dlsym()(RTLD_DEFAULT, name);
     if (!global)
         dlerror();
-    return global && local && global != local ? NULL : global ? global : local;
+    return global && local && global != local && !came_with_program ? NULL : global ? global : local;
 }
 
 static void bind_all(const struct object *object, struct relocations list) {
@@ -67,6 +70,13 @@ static void bind_all(const struct object *object, struct relocations list) {
 void nvtop_py_bind_cuda(const struct object *object) {
     bind_all(object, object->data);
     bind_all(object, object->calls);
+}
+
+/* The MPI probe does the same, but a job may run without that one. Loaded any later, we would displace the tracer
+ * that an MPI library has named. */
+__attribute__((constructor)) static void allow_tracer_if_preloaded(void) {
+    if (strstr(getenv("LD_PRELOAD") ?: "", "libnvtop_py_cuda") && !nvtop_py_bind_mpi)
+        probe_allow_tracer();
 }
 
 DEFINE_LOADER_HOOK

@@ -24,6 +24,7 @@
 #include "cuda_launches.h"
 #include "cuda_rounds.h"
 #include "cuda_tally.h"
+#include "cuda_timing.h"
 #include "../shared/probe_file.h"
 #include "../shared/probe_thread.h"
 
@@ -163,6 +164,7 @@ static void start(bool is_traced) {
 }
 
 static void note_hooks(void) {
+    are_launches_blocking = !strcmp(getenv("CUDA_LAUNCH_BLOCKING") ?: "", "1");
     hooks = load_kernel_functions() && load_graph_functions() ? CUDA_COUNTING : CUDA_OLD_DRIVER;
 }
 

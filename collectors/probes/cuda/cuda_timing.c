@@ -1,17 +1,21 @@
 #include "cuda_timing.h"
 
-#include <stdio.h>
-#include <stdlib.h>
-
 #include "../shared/probe_file.h"
 
-/* Timing a launch takes about 10 µs of the CPU's time, so these few a second hold the cost near 0.1 %. Some are
+/* Timing a launch takes up to 20 µs of the CPU's time, so these few a second hold the cost near 0.2 %. Some are
  * spread evenly over the launches, and some over the time that they take, where an error matters more. */
-#define BY_COUNT_PER_S 50
-#define BY_TIME_PER_S 75
-#define NEW_SHAPES_PER_S 50
-#define NCCL_PER_S 200 /* its kernels wait, so one launch says little about the next */
-#define PACE_OVER_NS 2e9
+#define BY_COUNT_PER_S 25
+#define BY_TIME_PER_S 50
+#define NEW_SHAPES_PER_S 20
+#define NCCL_PER_S 100 /* its kernels wait, so one launch says little about the next */
+#define PACE_OVER_NS 1e9
+
+/* What a pair of events adds to a kernel's time, as measured against CUPTI on an H200. */
+#define ADDED_IN_QUEUE_NS 2900
+#define ADDED_WHEN_IDLE_NS 2100
+#define SHORTEST_KERNEL_NS 800
+#define USUAL_LAUNCH_NS 10000
+#define INTERRUPTED_NS 100000
 
 /* Also the most that one round can time, and how much of a stream's queue we may use up. */
 #define SAMPLES 128
@@ -24,12 +28,14 @@ struct sample {
     struct timer timer;
     struct launches *shape;
     void *stream;
-    uint64_t place;   /* in its GPU's queue of launches */
-    uint64_t host_ns; /* how long the launch kept the GPU waiting between the events */
+    uint64_t place; /* in its GPU's queue of launches */
+    /* Whether the GPU reached the first event at once, and how long each of the three calls took the host. */
+    bool was_idle;
+    uint64_t start_ns, launch_ns, stop_ns;
     uint64_t running_since_ns, credited_ns;
-    uint64_t dbg[6];
 };
 
+bool are_launches_blocking;
 static struct sample samples[SAMPLES];
 static size_t free_count = SAMPLES;
 static atomic_bool is_short_of_timers; /* the free ones all have the events of other contexts */
@@ -41,7 +47,7 @@ static pthread_mutex_t reading_lock = PTHREAD_MUTEX_INITIALIZER;
 static double followed(double *pace_per_s, double amount, uint64_t span_ns) {
     double now_per_s = amount * 1e9 / (double)(span_ns + 1);
     double slow_per_s = (*pace_per_s * PACE_OVER_NS + amount * 1e9) / (PACE_OVER_NS + (double)span_ns);
-    return (*pace_per_s = now_per_s > 4 * slow_per_s ? now_per_s / 4 : slow_per_s) + 1e-9;
+    return (*pace_per_s = now_per_s > 2 * slow_per_s ? now_per_s / 2 : slow_per_s) + 1e-9;
 }
 
 void fit_chances(const struct launch_load *load, uint64_t span_ns) {
@@ -96,19 +102,20 @@ static void free_sample(struct sample *sample, bool was_timed) {
     free_count++, sample->shape->timers--, queues[sample->shape->kernel->device].timers--;
 }
 
+static uint64_t lap_ns(uint64_t *since_ns) {
+    uint64_t before_ns = *since_ns;
+    return (*since_ns = probe_monotonic_ns()) - before_ns;
+}
+
 int pass_on_timed(const struct call *call, struct sample *sample) {
-    sample->dbg[0] = probe_monotonic_ns();
+    uint64_t since_ns = probe_monotonic_ns();
     bool is_started = timer_start(&sample->timer, sample->stream);
-    sample->dbg[1] = probe_monotonic_ns();
+    sample->start_ns = lap_ns(&since_ns);
     int result = pass_on(call);
-    sample->dbg[2] = probe_monotonic_ns();
+    sample->launch_ns = lap_ns(&since_ns);
     bool is_timed = is_started && result == 0 && timer_stop(&sample->timer, sample->stream);
-    sample->dbg[3] = probe_monotonic_ns();
-    uint64_t unused;
-    sample->dbg[5] = is_timed ? timer_read(&sample->timer, &unused) : 9;
-    sample->dbg[4] = probe_monotonic_ns();
-    if (is_timed && sample->dbg[5] != TIMER_QUEUED)
-        sample->host_ns = sample->dbg[2] - sample->dbg[1];
+    sample->stop_ns = lap_ns(&since_ns);
+    sample->was_idle = is_timed && timer_has_started(&sample->timer);
     pthread_mutex_lock(&launches_lock);
     if (is_timed)
         sample->state = PENDING;
@@ -125,18 +132,33 @@ static void credit(struct sample *sample, uint64_t time_ns) {
     }
 }
 
+/* Whether the launch's work begins only as its call ends. A graph's begins earlier. */
+static bool starts_after_call(const struct sample *sample) {
+    return sample->shape->kind == CUDA_KERNEL && !are_launches_blocking;
+}
+
+/* An idle GPU waits for the launch between the events. After a very short kernel, it also waits for the second. */
+static uint64_t added_ns(const struct sample *sample, uint64_t measured_ns) {
+    if (!sample->was_idle)
+        return ADDED_IN_QUEUE_NS;
+    if (!starts_after_call(sample))
+        return ADDED_WHEN_IDLE_NS + (sample->launch_ns < USUAL_LAUNCH_NS ? sample->launch_ns : USUAL_LAUNCH_NS);
+    bool waited = sample->stop_ns > ADDED_WHEN_IDLE_NS &&
+                  measured_ns < sample->launch_ns + sample->stop_ns + ADDED_IN_QUEUE_NS;
+    return sample->launch_ns + (waited ? sample->stop_ns : ADDED_WHEN_IDLE_NS);
+}
+
+/* A thread that loses its core between the events spoils the sample. The first is still better than none. */
+static bool is_spoiled(const struct sample *sample, uint64_t measured_ns) {
+    uint64_t host_ns = sample->start_ns + sample->launch_ns + sample->stop_ns;
+    return sample->was_idle && starts_after_call(sample) && sample->shape->samples && host_ns > INTERRUPTED_NS &&
+           host_ns > measured_ns / 10;
+}
+
 static void note_ended(struct sample *sample, uint64_t measured_ns) {
     struct launches *shape = sample->shape;
-    static FILE *dump;
-    if (!dump && getenv("DUMP"))
-        dump = fopen(getenv("DUMP"), "w");
-    if (dump) {
-        uint64_t *d = sample->dbg;
-        const struct dimensions *m = &shape->key.dimensions;
-        fprintf(dump, "%lu %lu %lu %lu %lu %lu %lu %u %u %u %s\n", d[0], measured_ns, d[1] - d[0], d[2] - d[1], d[3] - d[2], d[4] - d[3], d[5], m->grid[0], m->grid[1], m->grid[2], shape->kernel->name);
-        fflush(dump);
-    }
-    uint64_t time_ns = measured_ns > sample->host_ns + 1000 ? measured_ns - sample->host_ns : 1000;
+    uint64_t extra_ns = added_ns(sample, measured_ns);
+    uint64_t time_ns = measured_ns > extra_ns + SHORTEST_KERNEL_NS ? measured_ns - extra_ns : SHORTEST_KERNEL_NS;
     credit(sample, time_ns);
     shape->samples += shape->samples < MEAN_OVER_SAMPLES;
     shape->mean_ns += ((float)time_ns - shape->mean_ns) / (float)shape->samples;
@@ -162,6 +184,8 @@ static void read_sample(struct sample *sample, bool is_last_time) {
     uint64_t time_ns, now_ns = probe_monotonic_ns();
     enum timer_state state = timer_read(&sample->timer, &time_ns);
     pthread_mutex_lock(&launches_lock);
+    if (state == TIMER_ENDED && is_spoiled(sample, time_ns))
+        state = TIMER_LOST;
     if (state == TIMER_ENDED)
         note_ended(sample, time_ns);
     else if (state == TIMER_RUNNING)

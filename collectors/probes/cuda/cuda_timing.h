@@ -4,6 +4,9 @@
 #include "cuda_launches.h"
 #include "../shared/event_timer.h"
 
+/* Whether a launch returns only once its kernel has ended, as with CUDA_LAUNCH_BLOCKING=1. */
+extern bool are_launches_blocking;
+
 /* One launch that is being timed. */
 struct sample;
 

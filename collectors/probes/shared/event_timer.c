@@ -61,6 +61,13 @@ bool timer_stop(struct timer *timer, void *stream) {
     return driver.record_event(timer->end, stream) == 0 && !is_capturing(stream);
 }
 
+bool timer_has_started(const struct timer *timer) {
+    int mode = set_capture_mode(RELAXED_CAPTURE_MODE);
+    bool has_started = driver.query_event(timer->start) == 0;
+    set_capture_mode(mode);
+    return has_started;
+}
+
 enum timer_state timer_read(struct timer *timer, uint64_t *time_ns) {
     if (!has_events(timer))
         return TIMER_LOST;

@@ -26,6 +26,9 @@ bool timer_start(struct timer *timer, void *stream);
 /* False if the timer must not be read. */
 bool timer_stop(struct timer *timer, void *stream);
 
+/* Whether the GPU has reached the first event of a timer that was stopped just now. */
+bool timer_has_started(const struct timer *timer);
+
 /* Sets `time_ns` with TIMER_ENDED. That includes a few µs of the events' own. TIMER_LOST is final too. */
 enum timer_state timer_read(struct timer *timer, uint64_t *time_ns);
 

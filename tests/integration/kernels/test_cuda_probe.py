@@ -27,7 +27,7 @@ from nvtop_py.nccl.kernel_waiting import nccl_ranks
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.widgets.panes.kernels.pane import KernelsPane
 from tests.support.commands import NVTOP_PY, status_json
-from tests.support.cuda_jobs import JOB, SOURCES, Job, KernelWatch, build_libraries, gpu_uuid
+from tests.support.cuda_jobs import JOB, SOURCES, KernelWatch, build_libraries, gpu_uuid
 from tests.support.paths import ROOT
 from tests.support.processes import eventually
 from tests.support.simulation import drawn
@@ -229,8 +229,10 @@ def test_a_graphs_kernels_have_their_own_times(start, watcher):
 def test_once_cuptis_capped_pool_is_used_up_the_hooks_go_on_and_say_so(start, watcher):
     job = start(STANDIN_RECORDS_PER_DEVICE_BUFFER="10")
     assert job.do("_ = counter('pool_limit')") == 32
-    job.start("graph = instantiated(captured(lambda: [launch('node', 1e-6) for i in range(1000)]))\n"
-              "for _step in steps(60): replay(graph), time.sleep(0.005)")
+    job.start(
+        "graph = instantiated(captured(lambda: [launch('node', 1e-6) for i in range(1000)]))\n"
+        "for _step in steps(60): replay(graph), time.sleep(0.005)"
+    )
     watcher.until(lambda: "no more times from CUPTI" in (watcher.history.layout.note or ""))
     watcher.until(lambda: "CUDA graph of 1000 kernels" in watcher.now())
 
@@ -396,7 +398,17 @@ def test_pythons_offsets_are_those_of_the_header(tmp_path):
         "CUDA_LONGEST_NAME": kernel_file.MAX_NAME_BYTES,
         **{
             f"CUDA_{state}": getattr(kernel_file, state)
-            for state in ("TRACING", "TAKEN", "NO_CUPTI", "REFUSED", "PAUSED", "STARTING", "NO_TIMES", "COUNTING", "OLD_DRIVER")
+            for state in (
+                "TRACING",
+                "TAKEN",
+                "NO_CUPTI",
+                "REFUSED",
+                "PAUSED",
+                "STARTING",
+                "NO_TIMES",
+                "COUNTING",
+                "OLD_DRIVER",
+            )
         },
         "CUDA_IN_GRAPH": IN_GRAPH_KIND,
         "CUDA_GRAPH": GRAPH_KIND,

@@ -28,6 +28,8 @@ BUILDS = {
 }
 LAUNCHED = "launched: 0\n"
 INTERPOSED = f"interposed\n{LAUNCHED}"
+NOT_FOUND = "found 0, errno 77, undefined symbol: cuLaunchKernel\nweak 0, next 0\nlibc 1, error 0\n"
+ASKED = f"asked for cuInit\n{LAUNCHED}"
 FROM_PLUGIN = f"default 1, next 1\ndefault 1\n{LAUNCHED}"
 
 
@@ -41,7 +43,7 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "no CUDA": Case("{plain} absent", "found 0, errno 77, undefined symbol: cuLaunchKernel\nweak 0, next 0\nlibc 1, error 0\n", 0),
+    "no CUDA": Case("{plain} absent", NOT_FOUND, 0),
     "dlsym": Case("{plain} handle handle", 2 * LAUNCHED, 2),
     "the runtime": Case("{plain} runtime per-thread later-runtime", 3 * LAUNCHED, 3),
     "RTLD_DEFAULT": Case("{lazy} default", LAUNCHED, 1),
@@ -49,7 +51,7 @@ CASES = {
     "linked lazily": Case("{lazy} linked linked", 2 * LAUNCHED, 2),
     "a read-only table": Case("{hardened} linked", 2 * LAUNCHED, 2),
     "a fixed address": Case("{fixed} linked", LAUNCHED, 1),
-    "a fixed address that is taken": Case("{fixed_address} linked", 2 * LAUNCHED, 2),
+    "a fixed address that is taken, unseen": Case("{fixed_address} linked", 2 * LAUNCHED, 0),
     "plugins": Case("{plain} lazy {plugin} now {plugin}", 2 * FROM_PLUGIN, 2),
     "AddressSanitizer": Case("{asan} linked runtime now {plugin}", 2 * LAUNCHED + FROM_PLUGIN, 3),
     "ThreadSanitizer": Case("{tsan} linked runtime", 2 * LAUNCHED, 2),
@@ -59,8 +61,8 @@ CASES = {
     "an interposer before us": Case("{lazy} linked", INTERPOSED, 1, before="{interposer}"),
     "an interposer after us": Case("{lazy} linked", INTERPOSED, 1, after="{interposer}"),
     "an interposer with a handle": Case("{lazy} linked", INTERPOSED, 1, "{interposer}", variable="BY_HANDLE"),
-    "another dlsym after us": Case("{plain} handle", f"asked for cuInit\n{LAUNCHED}", 1, after="{dlsym_interposer}"),
-    "another dlsym that skips ours": Case("{plain} handle", f"asked for cuInit\n{LAUNCHED}", 0, "{dlsym_interposer}"),
+    "another dlsym after us": Case("{plain} handle", ASKED, 1, after="{dlsym_interposer}"),
+    "another dlsym that skips ours": Case("{plain} handle", ASKED, 0, "{dlsym_interposer}"),
 }  # fmt: skip
 
 
@@ -80,7 +82,14 @@ def test_a_program_does_the_same_bare_and_probed(case, mpi, libraries, watcher, 
     bare |= {"ASAN_OPTIONS": "detect_leaks=0"}  # the stand-in driver frees nothing
     for environment in (bare, probe_environment(bare, mpi=mpi)):
         preloads = {"LD_PRELOAD": f"{environment['LD_PRELOAD']}:{after}"}
-        done = subprocess.run(words.split(), env=environment | preloads, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+        done = subprocess.run(
+            words.split(),
+            env=environment | preloads,
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=60,
+        )
         assert (done.returncode, done.stdout, done.stderr) == (0, case.prints, "")
     watcher.tick()
     rows = kernel_rows(watcher.history, seconds=None)

@@ -40,7 +40,12 @@ def test_rare_launches_are_all_timed_and_no_cupti_is_loaded(start, watcher):
     assert not any("cupti" in mapping.path for mapping in psutil.Process(job.pid).memory_maps())
     row = watcher.after(job)["scale"]
     assert (row.calls, row.time_s, row.longest_s) == (10, approx(0.055, rel=0.01), approx(0.01, rel=0.01))
-    assert (row.grid, row.block, row.dynamic_shared_bytes, row.occupancy_pct) == ((66, 1, 1), (256, 1, 1), 4096, 50)
+    assert (row.grid, row.block, row.dynamic_shared_bytes, row.occupancy_pct) == (
+        (66, 1, 1),
+        (256, 1, 1),
+        4096,
+        50,
+    )
     assert (row.sampled, row.exact_calls) == (True, True)
 
 
@@ -86,7 +91,12 @@ def test_a_graph_counts_at_each_replay_and_has_the_time_and_the_widest_grid(star
     job.do(AHEAD + "for i in range(20): replay(graph)\nsynchronize()")
     watcher.until(lambda: watcher.run().get("CUDA graph of 3 kernels"))
     assert "--trace-kernels" in drawn(KernelsPane, watcher.session, 120, 20)
-    assert counts(watcher, job) == {("ahead", 8): 1, ("CUDA graph of 3 kernels", 66): 20, ("node", 2): 40, ("node", 66): 20}
+    assert counts(watcher, job) == {
+        ("ahead", 8): 1,
+        ("CUDA graph of 3 kernels", 66): 20,
+        ("node", 2): 40,
+        ("node", 66): 20,
+    }
     rows = watcher.run()
     assert rows["CUDA graph of 3 kernels"].mean_s == approx(3e-3, rel=0.01)
     assert (rows["node"].time_pct, rows["node"].mean_s, watcher.history.unlisted[0, 0]) == (None, None, 0)
@@ -123,7 +133,8 @@ def test_timing_beside_a_capture_leaves_it_whole(start, watcher):
     job = start()
     job.do("""
 launch('before', 0.5, stream=1)
-captured(lambda: [(launch('inside', 0), launch('beside', 1e-3, stream=2), time.sleep(0.1)) for i in range(4)])""")
+step = lambda: (launch('inside', 0), launch('beside', 1e-3, stream=2), time.sleep(0.1))
+captured(lambda: [step() for i in range(4)])""")
     assert in_driver(job, "capture_faults") == 0
     assert counts(watcher, job) == {("before", 8): 1, ("beside", 8): 4}
 
@@ -134,9 +145,10 @@ captured(lambda: [(launch('inside', 0), launch('beside', 1e-3, stream=2), time.s
 )
 def test_what_is_being_timed_may_be_destroyed(start, watcher, ending):
     job = start()
+    maker = "cuCtxCreate_v2, 0" if "context" in ending else "cuDevicePrimaryCtxRetain"
     job.do(f"""
 for i in range(30):
-    context = made(driver.{"cuCtxCreate_v2, 0" if "Ctx" in ending and "Reset" not in ending else "cuDevicePrimaryCtxRetain"}, 0)
+    context = made(driver.{maker}, 0)
     stream = made(driver.cuStreamCreate, 1); duration_ns.value = 50_000_000
     driver.cuLaunchKernel(function_of('doomed'), 1, 1, 1, 1, 1, 1, 0, stream, parameters, None)
     time.sleep(0.007); driver.{ending}
@@ -154,7 +166,9 @@ _ = function_of('gone', 32).value == function_of('new', 32).value""")
 
 def test_a_launch_that_fails_keeps_its_error_and_does_not_count(start, watcher):
     job = start()
-    assert job.do("_ = launch('huge', 0, threads=2048), launch('fine', 0), driver.cuLaunchKernelEx(None, 0, 0, 0)") == [1, 0, 1]
+    assert job.do(
+        "_ = launch('huge', 0, threads=2048), launch('fine', 0), driver.cuLaunchKernelEx(None, 0, 0, 0)"
+    ) == [1, 0, 1]
     assert counts(watcher, job) == {("fine", 8): 1}
 
 
@@ -168,7 +182,9 @@ threads = [threading.Thread(target=work, args=[device]) for device in range(4)]
 [thread.start() for thread in threads], [thread.join() for thread in threads]""")
     watcher.after(job)
     rows = kernel_rows(watcher.history, seconds=None)
-    assert {row.gpu_uuid: (row.blocks, row.calls) for row in rows} == {gpu_uuid(n): (n + 1, 20_000) for n in range(4)}
+    assert {row.gpu_uuid: (row.blocks, row.calls) for row in rows} == {
+        gpu_uuid(n): (n + 1, 20_000) for n in range(4)
+    }
 
 
 def test_memory_and_events_stay_bounded_under_200000_shapes_and_every_launch_counts(start, watcher):
@@ -198,4 +214,4 @@ def test_a_busy_gpu_on_which_no_launch_was_seen_is_pointed_out(start, tmp_path):
     def note():
         return status_json(env=driver.environment)["nodes"][0]["kernel_note"] or ""
 
-    eventually(lambda: "GPU 2 is busy, but the probe has seen no launch" in note())
+    eventually(lambda: "GPU 2: busy, but the probe sees no launch" in note())

@@ -22,21 +22,32 @@ work, action = [*sys.argv[1:], "run"][:2]
 def generating():
     import transformers
 
-    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8, "num_attention_heads": 16}
+    sizes = {
+        "hidden_size": 1024,
+        "intermediate_size": 2816,
+        "num_hidden_layers": 8,
+        "num_attention_heads": 16,
+    }
     with torch.device("cuda"):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).bfloat16().eval()
     prompt = torch.randint(3, 30000, (1, 32), device="cuda")
-    return lambda: model.generate(prompt, min_new_tokens=12, max_new_tokens=12, do_sample=False, pad_token_id=0)
+    return lambda: model.generate(
+        prompt, min_new_tokens=12, max_new_tokens=12, do_sample=False, pad_token_id=0
+    )
 
 
 def training():
-    layer = torch.nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True, device="cuda", dtype=torch.bfloat16)
+    layer = torch.nn.TransformerEncoderLayer(
+        1024, 16, 4096, batch_first=True, device="cuda", dtype=torch.bfloat16
+    )
     model = torch.nn.TransformerEncoder(layer, 1 if work == "compiled" else 12, enable_nested_tensor=False)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0, capturable=work == "graph")
     size = {"large": 32, "ddp": 32, "small": 2}.get(work, 8)
     batch = torch.randn(size, 512, 1024, device="cuda", dtype=torch.bfloat16)
     if work == "ddp":
-        torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        torch.distributed.init_process_group(
+            "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
+        )
         model = torch.nn.parallel.DistributedDataParallel(model)
     if work == "compiled":
         model = torch.compile(model)
@@ -81,7 +92,8 @@ def profiled_steps():
     return {
         event.key: [event.count, event.device_time_total]
         for event in profiler.key_averages()
-        if event.device_type == torch.autograd.DeviceType.CUDA and not event.key.startswith(("Memcpy", "Memset"))
+        if event.device_type == torch.autograd.DeviceType.CUDA
+        and not event.key.startswith(("Memcpy", "Memset"))
     }
 
 

@@ -15,6 +15,10 @@ def describe(row: KernelRow) -> list[Line]:
         else f"mean {duration(row.mean_s)}, longest {duration(row.longest_s)}"
     )
     fit = "this GPU's limits are not known"
+    if row.is_graph:
+        fit = "the grid and block are those of its widest kernel"
+    if row.in_graph:
+        timing = "launched by a graph"
     if row.blocks_per_sm is not None:
         fit = (
             f"occupancy at most {percent(row.occupancy_pct)}: {plural(row.blocks_per_sm, 'block')} per SM,"

@@ -19,6 +19,10 @@ from nvtop_py.widgets.panes.kernels.profiler_commands import ncu_command, nsys_c
 OVERVIEW_ROWS = 12
 DETAIL_FROM_HEIGHT = 14
 ATTACH_HINT = "To attach to a running process (experimental), press p, then a"
+GRAPH_HINT = {
+    False: "times inside graphs need --trace-kernels",
+    True: "times inside graphs: --trace-kernels, or p then a",
+}
 
 
 class KernelsPane(Pane):
@@ -49,7 +53,9 @@ class KernelsPane(Pane):
         if self._node is None:
             return
         history = self._node.kernels
-        self._seconds = SAMPLED_WINDOW_S if TRACE_SAMPLED in history.states else WINDOW_S
+        # Earlier versions estimated the calls too, which takes longer to settle.
+        is_rough = TRACE_SAMPLED in history.states and not all(it.exact_calls for it in history.layout.traces)
+        self._seconds = SAMPLED_WINDOW_S if is_rough else WINDOW_S
         whole_run = self._whole_run and self.zoomed
         most = None if self.zoomed else OVERVIEW_ROWS * len(history.layout.traces)
         rows = kernel_rows(history, None, None if whole_run else self._seconds, most)
@@ -60,11 +66,11 @@ class KernelsPane(Pane):
 
     def _why_empty(self, node: Node) -> str:
         history = node.kernels
+        if unseen := unseen_remark(node):
+            return unseen
         if not history.layout.traces or TRACE_TAKEN in history.states or TRACE_PAUSED in history.states:
             note = history.layout.note or "no kernels have been reported yet"
             return f"{note}. {ATTACH_HINT}" if self._live and _can_attach(node) else note
-        if unseen := unseen_remark(node):
-            return f"{unseen}; it shows once launches resume"
         later = "; t shows the whole run" if self.zoomed else ""
         return f"no kernel ran in the last {self._seconds:g} s{later}"
 
@@ -105,7 +111,7 @@ class KernelsPane(Pane):
 
     def title(self) -> str | Line:
         span = "whole run" if self._whole_run and self.zoomed else f"last {self._seconds:g} s"
-        sampled: Line = [("~ sampled", "warning")] if any(row.sampled for row in self._rows) else []
+        sampled: Line = [("~ sampled", "dim")] if any(row.sampled for row in self._rows) else []
         return joined([span, sampled])
 
     def caption(self) -> str | Line:
@@ -133,6 +139,7 @@ class KernelsPane(Pane):
         return joined(
             [
                 [(warning, "warning")] if warning else "",
+                GRAPH_HINT[self._live] if any(row.is_graph for row in self._rows) else "",
                 dropped,
                 self._table.remark() if self.zoomed else "press 3 to see them by process" if merged else "",
             ]
@@ -148,7 +155,8 @@ class KernelsPane(Pane):
     def terms(self) -> Sequence[tuple[str, str]]:
         return [
             *self._table.terms(),
-            ("~", "an estimate: launches are frequent, so the probe traces in short windows"),
+            ("~", "an estimate: the probe counts every launch, and times some of them"),
+            ("↳", "launched by a CUDA graph, whose own row has its time"),
             ("▶", "a call that has run for over a second and has not ended"),
         ]
 
@@ -163,13 +171,16 @@ class KernelsPane(Pane):
         row = self._table.current
         if row is None or self._node is None:
             return
+        if row.is_graph:
+            self.shell.show(row.name, f"Its kernels are the rows marked ↳. The {GRAPH_HINT[False]}.")
+            return
         usage = self._node.processes.usage(row.pid or 0)
         process = usage.process if usage else None
         paragraphs = [
             row.full_name,
             f"One launch of this kernel, in Nsight Compute:\n{ncu_command(row, process)}",
             f"The whole job, in Nsight Systems:\n{nsys_command(row, process)}",
-            "Run these without `nvtop-py run`: a process takes one tracing tool at a time.",
+            "Do not combine these with `--trace-kernels`: a process takes one tracing tool at a time.",
         ]
         if row.nccl:
             paragraphs.append("Nsight Compute replays a kernel, and a replayed collective waits for good.")
@@ -193,7 +204,7 @@ def _identity(row: KernelRow) -> tuple[object, ...]:
 
 
 def _shape(row: KernelRow) -> tuple[object, ...]:
-    return row.full_name, row.grid, row.block, row.registers, row.dynamic_shared_bytes
+    return row.full_name, row.grid, row.block, row.registers, row.dynamic_shared_bytes, row.in_graph
 
 
 def _one_of_each(rows: Sequence[KernelRow]) -> list[KernelRow]:
