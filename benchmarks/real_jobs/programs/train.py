@@ -68,12 +68,14 @@ def rounds(seconds):
 
 def language_model():
     model = llama(torch.float32) if STORY == "fp32" else llama(layers=4 if STORY == "fsdp" else 12)
+    wrapped = model
     if STORY == "fsdp":
         from torch.distributed.fsdp import fully_shard
 
         for part in (*model.model.layers, model):
             fully_shard(part)
-    wrapped = torch.nn.parallel.DistributedDataParallel(model) if dist.is_initialized() and not GPU else model
+    elif dist.is_initialized():
+        wrapped = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=STORY != "fsdp")
     batch = {"fp32": 2, "fsdp": 1}.get(STORY, 16)
     pauses = [0.45, 0.75] if STORY == "phases" else []
