@@ -1,0 +1,1 @@
+"""How fast each job goes against its own past, what changed when it slowed, and whether it leaks."""

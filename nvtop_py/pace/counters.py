@@ -1,0 +1,89 @@
+"""The latest count of everything that a job does again and again: marks, calls and kernels."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from msgspec import structs
+
+from nvtop_py.core.node import Batch, NodeStatus
+from nvtop_py.model.messages import Event, Layout, Sample, mark_form
+from nvtop_py.model.ranks import SERIES_TOTAL, SIZE
+
+PaceSource = Literal["marks", "calls", "kernels", "gpu", "links"]
+MAX_COUNTERS = 1024  # for each process and source, and of processes with marks; the oldest are forgotten
+
+
+class Count(NamedTuple):
+    at_s: float  # as `Node.watched_s`
+    value: float
+
+
+# Each has a time of its own, since a sample carries only some of them.
+Counters = dict[Hashable, Count]
+NodeCounters = dict[tuple[int, PaceSource], Counters]  # by pid and source
+
+
+def _rows(values: Sequence[int] | None, width: int) -> Iterator[tuple[int, ...]]:
+    return zip(*[iter(values or ())] * width, strict=False)
+
+
+def _counts(layout: Layout, sample: Sample) -> Iterator[tuple[int, PaceSource, Hashable, int]]:
+    """Gives a pid, a source, what was counted, and its count. A job's ranks keep step, so rank 0 will do."""
+    what: Hashable
+    if (ranks := layout.ranks) and sample.ranks:
+        for index, function, size_class, calls in _rows(sample.ranks.counts, len(SIZE)):
+            yield ranks.ranks[index].pid, "calls", (ranks.functions[function], size_class), calls
+        for index, number, calls, *_ in _rows(sample.ranks.series, len(SERIES_TOTAL)):
+            if ranks.ranks[index].rank == 0:
+                series = ranks.series[number]
+                what = ranks.teams[series.group].id, ranks.functions[series.function], series.size_class
+                yield ranks.ranks[index].pid, "calls", what, calls
+    if (kernels := layout.kernels) and sample.kernels and not all(trace.rank for trace in kernels.traces):
+        for index, calls, *_ in _rows(sample.kernels.counts, 4):
+            entry = kernels.entries[index]
+            trace, shape = kernels.traces[entry.trace], kernels.shapes[entry.shape]
+            if not trace.rank:
+                # A shape's first field is the index of its name, which changes with the layout.
+                what = trace.gpu, kernels.names[shape.name], structs.astuple(shape)[1:]
+                yield trace.pid, "kernels", what, calls
+
+
+class CounterHistory:
+    """Takes whole samples. Its dictionaries are replaced and never changed, so a view stays as it was."""
+
+    def __init__(self) -> None:
+        self._statuses: dict[int, NodeStatus] = {}
+        self._nodes: dict[int, NodeCounters] = {}
+
+    def set_layout(self, node: NodeStatus, layout: Layout) -> None:
+        self._statuses[node.index] = node
+        if layout.processes and node.index in self._nodes:
+            pids = {process.pid for process in layout.processes.processes}
+            self._nodes[node.index] = {
+                key: own for key, own in self._nodes[node.index].items() if key[0] in pids
+            }
+
+    def ingest(self, batch: Batch[Sample]) -> None:
+        for time, sample in zip(batch.times, batch.samples, strict=True):
+            fresh: NodeCounters = {}
+            layout = self._statuses[time.node].layout if time.node in self._statuses else Layout()
+            for pid, source, what, calls in _counts(layout, sample):
+                fresh.setdefault((pid, source), {})[what] = Count(time.watched_s, calls)
+            if fresh:
+                self._add(time.node, fresh)
+
+    def add_mark(self, node: NodeStatus, event: Event) -> None:
+        if event.code and event.count and node.wall_s:
+            count = Count(node.watched_s + event.wall_s - node.wall_s, min(event.count, 2**53))
+            self._add(node.index, {(event.code, "marks"): {(event.code, mark_form(event.text)): count}})
+
+    def _add(self, node: int, fresh: NodeCounters) -> None:
+        known = dict(list(self._nodes.get(node, {}).items())[-MAX_COUNTERS:])
+        for key, counters in fresh.items():
+            known[key] = merged = known.get(key, {}) | counters
+            if len(merged) > MAX_COUNTERS:
+                known[key] = dict(sorted(merged.items(), key=lambda item: item[1].at_s)[-MAX_COUNTERS:])
+        self._nodes[node] = known
+
+    def freeze(self, nodes: int) -> dict[int, NodeCounters]:
+        return dict(self._nodes)
