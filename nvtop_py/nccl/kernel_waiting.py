@@ -96,7 +96,7 @@ def _collective(kernel: str) -> str:
 
 
 def nccl_past(kernels: ClusterKernels, nodes: Ints, ranks: NcclKernelShares, ticks: int) -> Floats:
-    """Up to so many ticks by the ranks, oldest first."""
+    """Gives each rank's share of time in NCCL for up to so many ticks, oldest first."""
     return np.where(ranks.traces >= 0, kernels.last_nccl_shares(ticks)[nodes, :, ranks.traces].T, np.nan)
 
 
@@ -104,7 +104,7 @@ def run_times_s(cluster: Sequence[Node], nodes: Ints, pids: Ints, since: Since) 
     """TRACE_COUNTERS of each process, ended ones too, summed over its GPUs; NaN for one without NCCL."""
     found: dict[tuple[int, int], Floats] = {}
     for node in set(nodes.tolist()):
-        for trace, totals_s in cluster[node].kernels.run_traces().items():
+        for trace, totals_s in cluster[node].kernels.run_traces(since).items():
             if totals_s[NCCL] > 0:
                 before_s = found.get((node, trace.pid), 0 * totals_s)
                 found[node, trace.pid] = both_s = before_s + totals_s
@@ -114,7 +114,7 @@ def run_times_s(cluster: Sequence[Node], nodes: Ints, pids: Ints, since: Since) 
 
 
 def recent_times_us(kernels: ClusterKernels, nodes: Ints, pids: Ints, seconds: float) -> Floats:
-    """As `run_times_s`, over the last seconds."""
+    """Gives what each process's TRACE_COUNTERS gained in the last seconds."""
     traces = nccl_traces(kernels, nodes, pids)
     times_us = np.full((len(pids), len(TRACE_COUNTERS)), np.nan)
     times_us[traces >= 0] = kernels.gained_us(seconds)[nodes[traces >= 0], traces[traces >= 0]]

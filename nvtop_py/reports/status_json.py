@@ -105,7 +105,7 @@ def _node(snapshot: Snapshot, node: Node, seconds: float) -> NodeRow:
         driver=layout.driver,
         driver_broken=layout.broken,
         gpu_note=layout.note,
-        kernel_note=node.kernels.layout.note or unseen_remark(node) or None,
+        kernel_note=unseen_remark(node) or node.kernels.layout.note or None,
         faults=[event.text for event in node.events if event.kind == "fault"],
         gpus_not_visible=layout.hidden,
         **{gauge: known(node.host.mean(gauge, seconds)) for gauge in HOST_GAUGES},

@@ -9,23 +9,23 @@ import numpy as np
 from nvtop_py.core.columns import Column
 from nvtop_py.core.finding import Finding
 from nvtop_py.core.snapshot import Node, Snapshot
-from nvtop_py.core.wording import DASH, duration, number, percent, plural
+from nvtop_py.core.wording import DASH, duration, plural
 from nvtop_py.gpus import columns as of_gpu
 from nvtop_py.gpus.rows import GpuRow, gpu_rows
 from nvtop_py.jobs.columns import phrases
 from nvtop_py.jobs.rows import job_figures
+from nvtop_py.kernels import columns as of_kernel
 from nvtop_py.kernels.rows import kernel_rows, unseen_remark
 from nvtop_py.links.link_rows import link_rows
 from nvtop_py.links.rows import gpu_remarks
 from nvtop_py.ranks import columns as of_rank
 from nvtop_py.ranks.rows import JobRow, job_rows
-from nvtop_py.reports.plain_text import aligned, finding_lines, paragraphs, text_table
+from nvtop_py.reports.plain_text import finding_lines, paragraphs, text_table
 from nvtop_py.session.rules import RULES, too_early
 from nvtop_py.stacks.rules import unjudged_text
 
 MAX_KERNELS = 8
 MAX_RANKS = 16
-KERNEL_NAME_WIDTH = 48
 
 
 def _gpu_table(node: Node, seconds: float) -> list[str]:
@@ -56,21 +56,10 @@ def _gpu_table(node: Node, seconds: float) -> list[str]:
 def _kernel_lines(node: Node, seconds: float) -> list[str]:
     kernels = kernel_rows(node.kernels, None, seconds)[:MAX_KERNELS]
     if not kernels:
-        return paragraphs([f"Kernels: {node.kernels.layout.note or unseen_remark(node) or 'none ran.'}"])
-    indices = {gpu.uuid: str(gpu.index) for gpu in node.gpus.layout.gpus}
-    rows = [
-        [
-            indices.get(kernel.gpu_uuid, DASH),
-            kernel.name[: KERNEL_NAME_WIDTH - 1] + "…"
-            if len(kernel.name) > KERNEL_NAME_WIDTH
-            else kernel.name,
-            ("~" if kernel.sampled else "") + percent(kernel.time_pct),
-            *("×".join(map(str, shape)) for shape in (kernel.grid, kernel.block)),
-            f"{number(kernel.sms_at_most)} of {number(kernel.sm_count)}",
-        ]
-        for kernel in kernels
-    ]
-    lines = aligned([["GPU", "kernel", "time", "grid", "block", "SMs at most"], *rows], "><>>>>")
+        return paragraphs([f"Kernels: {unseen_remark(node) or node.kernels.layout.note or 'none ran.'}"])
+    gpu = of_kernel.gpu_column({gpu.uuid: gpu.index for gpu in node.gpus.layout.gpus})
+    columns = gpu, of_kernel.NAME, of_kernel.SHARE, of_kernel.GRID, of_kernel.BLOCK, of_kernel.SMS
+    lines = text_table(columns, kernels)
     return [*lines, "~: sampled"] if any(kernel.sampled for kernel in kernels) else lines
 
 

@@ -13,6 +13,7 @@ from nvtop_py.core import columns, wording
 from nvtop_py.core.finding import owner_text
 from nvtop_py.gpus import columns as of_gpu
 from nvtop_py.jobs import columns as of_job
+from nvtop_py.kernels.columns import RUN_COLUMNS
 from nvtop_py.links.link_rows import LinkRow
 from nvtop_py.nccl.columns import COLLECTIVE_COLUMNS
 from nvtop_py.ranks import columns as of_rank
@@ -58,7 +59,12 @@ def summary_page(
         say=summary_wording, words=wording, plot=charts, timeline=timeline_text, owner_text=owner_text
     )
     environment.globals.update(
-        columns=columns, of_gpu=of_gpu, of_job=of_job, of_rank=of_rank, COLLECTIVE_COLUMNS=COLLECTIVE_COLUMNS
+        columns=columns,
+        of_gpu=of_gpu,
+        of_job=of_job,
+        of_rank=of_rank,
+        COLLECTIVE_COLUMNS=COLLECTIVE_COLUMNS,
+        KERNEL_COLUMNS=RUN_COLUMNS,
     )
     started_s = summary.started_wall_s
     return environment.get_template("summary_page.jinja").render(

@@ -5,13 +5,13 @@ from itertools import groupby
 
 from nvtop_py.core.columns import for_report
 from nvtop_py.core.finding import owner_text
-from nvtop_py.core.wording import count, volume
+from nvtop_py.core.wording import volume
+from nvtop_py.kernels.columns import NAME, RUN_COLUMNS
 from nvtop_py.links.link_rows import LinkRow
 from nvtop_py.nccl.columns import COLLECTIVE_COLUMNS
 from nvtop_py.ranks.columns import FUNCTION_COLUMNS, run_columns
 from nvtop_py.reports import summary_wording as say
-from nvtop_py.reports.plain_text import aligned, finding_lines, paragraphs, text_table
-from nvtop_py.reports.summary.gpus import KernelTotal
+from nvtop_py.reports.plain_text import finding_lines, paragraphs, text_table
 from nvtop_py.reports.summary.summary import Summary
 from nvtop_py.reports.summary_text import (
     has_room_for_resources,
@@ -21,6 +21,7 @@ from nvtop_py.reports.summary_text import (
 from nvtop_py.reports.timeline_text import is_eventful, timeline_lines
 
 _LINKS_PER_LINE = 3
+_UNCUT = 1000  # kernels of one library differ only at the ends of their long names
 
 
 def full_sections(summary: Summary) -> Iterator[list[str]]:
@@ -35,7 +36,7 @@ def full_sections(summary: Summary) -> Iterator[list[str]]:
         yield text_table(for_report(*FUNCTION_COLUMNS), job.functions)
         yield text_table(for_report(*COLLECTIVE_COLUMNS), job.collectives)
         yield paragraphs([f"{words}: {pairs}" for words, pairs in job.paths.items()], "Paths, ")
-    yield _kernel_table(summary.kernels)
+    yield text_table(for_report(*RUN_COLUMNS[2:], NAME), summary.kernels, _UNCUT)
     yield _link_table(summary.own_links)
     for finding in summary.findings:
         spans = ", ".join(say.when_held(*span_s) for span_s in finding.spans_s) or "over the whole run"
@@ -46,22 +47,6 @@ def full_sections(summary: Summary) -> Iterator[list[str]]:
         ]
     yield paragraphs(summary.nccl_warnings, "NCCL WARN: ")
     yield paragraphs(summary.warnings, "Note: ")
-
-
-def _kernel_table(kernels: Sequence[KernelTotal]) -> list[str]:
-    rows = [
-        (
-            say.roughly(say.seconds(kernel.time_s), kernel.sampled),
-            say.roughly(count(kernel.calls), kernel.sampled),
-            say.dimensions(kernel.grid),
-            say.dimensions(kernel.block),
-            say.sms_at_most(kernel),
-            kernel.name,
-        )
-        for kernel in kernels
-    ]
-    headings = ("Time", "calls", "grid", "block", "SMs at most", "kernel")
-    return aligned([headings, *rows], ">><<><") if rows else []
 
 
 def _link_table(links: Sequence[LinkRow]) -> list[str]:

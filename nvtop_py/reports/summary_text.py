@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 from rich.cells import cell_len
 
-from nvtop_py.core.columns import for_report
+from nvtop_py.core.columns import for_report, text_of
 from nvtop_py.core.wording import (
     DASH,
     memory,
@@ -17,13 +17,14 @@ from nvtop_py.core.wording import (
 )
 from nvtop_py.jobs.columns import labelled
 from nvtop_py.jobs.rows import JobFigures
+from nvtop_py.kernels.columns import SHARE, dimensions
+from nvtop_py.kernels.rows import KernelRow
 from nvtop_py.nccl.columns import COLLECTIVE_COLUMNS
 from nvtop_py.ranks.columns import FUNCTION_COLUMNS
 from nvtop_py.ranks.usage import Spread
 from nvtop_py.reports import plain_text
 from nvtop_py.reports import summary_wording as say
 from nvtop_py.reports.plain_text import aligned, text_table
-from nvtop_py.reports.summary.gpus import KernelTotal
 from nvtop_py.reports.summary.summary import Summary
 from nvtop_py.reports.summary.verdict import ending, headline_finding, verdict_sentences
 
@@ -186,13 +187,13 @@ def _gpu_lines(summary: Summary) -> list[str]:
     ]
 
 
-def _kernel_table(kernels: Sequence[KernelTotal]) -> list[str]:
+def _kernel_table(kernels: Sequence[KernelRow]) -> list[str]:
     if not kernels:
         return []
     rows = [
         (
-            say.roughly(percent(kernel.time_pct), kernel.sampled),
-            f"grid {say.dimensions(kernel.grid)}",
+            text_of(SHARE.cell(kernel, SHARE.width)),
+            f"grid {dimensions(kernel.grid)}",
             f"≤{plural(kernel.sms_at_most, 'SM')}" if kernel.sms_at_most else "",
         )
         for kernel in kernels

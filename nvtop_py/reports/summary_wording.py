@@ -7,16 +7,12 @@ from nvtop_py.core.columns import share as share
 from nvtop_py.core.wording import DASH, clock, memory, number, numbered, plural, rate, volume
 from nvtop_py.gpus.columns import energy as energy
 from nvtop_py.jobs.rows import JobFigures
+from nvtop_py.kernels.columns import dimensions
 from nvtop_py.links.link_rows import LinkRow
 from nvtop_py.model.programs import program_name
 from nvtop_py.reports.summary.comparison import Change, Launches, Unit
 from nvtop_py.reports.summary.findings import TimedFinding
-from nvtop_py.reports.summary.gpus import KernelTotal
 from nvtop_py.reports.summary.summary import Summary
-
-
-def roughly(figure: str, estimated: bool) -> str:
-    return f"~{figure}" if estimated else figure
 
 
 def label(change: Change) -> str:
@@ -26,10 +22,6 @@ def label(change: Change) -> str:
 
 def span(least_and_most: tuple[int, int] | None) -> str:
     return DASH if least_and_most is None else "-".join(map(str, dict.fromkeys(least_and_most)))
-
-
-def dimensions(sizes: Sequence[int]) -> str:
-    return "×".join(map(str, sizes))
 
 
 def title(summary: Summary) -> str:
@@ -56,10 +48,6 @@ def placement(job: JobFigures) -> str:
     )
 
 
-def sms_at_most(kernel: KernelTotal) -> str:
-    return DASH if kernel.sms_at_most is None else f"{kernel.sms_at_most} of {number(kernel.sm_count)}"
-
-
 def when(finding: TimedFinding, summary: Summary) -> str:
     if finding.overall:
         return "whole part" if summary.part_s else "whole run"
@@ -72,7 +60,7 @@ def when_held(start_s: float, end_s: float) -> str:
 
 
 def which_links(links: Sequence[LinkRow], many_hosts: bool) -> str:
-    """As 'GPUs 0-3 links 0-17; GPU 4 link 2'."""
+    """Names links in the form 'GPUs 0-3 links 0-17; GPU 4 link 2'."""
     by_gpu: dict[tuple[str, int], list[int]] = {}
     for link in links:
         by_gpu.setdefault((link.host, link.gpu), []).append(link.link)

@@ -6,10 +6,10 @@ from typing import Literal
 from msgspec import Struct
 
 from nvtop_py.core.wording import memory, plural
+from nvtop_py.kernels.rows import KernelRow
 from nvtop_py.links.link_rows import LinkRow
 from nvtop_py.model.kernels import Triple
 from nvtop_py.model.ranks import size_class
-from nvtop_py.reports.summary.gpus import KernelTotal
 from nvtop_py.reports.summary.summary import Summary
 from nvtop_py.reports.summary.verdict import ended_early
 
@@ -150,7 +150,7 @@ def _links(summary: Summary, against: Summary) -> list[dict[str, float]]:
     ]
 
 
-def _kernels(kernels: Sequence[KernelTotal], against: Sequence[KernelTotal]) -> list[KernelChange]:
+def _kernels(kernels: Sequence[KernelRow], against: Sequence[KernelRow]) -> list[KernelChange]:
     changes = []
     for full_name, name in {kernel.full_name: kernel.name for kernel in (*kernels, *against)}.items():
         shapes = [[kernel for kernel in run if kernel.full_name == full_name] for run in (kernels, against)]

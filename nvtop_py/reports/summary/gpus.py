@@ -1,39 +1,19 @@
-"""The GPUs, links and kernels of a run's summary."""
+"""The GPUs and links of a run's summary."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from itertools import chain, compress
 
 import numpy as np
-from msgspec import Struct
 
 from nvtop_py.core.arrays import old_indices, reordered
 from nvtop_py.core.snapshot import Node
 from nvtop_py.gpus.rows import GpuRow, GpuWindow, gpu_rows_from
-from nvtop_py.kernels.rows import GridBounds, KernelRow
+from nvtop_py.kernels.rows import GridBounds
 from nvtop_py.links.history import IDLE_RAW_BYTES_PER_S, MOVED_PAYLOAD_BYTES, link_keys
 from nvtop_py.links.link_rows import LinkRow, link_rows_from
 from nvtop_py.links.rows import LinkState
 from nvtop_py.model.gpus import GAUGES, LINK_DOWN, LINK_UNWIRED
-from nvtop_py.model.kernels import Triple
 from nvtop_py.reports.summary.job_intervals import GpuCounts
-
-MAX_KERNELS = 200
-
-
-class KernelTotal(Struct, frozen=True):
-    """One launch shape, summed over processes and GPUs."""
-
-    name: str
-    full_name: str
-    grid: Triple
-    block: Triple
-    sms_at_most: int | None
-    sm_count: int | None
-    calls: int
-    time_s: float
-    mean_s: float | None
-    time_pct: float | None  # of all kernel time
-    sampled: bool
 
 
 def counted_gpus(node: Node, counts: GpuCounts, held: Collection[str], bounds: GridBounds) -> list[GpuRow]:
@@ -64,21 +44,3 @@ def counted_links(node: Node, counts: GpuCounts, held: Collection[str]) -> list[
 
     states = map(state, node.links.keys, node.links.states, moved.max(1).tolist())
     return list(chain(*link_rows_from(node, states, moved / (counts.watched_s or np.nan), moved, held)))
-
-
-def kernel_totals(rows: Iterable[KernelRow]) -> list[KernelTotal]:
-    shapes: dict[tuple[str, Triple, Triple], list[KernelRow]] = {}
-    for row in rows:
-        shapes.setdefault((row.full_name, row.grid, row.block), []).append(row)
-    all_s = sum(row.time_s for alike in shapes.values() for row in alike)
-    totals = []
-    for alike in shapes.values():
-        first, calls, time_s = alike[0], sum(row.calls for row in alike), sum(row.time_s for row in alike)
-        totals.append(
-            KernelTotal(
-                first.name, first.full_name, first.grid, first.block, first.sms_at_most, first.sm_count,
-                calls, time_s, time_s / calls if calls else None, 100 * time_s / all_s if all_s else None,
-                any(row.sampled for row in alike),
-            )
-        )  # fmt: skip
-    return sorted(totals, key=lambda total: -total.time_s)[:MAX_KERNELS]

@@ -12,21 +12,17 @@ from nvtop_py.core.window import Since
 from nvtop_py.core.wording import duration, plural
 from nvtop_py.gpus.rows import GpuRow
 from nvtop_py.jobs.rows import JobFigures
-from nvtop_py.kernels.rows import KernelRow, kernel_rows, run_grid_bounds
+from nvtop_py.kernels.rows import KernelRow, kernel_rows, merged_rows, run_grid_bounds
 from nvtop_py.links.link_rows import LinkRow
 from nvtop_py.model.kernels import Trace
 from nvtop_py.model.ranks import base_job
 from nvtop_py.reports.summary.findings import TimedFinding, timed_findings
-from nvtop_py.reports.summary.gpus import (
-    KernelTotal,
-    counted_gpus,
-    counted_links,
-    kernel_totals,
-)
+from nvtop_py.reports.summary.gpus import counted_gpus, counted_links
 from nvtop_py.reports.summary.jobs import SummarizedJob, every_job
 from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.timeline import TimelineEntry, timeline
 
+MAX_KERNELS = 200
 _LATE_START_S = 3.0
 _MAX_NCCL_WARNINGS = 20
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU)
@@ -52,7 +48,7 @@ class Summary(Struct, frozen=True):
     jobs: Sequence[JobFigures]  # the one that took the most time first
     gpus: Sequence[GpuRow]
     links: Sequence[LinkRow]
-    kernels: Sequence[KernelTotal]
+    kernels: Sequence[KernelRow]
     findings: Sequence[TimedFinding]
     timeline: Sequence[TimelineEntry]
     warnings: Sequence[str]  # what may be missing from these figures
@@ -104,11 +100,12 @@ def summarise(
 
     nodes = [node for node in log.session.snapshot.ordered if node.samples]
     kernels = {
-        node: [row for row in kernel_rows(node.kernels, seconds=None) if own(node, row)] for node in nodes
+        node: [row for row in kernel_rows(node.kernels, seconds=None, since=since) if own(node, row)]
+        for node in nodes
     }
-    bounds = {node: run_grid_bounds(node, partial(own, node)) for node in nodes}
+    bounds = {node: run_grid_bounds(node, partial(own, node), since) for node in nodes}
     held = {uuid for job in found for _, usage in job.processes for uuid in usage.process.gpus_held}
-    held |= {row.gpu_uuid for rows in kernels.values() for row in rows}
+    held |= {row.gpu_uuid for rows in kernels.values() for row in rows if row.gpu_uuid}
     counts = {node: log.job_intervals.during(node, ids) for node in nodes}
     start = log.starts[0] if log.starts else None
     # The recorder of `wrap` starts a moment after the job does.
@@ -119,6 +116,7 @@ def summarise(
         jobs = [structs.replace(jobs[0], elapsed_s=elapsed_s)]
     chosen = ids if only_job or log.runs else None
     findings = timed_findings(log, found, chosen)
+    shapes = merged_rows(row for rows in kernels.values() for row in rows)
     return Summary(
         command=start.text or None if start else None,
         exit_status=log.exit.code if log.exit else None,
@@ -132,13 +130,28 @@ def summarise(
         jobs=jobs,
         gpus=[gpu for node in nodes for gpu in counted_gpus(node, counts[node], held, bounds[node])],
         links=[link for node in nodes for link in counted_links(node, counts[node], held)],
-        kernels=kernel_totals(row for rows in kernels.values() for row in rows),
+        kernels=shapes[:MAX_KERNELS],
         findings=findings,
         timeline=timeline(log, jobs, findings, chosen),
-        warnings=[*warnings, *log.session.troubles, *_unwatched(found, nodes, log.length_s)],
+        warnings=[
+            *warnings,
+            *log.session.troubles,
+            *_unwatched(found, nodes, log.length_s),
+            *_dropped(log, len(shapes)),
+        ],
         nccl_warnings=_nccl_warnings(log, ids),
         output=log.output,
     )
+
+
+def _dropped(log: RunLog, shapes: int) -> Iterator[str]:
+    for amount, what in (
+        (log.events.dropped, "of the earliest marks or Xids"),
+        (log.session.snapshot.ranks.forgotten, "of the smallest finished jobs"),
+        (shapes - MAX_KERNELS, "of the launch shapes with the least time"),
+    ):
+        if amount > 0:
+            yield f"left out, since there were too many: {amount:,} {what}"
 
 
 def _nccl_warnings(log: RunLog, job_ids: set[str]) -> list[str]:
