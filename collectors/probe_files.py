@@ -76,7 +76,7 @@ class ProbeFile:
         )
         self.command = without_secrets(_words(command))
         self.user = account(os.fstat(descriptor).st_uid)[0]
-        environment = dict(word.partition("=")[::2] for word in _words(variables))
+        environment = self.job_variables = dict(word.partition("=")[::2] for word in _words(variables))
         self.run = environment.get(RUN_VARIABLE)
         host = this_host()
         self.evidence = job_evidence(environment, _words(launcher), host)
@@ -88,6 +88,10 @@ class ProbeFile:
             return os.pread(self._descriptor, size, HEADER_BYTES + offset)
         except OSError:
             return b""
+
+    def read_end(self, size: int) -> bytes:
+        """Gives the last bytes of the file, where the process reports on itself."""
+        return self.read(max(os.fstat(self._descriptor).st_size - HEADER_BYTES - size, 0), size)
 
     def write(self, offset: int, data: bytes) -> None:
         """Write into the body, if the file still allows it."""
@@ -102,16 +106,18 @@ class ProbeFile:
 
 
 class ProbeFiles:
-    """`kind` and `body_version` are those that the probe gave to `probe_file_create`.
+    """`kind` and `body_version` are those that the probe gave to `probe_file_create`; None is any.
 
     `on_folder` is called with the descriptor of each folder, before every listing.
     """
 
-    def __init__(self, kind: str, body_version: int, on_folder: Callable[[int], None] | None = None) -> None:
+    def __init__(
+        self, kind: str, body_version: int | None, on_folder: Callable[[int], None] | None = None
+    ) -> None:
         self._on_folder = on_folder
         self.note: str | None = None  # why some file is not read
         self._name = re.compile(rf"{kind}(-[0-9]{{1,20}}){{3}}")
-        self._versions = (HEADER_VERSION, body_version)
+        self._body_version = body_version
         self._chosen = os.environ.get(FOLDER_VARIABLE) or None
         self._files: dict[str, ProbeFile] = {}
         self._skipped: set[str] = set()  # released, or never to be read
@@ -170,7 +176,7 @@ class ProbeFiles:
             if len(header) < HEADER.size or HEADER.unpack(header)[0] != MAGIC:
                 return  # perhaps still being written
             _, header_version, body_version, _, _, _, boot, *_ = HEADER.unpack(header)
-            if (header_version, body_version) != self._versions:
+            if header_version != HEADER_VERSION or self._body_version not in (None, body_version):
                 self.note = (
                     "a job runs under the probe of another version of nvtop-py; watch it with that one"
                 )

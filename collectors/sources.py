@@ -11,6 +11,7 @@ from nvtop_py.collectors.host import HostSource
 from nvtop_py.collectors.kernels.source import LINGER_S, KernelSource
 from nvtop_py.collectors.mark_reader import MarkReader
 from nvtop_py.collectors.options import Options
+from nvtop_py.collectors.processes.own_pids import WithLocalPids
 from nvtop_py.collectors.processes.source import ProcessSource
 from nvtop_py.collectors.ranks.source import RankSource
 from nvtop_py.collectors.simulated.gpus import SimulatedGpus
@@ -35,7 +36,7 @@ class SourceRow(NamedTuple):
 
 # They are read in this order, and each sees the layouts of those above it.
 SOURCES = (
-    SourceRow("gpus", GpuSource, SimulatedGpus),
+    SourceRow("gpus", lambda options: WithLocalPids(GpuSource(options)), SimulatedGpus),
     SourceRow("processes", lambda _: ProcessSource(), SimulatedProcesses),
     SourceRow("ranks", RankSource, lambda each: SimulatedNccl(each) if each.nccl else SimulatedRanks(each)),
     SourceRow(

@@ -67,7 +67,10 @@ def host_name_of(pid: int, uid: int) -> str | None:
     """Its host name, if a container gives it another than ours. Engines write that to /etc/hostname."""
     if read_namespace(pid, "uts") in (None, read_namespace("self", "uts")):
         return None
-    name = _read_file(pid, uid, "/etc/hostname").strip()[:64]
+    return unless_own_host(_read_file(pid, uid, "/etc/hostname").strip()[:64])
+
+
+def unless_own_host(name: str | None) -> str | None:
     return name if name and name.partition(".")[0] != os.uname().nodename.partition(".")[0] else None
 
 
@@ -76,7 +79,8 @@ def probe_state(pid: int, kind: str, entries: Sequence[str]) -> ProbeState:
     ours = probe_file(kind)
     for entry in entries:
         if ours and os.path.basename(entry) == os.path.basename(ours):
-            return "missing" if "/" in entry and not os.path.exists(_as_seen_by(pid, entry)) else "ours"
+            can_look = "/" in entry and os.path.exists(_as_seen_by(pid, "/"))
+            return "missing" if can_look and not os.path.exists(_as_seen_by(pid, entry)) else "ours"
     return "other" if entries else "absent"
 
 

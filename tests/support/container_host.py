@@ -125,7 +125,12 @@ class ContainerHost:
             **dict(variables),
         }
         enter = ["nsenter", f"--target={self._init.pid}", "--mount", "--net", "--ipc", "--pid"]
-        log_in = ["setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups"]
+        log_in = [
+            "setpriv",
+            f"--reuid={user}",
+            f"--regid={'nogroup' if user == 'nobody' else user}",
+            "--clear-groups",
+        ]
         environment = ["env", "-i", f"--chdir={self.work}", *(f"{k}={v}" for k, v in settings.items())]
         return [*enter, *log_in, *environment, *map(str, words)]
 
@@ -150,8 +155,9 @@ class ContainerHost:
     def pids_of(self, name):
         """The pids that this machine, and so its GPU driver, knows some processes by."""
         found = []
-        for process in psutil.process_iter(["name", "cmdline"]):
-            if process.info["name"] == name and str(self.work) in " ".join(process.info["cmdline"]):
-                status = Path(f"/proc/{process.pid}/status").read_text()
-                found.append(int(status.partition("NSpid:")[2].split()[1]))
+        for process in self._init.children(recursive=True):
+            with contextlib.suppress(psutil.Error, OSError):
+                if process.name() == name and process.status() != psutil.STATUS_ZOMBIE:
+                    status = Path(f"/proc/{process.pid}/status").read_text()
+                    found.append(int(status.partition("NSpid:")[2].split()[1]))
         return sorted(found)

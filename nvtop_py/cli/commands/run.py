@@ -24,6 +24,7 @@ from nvtop_py.cli.options import (
 )
 from nvtop_py.collectors.probes import FOLDER_VARIABLE, make_probe_folder, probe_path
 from nvtop_py.collectors.processes.job_evidence import RUN_VARIABLE
+from nvtop_py.collectors.processes.probe_folder_access import why_probe_cannot_write
 from nvtop_py.core.errors import UserError
 from nvtop_py.launch.children import PASSED_ON, CallerSignals, say, unblock_signals
 from nvtop_py.launch.command_words import index_of
@@ -82,6 +83,8 @@ def run(args: argparse.Namespace) -> int:
     file = RecordingFile(args.record, args.overwrite) if args.record else None
     if (args.mpi_probe or args.cuda_probe) and (problem := make_probe_folder()):
         say(problem)
+    elif (args.mpi_probe or args.cuda_probe) and (problem := why_probe_cannot_write(os.getpid())):
+        say(f"each probe {problem}")
     recorder = RecorderProcess(
         RunSettings(
             command,
