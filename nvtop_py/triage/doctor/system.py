@@ -8,7 +8,7 @@ import stat
 
 from nvtop_py.collectors.host import read_text, system_root
 from nvtop_py.collectors.probes import FOLDER_VARIABLE, probe_folder
-from nvtop_py.collectors.processes.confinement import read_confinement
+from nvtop_py.collectors.processes.confinement import hides_processes, read_confinement
 from nvtop_py.collectors.ranks.perf_events import ThreadSampler, refusal
 from nvtop_py.core.wording import memory, plural
 from nvtop_py.model.gpus import GpuLayout
@@ -73,8 +73,11 @@ def container_checks(layout: GpuLayout) -> list[Check]:
     if layout.hidden:
         detail = f"a cgroup or container hides {plural(layout.hidden, 'GPU')} of this node"
         checks.append(Check("devices", "limited", detail, "Watch from the host, or: docker run --gpus all"))
-    if os.geteuid():
-        detail = "the environment and probes of other users' jobs, Docker's among them, are closed to you"
+    if os.geteuid() and hides_processes():
+        detail = "/proc is mounted with hidepid, which hides other users' processes, Docker's among them"
+        checks.append(Check("user", "limited", detail, "Watch as root, or give a container your --user."))
+    elif os.geteuid():
+        detail = "other users' jobs are closed to you, and so are Docker's unless 'nvtop-py run' starts them"
         checks.append(Check("user", "note", detail, "To see those, watch as that user or as root."))
     return checks
 
