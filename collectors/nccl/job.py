@@ -101,7 +101,7 @@ class NcclJob:
                 self._with_sends.add(group)
 
     def _is_matched(self, counts: SeriesCounts) -> bool:
-        """Tells whether each call can be compared with the same call on other ranks, and not just by its size.
+        """Tells whether each call can be compared with the same call on other ranks, not just by its size.
 
         A rank that leaves out the empty messages of an all-to-all makes plain sends and receives instead.
         The members' counts of all-to-alls then part.

@@ -145,7 +145,8 @@ class NcclMessages:
         for communicator in rank.counts.communicators.values() if rank.counting else ():
             key, last = (self._indexes[rank], self._groups[job, group_id(communicator)]), communicator.entered
             rows["entered"] += *key, communicator.sequence
-            if communicator.destroyed:  # after an abort, nobody waits for the calls that a member never made
+            # After an abort, nobody waits for the calls that a member never made.
+            if communicator.destroyed and not all(c.destroyed for c in rank.counts.communicators.values()):
                 continue
             if call := communicator.recent_calls().get(last) if last else (0, 0):
                 age_us = rank.age_us(communicator.entered_ns)

@@ -20,6 +20,7 @@ JOBS = {
     "two": (2, ["fixed", "all_to_all", "missing", "mismatch"]),
     "connecting": (2, ["missing_sender", "batch_of_sends", "uneven_gather"]),
     "graphs": (2, ["graph_and_calls"]),
+    "traced": (2, ["graph_and_calls"]),
     "nonblocking": (2, ["rotating", "missing_with_full_queue"]),
 }
 # Ranks take turns on the one GPU in slices of 2 ms, beside the 100 ms that are planted in each step.
@@ -38,6 +39,7 @@ class Run:
             "TORCH_NCCL_USE_COMM_NONBLOCKING": str(int(folder.name == "nonblocking")),
         }
         flags = ["--no-ui", "--nccl-log", "--stall", 2, "--record", folder / "run.zst"]
+        flags += ["--trace-kernels"] if folder.name == "traced" else []
         done = nvtop_py("run", *flags, "--", *command, env=os.environ | variables)
         print(done.stderr[-2500:])
         results = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
@@ -134,6 +136,12 @@ def test_a_graphs_collectives_are_counted_and_its_waiting_is_unknown(runs):
     assert row["calls_per_s"] / once["calls_per_s"] == approx(2 * 20, rel=0.01)
     assert (row["wait_pct"], run.job["imbalance_pct"]) == (None, None)
     assert any("--trace-kernels" in warning for warning in run.report["warnings"])
+
+
+def test_tracing_kernels_gives_the_waiting_in_a_graph(runs):
+    early, late = runs["traced"].job["ranks"]
+    print(early, late, runs["traced"].planted_s)
+    assert early["wait_s"] == approx(runs["traced"].planted_s["graph_and_calls"], rel=0.2)
 
 
 def test_the_log_names_the_sockets_between_the_ranks(runs):

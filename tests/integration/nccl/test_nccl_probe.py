@@ -11,6 +11,7 @@ from pytest import approx
 
 from nvtop_py.collectors import probe_files
 from nvtop_py.collectors.nccl import file as nccl_file
+from nvtop_py.collectors.probes import probe_file
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.ranks import SERIES_TOTAL
 from tests.support.c_structs import field_offsets
@@ -196,7 +197,9 @@ def test_a_tight_loop_is_sampled_alike_by_all_ranks_and_one_long_wait_in_it_coun
     assert whole.totals.wait_s == approx([us / 1e6 for us in plan.wait_us], abs=two_points_s)
 
 
-@pytest.mark.parametrize(("preload", "calls"), [("", 1)], ids=["alone"])
+@pytest.mark.parametrize(
+    ("preload", "calls"), [("", 1), (probe_file("cuda"), 51)], ids=["alone", "beside the CUDA probe"]
+)
 def test_a_graph_is_left_undisturbed_its_replays_count_and_its_waiting_is_unknown(tmp_path, preload, calls):
     """Another communicator's kernel runs throughout the capture, so the probe keeps asking about it."""
     plan = steps(1)

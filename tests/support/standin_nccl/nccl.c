@@ -38,6 +38,7 @@
 #define STATE_GROUP_STARTED 23
 #define FIRST_WITH_SILENT_BROADCAST 22902
 
+int cuInit(unsigned flags);
 int cuStreamCreate(void **stream, unsigned flags);
 int cuStreamBeginCapture_v2(void *stream, int mode);
 int cuStreamEndCapture(void *stream, void **graph);
@@ -259,6 +260,7 @@ int main(void) {
              number_in("STANDIN_NCCL_RANK", number_in("RANK", number_in("PMI_RANK", 0))));
     if (getenv("STANDIN_NCCL_NET_PLUGIN"))
         dlopen(getenv("STANDIN_NCCL_NET_PLUGIN"), RTLD_NOW | RTLD_LOCAL);
+    cuInit(0);
     void *library = load_plugin(), *unused;
     cuStreamCreate(&unused, 0); /* so that the threads do not race to open the GPU */
     struct timespec now;
