@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from nvtop_py.links.history import ClusterLinks, NodeLinks
     from nvtop_py.nccl.remarks import NcclRemarks
     from nvtop_py.nodes.history import ClusterHosts, NodeHost
+    from nvtop_py.pace.counters import NodeCounters
+    from nvtop_py.pace.memory_kills import Kills
+    from nvtop_py.pace.tracks import JobPace
     from nvtop_py.processes.history import NodeProcesses
     from nvtop_py.ranks.history.cluster import ClusterRanks
     from nvtop_py.stacks.history import NodeStacks
@@ -38,6 +41,8 @@ class Views:
     ranks: ClusterRanks
     nccl: NcclRemarks
     stacks: list[NodeStacks]
+    counters: dict[int, NodeCounters]
+    memory_kills: dict[int, Kills]
 
 
 class Node(NodeStatus, frozen=True, dict=True, eq=False):  # type: ignore[misc]
@@ -93,6 +98,7 @@ class Snapshot(Views):
     nodes: Mapping[str, Node]  # by name, in the order of their indices
     now_s: float  # the viewer's clock
     stall_s: float  # how long ranks may stand still before that counts as a hang
+    paces: Mapping[str, JobPace]  # by job; the session works them out from this snapshot and earlier ones
 
     @cached_property
     def ordered(self) -> list[Node]:

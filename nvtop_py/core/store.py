@@ -20,7 +20,7 @@ BATCH_SAMPLES = 64
 
 class HistoryRow(NamedTuple):
     name: str  # of its view in the snapshot
-    part: str  # its field in `Layout` and in `Sample`
+    part: str | None  # its field in `Layout` and in `Sample`; None for a history that takes them whole
     history: Callable[[int], History]  # from the fewest ticks that it must keep
 
 
@@ -114,7 +114,7 @@ class Store:
     def _set_layout(self, node: NodeStatus, layout: Layout) -> None:
         node.layout, node.derived = node.layout.updated(layout), {}
         for row, history in self._histories:
-            if (part := getattr(layout, row.part)) is not None:
+            if (part := getattr(layout, row.part) if row.part else layout) is not None:
                 history.set_layout(node, part)
 
     def _add_event(self, node: NodeStatus, event: Event) -> None:
@@ -125,7 +125,11 @@ class Store:
             node.state, node.problem = "stale" if recent else "unreachable", event.text
         elif event.kind == "findings":
             node.served = event
-        elif event.kind != "mark":  # they would push the Xids out
+        elif event.kind == "mark":  # among the node's events, they would push the Xids out
+            for _, history in self._histories:
+                if add_mark := getattr(history, "add_mark", None):
+                    add_mark(node, event)
+        else:
             node.events = (*node.events[1 - MAX_EVENTS :], event)
         if event.kind in ("lost", "fault") and event.text and len(self.troubles) < MAX_TROUBLES:
             self.troubles[f"{node.name}: {event.text}"] = None
@@ -134,5 +138,5 @@ class Store:
         if self._pending:
             whole, self._pending = Batch(*zip(*self._pending.values(), strict=True)), {}
             for row, history in self._histories:
-                if batch := whole.of_part(row.part):
+                if batch := whole.of_part(row.part) if row.part else whole:
                     history.ingest(batch)

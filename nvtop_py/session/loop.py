@@ -12,6 +12,7 @@ from nvtop_py.core.store import STALE_AFTER_S, Store
 from nvtop_py.core.table import MIN_TICKS
 from nvtop_py.model.compact import compact
 from nvtop_py.model.messages import Event
+from nvtop_py.pace.tracks import JobPace, PaceTracks
 from nvtop_py.recording.ticks import ticks_of
 from nvtop_py.session.owners import probable_start, with_owners
 from nvtop_py.session.rules import RULES, ranked
@@ -35,6 +36,7 @@ class Session:
         self.stall_s = stall_s or STALL_S
         self._store = Store(HISTORIES, nodes, now_s, min_ticks)
         self.log = FindingLog()
+        self._pace_tracks = PaceTracks()
         self._snapshot: Snapshot | None = None
         self._findings: list[Finding] = []
         self._judged = False  # whether those are the findings of the present snapshot
@@ -58,6 +60,8 @@ class Session:
         """Takes messages. The clock moves on to `now_s`, or else to the last of them."""
         self._snapshot, self._judged = None, False
         for arrival in arrivals:
+            if arrival.viewer_s > self.now_s and self._pace_tracks.is_overdue(self.now_s):
+                _, self._snapshot = self.snapshot, None
             self._store.ingest(*arrival, validated=isinstance(arrival, Received))
         if now_s is not None:
             self._store.now_s = now_s
@@ -97,7 +101,11 @@ class Session:
                 nodes[name] = node = Node(*structs.astuple(status), views)  # type: ignore[call-arg]
                 if (state := store.state_of(status)) != status.state:
                     nodes[name] = structs.replace(node, state=state)
-            self._snapshot = Snapshot(**frozen, nodes=nodes, now_s=store.now_s, stall_s=self.stall_s)
+            paces: dict[str, JobPace] = {}
+            self._snapshot = Snapshot(
+                **frozen, nodes=nodes, now_s=store.now_s, stall_s=self.stall_s, paces=paces
+            )
+            paces.update(self._pace_tracks.update(self._snapshot))
         return self._snapshot
 
     @property

@@ -12,6 +12,7 @@ from nvtop_py.links import fabric
 from nvtop_py.links import rules as links
 from nvtop_py.model.ranks import base_job
 from nvtop_py.nodes import rules as nodes
+from nvtop_py.pace import rules as pace
 from nvtop_py.ranks import rules as ranks
 from nvtop_py.stacks import starved_gpus
 
@@ -26,6 +27,7 @@ RULES: tuple[Rule, ...] = (
     *_of("link", *fabric.RULES, *links.RULES),
     *_of("gpu", *gpu_faults.RULES, *gpu_use.RULES),
     *ranks.RULES,
+    *pace.RULES,
     *_of("gpu", *starved_gpus.RULES),
 )
 RULE_BY_ID = {rule.id: rule for rule in RULES}

@@ -6,6 +6,8 @@ from nvtop_py.kernels.history import KernelHistory
 from nvtop_py.links.history import LinkHistory
 from nvtop_py.nccl.remarks import NcclRemarksHistory
 from nvtop_py.nodes.history import HostHistory
+from nvtop_py.pace.counters import CounterHistory
+from nvtop_py.pace.memory_kills import KillHistory
 from nvtop_py.processes.history import ProcessHistory
 from nvtop_py.ranks.history.cluster import RankHistory
 from nvtop_py.stacks.history import StackHistory
@@ -19,4 +21,6 @@ HISTORIES = (
     HistoryRow("ranks", "ranks", RankHistory),
     HistoryRow("nccl", "ranks", lambda _: NcclRemarksHistory()),
     HistoryRow("stacks", "stacks", lambda _: StackHistory()),
+    HistoryRow("counters", None, lambda _: CounterHistory()),
+    HistoryRow("memory_kills", None, lambda _: KillHistory()),
 )

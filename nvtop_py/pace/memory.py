@@ -1,0 +1,100 @@
+"""Follows the memory that a job holds on its GPUs, in its cgroup and on its nodes, and tells a leak."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from nvtop_py.core.snapshot import Node, Snapshot
+from nvtop_py.jobs.members import Job
+from nvtop_py.pace.gpu_rates import own_gpus
+from nvtop_py.pace.step import thinned
+
+WINDOWS_S = (15.0, 30.0, 60.0, 300.0, 1800.0, 10800.0)
+PARTS = 4
+# A leak goes on. Each part of the window must have grown by this much of the parts' mean.
+MIN_PART = 0.5
+# A rate says little about a time further off than so many of its windows.
+MAX_WINDOWS_AHEAD = 100
+MAX_NODES = 3  # of a job's fullest, by each kind of memory
+
+
+class Place(NamedTuple):
+    kind: Literal["gpu", "cgroup", "node"]
+    host: str
+    gpu: int | None = None  # as nvidia-smi numbers them
+
+
+class Held(NamedTuple):
+    at_s: float
+    held_bytes: float
+    free_bytes: float
+
+
+class Leak(NamedTuple):
+    place: Place
+    bytes_per_s: float
+    free_bytes: float
+    seconds: float  # for which it has been seen to grow like that
+
+    @property
+    def full_in_s(self) -> float:
+        return self.free_bytes / self.bytes_per_s
+
+
+def _fullest_nodes(snapshot: Snapshot, job: Job) -> list[Node]:
+    """A leak on one node soon makes that the fullest, and a leak on all shows on the first."""
+    indices = np.array([snapshot.nodes[host].index for host in job.by_host])
+    chosen = [snapshot.nodes[job.first.host].index]
+    on_gpus = np.fmax.reduce(snapshot.gpus.latest("memory_used_bytes")[indices], -1, initial=0)
+    for used in (snapshot.host.latest("memory_used_bytes")[indices], on_gpus):
+        chosen += indices[np.argsort(-used)[:MAX_NODES]].tolist()
+    return [snapshot.ordered[index] for index in dict.fromkeys(chosen) if snapshot.live[index]]
+
+
+def _readings(job: Job, node: Node) -> Iterator[tuple[Place, Held]]:
+    for index in own_gpus(job, node):
+        gpu, used = node.gpus.layout.gpus[index], float(node.gpus.latest("memory_used_bytes")[index])
+        if gpu.memory_bytes and not gpu.unified_memory:
+            yield Place("gpu", node.name, gpu.index), Held(node.watched_s, used, gpu.memory_bytes - used)
+    pids, at_s = {member.process.pid for member in job.by_host[node.name]}, node.processes.table_s
+    if cgroups := [cgroup for cgroup in node.host.cores.cgroups if cgroup.pid in pids]:
+        tightest = min(cgroups, key=lambda cgroup: cgroup.limit_bytes - cgroup.used_bytes)
+        free_bytes = tightest.limit_bytes - tightest.used_bytes
+        yield Place("cgroup", node.name), Held(at_s, tightest.used_bytes, free_bytes)
+    if node.host.layout.memory_bytes:
+        # Only the job's own growth counts, since other programs come and go.
+        resident = sum((usage.resident_bytes or 0) for pid in pids if (usage := node.processes.usage(pid)))
+        free = node.host.layout.memory_bytes - node.host.latest("memory_used_bytes")
+        yield Place("node", node.name), Held(at_s, resident, free)
+
+
+def leak_in(place: Place, points: Sequence[Held], longest_s: float) -> Leak | None:
+    """Takes the longest window in which the peak has risen throughout, without levelling off."""
+    times_s, held, free = np.array(points).T
+    # An allocator's ups and downs leave its peak where it is.
+    peaks, leak = np.maximum.accumulate(held), None
+    for seconds in (each for each in WINDOWS_S if each <= min(times_s[-1] - times_s[0], longest_s)):
+        rises = np.diff(np.interp(times_s[-1] - np.linspace(seconds, 0, PARTS + 1), times_s, peaks))
+        if rises.min() > MIN_PART * rises.mean() > 0:
+            found = Leak(place, float(rises.sum() / seconds), max(float(free[-1]), 0), seconds)
+            leak = found if found.full_in_s <= MAX_WINDOWS_AHEAD * seconds else leak
+    return leak
+
+
+class MemoryTrack:
+    """The past of one job's memory."""
+
+    def __init__(self) -> None:
+        self._points: dict[Place, list[Held]] = {}
+
+    def update(self, snapshot: Snapshot, job: Job, longest_s: float) -> Leak | None:
+        """Returns the leak that will fill its place first. It looks back by `longest_s` at most."""
+        before, self._points = self._points, {}
+        for node in _fullest_nodes(snapshot, job):
+            for place, held in _readings(job, node):
+                points = self._points[place] = before.get(place, [])
+                if np.isfinite(held).all() and (not points or held.at_s > points[-1].at_s):
+                    self._points[place] = thinned([*points, held], WINDOWS_S[-1])
+        leaks = (leak_in(place, points, longest_s) for place, points in self._points.items() if points)
+        return min(filter(None, leaks), key=lambda leak: leak.full_in_s, default=None)

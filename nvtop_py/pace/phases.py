@@ -1,0 +1,75 @@
+"""Tells a job that has slowed, which does the same things less often, from one that does other things."""
+
+from collections.abc import Hashable, Mapping
+from statistics import median
+
+from nvtop_py.pace.changes import Conditions
+from nvtop_py.pace.counters import PaceSource
+
+Rates = Mapping[Hashable, float]
+
+# In one phase, this share of the counters keeps its proportions to within the tolerance.
+MIN_AGREEING = 0.75
+# Counts are of a few steps, and so coarse. Gauges are smooth, and there are too few of them to spare any.
+COUNT_TOLERANCE, GAUGE_TOLERANCE = 0.3, 0.12
+MIN_SPANS = 3  # before a phase has a usual speed
+MAX_SPEEDS = 64
+# A drop counts from this size, and from so many times the job's own wavering.
+MIN_DROP, MIN_DEVIATIONS = 0.1, 3.0
+# A job settles in its first seconds: clocks fall as the chips warm up, and a simulation leaves its start.
+SETTLED_AFTER_S, MIN_EARLY_DROP = 10.0, 0.25
+
+
+class Phase:
+    """One way of working, such as training or evaluation. A speed of 1 is that of its first spans."""
+
+    def __init__(self, source: PaceSource, rates: Rates) -> None:
+        self.source = source
+        self.seconds = 0.0  # of all its spans, the slow ones too
+        self.steps_s: list[float] = []  # as found in some of them
+        self.good: Conditions | None = None  # as they last were at its usual speed
+        self._rates = {what: rate for what, rate in rates.items() if rate > 0}
+        self._speeds: list[float] = []  # an even choice of the spans that were not slow
+        self._good_spans, self._stride, self._good_s = 0, 1, 0.0
+
+    def speed_of(self, rates: Rates) -> float | None:
+        """Returns None if those rates are of another phase."""
+        ratios = [rates[what] / usual for what, usual in self._rates.items() if what in rates]
+        if not ratios or (speed := median(ratios)) <= 0:
+            return None
+        gauges = self.source in ("gpu", "links")
+        tolerance = GAUGE_TOLERANCE if gauges else COUNT_TOLERANCE
+        agreeing = sum(abs(ratio / speed - 1) <= tolerance for ratio in ratios)
+        new = sum(rate > 0 and what not in self._rates for what, rate in rates.items())
+        return speed if agreeing >= (1 if gauges else MIN_AGREEING) * (len(ratios) + new) else None
+
+    def pace_of(self, speed: float) -> float | None:
+        """Returns 1 at the usual speed, and None until that is known."""
+        return speed / median(self._speeds) if len(self._speeds) >= MIN_SPANS else None
+
+    @property
+    def slow_below(self) -> float:
+        """This is the pace under which a span counts as slow."""
+        usual = median(self._speeds)
+        # For normal noise, 1.48 times the median deviation is the standard deviation.
+        wavering = 1.48 * median(abs(speed / usual - 1) for speed in self._speeds)
+        least = MIN_DROP if self._good_s >= SETTLED_AFTER_S else MIN_EARLY_DROP
+        return 1 - max(least, MIN_DEVIATIONS * wavering)
+
+    def add_time(self, seconds: float, step_s: float | None) -> None:
+        self.seconds += seconds
+        if step_s:
+            self.steps_s = [*self.steps_s[:: 2 if len(self.steps_s) > MAX_SPEEDS else 1], step_s]
+
+    def add_good(self, rates: Rates, speed: float, seconds: float) -> None:
+        self._good_spans, self._good_s = self._good_spans + 1, self._good_s + seconds
+        weight = 1 / min(self._good_spans, 8)
+        for what in self._rates.keys() & rates.keys():
+            # A counter that has stopped fades slowly, and then no longer counts against the phase.
+            self._rates[what] += weight * (rates[what] / speed - self._rates[what])
+            if self._rates[what] <= 0 or (not rates[what] and self._good_spans <= MIN_SPANS):
+                del self._rates[what]
+        if self._good_spans % self._stride == 0:
+            self._speeds.append(speed)
+        if len(self._speeds) > MAX_SPEEDS:
+            self._speeds, self._stride = self._speeds[::2], 2 * self._stride

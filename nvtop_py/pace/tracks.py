@@ -1,0 +1,293 @@
+"""Follows each job from one snapshot to the next, since its usual speed may lie hours back."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from statistics import fmean, median
+from typing import NamedTuple
+
+from msgspec import Struct, structs
+
+from nvtop_py.core.snapshot import Node, Snapshot
+from nvtop_py.core.table import WINDOW_S
+from nvtop_py.jobs.members import Job, running_jobs
+from nvtop_py.model.ranks import base_job
+from nvtop_py.pace import changes
+from nvtop_py.pace.changes import Conditions
+from nvtop_py.pace.counters import Counters, PaceSource
+from nvtop_py.pace.gpu_rates import gpu_rates, link_rates, own_gpus, tflops_per_s
+from nvtop_py.pace.memory import Leak, MemoryTrack
+from nvtop_py.pace.phases import Phase, Rates
+from nvtop_py.pace.step import WINDOWS_S, find_step, rates_between, thinned
+
+UPDATE_EVERY_S, OVERDUE_S = 1.9, 3.0
+UPDATES_PER_S = 20  # over all jobs, so that a cluster of many jobs costs no more than one of a few
+STEPS_IN_SPAN = 8
+SHOWN_OVER_S = 8.0  # the pace that is shown is the mean of the spans in this time
+MAX_SPANS, MAX_PHASES, MAX_ENDED = 120, 6, 1024
+COUNTED: tuple[PaceSource, ...] = ("marks", "kernels", "calls")  # the best first
+
+
+class Span(NamedTuple):
+    """A few seconds or a few steps of a job, over which its speed was measured."""
+
+    start_s: float  # as `Node.watched_s` of the job's first node
+    end_s: float
+    phase: Phase | None  # None if nothing repeated
+    pace: float | None  # 1 at the usual speed
+    slow: bool
+
+
+class Slowdown(NamedTuple):
+    since_wall_s: float
+    seconds: float
+    spans: int
+    pace: float
+    good: Conditions
+
+
+class PaceFigures(Struct, frozen=True):
+    """These are keys of a job's JSON."""
+
+    step_s: float | None = None
+    pace_pct: float | None = None  # 100 at its usual speed
+    pace_source: PaceSource | None = None
+    tflops_per_s: float | None = None  # an estimate, over all of its GPUs
+    memory_full_in_s: float | None = None
+
+
+class JobPace(Struct, frozen=True):
+    recently: PaceFigures = PaceFigures()
+    whole_run: PaceFigures = PaceFigures()
+    past_pct: Sequence[float | None] = ()  # the pace of its last spans, oldest first
+    slowdown: Slowdown | None = None  # from the first slow span on, however short it may prove
+    leak: Leak | None = None
+    stepping_s: float = 0.0  # for how long it has had a pace
+    lacks_profile: bool = False  # it goes at its usual speed, in a phase of which there is no profile yet
+
+
+class _Reading(NamedTuple):
+    at_s: float
+    counters: dict[PaceSource, Counters]
+
+
+class _Mean:
+    """A mean over time, of the values that were known."""
+
+    def __init__(self) -> None:
+        self.seconds = self._sum = 0.0
+
+    def add(self, value: float | None, seconds: float) -> None:
+        if value is not None:
+            self.seconds, self._sum = self.seconds + seconds, self._sum + value * seconds
+
+    @property
+    def value(self) -> float | None:
+        return self._sum / self.seconds if self.seconds else None
+
+
+class _Track:
+    """One job. Its first node speaks for all, since ranks that work together go at one speed."""
+
+    def __init__(self, job: Job) -> None:
+        self.host = job.first.host
+        self._readings: list[_Reading] = []
+        self._span_start: _Reading | None = None
+        self._spans: deque[Span] = deque(maxlen=MAX_SPANS)
+        self._phases: list[Phase] = []
+        self._slow: list[Span] = []  # the first span of the present slowdown, and its latest ones
+        self._conditions: deque[Conditions] = deque(maxlen=3)  # of the good spans in a row
+        self._memory = MemoryTrack()
+        self._pace, self._tflops, self._stepping_s = _Mean(), _Mean(), 0.0
+
+    def update(self, snapshot: Snapshot, job: Job) -> JobPace | None:
+        node = snapshot.nodes[self.host]
+        if self._readings and node.watched_s <= self._readings[-1].at_s:
+            return None
+        seconds = node.watched_s - self._readings[-1].at_s if self._readings else 0.0
+        self._readings = thinned([*self._readings, _reading(snapshot, node, job)], WINDOWS_S[-1])
+        source, step_s = self._step()
+        self._end_span(snapshot, job, source, step_s)
+        self._keep_profiles(snapshot, job)
+        gpus = own_gpus(job, node)
+        tflops = tflops_per_s(node, gpus, WINDOW_S) if gpus else None
+        tflops = tflops and tflops * sum(
+            len({gpu for each in own for gpu in each.gpus}) for own in job.by_host.values()
+        )
+        self._tflops.add(tflops if self._stepping_s else None, seconds)
+        leak = self._memory.update(snapshot, job, self._stepping_s or float("inf"))
+        phase = self._spans[-1].phase if self._spans else None
+        pace = _mean_pace(
+            [span for span in self._spans if span.end_s >= self._spans[-1].end_s - SHOWN_OVER_S]
+        )
+        recently = PaceFigures(
+            step_s,
+            100 * pace if phase and pace else None,
+            source or (phase.source if phase else None),
+            tflops,
+            leak and leak.full_in_s,
+        )
+        return JobPace(
+            recently,
+            self._whole_run(recently),
+            [span.pace and 100 * span.pace for span in self._spans],
+            self._slowdown(node),
+            leak,
+            self._stepping_s,
+            lacks_profile=bool(phase and not self._slow and not (phase.good and phase.good.profiles)),
+        )
+
+    def _step(self) -> tuple[PaceSource | None, float | None]:
+        for source in COUNTED:
+            known = [each for each in self._readings if each.counters[source]]
+            if known and known[-1] is self._readings[-1]:
+                times_s, counters = [each.at_s for each in known], [each.counters[source] for each in known]
+                if step_s := find_step(times_s, counters, most_frequent=source == "marks"):
+                    return source, step_s
+        return None, None
+
+    def _end_span(
+        self, snapshot: Snapshot, job: Job, source: PaceSource | None, step_s: float | None
+    ) -> None:
+        """Does so if the span is long enough."""
+        node, now = snapshot.nodes[self.host], self._readings[-1]
+        start = self._span_start = self._span_start or now
+        seconds = now.at_s - start.at_s
+        before = self._spans[-1].phase if self._spans else None
+        if not seconds or seconds < STEPS_IN_SPAN * (
+            step_s or (before and before.steps_s and before.steps_s[-1]) or 0
+        ):
+            return
+        self._span_start = now
+        phase, rates, speed = self._phase_of(self._rates(node, job, start, now), source)
+        pace = phase.pace_of(speed) if phase else None
+        span = Span(start.at_s, now.at_s, phase, pace, bool(phase and pace and pace < phase.slow_below))
+        self._spans.append(span)
+        self._pace.add(pace, seconds)
+        self._follow_slowdown(span)
+        if phase:
+            self._stepping_s += seconds
+            phase.add_time(seconds, step_s if phase.source == source else None)
+        if phase and not span.slow and not self._slow:
+            phase.add_good(rates, speed, seconds)
+            # The last good spans may already hold the start of a slowdown, so an earlier one is kept.
+            self._conditions.append(changes.conditions_of(snapshot, job))
+            phase.good = self._conditions[0]._replace(profiles=phase.good.profiles if phase.good else {})
+        else:
+            self._conditions.clear()
+
+    def _rates(self, node: Node, job: Job, start: _Reading, end: _Reading) -> dict[PaceSource, Rates]:
+        rates: dict[PaceSource, Rates] = {
+            source: rates_between(start.counters[source], end.counters[source]) for source in COUNTED
+        }
+        gpus, seconds = own_gpus(job, node), end.at_s - start.at_s
+        rates |= {"gpu": gpu_rates(node, gpus, seconds), "links": link_rates(node, gpus, seconds)}
+        return {source: found for source, found in rates.items() if any(found.values())}
+
+    def _phase_of(
+        self, rates: dict[PaceSource, Rates], stepping: PaceSource | None
+    ) -> tuple[Phase | None, Rates, float]:
+        """Gives the phase, its rates and their speed. It goes on while a change of speed hides the step."""
+        self._phases.sort(key=lambda phase: -phase.seconds)
+        for source, own in rates.items():
+            for phase in self._phases:
+                if phase.source == source and (speed := phase.speed_of(own)):
+                    return phase, own, speed
+            if source == stepping or source not in COUNTED:
+                self._phases[MAX_PHASES - 1 :] = [Phase(source, own)]
+                return self._phases[-1], own, 1.0
+        return None, {}, 0.0
+
+    def _follow_slowdown(self, span: Span) -> None:
+        """One odd span does not end a slowdown, but two in a row do."""
+        if span.slow:
+            same = self._slow and self._slow[0].phase is span.phase
+            self._slow = [*self._slow[:1], *self._slow[1:][-MAX_SPANS:], span] if same else [span]
+        elif len(self._slow) < 3 or self._slow[-1] is not self._spans[-2]:
+            self._slow = []
+
+    def _slowdown(self, node: Node) -> Slowdown | None:
+        if not (self._slow and (phase := self._slow[0].phase) and phase.good and node.wall_s):
+            return None
+        first, last = self._slow[0], self._slow[-1]
+        recent = [span.pace or 0 for span in self._slow if span.end_s >= last.end_s - 2 * SHOWN_OVER_S]
+        since_wall_s = node.wall_s - node.watched_s + first.start_s
+        return Slowdown(since_wall_s, last.end_s - first.start_s, len(self._slow), median(recent), phase.good)
+
+    def _keep_profiles(self, snapshot: Snapshot, job: Job) -> None:
+        """A profile is of the good times if the job went at its usual speed while it was taken."""
+        node = snapshot.nodes[self.host]
+        for key, profile in changes.latest_profiles(snapshot, changes.watched_members(snapshot, job)).items():
+            host = snapshot.nodes[key[0]]
+            middle_s = node.watched_s + profile.wall_s - (host.wall_s or 0) - profile.seconds / 2
+            span = next(
+                (span for span in reversed(self._spans) if span.start_s <= middle_s < span.end_s), None
+            )
+            if span and not span.slow and (phase := span.phase) and phase.good:
+                kept = list({**phase.good.profiles, key: profile}.items())[-changes.MAX_WATCHED :]
+                phase.good = phase.good._replace(profiles=dict(kept))
+
+    def _whole_run(self, recently: PaceFigures) -> PaceFigures:
+        """The step is that of the phase that took the most time."""
+        main = max(self._phases, key=lambda phase: phase.seconds, default=None)
+        return structs.replace(
+            recently,
+            step_s=median(main.steps_s) if main and main.steps_s else recently.step_s,
+            pace_pct=self._pace.value and 100 * self._pace.value,
+            pace_source=main.source if main else recently.pace_source,
+            tflops_per_s=self._tflops.value,
+        )
+
+
+def _mean_pace(spans: Sequence[Span]) -> float | None:
+    paces = [span.pace for span in spans if span.pace and span.phase is spans[-1].phase]
+    return fmean(paces) if paces else None
+
+
+def _reading(snapshot: Snapshot, node: Node, job: Job) -> _Reading:
+    known = snapshot.counters.get(node.index, {})
+    counters: dict[PaceSource, Counters] = {}
+    for source in COUNTED:
+        found = [
+            known[key] for member in job.by_host[node.name] if (key := (member.process.pid, source)) in known
+        ]
+        # Of equal marks the collector keeps the first, which may be any rank's.
+        counters[source] = (
+            {k: v for own in found for k, v in own.items()} if source == "marks" else next(iter(found), {})
+        )
+    return _Reading(node.watched_s, counters)
+
+
+class PaceTracks:
+    """A session has one. What it gives for a snapshot is not changed by later ones."""
+
+    def __init__(self) -> None:
+        self._tracks: dict[str, _Track] = {}
+        self._paces: dict[str, JobPace] = {}  # of the jobs that have ended too
+        self._due_s = float("-inf")
+
+    def is_overdue(self, now_s: float) -> bool:
+        """Tells whether it needs a snapshot, although nobody else has asked for one."""
+        return now_s >= self._due_s + OVERDUE_S
+
+    def update(self, snapshot: Snapshot) -> Mapping[str, JobPace]:
+        if snapshot.now_s < self._due_s:
+            return self._paces
+        jobs = running_jobs(snapshot)
+        self._due_s = snapshot.now_s + (max(UPDATE_EVERY_S, len(jobs) / UPDATES_PER_S) if jobs else 0)
+        before, self._tracks = self._tracks, {}
+        self._paces = dict(list(self._paces.items())[-len(jobs) - MAX_ENDED :])
+        for job in jobs:
+            track = before.get(job.id)
+            track = self._tracks[job.id] = track if track and track.host in job.by_host else _Track(job)
+            if pace := track.update(snapshot, job):
+                self._paces.pop(job.id, None)
+                self._paces[job.id] = pace
+        return self._paces
+
+
+def pace_of(snapshot: Snapshot, job_id: str) -> JobPace:
+    """Takes the id of a job, or of its NCCL side. The job may have ended."""
+    return snapshot.paces.get(base_job(job_id), _UNKNOWN)
+
+
+_UNKNOWN = JobPace()
