@@ -168,11 +168,12 @@ class SimulatedGpus:
     def _gauges(self, gpu: GpuInfo, swing: float) -> dict[str, float]:
         load, noise = self._load(gpu), self._random.uniform(-1, 1)
         steady = load not in (_WORKING, _WAITING)
-        scale = 1 if steady else 1 - 0.06 * swing + 0.025 * noise
+        pace = self._scenario.pace_at(self._age_s)
+        scale = 1 if steady else pace * (1 - 0.06 * swing + 0.025 * noise)
         pcie_bytes_per_s = 0.0 if load in (_IDLE, _SPINNING) else 11e9 if self._avoids_links(gpu) else 4e8
         pcie_bytes_per_s *= 1 + 0.2 * swing + 0.1 * noise
         values = {
-            "busy_pct": load.busy_pct if steady else load.busy_pct - round(1 + noise),
+            "busy_pct": load.busy_pct if steady else round(pace * load.busy_pct) - round(1 + noise),
             "memory_busy_pct": round(load.memory_bandwidth_pct * 1.2 * scale),
             "memory_used_bytes": MEMORY_USED_BYTES if gpu.users else 0,
             "power_w": round((gpu.power_limit_w or 0) * load.power_share * scale + 3 * noise),

@@ -82,7 +82,7 @@ class SimulatedRanks:
         absent = self._scenario.absent_rank
         ran_s = RAN_BEFORE_S + (self._age_s if absent is None else 0)
         hung_s = 0.0 if absent is None else HUNG_BEFORE_S + self._age_s
-        steps = int(ran_s * STEPS_PER_S)
+        steps = int((RAN_BEFORE_S + self._scenario.worked_s(ran_s - RAN_BEFORE_S)) * STEPS_PER_S)
         made = steps * sum(function.calls_per_step for function in _FUNCTIONS)
         times: list[int] = []
         calls: list[int] = []
@@ -98,7 +98,12 @@ class SimulatedRanks:
                 calls += (0, int(inside_s * 1e6), NO_PEER, 0, 2 * steps + 1, made)
             else:
                 calls += (NO_CALL, 0, NO_PEER, NO_GROUP, 0, made)
-        sample = RankSample(RUNNING * len(self._ranks), tuple(times), tuple(calls))
+        counts = [
+            value
+            for index, function in enumerate(_FUNCTIONS if 0 in self._ranks else ())
+            for value in (0, index, size_class(function.message_bytes), steps * function.calls_per_step)
+        ]
+        sample = RankSample(RUNNING * len(self._ranks), tuple(times), tuple(calls), tuple(counts))
         tables = self._tables(ran_s, hung_s, steps) if tick.tables else {}
         return Reading(self._layout, structs.replace(sample, **tables))
 

@@ -1,10 +1,13 @@
 """The situations that a simulated node can show."""
 
+import math
+
 from msgspec import Struct
 
 FIRST_PID = 41_000  # the process of a node's n-th rank has pid FIRST_PID + n
 JOB = "slurm:4417.0"
 HPL_TUNING = {"UCX_TLS": "sm,self,cuda_copy"}  # it lacks cuda_ipc, the transport that uses NVLink
+SLOW_PACE = 0.8  # of a job that has slowed
 
 
 class Scenario(Struct, frozen=True):
@@ -25,6 +28,14 @@ class Scenario(Struct, frozen=True):
     container: str | None = None
     stacks: bool = False  # they show why the slow rank is late, and where the absent one is
     hpl_gpus: int = 0  # so many GPUs after the ranks' run HPL as a second job, whose links are idle
+    slows_after_s: float = math.inf  # from then on, each step of every rank has more to do on the host
+
+    def pace_at(self, age_s: float) -> float:
+        return SLOW_PACE if age_s > self.slows_after_s else 1.0
+
+    def worked_s(self, age_s: float) -> float:
+        """Returns how long the job would have taken at full speed to get as far as it is at this age."""
+        return age_s - (1 - SLOW_PACE) * max(age_s - self.slows_after_s, 0)
 
     @property
     def processes(self) -> int:
@@ -56,6 +67,9 @@ SCENARIOS = {
     ),
     "failed-link": Scenario("one NVLink is down", failed_link=(1, 3)),
     "straggler": Scenario("seven ranks wait for the eighth", slow_rank=5),
+    "slowdown": Scenario(
+        "after 16 s a job slows by a fifth; 16 s later a finding says why", slows_after_s=16, stacks=True
+    ),
     "hang": Scenario("one rank never reaches an Allreduce", absent_rank=6, stacks=True),
     "nccl": Scenario("tensor- and data-parallel NCCL groups with one slow rank", slow_rank=5, nccl=True),
     "nccl-hang": Scenario("one rank never enters an NCCL AllReduce", absent_rank=6, nccl=True),

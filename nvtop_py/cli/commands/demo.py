@@ -28,6 +28,7 @@ RECORDED = {"h100": "a recording of two CuPy and mpi4py ranks on a real H100"}
 RANKS = 4
 START_TIMEOUT_S = 20.0
 STATUS_WINDOW_S = 10.0  # without a terminal: long enough for the findings
+SLOWDOWN_WINDOW_S = 37.0
 # Open MPI refuses root, and more ranks than cores, unless told. Other MPIs ignore these.
 _OPEN_MPI_SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -60,7 +61,8 @@ def run(args: argparse.Namespace) -> int:
                 print(f"nvtop-py: the ranks are simulated too: {obstacle}", file=sys.stderr)
             real_ranks = not obstacle
         options = Options(simulate=args.scenario, real_ranks=real_ranks)
-        return show_or_look(LiveStream([local_route("sim-01")], options), args, STATUS_WINDOW_S)
+        window_s = SLOWDOWN_WINDOW_S if args.scenario == "slowdown" else STATUS_WINDOW_S
+        return show_or_look(LiveStream([local_route("sim-01")], options), args, window_s)
 
 
 def _replay(path: str, args: argparse.Namespace) -> int:
