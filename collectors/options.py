@@ -16,6 +16,7 @@ class Options(NamedTuple):
     simulate: str | None = None  # a scenario of the demo
     real_ranks: bool = False  # with `simulate`: read the ranks of real jobs beside the made-up GPUs
     users: tuple[str, ...] = ()  # if any are named, only their processes
+    all_users: bool = False  # root takes the stacks of everybody's jobs without being asked
 
     def arguments(self) -> list[str]:
         """The flags of `nvtop-py collect` that mean the same."""
@@ -26,6 +27,7 @@ class Options(NamedTuple):
             *(["--dcgm"] if self.dcgm else []),
             *([] if self.sampling else ["--no-sampling"]),
             *([] if self.stacks else ["--no-stacks"]),
+            *(["--all-users"] if self.all_users else []),
             *(["--simulate", self.simulate] if self.simulate else []),
             *(["--real-ranks"] if self.real_ranks else []),
             *(f"--user={name}" for name in self.users),

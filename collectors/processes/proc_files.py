@@ -63,6 +63,7 @@ class Mapping(NamedTuple):
 
 class ProcStatus(NamedTuple):
     uid: int
+    gid: int
     inner_pid: int | None
     library_kib: int  # it changes whenever a library is loaded
     usage: tuple[int, ...]  # the first entries of the model's USAGE
@@ -162,6 +163,7 @@ def read_status(pid: int) -> ProcStatus | None:
     pids = status.partition(b"\nNSpid:")[2].partition(b"\n")[0].split()
     return ProcStatus(
         _number_after(status, b"\nUid:"),
+        _number_after(status, b"\nGid:"),
         int(pids[-1]) if len(pids) > 1 else None,
         _number_after(status, b"\nVmLib:"),
         (threads, *(UNKNOWN if kib < 0 else kib * 1024 for kib in memory_kib)),

@@ -35,6 +35,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "dwfl_thread_state_register_pc": (None, c_void_p, c_uint64),
     "dwfl_frame_pc": (c_bool, c_void_p, c_void_p, c_void_p),
     "dwfl_addrmodule": (c_void_p, c_void_p, c_uint64),
+    "dwfl_module_getelf": (c_void_p, c_void_p, c_void_p),
     "dwfl_module_addrname": (c_char_p, c_void_p, c_uint64),
     "dwfl_module_addrdie": (c_void_p, c_void_p, c_uint64, c_void_p),
     "dwfl_module_getsrc": (c_void_p, c_void_p, c_uint64),
@@ -131,6 +132,12 @@ class AddressSpace:
             self._dw.dwfl_addrmodule(self._dwfl, address), address
         )
         return name
+
+    def address_in_file(self, address: int) -> int | None:
+        """Gives the address as the binary's own tables have it, wherever it was loaded."""
+        bias = c_uint64()
+        found = self._dw.dwfl_module_getelf(self._dw.dwfl_addrmodule(self._dwfl, address), byref(bias))
+        return address - bias.value if found else None
 
     def source_lines(self, address: int) -> list[SourceLine]:
         """The function at an address, after those inlined into it. Empty without debug information."""

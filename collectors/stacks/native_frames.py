@@ -18,6 +18,7 @@ from nvtop_py.model.stacks import Activity, Frame
 MAX_NAME_CHARACTERS = 120
 UNNAMED = "?"
 NEIGHBOUR_BYTES = 1024
+FUNCTION_ALIGNMENT = 16
 _RBP = 6  # as DWARF numbers it
 
 Owner = Literal["system", "communication", "gpu", "threads", "python", "torch", "library", "program"]
@@ -139,9 +140,7 @@ class NativeCode:
         key = state.stack_pointer, addresses
         if key not in self._frame_pointers:
             its_own = functools.partial(self._same_function, addresses[-1])
-            self._frame_pointers[key] = find_frame_pointer(
-                state, read, lambda a: bool(self._binary(a)), its_own
-            )
+            self._frame_pointers[key] = find_frame_pointer(state, read, self.is_code, its_own)
         if (frame_pointer := self._frame_pointers[key]) is None:
             return addresses
         return max(
@@ -159,6 +158,9 @@ class NativeCode:
         may_be_near = name == UNNAMED or binary.owner == "system"
         return name == other != UNNAMED or (may_be_near and abs(address - start) < NEIGHBOUR_BYTES)
 
+    def is_code(self, address: int) -> bool:
+        return self._binary(address) is not None
+
     def _binary(self, address: int) -> Binary | None:
         index = bisect(self._starts, address) - 1
         return self._binaries[index] if index >= 0 and address < self._binaries[index].end else None
@@ -172,6 +174,9 @@ class NativeCode:
     def describe(self, addresses: Sequence[int], asleep: bool) -> tuple[tuple[Frame, ...], Activity | None]:
         """The frames worth showing, and the activity if the code gives it away."""
         placed = [(address, binary) for address in addresses if (binary := self._binary(address))]
+        if placed and not asleep and placed[0][1].owner == "program" and self._is_unnamed(*placed[0]):
+            # Each instruction of a stripped loop would be a place of its own. Functions begin at such a step.
+            placed[0] = placed[0][0] & -FUNCTION_ALIGNMENT, placed[0][1]
         frames: list[Frame] = []
         # Of a library, the function by which it was entered says enough.
         for (address, binary), (_, caller) in zip(placed, [*placed[1:], (0, None)], strict=False):
@@ -186,6 +191,9 @@ class NativeCode:
                     continue  # our own probe
                 frames += self._frames_at(address, binary)
         return without_start_up(frames), self._activity(placed, asleep)
+
+    def _is_unnamed(self, address: int, binary: Binary) -> bool:
+        return self._frames_at(address, binary)[0].function == UNNAMED
 
     def _activity(self, placed: list[tuple[int, Binary]], asleep: bool) -> Activity | None:
         owners = [binary.owner for _, binary in placed]
@@ -222,7 +230,9 @@ def _frames(
     for function, file, line in lines or [libdw.SourceLine(None, None, None)]:
         source = proc_files.text_of(file or path)
         library = owner != "program" or "/include/c++/" in source
-        frames.append(Frame(plain_name(function or space.symbol(address)), source, line, library))
+        name = plain_name(function or space.symbol(address))
+        offset = space.address_in_file(address) if name == UNNAMED and with_lines else None
+        frames.append(Frame(name, source, line, library, offset))
     return tuple(frames)
 
 

@@ -1,4 +1,4 @@
-"""Samples the native stack of a main thread without pausing it.
+"""Samples the native stack of one thread without pausing it.
 
 While it runs, the kernel copies the top of its stack into each sample. While it sleeps, the stack holds still
 and can be read from its memory.
@@ -6,6 +6,7 @@ and can be read from its memory.
 
 import os
 import re
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,7 +18,7 @@ from nvtop_py.collectors.stacks.libdw import ThreadState
 from nvtop_py.collectors.stacks.native_frames import NativeCode
 from nvtop_py.collectors.stacks.refusals import debugging_refusal
 from nvtop_py.collectors.stacks.scheduling import is_own
-from nvtop_py.collectors.stacks.system_calls import SleepingCall, activity_of, sleeping_call
+from nvtop_py.collectors.stacks.system_calls import SleepingCall, activity_of, call_by_wchan, sleeping_call
 from nvtop_py.model.stacks import Activity, Stack
 
 STACK_BYTES = 16 * 1024
@@ -39,6 +40,7 @@ class _Sleep(NamedTuple):
 
 class NativeSampler:
     def __init__(self, pid: int, code: NativeCode, rate_hz: int) -> None:
+        """`pid` may be any thread's id. At a rate of 0, it is seen only while it sleeps."""
         self.notes: set[str] = set()
         self._pid = pid
         self._code = code
@@ -48,8 +50,9 @@ class NativeSampler:
         self._sleeping: Counter[_Sleep] = Counter()
         self._known: dict[SleepingCall, _Sleep] = {}
         self._sampler = None
+        self._began_s = self._ended_s = time.monotonic()
         try:
-            self._sampler = perf_events.ThreadSampler(pid, 10**9 // rate_hz, SHAPE)
+            self._sampler = perf_events.ThreadSampler(pid, 10**9 // rate_hz, SHAPE) if rate_hz else None
         except OSError as error:
             self.notes.add(perf_events.refusal(error, is_own(pid)))
 
@@ -64,6 +67,8 @@ class NativeSampler:
             self._sample_sleep()
         except PermissionError:
             self.notes.add(debugging_refusal(self._pid))
+            if call := call_by_wchan(self._pid):
+                self._sleeping[_Sleep((), activity_of(call, self._pid), call.name, call.file)] += 1
         except OSError:
             pass  # it has ended
 
@@ -100,13 +105,14 @@ class NativeSampler:
                 self._sleeping[self._known[call]] += 1
 
     def close(self) -> None:
+        self._ended_s = time.monotonic()
         if self._sampler:
             self._sampler.close()
 
-    def running_stacks(self, share: float, on_core_s: float, moves_files: bool) -> Iterator[Stack]:
+    def running_stacks(self, share: float, moves_files: bool) -> Iterator[Stack]:
         """They divide `share` among them. `moves_files`: it read or wrote a lot meanwhile."""
         weights = dict(self._running)
-        due = on_core_s * self._rate_hz
+        due = share * (self._ended_s - self._began_s) * self._rate_hz
         withheld = due - self._running.total() if self._sampler and not self._sampler.sees_kernel else 0
         if withheld > 0.1 * due:
             # Only root gets samples inside system calls. That time goes to those seen to make one.

@@ -1,5 +1,6 @@
-"""Samples the Python stack of a main thread with py-spy, which only reads the process's memory."""
+"""Samples the Python stacks of a process's threads with py-spy, which only reads the process's memory."""
 
+import functools
 import math
 import os
 import random
@@ -14,12 +15,14 @@ from collections.abc import Sequence
 
 import msgspec
 
-from nvtop_py.collectors.processes.proc_files import text_of
+from nvtop_py.collectors.processes.proc_files import list_threads, read_status, text_of
 from nvtop_py.collectors.stacks.refusals import debugging_refusal
 from nvtop_py.model.stacks import Frame, Stack
 
 END_TIMEOUT_S = 10.0
 MIN_GC_READINGS, MAX_GC_READINGS = 6, 24
+# py-spy reads every thread for each sample, so a process of many threads gets fewer samples.
+MAX_THREAD_READS_PER_S = 1000
 MISSING = "Python frames need py-spy: pip install py-spy"
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python\d|^<frozen")
 
@@ -44,6 +47,11 @@ class _Speedscope(msgspec.Struct):
     shared: _Shared
 
 
+@functools.cache
+def open_py_spy() -> int | None:
+    return os.open(path, os.O_RDONLY) if (path := find_py_spy()) else None
+
+
 def find_py_spy() -> str | None:
     """It is installed with us, and so need not be on the PATH."""
     folders = (
@@ -55,25 +63,27 @@ def find_py_spy() -> str | None:
 
 
 class PythonSampler:
-    """Starts at once."""
+    """Starts at once. `program` is a descriptor of py-spy, whose path the job's owner may not reach."""
 
-    def __init__(self, program: str, pid: int, seconds: float, rate_hz: int) -> None:
+    def __init__(self, program: int, pid: int, seconds: float, rate_hz: int) -> None:
         self.note: str | None = None
         self._pid = pid
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (`stacks` closes it)
+        rate_hz = max(min(rate_hz, MAX_THREAD_READS_PER_S // max(len(list_threads(pid)), 1)), 1)
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (`threads` closes it)
         descriptor = self._output.fileno()
         self._process = subprocess.Popen(
             [
-                program, "record", "--nonblocking", "--idle", "--full-filenames", "--format=speedscope",
+                f"/proc/self/fd/{program}", "record",
+                "--nonblocking", "--idle", "--full-filenames", "--format=speedscope",
                 f"--pid={pid}", f"--rate={rate_hz}", f"--duration={math.ceil(seconds)}",
                 f"--output=/proc/self/fd/{descriptor}",
             ],
             stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE,
-            pass_fds=[descriptor],
+            pass_fds=[descriptor, program],
         )  # fmt: skip
 
-    def stacks(self) -> list[Stack]:
-        """Waits for py-spy to end. If there are none, `note` says why."""
+    def threads(self) -> dict[int, tuple[str, list[Stack]]]:
+        """Waits for py-spy, and gives each thread's name and stacks by its id. If none, `note` says why."""
         try:
             errors = self._process.communicate(timeout=END_TIMEOUT_S)[1]
         except subprocess.TimeoutExpired:
@@ -85,20 +95,32 @@ class PythonSampler:
             profile = msgspec.json.decode(output, type=_Speedscope)
         except msgspec.MsgspecError:
             self.note = self._refusal(text_of(errors))
-            return []
-        main = [
-            t for t in profile.profiles if t.name.startswith(f"Thread {self._pid} ") or "MainThread" in t.name
-        ]
-        # Without the threading module, a thread has no name, and an old Python does not tell its id.
-        counts = Counter((main or profile.profiles)[0].samples if profile.profiles else ())
+            return {}
         frames = [
             Frame(f.name, f.file, f.line or None, bool(_LIBRARY.search(f.file)))
             for f in profile.shared.frames
         ]
-        return [
-            Stack(_shortened([frames[index] for index in reversed(indices)]), count / counts.total())
-            for indices, count in counts.items()
-        ]
+        # Python knows a thread by its id inside the container.
+        statuses = ((tid, read_status(tid)) for tid in list_threads(self._pid))
+        tids = {str(status.inner_pid): tid for tid, status in statuses if status and status.inner_pid}
+        found: dict[int, tuple[str, list[Stack]]] = {}
+        for thread in profile.profiles:
+            number, _, name = thread.name.removeprefix("Thread ").partition(" ")
+            tid = (
+                self._pid
+                if "MainThread" in name
+                else tids.get(number) or (number.isdecimal() and int(number))
+            )
+            counts = Counter(thread.samples)
+            stacks = [
+                Stack(_shortened([frames[index] for index in reversed(indices)]), count / counts.total())
+                for indices, count in counts.items()
+            ]
+            # Without the threading module a thread has no name, and an old Python does not tell its id.
+            found[tid or -1 - len(found)] = name.strip('"'), stacks
+        if found and self._pid not in found:
+            found[self._pid] = found.pop(max(found))
+        return found
 
     def _refusal(self, errors: str) -> str:
         if re.search("permission|not permitted", errors, re.IGNORECASE):
@@ -128,6 +150,8 @@ def share_collecting_garbage(pid: int) -> float:
 
 def _shortened(frames: Sequence[Frame]) -> tuple[Frame, ...]:
     """The program's own frames, those by which it enters a library, and the innermost."""
+    if frames and frames[-1].file == "<string>" and any(frame.function == "spawn_main" for frame in frames):
+        frames = frames[:-1]  # the line with which multiprocessing starts a process
     if all(frame.library for frame in frames if frame.function != "<module>"):
         return tuple(frames)  # the program is itself an installed package
     callers = [*frames[1:], None]

@@ -7,7 +7,9 @@ from nvtop_py.collectors.stacks.scheduling import is_own
 
 GONE = "the process has ended"
 SWITCHED_OFF = "stacks are switched off by --no-stacks"
-NOT_ASKED = "root looks into another user's process only when asked to: press s, or run 'nvtop-py stacks'"
+NOT_ASKED = (
+    "root looks into others' processes only when asked: press s, run 'nvtop-py stacks', or add --all-users"
+)
 OTHER_USER = "another user's process cannot be looked into: watch as that user or as root"
 BUSY = "too many stacks are being taken at once: try again"
 FAILED = "taking the stacks crashed or took too long: try again"

@@ -12,13 +12,15 @@ from nvtop_py.collectors.processes import proc_files
 from nvtop_py.collectors.processes.confinement import parse_cgroups
 from nvtop_py.collectors.processes.proc_files import Stat
 from nvtop_py.collectors.stacks.system_calls import sleeping_call
-from nvtop_py.model.stacks import Scheduling
+from nvtop_py.model.stacks import BUSY_THREAD_SHARE, Scheduling
 
 # A reason is looked for only when a thread loses this share of its time to it.
 MIN_SHARE = 0.1
 MAX_RIVALS = 3
 # Finding rivals reads a file for every process of the machine.
 RIVALS_EVERY_S = 4.0
+# A process that has idled for this long is told of at once, and so is its waking.
+IDLE_S = 3.0
 
 
 def scheduled_us(pid: int) -> tuple[int, int] | None:
@@ -51,6 +53,21 @@ class SchedulingReader:
         self._tasks: dict[int, Stat] = {}
         self._busy: list[tuple[int, Stat]] = []  # the busiest first
         self._tasks_s = 0.0
+        self._used: dict[int, tuple[int, float]] = {}  # each process's CPU time, and when it last used much
+        self._used_s = 0.0
+        self._idle: dict[int, float] = {}
+
+    def note_idleness(self, pids: Sequence[int], mono_s: float) -> bool:
+        """Call it with every tick. Returns whether a process has just fallen idle or woken up."""
+        min_ms, self._used_s = 1000 * BUSY_THREAD_SHARE * max(mono_s - self._used_s, 1), mono_s
+        earlier, self._used = self._used, {}
+        for pid in pids:
+            cpu_ms = proc_files.read_cpu_ms(pid) or 0
+            before_ms, busy_s = earlier.get(pid, (cpu_ms, mono_s))
+            self._used[pid] = cpu_ms, mono_s if cpu_ms - before_ms >= min_ms else busy_s
+        idle = {pid: round(at_s, 3) for pid, (_, at_s) in self._used.items() if mono_s - at_s >= IDLE_S}
+        changed, self._idle = idle != self._idle, idle
+        return changed
 
     def read(self, pids: Sequence[int], mono_s: float) -> tuple[Scheduling, ...]:
         min_us = MIN_SHARE * (span_us := (mono_s - self._read_s) * 1e6)
@@ -59,7 +76,9 @@ class SchedulingReader:
         for pid in pids:
             if (times_us := scheduled_us(pid)) is None:
                 continue
-            row = Scheduling(pid, *times_us, 1000 * (proc_files.read_cpu_ms(pid) or 0))
+            row = Scheduling(
+                pid, *times_us, 1000 * (proc_files.read_cpu_ms(pid) or 0), idle_since_s=self._idle.get(pid)
+            )
             if before := earlier.get(pid):
                 queued_us = row.queued_us - before.queued_us
                 if span_us - queued_us - (row.on_core_us - before.on_core_us) >= min_us:

@@ -34,12 +34,19 @@ _HELPER_VARIABLES = ("PATH", "PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH", "HOM
 class _Helper:
     """A running `helper.py`. If the collector is killed, it still ends by itself and in good order."""
 
-    def __init__(self, request: TakeStacks) -> None:
+    def __init__(self, request: TakeStacks, account: tuple[int, ...]) -> None:
+        """`account` is the uid and gid that it is to run as, or empty."""
         self.request = request
         self._deadline_s = time.monotonic() + HELPER_TIMEOUT_S + len(request.pids)
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (`end` closes it)
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "nvtop_py.collectors.stacks.helper", msgspec.json.encode(request)],
+            [
+                sys.executable,
+                "-m",
+                "nvtop_py.collectors.stacks.helper",
+                msgspec.json.encode(request),
+                *map(str, account),
+            ],
             stdin=subprocess.DEVNULL,
             stdout=self._output,
             stderr=subprocess.DEVNULL,
@@ -69,7 +76,7 @@ class _Helper:
 
 class StackSource:
     def __init__(self, options: Options) -> None:
-        self._enabled = options.stacks
+        self._enabled, self._all_users = options.stacks, options.all_users
         self._layout = StackLayout(note=None if options.stacks else refusals.SWITCHED_OFF)
         self._scheduling = SchedulingReader(name_files=options.stacks)
         self._suspensions = SuspensionReader(options.interval_s)
@@ -84,13 +91,18 @@ class StackSource:
             if isinstance(request, TakeStacks) and self._enabled:
                 answers += self._start(request)
         if answers or tick.tables:
-            self._keep(answers, tick.wall_s)
+            described = tick.layout.processes.processes if tick.layout.processes else ()
+            programs = {process.pid: process.program for process in described}
+            self._keep([replace(a, program=programs.get(a.pid) or a.program) for a in answers], tick.wall_s)
         listed = [p for p in tick.layout.processes.processes if p.resolved] if tick.layout.processes else []
         ranks = tick.layout.ranks.ranks if tick.layout.ranks else ()
         pids = {*(process.pid for process in listed), *(rank.pid for rank in ranks if rank.pid)}
         if (suspensions := self._suspensions.read(pids, time.monotonic())) != self._layout.suspensions:
             self._layout = replace(self._layout, suspensions=suspensions)
-        if listed and (tick.tables or any(tick.wall_s - (p.started_wall_s or 0) < YOUNG_S for p in listed)):
+        changed = self._scheduling.note_idleness([process.pid for process in listed], tick.mono_s)
+        if listed and (
+            tick.tables or changed or any(tick.wall_s - (p.started_wall_s or 0) < YOUNG_S for p in listed)
+        ):
             rows = self._scheduling.read([process.pid for process in listed], tick.mono_s)
             return Reading(self._layout, StackSample(rows))
         return Reading(self._layout)
@@ -98,15 +110,21 @@ class StackSource:
     def _start(self, request: TakeStacks) -> list[ProcessStacks]:
         """Returns the answers for the processes that are refused."""
         reasons = {pid: self._refusal(pid, request) for pid in request.pids[:MAX_PIDS]}
-        if allowed := tuple(pid for pid, reason in reasons.items() if reason is None):
-            seconds = min(max(request.seconds, 0.2), MAX_SECONDS)
-            self._helpers.append(_Helper(replace(request, pids=allowed, seconds=seconds)))
+        by_account: dict[tuple[int, ...], list[int]] = {}
+        for pid in (pid for pid, reason in reasons.items() if reason is None):
+            # Nobody is there to judge what a helper reads unasked, so it gets only the job's own rights.
+            status = None if is_own(pid) or request.by_user else proc_files.read_status(pid)
+            if status or is_own(pid) or request.by_user:
+                by_account.setdefault((status.uid, status.gid) if status else (), []).append(pid)
+        seconds = min(max(request.seconds, 0.2), MAX_SECONDS)
+        for account, pids in by_account.items():
+            self._helpers.append(_Helper(replace(request, pids=tuple(pids), seconds=seconds), account))
         return [ProcessStacks(pid, request=request.id, notes=(why,)) for pid, why in reasons.items() if why]
 
     def _refusal(self, pid: int, request: TakeStacks) -> str | None:
         if proc_files.read_stat(pid) is None:
             return refusals.GONE
-        if not is_own(pid) and not (os.geteuid() == 0 and request.by_user):
+        if not is_own(pid) and not (os.geteuid() == 0 and (request.by_user or self._all_users)):
             return refusals.OTHER_USER if os.geteuid() else refusals.NOT_ASKED
         return refusals.BUSY if len(self._helpers) >= MAX_HELPERS else None
 

@@ -1,4 +1,4 @@
-"""The system call that a main thread sleeps in, and its file, from /proc. The thread is not disturbed."""
+"""The system call that a thread sleeps in, and its file, from /proc. The thread is not disturbed."""
 
 import os
 import re
@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from nvtop_py.collectors.processes import proc_files
+from nvtop_py.collectors.processes.connections import open_files
 from nvtop_py.collectors.ranks.perf_events import MACHINE
 from nvtop_py.model.stacks import Activity
 
@@ -32,6 +33,11 @@ _AWAITS_INPUT = re.compile(r"p?poll|p?select|epoll|accept|recv")
 _INPUT_FILE = re.compile(r"socket:|/dev/(pts|tty)")
 # A named pipe has a path like any file. Only the kernel function that it sleeps in gives it away.
 _IN_A_PIPE = re.compile(rb"pipe|fifo|wait_for_partner")
+_WCHANS = (
+    ("pipe_write", "write"), ("pipe_read|pipe_wait", "read"), ("wait_for_partner|fifo_open", "open"),
+    ("locks_|flock|fcntl_setlk", "flock"), ("futex", "futex"), ("nanosleep", "nanosleep"),
+    ("poll|select", "poll"), ("^do_wait$", "wait4"),
+)  # fmt: skip
 MAX_PATH_BYTES = 512
 
 
@@ -61,6 +67,20 @@ def sleeping_call(pid: int) -> SleepingCall | None:
     )
 
 
+def call_by_wchan(tid: int) -> SleepingCall | None:
+    """Where we may not debug a thread, the kernel function that it sleeps in still tells the kind of call."""
+    function = proc_files.text_of(proc_files.read(tid, "wchan", 128) or b"")
+    if (name := next((name for pattern, name in _WCHANS if re.search(pattern, function)), None)) is None:
+        return None
+    # Its standard streams aside, a process with one pipe can only be waiting on that one.
+    files = {file for descriptor, file in open_files(tid).items() if int(descriptor) > 2}
+    pipes = [file for file in files if file.startswith("pipe:")]
+    if name not in ("read", "write", "open"):
+        return SleepingCall(name, None, 0, 0)
+    anonymous = name != "open" and len(pipes) == 1 and not any(file.startswith("/") for file in files)
+    return SleepingCall(name, pipes[0] if anonymous else "pipe:", 0, 0)
+
+
 def _string_at(pid: int, address: int) -> bytes:
     with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
         return os.pread(memory.fileno(), MAX_PATH_BYTES, address).partition(b"\0")[0]
@@ -72,4 +92,8 @@ def activity_of(call: SleepingCall, pid: int) -> Activity:
         return "input"
     if not call.file or call.name in ("flock", "fcntl") or re.match(r"\w+:|/dev/", call.file):
         return "blocked"
-    return "blocked" if _IN_A_PIPE.search(proc_files.read(pid, "wchan", 128) or b"") else "file-io"
+    return "blocked" if in_a_pipe(pid) else "file-io"
+
+
+def in_a_pipe(tid: int) -> bool:
+    return bool(_IN_A_PIPE.search(proc_files.read(tid, "wchan", 128) or b""))

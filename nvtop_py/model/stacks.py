@@ -1,13 +1,16 @@
-"""What the main thread of a process is doing: from the scheduler always, and from its stacks on request."""
+"""What a process is doing: from the scheduler always, and from its stacks on request."""
 
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from nvtop_py.model.times import Seconds
 
 # Shorter samplings show where a process is, but are too noisy to compare its time with another's.
 MIN_PROFILE_S = 3.0
+# Threads that only keep watch, as Ray's and NCCL's do, use less than this share of a core.
+BUSY_THREAD_SHARE = 0.05
 
 Activity = Literal[
     "work",
@@ -28,6 +31,7 @@ class Frame(Struct, frozen=True, array_like=True):
     file: str = ""  # the source file or, without debug information, the binary
     line: int | None = None
     library: bool = False  # not the program's own code
+    offset: int | None = None  # of code without a name: the address that `addr2line -e FILE` takes
 
 
 class Stack(Struct, frozen=True, omit_defaults=True):
@@ -40,7 +44,10 @@ class Stack(Struct, frozen=True, omit_defaults=True):
     def place(self) -> tuple[Frame, ...]:
         """The frames down to the first of the program's own."""
         own = next((depth for depth, frame in enumerate(self.frames) if not frame.library), len(self.frames))
-        return self.frames[: own + 1]
+        # Stripped code has no lines, and a loop moves from one address to the next.
+        return tuple(
+            replace(f, offset=None) if not depth else f for depth, f in enumerate(self.frames[: own + 1])
+        )
 
 
 class WorkDone(Struct, frozen=True, array_like=True):
@@ -52,8 +59,41 @@ class WorkDone(Struct, frozen=True, array_like=True):
     io_bytes: int  # read and written
 
 
+class OtherThread(Struct, frozen=True, omit_defaults=True):
+    """Threads of one process that are in the same place."""
+
+    name: str  # of the first
+    count: int
+    stacks: tuple[Stack, ...]  # their shares are of one thread's time
+    on_core: float = 0.0  # the share of the time that each runs, or is queued to
+
+
+class Holder(Struct, frozen=True, array_like=True):
+    pid: int
+    program: str
+    busy: bool  # it, or a process below it, used the CPU meanwhile
+
+
+class Awaited(Struct, frozen=True, omit_defaults=True):
+    """A pipe or a lock that a process stands still on."""
+
+    kind: Literal["pipe", "lock"]
+    file: str | None
+    holders: tuple[Holder, ...] = ()  # of the lock or the other end, among the processes that we may inspect
+
+
+class Raised(Struct, frozen=True):
+    """The exception that ended a Python program."""
+
+    type: str
+    frame: Frame
+
+
 class ProcessStacks(Struct, frozen=True, omit_defaults=True):
-    """One process, sampled for a short while. Stacks are sorted by share, and the rarest are left out."""
+    """One process, sampled for a short while. Stacks are sorted by share, and the rarest are left out.
+
+    The stacks and shares are those of the thread that leads: the main one, unless `thread` names another.
+    """
 
     pid: int
     start_ticks: int = 0
@@ -74,6 +114,11 @@ class ProcessStacks(Struct, frozen=True, omit_defaults=True):
     until: WorkDone | None = None
     standing: bool = False
     notes: tuple[str, ...] = ()  # what is missing, and how to get it
+    thread: str | None = None
+    threads: tuple[OtherThread, ...] = ()  # the others that work or run the program's own code
+    idle_threads: int = 0  # how many more there are
+    awaited: Awaited | None = None
+    raised: Raised | None = None
 
     @property
     def stacks(self) -> tuple[Stack, ...]:
@@ -118,6 +163,7 @@ class Scheduling(Struct, frozen=True, array_like=True, omit_defaults=True):
     file: str | None = None  # and the file of that call
     behind: tuple[str, ...] = ()  # the busiest other processes on its cores, such as "ffmpeg (pid 812)"
     throttled: bool = False  # its cgroup has run out of CPU time
+    idle_since_s: Seconds | None = None  # the process has hardly used the CPU since, by the monotonic clock
 
 
 class StackSample(Struct, frozen=True, omit_defaults=True):

@@ -1,5 +1,6 @@
 """Which ranks of a job stand still, in which call, and for whom they wait."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ SPINNING_PCT = 10.0
 MAX_LOOKED_UP = 512
 # Helper threads of MPI and CUDA wake up now and then, but use less of a core than this.
 WORKING_SHARE = 0.05
+FILE_COLLECTIVE = re.compile(r"file_(open|close|sync|set_|preallocate|\w+_(all|ordered)$)", re.IGNORECASE)
 
 
 class Wait(NamedTuple):
@@ -43,6 +45,8 @@ class Hang(NamedTuple):
     age_s: Floats  # how long each rank has been in its call, less the time that it was suspended
     threaded: list[int]  # indices in which another thread could still make the call that is missing
     working: list[int]  # those of them in which another thread runs
+    finalizing: list[int]  # indices in MPI_Finalize that others still wait for
+    skipped: list[int]  # indices that have gone past a collective call on a file in which the others wait
 
     @property
     def waiting(self) -> int:
@@ -91,6 +95,9 @@ def hang_of(job: JobRow, stall_s: float, tables_s: float) -> Hang | None:
     # A rank that was stopped inside an exchange closes a cycle too, but only until it runs again.
     cycle = cycle if set(cycle).isdisjoint(frozen) else []
     threaded = [index for index in cycle if _may_call_from_another_thread(job, index)]
+    finalizing = _finalizing(job, stuck, waits, edges.mismatched)
+    skipped = _skipped_on_file(job, history, waits) if history and closed and stuck[job.live].all() else []
+    waits.sort(key=lambda wait: wait.indices[0] in (*finalizing[:1], *skipped[:1]))
     return Hang(
         waits,
         np.flatnonzero(absent),
@@ -103,7 +110,38 @@ def hang_of(job: JobRow, stall_s: float, tables_s: float) -> Hang | None:
         age_s,
         threaded,
         [index for index in threaded if _another_thread_runs(job, index)],
+        finalizing,
+        skipped,
     )
+
+
+def _finalizing(job: JobRow, stuck: Flags, waits: list[Wait], mismatched: bool) -> list[int]:
+    """Ranks may finish early by design, so it counts only where another's call names them or needs all."""
+    named = [wait.awaited for wait in waits if wait.call != "Finalize" and wait.awaited is not None]
+    needed = np.isin(job.ranks, np.concatenate(named)) if named else np.zeros_like(stuck)
+    needed |= mismatched  # the probe counts Finalize as one of the world's collectives
+    indices: list[int] = np.flatnonzero(stuck & needed & (job.current.names == "Finalize")).tolist()
+    return indices
+
+
+def _skipped_on_file(job: JobRow, history: JobView, waits: list[Wait]) -> list[int]:
+    """All ranks are in collective calls on files, and some have never entered the one that others are in.
+
+    A slow file system also leaves them in different calls, but with equal counts, and some of them asleep.
+    """
+    if len(waits) < 2 or not all(FILE_COLLECTIVE.match(wait.call) for wait in waits):
+        return []
+    threads = [job.thread(index) for wait in waits for index in wait.indices[:MAX_LOOKED_UP].tolist()]
+    names, calls = history.tables.calls_by_rank(history.members.ranks)
+    counts = dict(zip(names, calls.T, strict=True))
+    if not all(thread and thread.asleep < 0.5 for thread in threads) or np.ptp(counts.get("File_open", 0)):
+        return []
+    # Whoever closes has skipped the write, though the writers have not entered the close either.
+    wait = min(waits, key=lambda wait: wait.call == "File_close")
+    if (made := counts.get(wait.call)) is None:
+        return []
+    indices: list[int] = np.flatnonzero(job.live & (made < made[wait.indices].min())).tolist()
+    return indices
 
 
 def _indices_on_suspended_nodes(job: JobRow) -> list[int]:

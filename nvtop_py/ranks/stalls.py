@@ -20,8 +20,9 @@ from nvtop_py.ranks.hangs import Hang, Wait, hang_of
 from nvtop_py.ranks.names import nodes_named, rank_located, ranks_named, sentence
 from nvtop_py.ranks.rows import JobRow, job_rows
 from nvtop_py.stacks import rules as from_stacks
-from nvtop_py.stacks.explanations import RESUME, SUSPENDED_BY, with_stacks
+from nvtop_py.stacks.explanations import LEFT_EARLY, RESUME, SUSPENDED_BY, with_stacks
 from nvtop_py.stacks.job_stacks import FRESH_S, latest_stacks
+from nvtop_py.stacks.stalls import another_thread_works
 
 MAX_NAMED = 4
 # The other rules look this far back, and would take a suspension in that time for a fault of the job.
@@ -53,10 +54,15 @@ def _severity(job: JobRow, hang: Hang) -> Severity | None:
     """People end jobs on a critical finding, so it is only for what cannot resolve."""
     if len(hang.died):
         return "critical"
-    if hang.working:
+    stacks = latest_stacks(job) if hang.working else {}
+    if any(index not in stacks or another_thread_works(stacks[index]) for index in hang.working):
         return "info"
-    if hang.cycle or 2 * hang.waiting >= int(job.live.sum()):
-        return "critical" if (hang.cycle or hang.mismatched) and not hang.threaded else "warning"
+    if hang.cycle or hang.finalizing or 2 * hang.waiting >= int(job.live.sum()):
+        return (
+            "critical"
+            if (hang.cycle or hang.mismatched or hang.finalizing or hang.skipped) and not hang.threaded
+            else "warning"
+        )
     # A few ranks may wait by design, and a master or server that receives from anyone surely does.
     return None if all(wait.any_source for wait in hang.waits) else "info"
 
@@ -138,6 +144,16 @@ def _cause(job: JobRow, hang: Hang) -> tuple[str, str]:
             f"{ranks_named(job.ranks[hang.died])} died",
             "The job cannot go on: end it. Look in its output, and in dmesg on that node for the OOM killer.",
         )
+    if hang.finalizing:
+        return (
+            f"{_has(job.ranks[hang.finalizing])} left the program for Finalize",
+            LEFT_EARLY,
+        )
+    if hang.skipped:
+        return (
+            f"{_has(job.ranks[hang.skipped])} skipped it for {job.current.names[hang.skipped[0]]}",
+            "End the job. Every rank that opened a file must make its collective calls, even with no data.",
+        )
     if len(hang.ended):
         return (
             f"{_has(job.ranks[hang.ended])} already finished",
@@ -195,7 +211,7 @@ def _evidence(job: JobRow, hang: Hang) -> Iterator[str]:
 def _finding(job: JobRow, hang: Hang, severity: Severity) -> Finding:
     cause, advice = _cause(job, hang)
     lead = f"{_who_waits(job, hang.waits[0])}; {cause}"
-    if hang.cycle and not len(hang.died):
+    if hang.cycle and not (len(hang.died) or hang.finalizing):
         cycle = f"for {duration(hang.age_s[hang.cycle].min())}: {_deadlock(job, hang.cycle)}"
         lead = f"deadlock {cycle}"
         advice = (
@@ -212,12 +228,19 @@ def _finding(job: JobRow, hang: Hang, severity: Severity) -> Finding:
     hosts = {job.hosts[index] for index in (*hang.died, *hang.absent)}
     host = hosts.pop() if len(hosts) == 1 else None
     evidence = "\n".join(_evidence(job, hang))
-    ranks = tuple(job.ranks[[*hang.died, *hang.ended, *hang.absent, *hang.frozen] or hang.cycle].tolist())
+    blamed = {*hang.died, *hang.ended, *hang.absent, *hang.frozen, *hang.finalizing, *hang.skipped}
+    ranks = tuple(job.ranks[sorted(blamed) or hang.cycle].tolist())
     finding = Finding("rank-stalled", severity, f"{lead}.", evidence, advice, host, job.id, ranks=ranks)
     only_absent = not (len(hang.died) or len(hang.ended) or hang.mismatched or hang.frozen or hang.cycle)
     # Stacks from before the ranks began to wait would show some other part of the program.
     sampled = latest_stacks(job, min(FRESH_S, hang.waits[0].age_s - MIN_PROFILE_S - 1))
-    return with_stacks(finding, lead, job, sampled, hang.absent.tolist() if only_absent else [])
+    return with_stacks(
+        finding,
+        lead,
+        job,
+        sampled,
+        hang.absent.tolist() if only_absent and not hang.finalizing else hang.finalizing,
+    )
 
 
 _STALLED = Rule(
@@ -239,4 +262,3 @@ RULES = (
     _STALLED._replace(check=partial(silent_links.suspected, certain=False), explains=()),
     _STALLED._replace(check=partial(_from_calls, only_info=True), explains=()),
 )
-stalled, partly_stalled = RULES[0].check, RULES[-1].check

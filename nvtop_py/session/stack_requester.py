@@ -13,9 +13,8 @@ from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.model.requests import Request, TakeStacks
 from nvtop_py.ranks.rows import JobRow, job_rows
 from nvtop_py.ranks.rules import is_imbalanced
-from nvtop_py.stacks import job_stacks
+from nvtop_py.stacks import job_stacks, job_stalls
 from nvtop_py.stacks.rows import ProcessRef
-from nvtop_py.stacks.stalls import standing_s
 
 SAMPLING_S = 4.0
 CHECK_EVERY_S = 1.0
@@ -37,6 +36,8 @@ class _Suspicion(NamedTuple):
     processes: Callable[[], Sequence[ProcessRef]]
     gaps_s: tuple[float, float]  # the gap between requests doubles from the first to the second
     pause: bool = False
+    seconds: float = SAMPLING_S
+    urgent: bool = False  # it does not wait for the gap after a request for another reason
 
 
 class _Asked(NamedTuple):
@@ -85,29 +86,36 @@ class StackRequester:
             if asked and asked.reason == suspicion.reason:
                 first_s, last_s = suspicion.gaps_s
                 times, gap_s = asked.times, max(min(first_s * 2 ** min(asked.times - 1, 16), last_s), gap_s)
+            elif asked and suspicion.urgent:
+                gap_s = 0.0
             if asked is None or now_s - asked.at_s >= gap_s:
                 pause = suspicion.pause and not times
                 send_requests(
-                    self._send, suspicion.processes(), TakeStacks(request_id(snapshot), (), SAMPLING_S, pause)
+                    self._send,
+                    suspicion.processes(),
+                    TakeStacks(request_id(snapshot), (), suspicion.seconds, pause),
                 )
                 self._asked[job_id] = _Asked(suspicion.reason, now_s, times + 1)
 
     def _stall(self, job: JobRow, stall_s: float) -> _Suspicion | None:
-        if not job_stacks.may_be_stalled(job, for_s=stall_s / 3):
+        if not job_stalls.looks_stalled(job, for_s=stall_s / 3):
             return None
-        sampled = job_stacks.latest_stacks(job, job_stacks.EXPLAINS_FOR_S).values()
-        stood_s = min((standing_s(process) for process in sampled if process.stacks), default=0)
-        stalled = bool(job.current.age_s.max() >= stall_s or job_stacks.unprobed_stall(job, stall_s))
+        sampled = job_stacks.latest_stacks(job, job_stacks.EXPLAINS_FOR_S)
+        stood_s = job_stalls.stood_s(job, sampled)
+        stalled = bool(job.current.age_s.max() >= stall_s or job_stalls.unprobed_stall(job, stall_s))
         if stalled:
             gaps_s = FINDING_GAP_S, FINDING_GAP_S
         elif stood_s >= stall_s:  # an idle server, or one long kernel
             gaps_s = FINDING_GAP_S, EXPLAINING_GAPS_S[1]
-        elif stood_s:  # the next sampling ends just as that becomes a stall
-            gaps_s = (min(stall_s - stood_s + 1, EXPLAINING_GAPS_S[1]),) * 2
+        elif stood_s:  # the next sampling ends just before that becomes a stall
+            gaps_s = (min(stall_s - stood_s - 2, EXPLAINING_GAPS_S[1]),) * 2
         else:  # a benchmark, a long checkpoint, or not yet sampled
             gaps_s = ROUTINE_GAPS_S[0], FINDING_GAP_S + SAMPLING_S
         pause = self._pause and stalled
-        return _Suspicion(("stall", pause), lambda: _a_few(job), gaps_s, pause)
+        seconds = min(max(stall_s / 3, 1), SAMPLING_S)  # a short stall time leaves no room for a long look
+        return _Suspicion(
+            ("stall", pause), lambda: _a_few(job), gaps_s, pause, seconds, urgent=stall_s < FINDING_GAP_S / 2
+        )
 
 
 def _a_few(job: JobRow) -> list[ProcessRef]:

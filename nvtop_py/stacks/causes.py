@@ -121,7 +121,7 @@ def _busiest_file(process: ProcessStacks, cause: Cause | None) -> str | None:
 
 def _in_loader(process: ProcessStacks, share: float) -> Reason:
     """The place is the worker's, if it has one."""
-    stacks = process.worker_stacks or [stack for stack in process.python if in_data_loader(stack)]
+    stacks = process.worker_stacks or [s for s in process.python if in_data_loader(s) and not process.workers]
     return Reason("data-loader", share, *extra_time(stacks, []))
 
 

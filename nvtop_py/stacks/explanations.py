@@ -1,25 +1,39 @@
 """Adds to a finding about a late or stuck rank why that is so, where, and advice that fits."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
 from nvtop_py.core.finding import Finding, Where
-from nvtop_py.core.wording import number, percent
+from nvtop_py.core.wording import capitalised, number, percent
 from nvtop_py.jobs.members import gpus_by_pid
-from nvtop_py.model.stacks import Frame, ProcessStacks, SuspendedBy
+from nvtop_py.model.stacks import Awaited, Frame, ProcessStacks, SuspendedBy
 from nvtop_py.processes.suspension import latest_suspension
 from nvtop_py.ranks.hangs import suspended_ranks
-from nvtop_py.ranks.names import sentence
+from nvtop_py.ranks.names import members_named, sentence
 from nvtop_py.ranks.rows import JobRow
 from nvtop_py.ranks.time_split import queued_text, split_text
 from nvtop_py.stacks import job_stacks
 from nvtop_py.stacks.causes import Cause, Reason, why_late
-from nvtop_py.stacks.rows import doing_text, frame_text, group_state, group_text, location_of, merge
-from nvtop_py.stacks.stalls import does_io_or_has_busy_children
+from nvtop_py.stacks.rows import (
+    Group,
+    doing_text,
+    frame_text,
+    group_state,
+    group_text,
+    holder_text,
+    location_of,
+    members_text,
+    merge,
+    stack_text,
+    thread_frames,
+    thread_heading,
+)
+from nvtop_py.stacks.stalls import does_io_or_has_busy_children, has_left
 
 MAX_GROUPS = 6
+MAX_THREADS = 3
 # A GPU is slow if it is kept busy at a clock this far below its peers'.
 SLOW_CLOCK_RATIO = 0.85
 SLOW_GPU_BUSY_PCT = 50.0
@@ -39,6 +53,7 @@ SUSPENDED_BY: dict[SuspendedBy, str] = {
     "freezer": "frozen with its cgroup",
     "machine": "suspended",
 }
+LEFT_EARLY = "The job cannot go on: end it. Look in its output for an error or an exception on that rank."
 RESUME = "It goes on once it is resumed: by fg, kill -CONT, scontrol resume or docker unpause."
 _DOES: dict[Cause | None, str] = {
     "blocked": "blocked",
@@ -123,10 +138,10 @@ def with_straggler_cause(finding: Finding, job: JobRow, late: int) -> Finding:
     finding = _with_notes(finding, [latest[late]] if late in latest else [])
     if reason is None:
         return finding
-    lead = f"Rank {job.ranks[late]} is the straggler"
+    lead = f"{capitalised(members_named(job, [late]))} is the straggler"
     if job.slow_node:
         lead = f"Node {job.slow_node} is slow as a whole"
-        reason = f"rank {job.ranks[late]} there is typical, and {reason}"
+        reason = f"{members_named(job, [late])} there is typical, and {reason}"
     return replace(
         finding,
         summary=f"{lead}: {reason}.",
@@ -134,6 +149,13 @@ def with_straggler_cause(finding: Finding, job: JobRow, late: int) -> Finding:
         cause=why.cause,
         where=where_of(why.where),
     )
+
+
+def _group_lines(group: Group) -> Iterator[str]:
+    yield sentence(", ".join(filter(None, (group_text(group, max_depth=3), group_state(group)))))
+    for thread in group.first.threads[:MAX_THREADS]:
+        if not all(frame.library for frame in thread_frames(thread)):
+            yield f"There also {thread_heading(thread)}, in {stack_text(thread_frames(thread))}."
 
 
 def _with_cause(lead: str, cause: str) -> str:
@@ -148,32 +170,41 @@ def with_stacks(
     `lead` is the summary as a clause, which the cause follows. `odd` are the indices of the awaited ranks.
     """
     groups = merge({job_stacks.ref_of(job, index): process for index, process in sampled.items()})
-    lines = [
-        sentence(", ".join(filter(None, (group_text(group, max_depth=3), group_state(group)))))
-        for group in groups[:MAX_GROUPS]
-        if group.location.frames
-    ]
+    lines = [line for group in groups[:MAX_GROUPS] if group.location.frames for line in _group_lines(group)]
     if lines and len(sampled) < job.live.sum():
         lines.append(f"These are the stacks of {len(sampled)} ranks, chosen to be of every kind.")
     finding = _with_notes(finding, list(sampled.values()), lines)
     if suspended := sorted(set(odd).intersection(suspended_ranks(job))):
         latest = latest_suspension(job.node_of(suspended[0]), job.members.pids[suspended[0]])
-        who = "it" if len(odd) == 1 else f"rank {job.ranks[suspended[0]]}"
+        who = "it" if len(odd) == 1 else members_named(job, suspended[:1])
         how = SUSPENDED_BY[latest.by if latest else "machine"]
         return replace(
             finding, summary=_with_cause(lead, f"{who} is {how}"), cause="suspended", advice=RESUME
         )
-    seen = [sampled[index] for index in odd if index in sampled and sampled[index].stacks]
-    if not seen:
+    readable = [index for index in odd if index in sampled and sampled[index].stacks]
+    if not (seen := [sampled[index] for index in readable]):
         return finding
+    if raised := seen[0].raised:
+        return replace(
+            finding,
+            summary=_with_cause(lead, f"it raised {raised.type} in {frame_text(raised.frame)}"),
+            cause="exception",
+            where=where_of(raised.frame),
+            advice="End the job. Started as `python -m mpi4py SCRIPT`, it aborts when a rank raises.",
+        )
     location = location_of(seen[0])
+    if has_left(seen[0]):
+        # A probe has said so already.
+        said = "Finalize" in job.current.names
+        cause = f"{'it has' if len(odd) == 1 else 'they have'} left the program for Finalize"
+        return finding if said else replace(finding, summary=_with_cause(lead, cause), advice=LEFT_EARLY)
     frame = next((frame for frame in location.frames if not frame.library), None)
-    doing = doing_text(location) or "running"
-    who = "it" if len(odd) == 1 else f"rank {next(job.ranks[i] for i in odd if sampled.get(i) is seen[0])}"
+    alike = next(group for group in groups if job_stacks.ref_of(job, readable[0]) in group.members).members
+    who = "it is" if len(odd) == 1 else f"{members_text(alike)} {'is' if len(alike) == 1 else 'are'}"
+    doing = f"{who} {doing_text(location) or 'running'}" + (f", in {frame_text(frame)}" if frame else "")
+    holder = holder_text(location, seen[0].pid)
     finding = replace(
-        finding,
-        summary=_with_cause(lead, f"{who} is {doing}" + (f", in {frame_text(frame)}" if frame else "")),
-        where=where_of(frame),
+        finding, summary=_with_cause(lead, f"{doing}; {holder}" if holder else doing), where=where_of(frame)
     )
     if all(map(does_io_or_has_busy_children, seen)) and finding.severity == "warning":
         advice = "It still reads, writes or runs other programs. If such waits are normal, raise --stall."
@@ -181,11 +212,22 @@ def with_stacks(
     if location.activity == "file-io":
         advice = "Check that file system on its node, and dmesg there. The job goes on if the call returns."
         return replace(finding, cause="file-io", advice=advice)
-    if location.activity in ("blocked", "input"):
-        advice = (
-            "Find out what should wake it there: the other end of a pipe or socket, a lock's holder, a child."
-        )
-        return replace(finding, cause="blocked", advice=advice)
+    if location.awaited or location.activity in ("blocked", "input"):
+        return replace(finding, cause="blocked", advice=_advice_on_wait(location.awaited, seen[0].pid))
     return replace(
         finding, advice="See why it stays there. If such a wait is normal for this job, raise --stall."
     )
+
+
+def _advice_on_wait(awaited: Awaited | None, pid: int) -> str:
+    if awaited is None:
+        return (
+            "Find out what should wake it there: a socket's other end, a thread that holds a mutex, a child."
+        )
+    if others := [holder.pid for holder in awaited.holders if holder.pid != pid]:
+        return f"`nvtop-py stacks {others[0]}` shows what that process does."
+    if awaited.kind == "lock":
+        return (
+            "If nothing on another node holds it either, a killed process has left the lock file: delete it."
+        )
+    return "Nothing is there to serve that pipe. Start what should, or see why it has ended."

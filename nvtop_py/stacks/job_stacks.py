@@ -1,6 +1,6 @@
 """The stacks that have been taken of a job's ranks, and the cheap signs that call for taking some."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,12 +9,8 @@ from nvtop_py.core.arrays import memoized
 from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.jobs.members import Job, gpus_by_pid, job_id_of, running_jobs
 from nvtop_py.model.stacks import ProcessStacks
-from nvtop_py.processes.scheduling import IDLE_SHARE
-from nvtop_py.processes.suspension import running_s
-from nvtop_py.ranks.hangs import suspended_ranks
 from nvtop_py.ranks.rows import JobRow
 from nvtop_py.stacks.rows import ProcessRef, a_few_of_each
-from nvtop_py.stacks.stalls import StackStall, stall_of, state_of
 
 # Stacks older than this no longer count for a finding that they alone make, or as the cause of another.
 FRESH_S = 60.0
@@ -33,7 +29,9 @@ def is_recent(node: Node, process: ProcessStacks, seconds: float) -> bool:
 
 
 def ref_of(job: JobRow, index: int) -> ProcessRef:
-    return ProcessRef(job.hosts[index], job.members.pids[index], int(job.ranks[index]), job.id)
+    return ProcessRef(
+        job.hosts[index], job.members.pids[index], int(job.ranks[index]) if job.numbered else None, job.id
+    )
 
 
 def _sampled(job: JobRow) -> Iterator[tuple[int, Node, int]]:
@@ -90,39 +88,6 @@ def may_be_stalled(job: JobRow, for_s: float) -> bool:
     return live > 1 and any(thread.idle for thread in job.threads)
 
 
-def _has_moved_on(job: JobRow, index: int, process: ProcessStacks) -> bool:
-    """A rank that was stuck has used the CPU since its stacks were taken."""
-    thread = job.thread(index)
-    if state_of(process) != "stuck" or not (thread and process.until):
-        return False
-    since_s = max((job.node_of(index).mono_s or 0) - process.until.mono_s, 1)
-    return thread.latest.cpu_us / 1e6 - process.until.cpu_ms / 1e3 > 2 * IDLE_SHARE * since_s
-
-
-def unprobed_stall(job: JobRow, stall_s: float) -> StackStall | None:
-    sampled = {} if job.timing.tells_calls else latest_stacks(job)
-    if not (sampled and may_be_stalled(job, stall_s)):
-        return None
-    if any(_has_moved_on(job, index, process) for index, process in sampled.items()):
-        return None
-    suspended = suspended_ranks(job)
-    stall = stall_of(
-        {ref_of(job, index): process for index, process in sampled.items()},
-        job.size,
-        stall_s,
-        suspended={ref_of(job, index) for index in suspended},
-    )
-    if stall is None:
-        return None
-    age_s = min((job.node_of(index).wall_s or 0) - process.wall_s for index, process in sampled.items())
-    seconds = min(
-        running_s(job.node_of(index), process.pid, stall.seconds + age_s)
-        for index, process in sampled.items()
-        if index not in suspended
-    )
-    return stall._replace(seconds=seconds) if seconds - age_s >= stall_s - 1e-6 else None
-
-
 def waiting_share(process: ProcessStacks) -> float:
     """Time queued for a core is left out: how a rank would have spent it is unknown."""
     return process.activities.get("communication", 0) / max(1 - process.queued, 0.01)
@@ -175,14 +140,3 @@ def _feeders(job: Job, node: Node) -> Iterator[tuple[int, int]]:
     # Ranks often keep a context on GPU 0 besides their own GPU.
     for member in sorted(job.by_host[node.name], key=lambda member: -len(member.gpus)):
         yield from ((gpu, member.process.pid) for gpu in member.gpus if member.process.resolved)
-
-
-def unjudged_jobs(jobs: Sequence[JobRow]) -> list[JobRow]:
-    """Those whose ranks' waiting nothing measures: no probe, no sampling, and no stacks that show it."""
-    return [
-        job
-        for job in jobs
-        if not job.timing.measures
-        and job.size > 1
-        and not any(map(waiting_share, latest_stacks(job, max_age_s=np.inf).values()))
-    ]

@@ -1,14 +1,14 @@
 """Where a process is, in words, and the stacks of many processes merged."""
 
 import os
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice, zip_longest
 from typing import NamedTuple, TypeVar
 
 from nvtop_py.core.wording import numbered, percent, plural
-from nvtop_py.model.stacks import Activity, Frame, ProcessStacks, Stack
+from nvtop_py.model.stacks import Activity, Awaited, Frame, OtherThread, ProcessStacks, Stack
 
-MAX_HOSTS_NAMED = 4
+MAX_HOSTS_NAMED = MAX_PIDS_NAMED = 4
 
 Item = TypeVar("Item")
 
@@ -42,6 +42,7 @@ class Location(NamedTuple):
     share: float
     activity: Activity | None
     file: str | None
+    awaited: Awaited | None = None
 
 
 class Group(NamedTuple):
@@ -51,6 +52,7 @@ class Group(NamedTuple):
     program: str
     location: Location
     notes: tuple[str, ...]
+    first: ProcessStacks
 
 
 def frame_text(frame: Frame) -> str:
@@ -58,6 +60,8 @@ def frame_text(frame: Frame) -> str:
     if frame.library and frame.function != "?":
         return frame.function.removeprefix("MPI_")
     file = os.path.basename(frame.file) + (f":{frame.line}" if frame.line else "")
+    if frame.offset is not None:
+        return f"{file}+{frame.offset:#x}"
     return f"{'unnamed code' if frame.function == '?' else frame.function} ({file})"
 
 
@@ -74,20 +78,42 @@ def stack_text(frames: Sequence[Frame], max_depth: int = 3) -> str:
 
 def doing_text(location: Location) -> str:
     """'blocked on /data/x', or nothing if that is unknown."""
-    doing = _DOING[location.activity] if location.activity else ""
-    return f"{doing} on {location.file}" if location.file else doing
+    doing, file = _DOING[location.activity] if location.activity else "", location.file
+    if location.awaited and location.awaited.kind == "lock":
+        doing, file = "waiting for a lock", location.awaited.file
+    return f"{doing} on {'a pipe' if file.startswith('pipe:') else file}" if file else doing
+
+
+def holder_text(location: Location, pid: int) -> str:
+    """'sleep (pid 812) has the other end', or nothing if process `pid` waits on no pipe or lock."""
+    awaited = location.awaited
+    if awaited is None or not (awaited.file or awaited.holders):
+        return ""
+    holders = [f"{holder.program} (pid {holder.pid})" for holder in awaited.holders if holder.pid != pid]
+    several = len(holders) > 1
+    who = ", ".join(holders) or (
+        "only that process itself" if awaited.holders else "no process that we can see"
+    )
+    if awaited.kind == "lock":
+        return f"{who} {'hold' if several else 'holds'} the lock"
+    return f"{who} {'have' if several else 'has'} the other end"
 
 
 def members_text(members: Sequence[ProcessRef]) -> str:
     if ranks := [member.rank for member in members if member.rank is not None]:
         return numbered("rank", ranks)
-    return f"pid {members[0].pid}" if len(members) == 1 else plural(len(members), "process", "processes")
+    if len(members) <= MAX_PIDS_NAMED:
+        return numbered("pid", [member.pid for member in members])
+    return plural(len(members), "process", "processes")
 
 
 def _key(frames: Sequence[Frame], exact: bool) -> Hashable:
     """A process that runs moves from line to line of its innermost function."""
     shown = shown_frames(frames)
-    return tuple((f.function, f.line if depth or exact else None) for depth, f in enumerate(shown))
+    return tuple(
+        (f.function, f.line if depth or exact else None, f.offset if depth else None)
+        for depth, f in enumerate(shown)
+    )
 
 
 def _most_often(stacks: Sequence[Stack]) -> tuple[Stack, float]:
@@ -104,13 +130,21 @@ def location_of(process: ProcessStacks) -> Location:
         return Location(process.paused, 1.0, process.activity, None)
     top, share = _most_often(process.stacks)
     if not process.python:
-        return Location(process.paused or top.frames, share, top.activity, top.file)
+        return Location(process.paused or top.frames, share, top.activity, top.file, process.awaited)
     # Python's samples and the native ones are separate, so they describe one state only if that is steady.
     if not (process.standing and process.native):
-        return Location(top.frames, share, None, None)
+        return Location(top.frames, share, None, None, process.awaited)
     native, _ = _most_often(process.native)
     calls = tuple(frame for frame in native.frames if frame.function.startswith("MPI_"))
-    return Location(calls[-1:] + top.frames, share, native.activity, native.file)
+    return Location(calls[-1:] + top.frames, share, native.activity, native.file, process.awaited)
+
+
+def _threads_key(process: ProcessStacks) -> Hashable:
+    """Ranks that stand at one line may still differ in what their other threads do."""
+    threads = process.threads if process.standing else ()
+    return frozenset(next((f.function for f in thread_frames(t) if not f.library), "") for t in threads) - {
+        ""
+    }
 
 
 def merge(processes: Mapping[ProcessRef, ProcessStacks]) -> list[Group]:
@@ -118,16 +152,23 @@ def merge(processes: Mapping[ProcessRef, ProcessStacks]) -> list[Group]:
     groups: dict[Hashable, list[tuple[ProcessRef, Location]]] = {}
     for member, process in processes.items():
         location = location_of(process)
-        key = member.job, _key(location.frames, process.standing), () if location.frames else process.notes
+        key = (
+            member.job,
+            _key(location.frames, process.standing),
+            _threads_key(process),
+            () if location.frames else process.notes,
+        )
         groups.setdefault(key, []).append((member, location))
     merged = []
     for found in groups.values():
         members = tuple(member for member, _ in found)
         notes = dict.fromkeys(note for member in members for note in processes[member].notes)
         location = found[0][1]
-        if len({other.file for _, other in found}) > 1:
-            location = location._replace(file=None)
-        merged.append(Group(members, processes[members[0]].program, location, tuple(notes)))
+        if len({(other.file, other.awaited) for _, other in found}) > 1:
+            location = location._replace(file=None, awaited=None)
+        merged.append(
+            Group(members, processes[members[0]].program, location, tuple(notes), processes[members[0]])
+        )
     return sorted(merged, key=lambda g: (g.members[0].job or "", len(g.members), g.members[0].rank or 0))
 
 
@@ -139,11 +180,34 @@ def group_text(group: Group, max_depth: int = 2) -> str:
 def group_state(group: Group) -> str:
     """What it does there, and for how much of the time if that is not all of it."""
     share = group.location.share
-    return ", ".join(
-        filter(
-            None, (doing_text(group.location), f"{percent(100 * share)} of the time" if share < 0.9 else "")
-        )
+    doing = doing_text(group.location), f"{percent(100 * share)} of the time" if share < 0.9 else ""
+    return "; ".join(
+        filter(None, (", ".join(filter(None, doing)), holder_text(group.location, group.first.pid)))
     )
+
+
+def thread_heading(thread: OtherThread) -> str:
+    """'3 threads such as "loader": blocked on /data/x'."""
+    top, _ = _most_often(thread.stacks)
+    who = "thread" if thread.count == 1 else f"{thread.count:,} threads such as"
+    return f'{who} "{thread.name}": {doing_text(Location(top.frames, top.share, top.activity, top.file))}'
+
+
+def thread_frames(thread: OtherThread) -> tuple[Frame, ...]:
+    return _most_often(thread.stacks)[0].frames
+
+
+def group_lines(group: Group) -> Iterator[tuple[int, str, bool]]:
+    """Gives the lines under a group's heading: the depth of each, its text, and whether it is minor."""
+    process = group.first
+    if process.thread:
+        yield 1, f'thread "{process.thread}"', False
+    yield from ((2, frame_text(frame), frame.library) for frame in shown_frames(group.location.frames))
+    for thread in process.threads:
+        yield 1, thread_heading(thread), False
+        yield from ((2, frame_text(frame), frame.library) for frame in shown_frames(thread_frames(thread)))
+    if process.idle_threads and (process.thread or process.threads):
+        yield 1, f"and {plural(process.idle_threads, 'idle thread')}", True
 
 
 def group_heading(group: Group) -> str:

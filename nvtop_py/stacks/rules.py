@@ -1,38 +1,51 @@
 """Stalls and stragglers of jobs that run without a probe, from their stacks."""
 
 from collections.abc import Iterator
-from functools import partial
 
 from msgspec import structs
 
 from nvtop_py.core.finding import Finding
 from nvtop_py.core.snapshot import Snapshot
-from nvtop_py.core.wording import duration, percent, plural
-from nvtop_py.ranks.names import rank_located, ranks_named, sentence
+from nvtop_py.core.wording import capitalised, duration, percent, plural
+from nvtop_py.model.stacks import ProcessStacks
+from nvtop_py.ranks.names import members_named, rank_located, sentence
 from nvtop_py.ranks.rows import JobRow, job_rows
 from nvtop_py.stacks import job_stacks
 from nvtop_py.stacks.explanations import with_stacks, with_straggler_cause
-from nvtop_py.stacks.rows import group_text, merge
+from nvtop_py.stacks.job_stalls import have_frames, unprobed_stall
+from nvtop_py.stacks.rows import group_text, members_text, merge
 from nvtop_py.stacks.stalls import StackStall
 
 
 def stalls(snapshot: Snapshot, certain: bool) -> Iterator[Finding]:
     for job in job_rows(snapshot):
-        if (stall := job_stacks.unprobed_stall(job, snapshot.stall_s)) and stall.certain == certain:
+        if (stall := unprobed_stall(job, snapshot.stall_s)) and stall.certain == certain:
             sampled = job_stacks.latest_stacks(job)
             indices = {job_stacks.ref_of(job, index): index for index in sampled}
-            waiting = merge({ref: sampled[indices[ref]] for ref in stall.waiting})
+            waiting = merge({ref: sampled[indices[ref]] for ref in stall.waiting if ref in indices})
             finding, lead = _stall(job, stall, "; ".join(group_text(group) for group in waiting[:2]))
+            if not have_frames(sampled):
+                finding, lead = _unread(finding, lead, next(iter(sampled.values())))
             finding = structs.replace(finding, since_s=snapshot.unix_time(snapshot.now_s - stall.seconds))
-            yield with_stacks(finding, lead, job, sampled, [indices[ref] for ref in stall.odd])
+            yield with_stacks(
+                finding, lead, job, sampled, [indices[ref] for ref in stall.odd if ref in indices]
+            )
+
+
+def _unread(finding: Finding, lead: str, process: ProcessStacks) -> tuple[Finding, str]:
+    lead = f"Suspected stall: {lead}" if finding.severity == "warning" else lead
+    advice = " ".join(map(sentence, process.notes)) or finding.advice
+    return structs.replace(finding, summary=f"{lead}.", advice=f"Its stacks would tell. {advice}"), lead
 
 
 def _stall(job: JobRow, stall: StackStall, places: str) -> tuple[Finding, str]:
     """Gives the finding, and its summary as a clause that a cause can follow."""
     odd = tuple(sorted(ref.rank for ref in stall.odd if ref.rank is not None))
     stood = f"{job.program} has stood still for {duration(stall.seconds)}"
-    if odd:
-        summary = f"{stood}, waiting for {ranks_named(odd)}"
+    if not stall.waiting:
+        odd, summary, advice = (), f"{stood}, and no rank waits for another", "See what they all wait for."
+    elif stall.odd:
+        summary = f"{stood}, waiting for {members_text(stall.odd)}"
         advice = "Run `nvtop-py doctor` on its node to see why its stack cannot be read."
     elif stall.mismatched:
         summary = f"{stood}, in calls that cannot match ({places})"
@@ -48,7 +61,7 @@ def _stall(job: JobRow, stall: StackStall, places: str) -> tuple[Finding, str]:
         "rank-stalled",
         "warning" if stall.certain else "info",
         f"{lead}.",
-        f"The job ({job.id}, {plural(job.size, 'rank')}) runs without a probe, so this is from its stacks.",
+        f"No probe sees what the job ({job.id}, {plural(job.size, 'rank')}) waits in: this is from outside.",
         advice,
         hosts.pop() if len(hosts) == 1 else None,
         job.id,
@@ -63,33 +76,25 @@ def straggler(snapshot: Snapshot) -> Iterator[Finding]:
         named = list(map(job_stacks.least_waiting, sampled))
         if len(named) < 2 or named[0] is None or named[0] != named[1]:
             continue
-        late, rank = named[0], int(job.ranks[named[0]])
+        late = named[0]
         theirs = percent(100 * job_stacks.others_waiting(sampled[0], late))
         own = percent(100 * job_stacks.waiting_share(sampled[0][late]))
         evidence = [
             f"{rank_located(job, late)} waited for others {own} of the time, and they waited {theirs}.",
-            sentence(f"that is from the stacks of {ranks_named(job.ranks[list(sampled[0])])}, sampled twice"),
+            sentence(f"that is from the stacks of {members_named(job, sampled[0])}, sampled twice"),
         ]
         finding = Finding(
             "rank-imbalance",
             "warning",
-            f"Rank {rank} is the straggler: the others in {job.program} wait about {theirs} of the time.",
+            f"{capitalised(members_named(job, [late]))} is the straggler: the others in {job.program} wait"
+            f" about {theirs} of the time.",
             "\n".join(evidence),
             "See whether it has more to do, or a slower core. A rank with a role of its own looks the same.",
             job.hosts[late],
             job.id,
-            ranks=(rank,),
+            ranks=(int(job.ranks[late]),) if job.numbered else (),
         )
         yield with_straggler_cause(finding, job, late)
 
 
-def unjudged_text(snapshot: Snapshot) -> str:
-    """Having no finding says nothing about a job whose waiting is not measured. Empty if there is none."""
-    if not (jobs := job_stacks.unjudged_jobs(job_rows(snapshot))):
-        return ""
-    cure = "" if all(job.run for job in jobs) else "; start it with `nvtop-py run`"
-    programs = ", ".join(dict.fromkeys(job.program for job in jobs))
-    return f"Not judged: the waiting of {programs} is not measured{cure}."
-
-
-stalled, suspected = partial(stalls, certain=True), partial(stalls, certain=False)
+from nvtop_py.stacks.unjudged import unjudged_text as unjudged_text  # noqa: E402

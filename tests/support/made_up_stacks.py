@@ -66,6 +66,7 @@ class FakeNode:
         self._busy_pct = busy_pct
         self._mpi_us, self._cpu_us = [0] * len(ranks), [0] * len(ranks)
         self._answers, self.suspensions = {}, ()
+        self._busy_s, self._idle = [1] * len(ranks), []
         size, source = len(ranks), None if ranks[0].mpi is None else "sampled"
         gpus = (GpuInfo(0, "GPU-0", "H100", users=(GpuUser(driver_pid),)),) if busy_pct else ()
         processes = [
@@ -92,7 +93,7 @@ class FakeNode:
         for _ in range(seconds):
             self.now_s += 1
             for asked_s, request in self.requests:
-                if self.now_s == asked_s + request.seconds + 1:
+                if self.now_s == asked_s + round(request.seconds) + 1:
                     self._answer(request)
             self._send(self._sample())
             self._requester.update(self.session.snapshot)
@@ -110,16 +111,23 @@ class FakeNode:
         self._send(Layout(stacks=StackLayout(tuple(self._answers.values()), None, self.suspensions)))
 
     def _sample(self):
-        times, rows = [], []
+        times, rows, was_idle = [], [], self._idle
         for n, rank in enumerate(self.ranks):
             self._mpi_us[n] += round(1e6 * (rank.mpi or 0))
             self._cpu_us[n] += round(1e6 * rank.on_core)
             times += (-1, -1, -1) if rank.mpi is None else (self.now_s * 10**6, self._mpi_us[n], -1)
-            rows.append(Scheduling(100 + n, self._cpu_us[n], 0, self._cpu_us[n], rank.call))
+            self._busy_s[n] = self.now_s if rank.on_core >= 0.05 else self._busy_s[n]
+            idle_since_s = self._busy_s[n] if self.now_s - self._busy_s[n] >= 3 else None
+            rows.append(
+                Scheduling(100 + n, self._cpu_us[n], 0, self._cpu_us[n], rank.call, idle_since_s=idle_since_s)
+            )
+        self._idle = [row.idle_since_s for row in rows]
         return Sample(
             self.now_s,
             self.now_s,
             gpus=self._busy_pct and GpuSample(mono_s=(self.now_s,), gauges=(self._busy_pct(self.now_s),)),
             ranks=RankSample("r" * len(self.ranks), tuple(times)),
-            stacks=StackSample(tuple(rows)) if self.now_s % 5 == 1 or self.now_s == 2 else None,
+            stacks=StackSample(tuple(rows))
+            if self.now_s % 5 == 1 or self.now_s == 2 or self._idle != was_idle
+            else None,
         )

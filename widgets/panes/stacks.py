@@ -13,10 +13,9 @@ from nvtop_py.stacks import job_stacks
 from nvtop_py.stacks.rows import (
     Group,
     ProcessRef,
-    frame_text,
     group_heading,
+    group_lines,
     merge,
-    shown_frames,
     stack_text,
 )
 from nvtop_py.widgets.base.page import Page
@@ -116,7 +115,7 @@ class StacksPane(Page):
 
     def keys(self) -> Sequence[Key]:
         def pause() -> None:
-            self.shell.confirm(f"{PAUSE_WARNING} Run one where it is needed?", lambda: self._ask(pause=True))
+            self.shell.confirm(f"{PAUSE_WARNING} Pause where it is needed?", lambda: self._ask(pause=True))
 
         return [
             Key("r enter", "again", "take the stacks again; that pauses nothing", self._ask),
@@ -132,8 +131,8 @@ class StacksPane(Page):
 
 def _group_lines(group: Group, width: int, odd: bool) -> list[Line]:
     lines = wrapped(group_heading(group), width, "warning" if odd else "strong", "  ")
-    for frame in shown_frames(group.location.frames):
-        lines += wrapped(frame_text(frame), width, "dim" if frame.library else "plain", "      ")
+    for depth, text, minor in group_lines(group):
+        lines += wrapped(text, width, "dim" if minor else "plain", "  " * (depth + 1))
     return lines + [line for note in group.notes for line in wrapped(sentence(note), width, "dim", "      ")]
 
 

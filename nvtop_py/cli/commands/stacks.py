@@ -9,9 +9,10 @@ from nvtop_py.cli.options import add_node_arguments, collector_options, node_cho
 from nvtop_py.collectors.options import MIN_INTERVAL_S
 from nvtop_py.core.errors import UserError
 from nvtop_py.core.wording import plural
+from nvtop_py.model.stacks import Frame
 from nvtop_py.reports.plain_text import paragraphs, print_json, print_sections
 from nvtop_py.session.stack_query import ask_for_stacks
-from nvtop_py.stacks.rows import Group, frame_text, group_heading, merge, shown_frames
+from nvtop_py.stacks.rows import Group, group_heading, group_lines, merge, thread_frames
 from nvtop_py.transport.nodes import open_stream
 
 
@@ -75,19 +76,36 @@ def _job_lines(groups: Sequence[Group]) -> Iterator[str]:
         yield f"{groups[-1].program} ({job})"
     for group in groups:
         yield f"  {group_heading(group)}"
-        yield from (f"      {frame_text(frame)}" for frame in shown_frames(group.location.frames))
+        yield from (f"  {'  ' * depth}{text}" for depth, text, _ in group_lines(group))
         yield from paragraphs(group.notes, "      Note: ")
 
 
+def _frames(frames: Sequence[Frame]) -> list[dict[str, object]]:
+    return [{"function": f.function, "file": f.file, "line": f.line, "offset": f.offset} for f in frames]
+
+
 def _json(group: Group) -> dict[str, object]:
+    awaited = group.location.awaited
     return {
         "job": group.members[0].job,
         "program": group.program,
         "ranks": sorted(member.rank for member in group.members if member.rank is not None),
         "processes": [{"host": m.host, "pid": m.pid, "rank": m.rank} for m in group.members],
         "activity": group.location.activity,
-        "file": group.location.file,
+        "file": group.location.file or (awaited and awaited.file),
         "time_pct": round(100 * group.location.share, 1) if group.location.frames else None,
-        "frames": [{"function": f.function, "file": f.file, "line": f.line} for f in group.location.frames],
+        "frames": _frames(group.location.frames),
+        "thread": group.first.thread,
+        "threads": [
+            {
+                "name": thread.name,
+                "count": thread.count,
+                "cpu_pct": round(100 * thread.on_core, 1),
+                "frames": _frames(thread_frames(thread)),
+            }
+            for thread in group.first.threads
+        ],
+        "idle_threads": group.first.idle_threads,
+        "holders": [{"pid": h.pid, "program": h.program} for h in awaited.holders] if awaited else None,
         "notes": group.notes,
     }

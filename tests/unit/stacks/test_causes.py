@@ -88,3 +88,10 @@ def test_a_gpu_behind_a_data_loader_is_blamed_on_the_workers_function():
 
 def test_a_process_that_waits_for_its_gpu_does_not_starve_it():
     assert why_gpu_idles(sampled(("sync < main:9", 0.8, "gpu"), (SMOOTH, 0.2, "work"))).cause is None
+
+
+def test_a_worker_that_cannot_be_read_is_not_given_its_parents_line():
+    process = sampled(
+        ("poll", 1, "input"), python=[("get@utils/data/dataloader.py < train:30", 1)], workers=1
+    )
+    assert (why_gpu_idles(process).cause, why_gpu_idles(process).where) == ("data-loader", None)

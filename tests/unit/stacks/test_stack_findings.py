@@ -9,10 +9,14 @@ from msgspec.structs import replace
 from nvtop_py.cli.options import may_pause
 from nvtop_py.core.errors import UserError
 from nvtop_py.core.finding import Where
+from nvtop_py.model.messages import Layout
+from nvtop_py.model.processes import ProcessLayout
+from nvtop_py.model.ranks import RankLayout
 from nvtop_py.model.stacks import Stack
 from nvtop_py.ranks.rows import job_rows
 from nvtop_py.stacks.rows import ProcessRef
-from nvtop_py.stacks.rules import unjudged_text
+from nvtop_py.stacks.unjudged import unjudged_text
+from nvtop_py.transport.stream import Arrival
 from nvtop_py.tui.controls import Controls
 from tests.support.made_up_stacks import ALLREDUCE, FakeNode, Rank, frames, sampled
 
@@ -77,7 +81,7 @@ def test_sleep_while_the_ranks_gpu_works_is_work():
 @pytest.mark.parametrize("timed", [True, False], ids=["sampled MPI", "gloo"])
 def test_a_hang_without_a_probe_names_the_odd_rank_of_many_and_hides_its_symptoms(timed):
     waits, stuck = (SPINS, STUCK) if timed else (gloo(SPINS, 0.001), gloo(STUCK, 0)._replace(call="openat"))
-    node = FakeNode(*[waits] * 500, stuck, *[waits] * 11).run(30)
+    node = FakeNode(*[waits] * 500, stuck, *[waits] * 11).run(29)
     assert "rank-stalled" not in [finding.id for finding in node.session.findings]
     (finding,) = node.run(15).session.findings
     assert (finding.id, finding.severity, finding.ranks, finding.cause) == (
@@ -93,8 +97,8 @@ def test_a_hang_without_a_probe_names_the_odd_rank_of_many_and_hides_its_symptom
 
 def test_a_stall_ends_as_soon_as_the_job_moves_though_its_stacks_are_still_fresh():
     node = FakeNode(SPINS, STUCK).run(45)
-    # It is dated from the start of its first sampling, also between two samplings.
-    began_s = node.requests[0][0] + 1
+    # It is dated from when the ranks began to stand in MPI, also between two samplings.
+    began_s = 1
     assert only(node, "rank-stalled").since_s == only(node.run(9), "rank-stalled").since_s == began_s
     node.ranks = [COMPUTES, COMPUTES]
     assert "rank-stalled" not in [finding.id for finding in node.run(3).session.findings]
@@ -174,3 +178,53 @@ def test_a_gpu_behind_a_slow_data_loader_is_starved(driver_pid):
 def test_these_gpus_are_never_starved(process, busy_pct):
     node = FakeNode(Rank(process, None), busy_pct=busy_pct)
     assert "gpu-starved" not in {finding.id for _ in range(90) for finding in node.run(1).session.findings}
+
+
+@pytest.mark.parametrize("stall_s", [10, 30, 120])
+@pytest.mark.parametrize("healthy_s", range(20, 25))
+@pytest.mark.parametrize("timed", [True, False], ids=["sampled MPI", "gloo"])
+def test_a_hang_without_a_probe_is_told_within_five_seconds_of_the_stall_time(timed, healthy_s, stall_s):
+    node = FakeNode(*[COMPUTES if timed else gloo(COMPUTES, 0.7)] * 2)
+    node.session.stall_s = stall_s
+    node.run(healthy_s).ranks = [SPINS, STUCK] if timed else [gloo(SPINS, 0), gloo(STUCK, 0)]
+    assert "rank-stalled" not in [finding.id for finding in node.run(stall_s - 1).session.findings]
+    assert only(node.run(6), "rank-stalled").where.function == "save"
+
+
+@pytest.mark.parametrize(
+    "worker",
+    [
+        sampled(("nanosleep < serve:3", 1, "blocked"), cpu=0),
+        sampled(("read < serve:3", 1, "blocked", "pipe:[7]"), cpu=0),
+    ],
+    ids=["sleeps", "reads a pipe"],
+)
+def test_a_server_all_of_whose_workers_idle_is_in_no_stall(worker):
+    assert FakeNode(*[Rank(worker, None, on_core=0)] * 2).run(120).session.findings == []
+
+
+def test_ranks_that_all_stand_on_a_file_are_stalled():
+    stuck = Rank(sampled(("open < load:3", 1, "file-io", "/nfs/data"), cpu=0), None, on_core=0)
+    assert "in file I/O on /nfs/data" in only(FakeNode(stuck, stuck).run(40), "rank-stalled").summary
+
+
+@pytest.mark.parametrize(
+    ("fields", "why"),
+    [
+        ({}, "2 processes of app share no rendezvous that we can see"),
+        (
+            {"libraries": None, "user": "ada"},
+            "app is closed to us, so its ranks are unknown (watch as ada or root)",
+        ),
+        ({"resolved": False}, "pid 100 cannot be seen from here"),
+    ],
+)
+def test_busy_gpu_processes_in_no_job_of_ranks_are_said_not_to_be_judged(fields, why):
+    def text(busy_pct):
+        node = FakeNode(COMPUTES, COMPUTES, busy_pct=lambda _: busy_pct).run(6)
+        listed = node.session.snapshot.ordered[0].processes.layout.processes
+        loose = tuple(replace(process, job="pool", rank=None, **fields) for process in listed)
+        node.session.ingest([Arrival("node", Layout(processes=ProcessLayout(loose), ranks=RankLayout()), 6)])
+        return unjudged_text(node.session.snapshot)
+
+    assert (text(90), text(1)) == (f"Not judged: on GPU 0, {why}.", "")

@@ -1,0 +1,65 @@
+"""Each launcher gives one job with the right members, and strangers are never joined with certainty."""
+
+import pytest
+
+from tests.support.commands import NVTOP_PY
+from tests.support.launched_jobs import WAYS, launched
+from tests.support.live_findings import live_findings
+from tests.support.processes import eventually
+
+UNNUMBERED = ("spawn", "file", "ray")
+PROGRAMS = {
+    "vllm": "VLLM::Worker",
+    "sglang": "sglang::scheduler",
+    "renamed": "trainer",
+    "ray": "ray::RayTrainWorker",
+}
+RUN = [*NVTOP_PY, "run", "--no-ui", "--stall=3", "--"]
+
+
+def one_job(live, pids, way):
+    job = live.until(lambda: (job := live.job_of(pids[0])) and len(job.ranks) > 1 and job)
+    listed = live.session.snapshot.ordered[0].processes.layout.processes
+    assert sorted(process.pid for process in listed if process.job == job.id) == sorted(pids)
+    assert (job.size, job.program, job.numbered) == (2, PROGRAMS.get(way, "job.py"), way not in UNNUMBERED)
+    assert job.members.pids == (sorted(pids) if way in UNNUMBERED else pids)
+    return job
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_job_is_found_and_so_is_its_hang(way, tmp_path):
+    with launched(way, tmp_path, NCCL_P2P_DISABLE="1") as pids, live_findings() as live:
+        job = one_job(live, pids, way)
+        process = live.session.snapshot.ordered[0].processes.by_pid[pids[1]]
+        assert process.tuning["NCCL_P2P_DISABLE"] == "1"
+        assert bool(process.settings_from) == (way in ("vllm", "sglang", "renamed"))
+        (tmp_path / "hang").touch()
+        finding = live.stall(job.program)
+        assert one_job(live, pids, way).id == job.id
+    who = f"pid {pids[1]}" if way in UNNUMBERED else "rank 1"
+    assert f"waiting for {who}: it is blocked on a pipe, in fetch_shard (steps.py:" in finding.summary
+    assert (finding.severity, finding.ranks) == ("warning", () if way in UNNUMBERED else (1,))
+
+
+@pytest.mark.parametrize("way", ["spawn", "vllm", "lightning"])
+def test_under_run_it_is_one_job_too(way, tmp_path):
+    """Lightning imports mpi4py, so the MPI probe also sees a world of one in each of its ranks."""
+    with launched(way, tmp_path, under=RUN) as pids, live_findings() as live:
+        job = one_job(live, pids, way)
+        (tmp_path / "hang").touch()
+        eventually(lambda: "in fetch_shard" in (tmp_path / "output").read_text(), timeout_s=120)
+        live.until(
+            lambda: [each.members.id for each in live.session.snapshot.ranks.running()] in ([], [job.id])
+        )
+    assert f"job {job.id}" in (tmp_path / "output").read_text()
+
+
+def test_two_jobs_side_by_side_stay_two(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    with (
+        launched("spawn", tmp_path / "a") as first,
+        launched("spawn", tmp_path / "b") as second,
+        live_findings() as live,
+    ):
+        assert one_job(live, first, "spawn").id != one_job(live, second, "spawn").id
