@@ -5,6 +5,9 @@ import os
 import pwd
 import time
 from itertools import chain
+from typing import TYPE_CHECKING
+
+from msgspec import structs
 
 from nvtop_py.collectors.processes import proc_files
 from nvtop_py.collectors.processes.confinement import Confinement, read_confinement
@@ -24,12 +27,16 @@ from nvtop_py.collectors.processes.settings import (
     probe_state,
     tuning_of,
     ucx_files,
+    unless_own_host,
     unread_probe_folder,
 )
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.processes import USAGE, ProcessInfo
 from nvtop_py.model.programs import program_name
 from nvtop_py.model.secrets import without_secrets
+
+if TYPE_CHECKING:
+    from nvtop_py.collectors.processes.self_report import SelfReport
 
 _MAX_ANCESTORS = 12
 _YOUNG_S = 10.0
@@ -38,8 +45,10 @@ _YOUNG_S = 10.0
 class LiveProcess:
     """One program in one process. After an exec, `refresh` returns False as it does after an exit."""
 
-    def __init__(self, pid: int, stat: Stat, host: str) -> None:
+    def __init__(self, pid: int, stat: Stat, host: str, report: "SelfReport | None" = None) -> None:
+        """A `report` stands in for what may not be read of the process."""
         self.pid = pid
+        self._report = report
         self.stat = stat
         self.cpu_ms = proc_files.read_cpu_ms(pid) or stat.cpu_ms
         self.command = proc_files.read_command(pid)
@@ -58,6 +67,7 @@ class LiveProcess:
         self._host = host
         self._young_until_s = time.monotonic() + _YOUNG_S - self.age_s
         self._environment = None if self._read_during_exec else proc_files.parse_environment(environment)
+        self._environment = report.environment if report else self._environment
         self._settings_from: int | None = None
         if proc_files.is_overwritten(environment) and not self._read_during_exec:
             self._settings_from, self._environment = self._inherited_environment()
@@ -124,7 +134,9 @@ class LiveProcess:
         status = proc_files.read_status(self.pid)
         if status is not None:
             if self._status is None or status.library_kib != self._status.library_kib:
-                self.libraries = proc_files.read_libraries(self.pid)
+                self.libraries = (
+                    self._report.libraries if self._report else proc_files.read_libraries(self.pid)
+                )
                 if "ucx" in (self.libraries or ()):
                     self.ucx_files = ucx_files(self.pid, status.uid, self._environment or {})
             self._status = status
@@ -148,7 +160,7 @@ class LiveProcess:
         cuda_probe = probe_state(self.pid, "cuda", preloads) if readable else None
         if cuda_probe in ("other", "absent"):
             cuda_probe = probe_state(self.pid, "cuda", [injection] if injection else [])
-        return ProcessInfo(
+        info = ProcessInfo(
             pid=self.pid,
             start_ticks=self.stat.start_ticks,
             user=user,
@@ -176,6 +188,16 @@ class LiveProcess:
             slurm_job=confinement.slurm_job,
             program=self._parents_program(),
             settings_from=self._settings_from,
+        )
+        if (report := self._report) is None:
+            return info
+        return structs.replace(
+            info,
+            probe_folder=None,
+            ipc_namespace=report.ipc_namespace,
+            pid_namespace=report.pid_namespace,
+            host_name=unless_own_host(report.host_name),
+            shm_device=report.shm_device,
         )
 
     def shown_command(self) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from nvtop_py.model import UNKNOWN
@@ -210,8 +211,12 @@ def _mapping_rows(pid: int | str) -> list[tuple[str, ...]]:
 
 
 def read_libraries(pid: int) -> tuple[str, ...] | None:
-    paths = "\n".join(read_mapped_paths(pid))
-    return tuple(name for name, pattern in _LIBRARIES.items() if pattern.search(paths)) if paths else None
+    return libraries_among(paths) if (paths := read_mapped_paths(pid)) else None
+
+
+def libraries_among(paths: Iterable[str]) -> tuple[str, ...]:
+    text = "\n".join(paths)
+    return tuple(name for name, pattern in _LIBRARIES.items() if pattern.search(text))
 
 
 def read_library_folder(pid: int, name: bytes) -> str | None:

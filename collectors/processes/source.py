@@ -8,12 +8,14 @@ from msgspec import structs
 
 from nvtop_py.collectors.host_name import this_host
 from nvtop_py.collectors.processes import proc_files
+from nvtop_py.collectors.processes.confinement import hides_processes
 from nvtop_py.collectors.processes.found_jobs import FoundJobs
 from nvtop_py.collectors.processes.job_evidence import Evidence, lone_job
 from nvtop_py.collectors.processes.launchers import adopts_strangers
 from nvtop_py.collectors.processes.live_process import LiveProcess
 from nvtop_py.collectors.processes.rank_choice import RankChoice
 from nvtop_py.collectors.processes.scan import ProcessScan
+from nvtop_py.collectors.processes.self_report import SelfReports
 from nvtop_py.collectors.source import Reading, Tick
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.gpus import GpuLayout
@@ -34,6 +36,7 @@ class ProcessSource:
         self._host = this_host()
         self._in_container = proc_files.read_namespace("self", "pid") != _FIRST_PID_NAMESPACE
         self._scan = ProcessScan()
+        self._reports = SelfReports()
         self._choice = RankChoice()
         self._found = FoundJobs(self._host)
         self._communicators: set[LiveProcess] = set()
@@ -97,6 +100,11 @@ class ProcessSource:
         new = [pid for pid in candidates if pid not in self._tracked and self._track(pid)]
         if tick.tables:
             self._communicators.update(filter(None, map(self._track, self._scan.communicators())))
+        for pid, report in self._reports.read_new(tick).items() if os.geteuid() else ():
+            stat = proc_files.read_stat(pid)
+            if stat and stat.start_ticks == report.start_ticks and proc_files.read(pid, "environ", 1) is None:
+                self._tracked[pid] = LiveProcess(pid, stat, self._host, report)
+                new.append(pid)
         return bool(stale or new)
 
     def _probed_ranks(self, tick: Tick) -> dict[LiveProcess, Evidence]:
@@ -219,7 +227,14 @@ class ProcessSource:
         holding = self._holdings[pid]
         job = lone_job(self._host, pid)
         return ProcessInfo(
-            pid, resolved=False, exited=pid in self._exited, job=job, gpus_held=holding.uuids, mps=holding.mps
+            pid,
+            resolved=False,
+            exited=pid in self._exited,
+            # Its CPU clock still answers where /proc hides a process.
+            hidden=hides_processes() and proc_files.read_cpu_ms(pid) is not None,
+            job=job,
+            gpus_held=holding.uuids,
+            mps=holding.mps,
         )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nvtop_py.collectors.probes import other_folder_note
+from nvtop_py.collectors.processes.probe_folder_access import why_probe_cannot_write
 from nvtop_py.collectors.ranks.perf_events import refusal
 from nvtop_py.collectors.ranks.sampling import MpiSampling
 from nvtop_py.collectors.source import Tick
@@ -23,10 +24,8 @@ NOT_READABLE = "another user's process cannot be sampled: watch as that user or 
 SWITCHED_OFF = "sampling is switched off"
 STARTING = "waiting for MPI_Init"
 PROBE_MISSING = "the MPI probe's file is not in the job's container or on its node: see docs/containers.md"
-PROBE_LOCKED_OUT = "the MPI probe cannot write from its container: run that with --user"
 PROBE_SILENT = (
-    "the MPI probe is silent: MPI_Init has not returned, the MPI is unknown or not the first one loaded, "
-    "or /dev/shm is full"
+    "the MPI probe is silent: MPI_Init has not returned, or the MPI is unknown or not the first one loaded"
 )
 ALL_ASLEEP = "the ranks sleep rather than spin, and a sample cannot tell a sleep in MPI from any other"
 ASLEEP = "time asleep counts as outside MPI, so the MPI share may be higher"
@@ -121,7 +120,8 @@ class UnprobedRanks:
 
 
 def _may_yet_report(process: ProcessInfo, wall_s: float) -> bool:
-    return not process.probe_folder and wall_s - (process.started_wall_s or 0) < PROBE_GRACE_S
+    is_young = wall_s - (process.started_wall_s or 0) < PROBE_GRACE_S
+    return is_young and not process.probe_folder and not why_probe_cannot_write(process.pid)
 
 
 def _why_probe_is_silent(process: ProcessInfo, wall_s: float) -> str | None:
@@ -134,7 +134,7 @@ def _why_probe_is_silent(process: ProcessInfo, wall_s: float) -> str | None:
         return None
     if process.probe_folder:
         return f"the MPI probe {other_folder_note(process.probe_folder)}"
-    return PROBE_LOCKED_OUT if process.container else PROBE_SILENT
+    return f"the MPI probe {why}" if (why := why_probe_cannot_write(process.pid)) else PROBE_SILENT
 
 
 def _set_sampling_notes(ranks: list[_Rank]) -> None:

@@ -65,6 +65,7 @@ class ProcessInfo(Struct, frozen=True, omit_defaults=True):
     host_name: str | None = None  # only if its container gives it another than the node's
     program: str = ""  # what to call its job, if its command does not say; see `program_of`
     settings_from: int | None = None  # it overwrote its environment, so the settings are this ancestor's
+    hidden: bool = False  # not resolved because it is another user's, and /proc is mounted with hidepid
 
 
 def program_of(process: ProcessInfo) -> str:

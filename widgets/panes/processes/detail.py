@@ -7,7 +7,8 @@ from nvtop_py.processes.history import ProcessUsage
 
 FACT_CELLS = 12
 EXITED = "has exited, and still holds GPU memory"
-UNRESOLVED = "not visible here: the driver's pid is from outside this container, or hidden"
+UNRESOLVED = "not visible here: the driver's pid is from outside this container"
+HIDDEN = "another user's: /proc is mounted with hidepid"
 _PROBE_STATES = {
     "ours": "set to load",
     "missing": "named, but its file is not there for this process",
@@ -39,6 +40,8 @@ def process_details(usage: ProcessUsage) -> str:
             f"Process {process.pid} {EXITED}.\nEnd any child that keeps the GPU open (fuser -v /dev/nvidia*);"
             " if there is none, reset the GPU."
         )
+    if process.hidden:
+        return f"Process {process.pid} is {HIDDEN}.\nWatch as that user, or as root, to see it."
     if not process.resolved:
         return f"Process {process.pid} is {UNRESOLVED}.\nRun nvtop-py on the host to see it."
     rank = "" if process.rank is None else f", rank {process.rank} of {number(process.size)}"

@@ -14,6 +14,7 @@ from nvtop_py.widgets.panes.processes.cores import core_lines, load_text
 from nvtop_py.widgets.panes.processes.detail import (
     EXITED,
     FACT_CELLS,
+    HIDDEN,
     UNRESOLVED,
     age,
     process_details,
@@ -171,7 +172,7 @@ class ProcessesPane(Pane):
 
     def _command(self, row: ProcessRow, _: int) -> Line:
         if not row.process.resolved:
-            return [(EXITED if row.process.exited else UNRESOLVED, "dim")]
+            return [(EXITED if row.process.exited else HIDDEN if row.process.hidden else UNRESOLVED, "dim")]
         program, *arguments = row.process.command or ("",)
         program = program.rpartition("/")[2] if program.startswith("/") else program
         branch = self._table.branches.get(row.process.pid, "")
