@@ -62,7 +62,7 @@ class NcclView:
     @property
     def counts_calls(self) -> bool:
         """It is False once the probe has stepped aside."""
-        return any(len(tables[-1].launched) for tables in self._tables)
+        return any(len(tables[-1].launched) or len(tables[-1].series) for tables in self._tables)
 
     @memoized
     def rates(self, since: Since) -> Rates:
