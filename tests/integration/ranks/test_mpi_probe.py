@@ -107,7 +107,7 @@ def test_mpi4py_cannot_take_the_probe_for_its_mpi():
     assert "MPI_Init" in names
     assert "MPI_Get_version" not in names
     hooks = {name for name in names if not name.startswith(("MPI_", "PMPI_"))}
-    assert hooks == {"__gmon_start__", "__asan_default_options"}
+    assert hooks == {"__gmon_start__", "__asan_default_options", "nvtop_py_bind_mpi"}
 
 
 @pytest.mark.parametrize("mpi", [MPICH_5, OPEN_MPI_5], ids=str)
