@@ -22,7 +22,7 @@ from nvtop_py.ranks import columns as of_rank
 from nvtop_py.ranks.rows import JobRow, job_rows
 from nvtop_py.reports.plain_text import finding_lines, paragraphs, text_table
 from nvtop_py.session.rules import RULES, too_early
-from nvtop_py.stacks.rules import unjudged_text
+from nvtop_py.stacks.unjudged import unjudged_text
 
 MAX_KERNELS = 8
 MAX_RANKS = 16
