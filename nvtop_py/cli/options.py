@@ -64,6 +64,11 @@ def add_collector_arguments(parser: argparse.ArgumentParser) -> None:
         help="do not estimate the MPI time of jobs that run without the probe",
     )
     add_stacks_argument(group)
+    group.add_argument(
+        "--all-users",
+        action="store_true",
+        help="as root, take the stacks of everybody's jobs without being asked",
+    )
     add_user_arguments(group)
 
 
@@ -123,6 +128,13 @@ def add_simulation_arguments(parser: argparse.ArgumentParser) -> None:
 def collector_options(args: argparse.Namespace) -> Options:
     if users := chosen_users(args):
         _check_users(args, users)
+    elsewhere = any(getattr(args, name, None) for name in ("hosts", "hostfiles", "job"))
+    if getattr(args, "all_users", False) and (
+        getattr(args, "connect", None) or (os.geteuid() and not elsewhere)
+    ):
+        raise UserError(
+            "--all-users is for a collector that runs as root; with --connect, give it to 'serve'", 2
+        )
     given = {name: getattr(args, name) for name in Options._fields if hasattr(args, name)}
     return Options(**given, users=users)
 

@@ -6,7 +6,7 @@ from nvtop_py.core.finding import Finding, Severity, owner_text
 from nvtop_py.core.wording import plural, time_of_day
 from nvtop_py.session.rules import too_early
 from nvtop_py.session.timeline import PastFinding
-from nvtop_py.stacks.rules import unjudged_text
+from nvtop_py.stacks.unjudged import unjudged_text
 from nvtop_py.widgets.base.page import Page
 from nvtop_py.widgets.base.pane import Frame, Shell
 from nvtop_py.widgets.base.text import Line, Role, beside, joined, width_of, wrapped

@@ -15,6 +15,7 @@ from nvtop_py.cli.options import (
     collector_options,
 )
 from nvtop_py.cli.unattended import NodeTally, ending_signals, say
+from nvtop_py.core.errors import UserError
 from nvtop_py.session.alerts import Alerts
 from nvtop_py.session.served import FindingSender
 from nvtop_py.session.watch import Watch, WatchSettings
@@ -67,6 +68,8 @@ def run(args: argparse.Namespace) -> int:
         check_guarded(address, token, tls)
     # Settings and stacks tell more than `ps` does, so they stay off a port that any local user can read.
     guarded = token is not None or all(address.port is None for address in addresses.values())
+    if args.all_users and token is None:
+        raise UserError("--all-users would show everybody's stacks to any client: add --token-file", 2)
     with contextlib.ExitStack() as stack:
         bound = {whom: stack.enter_context(listening(address)) for whom, address in addresses.items()}
         stream = (LiveStream if guarded else PublicStream)([local_route()], collector_options(args))
