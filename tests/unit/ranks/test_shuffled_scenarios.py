@@ -66,7 +66,9 @@ def test_a_job_that_ends_within_its_first_tick_is_reported_alike_in_any_order(se
         node, at_s = f"n{rank}", chance.random()
         infos = (RankInfo("job", rank, 4, 100, source="probe"),)
         layout = Layout(ranks=RankLayout(infos, ("Barrier",), (RankGroup("job", 7, (0, 4, 1)),)))
-        ranks = RankSample("e", (500_000, spent_us, 0), (), (0, 0, 1), (0, 1, spent_us, spent_us))
+        ranks = RankSample(
+            "e", (500_000, spent_us, 0), covered=(0, 0, 1), instances=(0, 1, spent_us, spent_us)
+        )
         log.ingest([Arrival(node, Sample(at_s, 1), 0)])
         heard.append(
             [Arrival(node, message, 1 + at_s) for message in (layout, Sample(1 + at_s, 2, ranks=ranks))]
