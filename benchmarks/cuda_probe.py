@@ -1,90 +1,142 @@
-"""What the CUDA probe costs a job. Needs a GPU that nothing else is using, nvcc and PyTorch.
+"""What the CUDA probe costs a job, and how right it is. Needs an idle GPU, nvcc, PyTorch and transformers.
 
-Each program runs with the probe and without, and the two take turns so that drift hits both alike. Each also
-runs beside a CUPTI that traces nothing, which is the least that any tool built on it can cost.
+A job that is bound by launches wanders by 20 % from second to second. So it is judged by the cost of a
+launch at its own pace, with the probe's thread, times its rate of launches. Each job also takes turns on the same
+cores with a bare copy, and with a second bare twin that shows the noise.
 """
 
 import argparse
+import math
 import os
 import statistics
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from nvtop_py.collectors.probes import probe_path
-from tests.support.gpu_jobs import PROGRAMS, kernels_program
+from tests.support.gpu_jobs import PROGRAMS, Conversation, kernels_program
+
+TARGETS_PCT = {"generate": 1.0, "small": 1.0, "graph": 0.3, "ddp": 0.3}
+BOUND_BY_LAUNCHES = ("generate", "small")
+LAUNCH_TARGET_US = 0.1
+SHARE_TARGET_POINTS = 3
+SHARES_AFTER_S = 20
+GROWTH_TARGET_MIB = 1
+TURN_S = 0.4
+CORES = sorted(os.sched_getaffinity(0))[-4:]
 
 
-def turn(process: subprocess.Popen[str]) -> float:
-    assert process.stdout
-    print(file=process.stdin, flush=True)
-    return float(process.stdout.readline())
+def with_interval(values: list[float], digits: int) -> str:
+    """The mean, and about its 95 % confidence interval."""
+    error = 2.1 * statistics.stdev(values) / math.sqrt(len(values))
+    return f"{statistics.mean(values):+.{digits}f} ± {error:.{digits}f}"
 
 
-def started(command: list[str], **variables: str) -> subprocess.Popen[str]:
-    process = subprocess.Popen(
-        command, env=os.environ | variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+def verdict(text: str, value: float, target: float) -> bool:
+    print(f"{text}; target {target}{'' if value <= target else ', MISSED'}", flush=True)
+    return value <= target
+
+
+def launch_costs_us(job: Conversation, rounds: int) -> list[float]:
+    job.ask(1)
+    turns = [job.ask(TURN_S) for _ in range(rounds)]
+    return [(hooked_s - plain_s + threads_s) * 1e6 for plain_s, hooked_s, threads_s, _ in turns]
+
+
+def memory_mib(job: Conversation) -> tuple[float, float]:
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    on_gpus = sum(map(float, subprocess.check_output(query).split()))
+    return psutil.Process(job.process.pid).memory_info().rss / 2**20, on_gpus
+
+
+def tight_loop(rounds: int) -> bool:
+    job = Conversation(kernels_program(), "time-launch", 0)
+    costs_us = launch_costs_us(job, rounds)
+    before = memory_mib(job)
+    plain_s, _, _, launches = job.ask(SHARES_AFTER_S)
+    growth_mib = [after - it for it, after in zip(before, memory_mib(job), strict=True)]
+    job.end()
+    cost = f"a launch of {plain_s * 1e6:.2f} µs: {with_interval(costs_us, 3)} µs"
+    growth = f"over {launches:,} launches, MiB gained on the CPU and the GPU: {growth_mib}"
+    is_cheap = verdict(cost, statistics.mean(costs_us), LAUNCH_TARGET_US)
+    return verdict(growth, max(growth_mib), GROWTH_TARGET_MIB) and is_cheap
+
+
+def accuracy(work: str, job: Conversation) -> tuple[bool, float]:
+    """Gives whether the targets are met, and the launches in a step."""
+    _, earlier_s = job.counted()
+    job.ask(TURN_S if work == "graph" else SHARES_AFTER_S)
+    before, times_s = job.counted()
+    job.ask("steps")
+    ours, times_s = job.counted()[0] - before, times_s - earlier_s
+    profile = job.ask("profile")
+    theirs = sum(calls for calls, _ in profile.values())
+    met = verdict(
+        f"{work}: {ours.total()} launches, and {theirs} in torch.profiler", abs(ours.total() - theirs), 0
     )
-    assert process.stdout and process.stdout.readline() == "ready\n"
-    return process
+    if work != "graph":
+        all_us = sum(time_us for _, time_us in profile.values())
+        busiest = sorted(profile, key=lambda name: -profile[name][1])[:10]
+        worst = max(100 * abs(times_s[it] / times_s.total() - profile[it][1] / all_us) for it in busiest)
+        met &= verdict(
+            f"{work}: the ten busiest shares are within {worst:.1f} points", worst, SHARE_TARGET_POINTS
+        )
+    return met, theirs / 3
 
 
-def cupti_of(pid: int) -> str:
-    return next(mapping.path for mapping in psutil.Process(pid).memory_maps() if "/libcupti" in mapping.path)
-
-
-def rounds_s(command: list[str], rounds: int) -> list[dict[str, float]]:
-    """For each round, the time `bare`, `probed`, and with an `idle` CUPTI."""
-    with ThreadPoolExecutor() as pool:
-        bare = pool.submit(started, command)
-        probed = started(command, CUDA_INJECTION64_PATH=str(probe_path("cuda")))
-        idle = started(command, IDLE_CUPTI=cupti_of(probed.pid))
-    processes = {"bare": bare.result(), "probed": probed, "idle": idle}
-    times_s = [{kind: turn(process) for kind, process in processes.items()} for _ in range(rounds)]
-    for process in processes.values():
-        process.communicate()
-    return times_s
-
-
-def added(times_s: list[dict[str, float]], kind: str, unit: str) -> list[float]:
-    return [(it[kind] - it["bare"]) * (1e6 if unit == "µs" else 100 / it["bare"]) for it in times_s]
+def whole_job(work: str, jobs: list[Conversation], rounds: int) -> bool:
+    for job in jobs:
+        job.ask("steps")
+        for thread in psutil.Process(job.process.pid).threads():
+            os.sched_setaffinity(thread.id, CORES)
+    turns_s = []
+    for number in range(rounds):
+        order = [(number + place) % 3 for place in range(3)]
+        turns_s.append({place: jobs[place].ask(TURN_S) for place in order})
+    twin_pct, probed_pct = ([100 * (it[place] / it[0] - 1) for it in turns_s] for place in (1, 2))
+    step_s = statistics.median(it[0] for it in turns_s)
+    met, launches = accuracy(work, jobs[2])
+    for job in jobs:
+        job.end()
+    text = f"{work}: a step of {step_s * 1e3:.1f} ms, {with_interval(probed_pct, 2)} %"
+    text += f" (the bare twin {with_interval(twin_pct, 2)} %)"
+    if work not in BOUND_BY_LAUNCHES:
+        return verdict(text, statistics.mean(probed_pct), TARGETS_PCT[work]) and met
+    # Only every second launch of this program passes the probe, and each takes about 5 µs.
+    paced = Conversation(kernels_program(), "time-launch", max(round(step_s / launches * 1e6 / 2) - 5, 0))
+    costs_us = launch_costs_us(paced, rounds)
+    paced.end()
+    costs_pct = [cost_us * launches / step_s / 1e4 for cost_us in costs_us]
+    text += f"; {launches / step_s:,.0f} launches a second at {with_interval(costs_us, 3)} µs"
+    return (
+        verdict(f"{text} make {with_interval(costs_pct, 2)} %", statistics.mean(costs_pct), TARGETS_PCT[work])
+        and met
+    )
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", default="", metavar="TEXT", help="the cases with this in their name")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument(
+        "--only", nargs="+", choices=["launch", *TARGETS_PCT], default=["launch", *TARGETS_PCT]
+    )
     args = parser.parse_args()
     if not os.path.exists("/dev/nvidiactl"):
         print("skipped: needs an NVIDIA GPU")
         return 0
-    train = [sys.executable, str(PROGRAMS / "train.py"), "time"]
-    cases = (
-        ("launch of an empty kernel", [kernels_program(), "time-launch"], "µs", 1.0),
-        # Even while paused, CUPTI spends CPU time on each node of a graph. Queued launches hide that.
-        ("empty kernel in a graph, ten launches queued", [kernels_program(), "time-graph", "10"], "µs", 0.3),
-        ("empty kernel in a graph, each launch awaited", [kernels_program(), "time-graph", "1"], "µs", 0.3),
-        ("PyTorch training step, bound by the GPU", [*train, "large"], "%", 0.5),
-        ("short PyTorch step, eager", [*train, "small"], "%", 0.5),
-        ("short PyTorch step, replayed from a graph", [*train, "graph"], "%", 0.5),
-    )
-    missed = False
-    for name, command, unit, target in cases:
-        if args.only not in name:
-            continue
-        times_s = rounds_s(command, args.rounds)
-        costs = added(times_s, "probed", unit)
-        cost, bare_us = statistics.median(costs), statistics.median(it["bare"] for it in times_s) * 1e6
-        missed |= cost > target
-        print(
-            f"{name}: {bare_us:,.2f} µs bare, {cost:+.2f} {unit} with the probe"
-            f" (rounds {min(costs):+.2f} to {max(costs):+.2f}; target {target} {unit}),"
-            f" {statistics.median(added(times_s, 'idle', unit)):+.2f} with an idle CUPTI",
-            flush=True,
-        )
-    return int(missed)
+    train = sys.executable, PROGRAMS / "train.py"
+    jobs = {
+        work: [Conversation(*train, work, probed=probed) for probed in (False, False, True)]
+        for work in args.only
+        if work != "launch"
+    }
+    kernels_program()
+    for job in (job for copies in jobs.values() for job in copies):
+        job.ask("steps")
+    met = [whole_job(work, copies, args.rounds) for work, copies in jobs.items()]
+    if "launch" in args.only:
+        met.append(tight_loop(args.rounds))
+    return int(not all(met))
 
 
 if __name__ == "__main__":

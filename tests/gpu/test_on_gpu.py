@@ -1,21 +1,18 @@
 """Kernels on a real GPU that nothing else is using. Run these one at a time."""
 
-import collections
 import importlib.util
+import itertools
 import json
-import os
 import subprocess
 import sys
 
 import pytest
 from pytest import approx
 
-from nvtop_py.collectors.probes import probe_path
-from nvtop_py.kernels.history import SAMPLED_WINDOW_S
 from nvtop_py.kernels.rows import kernel_rows
 from tests.support.commands import NVTOP_PY
 from tests.support.cuda_jobs import KernelWatch
-from tests.support.gpu_jobs import PROGRAMS, kernels_program, running
+from tests.support.gpu_jobs import PROGRAMS, Conversation, kernels_program, running
 from tests.support.requirements import program
 
 pytestmark = pytest.mark.gpu
@@ -47,8 +44,9 @@ def test_a_kernel_on_8_blocks_keeps_the_gpu_busy_and_its_sms_idle(kernels):
     assert gpu["link_note"] or gpu["links"]  # without links it says so, and shows none as idle
 
 
-def test_a_kernel_of_minutes_shows_while_it_runs_and_so_does_another_stream(kernels):
-    with running(kernels, "long") as job:
+@pytest.mark.parametrize("flags", [[], ["--trace-kernels"]], ids=str)
+def test_a_kernel_of_minutes_shows_while_it_runs_and_so_does_another_stream(kernels, flags):
+    with running(kernels, "long", flags=flags) as job:
         status = job.status(
             2, lambda status: status.named.get("spin", {}).get("running_s") and "small" in status.named
         )
@@ -65,28 +63,37 @@ def test_kernels_of_two_streams_are_both_counted(kernels):
     assert (named["large"]["time_pct"], named["small"]["time_pct"]) == approx((100, 25), abs=4)
 
 
-@pytest.mark.parametrize("queued", [1, 6], ids=["each launch awaited", "launched in bursts"])
-def test_the_kernels_of_a_graph_keep_their_durations_while_sampled(kernels, queued):
-    with running(kernels, "graph", queued) as job:
+def test_a_graph_has_its_time_as_a_whole_and_its_kernels_their_counts(kernels):
+    with running(kernels, "graph", 6) as job:
         job.status()
-        named = job.status(SAMPLED_WINDOW_S).named  # as the pane does: 4 s hold only a few sampled bursts
-    assert named["large"]["sampled"]
+        named = job.status(2).named
+    graph = named["CUDA graph of 100 kernels"]
+    assert (graph["mean_s"], graph["time_pct"]) == approx((3e-3, 100), rel=0.1)
+    assert (named["large"]["calls"], named["small"]["calls"]) == (25 * graph["calls"], 75 * graph["calls"])
+    assert (graph["grid"], named["large"]["mean_s"]) == ([16, 1, 1], None)
+
+
+def test_tracing_gives_the_kernels_of_a_graph_their_durations(kernels):
+    with running(kernels, "graph", 6, flags=["--trace-kernels"]) as job:
+        job.status()
+        named = job.status(2).named
     assert (named["large"]["mean_s"], named["small"]["mean_s"]) == approx((90e-6, 10e-6), abs=2.5e-6)
-    assert named["large"]["time_s"] / (named["large"]["time_s"] + named["small"]["time_s"]) == approx(
-        0.75, abs=0.05
-    )
-    assert named["large"]["time_pct"] == approx(72, abs=20)
+    assert (named["large"]["time_pct"], named["large"]["sampled"]) == (approx(72, abs=5), False)
 
 
-def test_tracing_outlives_the_first_pause_in_each_of_30_jobs(kernels):
-    """Whether that pause falls inside a launch is chance."""
+@pytest.mark.parametrize("flags", [(), ("-cudart=shared", "-default-stream=per-thread")], ids=str)
+def test_captures_resets_forks_and_what_is_destroyed_go_as_bare_and_every_launch_counts(flags):
+    program("nvcc")
+    command = [kernels_program(*flags), "awkward"]
+    bare = subprocess.run(command, capture_output=True, text=True, check=True)
     watcher = KernelWatch()
-    probed = os.environ | {"CUDA_INJECTION64_PATH": str(probe_path("cuda"))}
-    for _ in range(30):
-        subprocess.run([kernels, "bursts"], env=probed, check=True)
-        watcher.tick()
-    late = [row for row in kernel_rows(watcher.history, seconds=None) if row.name == "large"]
-    assert len({row.pid for row in late if row.sampled}) == 30
+    probed = subprocess.run([*NVTOP_PY, "wrap", "--", *command], capture_output=True, text=True, check=True)
+    watcher.tick()
+    assert probed.stderr == bare.stderr
+    rows = {row.grid[0]: row for row in kernel_rows(watcher.history, seconds=None) if not row.is_graph}
+    launched = dict(map(int, line.split()) for line in probed.stdout.splitlines())
+    assert {grid: row.calls for grid, row in rows.items()} == launched
+    assert rows[4].mean_s == approx(0.01, rel=0.1)
 
 
 def test_occupancy_agrees_with_the_driver_for_48_shapes(kernels):
@@ -115,44 +122,28 @@ def test_a_dgemm_shows_both_shapes_around_an_sm_count_target_beside_the_measured
     assert 100 * 8 / gpu["sm_count"] < gpu["sm_active_pct"] <= 100
 
 
-def test_pytorch_is_sampled_within_5_points_and_its_profiler_still_sees_every_kernel():
-    with running(python_with("torch"), PROGRAMS / "train.py", "profile") as job:
-        job.status(when=lambda status: len(status.kernels) > 20 and status.kernels[0]["sampled"])
-        sampled = job.status(5).kernels
-        print(file=job.process.stdin, flush=True)
-        first, second = (json.loads(job.process.stdout.readline()) for _ in range(2))
-        note = job.status(when=lambda status: status.node["kernel_note"]).node["kernel_note"]
-    assert {name: calls for name, (calls, _) in first.items()} == {
-        name: calls for name, (calls, _) in second.items()
-    }
-    assert "another tool" in note
-    ours = collections.Counter()
-    for kernel in sampled:
-        ours[kernel["full_name"]] += 100 * kernel["time_s"] / sum(kernel["time_s"] for kernel in sampled)
-    theirs = {
-        name: 100 * time_us / sum(us for _, us in second.values()) for name, (_, time_us) in second.items()
-    }
-    errors = {name: ours[name] - theirs.get(name, 0) for name in {*ours, *theirs}}
-    print(
-        "worst error in points:",
-        max(map(abs, errors.values())),
-        "total time:",
-        sum(k["time_pct"] for k in sampled),
-    )
-    print([(kernel["name"], round(kernel["time_pct"], 1)) for kernel in sampled])
-    print("kernel ms per step in the full trace:", sum(us for _, us in second.values()) / 1e4)
-    assert max(map(abs, errors.values())) < 5
-    assert any("layer_norm" in kernel["name"] for kernel in sampled)
+@pytest.mark.parametrize("work", ["small", "compiled", "graph"])
+def test_pytorchs_counts_are_those_of_its_profiler_before_during_and_after_it(work):
+    job = Conversation(python_with("torch"), PROGRAMS / "train.py", work)
+    job.ask("steps")
+    counts, profile = [job.counted()[0]], {}
+    for line in ("steps", "profile", "steps"):
+        profile = job.ask(line) or profile
+        counts.append(job.counted()[0])
+    job.end()
+    for before, after in itertools.pairwise(counts):
+        assert after - before == {name: calls for name, (calls, _) in profile.items()}
 
 
+@pytest.mark.parametrize("flags", [[], ["--trace-kernels"]], ids=str)
 @pytest.mark.parametrize("framework", ["torch", "jax"])
-def test_a_profiler_that_starts_while_we_sample_gets_every_kernel_and_true_times(framework):
-    with running(python_with(framework), PROGRAMS / "profiled.py", framework) as job:
-        ours = job.status(when=lambda status: status.kernels and status.kernels[0]["sampled"]).kernels[0]
+def test_a_profiler_that_starts_beside_us_gets_every_kernel_and_true_times(framework, flags):
+    with running(python_with(framework), PROGRAMS / "profiled.py", framework, flags=flags) as job:
+        ours = job.status(when=lambda status: status.kernels and status.kernels[0]["calls"] > 2000).kernels[0]
         print(file=job.process.stdin, flush=True)
         profiles = [json.loads(job.process.stdout.readline()) for _ in range(2)]
         print(ours["name"], ours["mean_s"], profiles)
-        job.status(when=lambda status: "another tool" in (status.node["kernel_note"] or ""), timeout_s=5)
+        assert ("another tool" in (job.status(when=bool).node["kernel_note"] or "")) == bool(flags)
     for seen in profiles:
         assert (seen["count"], seen["inside"]) == (2000, 2000)
         assert (seen["spread"] > 0.5, 1000 < seen["median_ns"] < 10_000) == (True, True)  # 8 MiB of traffic

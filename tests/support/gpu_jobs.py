@@ -1,11 +1,19 @@
 """Real programs on a real GPU, started with `nvtop-py run` and looked at with `status --json`."""
 
+import collections
 import contextlib
 import hashlib
+import json
 import os
 import subprocess
 import time
 
+from nvtop_py.collectors.kernels.file import BODY_VERSION, read_body, read_shape
+from nvtop_py.collectors.probe_files import ProbeFiles
+from nvtop_py.collectors.source import Tick
+from nvtop_py.launch.environment import probe_environment
+from nvtop_py.model.kernels import GRAPH_KIND
+from nvtop_py.model.messages import Layout
 from tests.support.commands import NVTOP_PY, status_json
 from tests.support.paths import BUILD, SUPPORT
 from tests.support.processes import terminate_tree
@@ -69,3 +77,37 @@ def running(*command, flags=()):
         yield GpuJob(process)
     finally:
         terminate_tree(process)
+
+
+class Conversation:
+    """A program that prints "ready", and then answers each line of input with one of JSON."""
+
+    def __init__(self, *command, probed=True, traced=False):
+        environment = probe_environment(os.environ, probed, probed, probed, trace_kernels=traced)
+        self.process = subprocess.Popen(
+            [*map(str, command)], env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+        self._is_ready = False
+
+    def ask(self, line):
+        if not self._is_ready:
+            self._is_ready = any(said == "ready\n" for said in self.process.stdout)
+        print(line, file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
+
+    def counted(self):
+        """The calls and seconds that its probe has for each kernel's name, without the rows of whole graphs."""
+        time.sleep(0.3)  # the probe writes its file ten times a second
+        files = ProbeFiles("cuda", BODY_VERSION)
+        file = next(it for it in files.scan(Tick(0, 0, True, Layout())) if it.pid == self.process.pid)
+        body, calls, times_s = read_body(file), collections.Counter(), collections.Counter()
+        for slot, serial in enumerate(body.serials):
+            if serial and (shape := read_shape(file, slot, serial)[1]).kind != GRAPH_KIND:
+                calls[shape.name] += body.calls[slot]
+                times_s[shape.name] += body.times_ns[slot] / 1e9
+        files.close()
+        return calls, times_s
+
+    def end(self):
+        self.process.kill()
+        self.process.wait()

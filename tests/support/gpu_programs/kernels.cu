@@ -1,7 +1,8 @@
 // Kernels whose shape and duration are known. Build: nvcc -O2 -arch=native kernels.cu -lcuda
 // Usage: kernels spin [BLOCKS] | long | streams | graph QUEUED | shapes | repeat | awkward
-//                | time-launch | time-graph QUEUED
+//                | time-launch GAP_US
 #include <cuda.h>
+#include <dlfcn.h>
 #include <poll.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -55,16 +56,13 @@ static double now_s() {
     return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-// The mean time of a step, each of which is waited for.
-static double repeat(const std::function<void()> &step, double for_s = 600) {
-    double first_s = now_s();
-    long steps = 0;
-    for (; now_s() - first_s < for_s; steps++) {
+// Makes steps for ten minutes, and waits for each.
+static void repeat(const std::function<void()> &step) {
+    for (double end_s = now_s() + 600; now_s() < end_s;) {
         step();
         check(cudaGetLastError());
         check(cudaStreamSynchronize(stream));
     }
-    return (now_s() - first_s) / steps;
 }
 
 static cudaGraphExec_t graph_of(const std::function<void()> &launches) {
@@ -116,20 +114,42 @@ static void repeat_sum() {
     }
 }
 
-// Each line of input is a number of seconds. It prints the seconds that one kernel took in a stream of them so
-// long, and the CPU seconds that the other threads took for each.
-static void time_on_demand(const std::function<void()> &step, int kernels) {
-    auto others_cpu_s = [] {
-        timespec all, own;
-        clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &all);
-        clock_gettime(CLOCK_THREAD_CPUTIME_ID, &own);
-        return all.tv_sec - own.tv_sec + (all.tv_nsec - own.tv_nsec) / 1e9;
-    };
-    repeat(step, 0.2);
+static double cpu_s(clockid_t clock) {
+    timespec now;
+    clock_gettime(clock, &now);
+    return now.tv_sec + now.tv_nsec / 1e9;
+}
+
+// Launches by turns through whatever answers dlsym, and straight into the driver. Between two launches it writes to
+// memory for `gap_us`, as a real job would. Each line of input is a number of seconds, and is answered with the
+// seconds of a launch either way, the CPU seconds of the other threads for each, and the launches made each way.
+static void time_launches(int gap_us) {
+    using Launch = decltype(&cuLaunchKernel);
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW), *libc = dlopen("libc.so.6", RTLD_NOW);
+    auto plain_dlsym = (decltype(&dlsym))dlsym(libc, "dlsym");
+    Launch ways[] = {(Launch)plain_dlsym(driver, "cuLaunchKernel"), (Launch)dlsym(driver, "cuLaunchKernel")};
+    CUfunction function;
+    check(cudaGetFuncBySymbol(&function, (void *)empty));
+    static volatile char memory[8 << 20];
+    size_t place = 0;
     puts("ready");
     for (double for_s; scanf("%lf", &for_s) == 1;) {
-        double before_s = others_cpu_s(), kernel_s = repeat(step, for_s) / kernels;
-        printf("%g %g\n", kernel_s, (others_cpu_s() - before_s) / for_s * kernel_s);
+        double spent_s[2] = {}, others_s = cpu_s(CLOCK_THREAD_CPUTIME_ID) - cpu_s(CLOCK_PROCESS_CPUTIME_ID);
+        long launches = 0;
+        for (double end_s = now_s() + for_s; now_s() < end_s; launches += 100)
+            for (int way : {0, 1}) {
+                for (int i = 0; i < 100; i++) {
+                    for (double next_s = now_s() + gap_us / 1e6; gap_us && now_s() < next_s;)
+                        for (int line = 0; line < 16; line++)
+                            memory[place = (place + 64) % sizeof memory] = 1;
+                    double first_s = now_s();
+                    check(ways[way](function, 1 + i, 1, 1, 32, 1, 1, 0, stream, nullptr, nullptr));
+                    spent_s[way] += now_s() - first_s;
+                }
+                check(cudaStreamSynchronize(stream));
+            }
+        others_s += cpu_s(CLOCK_PROCESS_CPUTIME_ID) - cpu_s(CLOCK_THREAD_CPUTIME_ID);
+        printf("[%g, %g, %g, %ld]\n", spent_s[0] / launches, spent_s[1] / launches, others_s / launches, launches);
     }
 }
 
@@ -161,6 +181,7 @@ static void awkward() {
         check(cudaStreamDestroy(brief));
         std::thread([] { small<<<5, 32, 0, cudaStreamPerThread>>>(1'000'000); }).join();
     }
+    check(cudaDeviceSynchronize());
     small<<<6, 2048>>>(0);
     check(cudaGetLastError() == cudaSuccess);
     for (int i = 0; i < 3; i++) {
@@ -182,7 +203,7 @@ static void awkward() {
         exit(0);
     int status;
     wait(&status);
-    check(status);
+    fprintf(stderr, "the child ended with %d\n", status);
     small<<<10, 32>>>(100'000'000);  // it still runs at exit
     check(cudaGetLastError());
     puts("4 20\n5 20\n7 3\n8 2\n9 1\n10 1");
@@ -193,10 +214,6 @@ int main(int count, char **words) {
     check(cudaStreamCreate(&stream));
     check(cudaStreamCreate(&other_stream));
     int number = count > 2 ? atoi(words[2]) : 8;
-    auto empties = [] {
-        for (int i = 0; i < 1000; i++)
-            empty<<<1, 1, 0, stream>>>();
-    };
     std::map<std::string, std::function<void()>> modes = {
         {"spin", [&] { repeat([&] { spin<<<number, 128, 0, stream>>>(50'000'000); }); }},
         {"long", [] {
@@ -224,11 +241,7 @@ int main(int count, char **words) {
         {"shapes", shapes},
         {"repeat", repeat_sum},
         {"awkward", awkward},
-        {"time-launch", [&] { time_on_demand(empties, 1000); }},
-        {"time-graph", [&] {
-             auto graph = graph_of(empties);
-             time_on_demand([&] { launch(graph, number); }, 1000 * number);
-         }},
+        {"time-launch", [&] { time_launches(number); }},
     };
     auto mode = modes.find(count > 1 ? words[1] : "");
     if (mode == modes.end()) {

@@ -1,22 +1,20 @@
-"""A PyTorch job on noise: train.py WORK [time|profile]
+"""A PyTorch job on noise: train.py WORK
 
 WORK is the training of a transformer, which is bound by the GPU (`large`), by launches (`small`), or replayed
 from a graph (`graph`); the same under DDP with one rank (`ddp`) or compiled (`compiled`); or Hugging Face's
-`generate` with a batch of one.
-With `time`, each line of input is answered with the seconds that a step takes.
-With `profile`, a line of input ends the steps. The next makes torch.profiler trace three more, and print each
-kernel's calls and µs. Each further line makes three steps.
+`generate` with a batch of one. It answers each line of input:
+- a number: makes steps for so many seconds, and prints the seconds that one took;
+- `steps`: makes three;
+- `profile`: makes three under torch.profiler, and prints each kernel's calls and µs.
 """
 
 import json
-import os
-import select
 import sys
 import time
 
 import torch
 
-work, action = [*sys.argv[1:], "run"][:2]
+work = sys.argv[1]
 
 
 def generating():
@@ -93,21 +91,14 @@ def profiled_steps():
         event.key: [event.count, event.device_time_total]
         for event in profiler.key_averages()
         if event.device_type == torch.autograd.DeviceType.CUDA
-        and not event.key.startswith(("Memcpy", "Memset"))
+        and not event.key.lower().startswith(
+            ("memcpy", "memset")
+        )  # in a graph, the driver makes kernels of these
     }
 
 
 steps(2)
 print("ready", flush=True)
-if action == "time":
-    for line in sys.stdin:
-        print(step_s(float(line)), flush=True)
-elif action == "profile":
-    while not select.select([sys.stdin], [], [], 0)[0]:
-        steps(1)
-    os.read(0, 1)
-    print("stopped", flush=True)
-    for number, _ in enumerate(sys.stdin):
-        print(json.dumps(steps(3) if number else profiled_steps()), flush=True)
-else:
-    step_s(600)
+for line in sys.stdin:
+    action = {"steps": lambda: steps(3), "profile": profiled_steps}.get(line.strip())
+    print(json.dumps(action() if action else step_s(float(line))), flush=True)

@@ -15,7 +15,8 @@ parameters = (Pointer * 1)(ctypes.addressof(duration_ns))
 
 def made(function, *arguments):
     """The handle that a function of the driver puts into its first argument."""
-    assert function(ctypes.byref(handle := Pointer()), *arguments) == 0
+    handle = Pointer()
+    assert function(ctypes.byref(handle), *arguments) == 0
     return handle
 
 
@@ -46,7 +47,8 @@ def captured(launches):
     """The graph of what a function launches on the first stream."""
     assert driver.cuStreamBeginCapture_v2(stream_of(0, 0), 0) == 0
     launches()
-    assert driver.cuStreamEndCapture(stream_of(0, 0), ctypes.byref(graph := Pointer())) == 0
+    graph = Pointer()
+    assert driver.cuStreamEndCapture(stream_of(0, 0), ctypes.byref(graph)) == 0
     return graph
 
 
