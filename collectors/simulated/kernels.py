@@ -125,7 +125,7 @@ class SimulatedKernels:
         scenario, clock_s = self._scenario, tick.mono_s - self._started_s
         working_s = clock_s if scenario.absent_rank is None else min(clock_s, HANG_AFTER_S)
         # The ranks of one GPU share its time. The noise is too small to make a counter decrease.
-        each_s = max(working_s - self._random.random() * 0.02 * (working_s == clock_s), 0)
+        each_s = max(scenario.worked_s(working_s) - self._random.random() * 0.02 * (working_s == clock_s), 0)
         each_s /= max(scenario.ranks // max(scenario.gpus, 1), 1)
         counters: list[int] = []
         counts: list[int] = []
