@@ -50,11 +50,20 @@ class Finding(Struct, frozen=True):
     user: str | None = None  # who owns the job
     since_s: Seconds | None = None  # Unix time; a rule sets it only if it knows the real start
     hardware: Hardware | None = None  # what its rule looks at; the session fills it in
+    # The share of the job's time that it costs; None for a fault, or if unknown. A warning that costs less
+    # than `--warn-at` becomes info, so a rule gives the most that its finding can be.
+    lost_pct: float | None = None
 
 
 def severity_order(finding: Finding) -> int:
     """Returns a key that sorts the worst first."""
     return SEVERITIES.index(finding.severity)
+
+
+def worst_first(finding: Finding) -> tuple[int, float]:
+    """Returns a key that sorts by severity and then by price. Faults lead the warnings, and end the info."""
+    unpriced = 0 if finding.severity == "info" else 100
+    return severity_order(finding), -(unpriced if finding.lost_pct is None else finding.lost_pct)
 
 
 def owner_text(finding: Finding) -> str:
@@ -76,3 +85,4 @@ class Rule(NamedTuple):
     help: str  # its line in the table of docs/reference.md
     explains: tuple[str, ...] = ()  # findings about the same job that are only its symptoms
     hardware: Hardware | None = None  # without any of it, the rule has nothing to judge
+    costs: str | None = None  # the part of the job's budget that is its price; its severity then stays
