@@ -10,7 +10,7 @@ parser.add_argument("names", nargs="*", metavar="NAME")
 parser.add_argument("--nvtop", help="its command; `monitor` then watches this machine's real GPUs")
 parser.add_argument("--nvitop", default="nvitop", help="its command")
 parser.add_argument("--mpip", help="libmpiP.so, built against the system's Open MPI")
-parser.add_argument("--against", help="a checkout of commit 1a402a2")
+parser.add_argument("--against", help="a checkout of the last release")
 args = parser.parse_args()
 
 AGAINST = ["--against", args.against] if args.against else []

@@ -2,7 +2,7 @@
 
     python -m benchmarks.scaling --against PATH [--nodes 1280] [--ticks 250]
 
-PATH is a checkout of commit 1a402a2. Both get the same bytes to decode, validate, keep, judge and draw.
+PATH is a checkout of the last release. Both get the same bytes to decode, validate, keep, judge and draw.
 One job spans all nodes, timed by the MPI probe or by its NCCL kernels, and each tick one node in a
 hundred sends new layouts. `benchmarks.cluster` measures the real app, with sockets and keys.
 """
@@ -32,7 +32,7 @@ from tests.support.simulation import START_S, without_mpi
 JOBS: dict[str, Callable[[Message], Message]] = {"MPI": lambda message: message, "NCCL": without_mpi}
 CHANGING_ONE_IN = 100
 REPORT_TICKS = 40
-TARGETS = {"tick": 0.35, "memory": 0.4, "report's CPU": 0.5, "report's memory": 0.7}
+TARGETS = {"tick": 1.0, "memory": 1.0, "report's CPU": 1.0, "report's memory": 1.0}
 
 
 def changed(layout: Layout, tick: int) -> Layout:
@@ -123,7 +123,7 @@ def main() -> None:
             print(f"{args.nodes:,} nodes, one {job} job")
             cluster = Cluster(args.nodes, max(args.ticks, REPORT_TICKS), JOBS[job])
             cluster.prepare(stream, args.ticks)
-            viewer = ROOT / "benchmarks" / "scaling_viewer.py"
+            viewer = "benchmarks/scaling_viewer.py"
             runs = [json.loads(run_in(checkout, viewer, stream)[0]) for checkout in checkouts]
             for pane in runs[0]["tick_s"]:
                 ticks_ms = [1000 * run["tick_s"][pane] for run in runs]

@@ -1,47 +1,23 @@
 """The viewer's work for each tick of a prepared stream, on a made-up clock, without sockets or a terminal.
 
-`benchmarks.scaling` runs this file once in each checkout that it compares, so it also knows the modules
-of commit 1a402a2. It prints the CPU seconds of a tick for each pane, and the memory at the end, as JSON.
+`benchmarks.scaling` runs each checkout's own copy of this file.
+It prints the CPU seconds of a tick for each pane, and the memory at the end, as JSON.
 """
 
-import gc
 import json
 import pickle
 import sys
 import time
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import psutil
 
-import nvtop_py
-
-if Path(nvtop_py.__path__[0], "session.py").exists():
-    from nvtop_py.core.garbage import collect_less_often
-    from nvtop_py.session.playback.live_player import LivePlayer
-    from nvtop_py.transport.decoder import StreamDecoder
-    from nvtop_py.transport.stream import Received
-    from nvtop_py.tui.controls import Controls
-    from nvtop_py.tui.viewer import Viewer
-
-    def arrivals(decoder: Any, node: str, data: bytes, now_s: float) -> Any:
-        return (Received.of(node, message, now_s, line) for message, line in decoder.decode(data))
-
-else:
-    from nvtop_py.controls import Controls
-    from nvtop_py.streams.feed import Feed as StreamDecoder
-    from nvtop_py.streams.playing.live_player import LivePlayer
-    from nvtop_py.streams.stream import Arrival
-    from nvtop_py.viewer import Viewer
-
-    Viewer.update = Viewer.think
-
-    def collect_less_often(nodes: int) -> None:
-        gc.set_threshold(10_000, 20, 100)  # as its app does
-
-    def arrivals(decoder: Any, node: str, data: bytes, now_s: float) -> Any:
-        return (Arrival(node, message, now_s) for message in decoder.take(data))
-
+from nvtop_py.core.garbage import collect_less_often
+from nvtop_py.session.playback.live_player import LivePlayer
+from nvtop_py.transport.decoder import StreamDecoder
+from nvtop_py.transport.stream import Received
+from nvtop_py.tui.controls import Controls
+from nvtop_py.tui.viewer import Viewer
 
 BATCHES = 20  # in each second, as the app takes them
 MEASURED_TICKS = 10  # for each pane: two rounds of tables
@@ -63,7 +39,8 @@ class PreparedStream:
         found = []
         for node, layouts, sample in pickle.load(self._file):
             decoder = self._decoders[node]
-            found += arrivals(decoder, self.expected[node], layouts + self._samples[sample], self.now_s())
+            for message, line in decoder.decode(layouts + self._samples[sample]):
+                found.append(Received.of(self.expected[node], message, self.now_s(), line))
             assert decoder.fault is None, decoder.fault
         return found
 
