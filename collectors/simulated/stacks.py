@@ -7,7 +7,7 @@ from nvtop_py.collectors.simulated.scenarios import FIRST_PID, Scenario
 from nvtop_py.collectors.source import Reading, Tick
 from nvtop_py.model.stacks import Frame, ProcessStacks, Stack, StackLayout
 
-EVERY_S = 30.0
+EVERY_S = 10.0
 SAMPLING_S = 4.0
 
 _MAIN = Frame("main", "train.py", 112)
@@ -23,6 +23,7 @@ _CHECKPOINT = Stack(
     "file-io",
     "/scratch/model.pt",
 )
+_AUGMENT = Stack((Frame("augment", "data.py", 61), _MAIN), 0.0)
 _ENDLESS_LOOP = Stack((Frame("find_loss_scale", "train.py", 97), _MAIN), 1.0)
 
 
@@ -31,8 +32,10 @@ class SimulatedStacks:
         self._scenario = scenario
         self._layout = StackLayout()
         self._due_s = float("-inf")
+        self._began_s: float | None = None
 
     def read(self, tick: Tick) -> Reading:
+        self._began_s = tick.mono_s if self._began_s is None else self._began_s
         if tick.mono_s >= self._due_s:
             self._due_s = tick.mono_s + EVERY_S
             self._layout = StackLayout(tuple(self._sampled(n, tick) for n in range(self._scenario.ranks)))
@@ -43,6 +46,9 @@ class SimulatedStacks:
         rank = scenario.node * scenario.ranks + index
         slow = rank == scenario.slow_rank
         stacks: tuple[Stack, ...] = (_STEP, _CHECKPOINT if slow else _WAIT)
+        if scenario.slow_rank is None and self._began_s is not None:
+            pace = scenario.pace_at(tick.mono_s - self._began_s)
+            stacks = (replace(_STEP, share=pace), *([replace(_AUGMENT, share=1 - pace)] if pace < 1 else []))
         if scenario.absent_rank is not None:
             stacks = (_ENDLESS_LOOP if rank == scenario.absent_rank else replace(_WAIT, share=1.0),)
         return ProcessStacks(
@@ -52,7 +58,10 @@ class SimulatedStacks:
             wall_s=tick.wall_s,
             seconds=SAMPLING_S,
             on_core=_STEP.share if slow else 1.0,
-            activities={stack.activity: stack.share for stack in stacks},
+            activities={
+                kind: sum(each.share for each in stacks if each.activity == kind)
+                for kind in dict.fromkeys(stack.activity for stack in stacks)
+            },
             native=stacks,
         )
 

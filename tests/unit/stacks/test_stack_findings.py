@@ -59,8 +59,9 @@ def test_a_straggler_has_its_cause_by_the_time_it_is_reported_from_the_stacks_of
     assert [len(request.pids) for _, request in node.requests] == [3]
 
 
-def test_a_healthy_job_is_never_looked_into_and_a_lasting_straggler_ever_more_rarely():
-    assert FakeNode(COMPUTES, COMPUTES).run(60).requests == []
+def test_a_healthy_job_and_a_lasting_straggler_are_looked_into_ever_more_rarely():
+    healthy_s = [at_s for at_s, _ in FakeNode(COMPUTES, COMPUTES).run(360).requests]
+    assert 1 <= len(healthy_s) <= 6 and healthy_s[-1] - healthy_s[-2] >= 120
     times_s = [at_s for at_s, _ in FakeNode(COMPUTES, REFINES).run(360).requests]
     assert [later - earlier for earlier, later in pairwise(times_s)] == [15, 30, 60, 120, 120]
 
