@@ -1,11 +1,10 @@
 """What the NCCL probe costs PyTorch, and how near its waiting is to the planted. Needs a GPU and PyTorch.
 
 All ranks share the one GPU, and talk over sockets. They run under MPS: otherwise they take turns on the GPU
-in slices of 2 ms, which hide every small cost. Jobs with and without the probe alternate, so that drift hits
-both alike.
+in slices of 2 ms, which hide every small cost. For costs, one job switches the probe off and on, since two
+bare jobs differ by more than the probe costs.
 """
 
-import argparse
 import contextlib
 import json
 import os
@@ -37,16 +36,15 @@ STEPS = {
 
 
 class Job:
-    def __init__(self, size: int, folder: str | None) -> None:
-        """Without a folder for its files, the job runs without the probe."""
+    def __init__(self, size: int, plugin: str, folder: str) -> None:
         self.folder = folder
         shared = os.environ | {
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(free_port()),
             "WORLD_SIZE": str(size),
+            NCCL_VARIABLE: plugin,
+            FOLDER_VARIABLE: folder,
         }
-        if folder:
-            shared |= {NCCL_VARIABLE: str(probe_file("nccl")), FOLDER_VARIABLE: folder}
         self.ranks = [
             subprocess.Popen(
                 [sys.executable, PROGRAMS / "nccl_cases.py"],
@@ -81,7 +79,7 @@ def own_mps(folder: str) -> Iterator[None]:
 def series_totals(job: Job) -> list[tuple[int, dict[str, int]]]:
     """Each rank's totals in each series, with its size class."""
     time.sleep(0.05)  # the probe looks at the GPU every 10 ms
-    os.environ[FOLDER_VARIABLE] = str(job.folder)
+    os.environ[FOLDER_VARIABLE] = job.folder
     layout, sample = collected()
     return [(layout.series[row["series"]].size_class, row) for row in rows(sample.series, SERIES_TOTAL)]
 
@@ -91,7 +89,7 @@ def waiting_is_off(job: Job, case: str, kib: int) -> bool:
     found_s = sum(row["wait_us"] / 1e6 for size, row in series_totals(job) if size == size_class(1024 * kib))
     found, planted = (100 * s / truth["elapsed_s"] / len(job.ranks) for s in (found_s, sum(truth["wait_s"])))
     print(
-        f"{case}, {len(job.ranks)} ranks: {found:.2f} % of waiting for {planted:.2f} % planted"
+        f"{case}, {len(job.ranks)} ranks: {found:.2f} % of waiting for {planted:.2f} % in truth"
         f" (target: within {WAITING_TARGET_POINTS} points)",
         flush=True,
     )
@@ -119,15 +117,20 @@ def added(ratios: list[float]) -> str:
     return f"{statistics.median(pcts):+.2f} % ({pcts[margin]:+.2f} to {pcts[-1 - margin]:+.2f})"
 
 
-def compared_step_s(pairs: list[tuple[Job, Job]], rounds: int, case: str) -> float:
-    """Prints what the probe adds to the whole job, beside what one bare job adds to the other."""
-    steps_s = [[job.play(case)["step_s"] for job in pair] for _ in range(rounds) for pair in pairs]
-    bare_s = [first for first, _ in steps_s]
-    probed = added([probed_s / first for first, probed_s in steps_s])
-    twin = added([second / first for first, second in zip(bare_s[::2], bare_s[1::2], strict=True)])
-    step_s = float(statistics.median(bare_s))
+def compared_step_s(job: Job, case: str) -> float:
+    """Prints what the probe adds to the whole job, beside what a bare twin adds. Returns the bare step."""
+    rounds = job.play(case)["rounds"]
+    probed, twin = (added([each[name] / each["bare"] for each in rounds]) for name in ("probed", "twin"))
+    step_s = float(statistics.median(each["bare"] for each in rounds))
     print(f"{STEPS[case]}: {step_s * 1e6:,.1f} µs bare; probed {probed}; a bare twin {twin}", flush=True)
     return step_s
+
+
+def switched_probe(folder: str) -> str:
+    plugin, source = f"{folder}/switch.so", Path(__file__).with_name("nccl_switch.c")
+    probe = f"-DPROBE={json.dumps(probe_file('nccl'))}"
+    subprocess.run(["cc", "-shared", "-fPIC", probe, source, "-ldl", "-o", plugin], check=True)
+    return plugin
 
 
 def calls_in_a_training_step(job: Job) -> int:
@@ -137,27 +140,21 @@ def calls_in_a_training_step(job: Job) -> int:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=16)
-    rounds = parser.parse_args().rounds
     with contextlib.ExitStack() as stack:
 
-        def folder() -> str:
-            return stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
+        def folder(parent: str | None = "/dev/shm") -> str:
+            return stack.enter_context(tempfile.TemporaryDirectory(dir=parent))
 
-        def job(size: int, probed: bool) -> Job:
-            return stack.enter_context(contextlib.closing(Job(size, folder() if probed else None)))
-
-        call_us = cost_of_a_call_us(stack.enter_context(tempfile.TemporaryDirectory()))
+        call_us, plugin = cost_of_a_call_us(folder(None)), switched_probe(folder(None))
         stack.enter_context(own_mps(folder()))
-        # Two pairs of jobs, since the cores that a job happens to get matter as much as the probe.
-        pairs = [(job(2, probed=False), job(2, probed=True)) for _ in range(2)]
-        by_size = {2: pairs[0][1], 4: job(4, probed=True)}
-        for each in (*pairs[0], *pairs[1], by_size[4]):
-            each.play("time_training")
+        # torch.profiler slows a process for good, so the job that uses it is not the one that is timed.
+        timed, *jobs = (stack.enter_context(contextlib.closing(Job(n, plugin, folder()))) for n in (2, 2, 4))
+        for each in (timed, *jobs):
+            each.play("train")
+        calls = calls_in_a_training_step(timed)
+        steps_s = {case: compared_step_s(timed, case) for case in STEPS}
+        by_size = {len(job.ranks): job for job in jobs}
         missed = [waiting_is_off(by_size[size], case, kib) for case, size, kib in PLANTED]
-        calls = calls_in_a_training_step(by_size[2])
-        steps_s = {case: compared_step_s(pairs, rounds, case) for case in STEPS}
     # Whole jobs wander by more than the target, so it is judged by the cost of a call.
     added_pct = 100 * calls * call_us / 1e6 / steps_s["time_training"]
     print(f"DDP: {calls} calls of {call_us:.1f} µs add {added_pct:.2f} % (target {DDP_TARGET_PCT} %)")

@@ -146,7 +146,7 @@ class NcclMessages:
             key, last = (self._indexes[rank], self._groups[job, group_id(communicator)]), communicator.entered
             rows["entered"] += *key, communicator.sequence
             # After an abort, nobody waits for the calls that a member never made.
-            if communicator.destroyed and not all(c.destroyed for c in rank.counts.communicators.values()):
+            if communicator.destroyed:
                 continue
             if call := communicator.recent_calls().get(last) if last else (0, 0):
                 age_us = rank.age_us(communicator.entered_ns)

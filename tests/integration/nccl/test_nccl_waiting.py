@@ -167,6 +167,21 @@ def test_a_job_that_aborts_a_communicator_and_goes_on_has_no_straggler_and_no_st
         assert "rank-stalled" not in {finding.id for finding in watch.session.findings}
 
 
+def test_no_rank_waits_in_an_aborted_communicator_after_a_tight_loop(tmp_path):
+    plan = Plan(2)
+    for _ in range(12_000):
+        plan.collective(floats=256, transfer_us=100)
+    plan.call(0, "AllReduce 256 ncclFloat32 -1")
+    for rank in range(2):
+        plan.call(rank, "", verb="abort")
+    with NcclWatch(stall_s=STALL_S) as watch, started(plan, tmp_path) as job:
+        job.played()
+        until_s = time.monotonic() + 4 * STALL_S
+        watch.until(lambda: time.monotonic() > until_s)
+        assert watch.whole_run().estimated
+        assert "rank-stalled" not in {finding.id for finding in watch.session.findings}
+
+
 def hung(tasks_by_rank, steps=3):
     plan = Plan(len(tasks_by_rank))
     for _ in range(steps):

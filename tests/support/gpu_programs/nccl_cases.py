@@ -5,8 +5,10 @@ with a late rank, that has each rank's waiting by the host's clock. Each such ca
 With NCCL_CASES_LOCK, jobs that name the same file take turns on the GPU.
 """
 
+import ctypes
 import fcntl
 import functools
+import itertools
 import json
 import os
 import sys
@@ -21,7 +23,8 @@ import torch.distributed as dist  # noqa: E402
 
 LATE_S = 0.1
 STEPS = 20
-TIMED_S = 0.06
+TIMED_S = 0.05
+ROUNDS = 36
 
 
 def floats(kib):
@@ -109,9 +112,18 @@ def all_to_all():
 
 
 def tight():
-    """So many short calls follow each late arrival that the probe times only some."""
+    """So many short calls follow each late arrival that the probe times only some.
+
+    Ranks wait for each other in those calls too, so the truth comes from torch.profiler.
+    """
     x = floats(2)
-    return planted(lambda: [dist.all_reduce(x) for _ in range(500)], lambda number: number % size == rank)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        result = planted(lambda: [dist.all_reduce(x) for _ in range(500)], lambda step: step % size == rank)
+    kernels = [each for each in profile.profiler.kineto_results.events() if "ncclDevKernel" in each.name()]
+    assert len(kernels) == 500 * STEPS, len(kernels)
+    everyones = on_all_hosts([each.duration_ns() for each in sorted(kernels, key=lambda k: k.start_ns())])
+    transfer_ns = sum(map(min, *everyones))
+    return result | {"wait_s": [(sum(own) - transfer_ns) / 1e9 for own in everyones]}
 
 
 def batch_of_sends():
@@ -207,27 +219,40 @@ def seconds_per_step(step, steps):
 
 
 def timed(step):
-    steps = on_all_hosts(int(TIMED_S / seconds_per_step(step, 3)) + 1)[0]
-    return {"step_s": seconds_per_step(step, steps)}
+    """Times `step(probed)` in rounds of two bare turns and a probed one, through benchmarks/nccl_switch.c."""
+    switch_probe = ctypes.CDLL(os.environ["NCCL_PROFILER_PLUGIN"]).switch_probe
+
+    def turn_s(probed, steps):
+        switch_probe(probed)
+        step(probed)
+        torch.cuda.synchronize()
+        return seconds_per_step(lambda: step(probed), steps)
+
+    steps = on_all_hosts(int(TIMED_S / turn_s(True, 3)) + 1)[0]
+    rounds = []
+    for order in itertools.islice(
+        itertools.cycle(itertools.permutations(("bare", "twin", "probed"))), ROUNDS
+    ):
+        rounds.append({name: turn_s(name == "probed", steps) for name in order})
+    switch_probe(True)
+    return {"rounds": rounds}
 
 
 def time_training():
-    return timed(train)
+    return timed(lambda probed: train())
 
 
 def time_loop():
     x = floats(1)
-    return timed(lambda: dist.all_reduce(x))
-
-
-@functools.cache
-def graph_of_ten():
-    x = floats(1)
-    return x, captured(x, calls=10)
+    return timed(lambda probed: dist.all_reduce(x))
 
 
 def time_graph():
-    return timed(graph_of_ten()[1].replay)
+    x = floats(1)
+    graph = functools.cache(lambda probed: captured(x, calls=10))
+    result = timed(lambda probed: graph(probed).replay())
+    graph.cache_clear()  # NCCL waits for its graphs to be gone
+    return result
 
 
 dist.init_process_group("nccl", device_id=torch.device("cuda:0"))
@@ -256,5 +281,4 @@ for case in sys.argv[1:] or iter(lambda: on_all_hosts(None if rank else sys.stdi
         on_all_hosts(None)
     if not rank:
         print(json.dumps({"case": case} | (result or {})), flush=True)
-graph_of_ten.cache_clear()  # NCCL waits for its graphs to be gone
 dist.destroy_process_group()
