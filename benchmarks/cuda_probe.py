@@ -1,8 +1,8 @@
 """What the CUDA probe costs a job, and how right it is. Needs an idle GPU, nvcc, PyTorch and transformers.
 
 A job that is bound by launches wanders by 20 % from second to second. So it is judged by the cost of a
-launch at its own pace, with the probe's thread, times its rate of launches. Each job also takes turns on the same
-cores with a bare copy, and with a second bare twin that shows the noise.
+launch at its own pace, with the probe's thread, times its rate of launches. Each job also takes turns on the
+same cores with a bare copy, and with a second bare twin that shows the noise.
 """
 
 import argparse

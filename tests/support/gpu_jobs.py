@@ -96,7 +96,7 @@ class Conversation:
         return json.loads(self.process.stdout.readline())
 
     def counted(self):
-        """The calls and seconds that its probe has for each kernel's name, without the rows of whole graphs."""
+        """The calls and seconds that its probe has for each kernel's name. Whole graphs are left out."""
         time.sleep(0.3)  # the probe writes its file ten times a second
         files = ProbeFiles("cuda", BODY_VERSION)
         file = next(it for it in files.scan(Tick(0, 0, True, Layout())) if it.pid == self.process.pid)

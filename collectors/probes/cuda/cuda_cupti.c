@@ -51,7 +51,7 @@ static size_t measure_record(void) {
 }
 
 bool cupti_load(const char *extra_path) {
-    void *library = open_cupti(extra_path);
+    void *library = nvtop_py_open_cupti(extra_path, driver_major_version());
     bool found = library && (register_callbacks = dlsym(library, "cuptiActivityRegisterCallbacks")) &&
                  (enable = dlsym(library, "cuptiActivityEnable")) &&
                  (disable = dlsym(library, "cuptiActivityDisable")) &&

@@ -79,7 +79,7 @@ static void read_kernel_node(void *handle, struct nodes *nodes) {
     if (get_parameters(handle, &parameters) != 0)
         return;
     struct node node = {.handle = handle, .context = parameters.context};
-    if ((!node.context && driver.stream_context(NULL, &node.context) != 0) || !describe_node(&node, &parameters))
+    if ((!node.context && driver.current_context(&node.context) != 0) || !describe_node(&node, &parameters))
         return;
     if (nodes->count == nodes->capacity) {
         struct node *grown = realloc(nodes->all, (2 * nodes->capacity + 8) * sizeof *grown);

@@ -6,6 +6,7 @@
 #include "cuda_launches.h"
 #include "cuda_probe.h"
 #include "cuda_timing.h"
+#include "../shared/loaded_objects.h"
 
 #define PER_THREAD_FLAG 2 /* of cuGetProcAddress */
 #define PER_THREAD_STREAM ((void *)2)
@@ -16,11 +17,11 @@ typedef int handler(const struct call *call);
 atomic_bool has_hooked_any, is_hooked;
 static atomic_int captures; /* that are under way. Without any, no launch needs to ask the driver. */
 
-static void *stream_of(const struct call *call, uintptr_t stream) {
+static inline void *stream_of(const struct call *call, uintptr_t stream) {
     return !stream && call->is_per_thread ? PER_THREAD_STREAM : (void *)stream;
 }
 
-static bool will_run(void *stream) {
+static inline bool will_run(void *stream) {
     return is_counting && !(captures && is_capturing(stream));
 }
 
@@ -31,14 +32,29 @@ static int on_init(const struct call *call) {
     return result;
 }
 
-static int launch(const struct call *call, uintptr_t function, const struct dimensions *dimensions, uintptr_t given) {
-    void *stream = stream_of(call, given);
-    return function && will_run(stream) ? launch_kernel(call, (void *)function, dimensions, stream) : pass_on(call);
+/* The usual launch ends here, with no call but the driver's. */
+__attribute__((always_inline)) static inline int launch(const struct call *call, uintptr_t function,
+                                                        struct dimensions dimensions, uintptr_t given) {
+    void *stream = stream_of(call, given), *context = NULL;
+    if (!function || !will_run(stream))
+        return pass_on(call);
+    /* For the default streams both tell the same, and the first is faster. */
+    int failure = stream <= PER_THREAD_STREAM ? driver.current_context(&context) : driver.stream_context(stream, &context);
+    if (failure || !context)
+        return pass_on(call);
+    struct launch_key key = {(void *)function, context, dimensions, function_generation};
+    struct launches *shape = find_shape(&key);
+    if (__builtin_expect(!shape || !use_grant(shape), false))
+        return launch_kernel(call, &key, stream);
+    int result = pass_on(call);
+    if (__builtin_expect(result, 0))
+        uncount_launch(&key);
+    return result;
 }
 
 static int on_launch(const struct call *call) {
     const uintptr_t *a = call->arguments;
-    return launch(call, a[0], &(struct dimensions){{a[1], a[2], a[3]}, {a[4], a[5], a[6]}, a[7]}, a[8]);
+    return launch(call, a[0], (struct dimensions){{a[1], a[2], a[3]}, {a[4], a[5], a[6]}, a[7]}, a[8]);
 }
 
 static int on_launch_ex(const struct call *call) {
@@ -46,7 +62,7 @@ static int on_launch_ex(const struct call *call) {
         struct dimensions dimensions;
         uintptr_t stream;
     } *configuration = (void *)call->arguments[0];
-    return configuration ? launch(call, call->arguments[1], &configuration->dimensions, configuration->stream)
+    return configuration ? launch(call, call->arguments[1], configuration->dimensions, configuration->stream)
                          : pass_on(call);
 }
 
@@ -162,17 +178,17 @@ static struct binding {
     bool is_per_thread;
 } bindings[BINDINGS];
 
+static atomic_bool has_interposer; /* some hooked function is not the driver's own */
+
 /* Under another interposer, one call of the job's can pass two hooks. Only the outer one acts. */
-__attribute__((noinline)) static int dispatch(const struct binding *binding, struct call *call) {
+__attribute__((noinline)) static int dispatch(const struct call *call, handler *handle) {
     static __thread bool is_inside;
-    call->function = binding->function;
-    call->is_per_thread = binding->is_per_thread;
-    if (binding->handle == on_get_address || binding->handle == on_init)
-        return binding->handle(call);
+    if (handle == on_get_address || handle == on_init)
+        return handle(call);
     if (is_inside || !is_hooked)
         return pass_on(call);
     is_inside = true;
-    int result = binding->handle(call);
+    int result = handle(call);
     is_inside = false;
     return result;
 }
@@ -181,7 +197,8 @@ __attribute__((noinline)) static int dispatch(const struct binding *binding, str
 #define DEFINE_ENTRY(n)                                                                                       \
     static int entry_##n(uintptr_t a, uintptr_t b, uintptr_t c, uintptr_t d, uintptr_t e, uintptr_t f,        \
                          uintptr_t g, uintptr_t h, uintptr_t i, uintptr_t j, uintptr_t k) {                   \
-        return dispatch(&bindings[n], &(struct call){.arguments = {a, b, c, d, e, f, g, h, i, j, k}});        \
+        struct call call = {bindings[n].function, {a, b, c, d, e, f, g, h, i, j, k}, bindings[n].is_per_thread}; \
+        return is_hooked && !has_interposer ? bindings[n].handle(&call) : dispatch(&call, bindings[n].handle); \
     }
 #define LIST_ENTRY(n) entry_##n,
 EACH_BINDING(DEFINE_ENTRY)
@@ -200,6 +217,9 @@ static void *bind(const struct hook *hook, void *function, bool is_per_thread) {
     size_t place = used++;
     if (place >= BINDINGS)
         return function;
+    struct object provider;
+    if (!find_object_at(function, &provider) || strcmp(provider.soname, DRIVER_LIBRARY))
+        has_interposer = true;
     bindings[place].handle = hook->handle;
     bindings[place].is_per_thread = is_per_thread;
     bindings[place].function = function;

@@ -22,7 +22,7 @@ static inline int pass_on(const struct call *call) {
 
 extern atomic_bool has_hooked_any;
 /* False until the probe has started, and in a forked child. The hooks then only pass calls on. */
-extern atomic_bool is_hooked;
+extern __attribute__((visibility("hidden"))) atomic_bool is_hooked;
 
 /* By a name that the driver exports, such as cuLaunchKernel_ptsz. It calls nothing that a sanitizer intercepts. */
 bool is_hooked_symbol(const char *name);

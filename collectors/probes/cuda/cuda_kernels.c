@@ -74,7 +74,7 @@ struct kernel *named_kernel(const char *name, uint32_t device) {
 
 /* Asking for an attribute loads the function, so the time that this takes does not count as its first launch's. */
 static struct kernel *ask_driver(void *function, void *context) {
-    if (driver.push_context(context) != 0)
+    if (!context || driver.push_context(context) != 0)
         return NULL;
     const char *name = NULL;
     int device = -1, registers = 0, shared_bytes = 0;

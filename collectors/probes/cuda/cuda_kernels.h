@@ -32,4 +32,4 @@ struct kernel *unlisted_kernel(uint32_t device);
 void forget_functions(void);
 
 /* Changes with each `forget_functions`. */
-extern _Atomic uint32_t function_generation;
+extern __attribute__((visibility("hidden"))) _Atomic uint32_t function_generation;

@@ -1,49 +1,47 @@
 #include "cuda_launches.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 #include "cuda_timing.h"
 
-#define BUCKET_BITS 11
 #define MAX_SHAPES 16384
-#define GOLDEN_RATIO 0x9e3779b97f4a7c15
 
 pthread_mutex_t launches_lock = PTHREAD_MUTEX_INITIALIZER;
 struct launch_queue queues[CUDA_DEVICES];
+struct launches *_Atomic shape_buckets[1 << BUCKET_BITS];
 atomic_bool is_counting;
-static struct launches *buckets[1 << BUCKET_BITS];
+static struct launches shapes[MAX_SHAPES], *free_shapes;
 static struct launches overflows[CUDA_DEVICES]; /* for the launches of shapes that found no room */
-static size_t shape_count;
+static size_t shape_count, ever_used;
 
-static struct launches **bucket_of(const struct launch_key *key) {
-    uint64_t words[sizeof *key / 8], hash = 0;
-    memcpy(words, key, sizeof words);
-    for (size_t i = 0; i < sizeof words / sizeof *words; i++)
-        hash = ((hash << 23 | hash >> 41) ^ words[i]) * GOLDEN_RATIO;
-    return &buckets[hash >> (64 - BUCKET_BITS)];
+/* Gives whether any of it was used. */
+static bool replace_grant(struct launches *shape, int32_t granted) {
+    int32_t left = atomic_exchange(&shape->left, granted), used = shape->granted - (left > 0 ? left : 0);
+    shape->granted = granted;
+    shape->gains.calls += used;
+    shape->untimed += used;
+    queues[shape->device].launched += (uint64_t)used;
+    return used > 0;
 }
 
-static struct launches *find(const struct launch_key *key) {
-    struct launches *shape = *bucket_of(key);
-    while (shape && memcmp(&shape->key, key, sizeof *key))
-        shape = shape->next;
-    return shape;
+void renew_grant(struct launches *shape) {
+    replace_grant(shape, launches_until_sample(shape));
 }
 
 static struct launches *find_or_add(const struct launch_key *key, struct kernel *kernel, enum cuda_kind kind) {
-    struct launches *shape = find(key), **bucket = bucket_of(key);
+    struct launches *shape = find_shape(key);
     if (shape)
         return shape;
-    if (shape_count < MAX_SHAPES && (shape = malloc(sizeof *shape))) {
-        *shape = (struct launches){.key = *key, .next = *bucket, .kernel = kernel, .kind = kind};
-        shape_count++;
-        return *bucket = shape;
+    if (shape_count == MAX_SHAPES) {
+        shape = &overflows[kernel->device];
+        shape->kernel = unlisted_kernel(shape->device = kernel->device);
+        shape->key.dimensions = key->dimensions;
+        return shape;
     }
-    shape = &overflows[kernel->device];
-    shape->kernel = unlisted_kernel(kernel->device);
-    shape->key.dimensions = key->dimensions;
-    return shape;
+    shape = free_shapes ? free_shapes : &shapes[ever_used++];
+    free_shapes = free_shapes ? free_shapes->next_published : NULL;
+    shape_count++;
+    *shape = (struct launches){*key, *bucket_of(key), .device = kernel->device, .kernel = kernel, .kind = kind};
+    renew_grant(shape);
+    return *bucket_of(key) = shape;
 }
 
 struct launches *graph_shape(struct kernel *kernel, const struct dimensions *dimensions, enum cuda_kind kind) {
@@ -54,57 +52,67 @@ bool are_shapes_many(void) {
     return shape_count > MAX_SHAPES / 4;
 }
 
+static void free_unless_just_used(struct launches *shape) {
+    if (replace_grant(shape, 0))
+        return;
+    struct launches *_Atomic *link = bucket_of(&shape->key);
+    while (*link != shape)
+        link = &(*link)->next;
+    *link = shape->next;
+    shape->next = NULL;
+    shape->kernel = NULL;
+    shape->next_published = free_shapes;
+    free_shapes = shape;
+    shape_count--;
+}
+
 void visit_shapes(bool (*visit)(struct launches *shape)) {
-    for (size_t i = 0; i < sizeof buckets / sizeof *buckets; i++)
-        for (struct launches **link = &buckets[i], *shape; (shape = *link);) {
-            if (visit(shape)) {
-                link = &shape->next;
-            } else {
-                *link = shape->next;
-                free(shape);
-                shape_count--;
-            }
-        }
+    for (struct launches *shape = shapes; shape < shapes + ever_used; shape++)
+        if (shape->kernel && !visit(shape))
+            free_unless_just_used(shape);
     for (size_t i = 0; i < CUDA_DEVICES; i++)
         if (overflows[i].kernel)
             visit(&overflows[i]);
 }
 
-/* The launch counts before it is made, so that the usual one takes the lock only once. */
-int launch_shape(const struct call *call, struct launches *shape, void *stream, void *context) {
-    struct launch_queue *queue = &queues[shape->kernel->device];
-    struct launch_key key = shape->key;
-    shape->gains.calls++;
-    queue->launched++;
-    queue->streams |= 1ull << ((uintptr_t)stream * GOLDEN_RATIO >> 58);
-    struct sample *sample = choose_sample(shape, stream, context);
-    queue->is_last_untimed = !sample;
-    shape->untimed += !sample;
+void uncount_launch(const struct launch_key *key) {
+    pthread_mutex_lock(&launches_lock);
+    struct launches *shape = find_shape(key);
+    if (shape)
+        shape->gains.calls--, shape->untimed--;
     pthread_mutex_unlock(&launches_lock);
+}
 
-    int result = sample ? pass_on_timed(call, sample) : pass_on(call);
-    if (result != 0) {
-        pthread_mutex_lock(&launches_lock);
-        if ((shape = find(&key))) /* a round may have freed it meanwhile */
-            shape->gains.calls--, shape->untimed--;
-        pthread_mutex_unlock(&launches_lock);
+int launch_shape(const struct call *call, struct launches *shape, void *stream, void *context) {
+    struct launch_queue *queue = &queues[shape->device];
+    struct launch_key key = shape->key;
+    struct sample *sample = NULL;
+    queue->streams |= 1ull << ((uintptr_t)stream * GOLDEN_RATIO >> 58);
+    if (!use_grant(shape)) {
+        shape->gains.calls++;
+        queue->launched++;
+        sample = take_sample(shape, stream, context);
+        queue->is_last_untimed = !sample;
+        shape->untimed += !sample;
+        renew_grant(shape);
     }
+    pthread_mutex_unlock(&launches_lock);
+    int result = sample ? pass_on_timed(call, sample) : pass_on(call);
+    if (result != 0)
+        uncount_launch(&key);
     return result;
 }
 
-int launch_kernel(const struct call *call, void *function, const struct dimensions *dimensions, void *stream) {
-    struct launch_key key = {function, NULL, *dimensions, function_generation};
-    if (driver.stream_context(stream, &key.context) != 0)
-        return pass_on(call);
+int launch_kernel(const struct call *call, const struct launch_key *key, void *stream) {
     pthread_mutex_lock(&launches_lock);
-    struct launches *shape = find(&key);
+    struct launches *shape = find_shape(key);
     if (!shape) {
         pthread_mutex_unlock(&launches_lock);
-        struct kernel *kernel = describe_function(function, key.context);
+        struct kernel *kernel = describe_function(key->function, key->context);
         if (!kernel)
             return pass_on(call);
         pthread_mutex_lock(&launches_lock);
-        shape = find_or_add(&key, kernel, CUDA_KERNEL);
+        shape = find_or_add(key, kernel, CUDA_KERNEL);
     }
-    return launch_shape(call, shape, stream, key.context);
+    return launch_shape(call, shape, stream, key->context);
 }

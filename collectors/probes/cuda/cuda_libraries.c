@@ -70,15 +70,10 @@ static void *open_from_elsewhere(int major, const char *extra) {
 }
 
 /* The job's own comes first, whatever its version: a later `import torch` would load it beside ours. */
-void *open_cupti(const char *extra) {
+void *nvtop_py_open_cupti(const char *extra, int newest) {
     dl_iterate_phdr(note_library, NULL);
     if (*job.cupti)
         return dlopen(job.cupti, RTLD_LAZY | RTLD_NOLOAD);
-    /* A CUPTI of a later major version than the driver's refuses to start. */
-    int version = 0, (*driver_version)(int *) = driver_function("cuDriverGetVersion");
-    if (driver_version)
-        driver_version(&version);
-    int newest = version / 1000;
     void *library = job.runtime_major <= newest ? open_from_job(job.runtime_major, NULL) : NULL;
     for (int major = newest; major >= OLDEST_MAJOR && !library; major--)
         library = open_from_job(major, extra); /* which may be installed among the job's packages */
@@ -86,6 +81,11 @@ void *open_cupti(const char *extra) {
         library = open_from_elsewhere(major, extra);
     /* CUDA 11 put its minor version in the name as well, so only the bare name is certain to match. */
     return library ? library : dlopen("libcupti.so", RTLD_LAZY);
+}
+
+int driver_major_version(void) {
+    int version = 0, (*get_version)(int *) = driver_function("cuDriverGetVersion");
+    return get_version && get_version(&version) == 0 ? version / 1000 : 0;
 }
 
 void redirect_calls(const char *library_name, const char *symbol, void *original, void *replacement) {

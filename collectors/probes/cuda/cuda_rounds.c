@@ -26,7 +26,8 @@ static float estimate_ns(const struct launches *shape) {
 static bool add_up(struct launches *shape) {
     if (shape->kind == CUDA_IN_GRAPH)
         return true;
-    __typeof__(*this_round.devices) *device = &this_round.devices[shape->kernel->device];
+    renew_grant(shape);
+    __typeof__(*this_round.devices) *device = &this_round.devices[shape->device];
     double calls = shape->gains.calls > 0 ? (double)shape->gains.calls : 0;
     this_round.load.launches += calls;
     this_round.load.time_ns += calls * expected_ns(shape);
@@ -46,7 +47,7 @@ static double due_share(size_t ordinal, uint64_t span_ns) {
     const struct launch_queue *queue = &queues[ordinal];
     if (!device->untimed_ns)
         return 1;
-    double by_time = ((double)span_ns * __builtin_popcountll(queue->streams) - device->timed_ns) / device->untimed_ns;
+    double by_time = ((double)span_ns * __builtin_popcountll(queue->streams ? queue->streams : 1) - device->timed_ns) / device->untimed_ns;
     double by_order = 1 - (double)(queue->launched - queue->ended) / device->untimed;
     double share = by_time > by_order ? by_time : by_order;
     return share < 0 ? 0 : share > 1 ? 1 : share;
@@ -56,7 +57,7 @@ static double due_share(size_t ordinal, uint64_t span_ns) {
 static bool take_gains(struct launches *shape) {
     struct gains *gains = &shape->gains;
     if (estimate_ns(shape) && shape->untimed > 0) {
-        double due = shape->untimed * this_round.devices[shape->kernel->device].due_share;
+        double due = shape->untimed * this_round.devices[shape->device].due_share;
         gains->time_ns += (uint64_t)(due * estimate_ns(shape));
         shape->untimed -= due;
     }
@@ -116,7 +117,7 @@ void publish_round(bool is_last) {
     for (size_t i = 0; i < CUDA_DEVICES; i++) {
         this_round.devices[i].due_share = is_last ? 1 : due_share(i, span_ns);
         this_round.devices[i].may_run_unseen = queues[i].is_last_untimed || queues[i].timers;
-        if (this_round.devices[i].due_share == 1)
+        if (body->devices[i].quiet_ns >= LONG_NS && this_round.devices[i].due_share == 1 && !queues[i].timers)
             queues[i].streams = 0;
         body->devices[i].running_ns = 0;
     }

@@ -22,6 +22,7 @@
 #define KEPT_FOR_NEW_SHAPES 32
 #define FIRST_SAMPLES 3 /* a shape is new until it has so many */
 #define MEAN_OVER_SAMPLES 32
+#define MAX_GRANT (1 << 24)
 
 struct sample {
     enum { FREE, CLAIMED, PENDING } state; /* the launching thread has a claimed one to itself */
@@ -39,7 +40,7 @@ bool are_launches_blocking;
 static struct sample samples[SAMPLES];
 static size_t free_count = SAMPLES;
 static atomic_bool is_short_of_timers; /* the free ones all have the events of other contexts */
-static float chance_by_count = 1, chance_by_ns, nccl_chance = 1, new_shape_allowance = SAMPLES;
+static float chance_by_count = 1, chance_by_ns, nccl_chance, new_shape_allowance = SAMPLES;
 /* Held to read or free the timers. Taken before `launches_lock`. */
 static pthread_mutex_t reading_lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -59,21 +60,25 @@ void fit_chances(const struct launch_load *load, uint64_t span_ns) {
         new_shape_allowance += (float)(NEW_SHAPES_PER_S * (double)span_ns / 1e9);
 }
 
-/* Between 0 and 1. Timing every nth launch would fall in step with the job's rhythm. */
-static float random_share(void) {
+/* About exponential, with a mean of 1. Timing every nth launch would fall in step with the job's rhythm. */
+static float random_wait(void) {
     static uint64_t state;
     state = state * 6364136223846793005u + 1442695040888963407u;
-    return (float)(uint32_t)(state >> 40) / (1 << 24);
+    uint32_t bits = (uint32_t)(state >> 32) | 1;
+    int zeros = __builtin_clz(bits);
+    return 0.693f * ((float)zeros + 2 - (float)(bits << zeros) / 0x1p31f);
 }
 
-static bool is_chosen(struct launches *shape) {
-    if (shape->samples < FIRST_SAMPLES && !shape->timers && free_count &&
-        (new_shape_allowance >= 1 || !shape->kernel->mean_ns)) {
-        new_shape_allowance -= new_shape_allowance >= 1;
-        return true;
-    }
+static bool may_be_timed_as_new(const struct launches *shape) {
+    return shape->samples < FIRST_SAMPLES && !shape->timers && free_count &&
+           (new_shape_allowance >= 1 || !shape->kernel->mean_ns);
+}
+
+int32_t launches_until_sample(struct launches *shape) {
     float chance = chance_by_count + chance_by_ns * expected_ns(shape) + (shape->kernel->is_nccl ? nccl_chance : 0);
-    return random_share() < chance && free_count > KEPT_FOR_NEW_SHAPES;
+    float launches = chance >= 1 ? 0 : random_wait() * (1 / chance - chance / 2);
+    shape->is_due_as_new = launches >= 1 && may_be_timed_as_new(shape);
+    return shape->is_due_as_new ? 0 : launches < MAX_GRANT ? (int32_t)launches : MAX_GRANT;
 }
 
 /* A launch never frees another context's events: that context may be going at this moment. */
@@ -85,11 +90,14 @@ static struct sample *free_sample_for(void *context) {
     return NULL;
 }
 
-struct sample *choose_sample(struct launches *shape, void *stream, void *context) {
-    struct sample *sample = is_chosen(shape) ? free_sample_for(context) : NULL;
+struct sample *take_sample(struct launches *shape, void *stream, void *context) {
+    bool is_new = may_be_timed_as_new(shape);
+    bool has_room = is_new || (!shape->is_due_as_new && free_count > KEPT_FOR_NEW_SHAPES);
+    struct sample *sample = has_room ? free_sample_for(context) : NULL;
     if (!sample)
         return NULL;
-    struct launch_queue *queue = &queues[shape->kernel->device];
+    new_shape_allowance -= is_new && new_shape_allowance >= 1;
+    struct launch_queue *queue = &queues[shape->device];
     *sample = (struct sample){CLAIMED, sample->timer, shape, stream, .place = queue->launched};
     free_count--, shape->timers++, queue->timers++;
     return sample;
@@ -99,7 +107,7 @@ struct sample *choose_sample(struct launches *shape, void *stream, void *context
 static void free_sample(struct sample *sample, bool was_timed) {
     sample->state = FREE;
     sample->shape->untimed += !was_timed;
-    free_count++, sample->shape->timers--, queues[sample->shape->kernel->device].timers--;
+    free_count++, sample->shape->timers--, queues[sample->shape->device].timers--;
 }
 
 static uint64_t lap_ns(uint64_t *since_ns) {
@@ -165,7 +173,7 @@ static void note_ended(struct sample *sample, uint64_t measured_ns) {
     shape->kernel->mean_ns = shape->mean_ns;
     if (time_ns > shape->gains.longest_ns)
         shape->gains.longest_ns = time_ns;
-    struct launch_queue *queue = &queues[shape->kernel->device];
+    struct launch_queue *queue = &queues[shape->device];
     if (sample->place > queue->ended)
         queue->ended = sample->place;
 }

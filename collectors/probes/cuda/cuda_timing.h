@@ -15,8 +15,11 @@ static inline float expected_ns(const struct launches *shape) {
     return shape->samples ? shape->mean_ns : shape->kernel->mean_ns;
 }
 
-/* NULL if this launch is not to be timed. Needs `launches_lock`. */
-struct sample *choose_sample(struct launches *shape, void *stream, void *context);
+/* Draws how many of a shape's launches go untimed before the next that is due. Needs `launches_lock`. */
+int32_t launches_until_sample(struct launches *shape);
+
+/* For a launch that is due; NULL if it cannot be timed after all. Needs `launches_lock`. */
+struct sample *take_sample(struct launches *shape, void *stream, void *context);
 
 /* Makes the job's call between two events. */
 int pass_on_timed(const struct call *call, struct sample *sample);

@@ -22,7 +22,8 @@ bool driver_load(void) {
     if (is_loaded)
         return true;
     driver.context_id = driver_function("cuCtxGetId");
-    return is_loaded = (driver.stream_context = driver_function("cuStreamGetCtx")) &&
+    return is_loaded = (driver.current_context = driver_function("cuCtxGetCurrent")) &&
+                       (driver.stream_context = driver_function("cuStreamGetCtx")) &&
                        (driver.stream_is_capturing = driver_function("cuStreamIsCapturing")) &&
                        (driver.exchange_capture_mode = driver_function("cuThreadExchangeStreamCaptureMode")) &&
                        (driver.push_context = driver_function("cuCtxPushCurrent_v2")) &&

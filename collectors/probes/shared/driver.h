@@ -10,7 +10,8 @@
 
 #define DRIVER_LIBRARY "libcuda.so.1"
 
-extern struct driver {
+extern __attribute__((visibility("hidden"))) struct driver {
+    int (*current_context)(void **context);
     int (*stream_context)(void *stream, void **context);
     int (*stream_is_capturing)(void *stream, int *status);
     int (*exchange_capture_mode)(int *mode);

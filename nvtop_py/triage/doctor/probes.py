@@ -2,7 +2,6 @@
 
 import os
 import sys
-from pathlib import Path
 
 from nvtop_py.collectors.probes import FOLDER_VARIABLE, NCCL_VARIABLE, probe_path
 from nvtop_py.collectors.probes.cupti_extra import extra_cupti
@@ -16,10 +15,13 @@ _REBUILD = (
     "pip's --force-reinstall --no-cache-dir; in a checkout, run: make probes"
 )
 _FIND_SYMBOL = "import ctypes, sys; getattr(ctypes.CDLL(sys.argv[1] or None), sys.argv[2])"
-_CUPTI_VERSION = """import ctypes, sys
-cupti, version = ctypes.CDLL(sys.argv[1]), ctypes.c_uint32()
+_CUPTI_VERSION = """import ctypes, os, sys
+find = ctypes.CDLL(sys.argv[1]).nvtop_py_open_cupti
+find.restype = ctypes.c_void_p
+handle = find(os.fsencode(sys.argv[2]), int(sys.argv[3])) or sys.exit("none was found")
+cupti, version = ctypes.CDLL(None, handle=handle), ctypes.c_uint32()
 error = cupti.cuptiGetVersion(ctypes.byref(version))
-path = next(line.split(None, 5)[5].strip() for line in open("/proc/self/maps") if "libcupti" in line)
+path = os.path.realpath(ctypes.cast(handle, ctypes.POINTER(ctypes.c_char_p))[1].decode())  # link_map.l_name
 print(f"{path} loads, but answers with error {error}" if error else f"{path}, API version {version.value}")"""
 
 
@@ -33,65 +35,66 @@ def _unbuilt(name: str) -> Check:
 
 
 def mpi_probe_checks() -> list[Check]:
-    path = probe_path("mpi")
-    if path is None:
-        return [_unbuilt("MPI probe")]
-    # Preloaded as `run` does it. The loader only warns if that fails, so look for the symbol.
-    loaded = _python(
-        _FIND_SYMBOL, "", "MPI_Init", **probe_environment({**os.environ, PRELOAD: ""}, cuda=False)
-    )
-    if loaded.succeeded:
-        return [Check("MPI probe", "ok", f"{path} loads")]
-    alone = _python(_FIND_SYMBOL, str(path), "MPI_Init")
-    if alone.succeeded:
-        detail = f"{path} loads, but {PRELOAD} cannot name it"
-        return [Check("MPI probe", "missing", detail, "Install nvtop-py under a path without a colon.")]
-    return [Check("MPI probe", "missing", f"it does not load: {alone.last_line}", _REBUILD)]
+    return [_preload_check("MPI probe", "mpi", "MPI_Init")]
 
 
 def cuda_probe_checks() -> list[Check]:
-    return [_plugin_check("CUDA probe", probe_path("cuda"), "InitializeInjection", INJECTION, "the driver")]
+    check = _preload_check("CUDA probe", "cuda", "InitializeInjection")
+    if check.state == "ok" and (other := _other_tool(INJECTION, "cuda")):
+        detail = f"--trace-kernels stays off: the driver takes one tool, and {INJECTION} names {other}"
+        return [Check(check.name, "limited", detail, f"unset {INJECTION}")]
+    return [check]
 
 
 def nccl_probe_checks() -> list[Check]:
-    return [_plugin_check("NCCL probe", probe_path("nccl"), "ncclProfiler_v5", NCCL_VARIABLE, "NCCL")]
+    name, path = "NCCL probe", probe_path("nccl")
+    if path is None:
+        return [_unbuilt(name)]
+    loaded = _python(_FIND_SYMBOL, str(path), "ncclProfiler_v5")
+    if not loaded.succeeded:
+        return [Check(name, "missing", f"it does not load: {loaded.last_line}", _REBUILD)]
+    if other := _other_tool(NCCL_VARIABLE, "nccl"):
+        detail = f"it loads, but stays off: NCCL takes one tool, and {NCCL_VARIABLE} names {other}"
+        return [Check(name, "missing", detail, f"unset {NCCL_VARIABLE}")]
+    return [Check(name, "ok", f"{path} loads")]
 
 
-def _plugin_check(name: str, path: Path | None, symbol: str, variable: str, loader: str) -> Check:
-    """For a probe that `loader` finds through a variable, which has room for one library."""
+def _preload_check(name: str, kind: str, symbol: str) -> Check:
+    path = probe_path(kind)
     if path is None:
         return _unbuilt(name)
-    loaded = _python(_FIND_SYMBOL, str(path), symbol)
-    if not loaded.succeeded:
-        return Check(name, "missing", f"it does not load: {loaded.last_line}", _REBUILD)
-    if os.path.basename(other := os.environ.get(variable, "")) not in ("", path.name):
-        detail = f"it loads, but stays off: {loader} takes one tool, and {variable} names {other}"
-        return Check(name, "missing", detail, f"unset {variable}")
-    return Check(name, "ok", f"{path} loads")
+    # Preloaded as `run` does it. The loader only warns if that fails, so look for the symbol.
+    variables = probe_environment({**os.environ, PRELOAD: ""}, mpi=kind == "mpi", cuda=kind == "cuda")
+    if _python(_FIND_SYMBOL, "", symbol, **variables).succeeded:
+        return Check(name, "ok", f"{path} loads")
+    alone = _python(_FIND_SYMBOL, str(path), symbol)
+    if alone.succeeded:
+        detail = f"{path} loads, but {PRELOAD} cannot name it"
+        return Check(name, "missing", detail, "Install nvtop-py under a path without a colon.")
+    return Check(name, "missing", f"it does not load: {alone.last_line}", _REBUILD)
+
+
+def _other_tool(variable: str, kind: str) -> str | None:
+    """What a variable with room for one library names, unless that is our probe."""
+    named = os.environ.get(variable)
+    return None if not named or os.path.basename(named) == f"libnvtop_py_{kind}.so" else named
 
 
 def cupti_checks(driver_cuda: str | None) -> list[Check]:
-    """The probe's own search, for a job that brings no CUPTI. One newer than the driver refuses to start."""
-    newest = int(driver_cuda.split(".")[0]) if driver_cuda else NEWEST_CUDA
-    extra = extra_cupti() or ""
-    toolkits = [toolkit for toolkit in (os.environ.get("CUDA_HOME"), "/usr/local/cuda") if toolkit]
-    folders = [f"{toolkit}/{folder}" for toolkit in toolkits for folder in ("lib64", "extras/CUPTI/lib64")]
-    candidates = []
-    for name in (f"libcupti.so.{major}" for major in range(newest, 11, -1)):
-        candidates += [*[extra] * (name in extra), name, *(f"{folder}/{name}" for folder in folders)]
-    failure = ""
-    for candidate in (*candidates, "libcupti.so"):
-        if "/" in candidate and not os.path.exists(candidate):
-            continue
-        loaded = _python(_CUPTI_VERSION, candidate)
-        if loaded.succeeded and "answers with error" in loaded.last_line:
-            return [_failing_cupti(loaded.last_line, driver_cuda)]
-        # From CUDA 13 on, the version is 130000 and up.
-        if loaded.succeeded and int(loaded.last_line.split()[-1]) // 10_000 <= newest:
-            return [Check("CUPTI", "ok", loaded.last_line)]
-        if loaded.succeeded or "/" in candidate:
-            failure = failure or f" ({loaded.last_line})"
-    detail = f"none for CUDA {newest} or earlier loads{failure}; a job must bring its own, as PyTorch does"
+    """Runs the probe's own search, as for a job that brings no CUPTI."""
+    newest, probe = int(driver_cuda.split(".")[0]) if driver_cuda else NEWEST_CUDA, probe_path("cuda")
+    if probe is None:
+        return [Check("CUPTI", "note", "only the CUDA probe uses it, and that was not built")]
+    loaded = _python(_CUPTI_VERSION, str(probe), extra_cupti() or "", str(newest))
+    if loaded.succeeded and "answers with error" in loaded.last_line:
+        return [_failing_cupti(loaded.last_line, driver_cuda)]
+    # From CUDA 13 on, the version is 130000 and up.
+    if loaded.succeeded and int(loaded.last_line.split()[-1]) // 10_000 <= newest:
+        return [Check("CUPTI", "ok", loaded.last_line)]
+    detail = (
+        f"none for CUDA {newest} or earlier loads ({loaded.last_line}); for --trace-kernels and attach, "
+        "a job must bring its own, as PyTorch does"
+    )
     return [Check("CUPTI", "limited", detail, f"pip install {_wheel(newest)}")]
 
 
