@@ -22,7 +22,7 @@ from nvtop_py.model.messages import Layout
 from tests.support.standin_driver import StandIn
 from tests.support.standin_machines import machine, with_traffic
 
-TARGET_PCT = 1.5
+TARGET_PCT = 1.3
 SETTLE_S = 7
 
 # The ranks stay in step without a collective that all 64 would spin in.

@@ -95,6 +95,3 @@ def straggler(snapshot: Snapshot) -> Iterator[Finding]:
             ranks=(int(job.ranks[late]),) if job.numbered else (),
         )
         yield with_straggler_cause(finding, job, late)
-
-
-from nvtop_py.stacks.unjudged import unjudged_text as unjudged_text  # noqa: E402

@@ -66,6 +66,7 @@ class FakeNode:
         self._busy_pct = busy_pct
         self._mpi_us, self._cpu_us = [0] * len(ranks), [0] * len(ranks)
         self._answers, self.suspensions = {}, ()
+        self._when_asked = {}
         self._busy_s, self._idle = [1] * len(ranks), []
         size, source = len(ranks), None if ranks[0].mpi is None else "sampled"
         gpus = (GpuInfo(0, "GPU-0", "H100", users=(GpuUser(driver_pid),)),) if busy_pct else ()
@@ -87,6 +88,7 @@ class FakeNode:
 
     def request(self, node, request):
         self.requests.append((self.now_s, request))
+        self._when_asked[request.id] = list(self.ranks)
         return True
 
     def run(self, seconds):
@@ -103,6 +105,8 @@ class FakeNode:
     def _answer(self, request):
         for pid in request.pids:
             process, before = self.ranks[pid - 100].process, self._answers.get(pid)
+            if self._when_asked[request.id][pid - 100].process != process:  # it was seen in both places
+                process = replace(process, standing=False)
             until = WorkDone(self.now_s, self._cpu_us[pid - 100] // 1000, 0, 0)
             stood = before and before.standing and before.stacks == process.stacks
             since = before.since if stood else replace(until, mono_s=self.now_s - request.seconds)

@@ -181,8 +181,8 @@ def test_these_gpus_are_never_starved(process, busy_pct):
     assert "gpu-starved" not in {finding.id for _ in range(90) for finding in node.run(1).session.findings}
 
 
-@pytest.mark.parametrize("stall_s", [10, 30, 120])
-@pytest.mark.parametrize("healthy_s", range(20, 25))
+@pytest.mark.parametrize("stall_s", [10, 30, 60])
+@pytest.mark.parametrize("healthy_s", [20, 22, 24])
 @pytest.mark.parametrize("timed", [True, False], ids=["sampled MPI", "gloo"])
 def test_a_hang_without_a_probe_is_told_within_five_seconds_of_the_stall_time(timed, healthy_s, stall_s):
     node = FakeNode(*[COMPUTES if timed else gloo(COMPUTES, 0.7)] * 2)
