@@ -192,7 +192,8 @@ def test_a_tight_loop_is_sampled_alike_by_all_ranks_and_one_long_wait_in_it_coun
         watch.tick()
         whole = watch.whole_run()
     two_points_s = 0.02 * max(plan.now_us) / 1e6
-    assert whole.estimated and max(job.events) < 10_000
+    # However late the probe's thread runs, it keeps at most a queue's worth of pairs of each of two kinds.
+    assert whole.estimated and max(job.events) <= 4096 * 2 * 2
     assert whole.totals.mpi_s == approx([us / 1e6 for us in plan.nccl_us], abs=two_points_s)
     assert whole.totals.wait_s == approx([us / 1e6 for us in plan.wait_us], abs=two_points_s)
 
