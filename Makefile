@@ -42,9 +42,11 @@ screenshots: .venv/.dev probes
 	$(BIN)/python -m pip install -q -e ".[dev]"
 	touch $@
 
-# For the tests' DDP jobs and DataLoaders, which run on the CPU.
+# For the tests' training jobs and their launchers, which run on the CPU.
 .venv/.torch: .venv/.made
 	$(BIN)/python -m pip install -q torch==2.13.0
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(BIN)/python -m pip install -q torch==2.13.0 \
+	    lightning==2.6.6 accelerate==1.16.0 deepspeed==0.20.4 "ray[train]==2.61.0" setproctitle==1.3.8
 	touch $@
 
 .mpi/%/.made:
