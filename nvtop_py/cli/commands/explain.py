@@ -6,6 +6,7 @@ import re
 import sys
 
 from nvtop_py.core.errors import UserError
+from nvtop_py.core.garbage import no_garbage
 from nvtop_py.kernels.occupancy import LIMITS
 from nvtop_py.reports.plain_text import print_json, print_sections
 from nvtop_py.triage.explain.explanation import EXPECTED, explain
@@ -42,7 +43,8 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(f"no file is given and standard input is closed; {EXPECTED}")
     if "-" in paths and sys.stdin.isatty():
         print("Paste the output, then press Ctrl-D on a line of its own.", file=sys.stderr)
-    explanation = explain([read_paste(path) for path in paths], args.sms, args.cc)
+    with no_garbage():  # a long log makes a million small objects, which all live to the end
+        explanation = explain([read_paste(path) for path in paths], args.sms, args.cc)
     if args.json:
         print_json(explanation)
     else:

@@ -52,9 +52,16 @@ def split_nccl_log(paste: Paste) -> tuple[list[LogLine], Paste]:
         for log, line in zip(parsed, paste.lines, strict=True)
         if log and log.host and line.startswith(log.host)
     }
+    # A host that NCCL's lines agree on is a better name than a container's or a file's.
+    paste = paste._replace(
+        host=paste.host or (min(hosts) if paste.label and len(hosts) == 1 else paste.label)
+    )
     logs, rest = [], []
     for log, line in zip(parsed, paste.lines, strict=True):
-        if log and log.host:
+        if log and log.host and line.startswith(log.host):
+            logs.append(log)
+            line = ""
+        elif log and log.host:
             # The row's last cell and the host's name may have run together, as in '-1node01'.
             tails = (log.host[start:] for start in range(len(log.host)))
             host = next((tail for tail in tails if tail in hosts), None)

@@ -14,10 +14,11 @@ MAX_LINES = 1_000_000
 MAX_LINE_CHARS = 2**16  # longer lines are cut: only a templated kernel's name comes near it
 
 # Escape codes, also as pagers and forums spell them once the escape byte is lost.
+_SGR = re.compile(r"\[\d[\d;]{0,20}m")  # what is left of a colour code in any spelling
 _ESCAPES = re.compile(
     r"(?=[^\w ,.]|E)(?:"  # a fast test that skips most positions
     r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b\(B"
-    r"|(?:\^\[|\\033|\\x1b|\\e|\\u001b|#033|ESC|[␛�])?\[\d[\d;]{0,20}m"
+    rf"|(?:\^\[|\\033|\\x1b|\\e|\\u001b|#033|ESC|[␛�])?{_SGR.pattern}"
     r"|[\ufeff\u200b-\u200d\u2060\x1a\0])"
 )
 _SPACES = re.compile("[\u00a0\u2000-\u200a\u202f\u3000\ufffd]")  # the last is what a Latin-1 space becomes
@@ -29,6 +30,7 @@ class Paste(NamedTuple):
     host: str | None = None
     line_numbers: Sequence[int] = range(1, MAX_LINES + 2)  # where each line stands in the file
     rank: int | None = None  # in the whole job, if PyTorch has put it before each line
+    label: str | None = None  # its container, file or task, which stands in for a host that nothing names
 
     def numbered(self) -> Iterator[tuple[int, str]]:
         """Each line with its number, and with single spaces between its words."""
@@ -65,8 +67,9 @@ def read_paste(path: str) -> Paste:
 def clean_lines(text: str) -> list[str]:
     if "&gt;" in text or "&nbsp;" in text:
         text = html.unescape(text)
-    text = re.sub(r"\r{1,3}\n|\r", "\n", text)  # each copy in text mode can add a CR before the LF
-    text = _SPACES.sub(" ", _ESCAPES.sub("", text))
+    text = re.sub(r"\r\r{0,2}\n|\r", "\n", text)  # each copy in text mode can add a CR before the LF
+    if not text.isascii() or _SGR.search(text) or any(mark in text for mark in "\x1b\x1a\0"):
+        text = _SPACES.sub(" ", _ESCAPES.sub("", text))
     return [line[:MAX_LINE_CHARS].rstrip() for line in text.split("\n")]
 
 

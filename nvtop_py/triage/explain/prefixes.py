@@ -2,11 +2,11 @@
 
 import posixpath
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from nvtop_py.model.nccl_log import parse_line
 from nvtop_py.triage.explain.pasted import Paste
 
 _HOST = r"[A-Za-z][\w.-]{0,80}|\d{1,3}(?:\.\d{1,3}){3}"
@@ -22,10 +22,12 @@ _PREFIXES = (
     r"\[rank(?P<rank>\d{1,9})\]:",  # PyTorch
     r"\[[a-z_]{1,30}(?P<local>\d{1,9})\]:",  # torchrun --tee
     r"\[pod/(?P<pod>[\w.-]+)/[\w.-]+\]",  # kubectl logs --prefix
+    # The look-aheads from here on only save time, on the many lines that start with a word.
     # Docker Compose. A service with no number must not be the first cell of a Markdown table.
-    r"(?P<service>[A-Za-z][\w.-]{0,80}?(?:[-_]\d+|(?= +\|[^|]*$))) +\|(?= |\t|$)",
-    rf"(?P<syslog>{_HOST}) (?=kernel: )",
+    r"(?=\S+ +\|)(?P<service>[A-Za-z][\w.-]{0,80}?(?:[-_]\d+|(?= +\|[^|]*$))) +\|(?= |\t|$)",
+    rf"(?=\S+ kernel: )(?P<syslog>{_HOST}) (?=kernel: )",
     # grep with several files. A name needs a folder or a known ending, unless the kernel's time follows it.
+    r"(?=[\w+@-]*(?:[./]|:\[))"
     r"(?P<file>[\w.+@-]{0,200}(?:(?:/[\w.+@-]{1,200}){1,20}|\.(?:txt|log|out|err)|\w(?=:\[ *\d+\.\d+\]))):",
 )
 _PREFIX = re.compile(f"(?:{'|'.join(_PREFIXES)}){{0,20}}")
@@ -52,20 +54,14 @@ def split_by_source(paste: Paste) -> list[Paste]:
     _take_hosts(sources, lines)
     if _are_line_numbers(sources, lines):
         sources = [source._replace(task=None) for source in sources]
-    parts: dict[_Source, tuple[list[str], list[int]]] = {}
+    parts: dict[_Source, tuple[list[str], list[int]]] = defaultdict(lambda: ([], []))
     for number, (source, line) in enumerate(zip(sources, lines, strict=True), 1):
-        own, numbers = parts.setdefault(source, ([], []))
+        own, numbers = parts[source]
         own.append(_without_markup(line))
         numbers.append(number)
     names = _node_names(list(parts))
     return [
-        Paste(
-            paste.name,
-            own,
-            source.host or (names[source] and (_logged_host(own) or names[source])),
-            numbers,
-            int(source.rank) if source.rank else None,
-        )
+        Paste(paste.name, own, source.host, numbers, int(source.rank) if source.rank else None, names[source])
         for source, (own, numbers) in parts.items()
     ]
 
@@ -73,15 +69,19 @@ def split_by_source(paste: Paste) -> list[Paste]:
 def _without_prefix(line: str, known: _Source = _Source()) -> tuple[_Source, str]:  # noqa: B008  immutable
     prefix = _PREFIX.match(line)
     assert prefix, "the pattern matches an empty text too"
-    if prefix.lastindex:
-        known = _Source(
-            known.host or prefix["syslog"],
-            known.container or prefix["pod"] or prefix["service"],
-            known.file or prefix["file"],
-            known.task or prefix["tagged"] or prefix["bracketed"] or prefix["numbered"] or prefix["local"],
-            known.rank or prefix["rank"],
-        )
-    return known, line[prefix.end() :]
+    return _with_groups(known, prefix.groups()) if prefix.lastindex else known, line[prefix.end() :]
+
+
+@lru_cache(4096)  # a long log has few sources
+def _with_groups(known: _Source, groups: tuple[str | None, ...]) -> _Source:
+    tagged, bracketed, numbered, rank, local, pod, service, syslog, file = groups
+    return _Source(
+        known.host or syslog,
+        known.container or pod or service,
+        known.file or file,
+        known.task or tagged or bracketed or numbered or local,
+        known.rank or rank,
+    )
 
 
 def _take_hosts(sources: list[_Source], lines: list[str]) -> None:
@@ -97,7 +97,7 @@ def _take_hosts(sources: list[_Source], lines: list[str]) -> None:
             names = _HOST_HEADING.fullmatch(lines[index + 1])
             heading = names[1] if names else heading
         if label and label[1] in hosts:
-            source = sources[index]._replace(host=label[1])
+            source = _Source(label[1], *sources[index][1:])
             sources[index], lines[index] = _without_prefix(lines[index][label.end() :], source)
         elif heading:
             sources[index] = sources[index]._replace(host=heading)
@@ -105,9 +105,9 @@ def _take_hosts(sources: list[_Source], lines: list[str]) -> None:
 
 def _are_line_numbers(sources: list[_Source], lines: list[str]) -> bool:
     """Whether the tasks' numbers only ever rise in each file, and not because each printed one Xid."""
-    tasks = [(own.file, int(own.task), line) for own, line in zip(sources, lines, strict=True) if own.task]
+    tasks = ((own.file, int(own.task)) for own in sources if own.task)
     rising = all(first[0] != second[0] or first[1] < second[1] for first, second in pairwise(tasks))
-    return rising and not all("NVRM" in line for *_, line in tasks)
+    return rising and not all("NVRM" in line for own, line in zip(sources, lines, strict=True) if own.task)
 
 
 def _node_names(sources: list[_Source]) -> dict[_Source, str | None]:
@@ -123,12 +123,6 @@ def _node_names(sources: list[_Source]) -> dict[_Source, str | None]:
         return ", ".join(filter(None, [source.container, file, task])) or None
 
     return {source: name(source) for source in sources}
-
-
-def _logged_host(lines: list[str]) -> str | None:
-    """The host that NCCL's lines name, if they agree. It is a better name than a container's or a file's."""
-    hosts = {log.host for line in lines if (log := parse_line(line)) and line.startswith(log.host or "\0")}
-    return hosts.pop() if len(hosts) == 1 else None
 
 
 def _without_markup(line: str) -> str:
