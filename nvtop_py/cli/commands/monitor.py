@@ -3,7 +3,6 @@
 import argparse
 import sys
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
 
 from nvtop_py.cli.commands.status import WINDOW_S, print_status
 from nvtop_py.cli.options import (
@@ -20,9 +19,6 @@ from nvtop_py.core.errors import UserError
 from nvtop_py.core.garbage import quick_imports
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.tui.screen import show, why_no_screen
-
-if TYPE_CHECKING:
-    from nvtop_py.session.playback.live_player import ShownStream
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +43,7 @@ def show_or_look(stream: LiveStream, args: argparse.Namespace, window_s: float =
         return print_status(stream, window_s, args.stall_s, pause=may_pause(args))
     with ExitStack() as closers:
         closers.callback(stream.close)
-        watched: ShownStream = stream
+        watched: LiveStream | RecordedStream = stream
         file = None
         if args.record:
             from nvtop_py.recording.file import RecordingFile
@@ -60,15 +56,19 @@ def show_or_look(stream: LiveStream, args: argparse.Namespace, window_s: float =
         with quick_imports():
             from nvtop_py.session.alerts import Alerts
             from nvtop_py.session.playback.live_player import LivePlayer
+            from nvtop_py.session.watch import LAST_SAMPLE_TIMEOUT_S
 
-        alerts = Alerts(lambda line: None, getattr(args, "on_finding", None))
+        alerts = Alerts(lambda line: None, command := getattr(args, "on_finding", None))
         closers.callback(alerts.close)
+        player = LivePlayer(watched, args.stall_s, alerts, stacks=True, pause=may_pause(args))
         status = show(
-            LivePlayer(watched, args.stall_s, alerts, stacks=True, pause=may_pause(args)),
+            player,
             screen_settings(args),
             stream,
             trouble=lambda: (file.problem if file else None) or alerts.problem,
         )
+        if command:  # otherwise nobody is left to tell, and quitting need not wait
+            player.finish(watched.finish(LAST_SAMPLE_TIMEOUT_S))
     if file and file.problem:
         raise UserError(file.problem)
     return status

@@ -18,7 +18,7 @@ from nvtop_py.cli.unattended import NodeTally, ending_signals, say
 from nvtop_py.core.errors import UserError
 from nvtop_py.session.alerts import Alerts
 from nvtop_py.session.served import FindingSender
-from nvtop_py.session.watch import Watch, WatchSettings
+from nvtop_py.session.watch import LAST_SAMPLE_TIMEOUT_S, Watch, WatchSettings
 from nvtop_py.transport.address import PROMETHEUS_PORT, STREAM_PORT, parse_address, read_token
 from nvtop_py.transport.listener import accept_clients, check_guarded, listening, server_tls
 from nvtop_py.transport.live import LiveStream
@@ -117,4 +117,5 @@ async def _serve(
     loop.remove_reader(stream.fileno())
     for acceptor in acceptors:
         acceptor.cancel()
+    watch.finish(stream.finish(LAST_SAMPLE_TIMEOUT_S))
     relay.close()

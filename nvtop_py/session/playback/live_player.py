@@ -10,7 +10,7 @@ from nvtop_py.session.playback.player import Player
 from nvtop_py.session.playback.scrollback import Scrollback
 from nvtop_py.session.timeline import FindingInterval
 from nvtop_py.session.watch import Watch, WatchedStream, WatchSettings
-from nvtop_py.transport.stream import Stream
+from nvtop_py.transport.stream import Arrival, Stream
 
 
 class ShownStream(Stream, WatchedStream, Protocol): ...
@@ -47,6 +47,10 @@ class LivePlayer(Player):
 
     def close(self) -> None:
         self._stream.close()
+
+    def finish(self, last: list[Arrival]) -> None:
+        """Judges what the stream's `finish` has returned."""
+        self._watch.finish(last)
 
     def judging(self) -> Iterator[None]:
         yield from self._watch.session.judging()
