@@ -149,9 +149,13 @@ def has_exited(pid: int, in_container: bool) -> bool:
 
 
 def read_cpu_ms(pid: int) -> int | None:
+    return None if (cpu_ns := read_cpu_ns(pid)) is None else cpu_ns // 1_000_000
+
+
+def read_cpu_ns(pid: int) -> int | None:
     """From its CPU clock, which anyone may read, at a tenth of the cost of its stat file."""
     try:
-        return time.clock_gettime_ns(~pid << 3 | 2) // 1_000_000  # the id that clock_getcpuclockid gives
+        return time.clock_gettime_ns(~pid << 3 | 2)  # the id that clock_getcpuclockid gives
     except (OSError, OverflowError):
         return None
 

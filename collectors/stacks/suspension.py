@@ -13,14 +13,17 @@ from nvtop_py.model.stacks import WHOLE_NODE, SuspendedBy, Suspension
 
 # A tick that comes this much too late means that the collector stood still, and perhaps the job with it.
 LATE_S = 2.0
-# A process that used the CPU for most of a tick was not suspended for more than this.
-UNNOTICED_S = 0.75
+# A process that has used the CPU since the last tick is taken to run, if that was less than this long ago.
+UNNOTICED_S = 1.5
+# A signal wakes a sleeper, which shows on its CPU clock. The freezer of cgroup version 1 does not.
+RECHECK_S = 5.0
 MAX_KEPT = 8  # for each process
 
 
 class _Seen(NamedTuple):
-    cpu_ms: int
+    cpu_ns: int
     running_s: float  # it was not suspended before this time
+    checked: bool  # its state has been read since it last used the CPU
 
 
 class SuspensionReader:
@@ -39,12 +42,17 @@ class SuspensionReader:
         earlier, self._seen = self._seen, {}
         frozen = cache(_is_frozen)
         for pid in pids:
-            cpu_ms, before = proc_files.read_cpu_ms(pid) or 0, earlier.get(pid)
-            last = self._by_pid.get(pid, [None])[-1]
+            cpu_ns, before = proc_files.read_cpu_ns(pid) or 0, earlier.get(pid)
+            last = self._by_pid[pid][-1] if pid in self._by_pid else None
             lasting = last if last and last.until_s is None else None
-            span_s = now_s - before_s
-            ran = before and span_s < 2 * UNNOTICED_S and cpu_ms - before.cpu_ms >= 500 * span_s
-            stat = None if ran and not lasting else proc_files.read_stat(pid)
+            if before and not lasting:
+                if cpu_ns != before.cpu_ns and now_s - before_s < UNNOTICED_S:
+                    self._seen[pid] = _Seen(cpu_ns, before_s, checked=False)
+                    continue
+                if cpu_ns == before.cpu_ns and before.checked and now_s - before.running_s < RECHECK_S:
+                    self._seen[pid] = before
+                    continue
+            stat = proc_files.read_stat(pid)
             by = stat and _stopped_by(stat.state)
             if stat and not by and stat.state != "R" and frozen(proc_files.read(pid, "cgroup") or b""):
                 by = "freezer"
@@ -52,7 +60,7 @@ class SuspensionReader:
                 self._add(Suspension(pid, by, round(before.running_s, 3) if before else 0.0))
             elif lasting and not by:
                 self._by_pid[pid][-1] = replace(lasting, until_s=round(now_s, 3))
-            self._seen[pid] = _Seen(cpu_ms, before_s if ran else now_s)
+            self._seen[pid] = _Seen(cpu_ns, now_s, checked=True)
         self._by_pid = {
             pid: own for pid, own in self._by_pid.items() if pid in self._seen or pid == WHOLE_NODE
         }
