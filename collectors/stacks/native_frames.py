@@ -67,6 +67,13 @@ def _binaries(pid: int) -> list[Binary]:
     return [binary for binary in found if binary.start in with_code]
 
 
+def _runs_python(binaries: Sequence[Binary]) -> bool:
+    """LAMMPS and NWChem link libpython and never start it. py-spy would search them at length, on a core."""
+    names = [os.path.basename(binary.path) for binary in binaries]
+    in_use = any(name.startswith(b"python") or b".cpython-" in name for name in names)
+    return in_use and any(binary.owner == "python" for binary in binaries)
+
+
 def owner_of(path: bytes) -> Owner:
     name = os.path.basename(path)
     return next((owner for owner, pattern in _OWNERS if pattern.match(name)), "program")
@@ -110,7 +117,7 @@ class NativeCode:
         """`readers` is shared among processes, so that each binary's debug information is read once."""
         self._binaries = _binaries(pid)
         self._starts = [binary.start for binary in self._binaries]
-        self.is_python = any(binary.owner == "python" for binary in self._binaries)
+        self.is_python = _runs_python(self._binaries)
         self._has_gpu = any(binary.owner == "gpu" for binary in self._binaries)
         self._readers = readers
         self._frame_pointers: dict[object, int | None] = {}
