@@ -23,7 +23,14 @@ from nvtop_py.collectors.stacks.native_frames import UNNAMED, NativeCode
 from nvtop_py.collectors.stacks.other_ends import all_open_files, awaited_by
 from nvtop_py.collectors.stacks.paused_stack import paused_stack
 from nvtop_py.collectors.stacks.python_sampler import PythonSampler
-from nvtop_py.collectors.stacks.threads import ThreadSamplers, leading_thread, merged, other_threads
+from nvtop_py.collectors.stacks.threads import (
+    MAX_STACKS_OF_OTHERS,
+    ThreadSamplers,
+    leading_thread,
+    merged,
+    other_threads,
+)
+from nvtop_py.collectors.stacks.turns import while_awaited
 from nvtop_py.model.programs import program_name
 from nvtop_py.model.requests import TakeStacks
 from nvtop_py.model.secrets import without_secrets
@@ -188,6 +195,10 @@ def _sample(pids: Sequence[int], seconds: float) -> list[ProcessStacks]:
     results = [sampling.result(busy) for sampling in samplings]
     if seconds < MIN_PROFILE_S or len(pids) > MAX_ASKED_FOR_GARBAGE:
         return results
+    timelines = [sampling.threads.timeline() for sampling in samplings] if pids[1:] else []
+    for index, own in enumerate(timelines):
+        stacks = merged(while_awaited(own, timelines[:index] + timelines[index + 1 :]))
+        results[index] = replace(results[index], while_awaited=stacks[:MAX_STACKS_OF_OTHERS])
     return [
         _with_garbage(process) if codes[process.pid].hides_garbage_collection else process
         for process in results

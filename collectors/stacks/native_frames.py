@@ -26,7 +26,9 @@ Owner = Literal["system", "communication", "gpu", "threads", "python", "torch", 
 _OWNERS: tuple[tuple[Owner, re.Pattern[bytes]], ...] = (
     (
         "system",
-        re.compile(rb"lib(c|m|pthread|rt|dl|atomic|gcc_s|stdc\+\+|gfortran)[.-]|ld-|\[vdso|libnvtop_py"),
+        re.compile(
+            rb"lib(c|m|pthread|rt|dl|atomic|gcc_s|stdc\+\+|gfortran|mvec|quadmath|svml|imf)[.-]|ld-|\[vdso|libnvtop_py"
+        ),
     ),
     ("communication", re.compile(MPI_LIBRARY.pattern + rb"|libnccl|libgloo")),
     ("gpu", re.compile(rb"libcuda(rt)?[.-]")),

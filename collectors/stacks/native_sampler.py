@@ -48,9 +48,10 @@ class NativeSampler:
         self._running: Counter[tuple[int, ...]] = Counter()
         self._returning: Counter[tuple[int, ...]] = Counter()  # just back from a system call
         self._sleeping: Counter[_Sleep] = Counter()
+        self._moments: list[tuple[float, tuple[int, ...]]] = []
         self._known: dict[SleepingCall, _Sleep] = {}
         self._sampler = None
-        self._began_s = self._ended_s = time.monotonic()
+        self._began_s = self._ended_s = self._polled_s = time.monotonic()
         try:
             self._sampler = perf_events.ThreadSampler(pid, 10**9 // rate_hz, SHAPE) if rate_hz else None
         except OSError as error:
@@ -58,8 +59,12 @@ class NativeSampler:
 
     def poll(self) -> None:
         """Call it at a steady rate: each call is also one sample of the thread's sleep."""
-        for state in self._states():
+        before_s, self._polled_s, states = self._polled_s, time.monotonic(), list(self._states())
+        for number, state in enumerate(states):
             addresses = self._code.unwind(state)
+            # Samples carry no time, but they came evenly since the last poll.
+            at_s = before_s + (self._polled_s - before_s) * (number + 0.5) / len(states)
+            self._moments.append((at_s, addresses))
             self._running[addresses] += 1
             if _X86 and 0 <= state.address - state.registers[_RCX] < _WRAPPER_BYTES:
                 self._returning[addresses] += 1
@@ -108,6 +113,12 @@ class NativeSampler:
         self._ended_s = time.monotonic()
         if self._sampler:
             self._sampler.close()
+
+    def timeline(self) -> list[tuple[float, Stack]]:
+        """Gives each sample in which the thread ran, with its time."""
+        described = {addresses: self._code.describe(addresses, asleep=False) for addresses in self._running}
+        stacks = {key: Stack(frames, 0, activity or "work") for key, (frames, activity) in described.items()}
+        return [(at_s, stacks[addresses]) for at_s, addresses in self._moments]
 
     def running_stacks(self, share: float, moves_files: bool) -> Iterator[Stack]:
         """They divide `share` among them. `moves_files`: it read or wrote a lot meanwhile."""

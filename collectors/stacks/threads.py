@@ -64,7 +64,7 @@ class ThreadSamplers:
         self._samplers = {pid: NativeSampler(pid, code, rate_hz)}
         self._began_s, self._before = time.monotonic(), self._scheduled()
         self._shares: dict[int, tuple[float, float]] = {}
-        self.notes = self._samplers[pid].notes
+        self.notes, self.timeline = self._samplers[pid].notes, self._samplers[pid].timeline
 
     def _scheduled(self) -> dict[int, tuple[int, int]]:
         return {tid: scheduled_us(tid) or (0, 0) for tid in proc_files.list_threads(self._pid)}

@@ -67,6 +67,10 @@ class ProcessInfo(Struct, frozen=True, omit_defaults=True):
     settings_from: int | None = None  # it overwrote its environment, so the settings are this ancestor's
     hidden: bool = False  # not resolved because it is another user's, and /proc is mounted with hidepid
 
+    @property
+    def may_use_nccl(self) -> bool:
+        return self.libraries is None or not {"nccl", "nvshmem"}.isdisjoint(self.libraries)
+
 
 def program_of(process: ProcessInfo) -> str:
     return process.program or program_name(process.command)

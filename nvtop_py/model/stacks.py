@@ -119,6 +119,7 @@ class ProcessStacks(Struct, frozen=True, omit_defaults=True):
     idle_threads: int = 0  # how many more there are
     awaited: Awaited | None = None
     raised: Raised | None = None
+    while_awaited: tuple[Stack, ...] = ()  # native, from when most others of the same request waited
 
     @property
     def stacks(self) -> tuple[Stack, ...]:

@@ -35,6 +35,9 @@ STALL_SYMPTOMS = (
     "gpu-held-idle",
     "gpu-starved",
     "mpi-bound",
+    "communication-bound",
+    "cores-oversubscribed",
+    "cores-idle",
     "rank-imbalance",
 )
 

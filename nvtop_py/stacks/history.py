@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 from nvtop_py.core.node import Batch, NodeStatus
 from nvtop_py.model.stacks import MIN_PROFILE_S, ProcessStacks, Scheduling, StackLayout, StackSample
 
-MIN_SPAN_S = 4.0
+MIN_SPAN_S, KEPT_S = 4.0, 9.0
 MAX_ENDED = 1024  # for each node; the oldest are forgotten
 
 
@@ -45,7 +45,7 @@ class NodeStacks(Struct, frozen=True):
         rows = {row.pid: row for row in sample.scheduling}
         before = self.tables[-1] if self.tables else _Table(0, {})
         tables = (*self.tables, _Table(watched_s, rows))
-        while len(tables) > 2 and watched_s - tables[1].watched_s >= MIN_SPAN_S:
+        while len(tables) > 2 and watched_s - tables[1].watched_s >= KEPT_S:
             tables = tables[1:]
         if rows.keys() == before.rows.keys():
             return structs.replace(self, tables=tables)
@@ -55,9 +55,13 @@ class NodeStacks(Struct, frozen=True):
         first |= {pid: Counted(watched_s, row) for pid, row in rows.items() if pid not in before.rows}
         return structs.replace(self, tables=tables, first=first, ended=ended)
 
-    def counted(self, pid: int, whole_run: bool) -> tuple[Counted, Counted] | None:
+    def counted(
+        self, pid: int, whole_run: bool, span_s: float = MIN_SPAN_S
+    ) -> tuple[Counted, Counted] | None:
         """The readings at both ends of the last seconds, or of all the time for which it was seen."""
         recent = [Counted(table.watched_s, table.rows[pid]) for table in self.tables if pid in table.rows]
+        while not whole_run and len(recent) > 2 and recent[-1].watched_s - recent[1].watched_s >= span_s:
+            del recent[0]
         if not whole_run:
             return (recent[0], recent[-1]) if recent else None
         return (self.first[pid], self.ended.get(pid) or recent[-1]) if pid in self.first else None

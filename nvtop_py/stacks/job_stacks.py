@@ -19,7 +19,7 @@ EXPLAINS_FOR_S = 150.0
 STANDING_MPI_SHARE = 0.97
 # How much less than its peers a rank must wait, if only its stacks tell.
 MIN_LEAD = 0.15
-STARVED_BUSY_PCT = 40.0
+STARVED_BUSY_PCT = 70.0
 # A GPU that gets a batch only every few seconds shows its pattern only in the longer window.
 STARVED_WINDOWS_S = (10.0, 60.0)
 

@@ -79,6 +79,7 @@ def straggler(snapshot: Snapshot) -> Iterator[Finding]:
         late = named[0]
         theirs = percent(100 * job_stacks.others_waiting(sampled[0], late))
         own = percent(100 * job_stacks.waiting_share(sampled[0][late]))
+        lead = job_stacks.others_waiting(sampled[0], late) - job_stacks.waiting_share(sampled[0][late])
         evidence = [
             f"{rank_located(job, late)} waited for others {own} of the time, and they waited {theirs}.",
             sentence(f"that is from the stacks of {members_named(job, sampled[0])}, sampled twice"),
@@ -93,5 +94,6 @@ def straggler(snapshot: Snapshot) -> Iterator[Finding]:
             job.hosts[late],
             job.id,
             ranks=(int(job.ranks[late]),) if job.numbered else (),
+            lost_pct=100 * lead * (job.size - 1) / job.size,
         )
         yield with_straggler_cause(finding, job, late)
