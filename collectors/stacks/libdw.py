@@ -5,6 +5,7 @@ It is handed registers and a copy of the stack, so it never attaches to the proc
 
 import ctypes
 import functools
+import os
 import struct
 from collections.abc import Iterable, Mapping
 from ctypes import CFUNCTYPE, POINTER, byref, c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
@@ -17,6 +18,9 @@ _Attribute = c_void_p * 4  # Dwarf_Attribute
 _TAG_INLINED, _TAG_FUNCTION = 0x1D, 0x2E
 _CALL_FILE, _CALL_LINE = 0x58, 0x59
 _WORD = struct.Struct("Q")
+# On aarch64 a return address is signed in the bits that no address uses. libdw takes them as a register.
+SIGNATURE_BITS = 0xFFFF << 48
+_SIGNATURE_REGISTER = -2
 
 _NextThread = CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)
 _GetThread = CFUNCTYPE(c_bool, c_void_p, c_int, c_void_p, c_void_p)
@@ -26,6 +30,7 @@ _VisitFrame = CFUNCTYPE(c_int, c_void_p, c_void_p)
 
 # The result's type, then the arguments'.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "dwfl_version": (c_char_p, c_void_p),
     "dwfl_begin": (c_void_p, c_void_p),
     "dwfl_report_module": (c_void_p, c_void_p, c_char_p, c_uint64, c_uint64),
     "dwfl_report_end": (c_int, c_void_p, c_void_p, c_void_p),
@@ -84,6 +89,9 @@ class AddressSpace:
     def __init__(self, library: ctypes.CDLL, binaries: Iterable[tuple[bytes, int, int]]) -> None:
         """`binaries` are paths, with the addresses at which they start and end."""
         self._dw = library
+        # An older libdw aborts on that register.
+        signs = os.uname().machine == "aarch64" and library.dwfl_version(None) >= b"0.192"
+        self._fixed_registers = {_SIGNATURE_REGISTER: SIGNATURE_BITS} if signs else {}
         self._state = ThreadState(0, {}, 0, b"")
         # libdw keeps pointers to all of these.
         self._functions = (
@@ -108,7 +116,7 @@ class AddressSpace:
         return True
 
     def _set_registers(self, thread: int, _argument: int) -> bool:
-        for number, value in self._state.registers.items():
+        for number, value in {**self._state.registers, **self._fixed_registers}.items():
             self._dw.dwfl_thread_state_registers(thread, number, 1, byref(c_uint64(value)))
         self._dw.dwfl_thread_state_register_pc(thread, self._state.address)
         return True

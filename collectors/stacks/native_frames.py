@@ -13,6 +13,7 @@ from nvtop_py.collectors.ranks.code_map import MPI_LIBRARY
 from nvtop_py.collectors.ranks.perf_events import MACHINE
 from nvtop_py.collectors.stacks import libdw
 from nvtop_py.collectors.stacks.frame_pointer import Read, find_frame_pointer
+from nvtop_py.collectors.stacks.frame_records import unwind_by_records
 from nvtop_py.model.stacks import Activity, Frame
 
 MAX_NAME_CHARACTERS = 120
@@ -144,6 +145,8 @@ class NativeCode:
     def unwind_sleeping(self, state: libdw.ThreadState, read: Read) -> tuple[int, ...]:
         """`state` has no register but the stack pointer."""
         addresses = self.unwind(state)
+        if MACHINE == "aarch64" and len(addresses) < 3:
+            return max(addresses, unwind_by_records(state, self.is_code), key=len)
         if MACHINE != "x86_64" or self._space is None:
             return addresses
         key = state.stack_pointer, addresses

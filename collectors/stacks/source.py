@@ -18,6 +18,7 @@ from nvtop_py.collectors.source import Reading, Tick
 from nvtop_py.collectors.stacks import refusals
 from nvtop_py.collectors.stacks.scheduling import SchedulingReader, is_own
 from nvtop_py.collectors.stacks.suspension import SuspensionReader
+from nvtop_py.collectors.stacks.through_run import AskedOfRun, offer_stacks, other_run_of
 from nvtop_py.model.requests import TakeStacks
 from nvtop_py.model.stacks import ProcessStacks, StackLayout, StackSample
 
@@ -74,13 +75,30 @@ class _Helper:
             return [ProcessStacks(pid, notes=(refusals.FAILED,)) for pid in self.request.pids]
 
 
+def _take_now(request: TakeStacks) -> list[ProcessStacks]:
+    """Waits for a helper. Another collector of our own user has made the request."""
+    helper = _Helper(request, ())
+    while not helper.done:
+        time.sleep(0.05)
+    return helper.end()
+
+
+def _begin(request: TakeStacks, account: tuple[int, ...], run: str | None) -> _Helper | AskedOfRun:
+    with suppress(OSError):  # that run has ended
+        if run:
+            return AskedOfRun(request, run)
+    return _Helper(request, account)
+
+
 class StackSource:
     def __init__(self, options: Options) -> None:
         self._enabled, self._all_users = options.stacks, options.all_users
         self._layout = StackLayout(note=None if options.stacks else refusals.SWITCHED_OFF)
         self._scheduling = SchedulingReader(name_files=options.stacks)
         self._suspensions = SuspensionReader(options.interval_s)
-        self._helpers: list[_Helper] = []
+        self._helpers: list[_Helper | AskedOfRun] = []
+        if options.stacks:
+            offer_stacks(_take_now)
 
     def read(self, tick: Tick) -> Reading:
         answers: list[ProcessStacks] = []
@@ -110,15 +128,16 @@ class StackSource:
     def _start(self, request: TakeStacks) -> list[ProcessStacks]:
         """Returns the answers for the processes that are refused."""
         reasons = {pid: self._refusal(pid, request) for pid in request.pids[:MAX_PIDS]}
-        by_account: dict[tuple[int, ...], list[int]] = {}
+        groups: dict[tuple[tuple[int, ...], str | None], list[int]] = {}
         for pid in (pid for pid, reason in reasons.items() if reason is None):
             # Nobody is there to judge what a helper reads unasked, so it gets only the job's own rights.
             status = None if is_own(pid) or request.by_user else proc_files.read_status(pid)
             if status or is_own(pid) or request.by_user:
-                by_account.setdefault((status.uid, status.gid) if status else (), []).append(pid)
+                account: tuple[int, ...] = (status.uid, status.gid) if status else ()
+                groups.setdefault((account, other_run_of(pid)), []).append(pid)
         seconds = min(max(request.seconds, 0.2), MAX_SECONDS)
-        for account, pids in by_account.items():
-            self._helpers.append(_Helper(replace(request, pids=tuple(pids), seconds=seconds), account))
+        for (account, run), pids in groups.items():
+            self._helpers.append(_begin(replace(request, pids=tuple(pids), seconds=seconds), account, run))
         return [ProcessStacks(pid, request=request.id, notes=(why,)) for pid, why in reasons.items() if why]
 
     def _refusal(self, pid: int, request: TakeStacks) -> str | None:
