@@ -68,6 +68,7 @@ class PythonSampler:
     def __init__(self, program: int, pid: int, seconds: float, rate_hz: int) -> None:
         self.note: str | None = None
         self._pid = pid
+        self._deadline_s = time.monotonic() + seconds + END_TIMEOUT_S
         rate_hz = max(min(rate_hz, MAX_THREAD_READS_PER_S // max(len(list_threads(pid)), 1)), 1)
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (`threads` closes it)
         descriptor = self._output.fileno()
@@ -85,7 +86,7 @@ class PythonSampler:
     def threads(self) -> dict[int, tuple[str, list[Stack]]]:
         """Waits for py-spy, and gives each thread's name and stacks by its id. If none, `note` says why."""
         try:
-            errors = self._process.communicate(timeout=END_TIMEOUT_S)[1]
+            errors = self._process.communicate(timeout=max(self._deadline_s - time.monotonic(), 0.1))[1]
         except subprocess.TimeoutExpired:
             self._process.kill()
             errors = b"Error: it did not end"
