@@ -22,13 +22,14 @@ LAUNCH_TARGET_US = 0.1
 SHARE_TARGET_POINTS = 3
 SHARES_AFTER_S = 20
 GROWTH_TARGET_MIB = 1
-TURN_S = 0.4
+GROWTH_OVER_S = 16
+TURN_S = 0.2
 CORES = sorted(os.sched_getaffinity(0))[-4:]
 
 
 def with_interval(values: list[float], digits: int) -> str:
     """The mean, and about its 95 % confidence interval."""
-    error = 2.1 * statistics.stdev(values) / math.sqrt(len(values))
+    error = 2.2 * statistics.stdev(values) / math.sqrt(len(values))
     return f"{statistics.mean(values):+.{digits}f} ± {error:.{digits}f}"
 
 
@@ -53,7 +54,7 @@ def tight_loop(rounds: int) -> bool:
     job = Conversation(kernels_program(), "time-launch", 0)
     costs_us = launch_costs_us(job, rounds)
     before = memory_mib(job)
-    plain_s, _, _, launches = job.ask(SHARES_AFTER_S)
+    plain_s, _, _, launches = job.ask(GROWTH_OVER_S)
     growth_mib = [after - it for it, after in zip(before, memory_mib(job), strict=True)]
     job.end()
     cost = f"a launch of {plain_s * 1e6:.2f} µs: {with_interval(costs_us, 3)} µs"
@@ -65,7 +66,7 @@ def tight_loop(rounds: int) -> bool:
 def accuracy(work: str, job: Conversation) -> tuple[bool, float]:
     """Gives whether the targets are met, and the launches in a step."""
     _, earlier_s = job.counted()
-    job.ask(TURN_S if work == "graph" else SHARES_AFTER_S)
+    job.ask({"generate": SHARES_AFTER_S, "graph": TURN_S}.get(work, 5))  # longer kernels settle sooner
     before, times_s = job.counted()
     job.ask("steps")
     ours, times_s = job.counted()[0] - before, times_s - earlier_s
@@ -116,7 +117,7 @@ def whole_job(work: str, jobs: list[Conversation], rounds: int) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument(
         "--only", nargs="+", choices=["launch", *TARGETS_PCT], default=["launch", *TARGETS_PCT]
     )

@@ -118,10 +118,8 @@ def _run_totals(own: _NodeKernels, counters: Ints, index: int) -> LaunchTotals:
     calls, time_us, longest_ns, first_calls, first_us = (
         max(count, 0) for count in own.counts[index].tolist()
     )
-    # Hooks count a call at its launch, so one may have no time yet, or only that of running so far.
-    ended_s = time_us / 1e6 - own.running_s.get(index, 0)
-    mean_s = ended_s / calls if calls and ended_s > 0 and (longest_ns or index not in own.running_s) else None
-    if mean_s and longest_ns:  # the time includes a call that has not ended, which CUPTI has not yet counted
+    mean_s = max(time_us / 1e6 - own.running_s.get(index, 0), 0) / calls if calls else None
+    if mean_s and longest_ns:  # the time includes a call that has not ended, and so is not yet counted
         mean_s = min(mean_s, longest_ns / 1e9)
     trace, first = np.maximum(counters[own.layout.entries[index].trace], 0).tolist()
     unwatched = first_calls, first_us / 1e6, first[CLOCK] / 1e6
@@ -357,8 +355,7 @@ class NodeKernels(_TraceFigures):
             (calls, time_us), trace = gained[index].tolist(), traced[traces[index]].tolist()
             run = _run_totals(own, self._counters, index)
             # The window's edges cut calls in two. Unless that is negligible, the whole run's mean is truer.
-            is_even = calls and run.longest_s * 1e6 < time_us / 200 and index not in self.running_s
-            mean_s = time_us / 1e6 / calls if is_even else run.mean_s
+            mean_s = time_us / 1e6 / calls if calls and run.longest_s * 1e6 < time_us / 200 else run.mean_s
             totals = LaunchTotals(
                 calls, time_us / 1e6, mean_s, run.longest_s, trace[CLOCK], trace[SAMPLED] > 0
             )

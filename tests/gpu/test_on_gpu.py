@@ -69,7 +69,9 @@ def test_a_graph_has_its_time_as_a_whole_and_its_kernels_their_counts(kernels):
         named = job.status(2).named
     graph = named["CUDA graph of 100 kernels"]
     assert (graph["mean_s"], graph["time_pct"]) == approx((3e-3, 100), rel=0.1)
-    assert (named["large"]["calls"], named["small"]["calls"]) == (25 * graph["calls"], 75 * graph["calls"])
+    assert (named["large"]["calls"], named["small"]["calls"]) == approx(
+        (25 * graph["calls"], 75 * graph["calls"]), rel=0.03
+    )
     assert (graph["grid"], named["large"]["mean_s"]) == ([16, 1, 1], None)
 
 

@@ -49,6 +49,7 @@ struct launches {
     uint32_t graph_nodes;     /* that refer to it */
 
     /* These are the probe's thread's. */
+    int64_t unended; /* the calls that the last round left in `gains` */
     uint64_t active_ns;
     struct gains published;
     struct launches *next_published;

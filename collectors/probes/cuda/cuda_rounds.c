@@ -8,6 +8,7 @@
 #define KEEP_IDLE_NS (30000 * MS)
 
 static struct round {
+    bool is_last;
     struct launch_load load;
     struct {
         double untimed, untimed_ns, timed_ns;
@@ -28,7 +29,7 @@ static bool add_up(struct launches *shape) {
         return true;
     renew_grant(shape);
     __typeof__(*this_round.devices) *device = &this_round.devices[shape->device];
-    double calls = shape->gains.calls > 0 ? (double)shape->gains.calls : 0;
+    double calls = shape->gains.calls > shape->unended ? (double)(shape->gains.calls - shape->unended) : 0;
     this_round.load.launches += calls;
     this_round.load.time_ns += calls * expected_ns(shape);
     this_round.load.nccl_launches += shape->kernel->is_nccl ? calls : 0;
@@ -61,17 +62,22 @@ static bool take_gains(struct launches *shape) {
         gains->time_ns += (uint64_t)(due * estimate_ns(shape));
         shape->untimed -= due;
     }
-    if (gains->calls > 0 || gains->time_ns || gains->running_ns || gains->longest_ns) {
+    /* A call counts when its time does, or the mean would read low. One without any estimate cannot wait. */
+    bool may_wait = !this_round.is_last && (shape->timers || expected_ns(shape));
+    int64_t waiting = may_wait ? shape->timers + (shape->untimed > 0 ? (int64_t)shape->untimed : 0) : 0;
+    int64_t ended = gains->calls > waiting ? gains->calls - waiting : 0;
+    shape->unended = gains->calls -= ended;
+    if (ended || gains->time_ns || gains->running_ns || gains->longest_ns) {
         shape->published = *gains;
-        /* A launch that was published, and has then failed, is taken from the next ones. */
-        *gains = (struct gains){.calls = gains->calls < 0 ? gains->calls : 0};
-        shape->published.calls -= gains->calls;
+        shape->published.calls = ended;
+        *gains = (struct gains){.calls = gains->calls};
         shape->active_ns = body->clock_ns;
         shape->next_published = this_round.published;
         this_round.published = shape;
         return true;
     }
-    return shape->timers || shape->graph_nodes || (!are_shapes_many() && body->clock_ns - shape->active_ns < KEEP_IDLE_NS);
+    return shape->unended > 0 || shape->timers || shape->graph_nodes ||
+           (!are_shapes_many() && body->clock_ns - shape->active_ns < KEEP_IDLE_NS);
 }
 
 static void publish(const struct launches *launches) {
@@ -110,7 +116,7 @@ void publish_round(bool is_last) {
     uint64_t span_ns = clock_advance();
     body->sampled_ns += span_ns;
 
-    this_round = (struct round){0};
+    this_round = (struct round){.is_last = is_last};
     pthread_mutex_lock(&launches_lock);
     visit_shapes(add_up);
     fit_chances(&this_round.load, span_ns);

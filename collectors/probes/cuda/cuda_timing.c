@@ -2,11 +2,11 @@
 
 #include "../shared/probe_file.h"
 
-/* Timing a launch takes up to 20 µs of the CPU's time, so these few a second hold the cost near 0.2 %. Some are
+/* Timing a launch takes up to 20 µs of the CPU's time, so these few a second hold the cost under 0.2 %. Some are
  * spread evenly over the launches, and some over the time that they take, where an error matters more. */
-#define BY_COUNT_PER_S 25
-#define BY_TIME_PER_S 50
-#define NEW_SHAPES_PER_S 20
+#define BY_COUNT_PER_S 20
+#define BY_TIME_PER_S 35
+#define NEW_SHAPES_PER_S 10
 #define NCCL_PER_S 100 /* its kernels wait, so one launch says little about the next */
 #define PACE_OVER_NS 1e9
 
@@ -124,6 +124,7 @@ int pass_on_timed(const struct call *call, struct sample *sample) {
     bool is_timed = is_started && result == 0 && timer_stop(&sample->timer, sample->stream);
     sample->stop_ns = lap_ns(&since_ns);
     sample->was_idle = is_timed && timer_has_started(&sample->timer);
+    sample->running_since_ns = sample->was_idle ? since_ns : 0;
     pthread_mutex_lock(&launches_lock);
     if (is_timed)
         sample->state = PENDING;

@@ -18,6 +18,7 @@ from pytest import approx
 from nvtop_py.collectors.kernels import file as kernel_file
 from nvtop_py.collectors.probe_files import HEADER_BYTES
 from nvtop_py.collectors.probes import probe_path
+from nvtop_py.kernels.history import CLOCK
 from nvtop_py.kernels.history import NCCL as NCCL_TIME
 from nvtop_py.kernels.rows import grid_bounds, kernel_rows
 from nvtop_py.model.gpus import GpuInfo, GpuLayout
@@ -288,13 +289,15 @@ def test_nccl_time_names_the_rank_that_waits_also_while_sampling(start, watcher)
 
 
 @both_ways
-def test_an_nccl_kernel_counts_as_waiting_until_it_ends(start, watcher):
+def test_an_nccl_kernel_counts_as_waiting_until_it_ends(start, watcher, traced):
     job = start()
     job.do(f"launch({NCCL!r}, 60)")
     watcher.until(lambda: (watcher.history.totals_s()[:, NCCL_TIME] > 2).any())
     wait, total_s = in_nccl(watcher, job, 0.1), watcher.history.totals_s()[0, NCCL_TIME]
     assert wait.calls.tolist() == ["NCCL AllReduce"]
-    assert (wait.share[0], wait.age_s[0]) == (approx(1, abs=0.01), approx(total_s, abs=0.01))
+    # Sampled times are judged over a longer window, which here reaches back to the probe's start.
+    share = 1 if traced else total_s / watcher.history.totals_s()[0, CLOCK]
+    assert (wait.share[0], wait.age_s[0]) == approx((share, total_s), abs=0.01)
 
 
 @both_ways

@@ -69,7 +69,7 @@ def test_a_long_kernel_shows_while_it_runs_and_ends_with_its_true_duration(start
     job = start()
     job.do(AHEAD + "launch('long', 3.0); launch('queued', 1e-3)")
     row = watcher.until(lambda: (row := watcher.now().get("long")) and (row.running_s or 0) > 1.5 and row)
-    assert (row.calls, row.mean_s, watcher.run()["queued"].time_s) == (1, None, 0)
+    assert (row.calls, row.mean_s, "queued" in watcher.run()) == (0, None, False)
     with_gpu(watcher)
     assert grid_bounds(watcher.node, seconds=0.1).sm_active_pct[0] == approx(100 * 8 / 132, rel=0.1)
     job.do("synchronize()")
@@ -82,6 +82,7 @@ def test_launches_that_run_far_ahead_of_the_gpu_count_no_faster_than_it_runs_the
     job.do("for i in range(1000): launch('queued', 0.01)")
     row = watcher.until(lambda: (row := watcher.run().get("queued")) and row.time_s > 2 and row)
     assert row.time_s < watcher.history.totals_s()[0, 0] + 0.5
+    assert (row.calls < 1000, row.mean_s) == (True, approx(0.01, rel=0.05))
 
 
 def test_a_graph_counts_at_each_replay_and_has_the_time_and_the_widest_grid(start, watcher):
@@ -89,7 +90,7 @@ def test_a_graph_counts_at_each_replay_and_has_the_time_and_the_widest_grid(star
     job.do("graph = instantiated(captured(lambda: [launch('node', 1e-3, blocks) for blocks in (2, 66, 2)]))")
     job.do("unused = instantiated(captured(lambda: launch('never', 1e-3)))")
     job.do(AHEAD + "for i in range(20): replay(graph)\nsynchronize()")
-    watcher.until(lambda: watcher.run().get("CUDA graph of 3 kernels"))
+    watcher.until(lambda: "CUDA graph of 3 kernels" in watcher.now())
     assert "--trace-kernels" in drawn(KernelsPane, watcher.session, 120, 20)
     assert counts(watcher, job) == {
         ("ahead", 8): 1,

@@ -11,6 +11,8 @@
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
+#include <fstream>
 #include <functional>
 #include <map>
 #include <string>
@@ -114,15 +116,20 @@ static void repeat_sum() {
     }
 }
 
-static double cpu_s(clockid_t clock) {
-    timespec now;
-    clock_gettime(clock, &now);
-    return now.tv_sec + now.tv_nsec / 1e9;
+// The CPU seconds of the probe's thread, if there is one.
+static double probe_cpu_s() {
+    timespec spent = {};
+    for (auto &task : std::filesystem::directory_iterator("/proc/self/task")) {
+        std::string name;
+        if (std::ifstream(task.path() / "comm") >> name && name == "nvtop-py")
+            check(clock_gettime(~std::stoi(task.path().filename()) * 8 + 6, &spent));  // Linux's clock of a thread
+    }
+    return spent.tv_sec + spent.tv_nsec / 1e9;
 }
 
 // Launches by turns through whatever answers dlsym, and straight into the driver. Between two launches it writes to
 // memory for `gap_us`, as a real job would. Each line of input is a number of seconds, and is answered with the
-// seconds of a launch either way, the CPU seconds of the other threads for each, and the launches made each way.
+// seconds of a launch either way, the CPU seconds of the probe's thread for each, and the launches made each way.
 static void time_launches(int gap_us) {
     using Launch = decltype(&cuLaunchKernel);
     void *driver = dlopen("libcuda.so.1", RTLD_NOW), *libc = dlopen("libc.so.6", RTLD_NOW);
@@ -134,7 +141,7 @@ static void time_launches(int gap_us) {
     size_t place = 0;
     puts("ready");
     for (double for_s; scanf("%lf", &for_s) == 1;) {
-        double spent_s[2] = {}, others_s = cpu_s(CLOCK_THREAD_CPUTIME_ID) - cpu_s(CLOCK_PROCESS_CPUTIME_ID);
+        double spent_s[2] = {}, thread_s = -probe_cpu_s();
         long launches = 0;
         for (double end_s = now_s() + for_s; now_s() < end_s; launches += 100)
             for (int way : {0, 1}) {
@@ -148,8 +155,8 @@ static void time_launches(int gap_us) {
                 }
                 check(cudaStreamSynchronize(stream));
             }
-        others_s += cpu_s(CLOCK_PROCESS_CPUTIME_ID) - cpu_s(CLOCK_THREAD_CPUTIME_ID);
-        printf("[%g, %g, %g, %ld]\n", spent_s[0] / launches, spent_s[1] / launches, others_s / launches, launches);
+        thread_s += probe_cpu_s();
+        printf("[%g, %g, %g, %ld]\n", spent_s[0] / launches, spent_s[1] / launches, thread_s / launches, launches);
     }
 }
 

@@ -295,7 +295,7 @@ def test_the_pane_says_when_another_tool_has_taken_over():
 def test_a_busy_gpu_whose_kernel_was_not_seen_is_not_called_idle():
     stuck = {second: structs.replace(sample_at(1), states="b") for second in range(1, 9)}
     assert "busy with a kernel whose launch was not timed" in drawn(KernelsPane, watched(stuck), 200, 8)
-    assert "between trace windows" in status_json(watched(stuck).snapshot, [])["nodes"][0]["kernel_note"]
+    assert "was not timed" in status_json(watched(stuck).snapshot, [])["nodes"][0]["kernel_note"]
     assert "No kernel ran" in drawn(KernelsPane, watched(stuck, busy_pct=0.0), 200, 8)
     assert "narrow<float>" in drawn(KernelsPane, watched(stuck, busy_pct=0.0), 200, 8, keys=["t"])
 
