@@ -134,9 +134,8 @@ def main() -> int:
     kernels_program()
     for job in (job for copies in jobs.values() for job in copies):
         job.ask("steps")
-    met = [whole_job(work, copies, args.rounds) for work, copies in jobs.items()]
-    if "launch" in args.only:
-        met.append(tight_loop(args.rounds))
+    met = [tight_loop(args.rounds)] if "launch" in args.only else []
+    met += [whole_job(work, copies, args.rounds) for work, copies in jobs.items()]
     return int(not all(met))
 
 

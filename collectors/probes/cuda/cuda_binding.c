@@ -14,10 +14,15 @@
 typedef void *lookup(void *handle, const char *name);
 
 #ifdef FIRST_GLIBC
+#pragma weak dlvsym
+
 /* Another library's, if that replaces dlsym too. Sanitizers come here before they have started, so it calls
  * nothing that they intercept. */
 static lookup *next_dlsym(void) {
     static lookup *_Atomic next;
+    struct object musl; /* which has no dlvsym */
+    if (!next && !dlvsym && find_object_at(dlerror, &musl))
+        next = defined_in(&musl, "dlsym");
     if (!next)
         next = ((lookup *)dlvsym(RTLD_NEXT, "dlsym", FIRST_GLIBC))(RTLD_NEXT, "dlsym");
     return next;

@@ -151,7 +151,7 @@ static void start(bool is_traced) {
     if (atomic_flag_test_and_set(&is_loaded) || !create_file())
         return;
     body->control.is_on_request = !is_traced;
-    is_hooked = hooks == CUDA_COUNTING && pthread_atfork(NULL, NULL, leave_child_alone) == 0;
+    is_hooked = hooks == CUDA_COUNTING && probe_on_fork(leave_child_alone);
     set_state(is_traced ? start_tracing(getenv("NVTOP_PY_CUPTI")) : CUDA_PAUSED);
     has_thread = true;
     if (!probe_start_thread(run)) {

@@ -91,6 +91,19 @@ static int64_t stat_field(const char *process, int field) {
     return at ? probe_number_after(at, "") : -1;
 }
 
+#ifdef FIRST_GLIBC
+/* glibc's pthread_atfork is a stub that is linked into us, and musl lacks the function that it calls. */
+int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *) __attribute__((weak));
+#endif
+
+bool probe_on_fork(void (*in_child)(void)) {
+#ifdef FIRST_GLIBC
+    return __register_atfork && __register_atfork(NULL, NULL, in_child, NULL) == 0;
+#else
+    return pthread_atfork(NULL, NULL, in_child) == 0;
+#endif
+}
+
 static void name_tracer(void) {
     int callers_errno = errno;
     prctl(PR_SET_PTRACER, tracer_pid, 0UL, 0UL, 0UL);
@@ -110,7 +123,7 @@ void probe_allow_tracer(void) {
         tracer_pid = (unsigned long)pid;
         name_tracer();
         /* A forked child, such as a DataLoader's worker, starts with no tracer, so this displaces nobody's. */
-        pthread_atfork(NULL, NULL, name_tracer);
+        probe_on_fork(name_tracer);
     }
     errno = callers_errno;
 }

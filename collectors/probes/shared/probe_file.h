@@ -44,6 +44,9 @@ void probe_file_end(void);
  * Call it only at load: MPI libraries set the same slot for their copies between ranks, and theirs must win. */
 void probe_allow_tracer(void);
 
+/* Has a function called in each forked child. False if that cannot be had. */
+bool probe_on_fork(void (*in_child)(void));
+
 /* Reads a small file, such as one in /proc, and ends it with a zero byte. Gives its length; 0 on failure. */
 size_t probe_read_text(const char *path, char *text, size_t capacity);
 
