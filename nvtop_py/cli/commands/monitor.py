@@ -43,16 +43,16 @@ def show_or_look(stream: LiveStream, args: argparse.Namespace, window_s: float =
         return print_status(stream, window_s, args.stall_s, pause=may_pause(args))
     with ExitStack() as closers:
         closers.callback(stream.close)
-        watched: LiveStream | RecordedStream = stream
-        file = None
+        file = recorded = None
         if args.record:
             from nvtop_py.recording.file import RecordingFile
             from nvtop_py.recording.recorder import RecordedStream
 
             file = RecordingFile(args.record, args.overwrite)
-            watched = RecordedStream(stream, file, args.stall_s)
+            recorded = RecordedStream(stream, file, args.stall_s)
             closers.pop_all()
-            closers.callback(watched.close)
+            closers.callback(recorded.close)
+        watched = recorded or stream
         with quick_imports():
             from nvtop_py.session.alerts import Alerts
             from nvtop_py.session.playback.live_player import LivePlayer
