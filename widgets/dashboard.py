@@ -17,6 +17,7 @@ from nvtop_py.widgets.panes.gpus.history import HistoryPane
 from nvtop_py.widgets.panes.gpus.pane import GpusPane
 from nvtop_py.widgets.panes.help import HelpPage
 from nvtop_py.widgets.panes.job_output import JobOutputPane
+from nvtop_py.widgets.panes.jobs import JobsPane
 from nvtop_py.widgets.panes.kernels.pane import KernelsPane
 from nvtop_py.widgets.panes.nodes import NodesPane
 from nvtop_py.widgets.panes.nvlink.pane import NvlinkPane
@@ -26,12 +27,14 @@ from nvtop_py.widgets.panes.stacks import StacksPane
 
 MIN_WIDTH, MIN_HEIGHT = 30, 10
 SIDE_BY_SIDE_FROM = 140
+HEIGHTS_FOR_JOB_LINES = (22, 36)  # from each of these on, the overview leads with one more job
 # The panes that a key zooms, in the order of Tab and of the help.
 PANES: tuple[type[Pane], ...] = (
     NvlinkPane,
     GpusPane,
     KernelsPane,
     RanksPane,
+    JobsPane,
     ProcessesPane,
     NodesPane,
     FindingsPane,
@@ -53,6 +56,7 @@ class Dashboard:
             self._pane(KernelsPane),
         )
         self.ranks, self.nodes = self._pane(RanksPane), self._pane(NodesPane)
+        self._jobs, self._top = self._pane(JobsPane), 1  # the panes begin in that row
         self._history = HistoryPane(self._gpus)
         self._zoomed: Pane | None = None
         self._page: Pane | None = None  # help or a text, over whatever is zoomed
@@ -137,8 +141,11 @@ class Dashboard:
 
     def click(self, x: int, y: int) -> None:
         """Zooms the pane that is there, or hands the click to the one that is zoomed."""
+        if 0 < y < self._top:
+            self.toggle(self._jobs)
+            return
         for place in self._places:
-            if place.x <= x < place.x + place.width and place.y <= y - 1 < place.y + place.height:
+            if place.x <= x < place.x + place.width and place.y <= y - self._top < place.y + place.height:
                 if not place.pane.zoomed:
                     self.toggle(self._gpus if place.pane is self._history else place.pane)
                 elif 0 < y - 1 < place.height - 1:
@@ -158,8 +165,13 @@ class Dashboard:
             *self._footer_lines(width),
         ]
         below = below[-(height // 2) :]
-        middle = self._middle(self._frame, width, height - 1 - len(below))
-        return [header(self._frame, width, playback), *middle, *(fit(line, width) for line in below)]
+        above = [header(self._frame, width, playback)]
+        if not front and (most_jobs := sum(height >= least for least in HEIGHTS_FOR_JOB_LINES)):
+            self._refresh(self._frame, self._jobs)
+            above += self._jobs.leading_lines(width, most_jobs)
+        self._top = len(above)
+        middle = self._middle(self._frame, width, height - self._top - len(below))
+        return [*above, *middle, *(fit(line, width) for line in below)]
 
     def _footer_lines(self, width: int) -> list[Line]:
         *app_keys, quit_key = self._app_keys

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from nvtop_py import __version__
+from nvtop_py.cli.options import chosen_finding_settings
 from nvtop_py.core.errors import UserError, discard_output
 from nvtop_py.core.garbage import no_garbage
+from nvtop_py.core.settings import FindingSettings, judging_by
 from nvtop_py.core.wording import capitalised, printable
 
 # Each is a module of nvtop_py.cli.commands with `add_arguments(parser)` and `run(args) -> int`.
@@ -54,6 +56,20 @@ def _parser(command: str | None) -> _Parser:
     return parser
 
 
+def _finding_settings(args: argparse.Namespace, command: str | None) -> FindingSettings:
+    if not hasattr(args, "warn_at"):
+        return FindingSettings()
+    try:
+        return chosen_finding_settings(args)
+    except UserError as error:
+        if command != "run":
+            raise
+        # A mistake in the settings file must not keep a job from starting. One in the flags still does.
+        settings = chosen_finding_settings(args, saved=False)
+        print(f"nvtop-py: ignoring the saved settings: {printable(str(error))}", file=sys.stderr)
+        return settings
+
+
 def _dispatch(words: list[str]) -> int:
     command = words.pop(0) if words and not words[0].startswith("-") else None
     if command is not None and command not in COMMANDS:
@@ -62,7 +78,9 @@ def _dispatch(words: list[str]) -> int:
         module = importlib.import_module(f"nvtop_py.cli.commands.{command or 'monitor'}")
     parser = _parser(command)
     module.add_arguments(parser)
-    status: int = module.run(parser.parse_args(words))
+    args = parser.parse_args(words)
+    with judging_by(_finding_settings(args, command)):
+        status: int = module.run(args)
     if sys.stdout:
         sys.stdout.flush()
     return status

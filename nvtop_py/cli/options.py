@@ -10,7 +10,16 @@ from typing import TYPE_CHECKING
 
 from nvtop_py.collectors.options import MAX_INTERVAL_S, MIN_INTERVAL_S, Options
 from nvtop_py.core.errors import UserError
-from nvtop_py.core.settings import CHOICES, ScreenSettings, chosen_theme
+from nvtop_py.core.settings import (
+    CHOICES,
+    FindingSettings,
+    ScreenSettings,
+    chosen_theme,
+    finding_ids,
+    saved_settings,
+    settings_path,
+    warn_at_pct,
+)
 
 if TYPE_CHECKING:
     from nvtop_py.transport.live import LiveStream
@@ -198,6 +207,31 @@ def add_stall_argument(parser: "argparse._ActionsContainer") -> None:
         metavar="SECONDS",
         help="how long ranks may stand still before that is a finding (default: 30)",
     )
+    parser.add_argument(
+        "--warn-at",
+        metavar="PCT",
+        help="the loss from which a finding about a job is a warning (default: 15)",
+    )
+    parser.add_argument("--mute", action="append", metavar="ID,...", help="findings never to show")
+
+
+def chosen_finding_settings(args: argparse.Namespace, saved: bool = True) -> FindingSettings:
+    """Flags beat the settings file. A mistyped id would hide nothing, so it is refused."""
+    path = settings_path()
+    in_file = saved_settings(path) if saved else {}
+    given = in_file.get("warn-at") if args.warn_at is None else args.warn_at
+    try:
+        warn_at = warn_at_pct(given) if given is not None else FindingSettings().warn_at_pct
+    except ValueError as error:
+        raise UserError(f"--warn-at: {error}", 2) from None
+    if muted := finding_ids(",".join(args.mute or [in_file.get("mute", "")])):
+        from nvtop_py.session.rules import RULE_BY_ID
+
+        ids = sorted({*RULE_BY_ID, "rank-died"})
+        if unknown := [name for name in muted if name not in ids]:
+            where = "--mute" if args.mute else path
+            raise UserError(f"{where}: there is no finding '{unknown[0]}'; choose from {', '.join(ids)}", 2)
+    return FindingSettings(warn_at, muted)
 
 
 def add_alert_argument(parser: argparse.ArgumentParser) -> None:

@@ -85,4 +85,4 @@ class Rule(NamedTuple):
     help: str  # its line in the table of docs/reference.md
     explains: tuple[str, ...] = ()  # findings about the same job that are only its symptoms
     hardware: Hardware | None = None  # without any of it, the rule has nothing to judge
-    costs: str | None = None  # the part of the job's budget that is its price; its severity then stays
+    costs: Literal["communication", "queued"] | None = None  # its price, which leaves its severity alone

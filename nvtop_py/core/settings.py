@@ -1,7 +1,8 @@
-"""How the screen looks: the saved choice, overridden by the environment and then by flags."""
+"""How the screen looks and which findings show: the saved choice, which flags override."""
 
 import contextlib
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +28,40 @@ class ScreenSettings(NamedTuple):
     theme: Theme = Theme()
     readonly: bool = False
     stall_s: float | None = None
+
+
+class FindingSettings(NamedTuple):
+    warn_at_pct: float = 15.0  # the loss from which a finding about a job is a warning
+    muted: tuple[str, ...] = ()
+
+
+def warn_at_pct(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (value := float(text.removesuffix("%"))) <= 100:
+            return value
+    raise ValueError(f"'{text}' is not a percentage from 0 to 100")
+
+
+def finding_ids(text: str) -> tuple[str, ...]:
+    return tuple(text.replace(",", " ").split())
+
+
+_PARSERS: dict[str, Callable[[str], object]] = {"warn-at": warn_at_pct, "mute": finding_ids}
+_in_force = [FindingSettings()]
+
+
+def finding_settings() -> FindingSettings:
+    """They hold for the whole process, since one command may have many sessions that must all agree."""
+    return _in_force[-1]
+
+
+@contextlib.contextmanager
+def judging_by(settings: FindingSettings) -> Iterator[None]:
+    _in_force.append(settings)
+    try:
+        yield
+    finally:
+        _in_force.pop()
 
 
 def settings_path() -> Path:
@@ -61,9 +96,15 @@ def saved_settings(path: Path) -> dict[str, str]:
         name, value = _assignment(line)
         if not name and not value:
             continue
-        if name not in CHOICES:
-            raise UserError(f"{path}:{number}: expected 'name = value', a name being {', '.join(CHOICES)}")
-        if value not in CHOICES[name]:
+        if name in _PARSERS:
+            try:
+                _PARSERS[name](value)
+            except ValueError as error:
+                raise UserError(f"{path}:{number}: {name}: {error}") from None
+        elif name not in CHOICES:
+            names = ", ".join([*CHOICES, *_PARSERS])
+            raise UserError(f"{path}:{number}: expected 'name = value', a name being {names}")
+        elif value not in CHOICES[name]:
             raise UserError(f"{path}:{number}: {name} is one of {', '.join(CHOICES[name])}, not '{value}'")
         settings[name] = value
     return settings
@@ -88,10 +129,11 @@ def save_setting(path: Path, name: str, value: str) -> None:
 def chosen_theme(flags: dict[str, str | None], saved: bool = True) -> Theme:
     terminal = os.environ.get("TERM", "")
     basic = terminal in ("linux", "ansi") or terminal.startswith("vt") or terminal.endswith("-16color")
+    in_file = saved_settings(settings_path()) if saved else {}
     return Theme(
         **{
             **({"colors": "16"} if basic else {}),
-            **(saved_settings(settings_path()) if saved else {}),
+            **{name: value for name, value in in_file.items() if name in CHOICES},
             **({"colors": "none"} if os.environ.get("NO_COLOR") else {}),
             **({} if output_has_unicode() else {"glyphs": "ascii"}),
             **{name: value for name, value in flags.items() if value},

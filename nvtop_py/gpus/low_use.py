@@ -34,8 +34,7 @@ def _by_job(snapshot: Snapshot, node: Node, indices: list[int]) -> list[tuple[Jo
 def _may_wait_in_nccl(job: Job) -> bool:
     gpus = {(member.host, index) for member in job.members for index in member.gpus}
     parallel = len(gpus) > 1 or any((member.process.size or 1) > 1 for member in job.members)
-    libraries = (member.process.libraries for member in job.members)
-    return parallel and any(mapped is None or {"nccl", "nvshmem"} & {*mapped} for mapped in libraries)
+    return parallel and any(member.process.may_use_nccl for member in job.members)
 
 
 def gpu_underfilled(snapshot: Snapshot) -> Iterator[Finding]:
@@ -75,7 +74,7 @@ def gpu_underfilled(snapshot: Snapshot) -> Iterator[Finding]:
             cause, facts, advice = _explained(kernel, sm_pct[worst], unsure)
             yield Finding(
                 "gpu-underfilled",
-                "info" if unsure else "warning",
+                "warning" if _has_small_grid(kernel) and not unsure else "info",
                 f"{numbered('GPU', indices)} {'looks' if len(held) == 1 else 'look'} "
                 f"{busy_pct[worst]:.0f}% busy, but {cause}.",
                 "\n".join([*evidence, *facts]),
@@ -83,7 +82,13 @@ def gpu_underfilled(snapshot: Snapshot) -> Iterator[Finding]:
                 node.name,
                 job.id if job else None,
                 indices,
+                lost_pct=None if unsure else float(np.mean(busy_pct[held] - sm_pct[held])),
             )
+
+
+def _has_small_grid(kernel: KernelRow | None) -> bool:
+    """That can be mended. Short kernels may be all that the work allows."""
+    return bool(kernel and kernel.sm_count and kernel.blocks < kernel.sm_count)
 
 
 def _explained(kernel: KernelRow | None, sm_pct: float, unsure: bool) -> tuple[str, list[str], str]:
@@ -94,7 +99,7 @@ def _explained(kernel: KernelRow | None, sm_pct: float, unsure: bool) -> tuple[s
         return cause, facts, "Start the job with nvtop-py run to see which kernel it is, and its grid."
     grid, block = ("×".join(map(str, shape)) for shape in (kernel.grid, kernel.block))
     facts = [f"{kernel.name}: {number(kernel.time_pct)}% of the time, grid {grid}, block {block}"]
-    if kernel.sm_count and kernel.blocks < kernel.sm_count:
+    if _has_small_grid(kernel):
         return (
             f"{kernel.name} launches {plural(kernel.blocks, 'block')} for {kernel.sm_count} SMs",
             facts,
@@ -142,6 +147,7 @@ def gpu_held_idle(snapshot: Snapshot) -> Iterator[Finding]:
                 job.id if job else None,
                 indices,
                 since_s=snapshot.unix_time(node.last_seen_s - float(history.held_idle_s[held].min())),
+                lost_pct=100 * len(held) / len({*held, *working}) if severity == "warning" else None,
             )
 
 

@@ -5,8 +5,9 @@ A column's `precise` form may add a dim remark to the figure, such as the same s
 
 from collections.abc import Callable, Container
 
+from nvtop_py.budget.losses import place_text, shown_parts
 from nvtop_py.core.columns import Column, Line, figure, seconds, share, text_of
-from nvtop_py.core.wording import DASH, capitalised, number, percent
+from nvtop_py.core.wording import DASH, capitalised, duration, number, percent
 from nvtop_py.jobs.rows import JobFigures
 from nvtop_py.ranks.timing.interface import MPI, NCCL, Library
 
@@ -118,3 +119,18 @@ def labelled(job: JobFigures) -> list[tuple[str, str, str]]:
             spans = [text for text, _ in cell] if isinstance(cell, list) else [text_of(cell)]
             found.append((_LABELS.get(column.title, capitalised(column.title)), spans[0], "".join(spans[1:])))
     return found
+
+
+def time_phrases(job: JobFigures) -> list[str]:
+    """Gives the parts of its budget and its pace, as far as those are known."""
+    parts = [text for _, text in shown_parts(job.budget)] if job.budget.unknown_pct < 100 else []
+    return [
+        *parts,
+        *([f"step {duration(job.step_s)}"] if job.step_s else []),
+        *([f"pace {percent(job.pace_pct)}"] if job.pace_pct else []),
+        *([f"~{number(job.tflops_per_s)} TFLOP/s"] if (job.tflops_per_s or 0) >= 1 else []),
+    ]
+
+
+def hot_text(job: JobFigures, most: int) -> str:
+    return ", ".join(f"{place_text(place)} {percent(place.time_pct)}" for place in job.hot[:most])

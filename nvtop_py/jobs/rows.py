@@ -7,17 +7,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import Struct, structs
 
+from nvtop_py.budget.hot import HotPlace, hot_places
+from nvtop_py.budget.parts import Budget
+from nvtop_py.budget.times import JobTime, job_times
 from nvtop_py.core.arrays import known_mean
 from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.core.window import Since
 from nvtop_py.model.programs import program_name
-from nvtop_py.model.ranks import RankOrigin
+from nvtop_py.model.ranks import RankOrigin, base_job
 from nvtop_py.nccl.collectives import CollectiveRow
 from nvtop_py.nccl.transports import TransportRow, pairs_by_path
+from nvtop_py.pace.counters import PaceSource
+from nvtop_py.pace.tracks import pace_of
 from nvtop_py.processes.history import ProcessUsage
 from nvtop_py.ranks.deaths import Death, first_death
 from nvtop_py.ranks.history.tables import FunctionRow, starts_or_ends_mpi
-from nvtop_py.ranks.rows import JobRow, RankRow
+from nvtop_py.ranks.rows import JobRow, RankRow, job_rows
 from nvtop_py.ranks.timing.interface import REMARKS, Library, library_of
 from nvtop_py.ranks.usage import Footprint, Usage, extremes, footprint, total, usage_of
 
@@ -57,6 +62,13 @@ class JobFigures(Struct, frozen=True, kw_only=True):
     load_balance: float | None = None
     straggler: int | None = None
     slow_node: str | None = None
+    step_s: float | None = None
+    pace_pct: float | None = None  # 100 at its usual speed
+    pace_source: PaceSource | None = None
+    tflops_per_s: float | None = None  # an estimate, over all of its GPUs
+    memory_full_in_s: float | None = None
+    budget: Budget = Budget()
+    hot: Sequence[HotPlace] = ()
     # The rest takes a look at every rank, so only a detailed row has it.
     io_s: float | None = None  # in MPI-IO
     ranks_per_node: tuple[int, int] | None = None  # the least and the most, as with the threads
@@ -135,6 +147,33 @@ def job_figures(job: JobRow, detailed: bool = False) -> JobFigures:
     return _with_details(figures, job) if detailed else figures
 
 
+def running_figures(snapshot: Snapshot, seconds: float, detailed: bool = True) -> list[JobFigures]:
+    """Lists the jobs that have ranks, and then the other processes on GPUs, over the last seconds."""
+    times = job_times(snapshot, seconds)
+    jobs = [job_figures(row, detailed) for row in job_rows(snapshot, seconds)]
+    jobs += [_of_processes(snapshot, job) for job in times.values() if not job.rows and job.on_gpus]
+    return [
+        structs.replace(
+            job,
+            budget=times[base_job(job.id)].budget,
+            hot=hot_places((profile, 1) for profile in times[base_job(job.id)].profiles),
+            **structs.asdict(pace_of(snapshot, job.id).recently),
+        )
+        for job in jobs
+    ]
+
+
+def _of_processes(snapshot: Snapshot, job: JobTime) -> JobFigures:
+    seen = [Seen(node.name, usage) for node, pid, _ in job.others if (usage := node.processes.usage(pid))]
+    figures, end_s = process_figures(snapshot, job.id, seen, "start"), job.nodes[0].watched_s
+    return structs.replace(
+        figures,
+        start_s=round(max(end_s - (figures.elapsed_s or 0), 0), 3),
+        end_s=round(end_s, 3),
+        elapsed_s=figures.elapsed_s and min(figures.elapsed_s, job.seconds or 0),
+    )
+
+
 def _with_details(figures: JobFigures, job: JobRow) -> JobFigures:
     ranks = job.rank_rows()
     return structs.replace(
@@ -167,6 +206,7 @@ def process_figures(snapshot: Snapshot, job_id: str, processes: Sequence[Seen], 
     return JobFigures(
         id=job_id,
         program=program_name(first.command) or f"pid {first.pid}",
+        user=first.user or None,
         running=any(usage.running for _, usage in processes),
         simulated=any("processes" in snapshot.nodes[host].simulated for host, _ in users),
         processes=len(users),

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from nvtop_py.core.finding import Finding
 from nvtop_py.core.snapshot import Node, Snapshot, per_layout
-from nvtop_py.core.wording import numbered, plural
+from nvtop_py.core.wording import known, numbered, plural
 from nvtop_py.jobs.members import gpus_by_pid
 from nvtop_py.model.processes import ProcessInfo
 from nvtop_py.model.programs import program_name
@@ -110,7 +112,14 @@ def crowding(snapshot: Snapshot, finding_id: str) -> Iterator[Finding]:
     for node in snapshot.where(snapshot.live):
         for finding in _findings(node):
             if finding.id == finding_id and _settled(node, finding):
-                yield finding
+                yield _priced(node, finding) if finding.gpus else finding
+
+
+def _priced(node: Node, finding: Finding) -> Finding:
+    """Ranks that share a GPU take turns, so with one each they would need only a part of its busy time."""
+    column, gpu = next((n, gpu) for n, gpu in enumerate(node.gpus.layout.gpus) if gpu.index in finding.gpus)
+    busy_pct = node.gpus.mean("busy_pct", SETTLES_IN_S)[column]
+    return replace(finding, lost_pct=known(busy_pct * (1 - 1 / len(gpu.users))))
 
 
 def _settled(node: Node, finding: Finding) -> bool:

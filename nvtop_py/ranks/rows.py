@@ -157,7 +157,7 @@ class JobRow:
     @cached_property
     def overlapped_pct(self) -> float | None:
         """At least this much of `imbalance_pct` lost no time, since other kernels ran meanwhile."""
-        computing = self.timing.computing()
+        computing = self.timing.computing() if self.timing.overlap_can_be_told else None
         return None if computing is None else mean_pct(np.maximum(self.shares.wait - (1 - computing), 0))
 
     @cached_property
@@ -264,11 +264,14 @@ class JobRow:
         usage = usage_of(self.hosts[index], f"rank {self.ranks[index]}", self.process(index), noted)
         return usage.of_part() if self.since == "watching" else usage
 
+    @memoized
     def thread(self, index: int) -> ThreadShares | None:
         """What the scheduler says of the rank's main thread."""
         if self.seconds is not None and not self.live[index]:
             return None
-        return thread_shares(self.node_of(index), self.members.pids[index], whole_run=self.seconds is None)
+        return thread_shares(
+            self.node_of(index), self.members.pids[index], self.seconds is None, self.seconds or 0
+        )
 
     @property
     def threads(self) -> Iterator[ThreadShares]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from nvtop_py.core.arrays import Floats
 from nvtop_py.core.snapshot import Node
+from nvtop_py.core.table import WINDOW_S
 from nvtop_py.core.wording import percent
 from nvtop_py.jobs.members import gpus_by_pid
 from nvtop_py.processes.scheduling import ThreadShares, shares_between
@@ -27,8 +28,11 @@ class TimeSplit(NamedTuple):
         return max(self.queued, self.blocked) >= MIN_NAMED_SHARE
 
 
-def thread_shares(node: Node, pid: int, whole_run: bool = False) -> ThreadShares | None:
-    if (counted := node.stacks.counted(pid, whole_run)) is None:
+def thread_shares(
+    node: Node, pid: int, whole_run: bool = False, seconds: float = WINDOW_S
+) -> ThreadShares | None:
+    # Its counts come only every few seconds, and not on the dot.
+    if (counted := node.stacks.counted(pid, whole_run, seconds - 1)) is None:
         return None
     first, last = counted
     return shares_between(first.counts, last.counts, last.watched_s - first.watched_s)

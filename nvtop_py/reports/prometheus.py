@@ -9,11 +9,13 @@ from prometheus_client.registry import Collector
 
 from nvtop_py.core.finding import Finding
 from nvtop_py.core.snapshot import Node, Snapshot
+from nvtop_py.core.table import WINDOW_S
 from nvtop_py.core.wording import known
 from nvtop_py.gpus.rows import gpu_rows
+from nvtop_py.jobs.rows import running_figures
 from nvtop_py.links.link_rows import link_rows
 from nvtop_py.model.gpus import LINK_ERRORS, LINK_UNREAD
-from nvtop_py.model.ranks import FINALIZED, RUNNING, size_class
+from nvtop_py.model.ranks import FINALIZED, RUNNING, base_job, size_class
 from nvtop_py.ranks.rows import job_rows
 
 PREFIX = "nvtop_py_"
@@ -54,6 +56,13 @@ _NCCL_GAUGES = {
         "nccl-tests' bus bandwidth, over the transfer time alone.",
     ),
 }
+# The same, of `JobFigures`.
+_JOB_GAUGES = {
+    "step_seconds": ("step_s", 1, "The time after which the job repeats itself."),
+    "pace_ratio": ("pace_pct", 0.01, "Its speed, where 1 is its usual."),
+    "flops_per_second": ("tflops_per_s", 1e12, "An estimate from the counters of its GPUs."),
+    "memory_full_in_seconds": ("memory_full_in_s", 1, "The time left, while its memory keeps growing."),
+}
 MAX_FINDING_SERIES = 100
 _WAYS = ("transmit", "receive")
 Labels = dict[str, str]
@@ -84,9 +93,11 @@ def exposition(snapshot: Snapshot, findings: Sequence[Finding]) -> bytes:
         metrics.add("simulated", "1 if any of this data is made up.", {}, bool(node.simulated))
         _add_gpus(metrics, node)
         _add_links(metrics, node)
+        _add_jobs(metrics, snapshot)
         _add_ranks(metrics, snapshot)
         _add_nccl(metrics, snapshot)
         _add_findings(metrics, findings)
+        _add_prices(metrics, findings)
     return generate_latest(metrics)
 
 
@@ -103,6 +114,13 @@ def _add_findings(metrics: _Metrics, findings: Sequence[Finding]) -> None:
     for values in list(series)[:MAX_FINDING_SERIES]:
         meaning = "A finding that holds now, once for each of its GPUs."
         metrics.add("finding_info", meaning, dict(zip(names, values, strict=True)), 1)
+
+
+def _add_prices(metrics: _Metrics, findings: Sequence[Finding]) -> None:
+    prices = {(f.id, f.job or ""): f.lost_pct for f in reversed(findings) if f.lost_pct is not None}
+    for (rule, job), lost_pct in list(prices.items())[-MAX_FINDING_SERIES:]:
+        meaning = "The share of the job's time that a finding costs."
+        metrics.add("finding_lost_ratio", meaning, {"id": rule, "job_id": job}, lost_pct / 100)
 
 
 def _gpu_labels(node: Node) -> Iterator[Labels]:
@@ -168,6 +186,20 @@ def _add_links(metrics: _Metrics, node: Node) -> None:
                 metrics.add(
                     "nvlink_errors_total", meaning, {**labels, "kind": kind}, None if count < 0 else count
                 )
+
+
+def _add_jobs(metrics: _Metrics, snapshot: Snapshot) -> None:
+    """A job that uses both MPI and NCCL has one pace and one budget."""
+    for job_id, job in {
+        base_job(j.id): j for j in running_figures(snapshot, WINDOW_S, detailed=False)
+    }.items():
+        labels = {"job_id": job_id, "program": job.program}
+        for name, (field, factor, meaning) in _JOB_GAUGES.items():
+            value = getattr(job, field)
+            metrics.add(f"job_{name}", meaning, labels, None if value is None else value * factor)
+        for part, pct in job.budget.by_part.items():
+            meaning = "Where the job's time goes, in parts that add up to 1."
+            metrics.add("job_time_ratio", meaning, labels | {"part": part}, pct / 100)
 
 
 def _add_ranks(metrics: _Metrics, snapshot: Snapshot) -> None:

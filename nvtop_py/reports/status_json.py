@@ -15,11 +15,10 @@ from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.core.table import WINDOW_S
 from nvtop_py.core.wording import known
 from nvtop_py.gpus.rows import GpuRow, gpu_rows
-from nvtop_py.jobs.rows import JobFigures, job_figures
+from nvtop_py.jobs.rows import JobFigures, running_figures
 from nvtop_py.kernels.rows import KernelRow, kernel_rows, unseen_remark
 from nvtop_py.links.link_rows import LinkRow, link_rows
 from nvtop_py.nodes.history import GAUGES as HOST_GAUGES
-from nvtop_py.ranks.rows import job_rows
 from nvtop_py.recording.recording import Recording
 from nvtop_py.recording.ticks import has_sample
 from nvtop_py.session.loop import Session
@@ -116,7 +115,7 @@ def _node(snapshot: Snapshot, node: Node, seconds: float) -> NodeRow:
 def status_of(snapshot: Snapshot, findings: Sequence[Finding], seconds: float = WINDOW_S) -> Status:
     return Status(
         nodes=[_node(snapshot, node, seconds) for node in snapshot.nodes.values()],
-        jobs=[job_figures(job, detailed=True) for job in job_rows(snapshot, seconds)],
+        jobs=running_figures(snapshot, seconds),
         findings=list(findings),
         not_judged=too_early(snapshot),
     )

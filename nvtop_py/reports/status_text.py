@@ -12,8 +12,8 @@ from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.core.wording import DASH, duration, plural
 from nvtop_py.gpus import columns as of_gpu
 from nvtop_py.gpus.rows import GpuRow, gpu_rows
-from nvtop_py.jobs.columns import phrases
-from nvtop_py.jobs.rows import job_figures
+from nvtop_py.jobs.columns import hot_text, phrases, time_phrases
+from nvtop_py.jobs.rows import JobFigures, running_figures
 from nvtop_py.kernels import columns as of_kernel
 from nvtop_py.kernels.rows import kernel_rows, unseen_remark
 from nvtop_py.links.link_rows import link_rows
@@ -86,8 +86,21 @@ def _node_sections(node: Node, seconds: float) -> Iterator[list[str]]:
         yield _kernel_lines(node, seconds)
 
 
-def _job_lines(row: JobRow) -> list[str]:
-    job = job_figures(row)
+def _time_lines(job: JobFigures) -> list[str]:
+    return [*paragraphs([", ".join(time_phrases(job))], "Time: "), *paragraphs([hot_text(job, 3)], "Hot: ")]
+
+
+def _job_sections(snapshot: Snapshot, seconds: float) -> Iterator[list[str]]:
+    rows = {row.id: row for row in job_rows(snapshot, seconds)}
+    for job in running_figures(snapshot, seconds, detailed=False):
+        if job.id in rows:
+            yield _job_lines(job, rows[job.id])
+        elif lines := _time_lines(job):
+            about = [f"job {job.id}", job.program, *(["SIMULATED"] if job.simulated else [])]
+            yield [*paragraphs([" · ".join(about)]), *lines]
+
+
+def _job_lines(job: JobFigures, row: JobRow) -> list[str]:
     about = [
         f"job {job.id}",
         job.program,
@@ -105,6 +118,7 @@ def _job_lines(row: JobRow) -> list[str]:
     return [
         *paragraphs([" · ".join(about)], "", "  "),
         *text_table([replace(column, optional=0, grow=0) for column in columns], ranks),
+        *_time_lines(job),
         *paragraphs([*cut, *job.notes]),
     ]
 
@@ -115,7 +129,7 @@ def status_sections(snapshot: Snapshot, findings: Sequence[Finding], seconds: fl
     if not any(node.samples for node in snapshot.nodes.values()):
         yield finding_lines(findings) or ["Nothing was judged: no node answered."]
         return
-    yield from map(_job_lines, job_rows(snapshot, seconds))
+    yield from _job_sections(snapshot, seconds)
     unjudged = paragraphs([unjudged_text(snapshot)])
     yield finding_lines(findings) or ([] if unjudged else ["No findings."])
     yield unjudged

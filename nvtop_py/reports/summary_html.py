@@ -9,6 +9,7 @@ import jinja2
 from markupsafe import Markup
 
 from nvtop_py import __version__
+from nvtop_py.budget.losses import HOT_COLUMNS
 from nvtop_py.core import columns, wording
 from nvtop_py.core.finding import owner_text
 from nvtop_py.gpus import columns as of_gpu
@@ -64,6 +65,7 @@ def summary_page(
         of_job=of_job,
         of_rank=of_rank,
         COLLECTIVE_COLUMNS=COLLECTIVE_COLUMNS,
+        HOT_COLUMNS=HOT_COLUMNS,
         KERNEL_COLUMNS=RUN_COLUMNS,
     )
     started_s = summary.started_wall_s

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from nvtop_py.budget.losses import HOT_COLUMNS
 from nvtop_py.core.columns import for_report
 from nvtop_py.core.finding import owner_text
 from nvtop_py.core.wording import volume
@@ -33,6 +34,7 @@ def full_sections(summary: Summary) -> Iterator[list[str]]:
             lines += resource_lines(job)
         yield [f"Job {job.id}: {job.program}", *lines]
         yield text_table(for_report(*run_columns(job.library)), job.ranks)
+        yield text_table(for_report(*HOT_COLUMNS), job.hot)
         yield text_table(for_report(*FUNCTION_COLUMNS), job.functions)
         yield text_table(for_report(*COLLECTIVE_COLUMNS), job.collectives)
         yield paragraphs([f"{words}: {pairs}" for words, pairs in job.paths.items()], "Paths, ")

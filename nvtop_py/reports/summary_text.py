@@ -15,7 +15,7 @@ from nvtop_py.core.wording import (
     printable,
     volume,
 )
-from nvtop_py.jobs.columns import labelled
+from nvtop_py.jobs.columns import hot_text, labelled, time_phrases
 from nvtop_py.jobs.rows import JobFigures
 from nvtop_py.kernels.columns import SHARE, dimensions
 from nvtop_py.kernels.rows import KernelRow
@@ -72,7 +72,7 @@ def summary_lines(summary: Summary) -> list[str]:
 
 
 def has_room_for_resources(summary: Summary) -> bool:
-    """Memory and I/O give way to the most serious finding, and `report --full` then has them."""
+    """Hot functions, memory and I/O give way to the worst finding, and `report --full` then has them."""
     return len(_screenful(summary, resources=True)) <= HEIGHT
 
 
@@ -140,6 +140,7 @@ def job_lines(job: JobFigures) -> list[str]:
     pairs = zip_longest(times, beside, fillvalue="")
     return [
         *_labelled("Ranks" if job.ranks else "Job", [say.placement(job)]),
+        *_labelled("Time", _wrapped(", ".join(time_phrases(job)), WIDTH - _LABEL)),
         *(
             cut(f"{cut(left, _TIMES_WIDTH):{_TIMES_WIDTH}} {right}".rstrip())
             for left, right in pairs
@@ -151,7 +152,7 @@ def job_lines(job: JobFigures) -> list[str]:
 def resource_lines(job: JobFigures) -> list[str]:
     sampled = " (as last sampled)" if job.usage_sampled and job.read_bytes is not None else ""
     moved = f"{volume(job.read_bytes)} read, {volume(job.written_bytes)} written{sampled}"
-    return [*_labelled("I/O", [moved]), *_memory_lines(job)]
+    return [*_labelled("Hot", [hot_text(job, 2)]), *_labelled("I/O", [moved]), *_memory_lines(job)]
 
 
 def _memory_lines(job: JobFigures) -> list[str]:

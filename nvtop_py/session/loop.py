@@ -15,6 +15,7 @@ from nvtop_py.model.messages import Event
 from nvtop_py.pace.tracks import JobPace, PaceTracks
 from nvtop_py.recording.ticks import ticks_of
 from nvtop_py.session.owners import probable_start, with_owners
+from nvtop_py.session.prices import priced
 from nvtop_py.session.rules import RULES, ranked
 from nvtop_py.session.served import with_served
 from nvtop_py.session.subjects import HISTORIES
@@ -129,6 +130,7 @@ class Session:
             found += [(rule, finding) for finding in rule.check(snapshot)]
         if snapshot is self._snapshot and not self._judged:
             findings = with_owners(snapshot, with_served(snapshot, ranked(found)), self._findings)
+            findings = priced(snapshot, findings)
             was_live = self._was_live if snapshot.now_s - self.log.at_s <= JOINING_GAP_S else []
             self._findings = self.log.add(
                 snapshot.now_s, findings, snapshot.wall_s, lambda new: probable_start(snapshot, new, was_live)

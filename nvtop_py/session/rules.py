@@ -4,7 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import structs
 
+from nvtop_py.budget import launcher
+from nvtop_py.budget import rules as budget
 from nvtop_py.core.finding import Finding, Hardware, Rule, severity_order
+from nvtop_py.core.settings import finding_settings
 from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.gpus import faults as gpu_faults
 from nvtop_py.gpus import low_use as gpu_use
@@ -27,6 +30,8 @@ RULES: tuple[Rule, ...] = (
     *_of("link", *fabric.RULES, *links.RULES),
     *_of("gpu", *gpu_faults.RULES, *gpu_use.RULES),
     *ranks.RULES,
+    launcher.RULE,
+    *budget.RULES,
     *pace.RULES,
     *_of("gpu", *starved_gpus.RULES),
 )
@@ -35,7 +40,8 @@ _SYMPTOMS = {(rule.id, symptom) for rule in RULES for symptom in rule.explains}
 
 
 def ranked(found: Sequence[tuple[Rule, Finding]]) -> list[Finding]:
-    """Sorts the worst first, and leaves out the findings that another one explains."""
+    """Sorts the worst first, and leaves out the findings that are muted or that another one explains."""
+    found = [(rule, finding) for rule, finding in found if finding.id not in finding_settings().muted]
     explained = {(symptom, _job_of(finding)) for rule, finding in found for symptom in rule.explains}
     findings = [
         structs.replace(finding, hardware=rule.hardware)

@@ -4,6 +4,7 @@ import signal
 from collections.abc import Iterator, Sequence
 
 from nvtop_py.core.finding import Finding
+from nvtop_py.core.settings import finding_settings
 from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.core.table import WINDOW_S
 from nvtop_py.core.wording import plural
@@ -38,7 +39,7 @@ def deaths(snapshot: Snapshot, mourned: set[int]) -> Iterator[Finding]:
         members = job.members
         ranks = zip(members.infos, members.hosts, job.states, strict=True)
         dead = [(info, host) for info, host, state in ranks if state == DIED and _ended_badly(info)]
-        if not dead:
+        if not dead or "rank-died" in finding_settings().muted:
             continue
         mourned.add(job.number)
         first, (info, _) = first_death(dead), dead[0]

@@ -1,13 +1,13 @@
 """Why a rank is late or a GPU idles, from sampled stacks. With weak evidence, the cause is unknown."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Literal, NamedTuple
+from itertools import takewhile
+from typing import NamedTuple
 
-from nvtop_py.model.stacks import Activity, Frame, ProcessStacks, Stack
+from msgspec.structs import replace
 
-Cause = Literal[
-    "more-work", "blocked", "file-io", "cpu-contention", "garbage-collection", "data-loader", "slow-gpu"
-]
+from nvtop_py.core.finding import Cause as Cause
+from nvtop_py.model.stacks import BUSY_THREAD_SHARE, Activity, Frame, ProcessStacks, Stack
 
 # Shares of all the time. A few seconds of samples are good to about half of the first.
 MIN_EXTRA = 0.08
@@ -16,6 +16,10 @@ MIN_STARVING = 0.4
 MIN_LEAD = 2.0
 # A function takes the blame from its caller if it holds so much of the extra time.
 MIN_CALLEE_PART = 0.6
+# A function makes ranks late in turns if it has this much more of the time while others wait than usually.
+MIN_TURN_EXCESS = 0.3
+# A process that is on a core for so much of the time can launch kernels no faster.
+MIN_LAUNCHING = 0.8
 
 _ACTIVITIES: dict[Cause, tuple[Activity, ...]] = {
     "more-work": ("work", "running"),
@@ -23,6 +27,7 @@ _ACTIVITIES: dict[Cause, tuple[Activity, ...]] = {
     "file-io": ("file-io",),
     "blocked": ("blocked", "input", "asleep"),
 }
+_DATA_LOADER = "utils/data/dataloader.py"
 _ON_A_CORE: tuple[Cause, ...] = ("more-work", "garbage-collection")
 
 
@@ -44,18 +49,51 @@ def _slowdown(process: ProcessStacks) -> float:
 
 
 def in_data_loader(stack: Stack) -> bool:
-    return any(frame.file.endswith("utils/data/dataloader.py") for frame in stack.frames)
+    return any(frame.file.endswith(_DATA_LOADER) for frame in stack.frames)
 
 
 def _loading(process: ProcessStacks) -> float:
     return sum(stack.share for stack in process.python if in_data_loader(stack))
 
 
+def input_share(process: ProcessStacks) -> float:
+    """A data loader without workers reads its files itself, so the two may be the same time."""
+    return max(_loading(process), _time_in(process, "file-io"))
+
+
+def running_stacks(process: ProcessStacks) -> list[Stack]:
+    """Gives the stacks of the leading thread and of the busy others. Shares are of one thread's time."""
+    busy = [thread for thread in process.threads if thread.on_core >= BUSY_THREAD_SHARE]
+    # Under Python, a thread without Python frames works for the line that the leading one is at.
+    others = [
+        replace(stack, share=stack.share * thread.count)
+        for thread in busy
+        for stack in thread.stacks
+        if stack.activity == "work" and not (_is_idle(stack) or all(frame.library for frame in stack.frames))
+    ]
+    return [*(stack for stack in process.stacks if not (others and _is_idle(stack))), *others]
+
+
+def _is_idle(stack: Stack) -> bool:
+    """It waits in OpenMP's library for the other threads of its team."""
+    return any(
+        "omp" in frame.file.rpartition("/")[2] for frame in takewhile(lambda f: f.library, stack.frames)
+    )
+
+
+def stacks_of_worker(process: ProcessStacks) -> list[Stack]:
+    """A forked worker has its parent's stack below its own, and none of that runs there."""
+    return [
+        replace(stack, frames=tuple(takewhile(lambda f: not f.file.endswith(_DATA_LOADER), stack.frames)))
+        for stack in process.worker_stacks
+    ]
+
+
 def _stacks_of(process: ProcessStacks, cause: Cause | None) -> Sequence[Stack]:
     """Python's stacks do not tell what was done in them."""
     if process.python or cause not in _ACTIVITIES:
-        return process.stacks
-    return [stack for stack in process.native if stack.activity in _ACTIVITIES[cause]]
+        return running_stacks(process)
+    return [stack for stack in running_stacks(process) if stack.activity in _ACTIVITIES[cause]]
 
 
 def _own(stack: Stack) -> list[Frame]:
@@ -121,7 +159,9 @@ def _busiest_file(process: ProcessStacks, cause: Cause | None) -> str | None:
 
 def _in_loader(process: ProcessStacks, share: float) -> Reason:
     """The place is the worker's, if it has one."""
-    stacks = process.worker_stacks or [s for s in process.python if in_data_loader(s) and not process.workers]
+    stacks = stacks_of_worker(process) or [
+        s for s in process.python if in_data_loader(s) and not process.workers
+    ]
     return Reason("data-loader", share, *extra_time(stacks, []))
 
 
@@ -154,10 +194,42 @@ def why_late(late: ProcessStacks, peers: Sequence[ProcessStacks]) -> Reason:
     return Reason(found, share, where, where_share, _busiest_file(late, found))
 
 
-def why_gpu_idles(process: ProcessStacks) -> Reason:
-    """What the process that feeds a GPU does instead."""
-    if (loading := _loading(process)) >= MIN_STARVING:
+def why_in_turns(ranks: Sequence[ProcessStacks], waiting: float) -> Reason:
+    """Tells what ranks do that take turns being late. Each waits for that share of the time."""
+    from statistics import fmean
+
+    # Collections come at different moments on each rank, so each holds up all the others.
+    garbage = fmean(_time_in(rank, "garbage-collection") for rank in ranks)
+    if garbage >= MIN_EXTRA / 2 and garbage * max(len(ranks) - 1, 1) >= waiting / 2:
+        return Reason("garbage-collection", garbage)
+    stacks = [stack for rank in ranks if not rank.python for stack in rank.while_awaited]
+    if (total := sum(stack.share for stack in stacks)) < MIN_EXTRA:
+        return Reason()
+    # Where ranks are late by chance, they then do what they always do, and no function stands out.
+    usual = [stack for rank in ranks for stack in rank.native if stack.activity == "work"]
+    where, part = extra_time(_as_whole(stacks), [_as_whole(usual)])
+    return Reason("more-work", total / len(ranks), where, part) if part >= MIN_TURN_EXCESS else Reason()
+
+
+def _as_whole(stacks: Sequence[Stack]) -> list[Stack]:
+    total = sum(stack.share for stack in stacks) or 1
+    return [replace(stack, share=stack.share / total) for stack in stacks]
+
+
+def why_gpu_idles(process: ProcessStacks, idle: float = 1.0, short_kernels: bool | None = None) -> Reason:
+    """Tells what the process that feeds a GPU does instead. Only a probe knows of `short_kernels`."""
+    if (loading := _loading(process)) >= min(MIN_STARVING, MIN_CALLEE_PART * idle):
         return _in_loader(process, loading)
+    in_driver = process.activities.get("gpu", 0)
+    if short_kernels is None:
+        # A framework's many small operations spread the time over its code, and all lead into the driver.
+        in_libraries = [stack.share for stack in process.python if stack.frames and stack.frames[0].library]
+        short_kernels = sum(in_libraries) >= MIN_LAUNCHING and 0 < in_driver < MIN_STARVING
+    if short_kernels and process.on_core + process.queued >= MIN_LAUNCHING > 4 * process.queued:
+        return Reason("launch-bound", process.on_core, *extra_time(process.stacks, []))
+    # While its GPU works it may well wait for that. What it spends in the driver beyond, the GPU idles too.
+    if in_driver - (1 - idle) >= idle / 2:
+        return Reason("synchronizing", in_driver, *extra_time(process.stacks, []))
     shares = {cause: _time_in(process, cause) for cause in _ACTIVITIES}
     shares["cpu-contention"] = process.queued
     found, share = _leader(shares, MIN_STARVING)

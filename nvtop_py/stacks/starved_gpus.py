@@ -7,6 +7,7 @@ import numpy as np
 from nvtop_py.core.finding import Finding, Rule
 from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.core.wording import duration, numbered, percent
+from nvtop_py.kernels.rows import kernel_rows
 from nvtop_py.model.stacks import ProcessStacks
 from nvtop_py.ranks.names import sentence
 from nvtop_py.stacks import job_stacks
@@ -15,9 +16,12 @@ from nvtop_py.stacks.explanations import ADVICE, loader_text, place_text, where_
 from nvtop_py.stacks.job_stacks import STARVED_BUSY_PCT, STARVED_WINDOWS_S, IdleGpus
 from nvtop_py.stacks.stalls import awaits_input
 
-# Many programs share their work between CPU and GPU by design, so only a DataLoader counts sooner.
+# Many programs share their work between CPU and GPU by design, so only these causes count sooner.
 MOSTLY_IDLE_BUSY_PCT = 20.0
+_AVOIDABLE = ("data-loader", "synchronizing", "launch-bound")
 _EXCUSED = ("communication", "transfer", "gpu")
+# A framework needs some 10 to 40 µs for each launch, so at this rate launching is what it does.
+MIN_LAUNCHES_PER_S = 10_000
 
 _DOES: dict[Cause | None, str] = {
     "more-work": "computes on the CPU",
@@ -25,12 +29,16 @@ _DOES: dict[Cause | None, str] = {
     "file-io": "waits for file I/O",
     "garbage-collection": "collects garbage",
     "cpu-contention": "queues for a core",
+    "launch-bound": "cannot launch its short kernels fast enough",
+    "synchronizing": "waits for copies or synchronises",
 }
 _ADVICE: dict[Cause | None, str] = {
     **ADVICE,
     "more-work": "Move that work to the GPU or to worker processes, or overlap it with the GPU's.",
     "file-io": "Read ahead or write in the background, or use a faster file system.",
     "garbage-collection": "Call gc.freeze() after start-up, or raise the thresholds with gc.set_threshold().",
+    "launch-bound": "Launch fewer kernels: use CUDA graphs or torch.compile, or a larger batch.",
+    "synchronizing": "Keep the data on the GPU, or copy less often, without blocking and into pinned memory.",
     None: "See what it does instead, with `nvtop-py stacks`. A lightly loaded server looks the same.",
 }
 
@@ -42,13 +50,21 @@ def _steady_busy_pct(node: Node, gpu: int, seconds: float) -> float:
     return max(earlier, later) if node.watched_s >= seconds and min(earlier, later) >= 0.5 else np.nan
 
 
+def _has_short_kernels(node: Node, pid: int) -> bool | None:
+    """Only a probe knows. A graph's kernels need no launch of their own."""
+    rows = [row for row in kernel_rows(node.kernels, seconds=STARVED_WINDOWS_S[0]) if row.pid == pid]
+    launches = sum(row.calls_per_s or 0 for row in rows if not row.in_graph)
+    return launches >= MIN_LAUNCHES_PER_S if rows else None
+
+
 def _finding(idle: IdleGpus, process: ProcessStacks | None) -> Finding | None:
     node, program = idle.node, idle.job.program
-    why = why_gpu_idles(process) if process else Reason()
-    loading = why.cause == "data-loader"
-    if process and not loading and (awaits_input(process) or process.activity in _EXCUSED):
+    idle_share = 1 - float(node.gpus.mean("busy_pct", STARVED_WINDOWS_S[0])[list(idle.feeders)].mean()) / 100
+    why = why_gpu_idles(process, idle_share, _has_short_kernels(node, process.pid)) if process else Reason()
+    loading, avoidable = why.cause == "data-loader", why.cause in _AVOIDABLE
+    if process and not avoidable and (awaits_input(process) or process.activity in _EXCUSED):
         return None
-    limit_pct = STARVED_BUSY_PCT if loading else MOSTLY_IDLE_BUSY_PCT
+    limit_pct = STARVED_BUSY_PCT if avoidable else MOSTLY_IDLE_BUSY_PCT
     for seconds in STARVED_WINDOWS_S if loading else STARVED_WINDOWS_S[:1]:
         if starved := [gpu for gpu in idle.feeders if _steady_busy_pct(node, gpu, seconds) <= limit_pct]:
             break
@@ -66,14 +82,15 @@ def _finding(idle: IdleGpus, process: ProcessStacks | None) -> Finding | None:
     ]
     if process and why.cause:
         evidence.append(
-            f"Pid {process.pid} spent {percent(100 * why.share)} of {duration(process.seconds)} so."
+            f"That took {percent(100 * why.share)} of the {duration(process.seconds)} for which"
+            f" pid {process.pid} was sampled."
         )
     evidence += map(sentence, process.notes if process else filter(None, [node.stacks.note]))
     pids = {idle.feeders[gpu] for gpu in starved}
     ranks = (member.process.rank for member in idle.job.by_host[node.name] if member.process.pid in pids)
     return Finding(
         "gpu-starved",
-        "warning" if why.cause else "info",
+        "info" if why.cause in (None, "launch-bound") else "warning",
         f"{numbered('GPU', numbers)} {'is' if len(numbers) == 1 else 'are'} idle "
         f"{percent(100 - busy_pct[starved].mean())} of the time{reason}.",
         "\n".join(evidence),
@@ -84,6 +101,7 @@ def _finding(idle: IdleGpus, process: ProcessStacks | None) -> Finding | None:
         ranks=tuple(rank for rank in ranks if rank is not None),
         cause=why.cause,
         where=where_of(why.where),
+        lost_pct=100 - float(busy_pct[starved].mean()),
     )
 
 

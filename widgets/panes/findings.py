@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from nvtop_py.core.finding import Finding, Severity, owner_text
-from nvtop_py.core.wording import plural, time_of_day
+from nvtop_py.core.wording import percent, plural, time_of_day
 from nvtop_py.session.rules import too_early
 from nvtop_py.session.timeline import PastFinding
 from nvtop_py.stacks.unjudged import unjudged_text
@@ -22,6 +22,8 @@ _MARKS: dict[Severity, tuple[str, Role]] = {
 def _heading(finding: Finding, when: str, width: int, many_nodes: bool) -> list[Line]:
     mark, role = _MARKS[finding.severity]
     title: list[Line] = [[(f"{mark} {finding.severity}", role)], [(finding.id, "heading")]]
+    if finding.lost_pct is not None:
+        title.append([(f"costs {percent(finding.lost_pct)}", "plain")])
     where = f"on {finding.host}" if many_nodes and finding.host else ""
     facts = ", ".join(filter(None, (when, where, owner_text(finding))))
     whole = joined([*title, [(facts, "dim")] if facts else []])

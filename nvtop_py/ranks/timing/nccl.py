@@ -49,6 +49,16 @@ class _NcclTiming(JobTiming):
         seen = ~np.isnan(self._kernels.share) & self._inputs.live
         return Current(self._kernels.calls, np.where(seen, self._kernels.age_s, 0), unknown.peers, seen)
 
+    def computing(self) -> Floats:
+        own = self._inputs
+        if self.seconds is None:
+            times = self._run_times_s()
+        else:
+            times = recent_times_us(own.kernels, own.node_indices, own.members.pid_array, self.seconds)
+        clock = np.where(times[:, CLOCK] > 0, times[:, CLOCK], np.nan)
+        shares: Floats = np.minimum((times[:, KERNEL] - times[:, NCCL]) / clock, 1)
+        return shares
+
     def traffic(self) -> tuple[Ints, Ints, Ints] | None:
         return nccl_traffic(self._counted) if self._counted else None
 
@@ -70,16 +80,6 @@ class NcclProbe(_NcclTiming):
     def compared_for_straggler(self) -> list[Ints]:
         shares = self.shares.mpi
         return compared_ranks(self._history, shares, self._inputs.since) if self._counted else []
-
-    def computing(self) -> Floats:
-        own = self._inputs
-        if self.seconds is None:
-            times = self._run_times_s()
-        else:
-            times = recent_times_us(own.kernels, own.node_indices, own.members.pid_array, self.seconds)
-        clock = np.where(times[:, CLOCK] > 0, times[:, CLOCK], np.nan)
-        shares: Floats = np.minimum((times[:, KERNEL] - times[:, NCCL]) / clock, 1)
-        return shares
 
     def notes(self, why_no_nccl_probe: str | None) -> list[str]:
         return []

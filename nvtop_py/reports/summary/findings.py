@@ -5,14 +5,16 @@ from typing import Any
 
 from msgspec import structs
 
+from nvtop_py.budget.rules import budget_findings
 from nvtop_py.core.finding import Finding, severity_order
-from nvtop_py.ranks.rules import HOLDS_FOR_S, balance_findings
+from nvtop_py.ranks.rules import HOLDS_FOR_S
 from nvtop_py.ranks.stalls import STALL_SYMPTOMS
 from nvtop_py.reports.summary.jobs import SummarizedJob
 from nvtop_py.reports.summary.log import RunLog
+from nvtop_py.session.prices import graded
 from nvtop_py.session.timeline import FindingInterval, subject
 
-_OF_BALANCE = ("rank-imbalance", "mpi-bound")
+_OF_BALANCE = ("rank-imbalance", "mpi-bound", "communication-bound", "cores-oversubscribed")
 
 
 class TimedFinding(Finding, frozen=True, kw_only=True):
@@ -57,7 +59,7 @@ def timed_findings(
         findings.append(
             TimedFinding(**words, start_s=start_s, end_s=end_s, spans_s=spans_s, overall=bool(whole))
         )
-    return sorted(findings, key=lambda finding: (severity_order(finding), finding.start_s))
+    return graded(sorted(findings, key=lambda finding: finding.start_s))
 
 
 def _with_cause(overall: Finding, intervals: Sequence[FindingInterval]) -> Finding:
@@ -65,11 +67,16 @@ def _with_cause(overall: Finding, intervals: Sequence[FindingInterval]) -> Findi
     explained = [
         e for e in intervals if e.finding.ranks == overall.ranks and (e.finding.cause or e.finding.where)
     ]
-    if not explained:
+    if not explained or overall.cause:
         return overall
     live = max(explained, key=lambda interval: interval.end_s - interval.start_s).finding
     return structs.replace(
-        overall, summary=live.summary, advice=live.advice, cause=live.cause, where=live.where
+        overall,
+        severity=overall.severity if overall.ranks else "warning",
+        summary=live.summary,
+        advice=live.advice,
+        cause=live.cause,
+        where=live.where,
     )
 
 
@@ -89,6 +96,6 @@ def _is_symptom(interval: FindingInterval, log: RunLog) -> bool:
 def _overall(job: SummarizedJob, log: RunLog) -> list[Finding]:
     """Judges a job's totals, unless start-up or a hang made up most of its time in MPI."""
     stalled_s = sum(end_s - start_s for start_s, end_s in log.stalls.get(job.total.id, ()))
-    if job.row is None or job.total.mostly_start_up or stalled_s > (job.total.mpi_s or 0) / 2:
+    if not (job.row and job.time) or job.total.mostly_start_up or stalled_s > (job.total.mpi_s or 0) / 2:
         return []
-    return balance_findings(job.row)
+    return [finding for finding in budget_findings(job.time, job.total.budget) if finding.job == job.total.id]

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from nvtop_py.budget.times import JobProcess, JobTime
 from nvtop_py.core.window import Since
 from nvtop_py.jobs.members import job_id_of
 from nvtop_py.jobs.rows import JobFigures, Seen, job_figures, process_figures, seen_for_s
 from nvtop_py.model.ranks import base_job
+from nvtop_py.pace.tracks import pace_of
 from nvtop_py.ranks.history.job import JobView
 from nvtop_py.ranks.history.tables import starts_or_ends_mpi
 from nvtop_py.ranks.rows import JobRow, run_row
@@ -21,6 +23,7 @@ class SummarizedJob(NamedTuple):
     total: JobFigures
     row: JobRow | None  # for a job with ranks
     processes: list[Seen]
+    time: JobTime | None = None  # over the same window, for all sides of the job together
 
 
 def every_job(log: RunLog, runs: Collection[str], since: Since) -> list[SummarizedJob]:
@@ -47,12 +50,25 @@ def every_job(log: RunLog, runs: Collection[str], since: Since) -> list[Summariz
     ]
     # The rest are launchers and scripts, which count only if they are all there is.
     found += [job for job in others if any(one.usage.process.gpus_held for one in job.processes)]
-    dated = [job._replace(total=_dated(job.total, log)) for job in found or others]
+    sides: dict[str, list[JobRow]] = {}
+    for row in filter(None, (job.row for job in found)):
+        sides.setdefault(base_job(row.id), []).append(row)
+    timed = [_with_time(job, sides.get(base_job(job.total.id), []), log) for job in found or others]
+    dated = [job._replace(total=_dated(job.total, log)) for job in timed]
     lengths: dict[str, float] = {}
     for job in dated:
         job_id, length = base_job(job.total.id), job.total.processes * (job.total.elapsed_s or 0)
         lengths[job_id] = max(lengths.get(job_id, 0), length)
     return sorted(dated, key=lambda job: (-lengths[base_job(job.total.id)], -_communication_s(job.total)))
+
+
+def _with_time(job: SummarizedJob, rows: list[JobRow], log: RunLog) -> SummarizedJob:
+    snapshot, past = log.session.snapshot, log.budgets.of(base_job(job.total.id))
+    processes = [JobProcess(snapshot.nodes[host], usage.process.pid) for host, usage in job.processes]
+    time = JobTime(job.total.id, job.total.program, rows, processes, None, past.profiles)
+    pace = structs.asdict(pace_of(snapshot, job.total.id).whole_run)
+    total = structs.replace(job.total, budget=past.budget or time.budget, hot=past.hot, **pace)
+    return job._replace(total=total, time=time)
 
 
 def _communication_s(job: JobFigures) -> float:

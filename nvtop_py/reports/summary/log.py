@@ -7,6 +7,7 @@ from nvtop_py.core.finding import Finding
 from nvtop_py.model.messages import Event, Layout, Sample
 from nvtop_py.model.ranks import DIED, NO_CALL, RUNNING
 from nvtop_py.ranks.history.job import JobView
+from nvtop_py.reports.summary.budgets import BudgetLog
 from nvtop_py.reports.summary.events import EventLog
 from nvtop_py.reports.summary.job_intervals import JobIntervals
 from nvtop_py.reports.summary.job_spans import JobSpans
@@ -30,6 +31,7 @@ class RunLog:
         self.series = TimeSeries()
         self.job_intervals = JobIntervals()
         self.job_spans = JobSpans()
+        self.budgets = BudgetLog()
         self.events = EventLog()
         self.runs: set[str] = set()  # the marks of the jobs that `run` or `wrap` started
         self.starts: list[Event] = []
@@ -134,7 +136,8 @@ class RunLog:
         span_s, self._evaluated_s = self.length_s - self._evaluated_s, self.length_s
         self.session.judge()
         snapshot = self.session.snapshot
-        self.series.add(self.length_s, span_s, reading(snapshot, span_s, self.runs))
+        first = self.budgets.add(snapshot, span_s, self.runs)
+        self.series.add(self.length_s, span_s, reading(snapshot, span_s, self.runs, first))
         for job in snapshot.ranks.running():
             self._add_long_calls(job)
 

@@ -16,6 +16,7 @@ from nvtop_py.kernels.rows import KernelRow, kernel_rows, merged_rows, run_grid_
 from nvtop_py.links.link_rows import LinkRow
 from nvtop_py.model.kernels import Trace
 from nvtop_py.model.ranks import base_job
+from nvtop_py.ranks.deaths import CLOCK_ERROR_S
 from nvtop_py.reports.summary.findings import TimedFinding, timed_findings
 from nvtop_py.reports.summary.gpus import counted_gpus, counted_links
 from nvtop_py.reports.summary.jobs import SummarizedJob, every_job
@@ -24,6 +25,7 @@ from nvtop_py.reports.summary.timeline import TimelineEntry, timeline
 
 MAX_KERNELS = 200
 _LATE_START_S = 3.0
+_TIMEOUT_STATUS = 124
 _MAX_NCCL_WARNINGS = 20
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU)
 
@@ -39,6 +41,7 @@ class Summary(Struct, frozen=True):
     command: str | None  # what `run` started
     exit_status: int | None
     stop_signal: StopSignal | None
+    ended_by: str | None  # the signal that ended it from outside, as at a time limit; it has then not failed
     started_wall_s: float | None
     elapsed_s: float  # of that command, or else of the recording
     recorded_s: float
@@ -117,10 +120,12 @@ def summarise(
     chosen = ids if only_job or log.runs else None
     findings = timed_findings(log, found, chosen)
     shapes = merged_rows(row for rows in kernels.values() for row in rows)
+    ended_by = _ended_by(log, jobs)
     return Summary(
         command=start.text or None if start else None,
         exit_status=log.exit.code if log.exit else None,
         stop_signal=_stop_signal(log),
+        ended_by=ended_by,
         started_wall_s=start.wall_s if start and start.text else log.first_wall_s,
         elapsed_s=elapsed_s,
         recorded_s=log.length_s,
@@ -132,7 +137,7 @@ def summarise(
         links=[link for node in nodes for link in counted_links(node, counts[node], held)],
         kernels=shapes[:MAX_KERNELS],
         findings=findings,
-        timeline=timeline(log, jobs, findings, chosen),
+        timeline=timeline(log, jobs, findings, chosen, ended_by),
         warnings=[
             *warnings,
             *log.session.troubles,
@@ -173,6 +178,18 @@ def _stop_signal(log: RunLog) -> StopSignal | None:
         if number in _STOP_SIGNALS or (log.exit and log.exit.code == 128 + number):
             return StopSignal(signal.Signals(number).name, event.wall_s)
     return None
+
+
+def _ended_by(log: RunLog, jobs: Sequence[JobFigures]) -> str | None:
+    """A launcher also sends SIGTERM to the ranks that outlive a failed one, so the first death decides."""
+    death, stop = jobs[0].first_death if jobs else None, _stop_signal(log)
+    if death and not (stop and (death.wall_s or stop.wall_s) >= stop.wall_s - CLOCK_ERROR_S):
+        return None
+    status = log.exit.code if log.exit else 0
+    if stop:
+        return stop.name if status else None
+    timed_out = status == _TIMEOUT_STATUS and any(start.text.startswith("timeout ") for start in log.starts)
+    return "SIGTERM" if timed_out or status == 128 + signal.SIGTERM else None
 
 
 def _unwatched(found: Sequence[SummarizedJob], nodes: Sequence[Node], recorded_s: float) -> Iterator[str]:

@@ -2,8 +2,11 @@
 
 import numpy as np
 
+from nvtop_py.budget.parts import PARTS
+from nvtop_py.budget.times import JobTime
 from nvtop_py.core.arrays import Floats, known_mean, known_sum, weighted_mean
 from nvtop_py.core.snapshot import Snapshot
+from nvtop_py.pace.tracks import pace_of
 
 MAX_POINTS = 600
 SERIES = (
@@ -15,6 +18,8 @@ SERIES = (
     "nvlink_bytes_per_s",
     "cpu_pct",
     "memory_bytes",
+    "pace_pct",
+    *PARTS,
 )
 
 
@@ -27,8 +32,10 @@ def _sum(values: Floats) -> float:
     return float(known_sum(values.astype(np.float64).ravel(), 0))
 
 
-def reading(snapshot: Snapshot, seconds: float, runs: set[str]) -> Floats:
-    """SERIES over the last seconds: the ranks of these runs, or of all, and the GPUs in use."""
+def reading(snapshot: Snapshot, seconds: float, runs: set[str], first: JobTime | None) -> Floats:
+    """Reads SERIES: of the ranks of these runs, or of all; of the GPUs in use; and of the first job."""
+    pace_pct = pace_of(snapshot, first.id).recently.pace_pct if first else None
+    known = first and first.budget.unknown_pct < 100
     shares = [job.shares(seconds) for job in snapshot.ranks.running() if not runs or job.members.run in runs]
     mpi, wait = np.concatenate([np.zeros((2, 0)), *shares], axis=1)
     gpus, live = snapshot.gpus, snapshot.live
@@ -44,6 +51,8 @@ def reading(snapshot: Snapshot, seconds: float, runs: set[str]) -> Floats:
             _sum(snapshot.links.gpu_rates.mean(seconds)[live, :, 0]),
             _mean(snapshot.host.mean("cpu_pct", seconds)[live]),
             _sum(snapshot.host.latest("memory_used_bytes")[live]),
+            np.nan if pace_pct is None else pace_pct,
+            *(first.budget.by_part.values() if first and known else [np.nan] * len(PARTS)),
         ]
     )
 

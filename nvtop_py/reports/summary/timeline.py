@@ -31,26 +31,32 @@ class TimelineEntry(Struct, frozen=True, kw_only=True):
 
 
 def timeline(
-    log: RunLog, jobs: Sequence[JobFigures], findings: Sequence[TimedFinding], ids: Collection[str] | None
+    log: RunLog,
+    jobs: Sequence[JobFigures],
+    findings: Sequence[TimedFinding],
+    ids: Collection[str] | None,
+    ended_by: str | None,
 ) -> list[TimelineEntry]:
     """`ids` keeps only the marks of these jobs."""
     origin_s = log.first_wall_s or 0.0
     # A job with both MPI and NCCL is listed twice.
     distinct = list({base_job(job.id): job for job in reversed(jobs)}.values())
     entries = [
-        *(entry for job in distinct for entry in _of_job(job, log, origin_s)),
+        *(entry for job in distinct for entry in _of_job(job, log, origin_s, ended_by)),
         *(entry for finding in findings for entry in _of_finding(finding, origin_s)),
         *_of_events(log, ids, origin_s),
     ]
     return sorted(entries, key=lambda entry: (entry.start_s, entry.kind == "finding", entry.kind != "job"))
 
 
-def _of_job(job: JobFigures, log: RunLog, origin_s: float) -> Iterator[TimelineEntry]:
+def _of_job(job: JobFigures, log: RunLog, origin_s: float, ended_by: str | None) -> Iterator[TimelineEntry]:
     facts = [job.program, plural(len(job.ranks), "rank") if job.ranks else ""]
     if log.job_spans.of(job.id).start_s < -1:
         facts.append("began earlier")
     if job.running and not log.exit:
         facts.append("still running")
+    if ended_by and not job.running and any(rank.died for rank in job.ranks):
+        facts.append(f"ended by {ended_by}")
     yield TimelineEntry(
         kind="job",
         start_s=job.start_s,
@@ -60,7 +66,7 @@ def _of_job(job: JobFigures, log: RunLog, origin_s: float) -> Iterator[TimelineE
         job=job.id,
         user=job.user,
     )
-    if dead := sum(rank.died for rank in job.ranks):
+    if not ended_by and (dead := sum(rank.died for rank in job.ranks)):
         first = job.first_death
         at_s = log.offset_of(first.host, first.wall_s) if first and first.wall_s else job.end_s
         yield TimelineEntry(
@@ -84,7 +90,8 @@ def _how(death: Death) -> str:
 
 
 def _of_finding(finding: TimedFinding, origin_s: float) -> Iterator[TimelineEntry]:
-    for start_s, end_s in finding.spans_s or [(finding.start_s, finding.end_s)]:
+    # The words of an overall finding are about the whole run, so they are told once.
+    for start_s, end_s in [(finding.start_s, finding.end_s)] if finding.overall else finding.spans_s:
         yield TimelineEntry(
             kind="finding",
             start_s=start_s,

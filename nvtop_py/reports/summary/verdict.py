@@ -3,11 +3,11 @@
 import signal
 from collections.abc import Iterator
 
+from nvtop_py.budget.communication import BOUND_PCT
+from nvtop_py.budget.losses import largest_loss
 from nvtop_py.core.wording import duration, number, numbered
-from nvtop_py.jobs.columns import waiting_pct
 from nvtop_py.jobs.rows import JobFigures
 from nvtop_py.ranks.deaths import CLOCK_ERROR_S, Death
-from nvtop_py.ranks.rules import MPI_BOUND_PCT
 from nvtop_py.reports.summary.findings import TimedFinding
 from nvtop_py.reports.summary.summary import Summary
 from nvtop_py.session.rules import RULES
@@ -40,6 +40,8 @@ def ended_early(summary: Summary) -> str | None:
     """Why a run's times and totals are not those of a whole run."""
     if summary.stop_signal:
         return f"was sent {summary.stop_signal.name}"
+    if summary.ended_by:
+        return f"was ended by {summary.ended_by}"
     if summary.exit_status:
         return _failed(summary.exit_status)
     if summary.jobs and any(rank.died for rank in summary.jobs[0].ranks):
@@ -55,6 +57,9 @@ def _failed(exit_status: int) -> str:
 
 def _how_it_ended(summary: Summary) -> Iterator[str]:
     stop, job = summary.stop_signal, summary.jobs[0] if summary.jobs else None
+    if summary.ended_by:
+        yield f"The job was ended by {summary.ended_by}{_after(summary, stop.wall_s) if stop else ''}."
+        return
     if stop:
         yield f"nvtop-py received {stop.name}{_after(summary, stop.wall_s)} and passed it on."
     if summary.exit_status:
@@ -98,10 +103,10 @@ def verdict_sentences(summary: Summary) -> list[str]:
     if headline:
         sentences.insert(len(sentences) if _died_before(summary, headline) else 0, headline.summary)
     figures = list(_about_gpus(summary))
-    if job and job.mpi_pct is not None:
-        if found := {f.id for f in summary.findings if f.job == job.id and f.overall}:
-            sentences.append(_time_lost(job, job.mpi_pct, found))
-        elif not (headline and headline.job == job.id):  # a hang's time in MPI says nothing of the program
+    # A hang's time in MPI says nothing of the program.
+    if job and not (headline and headline.job == job.id):
+        sentences += filter(None, [_time_lost(summary, job)])
+        if job.mpi_pct is not None:
             figures.insert(0, _time_in_mpi(job, job.mpi_pct))
     troubles = [finding for finding in summary.findings if finding.severity != "info"]
     titles = (_TITLES.get(finding.id) for finding in troubles if not headline or finding.id != headline.id)
@@ -110,7 +115,7 @@ def verdict_sentences(summary: Summary) -> list[str]:
     if not troubles and not summary.on_gpus and not (job and job.mpi_pct is not None):
         on_gpus = ", and no job was seen on a GPU" if summary.gpus else ""
         figures.append(f"No MPI call was measured{on_gpus}.")
-    elif not troubles and not ended_early(summary):
+    elif not summary.findings and not ended_early(summary):
         figures.append("Nothing else stands out.")
     return sentences + figures or ["Nothing was measured."]
 
@@ -137,38 +142,26 @@ def _takes(job: JobFigures, mpi_pct: float) -> str:
 
 def _time_in_mpi(job: JobFigures, mpi_pct: float) -> str:
     takes = _takes(job, mpi_pct)
-    if not job.library.runs_beside_work and mpi_pct < MPI_BOUND_PCT:
+    if not job.library.runs_beside_work and mpi_pct < BOUND_PCT:
         return f"Not MPI bound: {takes}."
     if job.mostly_start_up:
         return f"{takes}, but mostly to start and end: too short a run to judge."
     return f"{takes}."
 
 
-def _time_lost(job: JobFigures, mpi_pct: float, found: set[str]) -> str:
-    """It leads with waiting or with transfer, whichever costs more."""
-    wait_pct = waiting_pct(job)
-    takes = _takes(job, mpi_pct)
-    if wait_pct is None:
-        return f"MPI bound: {takes}."
-    whom = _awaited(job)
-    if "mpi-bound" in found and wait_pct <= mpi_pct / 2:
-        most = "".join(f" in {row.name}" for row in job.functions[:1] if (row.time_pct or 0) > mpi_pct / 2)
-        waiting = f"waiting for {whom}" if whom else "waiting"
-        return f"MPI bound: {takes}, mostly transfer{most} rather than {waiting} ({_pct(wait_pct)})."
-    who = f"the others wait for {whom}" if whom else "the ranks wait for each other"
-    if not whom and job.load_balance and 100 * (1 - job.load_balance) < wait_pct / 2:
-        who = "the ranks work alike on average, but take turns being late"
-    saved = f"{'about' if job.estimated else 'up to'} {_pct(wait_pct - (job.overlapped_pct or 0))}"
-    rest = f"the rest of {job.library} takes {_pct(max(mpi_pct - wait_pct, 0))}"
-    return f"Unbalanced: {who}. Evening out the work could save {saved} of the time; {rest}."
+def _time_lost(summary: Summary, job: JobFigures) -> str | None:
+    def held_share(finding: TimedFinding) -> float:
+        held_s = sum(end_s - start_s for start_s, end_s in finding.spans_s)
+        return 1.0 if finding.overall else min(held_s / max(job.end_s - job.start_s, 1e-3), 1)
 
-
-def _awaited(job: JobFigures) -> str | None:
-    if any(rank.died for rank in job.ranks):
-        return None  # naming a straggler next to a death would read as its cause
-    if job.straggler is not None:
-        return f"rank {job.straggler}"
-    return f"node {job.slow_node}" if job.slow_node else None
+    loss = None if job.mostly_start_up else largest_loss(job.id, job.budget, summary.findings, held_share)
+    if loss is None:
+        return None
+    # Naming a straggler next to a death would read as its cause.
+    if any(rank.died for rank in job.ranks) and not summary.ended_by:
+        loss = largest_loss(job.id, job.budget, ()) or loss
+    about = "about " if job.estimated else ""
+    return f"{job.program} loses most to {loss.text}: {about}{_pct(loss.pct)} of its time."
 
 
 def _pct(value_pct: float) -> str:

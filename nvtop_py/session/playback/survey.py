@@ -6,10 +6,12 @@ import os
 import subprocess
 import sys
 import time
+from typing import Any
 
 import msgspec
 
 from nvtop_py.core.errors import UserError
+from nvtop_py.core.settings import FindingSettings, finding_settings, judging_by
 from nvtop_py.model.encoding import LineSplitter
 from nvtop_py.recording.recording import Recording
 from nvtop_py.session.loop import Session
@@ -26,7 +28,7 @@ class Survey:
         self._splitter = LineSplitter()
         self._pipe, answers = os.pipe()
         (*python, _), folder = own_command()
-        settings = json.dumps([stall_s, recording.part, recording.users])
+        settings = json.dumps([stall_s, recording.part, recording.users, finding_settings()])
         self._process = subprocess.Popen(
             [*python, __name__, recording.path.absolute(), settings],
             stdin=subprocess.DEVNULL, stdout=answers, stderr=subprocess.DEVNULL, cwd=folder,
@@ -68,12 +70,13 @@ def _survey(recording: Recording, stall_s: float) -> None:
     tell(recording.end_s)
 
 
-def _main(path: str, stall_s: float, part: list[float] | None, users: list[str]) -> None:
+def _main(path: str, stall_s: float, part: list[float] | None, users: list[str], judged: list[Any]) -> None:
     recording = Recording(path)
     recording.users = tuple(users)
     if part:
         recording.cut(*part)
-    _survey(recording, stall_s)
+    with judging_by(FindingSettings(*judged)):
+        _survey(recording, stall_s)
 
 
 if __name__ == "__main__":

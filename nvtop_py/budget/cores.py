@@ -1,0 +1,102 @@
+"""A job with too few cores for its threads, or with far more than it uses."""
+
+from collections.abc import Iterator
+
+from nvtop_py.budget.parts import MIN_LOSS_PCT, Budget
+from nvtop_py.budget.times import JobTime
+from nvtop_py.core.finding import Finding
+from nvtop_py.core.snapshot import Node
+from nvtop_py.core.wording import number, numbered, percent, plural
+from nvtop_py.jobs.members import job_id_of
+from nvtop_py.model.processes import ProcessInfo
+from nvtop_py.ranks.names import members_named, sentence
+from nvtop_py.ranks.time_split import queued_text
+
+# The monitor, a launcher and the kernel's threads all take a core now and then.
+MIN_QUEUED_PCT = 2 * MIN_LOSS_PCT
+FULL_SHARE = 0.8  # of its cores; a job that uses this much of them is in its own way
+MIN_ALLOCATED_CORES = 4
+IDLE_SHARE = 0.6
+_THREAD_ADVICE = (
+    "Keep ranks times threads within the cores: lower OMP_NUM_THREADS, or give each rank more cores with"
+    " --map-by slot:PE=N (Open MPI) or --cpus-per-task (Slurm)."
+)
+
+
+def _on_node(job: JobTime, node: Node) -> tuple[list[ProcessInfo], set[int], float | None]:
+    """Gives the job's processes there, the cores that they may run on, and how many cores they keep busy."""
+    infos = node.processes.layout.processes if job.seconds else [u.process for u in node.processes.everyone()]
+    own = [info for info in infos if job_id_of(node.name, info) == job.id]
+    shares = [usage.cpu_pct for info in own if (usage := node.processes.usage(info.pid))]
+    used = None if None in shares else sum(filter(None, shares)) / 100
+    return own, {core for info in own for core in info.cores}, used
+
+
+def oversubscribed(job: JobTime, budget: Budget) -> Iterator[Finding]:
+    if budget.queued_pct < MIN_QUEUED_PCT or not job.scheduled:
+        return
+    process, thread, _ = max(job.scheduled, key=lambda each: each.thread.queued)
+    queueing = [each.process.row_index for each in job.scheduled if each.thread.queued >= thread.queued / 2]
+    indices = [index for index in queueing if index is not None]
+    some = 0 < len(indices) < len(job.scheduled)
+    own, cores, used = _on_node(job, process.node)
+    allowed = len(info.cores) if (info := process.info) else 0
+    threads = ((info and info.tuning) or {}).get("OMP_NUM_THREADS", "")
+    fills = used is not None and used >= FULL_SHARE * len(cores) > 0
+    # Its own threads are in the way if they fill its cores, be those a rank's or all of the job's.
+    by_threads = thread.other_threads >= thread.on_core / 2 and (
+        fills or thread.on_core + thread.other_threads >= FULL_SHARE * allowed > 0
+    )
+    advice = "Give it cores of its own: bind the ranks, move the other load, or raise the CPU limit."
+    if by_threads and not thread.latest.throttled:
+        each = (
+            f"{threads} threads (OMP_NUM_THREADS)"
+            if threads.isdecimal() and threads != "1"
+            else "its threads"
+        )
+        share = allowed if allowed < len(cores) else max(len(cores) // len(own), 1)
+        why, advice = f"a process runs {each} on {plural(share, 'core')}", _THREAD_ADVICE
+    elif fills and len(own) > len(cores):
+        why, advice = f"{len(own)} ranks share {plural(len(cores), 'core')}", _THREAD_ADVICE
+    else:
+        who = members_named(job.rows[0], indices[:1]) if indices else "it"
+        why = f"{who} is {queued_text(thread) or 'behind other programs'}"
+    yield Finding(
+        "cores-oversubscribed",
+        "warning",
+        f"{job.program} loses {percent(budget.queued_pct)} of its time waiting for a core: {why}.",
+        "\n".join(
+            [
+                f"Pid {process.pid} on {process.node.name} was on a core {percent(100 * thread.on_core)}"
+                f" of the time, and queued for one {percent(100 * thread.queued)}.",
+                *([sentence(f"the job may run on {numbered('core', cores)} there")] if cores else []),
+            ]
+        ),
+        advice,
+        process.node.name if some or len(job.nodes) == 1 else None,
+        job.id,
+        ranks=tuple(job.rows[0].ranks[indices].tolist()) if some and job.rows[0].numbered else (),
+        cause="cpu-contention",
+        lost_pct=budget.queued_pct,
+    )
+
+
+def idle(job: JobTime, _: Budget) -> Iterator[Finding]:
+    """Only a scheduler's job has cores that are kept for it. A GPU job seldom needs all that it gets."""
+    if not job.infos or not job.infos[0].slurm_job or job.on_gpus or not job.seconds:
+        return
+    node = job.processes[0].node
+    own, cores, used = _on_node(job, node)
+    if used and len(cores) >= MIN_ALLOCATED_CORES and len(own) / 2 <= used <= (1 - IDLE_SHARE) * len(cores):
+        threads = (own[0].tuning or {}).get("OMP_NUM_THREADS")
+        yield Finding(
+            "cores-idle",
+            "info",
+            f"{job.program} keeps {number(used, 1)} of its {len(cores)} cores on {node.name} busy.",
+            f"It has {plural(len(own), 'process', 'processes')} there, on {numbered('core', cores)}"
+            f"{f', with OMP_NUM_THREADS={threads}' if threads else ''}.",
+            "Unless it needs their memory, ask for fewer cores, or use them: start it with srun or mpirun,"
+            " and set OMP_NUM_THREADS to the cores of a rank.",
+            job=job.id,
+            lost_pct=100 * (1 - used / len(cores)),
+        )

@@ -1,0 +1,49 @@
+"""The formula that splits a job's time into parts. All that goes in is a share of the time, from 0 to 1."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from msgspec import Struct, structs
+
+Part = Literal["work", "communication", "waiting", "input", "host", "queued", "unknown"]
+PARTS: tuple[Part, ...] = ("work", "communication", "waiting", "input", "host", "queued", "unknown")
+# A smaller loss is within the error of what measures it.
+MIN_LOSS_PCT = 5.0
+
+
+class Budget(Struct, frozen=True):
+    """How the time of a job's GPUs divides, or else that of its ranks. The parts add up to 100."""
+
+    work_pct: float = 0.0
+    communication_pct: float = 0.0  # with no computation beside it
+    waiting_pct: float = 0.0  # for other ranks
+    input_pct: float = 0.0  # for a data loader or for files
+    host_pct: float = 0.0  # the GPU idles while the CPU works; a rank without a GPU sleeps
+    queued_pct: float = 0.0  # for a core, or behind a rank that is
+    unknown_pct: float = 100.0
+
+    @property
+    def by_part(self) -> dict[Part, float]:
+        return dict(zip(PARTS, structs.astuple(self), strict=True))
+
+    def price_pct(self, part: Part) -> float:
+        """Says how much sooner the job would end without that part. Queueing stretches all others alike."""
+        running = 1 if part == "queued" else max(1 - self.queued_pct / 100, 0.01)
+        return min(self.by_part[part] / running, 100.0)
+
+
+class Claim(NamedTuple):
+    """A measurement's claim on some of the time."""
+
+    part: Part
+    share: float
+
+
+def budget_of(claims: Iterable[Claim]) -> Budget:
+    """Measurements overlap, so each claim in turn gets only what the earlier ones have left."""
+    shares, left = dict.fromkeys(PARTS, 0.0), 1.0
+    for part, share in claims:
+        granted = min(share, left) if share > 0 else 0.0  # NaN claims nothing
+        shares[part], left = shares[part] + granted, left - granted
+    shares["unknown"] += left
+    return Budget(*(round(100 * float(share), 3) for share in shares.values()))

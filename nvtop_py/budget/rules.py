@@ -1,0 +1,108 @@
+"""The rules that judge a job by its budget. Each works on any window, so a report's totals use them too."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from nvtop_py.budget import communication, cores, tensor_cores
+from nvtop_py.budget.parts import Budget
+from nvtop_py.budget.times import JobTime, job_times
+from nvtop_py.core.arrays import memoized
+from nvtop_py.core.finding import Finding, Hardware, Rule
+from nvtop_py.core.snapshot import Snapshot
+from nvtop_py.core.table import WINDOW_S
+from nvtop_py.ranks.rules import HOLDS_FOR_S, imbalance
+from nvtop_py.stacks import rules as from_stacks
+
+# With more jobs than this, the smaller ones get only the findings that need no budget.
+MAX_JOBS = 256
+
+
+def _waiting(job: JobTime, budget: Budget) -> Iterator[Finding]:
+    """Ranks that lose their cores also fall out of step, and that is told as the wait for cores."""
+    crowded = budget.queued_pct >= cores.MIN_QUEUED_PCT
+    for finding in filter(None, (imbalance(row, budget.price_pct("waiting")) for row in job.rows)):
+        if not (
+            crowded and (finding.cause == "cpu-contention" or 4 * (finding.lost_pct or 0) < budget.queued_pct)
+        ):
+            yield finding
+
+
+_JUDGES: tuple[Callable[[JobTime, Budget], Iterable[Finding]], ...] = (
+    _waiting,
+    communication.findings,
+    cores.oversubscribed,
+    cores.idle,
+    tensor_cores.findings,
+)
+
+
+def budget_findings(job: JobTime, budget: Budget | None = None) -> list[Finding]:
+    """A report may know a better `budget` than the job's totals give."""
+    return [finding for judge in _JUDGES for finding in judge(job, budget or job.budget)]
+
+
+def _watched_s(snapshot: Snapshot, job: JobTime) -> float:
+    if job.rows:
+        return max(row.watched_s for row in job.rows)
+    node, started_s = job.nodes[0], job.infos[0].started_wall_s if job.infos else None
+    return min(node.watched_s, (node.wall_s or 0) - (started_s or 0)) if node.state == "live" else 0.0
+
+
+@memoized
+def _lasting(snapshot: Snapshot) -> list[Finding]:
+    """Lists what holds now and has held for a while. A job's first tick covers no time, hence the margin."""
+    found = []
+    for job in list(job_times(snapshot, WINDOW_S).values())[:MAX_JOBS]:
+        now = budget_findings(job) if _watched_s(snapshot, job) >= 0.9 * HOLDS_FOR_S else []
+        if holding := {(finding.id, finding.job) for finding in now}:
+            longer = budget_findings(job_times(snapshot, HOLDS_FOR_S)[job.id])
+            found += [finding for finding in longer if (finding.id, finding.job) in holding]
+    return found
+
+
+def _rule(
+    rule_id: str, title: str, help: str, explains: tuple[str, ...] = (), hardware: Hardware | None = None
+) -> Rule:
+    def check(snapshot: Snapshot) -> list[Finding]:
+        return [finding for finding in _lasting(snapshot) if finding.id == rule_id]
+
+    return Rule(rule_id, "job", HOLDS_FOR_S, check, title, help, explains, hardware)
+
+
+_IMBALANCE = _rule(
+    "rank-imbalance",
+    "",
+    "Ranks wait for each other for 5 % of the time; it names the straggler",
+)
+RULES = (
+    _IMBALANCE._replace(
+        check=lambda snapshot: [*_IMBALANCE.check(snapshot), *from_stacks.straggler(snapshot)]
+    ),
+    _rule(
+        "mpi-bound",
+        "",
+        "MPI takes 10 % of the time, and 5 % is transfer; info unless a setting is to blame",
+    ),
+    _rule(
+        "communication-bound",
+        "",
+        "NCCL's transfers take 10 % of the time with no work beside them; info unless their path is wrong",
+        explains=("gpu-underfilled",),
+        hardware="gpu",
+    ),
+    _rule(
+        "cores-oversubscribed",
+        "",
+        "A job waits for cores 10 % of the time, behind its own threads or other programs",
+    ),
+    _rule(
+        "cores-idle",
+        "most of its cores were idle",
+        "A Slurm job without GPUs leaves most of its cores idle; info",
+    ),
+    _rule(
+        "tensor-cores-unused",
+        "the tensor cores went unused",
+        "Matrices are multiplied in FP32 while the tensor cores idle; info",
+        hardware="gpu",
+    ),
+)

@@ -1,0 +1,279 @@
+"""Gathers what is measured of one job, and puts its claims on the job's time in order."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+
+from nvtop_py.budget.parts import Budget, Claim, Part, budget_of
+from nvtop_py.core.arrays import known_mean, memoized
+from nvtop_py.core.snapshot import Node, Snapshot
+from nvtop_py.core.table import WINDOW_S
+from nvtop_py.jobs.members import Job, gpus_by_pid, job_id_of, running_jobs
+from nvtop_py.model.processes import ProcessInfo
+from nvtop_py.model.ranks import base_job
+from nvtop_py.model.stacks import ProcessStacks
+from nvtop_py.processes.scheduling import ThreadShares
+from nvtop_py.ranks.history.tables import starts_or_ends_mpi
+from nvtop_py.ranks.rows import JobRow, job_rows
+from nvtop_py.ranks.time_split import TimeSplit, split_time, thread_shares
+from nvtop_py.stacks.causes import input_share
+
+# Time in MPI and NCCL is that of all ranks. The scheduler and the GPUs are read for this many.
+MAX_PROCESSES = 16
+
+
+class JobProcess(NamedTuple):
+    node: Node
+    pid: int
+    row_index: int | None = None  # in the job's first row
+
+    @property
+    def info(self) -> ProcessInfo | None:
+        usage = None if self.pid in self.node.processes.by_pid else self.node.processes.usage(self.pid)
+        return usage.process if usage else self.node.processes.by_pid.get(self.pid)
+
+
+class Scheduled(NamedTuple):
+    process: JobProcess
+    thread: ThreadShares
+    split: TimeSplit
+
+
+class JobTime:
+    """One job over one window. It has a row for each library that times it, and none if it has no ranks."""
+
+    def __init__(
+        self,
+        job_id: str,
+        program: str,
+        rows: Sequence[JobRow],
+        others: Sequence[JobProcess] = (),
+        seconds: float | None = WINDOW_S,
+        past_profiles: Sequence[ProcessStacks] = (),
+    ) -> None:
+        """`others` are the processes of a job without ranks. `seconds` is None for a whole run."""
+        self.id, self.program, self.rows, self.seconds = base_job(job_id), program, rows, seconds
+        self.others, self._past_profiles = others, past_profiles
+        self.size = rows[0].size if rows else len(others)
+        self._timed = [row for row in rows if row.mpi_pct is not None]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return self.rows[0].nodes if self.rows else list(dict.fromkeys(each.node for each in self.others))
+
+    @cached_property
+    def processes(self) -> list[JobProcess]:
+        """They are spread evenly over the job, and include the rank that the others wait for."""
+        if not self.rows:
+            return list(self.others[:MAX_PROCESSES])
+        row = self.rows[0]
+        indices = np.flatnonzero(row.live) if self.seconds else np.arange(len(row.ranks))
+        chosen = indices[:: -(-len(indices) // MAX_PROCESSES) or 1].tolist()
+        if len(indices) > MAX_PROCESSES and row.blamed.typical not in (None, *chosen):
+            chosen.append(row.blamed.typical)
+        return [JobProcess(row.node_of(index), row.members.pids[index], index) for index in chosen]
+
+    @cached_property
+    def infos(self) -> list[ProcessInfo]:
+        return [info for process in self.processes if (info := process.info)]
+
+    @property
+    def first(self) -> ProcessInfo | None:
+        return (
+            JobProcess(self.rows[0].node_of(0), self.rows[0].members.pids[0]) if self.rows else self.others[0]
+        ).info
+
+    @property
+    def run(self) -> str | None:
+        return self.rows[0].run if self.rows else self.first.run if self.first else None
+
+    @cached_property
+    def gpu_count(self) -> int:
+        own = ((node, info) for node in self.nodes for info in node.processes.layout.processes)
+        return len(
+            {gpu for node, info in own if job_id_of(node.name, info) == self.id for gpu in info.gpus_held}
+        )
+
+    @cached_property
+    def on_gpus(self) -> bool:
+        return any(info.gpus_held for info in self.infos) or bool(self.gpus or self._in_nccl)
+
+    @cached_property
+    def gpus(self) -> list[tuple[Node, int]]:
+        """Lists the GPUs that its chosen processes hold now, each by its place in its node's layout."""
+        held = (
+            (node, gpu)
+            for node, pid, _ in (self.processes if self.seconds else ())
+            for gpu in gpus_by_pid(node.gpus.layout).get(pid, ())
+        )
+        return list(dict.fromkeys(held))
+
+    @cached_property
+    def profiles(self) -> Sequence[ProcessStacks]:
+        """Gives the latest profile of each of its processes that has one, or those of its whole run."""
+        return self._past_profiles or [
+            kept[0]
+            for node in self.nodes
+            for pid, kept in node.stacks.profiles.items()
+            if kept and (info := JobProcess(node, pid).info) and job_id_of(node.name, info) == self.id
+        ]
+
+    @cached_property
+    def scheduled(self) -> list[Scheduled]:
+        found = []
+        for process in self.processes:
+            if thread := thread_shares(process.node, process.pid, not self.seconds, self.seconds or 0):
+                timed = self.rows[0].split(process.row_index) if process.row_index is not None else None
+                split = timed or split_time(thread, 0, 0, mpi_sleeps=False)
+                found.append(Scheduled(process, thread, split))
+        return found
+
+    @cached_property
+    def queued(self) -> float:
+        """All ranks lose what the busiest one queues, but only until another rank's work sets the pace."""
+        if not self.scheduled:
+            return 0.0
+        busiest = max(self.scheduled, key=lambda each: (round(sum(each.split), 2), each.thread.queued))
+        return min(busiest.thread.queued, 1 - max(e.split.work + e.split.blocked for e in self.scheduled))
+
+    def gauge(self, name: str) -> float:
+        """Gives the mean of a gauge over its GPUs as a share, or NaN if that is unknown."""
+        values = [node.gpus.mean(name, self.seconds or WINDOW_S)[gpu] for node, gpu in self.gpus]
+        mean = known_mean(np.array(values))
+        return np.nan if mean is None else mean / 100
+
+    @cached_property
+    def budget(self) -> Budget:
+        return budget_of(self._of_gpus() if self.on_gpus else self._of_ranks())
+
+    def price_if_known(self, part: Part) -> float | None:
+        """A part that nothing measures is unknown, not small."""
+        measured = self.scheduled if part == "queued" else self._timed and self.budget.work_pct
+        blind = part == "communication" and self.may_spin_unseen
+        return self.budget.price_pct(part) if measured and not blind else None
+
+    @cached_property
+    def _in_nccl(self) -> JobRow | None:
+        return next((row for row in self._timed if row.library.runs_beside_work), None)
+
+    @property
+    def may_spin_unseen(self) -> bool:
+        """Nothing times its NCCL kernels, which keep a GPU busy while they wait."""
+        several = self.size > 1 or len(self.gpus) > 1
+        return several and not self._in_nccl and any(info.may_use_nccl for info in self.infos)
+
+    def _busy(self) -> float:
+        """A GPU that another job uses too counts only as far as the driver tells their shares apart."""
+        shares = []
+        for node, gpu in self.gpus:
+            pids = [user.pid for user in node.gpus.layout.gpus[gpu].users if not user.graphics]
+            infos = filter(None, map(node.processes.by_pid.get, pids[1:] and pids))
+            own = {info.pid: job_id_of(node.name, info) == self.id for info in infos}
+            if all(own.values()):
+                shares.append(node.gpus.mean("busy_pct", self.seconds or WINDOW_S)[gpu])
+            else:
+                uses = (node.gpus.uses.get((gpu, pid)) for pid in own if own[pid])
+                shares.append(
+                    sum(np.nan if not use or use.busy_pct is None else use.busy_pct for use in uses)
+                )
+        mean = known_mean(np.array(shares, np.float64))
+        return np.nan if mean is None else mean / 100
+
+    def _of_gpus(self) -> Iterator[Claim]:
+        busy, nccl = self._busy(), self._in_nccl
+        work = busy
+        if nccl:
+            traced = nccl.timing.computing()
+            computing = None if traced is None else known_mean(traced)
+            work = float(np.fmin(np.fmax(computing or np.nan, busy - (nccl.mpi_pct or 0) / 100), busy))
+        elif self.may_spin_unseen:
+            work = float(np.minimum(self.gauge("sm_active_pct"), busy))  # NCCL's kernels take few SMs
+        yield Claim("work", work)
+        for row in sorted(self._timed, key=lambda row: row is not nccl):
+            yield from _in_library(row)
+        if np.isnan(busy):
+            return
+        if self.may_spin_unseen:
+            yield Claim("unknown", busy - np.nan_to_num(work))
+        yield from self._by_profiles()
+        yield Claim("queued", self.queued)
+        # Only its stacks tell what a sleeping process waits for.
+        awake = fmean(each.thread.on_core for each in self.scheduled) if self.scheduled else 0.0
+        yield Claim("host", 1.0 if self.profiles else awake)
+
+    def _of_ranks(self) -> Iterator[Claim]:
+        row = self._timed[0] if self._timed else None
+        splits = [each.split for each in self.scheduled]
+        outside = 1 - (row.mpi_pct or 0) / 100 if row else 1.0
+        if not row and (not splits or (self.size > 1 and not self.profiles)):
+            return  # ranks may spin while they wait, so being on a core does not show that they work
+        work, queued, blocked = (
+            outside * np.sum(splits, 0) / np.sum(splits) if np.sum(splits) else (outside, 0, 0)
+        )
+        if not row:
+            work = min(work, 1 - self.queued - sum(claim.share for claim in self._by_profiles()))
+        yield Claim("work", work)
+        yield Claim("queued", self.queued)
+        if not row:
+            yield from self._by_profiles()
+            yield Claim("waiting", queued - self.queued)
+            yield Claim("host", 1.0 if self.profiles else 0.0)
+            return
+        loading = min(blocked, self._mean_input()) if blocked else 0.0
+        yield from (Claim("input", loading), Claim("host", blocked - loading))
+        yield from _in_library(row, of_queueing=self.queued - queued)
+
+    def _mean_input(self) -> float:
+        return fmean(input_share(profile) for profile in self.profiles) if self.profiles else 0.0
+
+    def _by_profiles(self) -> Iterator[Claim]:
+        """Where nothing times the ranks, what one spends communicating beyond the least is waiting."""
+        if self.profiles and not self._timed:
+            activities = [profile.activities for profile in self.profiles]
+            inside = [own.get("communication", 0) + own.get("transfer", 0) for own in activities]
+            yield from (Claim("waiting", fmean(inside) - min(inside)), Claim("communication", min(inside)))
+        yield Claim("input", self._mean_input())
+
+
+def _in_library(row: JobRow, of_queueing: float = 0.0) -> Iterator[Claim]:
+    """`of_queueing` is the part of the time there that only follows from a wait for cores."""
+    inside, waiting = (row.mpi_pct or 0) / 100, row.lost_pct / 100
+    rest = inside - waiting - (row.overlapped_pct or 0) / 100
+    yield Claim("waiting", waiting - of_queueing)
+    # Listing the functions of a large job is slow, and they cannot matter where little is left.
+    functions = row.functions if rest >= 0.01 else []
+    per_s = inside / (sum(function.mean_s for function in functions) or 1)
+    starting = per_s * sum(f.mean_s for f in functions if starts_or_ends_mpi(f.name))
+    in_files = per_s * sum(f.mean_s for f in functions if f.name.startswith("File_"))
+    yield Claim("host", min(starting, rest))
+    yield Claim("input", min(in_files, rest - starting))
+    yield Claim("communication", rest - starting - in_files)
+
+
+def _is_listed(job: Job) -> bool:
+    """Among processes without ranks, those on a GPU count, and the one that `run` started."""
+    return bool(job.first.process.run) or any(member.gpus for member in job.members)
+
+
+@memoized
+def job_times(snapshot: Snapshot, seconds: float) -> dict[str, JobTime]:
+    """Gives the running jobs by their ids: first those with ranks, then the others."""
+    sides: dict[str, list[JobRow]] = {}
+    for row in job_rows(snapshot, seconds):
+        sides.setdefault(base_job(row.id), []).append(row)
+    times = {job_id: JobTime(job_id, rows[0].program, rows, (), seconds) for job_id, rows in sides.items()}
+    others = [job for job in running_jobs(snapshot) if job.id not in times and _is_listed(job)]
+    # The NCCL probe may know the same processes as a job of another id.
+    renamed = [
+        row.members for rows in sides.values() for row in rows if others and row.id.startswith("nccl:")
+    ]
+    ranked = {process for members in renamed for process in zip(members.hosts, members.pids, strict=True)}
+    for job in others:
+        members = [member for member in job.members if member.gpus] or job.members
+        if (members[0].host, members[0].process.pid) not in ranked:
+            processes = [JobProcess(snapshot.nodes[member.host], member.process.pid) for member in members]
+            times[job.id] = JobTime(job.id, job.program, (), processes, seconds)
+    return times
