@@ -27,7 +27,8 @@ from nvtop_py.widgets.panes.stacks import StacksPane
 
 MIN_WIDTH, MIN_HEIGHT = 30, 10
 SIDE_BY_SIDE_FROM = 140
-HEIGHTS_FOR_JOB_LINES = (22, 36)  # from each of these on, the overview leads with one more job
+# Beside a row for each GPU, the overview needs so many to lead with one job, and with two.
+HEIGHTS_FOR_JOB_LINES = (18, 28)
 # The panes that a key zooms, in the order of Tab and of the help.
 PANES: tuple[type[Pane], ...] = (
     NvlinkPane,
@@ -166,7 +167,8 @@ class Dashboard:
         ]
         below = below[-(height // 2) :]
         above = [header(self._frame, width, playback)]
-        if not front and (most_jobs := sum(height >= least for least in HEIGHTS_FOR_JOB_LINES)):
+        spare = height - len(self._frame.node.gpus.layout.gpus)
+        if not front and (most_jobs := sum(spare >= least for least in HEIGHTS_FOR_JOB_LINES)):
             self._refresh(self._frame, self._jobs)
             above += self._jobs.leading_lines(width, most_jobs)
         self._top = len(above)

@@ -23,7 +23,9 @@ UNSEEN_PCT, UNSEEN_BYTES_PER_S = 60.0, 5e8
 def findings(job: JobTime, budget: Budget) -> Iterator[Finding]:
     lost_pct = budget.price_pct("communication")
     row = max(job.rows, key=lambda row: (row.mpi_pct or 0) - row.lost_pct, default=None)
-    if row and job.size > 1 and lost_pct >= MIN_LOSS_PCT and (row.mpi_pct or 0) >= BOUND_PCT:
+    # Beside more waiting, a little transfer is not worth a finding of its own.
+    least_pct = min(max(budget.waiting_pct, MIN_LOSS_PCT), BOUND_PCT)
+    if row and job.size > 1 and lost_pct >= least_pct and (row.mpi_pct or 0) >= BOUND_PCT:
         if not row.library.runs_beside_work:
             yield _in_mpi(job, row, lost_pct)
         elif budget.work_pct and lost_pct >= BOUND_PCT:  # only the GPU's work tells what NCCL's kernels hid

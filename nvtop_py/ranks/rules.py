@@ -87,6 +87,8 @@ def imbalance(job: JobRow, waiting_pct: float) -> Finding | None:
         )
         busiest = np.flatnonzero(work >= np.fmax.reduce(work) - IMBALANCE_PCT / 100)
         named, outside = ranks_named(job.ranks[busiest]), percent(mean_pct(work[busiest]))
+        if 100 * (1 - (job.load_balance or 0)) < lost_pct / 2:
+            summary = f"{summary[:-1]}: they take turns being late."
         who = "all ranks worked alike" if len(busiest) == len(job.ranks) else f"{named} worked the most"
         evidence.append(sentence(f"{who}: {outside} of the time outside {job.library}"))
         advice = "Several ranks are slow, or they take turns. The heat map of the Ranks pane shows which."

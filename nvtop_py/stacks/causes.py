@@ -1,5 +1,6 @@
 """Why a rank is late or a GPU idles, from sampled stacks. With weak evidence, the cause is unknown."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import takewhile
 from typing import NamedTuple
@@ -216,7 +217,7 @@ def _as_whole(stacks: Sequence[Stack]) -> list[Stack]:
     return [replace(stack, share=stack.share / total) for stack in stacks]
 
 
-def why_gpu_idles(process: ProcessStacks, idle: float = 1.0, short_kernels: bool | None = None) -> Reason:
+def why_gpu_idles(process: ProcessStacks, idle: float = math.nan, short_kernels: bool | None = None) -> Reason:
     """Tells what the process that feeds a GPU does instead. Only a probe knows of `short_kernels`."""
     if (loading := _loading(process)) >= min(MIN_STARVING, MIN_CALLEE_PART * idle):
         return _in_loader(process, loading)

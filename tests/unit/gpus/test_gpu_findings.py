@@ -90,10 +90,12 @@ def test_nccls_small_grids_are_no_underfilled_gpu():
     assert found(session) == []
 
 
-@pytest.mark.parametrize(("scenario", "severity"), [(ONE_GPU, "warning"), (TWO_GPUS, "info")])
-def test_without_a_probe_few_active_sms_warn_only_where_nccl_cannot_be_the_cause(scenario, severity):
+@pytest.mark.parametrize(("scenario", "priced"), [(ONE_GPU, True), (TWO_GPUS, False)])
+def test_without_a_probe_few_active_sms_have_a_price_only_where_nccl_cannot_be_the_cause(scenario, priced):
     session = watched(20, lambda _: {"sm_active_pct": 6}, scenario, probed=False)
-    assert found(session) == [("gpu-underfilled", severity)]
+    assert found(session) == [("gpu-underfilled", "info")]
+    (finding,) = (finding for finding in session.findings if finding.id == "gpu-underfilled")
+    assert (finding.lost_pct is not None) == priced
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,12 @@ import weakref
 
 import pytest
 
+from nvtop_py.budget.rules import budget_findings
+from nvtop_py.budget.times import JobTime
 from nvtop_py.collectors.simulated.scenarios import Scenario
 from nvtop_py.model.messages import Event, Layout, Sample
 from nvtop_py.model.ranks import RankInfo, RankLayout, RankSample
 from nvtop_py.ranks.rows import job_rows, run_row
-from nvtop_py.ranks.rules import balance_findings
 from nvtop_py.session.loop import Session
 from nvtop_py.transport.stream import Arrival
 from tests.support.job_json import job_json
@@ -17,12 +18,17 @@ from tests.support.job_stories import JobStory
 from tests.support.simulation import simulate
 
 
+def balance_findings(row):
+    return budget_findings(JobTime(row.id, row.program, [row], seconds=None))
+
+
 def test_the_run_that_aps_calls_mpi_bound_gets_both_findings():
     findings = JobStory(8).waits(range(8), 0.164, 0.08).watch(10).findings
     assert {name: finding.severity for name, finding in findings.items()} == {
-        "mpi-bound": "warning",
-        "rank-imbalance": "warning",
+        "mpi-bound": "info",
+        "rank-imbalance": "info",
     }
+    assert (findings["mpi-bound"].lost_pct, findings["rank-imbalance"].lost_pct) == (8.4, 8.0)
     assert "16.4%" in findings["mpi-bound"].evidence and "8.0%" in findings["rank-imbalance"].evidence
     assert "no one rank" in findings["rank-imbalance"].summary
     assert "All ranks worked alike: 84% of the time outside MPI." in findings["rank-imbalance"].evidence

@@ -67,8 +67,7 @@ def text_of(story):
 def test_waiting_leads_the_verdict_with_what_curing_it_would_gain():
     story = JobStory(4, session=Logged()).waits([0, 1, 2], 0.70, 0.69).waits([3], 0.02, 0.01).watch(30)
     assert verdict(summarise(story.session.log)) == (
-        "Unbalanced: the others wait for rank 3."
-        " Evening out the work could save up to 52% of the time; the rest of MPI takes 1.0%."
+        "app loses most to waiting for rank 3: 52% of its time. MPI takes 53% of the time."
     )
 
 
@@ -83,7 +82,7 @@ def test_a_deadlock_is_the_headline():
 def test_a_sampled_job_has_one_figure_for_its_waiting():
     story = JobStory(2, source="sampled", session=Logged()).waits([0], 0.7, 0).waits([1], 0.06, 0).watch(30)
     text, log = text_of(story), story.session.log
-    assert "could save about 32% of the time" in text
+    assert "waiting for rank 1: about 32% of its time" in text
     assert re.search(r"waiting ~[\d.]+ s ~32\.0%", text)
     page = summary_page(summarise(log), log.series, None, None)
     assert ("<b>~32.0%</b>" in page, "needs the probe" in page, "Imbalance" in page) == (True, False, False)
@@ -103,9 +102,10 @@ def test_a_finding_in_the_summary_is_whole_or_only_named():
 
 @pytest.mark.parametrize(("seconds", "second_tick"), [(20, "5 s"), (200, "30 s"), (400, "1 min")])
 def test_charts_name_their_unit_of_time_and_keep_each_colour_to_one_meaning(seconds, second_tick):
-    (chart,) = time_charts(healthy_for(20).session.log.series, seconds)
+    budget, chart = time_charts(healthy_for(20).session.log.series, seconds)
     assert chart.x_ticks[1][1] == second_tick
     assert {curve.label: curve.tone for curve in chart.curves} == {"in MPI": "transfer", "waiting": "wait"}
+    assert [curve.tone for curve in budget.curves] == ["work", "transfer", "wait"]
 
 
 def test_a_functions_share_is_the_same_on_screen_and_in_the_report():
@@ -119,7 +119,7 @@ def test_a_functions_share_is_the_same_on_screen_and_in_the_report():
 
 def test_waiting_beside_a_perfect_load_balance_is_explained():
     story = JobStory(2, session=Logged()).waits([0, 1], 0.2, 0.19).watch(30)
-    assert "the ranks work alike on average, but take turns being late" in text_of(story)
+    assert "no one rank is the cause: they take turns being late" in text_of(story)
 
 
 def test_memory_that_gives_way_to_a_finding_is_in_the_full_report():
@@ -128,6 +128,6 @@ def test_memory_that_gives_way_to_a_finding_is_in_the_full_report():
         log.ingest([arrival])
     summary = summarise(log)
     screen = " ".join(" ".join(summary_lines(summary)).split())
-    assert ("on /scratch/model.pt." in screen, "resident" in screen) == (True, False)
+    assert (summary.findings[0].summary in screen, "resident" in screen) == (True, False)
     assert "resident" in "".join(next(full_sections(summary)))
     assert "on /scratch/model.pt." in " ".join(" ".join(timeline_lines(summary, full=False)).split())
