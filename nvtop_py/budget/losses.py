@@ -25,11 +25,11 @@ class Look(NamedTuple):
 
 LOOKS: dict[Part, Look] = {
     "work": Look("work", "█", "", "its GPUs compute, or else its ranks"),
-    "communication": Look("transfer", "▓", "communication", "transfers, with no computation beside them"),
-    "waiting": Look("wait", "▒", "waiting for other ranks", "it waits for other ranks"),
+    "communication": Look("transfer", "▒", "communication", "transfers, with no computation beside them"),
+    "waiting": Look("wait", "░", "waiting for other ranks", "it waits for other ranks"),
     "input": Look("simulated", "▅", "waiting for input", "it waits for a data loader or for files"),
     "host": Look("dim", "▁", "idling", "its GPUs idle while the CPU works; a rank without a GPU sleeps"),
-    "queued": Look("critical", "░", "waiting for a core", "it waits for a core, or for a rank that does"),
+    "queued": Look("critical", "▓", "waiting for a core", "it waits for a core, or for a rank that does"),
     "unknown": Look("border", "·", "", "nothing that is measured tells"),
 }
 _BY_CAUSE: dict[Cause | None, tuple[Part, str]] = {

@@ -20,7 +20,8 @@ class JobPast:
     """A GPU job counts from its GPUs' first work to their last, since loading and leaving are no loss."""
 
     def __init__(self) -> None:
-        self._sums, self._since_work = np.zeros((2, len(PARTS)))
+        self._sums, self._since_work = np.zeros((2, len(PARTS)))  # per cent times seconds
+        self._settled = False
         self._profiles: dict[tuple[int, float], tuple[ProcessStacks, float]] = {}
 
     def add(self, job: JobTime, span_s: float) -> None:
@@ -29,6 +30,9 @@ class JobPast:
             self._since_work += span_s * np.array(structs.astuple(job.budget))
         if works:
             self._sums, self._since_work = self._sums + self._since_work, 0 * self._sums
+        if not self._settled and self._sums.sum() >= 100 * WINDOW_S:
+            # Each budget looks some seconds back, so those until now were partly of the time before.
+            self._sums, self._settled = span_s * np.array(structs.astuple(job.budget)), True
         # A profile stands for the time until the next one.
         for profile in job.profiles:
             key = profile.pid, profile.wall_s

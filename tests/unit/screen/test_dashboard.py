@@ -52,7 +52,7 @@ def test_every_glyph_of_ours_has_an_ascii_form(name):
 def test_no_pane_hides_a_key_of_the_whole_screen():
     viewer = viewer_of("underfilled", 3, bytes)
     everywhere = {name for key in viewer.dashboard.keys for name in key.keys.split()}
-    for hotkey in "1234pnfo":
+    for hotkey in "1234Jpnfo":
         press(viewer, hotkey, (120, 40))
         own = viewer.dashboard.offered()[: -len(viewer.dashboard.keys)]
         assert everywhere.isdisjoint(name for key in own for name in key.keys.split())
@@ -81,7 +81,7 @@ def test_a_recording_sends_no_signal():
 
 
 def test_a_node_without_gpus_says_so_once_and_shows_its_host_instead():
-    text = text_of(viewer_of(MACHINES["no GPU"], 12).lines(120, 40))
+    text = text_of(viewer_of(MACHINES["no GPU"], 12).lines(120, 41))
     assert text.count("no GPU") == 1
     assert all(name in text for name in ("4 Ranks", "p Processes", "host CPU", "Ethernet"))
 
