@@ -14,7 +14,6 @@ from nvtop_py.ranks.time_split import queued_text
 
 # The monitor, a launcher and the kernel's threads all take a core now and then.
 MIN_QUEUED_PCT = 2 * MIN_LOSS_PCT
-FULL_SHARE = 0.8  # of its cores; a job that uses this much of them is in its own way
 MIN_ALLOCATED_CORES = 4
 IDLE_SHARE = 0.6
 _THREAD_ADVICE = (
@@ -39,14 +38,12 @@ def oversubscribed(job: JobTime, budget: Budget) -> Iterator[Finding]:
     queueing = [each.process.row_index for each in job.scheduled if each.thread.queued >= thread.queued / 2]
     indices = [index for index in queueing if index is not None]
     some = 0 < len(indices) < len(job.scheduled)
-    own, cores, used = _on_node(job, process.node)
+    own, cores, _ = _on_node(job, process.node)
     allowed = len(info.cores) if (info := process.info) else 0
     threads = ((info and info.tuning) or {}).get("OMP_NUM_THREADS", "")
-    fills = used is not None and used >= FULL_SHARE * len(cores) > 0
-    # Its own threads are in the way if they fill its cores, be those a rank's or all of the job's.
-    by_threads = thread.other_threads >= thread.on_core / 2 and (
-        fills or thread.on_core + thread.other_threads >= FULL_SHARE * allowed > 0
-    )
+    share = allowed if allowed < len(cores) else max(len(cores) // max(len(own), 1), 1)
+    # Its threads queue alike, so their time on a core tells how many of them work.
+    by_threads = 0 < 1.5 * share * thread.on_core <= thread.on_core + thread.other_threads
     advice = "Give it cores of its own: bind the ranks, move the other load, or raise the CPU limit."
     if by_threads and not thread.latest.throttled:
         each = (
@@ -54,9 +51,8 @@ def oversubscribed(job: JobTime, budget: Budget) -> Iterator[Finding]:
             if threads.isdecimal() and threads != "1"
             else "its threads"
         )
-        share = allowed if allowed < len(cores) else max(len(cores) // len(own), 1)
         why, advice = f"a process runs {each} on {plural(share, 'core')}", _THREAD_ADVICE
-    elif fills and len(own) > len(cores):
+    elif len(own) > len(cores) > 0:
         why, advice = f"{len(own)} ranks share {plural(len(cores), 'core')}", _THREAD_ADVICE
     else:
         who = members_named(job.rows[0], indices[:1]) if indices else "it"

@@ -9,7 +9,7 @@ from nvtop_py.core.snapshot import Node
 from nvtop_py.core.table import WINDOW_S
 from nvtop_py.core.wording import percent
 from nvtop_py.jobs.members import gpus_by_pid
-from nvtop_py.processes.scheduling import ThreadShares, shares_between
+from nvtop_py.processes.scheduling import IDLE_SHARE, ThreadShares, shares_between
 
 # The scheduler's counts and MPI's times cover windows that differ by some seconds.
 SLACK = 0.1
@@ -60,7 +60,9 @@ def sleeps_in_mpi(thread: ThreadShares, mpi: float) -> bool:
 def split_time(thread: ThreadShares, mpi: float, gpu_busy: float, mpi_sleeps: bool) -> TimeSplit:
     outside = 1 - mpi
     asleep = min(max(thread.asleep - mpi, 0) if mpi_sleeps else thread.asleep, outside)
-    blocked = max(asleep - max(gpu_busy, thread.other_threads), 0)
+    # Its other threads queue for a core as much as it does, and it sleeps through that too.
+    others = thread.other_threads * (1 + thread.queued / max(thread.on_core, IDLE_SHARE))
+    blocked = max(asleep - max(gpu_busy, others), 0)
     # A rank queues as much inside MPI as outside, since it spins there.
     queued = (outside - asleep) * thread.queued / max(thread.on_core + thread.queued, 1e-9)
     return TimeSplit(outside - blocked - queued, queued, blocked)

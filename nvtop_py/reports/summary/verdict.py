@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Iterator
 
+from nvtop_py.budget import launcher
 from nvtop_py.budget.communication import BOUND_PCT
 from nvtop_py.budget.losses import largest_loss
 from nvtop_py.core.wording import duration, number, numbered
@@ -152,7 +153,8 @@ def _time_in_mpi(job: JobFigures, mpi_pct: float) -> str:
 def _time_lost(summary: Summary, job: JobFigures) -> str | None:
     def held_share(finding: TimedFinding) -> float:
         held_s = sum(end_s - start_s for start_s, end_s in finding.spans_s)
-        return 1.0 if finding.overall else min(held_s / max(job.end_s - job.start_s, 1e-3), 1)
+        always = finding.overall or finding.id == launcher.RULE.id
+        return 1.0 if always else min(held_s / max(job.end_s - job.start_s, 1e-3), 1)
 
     loss = None if job.mostly_start_up else largest_loss(job.id, job.budget, summary.findings, held_share)
     if loss is None:
