@@ -217,7 +217,9 @@ def _as_whole(stacks: Sequence[Stack]) -> list[Stack]:
     return [replace(stack, share=stack.share / total) for stack in stacks]
 
 
-def why_gpu_idles(process: ProcessStacks, idle: float = math.nan, short_kernels: bool | None = None) -> Reason:
+def why_gpu_idles(
+    process: ProcessStacks, idle: float = math.nan, short_kernels: bool | None = None
+) -> Reason:
     """Tells what the process that feeds a GPU does instead. Only a probe knows of `short_kernels`."""
     if (loading := _loading(process)) >= min(MIN_STARVING, MIN_CALLEE_PART * idle):
         return _in_loader(process, loading)
