@@ -66,7 +66,8 @@ class Event(Struct, frozen=True, omit_defaults=True, tag="event"):
     `output`: the job's last lines, as `text`.
     `mark`: the process `code` called `nvtop_py.mark(text)`.
     `findings`: those that hold on a `serve`, as JSON in `text`.
-    `fault`: a source of the collector failed. `lost`, `ended`: the stream broke, or reached its end.
+    `fault`: the collector's source of `part` failed, or a recording has a gap.
+    `lost`, `ended`: the stream broke, or reached its end.
     """
 
     kind: Literal["xid", "start", "signal", "exit", "output", "mark", "findings", "fault", "lost", "ended"]
@@ -77,6 +78,7 @@ class Event(Struct, frozen=True, omit_defaults=True, tag="event"):
     run: str | None = None  # the NVTOP_PY_RUN that marks the job's processes
     user: str | None = None  # whose run or mark it is
     count: int | None = None  # how many marks of this `mark_form` the process has set, this one included
+    part: str | None = None  # a field of `Layout`
 
 
 def mark_form(text: str) -> str:

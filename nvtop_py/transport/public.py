@@ -14,7 +14,7 @@ from nvtop_py.transport.stream import Arrival
 _PUBLIC_FIELDS = (
     "pid", "start_ticks", "resolved", "exited", "user", "command", "started_wall_s", "ancestors", "inner_pid",
     "job", "job_certain", "run", "rank", "size", "cores", "gpus_held", "gpus_allowed", "mps", "cgroup",
-    "container", "slurm_job", "program",
+    "container", "slurm_job", "program", "hidden",
 )  # fmt: skip
 _NO_STACKS = "a `serve` gives stacks only with a token or on a Unix socket"
 

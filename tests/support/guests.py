@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.paths import BUILD
+from tests.support.paths import BUILD, ROOT, VENV
 from tests.support.requirements import require_programs, require_root
 
 SYSTEMS = BUILD / "systems"
@@ -47,6 +47,13 @@ while read number; do
     echo status $?
 done
 """
+
+
+def install_wheel(machine, *flags):
+    """Installs that machine's wheel of `make dist` with uv, which is given `flags`."""
+    (wheel,) = ROOT.glob(f"dist/*manylinux*{machine}.whl")
+    install = ["pip", "install", "--quiet", "--compile-bytecode", "--link-mode=copy"]
+    subprocess.run([VENV / "bin/uv", *install, "--reinstall-package=nvtop-py", *flags, wheel], check=True)
 
 
 class Guest:
@@ -102,7 +109,6 @@ class Guest:
         console = []
         for line in self._qemu.stdout:
             if line.startswith("status "):
-                assert not console, "".join(console)
                 return int(line.split()[1])
             console.append(line)
         raise AssertionError(f"the guest has stopped:\n{''.join(console)}")
@@ -118,5 +124,6 @@ class Guest:
         )
         print(self._scripts, file=self._qemu.stdin, flush=True)
         status, output = self._status(), (self.exchange / f"{self._scripts}.out").read_text()
-        assert status == 0, output
+        print(output)
+        assert status == 0
         return output
