@@ -31,8 +31,8 @@ def describe(row: KernelRow) -> list[Line]:
             [
                 f"grid {dimensions(row.grid)}",
                 f"block {dimensions(row.block)}",
-                f"{row.registers} registers",
-                f"{memory(shared_bytes(row))} shared",
+                "" if row.is_graph else f"{row.registers} registers",
+                "" if row.is_graph else f"{memory(shared_bytes(row))} shared",
             ]
         ),
         [(fit, "plain")],
