@@ -67,7 +67,7 @@ CASES = (
         "lammps-tiny",
         partial(lammps, cells=3, launcher=OVER_TCP),
         20,
-        Answer("communication", "communication-bound"),
+        Answer("communication", "mpi-bound"),
     ),
     Case("lammps-crowded", lammps, 25, CROWDED, neighbour_from_s=0),
     Case(

@@ -14,7 +14,7 @@ from msgspec import structs
 from benchmarks.real_jobs.cases import BY_NAME, Answer
 from nvtop_py.model.messages import Sample
 from nvtop_py.pace.tracks import pace_of
-from nvtop_py.recording.recording import open_recording
+from nvtop_py.recording.recording import Recording
 from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.summary import summarise
 
@@ -38,7 +38,7 @@ def play(path, probes=True):
         arrival._replace(message=structs.replace(arrival.message, ranks=None, kernels=None))
         if isinstance(arrival.message, Sample) and not probes
         else arrival
-        for arrival in open_recording(str(path)).read()
+        for arrival in Recording(str(path)).read()
     )
     for _ in log.play(arrivals):
         ticks.append((log.session.snapshot.wall_s, log.session.findings, log.session.snapshot.paces))

@@ -31,7 +31,7 @@ def _prepare(folder, *commands, **settings):
 LAMMPS_LIQUID = """
 units lj
 atom_style charge
-processors 2 1 1
+processors * 1 1
 lattice fcc 0.8442
 region box block 0 {cells} 0 {cells} 0 {cells}
 create_box 1 box

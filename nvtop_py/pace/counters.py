@@ -14,12 +14,16 @@ MAX_COUNTERS = 1024  # for each process and source, and of processes with marks;
 
 
 class Count(NamedTuple):
-    at_s: float  # as `Node.watched_s`
+    """Times are as `Node.watched_s`."""
+
+    rose_s: float  # when it was first read with this value, which for a long step is far more exact
     value: float
+    read_s: float
 
 
+Counted = tuple[Hashable, ...]  # what is counted; for calls, the function comes first
 # Each has a time of its own, since a sample carries only some of them.
-Counters = dict[Hashable, Count]
+Counters = dict[Counted, Count]
 NodeCounters = dict[tuple[int, PaceSource], Counters]  # by pid and source
 
 
@@ -27,16 +31,16 @@ def _rows(values: Sequence[int] | None, width: int) -> Iterator[tuple[int, ...]]
     return zip(*[iter(values or ())] * width, strict=False)
 
 
-def _counts(layout: Layout, sample: Sample) -> Iterator[tuple[int, PaceSource, Hashable, int]]:
+def _counts(layout: Layout, sample: Sample) -> Iterator[tuple[int, PaceSource, Counted, int]]:
     """Gives a pid, a source, what was counted, and its count. A job's ranks keep step, so rank 0 will do."""
-    what: Hashable
+    what: Counted
     if (ranks := layout.ranks) and sample.ranks:
         for index, function, size_class, calls in _rows(sample.ranks.counts, len(SIZE)):
             yield ranks.ranks[index].pid, "calls", (ranks.functions[function], size_class), calls
         for index, number, calls, *_ in _rows(sample.ranks.series, len(SERIES_TOTAL)):
             if ranks.ranks[index].rank == 0:
                 series = ranks.series[number]
-                what = ranks.teams[series.group].id, ranks.functions[series.function], series.size_class
+                what = ranks.functions[series.function], series.size_class, ranks.teams[series.group].id
                 yield ranks.ranks[index].pid, "calls", what, calls
     if (kernels := layout.kernels) and sample.kernels and not all(trace.rank for trace in kernels.traces):
         for index, calls, *_ in _rows(sample.kernels.counts, 4):
@@ -66,15 +70,19 @@ class CounterHistory:
     def ingest(self, batch: Batch[Sample]) -> None:
         for time, sample in zip(batch.times, batch.samples, strict=True):
             fresh: NodeCounters = {}
+            known = self._nodes.get(time.node, {})
             layout = self._statuses[time.node].layout if time.node in self._statuses else Layout()
             for pid, source, what, calls in _counts(layout, sample):
-                fresh.setdefault((pid, source), {})[what] = Count(time.watched_s, calls)
+                old = known.get((pid, source), {}).get(what)
+                rose_s = old.rose_s if old and old.value == calls else time.watched_s
+                fresh.setdefault((pid, source), {})[what] = Count(rose_s, calls, time.watched_s)
             if fresh:
                 self._add(time.node, fresh)
 
     def add_mark(self, node: NodeStatus, event: Event) -> None:
         if event.code and event.count and node.wall_s:
-            count = Count(node.watched_s + event.wall_s - node.wall_s, min(event.count, 2**53))
+            at_s = node.watched_s + event.wall_s - node.wall_s
+            count = Count(at_s, min(event.count, 2**53), at_s)
             self._add(node.index, {(event.code, "marks"): {(event.code, mark_form(event.text)): count}})
 
     def _add(self, node: int, fresh: NodeCounters) -> None:
@@ -82,7 +90,7 @@ class CounterHistory:
         for key, counters in fresh.items():
             known[key] = merged = known.get(key, {}) | counters
             if len(merged) > MAX_COUNTERS:
-                known[key] = dict(sorted(merged.items(), key=lambda item: item[1].at_s)[-MAX_COUNTERS:])
+                known[key] = dict(sorted(merged.items(), key=lambda item: item[1].rose_s)[-MAX_COUNTERS:])
         self._nodes[node] = known
 
     def freeze(self, nodes: int) -> dict[int, NodeCounters]:

@@ -69,12 +69,10 @@ def _readings(job: Job, node: Node) -> Iterator[tuple[Place, Held]]:
         yield Place("node", node.name), Held(at_s, resident, free)
 
 
-def leak_in(place: Place, points: Sequence[Held], longest_s: float) -> Leak | None:
+def leak_in(place: Place, points: Sequence[Held]) -> Leak | None:
     """Takes the longest window in which the peak has risen throughout, without levelling off."""
-    times_s, held, free = np.array(points).T
-    # An allocator's ups and downs leave its peak where it is.
-    peaks, leak = np.maximum.accumulate(held), None
-    for seconds in (each for each in WINDOWS_S if each <= min(times_s[-1] - times_s[0], longest_s)):
+    (times_s, peaks, free), leak = np.array(points).T, None
+    for seconds in (each for each in WINDOWS_S if each <= times_s[-1] - times_s[0]):
         rises = np.diff(np.interp(times_s[-1] - np.linspace(seconds, 0, PARTS + 1), times_s, peaks))
         if rises.min() > MIN_PART * rises.mean() > 0:
             found = Leak(place, float(rises.sum() / seconds), max(float(free[-1]), 0), seconds)
@@ -88,13 +86,15 @@ class MemoryTrack:
     def __init__(self) -> None:
         self._points: dict[Place, list[Held]] = {}
 
-    def update(self, snapshot: Snapshot, job: Job, longest_s: float) -> Leak | None:
-        """Returns the leak that will fill its place first. It looks back by `longest_s` at most."""
+    def update(self, snapshot: Snapshot, job: Job) -> Leak | None:
+        """Returns the leak that will fill its place first."""
         before, self._points = self._points, {}
         for node in _fullest_nodes(snapshot, job):
             for place, held in _readings(job, node):
                 points = self._points[place] = before.get(place, [])
                 if np.isfinite(held).all() and (not points or held.at_s > points[-1].at_s):
-                    self._points[place] = thinned([*points, held], WINDOWS_S[-1])
-        leaks = (leak_in(place, points, longest_s) for place, points in self._points.items() if points)
+                    # An allocator's ups and downs leave its peak where it is.
+                    peak = held._replace(held_bytes=max(point.held_bytes for point in (*points[-1:], held)))
+                    self._points[place] = thinned([*points, peak], WINDOWS_S[-1])
+        leaks = (leak_in(place, points) for place, points in self._points.items() if points)
         return min(filter(None, leaks), key=lambda leak: leak.full_in_s, default=None)

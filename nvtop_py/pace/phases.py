@@ -1,7 +1,8 @@
 """Tells a job that has slowed, which does the same things less often, from one that does other things."""
 
 from collections.abc import Hashable, Mapping
-from statistics import median
+from itertools import pairwise
+from statistics import fmean, median
 
 from nvtop_py.pace.changes import Conditions
 from nvtop_py.pace.counters import PaceSource
@@ -12,6 +13,7 @@ Rates = Mapping[Hashable, float]
 MIN_AGREEING = 0.75
 # Counts are of a few steps, and so coarse. Gauges are smooth, and there are too few of them to spare any.
 COUNT_TOLERANCE, GAUGE_TOLERANCE = 0.3, 0.12
+MIN_COUNT = 2.5  # in a span; what comes more rarely says nothing either way
 MIN_SPANS = 3  # before a phase has a usual speed
 MAX_SPEEDS = 64
 # A drop counts from this size, and from so many times the job's own wavering.
@@ -32,27 +34,36 @@ class Phase:
         self._speeds: list[float] = []  # an even choice of the spans that were not slow
         self._good_spans, self._stride, self._good_s = 0, 1, 0.0
 
-    def speed_of(self, rates: Rates) -> float | None:
+    def speed_of(self, rates: Rates, seconds: float) -> float | None:
         """Returns None if those rates are of another phase."""
-        ratios = [rates[what] / usual for what, usual in self._rates.items() if what in rates]
+        gauges = self.source in ("gpu", "links")
+        rare = 0 if gauges else MIN_COUNT / seconds
+        ratios = [
+            rates[what] / usual for what, usual in self._rates.items() if what in rates and usual > rare
+        ]
         if not ratios or (speed := median(ratios)) <= 0:
             return None
-        gauges = self.source in ("gpu", "links")
         tolerance = GAUGE_TOLERANCE if gauges else COUNT_TOLERANCE
         agreeing = sum(abs(ratio / speed - 1) <= tolerance for ratio in ratios)
-        new = sum(rate > 0 and what not in self._rates for what, rate in rates.items())
+        new = sum(rate > rare and what not in self._rates for what, rate in rates.items())
         return speed if agreeing >= (1 if gauges else MIN_AGREEING) * (len(ratios) + new) else None
 
     def pace_of(self, speed: float) -> float | None:
         """Returns 1 at the usual speed, and None until that is known."""
-        return speed / median(self._speeds) if len(self._speeds) >= MIN_SPANS else None
+        return speed / self._usual if len(self._speeds) >= MIN_SPANS else None
+
+    @property
+    def _usual(self) -> float:
+        """Takes the mean of the middle half. A median would be one of the few values that counts allow."""
+        odd = (len(self._speeds) + 1) // 4
+        return fmean(sorted(self._speeds)[odd : len(self._speeds) - odd])
 
     @property
     def slow_below(self) -> float:
         """This is the pace under which a span counts as slow."""
-        usual = median(self._speeds)
-        # For normal noise, 1.48 times the median deviation is the standard deviation.
-        wavering = 1.48 * median(abs(speed / usual - 1) for speed in self._speeds)
+        # Neighbours are compared, so that a slow drift does not pass for wavering. For normal noise, their
+        # median difference is about the standard deviation.
+        wavering = median(abs(later - earlier) for earlier, later in pairwise(self._speeds)) / self._usual
         least = MIN_DROP if self._good_s >= SETTLED_AFTER_S else MIN_EARLY_DROP
         return 1 - max(least, MIN_DEVIATIONS * wavering)
 

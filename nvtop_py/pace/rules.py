@@ -14,7 +14,6 @@ from nvtop_py.stacks.explanations import ADVICE, where_of
 
 # A shorter drop may be a checkpoint, or a hard iteration of a solver.
 LASTING_S, LASTING_SPANS = 15.0, 3
-WARN_AT_PCT = 15.0
 # Before a job has begun to step, it may just be loading its data.
 CERTAIN_WITHOUT_STEPS_S = 1800.0
 CERTAIN_LEAK_S, SOON_FULL_S = 60.0, 300.0
@@ -54,7 +53,7 @@ def _slowed(snapshot: Snapshot, job: Job, pace: JobPace, slowdown: Slowdown) -> 
         evidence.append("Nothing shows why. If it is a server, it may just be getting fewer requests.")
     return Finding(
         "job-slowed",
-        "warning" if lost_pct >= WARN_AT_PCT and (first or not may_serve) else "info",
+        "info" if may_serve and not first else "warning",
         f"{job.program} has been {percent(lost_pct)} slower since "
         f"{time_of_day(slowdown.since_wall_s, snapshot.wall_s)}{f': {first.text}' if first else ''}.",
         "\n".join(evidence),
@@ -64,6 +63,7 @@ def _slowed(snapshot: Snapshot, job: Job, pace: JobPace, slowdown: Slowdown) -> 
         cause=first.cause if first else None,
         where=where_of(first.where) if first else None,
         since_s=round(slowdown.since_wall_s, 3),
+        lost_pct=lost_pct,
     )
 
 
@@ -84,8 +84,8 @@ def _leaking_jobs(snapshot: Snapshot) -> Iterator[Finding]:
     for job, pace in _live_paces(snapshot):
         if not (leak := pace.leak):
             continue
-        certain_s = CERTAIN_LEAK_S if pace.stepping_s else CERTAIN_WITHOUT_STEPS_S
-        certain = leak.seconds >= certain_s or (pace.stepping_s and leak.full_in_s <= SOON_FULL_S)
+        certain_s = CERTAIN_LEAK_S if pace.stepping else CERTAIN_WITHOUT_STEPS_S
+        certain = leak.seconds >= certain_s or (pace.stepping and leak.full_in_s <= SOON_FULL_S)
         place = leak.place
         what = {"gpu": f"GPU {place.gpu}", "cgroup": "its cgroup", "node": "the node"}[place.kind]
         fate = "its next allocation there fails" if place.kind == "gpu" else "the kernel kills a process"

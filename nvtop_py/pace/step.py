@@ -12,12 +12,14 @@ from nvtop_py.pace.counters import Count, Counters
 
 # The shortest window that holds enough steps is used, so that a fast job's step follows a change soon.
 WINDOWS_S = (12.0, 30.0, 120.0, 600.0)
-MIN_STEPS, ENOUGH_STEPS = 4, 100
+MIN_STEPS, ENOUGH_STEPS = 4, 250
 MAX_COMPARED = 64
 # The share of the counters that must come a whole number of times in a step. The rest are for odd jobs,
 # such as logging.
 MIN_AGREEING = 0.8
-_UNKNOWN = Count(math.nan, math.nan)
+INNER_LOOP = 12  # what comes so often in a step may be of a solver, whose iterations vary
+MAX_STEPS_ASTRAY = 1.5
+_UNKNOWN = Count(math.nan, math.nan, math.nan)
 
 
 class _Timed(Protocol):
@@ -39,15 +41,15 @@ def thinned(points: Sequence[Point], longest_s: float) -> list[Point]:
     return [*kept, points[-1]] if len(points) > 1 else kept
 
 
-def rates_between(before: Counters, after: Counters) -> dict[Hashable, float]:
+def rates_between(before: Counters, after: Counters, by_function: bool) -> dict[Hashable, float]:
     """Gives the rate of each counter that has been read again. One that is new is counted from its start."""
-    began_s = max((count.at_s for count in before.values()), default=math.inf)
-    pairs = ((what, before.get(what, Count(began_s, 0)), new) for what, new in after.items())
-    return {
-        what: (new.value - old.value) / (new.at_s - old.at_s)
-        for what, old, new in pairs
-        if new.at_s > old.at_s and new.value >= old.value
-    }
+    began_s = max((count.read_s for count in before.values()), default=math.inf)
+    rates: dict[Hashable, float] = {}
+    for what, new in after.items():
+        old, key = before.get(what, Count(began_s, 0, began_s)), what[0] if by_function else what
+        if new.read_s > old.read_s and new.value >= old.value:
+            rates[key] = rates.get(key, 0) + (new.value - old.value) / max(new.rose_s - old.rose_s, 1e-6)
+    return rates
 
 
 def _steady(readings: Sequence[Counters]) -> Floats:
@@ -59,7 +61,7 @@ def _steady(readings: Sequence[Counters]) -> Floats:
         if first.get(what, _UNKNOWN).value < middle.get(what, _UNKNOWN).value < count.value
     ]
     chosen = rising[:: len(rising) // MAX_COMPARED + 1]
-    table = [[reading.get(what, _UNKNOWN) for what in chosen] for reading in readings]
+    table = [[reading.get(what, _UNKNOWN)[:2] for what in chosen] for reading in readings]
     return np.array(table, np.float64).reshape(len(readings), len(chosen), 2)
 
 
@@ -81,7 +83,11 @@ def step_in(readings: Sequence[Counters], most_frequent: bool) -> tuple[float, f
     ratios = rates[None, :] / rates[:, None]
     whole = np.maximum(ratios.round(), 1)
     agrees = abs(ratios / whole - 1) <= 0.01 + 1 / steps[:, None]
-    fitting = np.flatnonzero(agrees.mean(1) >= MIN_AGREEING)
+    # What comes in bursts has a rate too, but is now far ahead of the others and now far behind.
+    ahead_s = values / rates - times_s
+    strays = np.nanmax(abs(ahead_s - np.nanmedian(ahead_s, 1, keepdims=True)), 0) * rates
+    even = strays <= np.maximum(MAX_STEPS_ASTRAY, 0.05 * steps)
+    fitting = np.flatnonzero(even & ((agrees | (ratios >= INNER_LOOP)).mean(1) >= MIN_AGREEING))
     if not len(fitting):
         return None
     beat = fitting[rates[fitting].argmax()]

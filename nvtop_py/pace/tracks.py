@@ -17,11 +17,12 @@ from nvtop_py.pace.counters import Counters, PaceSource
 from nvtop_py.pace.gpu_rates import gpu_rates, link_rates, own_gpus, tflops_per_s
 from nvtop_py.pace.memory import Leak, MemoryTrack
 from nvtop_py.pace.phases import Phase, Rates
-from nvtop_py.pace.step import WINDOWS_S, find_step, rates_between, thinned
+from nvtop_py.pace.step import MIN_STEPS, WINDOWS_S, find_step, rates_between, thinned
 
 UPDATE_EVERY_S, OVERDUE_S = 1.9, 3.0
 UPDATES_PER_S = 20  # over all jobs, so that a cluster of many jobs costs no more than one of a few
-STEPS_IN_SPAN = 8
+STEPS_IN_SPAN = 15
+SPAN_WITHOUT_STEP_S = 3.5
 SHOWN_OVER_S = 8.0  # the pace that is shown is the mean of the spans in this time
 MAX_SPANS, MAX_PHASES, MAX_ENDED = 120, 6, 1024
 COUNTED: tuple[PaceSource, ...] = ("marks", "kernels", "calls")  # the best first
@@ -61,7 +62,7 @@ class JobPace(Struct, frozen=True):
     past_pct: Sequence[float | None] = ()  # the pace of its last spans, oldest first
     slowdown: Slowdown | None = None  # from the first slow span on, however short it may prove
     leak: Leak | None = None
-    stepping_s: float = 0.0  # for how long it has had a pace
+    stepping: bool = False  # it has had a step or a pace, and so is past its start-up
     lacks_profile: bool = False  # it goes at its usual speed, in a phase of which there is no profile yet
 
 
@@ -97,7 +98,7 @@ class _Track:
         self._slow: list[Span] = []  # the first span of the present slowdown, and its latest ones
         self._conditions: deque[Conditions] = deque(maxlen=3)  # of the good spans in a row
         self._memory = MemoryTrack()
-        self._pace, self._tflops, self._stepping_s = _Mean(), _Mean(), 0.0
+        self._pace, self._tflops, self._stepping = _Mean(), _Mean(), False
 
     def update(self, snapshot: Snapshot, job: Job) -> JobPace | None:
         node = snapshot.nodes[self.host]
@@ -113,8 +114,8 @@ class _Track:
         tflops = tflops and tflops * sum(
             len({gpu for each in own for gpu in each.gpus}) for own in job.by_host.values()
         )
-        self._tflops.add(tflops if self._stepping_s else None, seconds)
-        leak = self._memory.update(snapshot, job, self._stepping_s or float("inf"))
+        self._tflops.add(tflops if self._stepping else None, seconds)
+        leak = self._memory.update(snapshot, job)
         phase = self._spans[-1].phase if self._spans else None
         pace = _mean_pace(
             [span for span in self._spans if span.end_s >= self._spans[-1].end_s - SHOWN_OVER_S]
@@ -122,7 +123,7 @@ class _Track:
         recently = PaceFigures(
             step_s,
             100 * pace if phase and pace else None,
-            source or (phase.source if phase else None),
+            source or (phase.source if phase and pace else None),
             tflops,
             leak and leak.full_in_s,
         )
@@ -132,7 +133,7 @@ class _Track:
             [span.pace and 100 * span.pace for span in self._spans],
             self._slowdown(node),
             leak,
-            self._stepping_s,
+            self._stepping,
             lacks_profile=bool(phase and not self._slow and not (phase.good and phase.good.profiles)),
         )
 
@@ -152,20 +153,18 @@ class _Track:
         node, now = snapshot.nodes[self.host], self._readings[-1]
         start = self._span_start = self._span_start or now
         seconds = now.at_s - start.at_s
-        before = self._spans[-1].phase if self._spans else None
-        if not seconds or seconds < STEPS_IN_SPAN * (
-            step_s or (before and before.steps_s and before.steps_s[-1]) or 0
-        ):
+        if not seconds or seconds < self._span_s(step_s, bool(now.counters["calls"])):
             return
         self._span_start = now
-        phase, rates, speed = self._phase_of(self._rates(node, job, start, now), source)
+        phase, rates, speed = self._phase_of(self._rates(node, job, start, now), seconds, source)
         pace = phase.pace_of(speed) if phase else None
         span = Span(start.at_s, now.at_s, phase, pace, bool(phase and pace and pace < phase.slow_below))
         self._spans.append(span)
         self._pace.add(pace, seconds)
         self._follow_slowdown(span)
         if phase:
-            self._stepping_s += seconds
+            if (pace or source) and not self._stepping:
+                self._stepping, self._memory = True, MemoryTrack()  # what it loaded before is no leak
             phase.add_time(seconds, step_s if phase.source == source else None)
         if phase and not span.slow and not self._slow:
             phase.add_good(rates, speed, seconds)
@@ -175,24 +174,34 @@ class _Track:
         else:
             self._conditions.clear()
 
+    def _span_s(self, step_s: float | None, has_calls: bool) -> float:
+        """A span ends in the middle of a step, so it must hold several."""
+        phase = self._spans[-1].phase if self._spans else None
+        if step_s := step_s or (phase.steps_s[-1] if phase and phase.steps_s else None):
+            return max(min(STEPS_IN_SPAN * step_s, SHOWN_OVER_S), MIN_STEPS * step_s)
+        return SPAN_WITHOUT_STEP_S if has_calls else 0.0
+
     def _rates(self, node: Node, job: Job, start: _Reading, end: _Reading) -> dict[PaceSource, Rates]:
+        # A message that grows a little may pass into the next size class, and that is no new phase.
         rates: dict[PaceSource, Rates] = {
-            source: rates_between(start.counters[source], end.counters[source]) for source in COUNTED
+            source: rates_between(start.counters[source], end.counters[source], by_function=source == "calls")
+            for source in COUNTED
         }
         gpus, seconds = own_gpus(job, node), end.at_s - start.at_s
         rates |= {"gpu": gpu_rates(node, gpus, seconds), "links": link_rates(node, gpus, seconds)}
         return {source: found for source, found in rates.items() if any(found.values())}
 
     def _phase_of(
-        self, rates: dict[PaceSource, Rates], stepping: PaceSource | None
+        self, rates: dict[PaceSource, Rates], seconds: float, stepping: PaceSource | None
     ) -> tuple[Phase | None, Rates, float]:
         """Gives the phase, its rates and their speed. It goes on while a change of speed hides the step."""
         self._phases.sort(key=lambda phase: -phase.seconds)
         for source, own in rates.items():
             for phase in self._phases:
-                if phase.source == source and (speed := phase.speed_of(own)):
+                if phase.source == source and (speed := phase.speed_of(own, seconds)):
                     return phase, own, speed
-            if source == stepping or source not in COUNTED:
+            # Calls that keep their proportions give a pace even if no step can be told in them.
+            if source == stepping or source not in COUNTED or (source == "calls" and "gpu" not in rates):
                 self._phases[MAX_PHASES - 1 :] = [Phase(source, own)]
                 return self._phases[-1], own, 1.0
         return None, {}, 0.0
@@ -233,7 +242,7 @@ class _Track:
             recently,
             step_s=median(main.steps_s) if main and main.steps_s else recently.step_s,
             pace_pct=self._pace.value and 100 * self._pace.value,
-            pace_source=main.source if main else recently.pace_source,
+            pace_source=main.source if main and self._pace.value else recently.pace_source,
             tflops_per_s=self._tflops.value,
         )
 
