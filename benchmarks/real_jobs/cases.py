@@ -107,11 +107,11 @@ CASES = (
     Case(
         "gpu-llama-slows",
         python("train.py", "slows"),
-        46,
+        44,
         Answer(None, "job-slowed", function="augment"),
         True,
     ),
-    Case("gpu-llama-fp32", python("train.py", "fp32"), 20, Answer(None, "tensor-cores-unused"), True),
+    Case("gpu-llama-fp32", python("train.py", "fp32"), 19, Answer(None, "tensor-cores-unused"), True),
     Case(
         "gpu-llama-host-copies",
         python("train.py", "host-copies"),
@@ -129,20 +129,20 @@ CASES = (
     Case(
         "gpu-resnet-loader",
         python("train.py", "loader"),
-        22,
+        20,
         Answer("input", "gpu-starved", "data-loader"),
         True,
     ),
-    Case("gpu-llama-leaks", python("train.py", "leaks"), 28, LEAKS, True),
+    Case("gpu-llama-leaks", python("train.py", "leaks"), 26, LEAKS, True),
     Case(
         "gpu-fsdp-sockets",
         python("train.py", "fsdp", launcher=TORCHRUN, NCCL_SOCKET_IFNAME="lo"),
-        24,
+        22,
         Answer("communication", "communication-bound"),
         True,
     ),
-    Case("gpu-llama-phases", python("train.py", "phases"), 31, gpu=True, phases=True),
-    Case("gpu-jax-demand-falls", python("with_jax.py", "serves"), 31, gpu=True, phases=True),
+    Case("gpu-llama-phases", python("train.py", "phases"), 28, gpu=True, phases=True),
+    Case("gpu-jax-demand-falls", python("with_jax.py", "serves"), 26, gpu=True, phases=True),
 )
 BY_NAME = {case.name: case for case in CASES}
 # No rule is tuned on these, so that their score says how the rules do on jobs that they have not met.

@@ -1,5 +1,6 @@
 """Tells a job that has slowed, which does the same things less often, from one that does other things."""
 
+import math
 from collections.abc import Hashable, Mapping
 from itertools import pairwise
 from statistics import fmean, median
@@ -17,7 +18,7 @@ MIN_COUNT = 2.5  # in a span; what comes more rarely says nothing either way
 MIN_SPANS = 3  # before a phase has a usual speed
 MAX_SPEEDS = 64
 # A drop counts from this size, and from so many times the job's own wavering.
-MIN_DROP, MIN_DEVIATIONS = 0.1, 3.0
+MIN_DROP, SPAN_DEVIATIONS, LASTING_DEVIATIONS = 0.1, 1.5, 5.0
 # A job settles in its first seconds: clocks fall as the chips warm up, and a simulation leaves its start.
 SETTLED_AFTER_S, MIN_EARLY_DROP = 10.0, 0.25
 
@@ -58,14 +59,16 @@ class Phase:
         odd = (len(self._speeds) + 1) // 4
         return fmean(sorted(self._speeds)[odd : len(self._speeds) - odd])
 
-    @property
-    def slow_below(self) -> float:
-        """This is the pace under which a span counts as slow."""
-        # Neighbours are compared, so that a slow drift does not pass for wavering. For normal noise, their
-        # median difference is about the standard deviation.
-        wavering = median(abs(later - earlier) for earlier, later in pairwise(self._speeds)) / self._usual
+    def is_slow(self, pace: float, spans: int | None = None) -> bool:
+        """Judges one span's pace or, far more strictly, the median of so many slow spans."""
+        usual = self._usual
+        # For normal noise, both are about the standard deviation. A slow drift would inflate the first,
+        # and a job that alternates the second.
+        around_usual = 1.48 * median(abs(speed - usual) for speed in self._speeds)
+        between_neighbours = median(abs(later - earlier) for earlier, later in pairwise(self._speeds))
+        deviations = SPAN_DEVIATIONS if spans is None else LASTING_DEVIATIONS / math.sqrt(spans)
         least = MIN_DROP if self._good_s >= SETTLED_AFTER_S else MIN_EARLY_DROP
-        return 1 - max(least, MIN_DEVIATIONS * wavering)
+        return 1 - pace > max(least, deviations * min(around_usual, between_neighbours) / usual)
 
     def add_time(self, seconds: float, step_s: float | None) -> None:
         self.seconds += seconds

@@ -9,11 +9,9 @@ from nvtop_py.jobs.members import Job, running_jobs
 from nvtop_py.pace import changes
 from nvtop_py.pace import memory as leaks
 from nvtop_py.pace.profiles import began_after
-from nvtop_py.pace.tracks import JobPace, Slowdown, pace_of
+from nvtop_py.pace.tracks import LASTING_S, JobPace, Slowdown, pace_of
 from nvtop_py.stacks.explanations import ADVICE, where_of
 
-# A shorter drop may be a checkpoint, or a hard iteration of a solver.
-LASTING_S, LASTING_SPANS = 15.0, 3
 # Before a job has begun to step, it may just be loading its data.
 CERTAIN_WITHOUT_STEPS_S = 1800.0
 CERTAIN_LEAK_S, SOON_FULL_S = 60.0, 300.0
@@ -46,7 +44,7 @@ def _slowed(snapshot: Snapshot, job: Job, pace: JobPace, slowdown: Slowdown) -> 
     step = f", with a step of {duration(figures.step_s)}" if figures.step_s else ""
     evidence = [
         f"By {_MEASURED_BY.get(figures.pace_source or '', 'its counters')}, it has gone at "
-        f"{percent(100 * slowdown.pace)} of its usual speed for {duration(slowdown.seconds)}{step}.",
+        f"{percent(100 * slowdown.pace)} of its usual speed since then{step}.",
         *(f"{capitalised(change.text)}." for change in found[1:]),
     ]
     if may_serve and not first:
@@ -74,9 +72,11 @@ def _live_paces(snapshot: Snapshot) -> Iterator[tuple[Job, JobPace]]:
 
 def _slowed_jobs(snapshot: Snapshot) -> Iterator[Finding]:
     for job, pace in _live_paces(snapshot):
-        slowdown = pace.slowdown
-        lasts = slowdown and slowdown.seconds >= LASTING_S and slowdown.spans >= LASTING_SPANS
-        if slowdown and lasts and (finding := _slowed(snapshot, job, pace, slowdown)):
+        if (
+            pace.slowdown
+            and pace.slowdown.lasting
+            and (finding := _slowed(snapshot, job, pace, pace.slowdown))
+        ):
             yield finding
 
 

@@ -53,7 +53,7 @@ def rates_between(before: Counters, after: Counters, by_function: bool) -> dict[
 
 
 def _steady(readings: Sequence[Counters]) -> Floats:
-    """Gives [reading, counter, time and value] of the counters that rose in both halves of the window."""
+    """Gives [reading, counter, field] of the counters that rose in both halves of the window."""
     first, middle, last = readings[0], readings[len(readings) // 2], readings[-1]
     rising = [
         what
@@ -61,8 +61,8 @@ def _steady(readings: Sequence[Counters]) -> Floats:
         if first.get(what, _UNKNOWN).value < middle.get(what, _UNKNOWN).value < count.value
     ]
     chosen = rising[:: len(rising) // MAX_COMPARED + 1]
-    table = [[reading.get(what, _UNKNOWN)[:2] for what in chosen] for reading in readings]
-    return np.array(table, np.float64).reshape(len(readings), len(chosen), 2)
+    table = [[reading.get(what, _UNKNOWN) for what in chosen] for reading in readings]
+    return np.array(table, np.float64).reshape(len(readings), len(chosen), len(Count._fields))
 
 
 def step_in(readings: Sequence[Counters], most_frequent: bool) -> tuple[float, float] | None:
@@ -71,7 +71,7 @@ def step_in(readings: Sequence[Counters], most_frequent: bool) -> tuple[float, f
     table = table[:, table[-1, :, 1] - table[0, :, 1] >= MIN_STEPS]
     if not table.shape[1]:
         return None
-    times_s, values = np.moveaxis(table - np.nanmean(table, 0), -1, 0)
+    times_s, values, read_s = np.moveaxis(table - np.nanmean(table, 0), -1, 0)
     # A line through all readings is far more exact than its two ends, each of which may be a step off.
     rates = np.nansum(times_s * values, 0) / np.maximum(np.nansum(times_s**2, 0), 1e-9)
     if not (rates > 0).all():
@@ -84,7 +84,7 @@ def step_in(readings: Sequence[Counters], most_frequent: bool) -> tuple[float, f
     whole = np.maximum(ratios.round(), 1)
     agrees = abs(ratios / whole - 1) <= 0.01 + 1 / steps[:, None]
     # What comes in bursts has a rate too, but is now far ahead of the others and now far behind.
-    ahead_s = values / rates - times_s
+    ahead_s = values / rates - read_s
     strays = np.nanmax(abs(ahead_s - np.nanmedian(ahead_s, 1, keepdims=True)), 0) * rates
     even = strays <= np.maximum(MAX_STEPS_ASTRAY, 0.05 * steps)
     fitting = np.flatnonzero(even & ((agrees | (ratios >= INNER_LOOP)).mean(1) >= MIN_AGREEING))

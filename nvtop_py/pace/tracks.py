@@ -16,13 +16,14 @@ from nvtop_py.pace.changes import Conditions
 from nvtop_py.pace.counters import Counters, PaceSource
 from nvtop_py.pace.gpu_rates import gpu_rates, link_rates, own_gpus, tflops_per_s
 from nvtop_py.pace.memory import Leak, MemoryTrack
-from nvtop_py.pace.phases import Phase, Rates
+from nvtop_py.pace.phases import MIN_SPANS, Phase, Rates
 from nvtop_py.pace.step import MIN_STEPS, WINDOWS_S, find_step, rates_between, thinned
 
 UPDATE_EVERY_S, OVERDUE_S = 1.9, 3.0
 UPDATES_PER_S = 20  # over all jobs, so that a cluster of many jobs costs no more than one of a few
 STEPS_IN_SPAN = 15
 SPAN_WITHOUT_STEP_S = 3.5
+LASTING_S = 15.0  # a shorter drop may be a checkpoint, or a hard iteration of a solver
 SHOWN_OVER_S = 8.0  # the pace that is shown is the mean of the spans in this time
 MAX_SPANS, MAX_PHASES, MAX_ENDED = 120, 6, 1024
 COUNTED: tuple[PaceSource, ...] = ("marks", "kernels", "calls")  # the best first
@@ -40,8 +41,8 @@ class Span(NamedTuple):
 
 class Slowdown(NamedTuple):
     since_wall_s: float
-    seconds: float
     spans: int
+    lasting: bool  # it has gone on for too long, and is too deep, to be chance
     pace: float
     good: Conditions
 
@@ -158,7 +159,7 @@ class _Track:
         self._span_start = now
         phase, rates, speed = self._phase_of(self._rates(node, job, start, now), seconds, source)
         pace = phase.pace_of(speed) if phase else None
-        span = Span(start.at_s, now.at_s, phase, pace, bool(phase and pace and pace < phase.slow_below))
+        span = Span(start.at_s, now.at_s, phase, pace, bool(phase and pace and phase.is_slow(pace)))
         self._spans.append(span)
         self._pace.add(pace, seconds)
         self._follow_slowdown(span)
@@ -219,8 +220,11 @@ class _Track:
             return None
         first, last = self._slow[0], self._slow[-1]
         recent = [span.pace or 0 for span in self._slow if span.end_s >= last.end_s - 2 * SHOWN_OVER_S]
-        since_wall_s = node.wall_s - node.watched_s + first.start_s
-        return Slowdown(since_wall_s, last.end_s - first.start_s, len(self._slow), median(recent), phase.good)
+        pace, spans = median(recent), len(self._slow)
+        lasting = (
+            last.end_s - first.start_s >= LASTING_S and spans >= MIN_SPANS and phase.is_slow(pace, spans)
+        )
+        return Slowdown(node.wall_s - node.watched_s + first.start_s, spans, lasting, pace, phase.good)
 
     def _keep_profiles(self, snapshot: Snapshot, job: Job) -> None:
         """A profile is of the good times if the job went at its usual speed while it was taken."""
