@@ -23,6 +23,10 @@ END_TIMEOUT_S = 10.0
 MIN_GC_READINGS, MAX_GC_READINGS = 6, 24
 # py-spy reads every thread for each sample, so a process of many threads gets fewer samples.
 MAX_THREAD_READS_PER_S = 1000
+# Its samples come at random moments, so with fewer planned there may be none.
+MIN_SAMPLES = 12
+# Even those cost too much beyond so many threads, and a single dump has to do.
+MAX_THREADS_SAMPLED = 600
 MISSING = "Python frames need py-spy: pip install py-spy"
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python\d|^<frozen")
 
@@ -47,6 +51,28 @@ class _Speedscope(msgspec.Struct):
     shared: _Shared
 
 
+class _DumpedFrame(msgspec.Struct):
+    name: str
+    filename: str
+    line: int
+
+
+class _DumpedThread(msgspec.Struct):
+    os_thread_id: int | None
+    thread_name: str | None
+    frames: list[_DumpedFrame]  # the innermost first
+
+
+def _as_profile(dump: list[_DumpedThread]) -> _Speedscope:
+    profile = _Speedscope([], _Shared([]))
+    for thread in dump:
+        first = len(profile.shared.frames)
+        profile.shared.frames += (_Frame(f.name, f.filename, f.line) for f in reversed(thread.frames))
+        sample = tuple(range(first, len(profile.shared.frames)))
+        profile.profiles.append(_Thread(f"Thread {thread.os_thread_id} {thread.thread_name or ''}", [sample]))
+    return profile
+
+
 @functools.cache
 def open_py_spy() -> int | None:
     return os.open(path, os.O_RDONLY) if (path := find_py_spy()) else None
@@ -69,19 +95,24 @@ class PythonSampler:
         self.note: str | None = None
         self._pid = pid
         self._deadline_s = time.monotonic() + seconds + END_TIMEOUT_S
-        rate_hz = max(min(rate_hz, MAX_THREAD_READS_PER_S // max(len(list_threads(pid)), 1)), 1)
+        threads = max(len(list_threads(pid)), 1)
+        affordable_hz = MAX_THREAD_READS_PER_S // threads
+        rate_hz = min(rate_hz, max(affordable_hz, math.ceil(MIN_SAMPLES / math.ceil(seconds))))
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (`threads` closes it)
         descriptor = self._output.fileno()
-        self._process = subprocess.Popen(
-            [
-                f"/proc/self/fd/{program}", "record",
-                "--nonblocking", "--idle", "--full-filenames", "--format=speedscope",
-                f"--pid={pid}", f"--rate={rate_hz}", f"--duration={math.ceil(seconds)}",
-                f"--output=/proc/self/fd/{descriptor}",
-            ],
-            stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE,
-            pass_fds=[descriptor, program],
+        record = (
+            "record", "--idle", "--full-filenames", "--format=speedscope", f"--rate={rate_hz}",
+            f"--duration={math.ceil(seconds)}", f"--output=/proc/self/fd/{descriptor}",
         )  # fmt: skip
+        dumps = threads > MAX_THREADS_SAMPLED
+        words = ("dump", "--json") if dumps else record
+        self._process = subprocess.Popen(
+            [f"/proc/self/fd/{program}", *words, "--nonblocking", f"--pid={pid}"],
+            stdin=subprocess.DEVNULL,
+            stdout=descriptor if dumps else subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            pass_fds=[descriptor, program],
+        )
 
     def threads(self) -> dict[int, tuple[str, list[Stack]]]:
         """Waits for py-spy, and gives each thread's name and stacks by its id. If none, `note` says why."""
@@ -91,9 +122,11 @@ class PythonSampler:
             self._process.kill()
             errors = b"Error: it did not end"
         with self._output:
+            self._output.seek(0)
             output = self._output.read()
         try:
-            profile = msgspec.json.decode(output, type=_Speedscope)
+            read = msgspec.json.decode(output, type=_Speedscope | list[_DumpedThread])
+            profile = _as_profile(read) if isinstance(read, list) else read
         except msgspec.MsgspecError:
             self.note = self._refusal(text_of(errors))
             return {}
@@ -102,7 +135,8 @@ class PythonSampler:
             for f in profile.shared.frames
         ]
         # Python knows a thread by its id inside the container.
-        statuses = ((tid, read_status(tid)) for tid in list_threads(self._pid))
+        contained = (own := read_status(self._pid)) and own.inner_pid
+        statuses = ((tid, read_status(tid)) for tid in (list_threads(self._pid) if contained else ()))
         tids = {str(status.inner_pid): tid for tid, status in statuses if status and status.inner_pid}
         found: dict[int, tuple[str, list[Stack]]] = {}
         for thread in profile.profiles:
