@@ -250,7 +250,8 @@ def _frames(
 
 def without_start_up(frames: Sequence[Frame]) -> tuple[Frame, ...]:
     """Down to `main`: below it is only the code that every program starts with."""
-    frames = list(frames)
+    names = [frame.function for frame in frames]
+    frames = list(frames[: names.index("main") + 1] if names.count("main") == 1 else frames)
     while len(frames) > 1 and (frames[-1].function in _START_UP or frames[-1].library):
         if not any(not frame.library for frame in frames[:-1]):
             break
