@@ -64,7 +64,7 @@ def waves_text(waves: float | None) -> str:
 
 def _name(row: KernelRow, width: int) -> Line:
     if row.in_graph:
-        return [("↳ ", "dim"), (row.name, "plain")]
+        return [("graph: ", "dim"), (row.name, "plain")]
     return [("▶ ", "accent"), (row.name, "plain")] if row.running_s else [(row.name, "plain")]
 
 

@@ -12,7 +12,7 @@ def describe(row: KernelRow) -> list[Line]:
     timing = (
         f"running for {duration(row.running_s)}"
         if row.running_s
-        else f"mean {duration(row.mean_s)}, longest {duration(row.longest_s)}"
+        else f"mean {'~' * row.sampled}{duration(row.mean_s)}, longest {duration(row.longest_s)}"
     )
     fit = "this GPU's limits are not known"
     if row.is_graph:

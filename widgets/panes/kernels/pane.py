@@ -156,7 +156,7 @@ class KernelsPane(Pane):
         return [
             *self._table.terms(),
             ("~", "an estimate: the probe counts every launch, and times some of them"),
-            ("↳", "launched by a CUDA graph, whose own row has its time"),
+            ("graph:", "launched by a CUDA graph, whose own row has its time"),
             ("▶", "a call that has run for over a second and has not ended"),
         ]
 
@@ -172,7 +172,7 @@ class KernelsPane(Pane):
         if row is None or self._node is None:
             return
         if row.is_graph:
-            self.shell.show(row.name, f"Its kernels are the rows marked ↳. The {GRAPH_HINT[False]}.")
+            self.shell.show(row.name, f"Its kernels are the rows marked `graph:`. The {GRAPH_HINT[False]}.")
             return
         usage = self._node.processes.usage(row.pid or 0)
         process = usage.process if usage else None
