@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
 
+from nvtop_py.core.grouping import grouped
 from nvtop_py.core.snapshot import Node, Snapshot, per_layout
 from nvtop_py.core.wording import numbered, plural
 from nvtop_py.model.gpus import LINK_ASLEEP, LINK_UNREAD, LINK_UP
@@ -41,10 +42,9 @@ class Difference(Struct, frozen=True):
 
 def differences(snapshot: Snapshot) -> list[Difference]:
     """Finds the live nodes that differ from the majority. In a tie, the lower or older value is named."""
-    by_model: dict[str, list[Node]] = defaultdict(list)
-    for node in snapshot.where(snapshot.live):
-        if (model := _model(node)) is not None:
-            by_model[model].append(node)
+    by_model = grouped(
+        (model, node) for node in snapshot.where(snapshot.live) if (model := _model(node)) is not None
+    )
     # A node with no GPU has no model. It counts as having lost them, unless such nodes are the rule.
     bare = by_model.pop("", [])
     if by_model and len(bare) <= len(largest := max(by_model.values(), key=len)):

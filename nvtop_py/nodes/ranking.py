@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from nvtop_py.core.arrays import Floats, Ints, known_sum
 from nvtop_py.core.finding import SEVERITIES, Finding, severity_order
+from nvtop_py.core.grouping import grouped
 from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.nodes.peers import Difference, differences
 from nvtop_py.ranks.rows import JobRow, job_rows
@@ -56,9 +57,7 @@ def node_rows(snapshot: Snapshot, findings: Sequence[Finding]) -> list[RankedNod
     table = np.stack([figures[name] for name in FIGURES], axis=1)
     table[~snapshot.live] = np.nan
     outliers = _outliers(table, job_of)
-    differing: dict[str | None, list[Difference]] = defaultdict(list)
-    for difference in differences(snapshot):
-        differing[difference.host].append(difference)
+    differing = grouped((difference.host, difference) for difference in differences(snapshot))
     found: dict[str | None, list[Finding]] = defaultdict(list)
     for finding in findings:
         if finding.severity != "info" and finding.id != "node-unreachable":

@@ -1,12 +1,12 @@
 """Whether each node is fit to take a job, whatever its present jobs are doing."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
 from nvtop_py.core.finding import Finding
+from nvtop_py.core.grouping import grouped
 from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.core.wording import numbered, plural
 from nvtop_py.gpus.xids import RESET_LATER
@@ -31,12 +31,8 @@ class Health(Struct, frozen=True):
 
 
 def node_health(snapshot: Snapshot, found: Sequence[Finding]) -> list[Health]:
-    findings, unlike = defaultdict(list), defaultdict(list)
-    for finding in found:
-        if finding.id in _ABOUT_NODES:
-            findings[finding.host].append(finding)
-    for difference in differences(snapshot):
-        unlike[difference.host].append(difference.text)
+    findings = grouped((finding.host, finding) for finding in found if finding.id in _ABOUT_NODES)
+    unlike = grouped((difference.host, difference.text) for difference in differences(snapshot))
     return [_health(node, findings[name], unlike[name]) for name, node in snapshot.nodes.items()]
 
 

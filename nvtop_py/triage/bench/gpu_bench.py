@@ -10,6 +10,7 @@ from itertools import combinations
 import numpy as np
 
 from nvtop_py.core.errors import UserError
+from nvtop_py.core.grouping import grouped
 from nvtop_py.core.wording import known, numbered
 from nvtop_py.links.rows import link_paths
 from nvtop_py.model.gpus import GpuInfo
@@ -245,10 +246,7 @@ def _comparison(ours: list[LinkCount], readings: list[PastedCounters]) -> tuple[
 
 
 def _counter_notes(gpus: tuple[GpuInfo, ...]) -> list[str]:
-    reasons: dict[str, list[int]] = {}
-    for gpu in gpus:
-        if gpu.link_note:
-            reasons.setdefault(gpu.link_note, []).append(gpu.index)
+    reasons = grouped((gpu.link_note, gpu.index) for gpu in gpus if gpu.link_note)
     notes = [f"{numbered('GPU', indices)}: {note}" for note, indices in reasons.items()]
     if any(gpu.pcie_sampled for gpu in gpus):
         notes.append("Without GPM the driver gives only a 20 ms glimpse of PCIe, so its bytes are unknown.")

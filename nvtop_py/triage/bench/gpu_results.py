@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from nvtop_py.core.grouping import grouped
 from nvtop_py.core.wording import DASH, memory, number, numbered, plural, rate, volume
 from nvtop_py.reports.plain_text import aligned, paragraphs
 
@@ -139,10 +140,7 @@ def _smi_comparison(results: GpuResults) -> list[str]:
 
 
 def conclusions(results: GpuResults) -> list[str]:
-    groups: dict[str, list[Copy]] = {}
-    for copy in results.copies:
-        if copy.verdict:
-            groups.setdefault(_meaning(copy), []).append(copy)
+    groups = grouped((_meaning(copy), copy) for copy in results.copies if copy.verdict)
     lines = [
         meaning.format(copies[0].name if len(copies) == 1 else plural(len(copies), "copy", "copies"))
         for meaning, copies in groups.items()

@@ -11,6 +11,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from nvtop_py.collectors.collector import local_hello
+from nvtop_py.core.grouping import grouped
 from nvtop_py.triage.bench.mpi_results import MpiResults, Pair
 from nvtop_py.triage.explain.sweep import Sweep, Timing
 
@@ -251,9 +252,7 @@ def _placement_notes(locations: list[_Location], pairs: list[Pair]) -> list[str]
                 f"MPI takes ranks {pair.ranks[0]} and {pair.ranks[1]} for different nodes, but they run on "
                 "one machine, as separate containers do. Their messages crossed no cable."
             )
-    machines: dict[str, list[_Location]] = {}
-    for location in locations:
-        machines.setdefault(location.boot or location.host, []).append(location)
+    machines = grouped((location.boot or location.host, location) for location in locations)
     for sharing in machines.values():
         cores = frozenset().union(*(location.cores for location in sharing))
         if len(sharing) > len(cores):

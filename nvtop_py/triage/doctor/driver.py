@@ -9,6 +9,7 @@ import psutil
 
 from nvtop_py.collectors.gpu.presence import kernel_driver_version
 from nvtop_py.collectors.processes.proc_files import read_mapped_paths
+from nvtop_py.core.grouping import grouped
 from nvtop_py.core.wording import numbered, plural
 from nvtop_py.model.gpus import GpuInfo, GpuLayout
 from nvtop_py.triage.doctor.check import Check
@@ -24,9 +25,7 @@ _COUNTERS = {
 
 def _grouped_by(gpus: Iterable[GpuInfo], trait: Callable[[GpuInfo], object]) -> Iterator[tuple[str, GpuInfo]]:
     """The name of each group of GPUs that share a trait, and its first GPU."""
-    groups: dict[object, list[GpuInfo]] = {}
-    for gpu in gpus:
-        groups.setdefault(trait(gpu), []).append(gpu)
+    groups = grouped((trait(gpu), gpu) for gpu in gpus)
     for group in groups.values():
         yield numbered("GPU", (gpu.index for gpu in group)), group[0]
 

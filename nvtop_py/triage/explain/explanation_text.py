@@ -6,6 +6,7 @@ from itertools import groupby
 from msgspec import structs
 
 from nvtop_py.core.finding import Finding
+from nvtop_py.core.grouping import grouped
 from nvtop_py.core.wording import DASH, duration, number, numbered, percent, plural, ranges, rate, volume
 from nvtop_py.kernels.names import short_name
 from nvtop_py.reports.plain_text import aligned, finding_lines, paragraphs
@@ -84,9 +85,7 @@ def _nodes(nodes: list[NodeSummary]) -> list[str]:
 
 
 def _transports(transports: list[LoggedTransport]) -> list[str]:
-    groups = defaultdict(list)
-    for each in transports:
-        groups[each.host, each.transport].append(each)
+    groups = grouped(((each.host, each.transport), each) for each in transports)
     rows = [
         (host, [name, ranges(each.rank for each in group), ranges(each.peer for each in group)])
         for (host, name), group in groups.items()

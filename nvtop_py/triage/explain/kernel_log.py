@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nvtop_py.core.finding import SEVERITIES, Finding
+from nvtop_py.core.grouping import grouped
 from nvtop_py.core.wording import plural
 from nvtop_py.gpus.xids import xid_advice, xid_meaning
 from nvtop_py.triage.explain.pasted import Paste, incomplete_rows, of_host
@@ -51,10 +52,7 @@ def kernel_errors(paste: Paste) -> tuple[list[KernelError], list[str]]:
 
 def kernel_findings(errors: Sequence[KernelError], uuids: dict[int, str]) -> Iterator[Finding]:
     """One finding for each GPU of a node. The log gives only addresses, so `uuids` may add the indices."""
-    by_address: dict[str, list[KernelError]] = {}
-    for error in errors:
-        if not error.from_switch:
-            by_address.setdefault(error.pci, []).append(error)
+    by_address = grouped((error.pci, error) for error in errors if not error.from_switch)
     for pci, own in sorted(by_address.items()):
         logged_uuids = {error.uuid for error in own}
         gpus = tuple(index for index, uuid in uuids.items() if uuid in logged_uuids)[:1]

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from nvtop_py.core.errors import UserError
 from nvtop_py.core.finding import Finding
+from nvtop_py.core.grouping import grouped
 from nvtop_py.core.wording import numbered, plural
 from nvtop_py.triage.explain.pasted import Paste, of_host, unnamed_node
 
@@ -203,9 +204,7 @@ def _pairing_notes(series: list[list[PastedCounters]]) -> list[str]:
 
 
 def unused_links(traffic: Sequence[LinkTraffic]) -> list[Finding]:
-    by_host = defaultdict(list)
-    for link in traffic:
-        by_host[link.host].append(link)
+    by_host = grouped((link.host, link) for link in traffic)
     return [finding for host, links in by_host.items() for finding in _unused_on(host, links)]
 
 
@@ -215,10 +214,7 @@ def _unused_on(host: str | None, traffic: list[LinkTraffic]) -> list[Finding]:
     counts = [count for link in compared for count in (link.tx_bytes, link.rx_bytes)]
     if any(counts) or 0 not in counts:
         return []
-    idle = defaultdict(list)
-    for link in compared:
-        if 0 in (link.tx_bytes, link.rx_bytes):
-            idle[link.gpu].append(link.link)
+    idle = grouped((link.gpu, link.link) for link in compared if 0 in (link.tx_bytes, link.rx_bytes))
     evidence = [f"{_name(host, gpu, links)}: the same counts in both." for gpu, links in idle.items()]
     return [
         Finding(

@@ -1,12 +1,12 @@
 """Explains an NCCL log: the transports that it chose, whether they bypass NVLink, and its warnings."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
 from nvtop_py.core.finding import Finding
+from nvtop_py.core.grouping import grouped
 from nvtop_py.core.wording import numbered, plural
 from nvtop_py.model.nccl_log import LogLine, parse_connection, parse_line
 from nvtop_py.model.ranks import Via
@@ -79,9 +79,7 @@ def explain_nccl_log(
     log: Sequence[LogLine], nodes: Sequence[PastedNode]
 ) -> tuple[list[LoggedTransport], list[Finding], list[str]]:
     """The connections, the findings, and notes on the questions that stay open."""
-    by_host = defaultdict(list)
-    for line in log:
-        by_host[line.host].append(line)
+    by_host = grouped((line.host, line) for line in log)
     transports: list[LoggedTransport] = []
     findings: list[Finding] = []
     notes: list[str] = []
