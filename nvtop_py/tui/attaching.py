@@ -18,7 +18,7 @@ class AttachDialog:
     def begin(self, frame: Frame, node: str, pid: int, force: bool = False, confirmed: bool = False) -> None:
         if self._target:
             raise UserError(f"The attach to pid {self._target[1]} is not over yet.")
-        self._controls.check_allowed(frame.snapshot.nodes[node])
+        self._controls.stream_to(frame.snapshot.nodes[node])
         self._attacher.request(frame.snapshot.nodes[node], pid, frame.findings, force, confirmed)
         self._target = node, pid
         self._footer.notify(f"{'Attaching to' if confirmed else 'Checking'} pid {pid}…")

@@ -20,7 +20,8 @@ class Controls:
         self._stream = stream
         self._readonly = readonly
 
-    def _live_stream(self, node: Node) -> CollectorStream:
+    def stream_to(self, node: Node) -> CollectorStream:
+        """Raises `UserError` unless this screen may change things on that node."""
         if self._stream is None:
             raise UserError("This is a recording.")
         if node.simulated:
@@ -30,7 +31,7 @@ class Controls:
         return self._stream
 
     def signal_question(self, node: Node, pid: int, number: int) -> str:
-        if not self._live_stream(node).is_local(node.name):
+        if not self.stream_to(node).is_local(node.name):
             raise UserError(f"Signals go only to processes on this machine, and this one is on {node.name}.")
         process = node.processes.by_pid.get(pid)
         about = f" of {process.user} ({' '.join(process.command)[:60]})" if process else ""
@@ -40,7 +41,7 @@ class Controls:
         node = snapshot.nodes[processes[0].host]
         if self._stream is None:
             raise UserError("This is a recording: it has only the stacks that were taken when it was made.")
-        stream = self._live_stream(node) if pause or "ranks" in node.simulated else self._stream
+        stream = self.stream_to(node) if pause or "ranks" in node.simulated else self._stream
         request = TakeStacks(request_id(snapshot), (), SAMPLING_S, pause, by_user=True)
         if not send_requests(stream.request, processes, request):
             from nvtop_py.session.stack_query import TAKES_NO_REQUESTS
@@ -48,19 +49,15 @@ class Controls:
             raise UserError(f"{node.name}: {node.stacks.note or node.cause or TAKES_NO_REQUESTS}.")
         return request.id
 
-    def check_allowed(self, node: Node) -> None:
-        """Raises `UserError` unless this screen may change anything on that node."""
-        self._live_stream(node)
-
     def request(self, node: str, request: Request) -> bool:
         return self._stream is not None and self._stream.request(node, request)
 
     def dcgm_question(self, node: Node) -> str:
-        if self._live_stream(node).options.dcgm:
+        if self.stream_to(node).options.dcgm:
             return "Stop reading DCGM?"
         return "While DCGM measures SM activity, it locks Nsight and CUPTI out of these GPUs. Turn it on?"
 
     def toggle_dcgm(self, node: Node) -> None:
         """A collector's options are fixed, so it is started again."""
-        stream = self._live_stream(node)
+        stream = self.stream_to(node)
         stream.restart(stream.options._replace(dcgm=not stream.options.dcgm))

@@ -14,6 +14,7 @@ from nvtop_py.session.timeline import past_findings
 from nvtop_py.stacks.rows import ProcessRef
 from nvtop_py.tui.attaching import AttachDialog
 from nvtop_py.tui.controls import Controls
+from nvtop_py.tui.signals import send_signal
 from nvtop_py.widgets.base.pane import Frame, Key
 from nvtop_py.widgets.base.text import Line
 from nvtop_py.widgets.dashboard import Dashboard
@@ -42,10 +43,12 @@ class Viewer:
         self._controls, self._job_output, self._trouble = controls, job_output, trouble
         self._told_trouble = False
         self._node_name = ""
-        self._frame: Frame | None = None
+        self.frame: Frame  # what the screen shows; each update makes a new one
         self.footer = Footer()
+        self.notify, self.ask, self.confirm = self.footer.notify, self.footer.ask, self.footer.confirm
         self._attaching = AttachDialog(controls, self.footer)
         self.dashboard = Dashboard(self, self.footer, self._keys(), self.has_job)
+        self.show, self.show_stacks = self.dashboard.show, self.dashboard.show_stacks
         self.dashboard.ranks.preferred_run = os.environ.get("NVTOP_PY_RUN_SHOWN")
         if self.many_live_nodes and not self.has_job:
             self.dashboard.toggle(self.dashboard.nodes)
@@ -114,12 +117,6 @@ class Viewer:
         nodes = self.player.session.statuses
         return nodes.get(self._node_name) or next(iter(nodes.values()))
 
-    @property
-    def frame(self) -> Frame:
-        """The screen shows this frame, made at the last update."""
-        assert self._frame, "the screen has not been updated yet"
-        return self._frame
-
     def update(self) -> None:
         """Takes a snapshot of what the player shows now, with its findings."""
         for _ in self.updating():
@@ -145,8 +142,8 @@ class Viewer:
         node = snapshot.nodes.get(self._node_name) or snapshot.ordered[0]
         position = self.player.position
         past = past_findings(position, snapshot.wall_s or position.wall_s, findings)
-        self._frame = Frame(snapshot, node, findings, past, self.player.live)
-        self.dashboard.update(self._frame)
+        self.frame = Frame(snapshot, node, findings, past, self.player.live)
+        self.dashboard.update(self.frame)
 
     def lines(self, width: int, height: int) -> list[Line]:
         if self.player.following:
@@ -172,25 +169,10 @@ class Viewer:
         except UserError as error:
             self.notify(str(error))
 
-    def notify(self, text: str) -> None:
-        self.footer.notify(text)
-
-    def ask(self, prompt: str, text: str, answered: Callable[[str], object]) -> None:
-        self.footer.ask(prompt, text, answered)
-
-    def confirm(self, question: str, agreed: Callable[[], object]) -> None:
-        self.footer.confirm(question, agreed)
-
-    def show(self, title: str, text: str) -> None:
-        self.dashboard.show(title, text)
-
     def open_node(self, name: str) -> None:
         self._node_name = name
         self.dashboard.toggle(None)
         self._show(self.frame.snapshot, self.frame.findings)
-
-    def show_stacks(self, process: ProcessRef) -> None:
-        self.dashboard.show_stacks(process)
 
     def take_stacks(self, processes: Sequence[ProcessRef], pause: bool) -> int:
         if self.player.live and not self.player.following:
@@ -198,8 +180,6 @@ class Viewer:
         return self._controls.take_stacks(self.frame.snapshot, processes, pause)
 
     def signal(self, node: str, pid: int, start_ticks: int, number: int) -> None:
-        from nvtop_py.tui.signals import send_signal
-
         question = self._controls.signal_question(self.frame.snapshot.nodes[node], pid, number)
         self.confirm(question, partial(send_signal, pid, start_ticks, number))
 
