@@ -37,7 +37,7 @@ def show(
     job_output: Callable[[], bytes] | None = None,
     trouble: Callable[[], str | None] = lambda: None,
 ) -> int:
-    """Shows the screen until the user quits. The player is the caller's to close."""
+    """Shows the screen until the user quits."""
     with quick_imports():
         from nvtop_py.tui.controls import Controls
         from nvtop_py.tui.first_frame import AlternateScreen

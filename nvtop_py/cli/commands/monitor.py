@@ -68,7 +68,7 @@ def show_or_look(stream: LiveStream, args: argparse.Namespace, window_s: float =
             trouble=lambda: (file.problem if file else None) or alerts.problem,
         )
         if command:  # otherwise nobody is left to tell, and quitting need not wait
-            player.finish(watched.finish(LAST_SAMPLE_TIMEOUT_S))
+            player.watch.finish(watched.finish(LAST_SAMPLE_TIMEOUT_S))
     if file and file.problem:
         raise UserError(file.problem)
     return status

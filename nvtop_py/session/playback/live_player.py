@@ -10,7 +10,7 @@ from nvtop_py.session.playback.player import Player
 from nvtop_py.session.playback.scrollback import Scrollback
 from nvtop_py.session.timeline import FindingInterval
 from nvtop_py.session.watch import Watch, WatchedStream, WatchSettings
-from nvtop_py.transport.stream import Arrival, Stream
+from nvtop_py.transport.stream import Stream
 
 
 class ShownStream(Stream, WatchedStream, Protocol): ...
@@ -30,11 +30,11 @@ class LivePlayer(Player):
         pause: bool = False,
     ) -> None:
         self._stream = stream
-        self._watch = Watch(stream, WatchSettings(stall_s, stacks, pause), alerts)
+        self.watch = Watch(stream, WatchSettings(stall_s, stacks, pause), alerts)
         self._scrollback = Scrollback(stream.now_s())
-        super().__init__(self._watch.session, self._scrollback, time.time() - stream.now_s(), stream.now_s)
+        super().__init__(self.watch.session, self._scrollback, time.time() - stream.now_s(), stream.now_s)
         self._recorder = Recorder(self._scrollback)
-        self._watch.on_arrivals = self._recorder.write
+        self.watch.on_arrivals = self._recorder.write
         self._still = False  # the picture is what was the present when it was paused
         self.following = True
 
@@ -45,27 +45,20 @@ class LivePlayer(Player):
     def fileno(self) -> int | None:
         return self._stream.fileno()
 
-    def close(self) -> None:
-        self._stream.close()
-
-    def finish(self, last: list[Arrival]) -> None:
-        """Judges what the stream's `finish` has returned."""
-        self._watch.finish(last)
-
     def judging(self) -> Iterator[None]:
-        yield from self._watch.session.judging()
-        yield from self._watch.acting()
+        yield from self.watch.session.judging()
+        yield from self.watch.acting()
         yield from super().judging()
 
     def poll(self) -> bool:
-        arrivals = self._watch.take()
+        arrivals = self.watch.take()
         return bool(arrivals) if self.following else super().poll() or self.following
 
     def toggle_pause(self) -> None:
         """After a plain pause the monitor returns to now. After scrolling back it plays on from there."""
         if self.following:
             self._leave_now()
-            self.session = self._watch.session.still()
+            self.session = self.watch.session.still()
         elif self._still:
             self._reached_end()
         else:
@@ -93,7 +86,7 @@ class LivePlayer(Player):
         super().seek(at_s)
 
     def _marks(self) -> tuple[Sequence[FindingInterval], float]:
-        return self._watch.session.log.intervals, self.end_s
+        return self.watch.session.log.intervals, self.end_s
 
     def _leave_now(self) -> None:
         """With no tick to play next, the first seek starts a session of its own."""
@@ -106,6 +99,6 @@ class LivePlayer(Player):
         self._read(arrival for arrival in self._scrollback.read(shown_s) if arrival.viewer_s > shown_s)
 
     def _reached_end(self) -> None:
-        self.session = self._watch.session
+        self.session = self.watch.session
         self._read(())
         self.following, self.paused, self.speed = True, False, 1.0

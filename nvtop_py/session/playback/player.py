@@ -63,9 +63,6 @@ class Player:
     def _reached_end(self) -> None:
         raise NotImplementedError
 
-    def close(self) -> None:
-        raise NotImplementedError
-
     def fileno(self) -> int | None:
         return None
 
