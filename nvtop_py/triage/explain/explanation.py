@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from nvtop_py.core.errors import UserError
-from nvtop_py.core.finding import SEVERITIES, Finding
+from nvtop_py.core.finding import Finding, severity_order
 from nvtop_py.model.nccl_log import LogLine
 from nvtop_py.triage.explain.benchmark_tables import benchmark_sweeps
 from nvtop_py.triage.explain.gpu_trace import TracedLaunch, traced_launches
@@ -63,6 +63,7 @@ class _Parsed:
     watchdog: list[WatchdogLine] = field(default_factory=list)
     p2p_runs: list[list[PeerCopy]] = field(default_factory=list)
     has_kernel_log: bool = False
+    has_more_than_readings: bool = False
     unread: list[str] = field(default_factory=list)  # the notes on tables that no reader took
     notes: list[str] = field(default_factory=list)
 
@@ -86,6 +87,8 @@ class _Parsed:
         self.watchdog += watchdog
         self.p2p_runs += p2p_runs
         self.has_kernel_log |= kernel_log
+        others = log, launches, mpi_sweeps, nccl_sweeps, hardware, p2p_runs
+        self.has_more_than_readings |= any((*others, watchdog))
         for launch, calls_s in launches.items():
             self.launches.setdefault(launch, []).extend(calls_s)
         self.notes += trace_notes + mpi_notes + nccl_notes + listing_notes + matrix_notes + xid_notes
@@ -98,10 +101,7 @@ class _Parsed:
             "nsys": launches or trace_notes,
         }
         self.unread += unread_tables(paste, [kind for kind, taken in tables.items() if taken])
-        timed_out = any(line.call for line in watchdog)
-        return any(
-            (log, readings, launches, mpi_sweeps, nccl_sweeps, hardware, timed_out, p2p_runs, kernel_log)
-        )
+        return any((*others, readings, kernel_log, *(line.call for line in watchdog)))
 
 
 def _parse(pastes: Sequence[Paste]) -> _Parsed:
@@ -126,14 +126,7 @@ def explain(
     try:
         links, notes = link_traffic(parsed.readings) if parsed.readings else ([], [])
     except UserError as error:
-        if not (
-            parsed.sweeps
-            or parsed.launches
-            or parsed.hardware
-            or parsed.nccl_log
-            or parsed.watchdog
-            or parsed.p2p_runs
-        ):
+        if not parsed.has_more_than_readings:
             raise
         notes = [f"NVLink traffic is left out: {error}."]
     notes += parsed.notes + parsed.unread
@@ -155,7 +148,7 @@ def explain(
         findings += node_findings
         notes += node_notes
     transports, nccl_findings, nccl_notes = explain_nccl_log(parsed.nccl_log, nodes)
-    findings += nccl_findings + unused_links(links) + sweep_findings(parsed.sweeps)
+    findings += [*nccl_findings, *unused_links(links), *sweep_findings(parsed.sweeps)]
     findings += watchdog_findings(parsed.watchdog, parsed.nccl_log)
     for copies in parsed.p2p_runs:
         findings += peer_findings(copies, node_of(copies[0].host, nodes))
@@ -170,6 +163,6 @@ def explain(
         nodes=summaries,
         transports=transports,
         peer_copies=[copy for copies in parsed.p2p_runs for copy in copies],
-        findings=sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)),
+        findings=sorted(findings, key=severity_order),
         notes=list(dict.fromkeys(notes + nccl_notes)),
     )

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
@@ -183,10 +183,8 @@ def _why_unpaired(readings: Sequence[PastedCounters]) -> str:
 
 
 def _pairing_notes(series: list[list[PastedCounters]]) -> list[str]:
-    single = defaultdict(list)
-    for first, *later in series:
-        if not later and first.gpu is not None:
-            single[first.host, first.counter].append(first.gpu)
+    firsts = (first for first, *later in series if not later)
+    single = grouped(((first.host, first.counter), first.gpu) for first in firsts if first.gpu is not None)
     notes = [
         f"{numbered('GPU', gpus)}{of_host(host)}: only one {counter} reading, so left out."
         for (host, counter), gpus in single.items()
@@ -203,21 +201,15 @@ def _pairing_notes(series: list[list[PastedCounters]]) -> list[str]:
     return notes
 
 
-def unused_links(traffic: Sequence[LinkTraffic]) -> list[Finding]:
-    by_host = grouped((link.host, link) for link in traffic)
-    return [finding for host, links in by_host.items() for finding in _unused_on(host, links)]
-
-
-def _unused_on(host: str | None, traffic: list[LinkTraffic]) -> list[Finding]:
-    # Raw counters tick on an idle link, so payload decides wherever it was read.
-    compared = [link for link in traffic if link.counter == "payload"] or traffic
-    counts = [count for link in compared for count in (link.tx_bytes, link.rx_bytes)]
-    if any(counts) or 0 not in counts:
-        return []
-    idle = grouped((link.gpu, link.link) for link in compared if 0 in (link.tx_bytes, link.rx_bytes))
-    evidence = [f"{_name(host, gpu, links)}: the same counts in both." for gpu, links in idle.items()]
-    return [
-        Finding(
+def unused_links(traffic: Sequence[LinkTraffic]) -> Iterator[Finding]:
+    for host, links in grouped((link.host, link) for link in traffic).items():
+        # Raw counters tick on an idle link, so payload decides wherever it was read.
+        compared = [link for link in links if link.counter == "payload"] or links
+        idle = grouped((link.gpu, link.link) for link in compared if 0 in (link.tx_bytes, link.rx_bytes))
+        if not idle or any(link.tx_bytes or link.rx_bytes for link in compared):
+            continue
+        evidence = [f"{_name(host, gpu, ids)}: the same counts in both." for gpu, ids in idle.items()]
+        yield Finding(
             "nvlink-unused",
             "warning",
             "No listed link moved a byte between the two readings.",
@@ -228,4 +220,3 @@ def _unused_on(host: str | None, traffic: list[LinkTraffic]) -> list[Finding]:
             host=host,
             gpus=tuple(gpu for gpu in idle if gpu is not None),
         )
-    ]

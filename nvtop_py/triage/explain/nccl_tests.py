@@ -30,9 +30,8 @@ class _Run:
     devices: list[tuple[str, int]] = field(default_factory=list)
     has_root: bool = False
     columns: list[str] = field(default_factory=list)
-    tables: list[tuple[int, str, list[Timing]]] = field(
-        default_factory=list
-    )  # line, type and reduction, rows
+    # Each table's line, its type and reduction, and its rows.
+    tables: list[tuple[int, str, list[Timing]]] = field(default_factory=list)
     check_failure: str | None = None
 
 

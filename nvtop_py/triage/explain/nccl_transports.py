@@ -84,13 +84,8 @@ def explain_nccl_log(
     findings: list[Finding] = []
     notes: list[str] = []
     for host, lines in by_host.items():
-        connections = filter(None, map(parse_connection, lines))
-        own = list(
-            dict.fromkeys(
-                LoggedTransport(host, c.rank, c.peer, c.gpu, c.peer_gpu, c.via, c.transport)
-                for c in connections
-            )
-        )
+        connections = filter(None, map(parse_connection, dict.fromkeys(lines)))
+        own = list(dict.fromkeys(LoggedTransport(host, *connection[2:]) for connection in connections))
         node = node_of(host, nodes)
         transports += own
         findings += [*_warnings(host, lines), *_bypassed_links(own, lines, node)]

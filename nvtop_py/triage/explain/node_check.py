@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 from nvtop_py import __version__
 from nvtop_py.core.finding import Finding
 from nvtop_py.core.wording import numbered, plural
+from nvtop_py.model import UNKNOWN
 from nvtop_py.model.gpus import (
     LINK_DOWN,
     LINK_ERRORS,
@@ -23,13 +24,11 @@ from nvtop_py.model.gpus import (
 from nvtop_py.model.messages import FORMAT, Hello, Layout, Message, Sample
 from nvtop_py.model.wiring import classify_links, has_uneven_mesh
 from nvtop_py.session.loop import Session
-from nvtop_py.session.rules import RULES
+from nvtop_py.session.rules import RULE_BY_ID
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.triage.explain.kernel_log import kernel_findings, kernel_questions
 from nvtop_py.triage.explain.pasted import of_host
 from nvtop_py.triage.explain.pasted_nodes import PastedNode
-
-_UNKNOWN_COUNT = -1  # as in a sample
 
 
 class GpuSummary(Struct, frozen=True):
@@ -71,11 +70,8 @@ def check_node(node: PastedNode) -> tuple[NodeSummary, list[Finding], list[str]]
 def _evaluate(messages: list[Message]) -> list[Finding]:
     session = Session()
     session.ingest(Arrival("pasted", message, 0.0) for message in messages)
-    about_nodes = {rule.id for rule in RULES if rule.about == "node"}
-    # The messages' times are made up.
-    return [
-        structs.replace(finding, since_s=None) for finding in session.findings if finding.id in about_nodes
-    ]
+    found = (finding for finding in session.findings if RULE_BY_ID[finding.id].about == "node")
+    return [structs.replace(finding, since_s=None) for finding in found]  # the messages' times are made up
 
 
 def _link_states(node: PastedNode, gpu: int) -> dict[int, str]:
@@ -120,11 +116,11 @@ def _messages(node: PastedNode, gpus: list[GpuInfo], link_states: str) -> list[M
             readings = node.error_readings(gpu.index)
             for link, kind in product(gpu.links, LINK_ERRORS):
                 count = readings[which].error_count(link.id, kind) if readings else None
-                errors.append(_UNKNOWN_COUNT if count is None else count)
+                errors.append(UNKNOWN if count is None else count)
         sample = GpuSample(
             mono_s=(time_s,) * len(gpus),
             link_states=link_states,
-            link_bytes=(_UNKNOWN_COUNT,) * 2 * len(link_states),
+            link_bytes=(UNKNOWN,) * 2 * len(link_states),
             link_errors=tuple(errors),
         )
         messages.append(Sample(time_s, time_s, gpus=sample))

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from nvtop_py.core.finding import SEVERITIES, Finding
+from nvtop_py.core.finding import Finding, severity_order
 from nvtop_py.core.wording import number, plural, rate
 
 # A change of protocol, or leaving the cache, makes time grow up to 1.7 times faster than size in
@@ -68,7 +68,7 @@ def sweep_findings(sweeps: Iterable[Sweep]) -> list[Finding]:
         for rule in rules
         for finding in rule(sweep)
     ]
-    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+    return sorted(findings, key=severity_order)
 
 
 def all_clear(sweeps: Sequence[Sweep]) -> list[str]:
