@@ -244,7 +244,7 @@ def gpu_slow_clock(snapshot: Snapshot) -> Iterator[Finding]:
         infos, clocks_mhz = node.gpus.layout.gpus, usual_mhz[node.index]
         for index in np.flatnonzero(suspect[node.index]).tolist() if node.samples > 1 else ():
             twins = [n for n, gpu in enumerate(infos) if gpu.name == infos[index].name and clocks_mhz[n] > 0]
-            twin = max(twins, key=clocks_mhz.item)
+            twin = max(twins, key=clocks_mhz.item, default=index)
             slow = highest_mhz[node.index, index] < SLOW_CLOCK_SHARE * clocks_mhz[twin]
             if slow and not infos[index].only_draws and (found := _slow_clock(node, index, twin, clocks_mhz)):
                 yield found
