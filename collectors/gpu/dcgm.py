@@ -22,7 +22,7 @@ _ROW = re.compile(r"\s*GPU\s+(\d+)\s+(.+)")  # rows of MIG instances start with 
 
 
 def parse_row(line: str) -> tuple[int, list[float | None]] | None:
-    """DCGM's id of a GPU and its values in per cent; None for a header or any other line."""
+    """Returns DCGM's id of a GPU and its values in per cent; None for a header or any other line."""
     row = _ROW.fullmatch(line.rstrip())
     return (int(row[1]), [_percentage(word) for word in row[2].split()]) if row else None
 
@@ -37,7 +37,7 @@ def _percentage(word: str) -> float | None:
 
 
 def parse_discovery(listing: str) -> dict[int, str]:
-    """UUIDs by DCGM's ids, which differ from NVML's wherever a cgroup hides a GPU."""
+    """Returns UUIDs by DCGM's ids, which differ from NVML's wherever a cgroup hides a GPU."""
     entries = re.findall(r"^\|\s*(\d+)\s*\|[^+]*?UUID:\s*(GPU-[\w-]+)", listing, re.MULTILINE)
     return {int(number): uuid for number, uuid in entries}
 

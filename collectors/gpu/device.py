@@ -52,7 +52,7 @@ class Device:
         return self.call(f"DeviceGet{function}", self.handle, *arguments)
 
     def call_c(self, symbol: str, *arguments: Any) -> bool:
-        """A function of the library itself, where pynvml's wrapper allocates, guesses or decodes."""
+        """Calls the library itself, where pynvml's wrapper allocates, guesses or decodes."""
         self.called_s = time.monotonic()
         function = getattr(pynvml.nvmlLib, symbol, None)
         self._set_status(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND if function is None else function(*arguments))
@@ -65,12 +65,12 @@ class Device:
 
     @property
     def unsupported(self) -> bool:
-        """The last call failed in a way that asking again will not change."""
+        """Tells whether the last call failed in a way that asking again will not change."""
         return self.status in _UNSUPPORTED
 
     @property
     def reason(self) -> str:
-        """Why the last call failed."""
+        """Tells why the last call failed."""
         return _UNSUPPORTED.get(self.status) or f"the driver answers '{pynvml.NVMLError(self.status)}'"
 
     def name(self) -> str:
@@ -101,7 +101,7 @@ class Fields:
         self._times_us, self._kinds, self._values = words[1::5], words[3::5], words[4::5]
 
     def read(self, device: Device) -> list[int | None]:
-        """None for each value that failed: the call succeeds regardless, and leaves 0 there."""
+        """Returns None for each value that failed: the call succeeds regardless, and leaves 0 there."""
         count = len(self._array)
         if not count or not device.call_c("nvmlDeviceGetFieldValues", device.handle, count, self._array):
             return [None] * count
@@ -109,7 +109,7 @@ class Fields:
         return [mask and value & mask for mask, value in zip(masks, self._values.tolist(), strict=True)]
 
     def read_timed(self, device: Device) -> tuple[float, list[int | None]]:
-        """The values and their monotonic time. The driver's timestamp leaves out any wait for the GIL."""
+        """Returns the values and their monotonic time. The driver's stamp leaves out any wait for the GIL."""
         began_s, wall_s = time.monotonic(), time.time()
         values = self.read(device)
         ended_s = time.monotonic()
@@ -117,5 +117,5 @@ class Fields:
         return stamped_s if began_s <= stamped_s <= ended_s else (began_s + ended_s) / 2, values
 
     def modulus(self, index: int) -> int:
-        """The value at which this entry wraps."""
+        """Returns the value at which this entry wraps."""
         return _MASKS[self._kinds[index]] + 1

@@ -56,7 +56,7 @@ class Gpm:
         self.link_bytes = [None] * (2 * len(links))
 
     def read(self) -> dict[str, float | None]:
-        """The gauges since the previous call; empty on the first."""
+        """Returns the gauges since the previous call; empty on the first."""
         device, before_s, now_s = self._device, self._sampled_s, time.monotonic()
         self.link_bytes = [None] * len(self.link_bytes)
         if before_s is not None and now_s - before_s < MIN_SPAN_S:
@@ -82,5 +82,5 @@ class Gpm:
 
 
 def _bytes_per_s(mib_per_s: float) -> int:
-    """To four digits, since the rest is noise that a recording could not compress."""
+    """Rounds to four digits, since the rest is noise that a recording could not compress."""
     return int(float(f"{mib_per_s * MIB:.4g}"))

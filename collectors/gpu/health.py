@@ -61,7 +61,7 @@ class Faults:
 
 
 def without_peer_access(gpus: Sequence[tuple[GpuInfo, Device]]) -> set[str]:
-    """The UUIDs of the GPUs that the driver lets reach none of the GPUs that their working links lead to."""
+    """Returns the UUIDs of the GPUs that may reach none of the GPUs that their working links lead to."""
 
     def is_refused(own: Device, peer: Device) -> bool:
         status = c_uint()

@@ -151,7 +151,7 @@ class NodeReader:
         return structs.replace(info, faults=(*info.faults, "no peer access")) if cut_off else info
 
     def _events(self, tick: Tick) -> tuple[Event, ...]:
-        """Each Xid once, under the GPU that the driver names in it."""
+        """Returns each Xid once, under the GPU that the driver names in it."""
         xids = [(gpu, xid) for gpu in self._polled for xid in gpu.xids]
         if not xids:
             return ()

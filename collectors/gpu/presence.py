@@ -25,7 +25,7 @@ class PresentGpu(NamedTuple):
 
 
 def pci_address(domain: int, bus: int, device: int) -> str:
-    """As sysfs spells it."""
+    """Spells the address as sysfs does."""
     return f"{domain:04x}:{bus:02x}:{device:02x}.0"
 
 

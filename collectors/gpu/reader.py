@@ -176,7 +176,7 @@ class GpuReader:
             self._missing.pop("memory_used_bytes", None)
 
     def _run_queries(self, queries: Iterable[gauges.Query]) -> bool:
-        """False if every query that the GPU supports failed."""
+        """Returns False if every query that the GPU supports failed."""
         outcomes = []
         for query in queries:
             if query in self._unsupported:

@@ -44,7 +44,7 @@ def start_driver() -> DriverInfo:
 
 
 def layout_without_gpus(driver: DriverInfo, present: Sequence[PresentGpu]) -> GpuLayout:
-    """The layout of a node on which NVML does not start, or lists nothing."""
+    """Returns the layout of a node on which NVML does not start, or lists nothing."""
     hidden = sum(gpu.access == "hidden" for gpu in present)
 
     def layout(note: str, broken: bool) -> GpuLayout:

@@ -85,7 +85,7 @@ class Users:
         return UserReading(tuple(users), tuple(memory), tuple(map(self._busy_pct.get, held)))
 
     def _processes(self, kind: str) -> dict[int, tuple[int, int]]:
-        """Each pid's memory and GPU instance."""
+        """Returns each pid's memory and GPU instance."""
         found = {}
         for device in self._devices:
             for version in ("v3", "v2"):
@@ -98,7 +98,7 @@ class Users:
         return found
 
     def _fill(self, device: Device, symbol: str, since_us: int | None = None) -> int:
-        """How many entries the call put in the buffer, which has room for the longest kind of entry."""
+        """Returns how many entries the call put in the buffer, which has room for the longest kind."""
         for _ in range(3):
             capacity = len(self._buffer) // _SAMPLE.size
             count = ctypes.c_uint(capacity)

@@ -19,7 +19,7 @@ def no_garbage() -> Iterator[None]:
 
 @contextmanager
 def quick_imports() -> Iterator[None]:
-    """Also keeps numpy from starting a pool of BLAS threads, for which our arrays are too small."""
+    """Does what `no_garbage` does, and keeps numpy from starting BLAS threads for our small arrays."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     with no_garbage():
         yield

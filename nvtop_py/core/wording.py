@@ -86,7 +86,7 @@ def count(value: float | None) -> str:
 
 
 def volume(value_bytes: float | None) -> str:
-    """Bytes moved, in decimal units."""
+    """Words bytes that were moved, in decimal units."""
     return _scaled(value_bytes, 1000, (" B", " kB", " MB", " GB", " TB", " PB"))
 
 
@@ -95,7 +95,7 @@ def rate(bytes_per_s: float | None) -> str:
 
 
 def memory(value_bytes: float | None) -> str:
-    """Bytes held, in binary units."""
+    """Words bytes that are held, in binary units."""
     return _scaled(value_bytes, 1024, (" B", " KiB", " MiB", " GiB", " TiB"))
 
 

@@ -45,7 +45,7 @@ class _Fact(NamedTuple):
 
 
 def reporting(snapshot: Snapshot, mask: Flags | list[bool]) -> Iterator[Node]:
-    """Of the nodes that a mask chooses, those whose GPU figures describe their last known moment."""
+    """Yields the nodes that a mask chooses, if their GPU figures describe their last known moment."""
     return (node for node in snapshot.where(mask) if node.state in ("live", "ended") and node.samples)
 
 
@@ -161,7 +161,7 @@ def gpu_errors(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 def _throttled(history: NodeGpus) -> Ints:
-    """Each GPU's bits for heat and for the power supply, or 0 unless most of the last ticks had one."""
+    """Gives each GPU's bits for heat and for the power supply, or 0 unless most of the last ticks had one."""
     bits = np.nan_to_num(history.window("throttle_bits", SUSTAINED_S)).astype(np.int64)
     bits &= _HARDWARE_SLOWDOWN | _TOO_HOT
     return np.where((bits > 0).mean(0) > 0.5, np.bitwise_or.reduce(bits), 0)
@@ -200,7 +200,7 @@ def gpu_throttled(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 def _slow_clock(node: Node, index: int, twin: int, clocks_mhz: Floats) -> Finding | None:
-    """None if `gpu-throttled` has the cause, or if the GPU only meets a power cap that its twin shares."""
+    """Returns None if `gpu-throttled` has the cause, or if the GPU only meets a cap that its twin shares."""
     history = node.gpus
     gpu, other = history.layout.gpus[index], history.layout.gpus[twin]
     readings = history.window("throttle_bits", SUSTAINED_S)[:, index]

@@ -79,7 +79,7 @@ DRIVER_FAULTS: dict[str, tuple[Severity, str, str]] = {
 
 
 def driver_fault(name: str) -> tuple[Severity, str, str]:
-    """The severity, words and advice. A newer collector or driver may name a fault that is not listed."""
+    """Returns the severity, words and advice. A newer collector may name a fault that is not listed."""
     return DRIVER_FAULTS.get(name, ("warning", name, "See nvidia-smi -q, and dmesg."))
 
 
@@ -92,6 +92,6 @@ def xid_advice(code: int | None) -> str:
 
 
 def xids_of(node: Node, uuid: str) -> list[tuple[float, Event]]:
-    """A GPU's Xids, newest first, each with its age in seconds."""
+    """Returns a GPU's Xids, newest first, each with its age in seconds."""
     events = [event for event in reversed(node.events) if event.kind == "xid" and event.gpu == uuid]
     return [(max((node.wall_s or 0) - event.wall_s, 0), event) for event in events]

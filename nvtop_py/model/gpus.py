@@ -147,12 +147,12 @@ class GpuInfo(Struct, frozen=True, omit_defaults=True):
 
     @property
     def switched(self) -> bool:
-        """Its links lead to NVSwitches."""
+        """Tells whether its links lead to NVSwitches."""
         return any(link.peer_kind == "switch" for link in self.links)
 
     @property
     def only_draws(self) -> bool:
-        """Every process that holds it is a display server or the like."""
+        """Tells whether every process that holds it is a display server or the like."""
         return bool(self.users) and all(user.graphics for user in self.users)
 
     @property

@@ -38,13 +38,13 @@ class _Gpu(NamedTuple):
 
     @property
     def missing(self) -> int:
-        """How many more links the chip could have up."""
+        """Tells how many more links the chip could have up."""
         fused_off = max(len(self.info.links) - 8, 0) if _EIGHT_LINKS.search(self.info.name) else 0
         return max(len(self.inactive) - fused_off, 0)
 
 
 def classify_links(gpus: Sequence[GpuInfo], states: Sequence[str]) -> list[tuple[str, str | None]]:
-    """For each GPU of one node, its link states and a note if it has links but none is in use.
+    """Returns each GPU's link states, with a note if it has links but none is in use. They are of one node.
 
     In `states` an inactive link is LINK_DOWN if it was seen up earlier, and else LINK_UNWIRED.
     """
@@ -78,12 +78,12 @@ def payload_capacity(speed_mb_per_s: int) -> float:
 
 
 def has_uneven_mesh(name: str) -> bool:
-    """Whether this model has one link to some of its neighbours, and two to others."""
+    """Tells whether this model has one link to some of its neighbours, and two to others."""
     return bool(re.search(r"\b[PV]100-SXM", name))
 
 
 def is_module(gpu: GpuInfo) -> bool:
-    """Whether the GPU sits on a board that wires its links, and is no card that needs a bridge."""
+    """Tells whether the GPU sits on a board that wires its links, and is no card that needs a bridge."""
     return bool(_MODULE.search(gpu.name))
 
 
@@ -106,7 +106,7 @@ def _should_be_up(gpu: _Gpu, same_model: list[_Gpu], known_down: set[int]) -> se
 
 
 def _is_twin(gpu: _Gpu, other: _Gpu) -> bool:
-    """Whether `gpu` should have as many links up as `other`, which is of the same model."""
+    """Tells whether `gpu` should have as many links up as `other`, which is of the same model."""
     if not other.working:
         return False
     if not gpu.working:  # it may be a card without a bridge
@@ -119,7 +119,7 @@ def _is_twin(gpu: _Gpu, other: _Gpu) -> bool:
 
 
 def _missing_beside(gpu: _Gpu, twin: _Gpu, known_down: set[int]) -> set[int]:
-    """As many of the inactive links as the twin has more up.
+    """Returns as many of the inactive links as the twin has more up.
 
     The two may use different ids. Then we pick links that were seen up, and next those whose neighbours are
     up, since the links to one peer usually have consecutive ids.
@@ -142,7 +142,7 @@ def _missing_beside(gpu: _Gpu, twin: _Gpu, known_down: set[int]) -> set[int]:
 
 
 def _missing_for_its_model(gpu: _Gpu) -> set[int]:
-    """What a GPU lacks whatever its twins show: it may have none, or they may all lack the same."""
+    """Returns what a GPU lacks whatever its twins show: it may have none, or they may all lack the same."""
     name, links = gpu.info.name, len(gpu.info.links)
     if not gpu.working or not gpu.missing:
         return set()

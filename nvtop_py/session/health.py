@@ -65,7 +65,7 @@ def _memory_damage(node: Node) -> str | None:
 
 
 def _doubt(node: Node) -> str | None:
-    """Why finding no fault does not show that there is none."""
+    """Tells why finding no fault does not show that there is none."""
     layout = node.gpus.layout
     if node.state != "live":
         return node.cause

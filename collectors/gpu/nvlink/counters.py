@@ -28,7 +28,7 @@ _OLDER_COUNTERS = ((0,), (1,), (2, 3), (4,))  # each takes a call of its own
 
 
 def working_counters(device: Device, links: Sequence[int]) -> tuple[list[TrafficFields], Fields | None]:
-    """The traffic counters that work on these links, best first, and any payload fields that may yet work.
+    """Lists the traffic counters that work here, best first, and any payload fields that may yet work.
 
     Nobody has confirmed that Blackwell fills the payload fields. So while they are 0 and the port's are not,
     they are passed over.
@@ -79,7 +79,7 @@ class ByteCounters:
 
 
 def repeats_total(links: Sequence[int], total: int) -> bool | None:
-    """Whether the driver reports the GPU's total for every link. None if too little has moved to tell.
+    """Tells whether the driver reports the GPU's total for every link, or None if too little has moved.
 
     True per-link counts add up to the total, so no two of them can each come near it.
     """

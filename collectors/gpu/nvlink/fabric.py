@@ -53,7 +53,7 @@ class _BandwidthMode(ctypes.Structure):
 
 
 def read_fabric(device: Device) -> tuple[FabricState | None, tuple[str, ...]]:
-    """The state, and what the fabric reports as wrong."""
+    """Returns the state, and what the fabric reports as wrong."""
     answer = _FabricInfoV2(version=ctypes.sizeof(_FabricInfoV2) | 2 << 24)
     if not (
         device.call_c("nvmlDeviceGetGpuFabricInfoV", device.handle, ctypes.byref(answer))
@@ -71,7 +71,7 @@ def read_fabric(device: Device) -> tuple[FabricState | None, tuple[str, ...]]:
 
 
 def read_bandwidth_mode(device: Device) -> str | None:
-    """None at full bandwidth. Blackwell has a mode for each GPU, and Hopper one for the whole node."""
+    """Gives None at full bandwidth. Blackwell has a mode for each GPU, and Hopper one for the whole node."""
     own = _BandwidthMode(version=ctypes.sizeof(_BandwidthMode) | 1 << 24)
     of_node = c_uint()
     if device.call_c("nvmlDeviceGetNvlinkBwMode", device.handle, ctypes.byref(own)):

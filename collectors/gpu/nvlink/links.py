@@ -87,7 +87,7 @@ class Links:
         return None
 
     def _update_states(self, codes: list[int | None]) -> bool:
-        """True if a link has come up for the first time, so that the batches were rebuilt."""
+        """Returns True if a link has come up for the first time, so that the batches were rebuilt."""
         self._codes = codes
         states = {link: _STATES[code] for link, code in zip(self._ids, codes, strict=True) if code in _STATES}
         new_links = {

@@ -71,7 +71,7 @@ class Cuda:
         return int(result.value or 0)
 
     def devices(self) -> dict[str, int]:
-        """By UUID as NVML spells it, since the two number their GPUs differently."""
+        """Returns the devices by UUID as NVML spells it, since the two number their GPUs differently."""
         devices = {}
         for ordinal in range(self.query(c_int, "cuDeviceGetCount")):
             device, identity = self.query(c_int, "cuDeviceGet", ordinal), ctypes.create_string_buffer(16)
@@ -80,7 +80,7 @@ class Cuda:
         return devices
 
     def pinned(self, size_bytes: int) -> int:
-        """The address of host memory that a GPU can reach directly. Some context must be current."""
+        """Returns the address of host memory that a GPU can reach directly. Some context must be current."""
         return self.query(c_void_p, "cuMemHostAlloc", size_bytes, _PORTABLE)
 
 
@@ -102,7 +102,7 @@ class GpuBuffer:
         self._do("cuMemsetD8_v2", self._address, byte, self._size_bytes)
 
     def ends(self, length: int) -> bytes:
-        """The first and the last bytes: too few to show in any counter."""
+        """Reads the first and the last bytes, which are too few to show in any counter."""
         found, both = ctypes.create_string_buffer(length), b""
         for offset in (0, self._size_bytes - length):
             self._do("cuMemcpyDtoH_v2", found, self._address + offset, length)

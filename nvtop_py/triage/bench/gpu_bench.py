@@ -195,7 +195,7 @@ class _Experiment:
         )
 
     def _gpu_bytes(self, path: str) -> dict[tuple[int, int], float]:
-        """By GPU, and by 0 for sent or 1 for received. Before Hopper, PCIe's rate is only sampled."""
+        """Returns bytes by GPU, and by 0 for sent or 1 for received. Before Hopper, PCIe is only sampled."""
         node = self._watch.node
         if path == "nvlink":
             counts = node.links.gpu_totals().tolist()

@@ -31,7 +31,7 @@ class LinkComparison(LinkCount, frozen=True):
 
     @property
     def agrees(self) -> bool | None:
-        """None if only one of the two has a count."""
+        """Returns None if only one of the two has a count."""
         ways = ((self.tx_bytes, self.smi_tx_bytes), (self.rx_bytes, self.smi_rx_bytes))
         both = [(ours, theirs) for ours, theirs in ways if ours is not None and theirs is not None]
         if not both:
@@ -62,7 +62,7 @@ class Copy(Struct, frozen=True):
 
     @property
     def verdict(self) -> Verdict | None:
-        """Whether the NVLink counters saw the copy. None for a correct copy to or from the host."""
+        """Tells whether the NVLink counters saw the copy. A correct copy with the host has no verdict."""
         if not self.intact:
             return "corrupt"
         if self.source is None or self.target is None:

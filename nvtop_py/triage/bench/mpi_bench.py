@@ -82,13 +82,13 @@ class MpiBench:
         return list(self._world.allgather(here))
 
     def _python_floor_us(self) -> float:
-        """What one send and one receive cost when they do nothing."""
+        """Returns what one send and one receive cost when they do nothing."""
         with self._round_trips(self._world, MPI.PROC_NULL, 1) as one_way_us:
             return round(2 * min(one_way_us(MAX_REPETITIONS) for _ in range(BATCHES)), 3)
 
     @contextmanager
     def _round_trips(self, comm: Any, peer: int, size: int) -> Iterator[Callable[[int], float]]:
-        """Persistent requests, since mpi4py takes a microsecond to look at the buffers of plain calls."""
+        """Uses persistent requests, since mpi4py takes a microsecond to look at a plain call's buffers."""
         turns = comm.Send_init(self._sent[:size], peer), comm.Recv_init(self._received[:size], peer)
         first, second = turns if comm.rank == 0 else turns[::-1]
         start_first, end_first, start_second, end_second = first.Start, first.Wait, second.Start, second.Wait
@@ -107,7 +107,7 @@ class MpiBench:
             request.Free()
 
     def _repetitions(self, comm: Any, batch: Callable[[int], object]) -> int:
-        """How many fill a batch, the same on every rank. Finding out also warms the path up."""
+        """Tells how many fill a batch, the same on every rank. Finding out also warms the path up."""
         batch(2)
         start_s = time.perf_counter()
         batch(3)
@@ -157,7 +157,7 @@ class MpiBench:
         return Sweep(name, "the slowest rank's time", tuple(timings), self._world.size)
 
     def _typical_us(self, operation: _Operation) -> float:
-        """This rank's median batch. The barrier, which is not timed, keeps calls from overlapping."""
+        """Returns this rank's median batch. The barrier, which is not timed, keeps calls from overlapping."""
         barrier, call, now_s = self._world.Barrier, operation.call, time.perf_counter
 
         def each_us(repetitions: int) -> float:
@@ -188,7 +188,7 @@ class MpiBench:
         return _Operation(call, correct)
 
     def _addends(self, size: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """This rank's floats, and their sum over all ranks: whole numbers, so any order adds up alike."""
+        """Returns this rank's floats and their sum over all ranks. Being whole, they add up in any order."""
         ranks, addends = self._world.size, self._sent[:size].view(np.float32)
         pattern = (np.arange(size // 4) % 7).astype(np.float32)
         addends[:] = pattern + self._world.rank % 5

@@ -24,14 +24,14 @@ _COUNTERS = {
 
 
 def _grouped_by(gpus: Iterable[GpuInfo], trait: Callable[[GpuInfo], object]) -> Iterator[tuple[str, GpuInfo]]:
-    """The name of each group of GPUs that share a trait, and its first GPU."""
+    """Yields the name of each group of GPUs that share a trait, and its first GPU."""
     groups = grouped((trait(gpu), gpu) for gpu in gpus)
     for group in groups.values():
         yield numbered("GPU", (gpu.index for gpu in group)), group[0]
 
 
 def _library_version() -> str | None:
-    """From the name of the file that this process has loaded: NVML will not say once it fails to start."""
+    """Reads it from the loaded file's name, since NVML will not say once it fails to start."""
     found = re.search(r"/libnvidia-ml\.so\.(\d+\.[\d.]+)", "\n".join(read_mapped_paths("self")))
     return found[1] if found else None
 

@@ -31,7 +31,7 @@ class GpuWatch:
         return self.node.gpus.layout
 
     def read(self) -> None:
-        """After a pause, in which counters catch up and GPM's shortest span passes."""
+        """Reads after a pause, in which counters catch up and GPM's shortest span passes."""
         time.sleep(SECOND_TICK_S)
         self._tick()
 

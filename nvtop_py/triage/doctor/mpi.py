@@ -50,7 +50,7 @@ def mpi_checks(has_gpus: bool) -> list[Check]:
 
 
 def _sibling_tool_output(launcher: str, tool: str, *arguments: str) -> str:
-    """What a tool of the same install prints. Debian keeps several installs in one folder, under suffixes."""
+    """Runs a tool of the same install. Debian keeps several installs in one folder, under suffixes."""
     paths = (os.path.join(os.path.dirname(path), tool) for path in (os.path.realpath(launcher), launcher))
     path = next(filter(os.path.exists, paths), None)
     return output_of([path, *arguments]).text if path else ""

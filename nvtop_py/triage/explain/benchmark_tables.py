@@ -44,7 +44,7 @@ class _Table:
 
 
 def benchmark_sweeps(paste: Paste) -> tuple[list[Sweep], list[str]]:
-    """Every table that has rows, and notes on what could not be read."""
+    """Returns every table that has rows, and notes on what could not be read."""
     if not any("repetitions" in line or "Size" in line or "Latency" in line for line in paste.lines):
         return [], []
     tables = [_Table(0)]
@@ -130,7 +130,7 @@ def _row(words: list[str], table: _Table) -> dict[str, float] | None:
 
 
 def _looks_like_row(words: list[str], table: _Table) -> bool:
-    """A size that could come next, followed by numbers, a log line, or IMB's time-out or out-of-mem."""
+    """Looks for a size that could come next, before numbers, a log line, or IMB's time-out or out-of-mem."""
     if not (_NUMBER.fullmatch(words[0]) and words[0].isdecimal() and "size" in table.columns):
         return False
     later = not table.rows or int(words[0]) > table.rows[-1]["size"]

@@ -20,7 +20,7 @@ def size_label(size_bytes: int) -> str:
 
 
 def curve(sweep: Sweep) -> list[str]:
-    """The lines of the plot, which is empty for fewer than two sizes."""
+    """Returns the lines of the plot, which is empty for fewer than two sizes."""
     timed = sweep.timed
     if len(timed) < 2:
         return []

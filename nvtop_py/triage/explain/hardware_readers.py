@@ -61,7 +61,7 @@ class Topology(NamedTuple):
 
 
 def gpu_listings(paste: Paste) -> tuple[list[GpuListing], list[str]]:
-    """The GPUs with something to say about their links, and a note if links stand under no GPU."""
+    """Returns the GPUs with something to say about their links, and a note if links stand under no GPU."""
     if not any("Link" in line or "links are" in line for line in paste.lines):
         return [], []
     listings: list[GpuListing] = []

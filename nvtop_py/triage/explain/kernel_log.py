@@ -33,7 +33,7 @@ def is_kernel_log(paste: Paste) -> bool:
 
 
 def kernel_errors(paste: Paste) -> tuple[list[KernelError], list[str]]:
-    """The errors, and a note on lines that were cut. Before a GPU's first Xid, the driver logs its UUID."""
+    """Returns the errors, and a note on cut lines. Before a GPU's first Xid, the driver logs its UUID."""
     found, unread = [], []
     uuids: dict[str, str] = {}
     for number, line in paste.numbered():
@@ -51,7 +51,7 @@ def kernel_errors(paste: Paste) -> tuple[list[KernelError], list[str]]:
 
 
 def kernel_findings(errors: Sequence[KernelError], uuids: dict[int, str]) -> Iterator[Finding]:
-    """One finding for each GPU of a node. The log gives only addresses, so `uuids` may add the indices."""
+    """Yields a finding for each GPU of a node. The log has only addresses, so `uuids` may add the indices."""
     by_address = grouped((error.pci, error) for error in errors if not error.from_switch)
     for pci, own in sorted(by_address.items()):
         logged_uuids = {error.uuid for error in own}

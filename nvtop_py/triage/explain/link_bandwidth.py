@@ -19,7 +19,7 @@ NUMBERING = "CUDA's device numbers are taken for nvidia-smi's, which CUDA_VISIBL
 
 
 def against_links(sweep: Sweep, nodes: Sequence[PastedNode]) -> tuple[list[Finding], list[str]]:
-    """A finding or a note for a table of one node whose topology is known, and else neither."""
+    """Returns a finding or a note for a table of one node whose topology is known, and else neither."""
     hosts, gpus = {host for host, _ in sweep.devices}, sorted({gpu for _, gpu in sweep.devices})
     if len(hosts) != 1 or len(gpus) < 2:
         return [], []
@@ -54,6 +54,6 @@ def against_links(sweep: Sweep, nodes: Sequence[PastedNode]) -> tuple[list[Findi
 
 
 def _capacity(node: PastedNode, gpus: Sequence[int], all_links: bool = True) -> float:
-    """What the least linked of these GPUs can send to the others. Behind switches, peers share its links."""
+    """Returns what the least linked GPU can send to the others. Behind switches, peers share its links."""
     rows = [[own for peer in gpus if (own := node.bytes_per_s_between(gpu, peer))] for gpu in gpus]
     return min((sum if all_links and not node.switched else min)(row) for row in rows)

@@ -81,7 +81,7 @@ def link_readings(paste: Paste) -> list[PastedCounters]:
 
 
 def link_traffic(readings: Sequence[PastedCounters]) -> tuple[list[LinkTraffic], list[str]]:
-    """What each link moved from its GPU's first reading to its last, and notes on what was left out."""
+    """Returns what each link moved from its GPU's first reading to its last, and notes on the rest."""
     series = _by_gpu(readings)
     paired = [group for group in series if len(group) > 1]
     if not paired:

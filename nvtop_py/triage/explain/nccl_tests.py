@@ -36,7 +36,7 @@ class _Run:
 
 
 def nccl_test_sweeps(paste: Paste) -> tuple[list[Sweep], list[str]]:
-    """Every table that has rows, and notes on what could not be read."""
+    """Returns every table that has rows, and notes on what could not be read."""
     if not any("busbw" in line for line in paste.lines):
         return [], []
     runs = [_Run()]
@@ -82,7 +82,7 @@ def nccl_test_sweeps(paste: Paste) -> tuple[list[Sweep], list[str]]:
 
 
 def _cells(text: str) -> list[str]:
-    """The figures that a text starts with. A time stamp or a remark may follow them."""
+    """Returns the figures that a text starts with. A time stamp or a remark may follow them."""
     return list(takewhile(_CELL.fullmatch, text.split()))
 
 

@@ -45,7 +45,7 @@ class LoggedTransport(Struct, frozen=True):
 
 
 def split_nccl_log(paste: Paste) -> tuple[list[LogLine], Paste]:
-    """NCCL's lines, and the paste without them. They can start in the middle of a benchmark's row."""
+    """Parts NCCL's lines from the rest of the paste. They can start in the middle of a benchmark's row."""
     parsed = [parse_line(line) for line in paste.lines]
     hosts = {
         log.host
@@ -78,7 +78,7 @@ def split_nccl_log(paste: Paste) -> tuple[list[LogLine], Paste]:
 def explain_nccl_log(
     log: Sequence[LogLine], nodes: Sequence[PastedNode]
 ) -> tuple[list[LoggedTransport], list[Finding], list[str]]:
-    """The connections, the findings, and notes on the questions that stay open."""
+    """Returns the connections, the findings, and notes on the questions that stay open."""
     by_host = grouped((line.host, line) for line in log)
     transports: list[LoggedTransport] = []
     findings: list[Finding] = []
@@ -99,7 +99,7 @@ def explain_nccl_log(
 
 
 def _links(transport: LoggedTransport, node: PastedNode) -> int | None:
-    """How many NVLinks join the two ends, if the pastes say."""
+    """Tells how many NVLinks join the two ends, if the pastes say."""
     if transport.gpu is None or transport.peer_gpu is None:
         # An older NCCL does not say which GPUs, but that does not matter if all pairs are alike.
         counts = {count for row in node.nvlinks.values() for count in row.values()}
@@ -110,7 +110,7 @@ def _links(transport: LoggedTransport, node: PastedNode) -> int | None:
 
 
 def _through_the_host(transports: list[LoggedTransport]) -> list[LoggedTransport]:
-    """The connections within this node that are not peer to peer."""
+    """Returns the connections within this node that are not peer to peer."""
     if any(transport.via != "net" for transport in transports):
         return [transport for transport in transports if transport.via == "shm"]
     # A network connection is known to stay within the node if this host logged both of its ends.
@@ -119,7 +119,7 @@ def _through_the_host(transports: list[LoggedTransport]) -> list[LoggedTransport
 
 
 def _ends(transports: Sequence[LoggedTransport]) -> str:
-    """'GPUs 0 and 1' or 'GPUs 0-7'; ranks if the log does not tell the GPUs apart."""
+    """Returns 'GPUs 0 and 1' or 'GPUs 0-7', or names ranks if the log does not tell the GPUs apart."""
     noun, numbers = "rank", {rank for t in transports for rank in (t.rank, t.peer)}
     if all(t.gpu is not None and t.gpu != t.peer_gpu for t in transports):
         noun, numbers = "GPU", {gpu for t in transports for gpu in (t.gpu, t.peer_gpu) if gpu is not None}
@@ -161,7 +161,7 @@ def _bypassed_links(
 
 
 def _cause(detours: list[LoggedTransport], lines: list[LogLine]) -> tuple[str, str]:
-    """What the log shows of why NCCL did not go peer to peer, and what to try."""
+    """Returns what the log shows of why NCCL did not go peer to peer, and what to try."""
     if setting := next(filter(None, (_P2P_OFF.match(line.text) for line in lines)), None):
         return (
             f"{setting[1]}={setting[2]} turns peer-to-peer access off.",

@@ -48,7 +48,7 @@ class NodeSummary(Struct, frozen=True):
 
 
 def check_node(node: PastedNode) -> tuple[NodeSummary, list[Finding], list[str]]:
-    """The node's summary, its findings, and notes on the questions that stay open."""
+    """Returns the node's summary, its findings, and notes on the questions that stay open."""
     listed = {gpu: _link_states(node, gpu) for gpu in node.gpus}
     gpus = [_gpu_info(node, gpu, listed[gpu]) for gpu in listed]
     classified = classify_links(gpus, ["".join(links.values()) for links in listed.values()])
@@ -75,7 +75,7 @@ def _evaluate(messages: list[Message]) -> list[Finding]:
 
 
 def _link_states(node: PastedNode, gpu: int) -> dict[int, str]:
-    """Each link's state as the collector would read it, before inactive links are classified."""
+    """Returns each link's state as the collector would read it, before inactive links are classified."""
     statuses = node.statuses(gpu)
     links = {link for reading in node.error_readings(gpu) for link, _ in reading.errors}
     if statuses:
@@ -96,7 +96,7 @@ def _link_states(node: PastedNode, gpu: int) -> dict[int, str]:
 
 
 def _links_of_twins(node: PastedNode, gpu: int) -> set[int]:
-    """The links that any GPU of this model lists."""
+    """Returns the links that any GPU of this model lists."""
     twins = [other for other in node.listings if node.name(other) == node.name(gpu)]
     return {link for twin in twins for status in node.statuses(twin) for link in status.speeds_bytes_per_s}
 
@@ -108,7 +108,7 @@ def _gpu_info(node: PastedNode, gpu: int, states: dict[int, str]) -> GpuInfo:
 
 
 def _messages(node: PastedNode, gpus: list[GpuInfo], link_states: str) -> list[Message]:
-    """What a collector would have sent: one sample with the first error counts, one with the last."""
+    """Returns what a collector would have sent: one sample with the first error counts, one with the last."""
     messages: list[Message] = [Hello(FORMAT, __version__, "pasted", boot=""), Layout(GpuLayout(tuple(gpus)))]
     for time_s, which in ((1.0, 0), (2.0, -1)):
         errors: list[int] = []

@@ -40,7 +40,7 @@ class PeerCopy(Struct, frozen=True):
 
     @property
     def bandwidths(self) -> tuple[float | None, float | None]:
-        """Off and on, for one direction. Half of what went both ways stands in for a matrix that is cut."""
+        """Returns one direction's, off and on. Half of what went both ways stands in for a cut matrix."""
         off, on = self.both_ways_off_bytes_per_s, self.both_ways_on_bytes_per_s
         if self.off_bytes_per_s is None and (self.on_bytes_per_s is None or (off and on)):
             return off and off / 2, on and on / 2
@@ -48,7 +48,7 @@ class PeerCopy(Struct, frozen=True):
 
 
 def _field(title: re.Match[str]) -> tuple[str, float]:
-    """The field of `PeerCopy` that a matrix fills, and the unit of its cells."""
+    """Returns the field of `PeerCopy` that a matrix fills, and the unit of its cells."""
     if not title["access"]:
         return "has_access", 1
     state = "on" if title["access"] == "Enabled" else "off"
@@ -58,7 +58,7 @@ def _field(title: re.Match[str]) -> tuple[str, float]:
 
 
 def peer_copies(paste: Paste) -> tuple[list[list[PeerCopy]], list[str]]:
-    """The pairs of each run of the test, and notes on what could not be read."""
+    """Returns the pairs of each run of the test, and notes on what could not be read."""
     if not any("P2P" in line and "Matrix" in line for line in paste.lines):
         return [], []
     runs: list[dict[tuple[int, int], dict[str, float]]] = [{}]

@@ -33,7 +33,7 @@ class Paste(NamedTuple):
     label: str | None = None  # its container, file or task, which stands in for a host that nothing names
 
     def numbered(self) -> Iterator[tuple[int, str]]:
-        """Each line with its number, and with single spaces between its words."""
+        """Returns each line with its number, and with single spaces between its words."""
         return zip(self.line_numbers, (" ".join(line.split()) for line in self.lines), strict=False)
 
 
@@ -74,16 +74,16 @@ def clean_lines(text: str) -> list[str]:
 
 
 def of_host(host: str | None) -> str:
-    """What follows 'GPU 0' in a sentence."""
+    """Returns what follows 'GPU 0' in a sentence."""
     return f" of {host}" if host else ""
 
 
 def unnamed_node(number: int) -> str:
-    """The name of one of several nodes that the text does not name."""
+    """Returns the name of one of several nodes that the text does not name."""
     return f"unnamed node {number}"
 
 
 def incomplete_rows(paste: Paste, line_numbers: list[int]) -> list[str]:
-    """The note that names the rows which a reader had to leave out, if there are any."""
+    """Returns the note that names the rows which a reader had to leave out, if there are any."""
     lines = ", ".join(map(str, line_numbers[:8])) + (" and more" if len(line_numbers) > 8 else "")
     return [f"{paste.name}: incomplete rows are left out (line {lines})."] if line_numbers else []

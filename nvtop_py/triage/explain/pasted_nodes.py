@@ -35,7 +35,7 @@ class PastedNode:
         return any(len(row) > 1 and sum(row) > _MAX_DIRECT_LINKS for row in rows)
 
     def statuses(self, gpu: int) -> list[GpuListing]:
-        """Its readings of `nvlink -s`."""
+        """Returns its readings of `nvlink -s`."""
         return [each for each in self.listings.get(gpu, ()) if each.speeds_bytes_per_s or each.all_inactive]
 
     def error_readings(self, gpu: int) -> list[GpuListing]:
@@ -57,7 +57,7 @@ class PastedNode:
         return 0 if 0 in (self.links_up(gpu), self.links_up(peer)) else None
 
     def bytes_per_s_between(self, gpu: int, peer: int) -> float | None:
-        """What their links can carry one way. Without `nvlink -s`, the usual speed is assumed."""
+        """Returns what their links can carry one way. Without `nvlink -s`, the usual speed is assumed."""
         speeds = self.statuses(gpu)[-1].speeds_bytes_per_s.values() if self.statuses(gpu) else ()
         speed = min(filter(None, speeds), default=_USUAL_LINK_BYTES_PER_S)
         count = self.links_between(gpu, peer)
@@ -115,7 +115,7 @@ def join_nodes(records: Sequence[Record]) -> tuple[list[PastedNode], list[str]]:
 
 
 def node_of(host: str | None, nodes: Sequence[PastedNode], label: str | None = None) -> PastedNode:
-    """The pasted hardware of a host, or of a prefix's label. A single unnamed node stands for every host."""
+    """Finds the pasted hardware of a host or a prefix's label. A lone unnamed node stands for every host."""
     for node in nodes:
         if node.host and (node.host in (host, label) or node.host.partition(".")[0] == host):
             return node

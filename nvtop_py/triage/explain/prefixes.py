@@ -49,7 +49,7 @@ class _Source(NamedTuple):
 
 
 def split_by_source(paste: Paste) -> list[Paste]:
-    """One paste for each source that the prefixes name, and one for the lines that name none."""
+    """Returns one paste for each source that the prefixes name, and one for the lines that name none."""
     sources, lines = map(list, zip(*map(_without_prefix, paste.lines), strict=True))
     _take_hosts(sources, lines)
     if _are_line_numbers(sources, lines):
@@ -104,14 +104,14 @@ def _take_hosts(sources: list[_Source], lines: list[str]) -> None:
 
 
 def _are_line_numbers(sources: list[_Source], lines: list[str]) -> bool:
-    """Whether the tasks' numbers only ever rise in each file, and not because each printed one Xid."""
+    """Tells whether the tasks' numbers only ever rise in each file, and not because each printed one Xid."""
     tasks = ((own.file, int(own.task)) for own in sources if own.task)
     rising = all(first[0] != second[0] or first[1] < second[1] for first, second in pairwise(tasks))
     return rising and not all("NVRM" in line for own, line in zip(sources, lines, strict=True) if own.task)
 
 
 def _node_names(sources: list[_Source]) -> dict[_Source, str | None]:
-    """What stands in for each source's host. A file or a number does so only where there are several."""
+    """Returns a stand-in for each source's host. A file or a number serves only where there are several."""
     files = {source.file for source in sources if source.file}
     by_folder = len(set(map(posixpath.dirname, files))) > 1
     several_tasks = len({source.task for source in sources} - {None}) > 1

@@ -56,7 +56,7 @@ class Sweep(Struct, frozen=True):
 
     @property
     def timed(self) -> list[tuple[int, float]]:
-        """Sizes and times that can be compared. A call of 0 bytes often returns without communicating."""
+        """Lists the sizes and times to compare. A call of 0 bytes often returns without communicating."""
         return [(row.size_bytes, row.time_us) for row in self.timings if row.size_bytes and row.time_us]
 
 
@@ -72,7 +72,7 @@ def sweep_findings(sweeps: Iterable[Sweep]) -> list[Finding]:
 
 
 def all_clear(sweeps: Sequence[Sweep]) -> list[str]:
-    """The line that says that the rules found nothing, if they had something to compare."""
+    """Returns the line that says that the rules found nothing, if they had something to compare."""
     compared = any(sweep.timed for sweep in sweeps)
     if compared and all(finding.id == "placement-unknown" for finding in sweep_findings(sweeps)):
         return [

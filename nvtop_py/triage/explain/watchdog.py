@@ -38,7 +38,7 @@ class _Call(NamedTuple):
         return f"{self.name or 'a call'}{size}{sequence}"
 
     def could_be(self, other: "_Call") -> bool:
-        """Whether the two agree in all that this one's line tells."""
+        """Tells whether the two agree in all that this one's line tells."""
         return all(own in (None, theirs) for own, theirs in zip(self, other, strict=True))
 
 
@@ -71,7 +71,7 @@ def watchdog_lines(paste: Paste) -> list[WatchdogLine]:
 
 
 def watchdog_findings(lines: Sequence[WatchdogLine], log: Sequence[LogLine]) -> Iterator[Finding]:
-    """One finding for each process group that timed out. NCCL's log, if it is there, gives the job's size."""
+    """Yields a finding for each process group that timed out. NCCL's log may give the job's size."""
     timeouts: dict[str, dict[int, WatchdogLine]] = defaultdict(dict)
     enqueued: dict[str, dict[int, int]] = defaultdict(dict)
     groups: dict[tuple[int, int], str] = {}

@@ -25,7 +25,7 @@ _FIGURES: dict[str, Callable[[GpuRow], float | None]] = {
 
 
 def gpus_across(gpus: Sequence[Shown], width: int, height: int) -> list[Line]:
-    """In several bands, if that makes room for numbers."""
+    """Draws the GPUs in several bands, if that makes room for numbers."""
     bands = -(-len(gpus) // max((width - LABEL_CELLS) // NUMBER_CELLS, 1))
     bands = bands if bands * MIN_BAND_LINES <= height else 1
     each = -(-len(gpus) // bands)

@@ -32,7 +32,7 @@ def _text(text: str) -> Line:
 
 
 def _meter(value_pct: float | None, figure: str, width: int, role: Role) -> Line:
-    """A bar and its figure, or the figure alone where a bar would be too short to read."""
+    """Draws a bar and its figure, or the figure alone where a bar would be too short to read."""
     if value_pct is None or width < 9:
         return fit(_text(figure), width, right=True)
     return [*bar(value_pct / 100, width - 6, role), *fit(_text(figure), 6, right=True)]

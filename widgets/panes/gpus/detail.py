@@ -44,7 +44,7 @@ def _parts(*parts: str | bool | None) -> str:
 
 
 def facts(node: Node, gpu: Shown) -> Iterator[tuple[str, str]]:
-    """Labels with their text, what matters most first."""
+    """Yields labels with their text, what matters most first."""
     info, row, layout = gpu.info, gpu.row, node.gpus.layout
     if info.error:
         yield "lost", f"GPU {info.index} {info.error}"

@@ -27,7 +27,7 @@ class Graph(NamedTuple):
 
 
 def series_of(node: Node, gpu: Shown) -> list[Graph]:
-    """Those of which anything is known, what matters most first."""
+    """Lists the graphs of which anything is known, what matters most first."""
     info = gpu.info
 
     own = node.gpus.past_of(gpu.column).__getitem__
@@ -58,7 +58,7 @@ def series_of(node: Node, gpu: Shown) -> list[Graph]:
 
 
 def host_series(node: Node) -> list[Graph]:
-    """For a node without GPUs."""
+    """Lists the graphs of a node without GPUs."""
     every = _host_use(node)
     for kind, title in (("infiniband", "InfiniBand"), ("ethernet", "Ethernet")):
         sent, received = (node.host.last(f"{kind}_{way}_bytes_per_s", HISTORY_TICKS) for way in ("tx", "rx"))
@@ -90,7 +90,7 @@ def _drawn(series: Graph, width: int, height: int, interval_s: float) -> list[Li
 
 
 def graphs(every: list[Graph], page: int, width: int, height: int, interval_s: float) -> list[Line]:
-    """As many as fit, a page at a time, in exactly `height` lines or fewer."""
+    """Draws as many as fit, a page at a time, in `height` lines or fewer."""
     if not every or height < 2:
         return []
     across = min(max((width + GAP) // (NARROWEST + GAP), 1), 4, len(every))

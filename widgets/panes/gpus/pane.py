@@ -95,7 +95,7 @@ class GpusPane(Pane):
         return lines
 
     def _chosen(self, gpu: Shown, width: int, height: int) -> list[Line]:
-        """A rule with the GPU's name, its graphs, and as many of its details as leave room for those."""
+        """Draws a rule with the GPU's name, its graphs, and as many details as leave room for those."""
         details = self._details(gpu, width)
         series = series_of(self._node, gpu)
         room = max(height - 1 - LOWEST * bool(series), 0)

@@ -36,7 +36,7 @@ class Form(NamedTuple):
 
 
 def figure(value: float, digits: int) -> str:
-    """As precise as the digits allow, and never 0 for something."""
+    """Words a value as precisely as the digits allow, and never as 0 if it is more."""
     if value != value:
         return DASH
     if digits >= 4 and value < 10 ** (digits - 2) - 0.05:
@@ -45,7 +45,7 @@ def figure(value: float, digits: int) -> str:
 
 
 def best_form(columns: int, values: int, width: int, largest: float) -> Form:
-    """The form that says most and still fits."""
+    """Returns the form that says most and still fits."""
     digits = (4, 2) if largest < 99.5 else (4, 3)
     forms = [*(Form(n, values) for n in digits), Form(1, values), Form(1, 1)]
     return next((form for form in forms if form.width * columns <= width), forms[-1])

@@ -100,7 +100,7 @@ class NvlinkPane(Pane):
         ]
 
     def _measure(self, links: NodeLinks) -> tuple[Floats, Floats]:
-        """Bytes, or bytes a second, for each link and for each GPU."""
+        """Returns bytes, or bytes a second, for each link and for each GPU."""
         if not self._totals:
             if self._raw:
                 return links.raw_rates, links.per_gpu(links.raw_rates)
@@ -114,7 +114,7 @@ class NvlinkPane(Pane):
         return since_mark(links.keys, links.totals(self._raw)), since_mark(*self._gpu_totals(self._raw))
 
     def _span_s(self) -> float:
-        """The time that the totals cover."""
+        """Returns the time that the totals cover."""
         if self._raw:
             return self._links.raw_read_s - self._raw_marked_s.get(self._node.name, 0)
         return self._links.now_s - self._marked_s.get(self._node.name, 0)
