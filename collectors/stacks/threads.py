@@ -21,11 +21,17 @@ MAX_FOLLOWED = 3  # busy threads beside the main one; they share its rate of sam
 MAX_KINDS_ASLEEP = 32
 COMPARED_BYTES = 512
 MAX_SHOWN = 8
+MIN_CROWDED_SHARE = 0.6
 MAX_STACKS, MAX_STACKS_OF_OTHERS = 48, 12
 MAX_DEPTH = 24
 _JOINS = re.compile(
     r"(\w+\.)?(_wait_for_tstate_lock|_shutdown|join|result)|\w*pthread_\w*join\w*|std::thread::join"
 )
+
+
+def _is_busy(on_core: float, queued: float) -> bool:
+    """On a crowded node a busy thread mostly queues. One that only wakes often queues too, but far less."""
+    return on_core >= BUSY_THREAD_SHARE or on_core + queued >= MIN_CROWDED_SHARE
 
 
 class SampledThread(NamedTuple):
@@ -43,7 +49,7 @@ class SampledThread(NamedTuple):
 
     @property
     def busy(self) -> bool:
-        return self.on_core + self.queued >= BUSY_THREAD_SHARE
+        return _is_busy(self.on_core, self.queued)
 
     @property
     def runs_the_program(self) -> bool:
@@ -79,9 +85,7 @@ class ThreadSamplers:
 
     def follow_busy_threads(self) -> None:
         self._measure()
-        busy = [
-            t for t, shares in self._shares.items() if sum(shares) >= BUSY_THREAD_SHARE and t != self._pid
-        ]
+        busy = [t for t, shares in self._shares.items() if _is_busy(*shares) and t != self._pid]
         busy = sorted(busy, key=lambda tid: -self._shares[tid][0])[:MAX_FOLLOWED]
         self._samplers |= {tid: NativeSampler(tid, self._code, self._rate_hz // len(busy)) for tid in busy}
 
@@ -180,7 +184,7 @@ def _merged_threads(group: Sequence[SampledThread]) -> OtherThread:
     if first.python and first.native:
         native = max(first.native, key=lambda stack: stack.share)
         stacks = [replace(stack, activity=native.activity, file=native.file) for stack in stacks]
-    on_core = round(sum(thread.on_core + thread.queued for thread in group) / len(group), 4)
+    on_core = round(sum(thread.on_core + thread.queued * thread.busy for thread in group) / len(group), 4)
     return OtherThread(first.name[:60], len(group), merged(stacks)[:MAX_STACKS_OF_OTHERS], on_core)
 
 

@@ -65,7 +65,7 @@ class OtherThread(Struct, frozen=True, omit_defaults=True):
     name: str  # of the first
     count: int
     stacks: tuple[Stack, ...]  # their shares are of one thread's time
-    on_core: float = 0.0  # the share of the time that each runs, or is queued to
+    on_core: float = 0.0  # the share of the time that each runs; of a busy one, with its queueing
 
 
 class Holder(Struct, frozen=True, array_like=True):

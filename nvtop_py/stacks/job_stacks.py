@@ -1,5 +1,6 @@
 """The stacks that have been taken of a job's ranks, and the cheap signs that call for taking some."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from nvtop_py.jobs.members import Job, gpus_by_pid, job_id_of, running_jobs
 from nvtop_py.model.stacks import ProcessStacks
 from nvtop_py.ranks.rows import JobRow
 from nvtop_py.stacks.rows import ProcessRef, a_few_of_each
+from nvtop_py.stacks.stalls import awaits_input
 
 # Stacks older than this no longer count for a finding that they alone make, or as the cause of another.
 FRESH_S = 60.0
@@ -19,6 +21,7 @@ EXPLAINS_FOR_S = 150.0
 STANDING_MPI_SHARE = 0.97
 # How much less than its peers a rank must wait, if only its stacks tell.
 MIN_LEAD = 0.15
+_EXCHANGES = re.compile("reduce|gather|scatter|to_all|barrier")
 STARVED_BUSY_PCT = 70.0
 # A GPU that gets a batch only every few seconds shows its pattern only in the longer window.
 STARVED_WINDOWS_S = (10.0, 60.0)
@@ -99,8 +102,17 @@ def least_waiting(sampled: dict[int, ProcessStacks]) -> int | None:
     if len(shares) < 2 or not all(process.native for process in sampled.values()):
         return None
     first, second, *_ = sorted(shares, key=lambda index: shares[index])
+    if awaits_input(sampled[first]) or _only_takes_orders(sampled[second]):
+        return None
     moves = not sampled[second].standing
     return first if moves and shares[second] - shares[first] >= MIN_LEAD else None
+
+
+def _only_takes_orders(process: ProcessStacks) -> bool:
+    """In an idle server, one rank polls for requests and keeps broadcasting that there are none."""
+    innermost = (stack.frames[0] for stack in process.python if stack.frames)
+    calls = {frame.function for frame in innermost if "torch/distributed/distributed_c10d" in frame.file}
+    return any("broadcast" in call for call in calls) and not any(map(_EXCHANGES.search, calls))
 
 
 def others_waiting(sampled: dict[int, ProcessStacks], late: int) -> float:

@@ -229,3 +229,16 @@ def test_busy_gpu_processes_in_no_job_of_ranks_are_said_not_to_be_judged(fields,
         return unjudged_text(node.session.snapshot)
 
     assert (text(90), text(1)) == (f"Not judged: on GPU 0, {why}.", "")
+
+
+@pytest.mark.parametrize(("call", "found"), [("broadcast", []), ("all_reduce", ["rank-imbalance"])])
+def test_the_rank_that_polls_for_an_idle_servers_requests_is_no_straggler(call, found):
+    def rank(waiting):
+        python = [
+            (f"{call}@torch/distributed/distributed_c10d.py < loop:3", waiting),
+            ("loop:2", 1 - waiting),
+        ]
+        native = ("futex", waiting, "communication"), ("poll", 1 - waiting, "work")
+        return Rank(sampled(*native, python=python), None, on_core=0.5)
+
+    assert [finding.id for finding in FakeNode(rank(0.1), rank(0.8)).run(40).session.findings] == found
