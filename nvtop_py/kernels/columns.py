@@ -214,9 +214,7 @@ RUN_COLUMNS: tuple[KernelColumn, ...] = (
     NAME,
     BAR,
     replace(SHARE, title="share", help="its share of all kernel time"),
-    _estimate(
-        figure("time", "summed over GPUs", 7, lambda row: None if row.in_graph else row.time_s, duration)
-    ),
+    _estimate(figure("time", "summed over GPUs", 7, lambda row: row.time_s, duration)),
     _estimate(figure("calls", "summed over GPUs", 6, lambda row: row.calls, count), True),
     MEAN,
     GRID,

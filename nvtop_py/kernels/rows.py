@@ -66,7 +66,7 @@ class KernelRow(Struct, frozen=True):
     occupancy_pct: float | None  # theoretical
     occupancy_limiter: Limiter | None
     time_pct: float | None  # of the window or of its process's life; in a merged row, of all kernel time
-    time_s: float  # 0 for a kernel `in_graph`, whose time is in its graph's row
+    time_s: float | None  # None for a kernel `in_graph`, whose time is in its graph's row
     calls: int
     calls_per_s: float | None
     mean_s: float | None
@@ -97,7 +97,7 @@ def kernel_rows(
         for launch, totals in counted
         if gpu_uuid in (None, launch.trace.gpu) and (totals.calls or totals.time_s)
     ]
-    return sorted(rows, key=lambda row: (-row.time_s, row.full_name))[:limit]
+    return sorted(rows, key=lambda row: (-(row.time_s or 0), row.full_name))[:limit]
 
 
 def merged_rows(rows: Iterable[KernelRow]) -> list[KernelRow]:
@@ -105,19 +105,19 @@ def merged_rows(rows: Iterable[KernelRow]) -> list[KernelRow]:
     shapes: dict[tuple[str, Triple, Triple, bool], list[KernelRow]] = {}
     for row in rows:
         shapes.setdefault((row.full_name, row.grid, row.block, row.in_graph), []).append(row)
-    all_s = sum(row.time_s for alike in shapes.values() for row in alike)
-    return sorted((_merged(alike, all_s) for alike in shapes.values()), key=lambda row: -row.time_s)
+    all_s = sum(row.time_s or 0 for alike in shapes.values() for row in alike)
+    return sorted((_merged(alike, all_s) for alike in shapes.values()), key=lambda row: -(row.time_s or 0))
 
 
 def _merged(alike: list[KernelRow], all_s: float) -> KernelRow:
-    calls, time_s = sum(row.calls for row in alike), sum(row.time_s for row in alike)
+    calls, time_s = sum(row.calls for row in alike), sum(row.time_s or 0 for row in alike)
     owners = ("gpu_uuid", "pid", "rank", "program", "run")
     return structs.replace(
         alike[0],
         **{name: None for name in owners if len({getattr(row, name) for row in alike}) > 1},
         calls=calls,
         calls_per_s=sum(row.calls_per_s or 0 for row in alike) or None,
-        time_s=time_s,
+        time_s=None if alike[0].in_graph else time_s,
         time_pct=100 * time_s / all_s if all_s and not alike[0].in_graph else None,
         mean_s=time_s / calls if calls and time_s else None,
         longest_s=max(row.longest_s or 0 for row in alike) or None,
@@ -241,7 +241,7 @@ def _row(launch: Launch, totals: LaunchTotals, running_s: float | None) -> Kerne
         occupancy_pct=fit.occupancy_pct if fit else None,
         occupancy_limiter=fit.limiter if fit else None,
         time_pct=known(time_pct),
-        time_s=totals.time_s,
+        time_s=None if in_graph else totals.time_s,
         calls=round(totals.calls),
         calls_per_s=totals.calls / totals.over_s if totals.over_s else None,
         mean_s=None if in_graph else totals.mean_s,

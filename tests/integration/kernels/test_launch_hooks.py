@@ -4,7 +4,7 @@ import psutil
 import pytest
 from pytest import approx
 
-from nvtop_py.kernels.rows import grid_bounds, kernel_rows
+from nvtop_py.kernels.rows import grid_bounds, kernel_rows, merged_rows
 from nvtop_py.model.gpus import GpuInfo, GpuLayout
 from nvtop_py.model.messages import Layout
 from nvtop_py.transport.stream import Arrival
@@ -100,7 +100,9 @@ def test_a_graph_counts_at_each_replay_and_has_the_time_and_the_widest_grid(star
     }
     rows = watcher.run()
     assert rows["CUDA graph of 3 kernels"].mean_s == approx(3e-3, rel=0.01)
-    assert (rows["node"].time_pct, rows["node"].mean_s, watcher.history.unlisted[0, 0]) == (None, None, 0)
+    assert watcher.history.unlisted[0, 0] == 0
+    for row in (rows["node"], *merged_rows([rows["node"]])):
+        assert (row.time_s, row.time_pct, row.mean_s, row.longest_s) == (None, None, None, None)
 
 
 def test_changes_to_a_graph_count_from_its_next_replay(start, watcher):
