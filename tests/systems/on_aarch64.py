@@ -27,7 +27,7 @@ def guest():
     compiler = [sys.executable, "-m", "ziglang", "cc"]
     subprocess.run([*compiler, *flags, PROGRAMS / "waits_for_file.c", *mpi, "-o", ROOT / "job"], check=True)
     with Guest("aarch64", ROOT, f"/{PACKAGES}/bin") as guest:
-        guest.run(f"grep -qw paca /proc/cpuinfo; {NVTOP_PY} status", user="root")
+        guest.run("grep -qw paca /proc/cpuinfo", user="root")
         yield guest
 
 

@@ -37,7 +37,7 @@ def guest():
         with Guest("x86_64", "/", f"{folder}/bin") as guest:
             above = " ".join(map(str, [folder, *Path(sys.base_prefix).parents]))
             settings = "kernel.yama.ptrace_scope=1 kernel.perf_event_paranoid=4"
-            guest.run(f"chmod o+rx {above}; sysctl {settings}; nvtop-py status", user="root")
+            guest.run(f"chmod o+rx {above}; sysctl {settings}", user="root")
             yield guest
 
 

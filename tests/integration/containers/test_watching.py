@@ -4,7 +4,7 @@ import json
 import subprocess
 
 from tests.integration.containers.test_engines import MPIRUN, docker
-from tests.support.container_host import PYTHON_FOLDERS
+from tests.support.container_host import ADA, PYTHON_FOLDERS
 from tests.support.paths import VENV
 from tests.support.processes import eventually
 from tests.support.standin_driver import StandIn
@@ -38,10 +38,11 @@ def test_a_member_of_the_docker_group_gets_the_cause_of_idle_links_and_nobody_el
             "nvtop-py", "status", "--json", user="nobody", variables=driver.variables
         ).stdout
         by_owner = host.run("nvtop-py", "status", "--json", variables=driver.variables).stdout
+        assert "denied" in host.run("ls", f"/dev/shm/nvtop-py-{ADA}", user="nobody", status=2).stderr
     report = host.run("nvtop-py", "report", "--json", "r").stdout
     (finding,) = [each for each in json.loads(report)["findings"] if each["id"] == "nvlink-unused"]
     assert "UCX_TLS=sm,self" in finding["summary"]
-    assert [len(json.loads(seen)["jobs"]) for seen in (by_owner, by_stranger)] == [1, 1]
+    assert [job["program"] for job in json.loads(by_owner)["jobs"]] == ["job"]
     assert "sm,self" not in by_stranger
     assert "canary7" not in report + by_owner + alerts.read_text()
 
