@@ -13,7 +13,7 @@ quick: lint probes
 	$(BIN)/python -m pytest tests/unit $(ARGS)
 
 # Most tests only wait, so they run side by side. That takes root, which can give each worker its own namespaces.
-test: .venv/.dev .venv/.torch $(OTHER_MPIS) probes
+test: .venv/.dev .venv/.torch $(OTHER_MPIS) probes container-images
 ifeq ($(shell id -u)$(ARGS),0)
 	$(BIN)/python -m pytest -m "not alone" --dist worksteal --tx "$(WORKERS)*popen//python=tests/support/own_namespaces $(abspath $(BIN))/python"
 	$(BIN)/python -m pytest -m alone
@@ -54,7 +54,7 @@ screenshots: .venv/.dev probes
 	.mpi/$*/bin/python -m pip install -q $* mpi4py numpy
 	touch $@
 
-include probes.mk
+include probes.mk dist.mk systems.mk
 
 # The cross-compiler is one of the development packages.
 $(PROBE_KINDS:%=probes-aarch64-%): | .venv/.dev

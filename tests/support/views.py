@@ -19,7 +19,8 @@ MACHINES = {
 # Each view, by the keys that lead there from the one before.
 VIEWS = {
     "overview": "", "links": "1", "topology": "t", "GPUs": "2", "kernels": "3", "ranks": "4", "heat map": "h",
-    "calls": "c", "traffic": "t", "processes": "p", "nodes": "n", "findings": "f", "help": "?",
+    "calls": "c", "traffic": "t", "processes": "p", "nodes": "n", "findings": "f", "jobs": "J",
+    "help": "?",
 }  # fmt: skip
 
 
