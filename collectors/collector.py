@@ -145,7 +145,7 @@ class Collector:
         """Reports a source's exception once, as an event. The other sources carry on."""
         fault = f"reading {part} failed: {type(error).__name__}: {ascii(str(error))[1:-1]}"
         reported, self._faults[part] = self._faults.get(part), fault
-        return [] if reported == fault else [Event("fault", wall_s, fault)]
+        return [] if reported == fault else [Event("fault", wall_s, fault, part=part)]
 
     def close(self) -> None:
         if self._marks:
