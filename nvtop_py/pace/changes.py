@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from nvtop_py.core.arrays import memoized
 from nvtop_py.core.finding import Cause
 from nvtop_py.core.snapshot import Snapshot
@@ -13,6 +11,7 @@ from nvtop_py.jobs.members import Job, Member
 from nvtop_py.model.processes import program_of
 from nvtop_py.model.ranks import base_job
 from nvtop_py.model.stacks import MIN_PROFILE_S, Frame, ProcessStacks
+from nvtop_py.pace.step import median
 from nvtop_py.ranks.rows import JobRow, job_rows
 from nvtop_py.ranks.time_split import queued_text, thread_shares
 from nvtop_py.stacks.causes import extra_time, in_data_loader, why_late
@@ -112,7 +111,7 @@ class Comparison:
                 yield Change(text, rank=row.straggler)
 
     def _queueing(self, good: Conditions, now: Conditions) -> Iterator[Change]:
-        usual = float(np.median(list(good.queued.values()) or [0]))
+        usual = median(good.queued.values() or [0])
         rises = {key: share - good.queued.get(key, usual) for key, share in now.queued.items()}
         if large := {key: rise for key, rise in rises.items() if rise >= self._least}:
             key = max(large, key=lambda key: large[key])
@@ -122,7 +121,7 @@ class Comparison:
             yield self._of(key, len(large), f"{text}, {behind}".rstrip(", "), "cpu-contention")
 
     def _clock(self, good: Conditions, now: Conditions) -> Iterator[Change]:
-        usual_mhz = float(np.median(list(good.clocks_mhz.values()) or [0]))
+        usual_mhz = median(good.clocks_mhz.values() or [0])
         before = {key: good.clocks_mhz.get(key, usual_mhz) for key in now.clocks_mhz}
         if fallen := [key for key in before if now.clocks_mhz[key] <= (1 - self._least) * before[key]]:
             key = min(fallen, key=lambda key: now.clocks_mhz[key])

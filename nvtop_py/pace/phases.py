@@ -3,10 +3,10 @@
 import math
 from collections.abc import Hashable, Mapping
 from itertools import pairwise
-from statistics import fmean, median
 
 from nvtop_py.pace.changes import Conditions
 from nvtop_py.pace.counters import PaceSource
+from nvtop_py.pace.step import median
 
 Rates = Mapping[Hashable, float]
 
@@ -14,7 +14,8 @@ Rates = Mapping[Hashable, float]
 MIN_AGREEING = 0.75
 # Counts are of a few steps, and so coarse. Gauges are smooth, and there are too few of them to spare any.
 COUNT_TOLERANCE, GAUGE_TOLERANCE = 0.3, 0.12
-MIN_COUNT = 2.5  # in a span; what comes more rarely says nothing either way
+# What comes more rarely in a span says nothing either way.
+MIN_COUNT, MIN_SHARE_OF_CALLS = 2.5, 0.01
 MIN_SPANS = 3  # before a phase has a usual speed
 MAX_SPEEDS = 64
 # A drop counts from this size, and from so many times the job's own wavering.
@@ -29,16 +30,16 @@ class Phase:
     def __init__(self, source: PaceSource, rates: Rates) -> None:
         self.source = source
         self.seconds = 0.0  # of all its spans, the slow ones too
-        self.steps_s: list[float] = []  # as found in some of them
         self.good: Conditions | None = None  # as they last were at its usual speed
         self._rates = {what: rate for what, rate in rates.items() if rate > 0}
         self._speeds: list[float] = []  # an even choice of the spans that were not slow
-        self._good_spans, self._stride, self._good_s = 0, 1, 0.0
+        self._good_spans, self._good_s, self._offered, self._stride = 0, 0.0, 0, 1
 
     def speed_of(self, rates: Rates, seconds: float) -> float | None:
         """Returns None if those rates are of another phase."""
         gauges = self.source in ("gpu", "links")
         rare = 0 if gauges else MIN_COUNT / seconds
+        rare = max(rare, MIN_SHARE_OF_CALLS * sum(rates.values())) if self.source == "calls" else rare
         ratios = [
             rates[what] / usual for what, usual in self._rates.items() if what in rates and usual > rare
         ]
@@ -57,10 +58,10 @@ class Phase:
     def _usual(self) -> float:
         """Takes the mean of the middle half. A median would be one of the few values that counts allow."""
         odd = (len(self._speeds) + 1) // 4
-        return fmean(sorted(self._speeds)[odd : len(self._speeds) - odd])
+        return sum(sorted(self._speeds)[odd : len(self._speeds) - odd]) / (len(self._speeds) - 2 * odd)
 
-    def is_slow(self, pace: float, spans: int | None = None) -> bool:
-        """Judges one span's pace or, far more strictly, the median of so many slow spans."""
+    def is_slow(self, pace: float, spans: float | None = None) -> bool:
+        """Judges one span's pace or, far more strictly, that of so many independent spans."""
         usual = self._usual
         # For normal noise, both are about the standard deviation. A slow drift would inflate the first,
         # and a job that alternates the second.
@@ -70,11 +71,6 @@ class Phase:
         least = MIN_DROP if self._good_s >= SETTLED_AFTER_S else MIN_EARLY_DROP
         return 1 - pace > max(least, deviations * min(around_usual, between_neighbours) / usual)
 
-    def add_time(self, seconds: float, step_s: float | None) -> None:
-        self.seconds += seconds
-        if step_s:
-            self.steps_s = [*self.steps_s[:: 2 if len(self.steps_s) > MAX_SPEEDS else 1], step_s]
-
     def add_good(self, rates: Rates, speed: float, seconds: float) -> None:
         self._good_spans, self._good_s = self._good_spans + 1, self._good_s + seconds
         weight = 1 / min(self._good_spans, 8)
@@ -83,7 +79,15 @@ class Phase:
             self._rates[what] += weight * (rates[what] / speed - self._rates[what])
             if self._rates[what] <= 0 or (not rates[what] and self._good_spans <= MIN_SPANS):
                 del self._rates[what]
-        if self._good_spans % self._stride == 0:
+        self._add_speed(speed)
+
+    def add_pace(self, pace: float) -> None:
+        """A dip that has soon passed is part of how the job wavers."""
+        self._add_speed(pace * self._usual)
+
+    def _add_speed(self, speed: float) -> None:
+        self._offered += 1
+        if self._offered % self._stride == 0:
             self._speeds.append(speed)
         if len(self._speeds) > MAX_SPEEDS:
             self._speeds, self._stride = self._speeds[::2], 2 * self._stride

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from statistics import fmean, median
 from typing import NamedTuple
 
 from msgspec import Struct, structs
@@ -17,14 +16,15 @@ from nvtop_py.pace.counters import Counters, PaceSource
 from nvtop_py.pace.gpu_rates import gpu_rates, link_rates, own_gpus, tflops_per_s
 from nvtop_py.pace.memory import Leak, MemoryTrack
 from nvtop_py.pace.phases import MIN_SPANS, Phase, Rates
-from nvtop_py.pace.step import MIN_STEPS, WINDOWS_S, find_step, rates_between, thinned
+from nvtop_py.pace.step import MIN_STEPS, WINDOWS_S, find_step, median, rates_between, thinned
 
 UPDATE_EVERY_S, OVERDUE_S = 1.9, 3.0
 UPDATES_PER_S = 20  # over all jobs, so that a cluster of many jobs costs no more than one of a few
-STEPS_IN_SPAN = 15
+STEPS_IN_SPAN, LONG_SPAN_S = 15, 5.9
 SPAN_WITHOUT_STEP_S = 3.5
 LASTING_S = 15.0  # a shorter drop may be a checkpoint, or a hard iteration of a solver
 SHOWN_OVER_S = 8.0  # the pace that is shown is the mean of the spans in this time
+INDEPENDENT_AFTER_S = 4.0  # what holds up one short span often holds up the next too
 MAX_SPANS, MAX_PHASES, MAX_ENDED = 120, 6, 1024
 COUNTED: tuple[PaceSource, ...] = ("marks", "kernels", "calls")  # the best first
 
@@ -99,6 +99,8 @@ class _Track:
         self._slow: list[Span] = []  # the first span of the present slowdown, and its latest ones
         self._conditions: deque[Conditions] = deque(maxlen=3)  # of the good spans in a row
         self._memory = MemoryTrack()
+        self._steps_s: list[float] = []  # as found over the run, the later ones more densely
+        self._step_source: PaceSource | None = None
         self._pace, self._tflops, self._stepping = _Mean(), _Mean(), False
 
     def update(self, snapshot: Snapshot, job: Job) -> JobPace | None:
@@ -108,7 +110,12 @@ class _Track:
         seconds = node.watched_s - self._readings[-1].at_s if self._readings else 0.0
         self._readings = thinned([*self._readings, _reading(snapshot, node, job)], WINDOWS_S[-1])
         source, step_s = self._step()
+        if step_s:
+            self._steps_s = self._steps_s if source == self._step_source else []
+            self._step_source = source
+            self._steps_s = [*self._steps_s[:: 2 if len(self._steps_s) > MAX_SPANS else 1], step_s]
         self._end_span(snapshot, job, source, step_s)
+        phase = self._spans[-1].phase if self._spans else None
         self._keep_profiles(snapshot, job)
         gpus = own_gpus(job, node)
         tflops = tflops_per_s(node, gpus, WINDOW_S) if gpus else None
@@ -117,7 +124,6 @@ class _Track:
         )
         self._tflops.add(tflops if self._stepping else None, seconds)
         leak = self._memory.update(snapshot, job)
-        phase = self._spans[-1].phase if self._spans else None
         pace = _mean_pace(
             [span for span in self._spans if span.end_s >= self._spans[-1].end_s - SHOWN_OVER_S]
         )
@@ -143,7 +149,7 @@ class _Track:
             known = [each for each in self._readings if each.counters[source]]
             if known and known[-1] is self._readings[-1]:
                 times_s, counters = [each.at_s for each in known], [each.counters[source] for each in known]
-                if step_s := find_step(times_s, counters, most_frequent=source == "marks"):
+                if step_s := find_step(times_s, counters, source):
                     return source, step_s
         return None, None
 
@@ -166,7 +172,7 @@ class _Track:
         if phase:
             if (pace or source) and not self._stepping:
                 self._stepping, self._memory = True, MemoryTrack()  # what it loaded before is no leak
-            phase.add_time(seconds, step_s if phase.source == source else None)
+            phase.seconds += seconds
         if phase and not span.slow and not self._slow:
             phase.add_good(rates, speed, seconds)
             # The last good spans may already hold the start of a slowdown, so an earlier one is kept.
@@ -177,10 +183,9 @@ class _Track:
 
     def _span_s(self, step_s: float | None, has_calls: bool) -> float:
         """A span ends in the middle of a step, so it must hold several."""
-        phase = self._spans[-1].phase if self._spans else None
-        if step_s := step_s or (phase.steps_s[-1] if phase and phase.steps_s else None):
-            return max(min(STEPS_IN_SPAN * step_s, SHOWN_OVER_S), MIN_STEPS * step_s)
-        return SPAN_WITHOUT_STEP_S if has_calls else 0.0
+        if step_s:
+            return max(min(STEPS_IN_SPAN * step_s, LONG_SPAN_S), MIN_STEPS * step_s)
+        return SPAN_WITHOUT_STEP_S if has_calls or self._steps_s else 0.0
 
     def _rates(self, node: Node, job: Job, start: _Reading, end: _Reading) -> dict[PaceSource, Rates]:
         # A message that grows a little may pass into the next size class, and that is no new phase.
@@ -209,22 +214,28 @@ class _Track:
 
     def _follow_slowdown(self, span: Span) -> None:
         """One odd span does not end a slowdown, but two in a row do."""
-        if span.slow:
-            same = self._slow and self._slow[0].phase is span.phase
-            self._slow = [*self._slow[:1], *self._slow[1:][-MAX_SPANS:], span] if same else [span]
-        elif len(self._slow) < 3 or self._slow[-1] is not self._spans[-2]:
-            self._slow = []
+        same = self._slow and self._slow[0].phase is span.phase
+        if span.slow or (len(self._slow) >= MIN_SPANS and self._slow[-1].slow):
+            self._slow = (
+                [*self._slow[:1], *self._slow[1:][-MAX_SPANS:], span] if same or not span.slow else [span]
+            )
+            return
+        for dip in self._slow if self._slow and span.start_s - self._slow[0].start_s < 2 * LASTING_S else ():
+            if dip.phase and dip.pace:
+                dip.phase.add_pace(dip.pace)
+        self._slow = []
 
     def _slowdown(self, node: Node) -> Slowdown | None:
         if not (self._slow and (phase := self._slow[0].phase) and phase.good and node.wall_s):
             return None
-        first, last = self._slow[0], self._slow[-1]
-        recent = [span.pace or 0 for span in self._slow if span.end_s >= last.end_s - 2 * SHOWN_OVER_S]
-        pace, spans = median(recent), len(self._slow)
-        lasting = (
-            last.end_s - first.start_s >= LASTING_S and spans >= MIN_SPANS and phase.is_slow(pace, spans)
+        spans = [span for span in self._slow if span.phase is phase]
+        seconds = spans[-1].end_s - spans[0].start_s
+        pace = median(span.pace or 0 for span in spans if span.end_s >= spans[-1].end_s - 2 * SHOWN_OVER_S)
+        independent = min(len(spans), seconds / INDEPENDENT_AFTER_S)
+        lasting = seconds >= LASTING_S and len(spans) >= MIN_SPANS and phase.is_slow(pace, independent)
+        return Slowdown(
+            node.wall_s - node.watched_s + spans[0].start_s, len(spans), lasting, pace, phase.good
         )
-        return Slowdown(node.wall_s - node.watched_s + first.start_s, spans, lasting, pace, phase.good)
 
     def _keep_profiles(self, snapshot: Snapshot, job: Job) -> None:
         """A profile is of the good times if the job went at its usual speed while it was taken."""
@@ -240,20 +251,19 @@ class _Track:
                 phase.good = phase.good._replace(profiles=dict(kept))
 
     def _whole_run(self, recently: PaceFigures) -> PaceFigures:
-        """The step is that of the phase that took the most time."""
         main = max(self._phases, key=lambda phase: phase.seconds, default=None)
         return structs.replace(
             recently,
-            step_s=median(main.steps_s) if main and main.steps_s else recently.step_s,
+            step_s=median(self._steps_s) if self._steps_s else None,
             pace_pct=self._pace.value and 100 * self._pace.value,
-            pace_source=main.source if main and self._pace.value else recently.pace_source,
+            pace_source=self._step_source or (main.source if main and self._pace.value else None),
             tflops_per_s=self._tflops.value,
         )
 
 
 def _mean_pace(spans: Sequence[Span]) -> float | None:
     paces = [span.pace for span in spans if span.pace and span.phase is spans[-1].phase]
-    return fmean(paces) if paces else None
+    return sum(paces) / len(paces) if paces else None
 
 
 def _reading(snapshot: Snapshot, node: Node, job: Job) -> _Reading:

@@ -60,8 +60,8 @@ def test_a_neighbour_on_the_cores_is_named():
 
 
 def test_a_slowdown_holds_for_as_long_as_it_lasts_and_no_longer():
-    times_s = PacedJob(GOOD, SLOW._replace(seconds=700), GOOD).times_of("job-slowed")
-    assert times_s == list(range(times_s[0], times_s[-1] + 1)) and 755 < times_s[-1] < 770
+    times_s = PacedJob(GOOD, SLOW._replace(seconds=400), GOOD).times_of("job-slowed")
+    assert times_s == list(range(times_s[0], times_s[-1] + 1)) and 455 < times_s[-1] < 470
 
 
 def test_a_job_that_slows_a_little_at_a_time_is_caught():
