@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from nvtop_py.core.arrays import memoized
+from nvtop_py.core.averages import median
 from nvtop_py.core.finding import Cause
 from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.core.wording import duration, known, number, percent
@@ -11,7 +12,6 @@ from nvtop_py.jobs.members import Job, Member
 from nvtop_py.model.processes import program_of
 from nvtop_py.model.ranks import base_job
 from nvtop_py.model.stacks import MIN_PROFILE_S, Frame, ProcessStacks
-from nvtop_py.pace.step import median
 from nvtop_py.ranks.rows import JobRow, job_rows
 from nvtop_py.ranks.time_split import queued_text, thread_shares
 from nvtop_py.stacks.causes import extra_time, in_data_loader, why_late

@@ -42,7 +42,7 @@ def _counts(layout: Layout, sample: Sample) -> Iterator[tuple[int, PaceSource, C
                 series = ranks.series[number]
                 what = ranks.functions[series.function], series.size_class, ranks.teams[series.group].id
                 yield ranks.ranks[index].pid, "calls", what, calls
-    if (kernels := layout.kernels) and sample.kernels and not all(trace.rank for trace in kernels.traces):
+    if (kernels := layout.kernels) and sample.kernels:
         for index, calls, *_ in _rows(sample.kernels.counts, 4):
             entry = kernels.entries[index]
             trace, shape = kernels.traces[entry.trace], kernels.shapes[entry.shape]
@@ -56,11 +56,14 @@ class CounterHistory:
     """Takes whole samples. Its dictionaries are replaced and never changed, so a view stays as it was."""
 
     def __init__(self) -> None:
-        self._statuses: dict[int, NodeStatus] = {}
+        self._layouts: dict[int, Layout] = {}  # only of the nodes that have a job's first process
         self._nodes: dict[int, NodeCounters] = {}
 
     def set_layout(self, node: NodeStatus, layout: Layout) -> None:
-        self._statuses[node.index] = node
+        ranks, kernels = node.layout.ranks, node.layout.kernels
+        self._layouts[node.index] = node.layout
+        if all(each.rank for each in (*(ranks.ranks if ranks else ()), *(kernels.traces if kernels else ()))):
+            del self._layouts[node.index]
         if layout.processes and node.index in self._nodes:
             pids = {process.pid for process in layout.processes.processes}
             self._nodes[node.index] = {
@@ -69,9 +72,10 @@ class CounterHistory:
 
     def ingest(self, batch: Batch[Sample]) -> None:
         for time, sample in zip(batch.times, batch.samples, strict=True):
+            if not (layout := self._layouts.get(time.node)):
+                continue
             fresh: NodeCounters = {}
             known = self._nodes.get(time.node, {})
-            layout = self._statuses[time.node].layout if time.node in self._statuses else Layout()
             for pid, source, what, calls in _counts(layout, sample):
                 old = known.get((pid, source), {}).get(what)
                 rose_s = old.rose_s if old and old.value == calls else time.watched_s

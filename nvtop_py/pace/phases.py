@@ -4,9 +4,9 @@ import math
 from collections.abc import Hashable, Mapping
 from itertools import pairwise
 
+from nvtop_py.core.averages import fmean, median
 from nvtop_py.pace.changes import Conditions
 from nvtop_py.pace.counters import PaceSource
-from nvtop_py.pace.step import median
 
 Rates = Mapping[Hashable, float]
 
@@ -19,7 +19,7 @@ MIN_COUNT, MIN_SHARE_OF_CALLS = 2.5, 0.01
 MIN_SPANS = 3  # before a phase has a usual speed
 MAX_SPEEDS = 64
 # A drop counts from this size, and from so many times the job's own wavering.
-MIN_DROP, SPAN_DEVIATIONS, LASTING_DEVIATIONS = 0.1, 1.5, 5.0
+MIN_DROP, SPAN_DEVIATIONS, LASTING_DEVIATIONS = 0.1, 1.5, 5.5
 # A job settles in its first seconds: clocks fall as the chips warm up, and a simulation leaves its start.
 SETTLED_AFTER_S, MIN_EARLY_DROP = 10.0, 0.25
 
@@ -58,7 +58,7 @@ class Phase:
     def _usual(self) -> float:
         """Takes the mean of the middle half. A median would be one of the few values that counts allow."""
         odd = (len(self._speeds) + 1) // 4
-        return sum(sorted(self._speeds)[odd : len(self._speeds) - odd]) / (len(self._speeds) - 2 * odd)
+        return fmean(sorted(self._speeds)[odd : len(self._speeds) - odd])
 
     def is_slow(self, pace: float, spans: float | None = None) -> bool:
         """Judges one span's pace or, far more strictly, that of so many independent spans."""

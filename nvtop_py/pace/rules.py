@@ -9,7 +9,7 @@ from nvtop_py.jobs.members import Job, running_jobs
 from nvtop_py.pace import changes
 from nvtop_py.pace import memory as leaks
 from nvtop_py.pace.profiles import began_after
-from nvtop_py.pace.tracks import LASTING_S, JobPace, Slowdown, pace_of
+from nvtop_py.pace.tracks import LASTING_S, JobPace, Slowdown
 from nvtop_py.stacks.explanations import ADVICE, where_of
 
 # Before a job has begun to step, it may just be loading its data.
@@ -65,13 +65,16 @@ def _slowed(snapshot: Snapshot, job: Job, pace: JobPace, slowdown: Slowdown) -> 
     )
 
 
-def _live_paces(snapshot: Snapshot) -> Iterator[tuple[Job, JobPace]]:
-    live = (job for job in running_jobs(snapshot) if snapshot.nodes[job.first.host].state == "live")
-    return ((job, pace_of(snapshot, job.id)) for job in live)
+def _troubled(snapshot: Snapshot) -> Iterator[tuple[Job, JobPace]]:
+    """Gives the running jobs that have slowed or that leak. Most snapshots have none, and cost nothing."""
+    ids = {job_id for job_id, pace in snapshot.paces.items() if pace.slowdown or pace.leak}
+    for job in running_jobs(snapshot) if ids else ():
+        if job.id in ids and snapshot.nodes[job.first.host].state == "live":
+            yield job, snapshot.paces[job.id]
 
 
 def _slowed_jobs(snapshot: Snapshot) -> Iterator[Finding]:
-    for job, pace in _live_paces(snapshot):
+    for job, pace in _troubled(snapshot):
         if (
             pace.slowdown
             and pace.slowdown.lasting
@@ -81,7 +84,7 @@ def _slowed_jobs(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 def _leaking_jobs(snapshot: Snapshot) -> Iterator[Finding]:
-    for job, pace in _live_paces(snapshot):
+    for job, pace in _troubled(snapshot):
         if not (leak := pace.leak):
             continue
         certain_s = CERTAIN_LEAK_S if pace.stepping else CERTAIN_WITHOUT_STEPS_S
@@ -108,7 +111,7 @@ RULES = (
         needs_s=LASTING_S + 10,
         check=_slowed_jobs,
         title="it slowed down",
-        help="A job has done the same work 10 % slower than usual, or more, for 15 s; it says what changed",
+        help="A job has done its usual work at least 10 % slower for about 15 s; it says what changed",
     ),
     Rule(
         "memory-growing",

@@ -1,18 +1,19 @@
 """Finds a job's step in its counters: what it does a whole number of times in each step keeps in step."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from itertools import pairwise
 from typing import Protocol, TypeVar
 
 import numpy as np
 
 from nvtop_py.core.arrays import Floats
+from nvtop_py.core.averages import median
 from nvtop_py.pace.counters import Count, Counters, PaceSource
 
 # The shortest window that holds enough steps is used, so that a fast job's step follows a change soon.
 WINDOWS_S = (6.5, 13.0, 30.0, 120.0, 600.0)
-MIN_STEPS, ENOUGH_STEPS = 4, 250
+MIN_STEPS, FEW_STEPS, ENOUGH_STEPS = 4, 12, 250
 MAX_COMPARED = 64
 MIN_STEADY = 0.6
 # The share of the counters that must come a whole number of times in a step. The rest are for odd jobs, such
@@ -30,12 +31,6 @@ class _Timed(Protocol):
 
 
 Point = TypeVar("Point", bound=_Timed)
-
-
-def median(values: Iterable[float]) -> float:
-    """NumPy's and the standard library's each load modules that would slow the monitor's start."""
-    ordered = sorted(values)
-    return float(ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2 if ordered else math.nan
 
 
 def thinned(points: Sequence[Point], longest_s: float) -> list[Point]:
@@ -95,7 +90,8 @@ def step_in(readings: Sequence[Counters], source: PaceSource) -> tuple[float, fl
     agrees = abs(ratios / whole - 1) <= 0.01 + 1.2 / np.maximum(rates[:, None] * spans_s[None, :], MIN_STEPS)
     # What comes in bursts has a rate too, but is now far ahead of the others and now far behind.
     ahead_s = values / rates - read_s
-    strays = np.nanmax(abs(ahead_s - np.array([[median(row[row == row])] for row in ahead_s])), 0) * rates
+    usual_s = np.array([median(row[row == row].tolist() or [0]) for row in ahead_s])
+    strays = np.nanmax(abs(ahead_s - usual_s[:, None]), 0) * rates
     even = strays <= np.maximum(MAX_STEPS_ASTRAY, 0.05 * steps)
     # Anything seems to fit a beat that was counted only a few times, so others must have kept it too.
     twins = abs(values[:, :, None] - values[:, None, :]).mean(0) < 0.2
@@ -109,7 +105,7 @@ def step_in(readings: Sequence[Counters], source: PaceSource) -> tuple[float, fl
     if not len(fitting):
         return None
     beat = fitting[rates[fitting].argmax()]
-    return 1 / median((rates / whole[beat])[agrees[beat]]), float(steps[beat])
+    return 1 / median((rates / whole[beat])[agrees[beat]].tolist()), float(steps[beat])
 
 
 def find_step(times_s: Sequence[float], readings: Sequence[Counters], source: PaceSource) -> float | None:
@@ -118,7 +114,7 @@ def find_step(times_s: Sequence[float], readings: Sequence[Counters], source: Pa
     for first in dict.fromkeys(np.searchsorted(times_s, times_s[-1] - np.array(WINDOWS_S)).tolist()):
         found = step_in(readings[first:], source) if len(readings) - first > 2 else None
         # A longer window may reach back into another phase, or to another speed.
-        if found and (best is None or abs(found[0] / best[0] - 1) <= 1 / best[1]):
+        if found and (best is None or best[1] < FEW_STEPS or abs(found[0] / best[0] - 1) <= 1 / best[1]):
             best = found
         if best and best[1] >= ENOUGH_STEPS:
             break

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, structs
 
+from nvtop_py.core.averages import fmean, median
 from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.core.table import WINDOW_S
 from nvtop_py.jobs.members import Job, running_jobs
@@ -16,13 +17,13 @@ from nvtop_py.pace.counters import Counters, PaceSource
 from nvtop_py.pace.gpu_rates import gpu_rates, link_rates, own_gpus, tflops_per_s
 from nvtop_py.pace.memory import Leak, MemoryTrack
 from nvtop_py.pace.phases import MIN_SPANS, Phase, Rates
-from nvtop_py.pace.step import MIN_STEPS, WINDOWS_S, find_step, median, rates_between, thinned
+from nvtop_py.pace.step import MIN_STEPS, WINDOWS_S, find_step, rates_between, thinned
 
 UPDATE_EVERY_S, OVERDUE_S = 1.9, 3.0
 UPDATES_PER_S = 20  # over all jobs, so that a cluster of many jobs costs no more than one of a few
-STEPS_IN_SPAN, LONG_SPAN_S = 15, 5.9
+STEPS_IN_SPAN, LONG_SPAN_S = 15, 7.9
 SPAN_WITHOUT_STEP_S = 3.5
-LASTING_S = 15.0  # a shorter drop may be a checkpoint, or a hard iteration of a solver
+LASTING_S = 13.5  # a shorter drop may be a checkpoint, or a hard iteration of a solver
 SHOWN_OVER_S = 8.0  # the pace that is shown is the mean of the spans in this time
 INDEPENDENT_AFTER_S = 4.0  # what holds up one short span often holds up the next too
 MAX_SPANS, MAX_PHASES, MAX_ENDED = 120, 6, 1024
@@ -119,9 +120,9 @@ class _Track:
         self._keep_profiles(snapshot, job)
         gpus = own_gpus(job, node)
         tflops = tflops_per_s(node, gpus, WINDOW_S) if gpus else None
-        tflops = tflops and tflops * sum(
-            len({gpu for each in own for gpu in each.gpus}) for own in job.by_host.values()
-        )
+        # Its other nodes are taken to be like the first.
+        held = {gpu for member in job.by_host[self.host] for gpu in member.gpus}
+        tflops = tflops and tflops * len(held) * job.size / len(job.by_host[self.host])
         self._tflops.add(tflops if self._stepping else None, seconds)
         leak = self._memory.update(snapshot, job)
         pace = _mean_pace(
@@ -229,7 +230,9 @@ class _Track:
         if not (self._slow and (phase := self._slow[0].phase) and phase.good and node.wall_s):
             return None
         spans = [span for span in self._slow if span.phase is phase]
-        seconds = spans[-1].end_s - spans[0].start_s
+        # It began somewhere in its first span, and may have ended somewhere in its last.
+        first, last = spans[0], next(span for span in reversed(spans) if span.slow)
+        seconds = (last.start_s + last.end_s - first.start_s - first.end_s) / 2
         pace = median(span.pace or 0 for span in spans if span.end_s >= spans[-1].end_s - 2 * SHOWN_OVER_S)
         independent = min(len(spans), seconds / INDEPENDENT_AFTER_S)
         lasting = seconds >= LASTING_S and len(spans) >= MIN_SPANS and phase.is_slow(pace, independent)
@@ -263,7 +266,7 @@ class _Track:
 
 def _mean_pace(spans: Sequence[Span]) -> float | None:
     paces = [span.pace for span in spans if span.pace and span.phase is spans[-1].phase]
-    return sum(paces) / len(paces) if paces else None
+    return fmean(paces) if paces else None
 
 
 def _reading(snapshot: Snapshot, node: Node, job: Job) -> _Reading:

@@ -10,7 +10,7 @@ from nvtop_py.model.gpus import GpuUser
 from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.session.loop import Session
 from tests.support.paced_jobs import SOLVER, WALL_S, PacedJob, Stretch, doing
-from tests.support.simulation import arrivals
+from tests.support.simulation import arrivals, simulate
 
 GOOD = Stretch(60)
 SLOW = Stretch(30, 0.125, stacks=(doing(solve=0.8, scan_history=0.2),) * 2)
@@ -121,8 +121,9 @@ def slowed(session):
     return next(finding for finding in session.findings if finding.id == "job-slowed")
 
 
-def test_the_demo_explains_its_slowdown():
-    finding = slowed(played("slowdown", 36))
+@pytest.mark.parametrize("take", [played, simulate], ids=["tick by tick", "all at once"])
+def test_the_demo_explains_its_slowdown(take):
+    finding = slowed(take("slowdown", 42))
     assert "20% slower" in finding.summary and finding.where.function == "augment"
 
 
@@ -151,7 +152,7 @@ def with_gauges(layout_of, from_s=0, **values):
 
 
 def test_a_clock_that_fell_is_named_before_any_function():
-    finding = slowed(played("slowdown", 40, with_gauges([], 16, sm_clock_mhz=1500)))
+    finding = slowed(played("slowdown", 44, with_gauges([], 20, sm_clock_mhz=1500)))
     assert finding.cause == "slow-gpu" and "1,500 MHz, down from 1,980" in finding.summary
 
 
@@ -161,16 +162,16 @@ def test_a_neighbour_on_the_gpu_is_named():
     def change(message, at_s):
         if isinstance(message, Layout) and message.gpus:
             layouts.append(message.gpus)
-        if isinstance(message, Layout) and at_s == 20:
+        if isinstance(message, Layout) and at_s == 25:
             first, *others = layouts[0].gpus
             first = structs.replace(first, users=(*first.users, GpuUser(777)))
             return structs.replace(message, gpus=structs.replace(layouts[0], gpus=(first, *others)))
-        if isinstance(message, Sample) and at_s >= 20:
+        if isinstance(message, Sample) and at_s >= 25:
             gpus = structs.replace(message.gpus, user_memory_bytes=None, user_busy_pct=None)
             return structs.replace(message, gpus=gpus)
         return message
 
-    assert "(pid 777) now runs on its GPUs" in slowed(played("slowdown", 40, change)).summary
+    assert "(pid 777) now runs on its GPUs" in slowed(played("slowdown", 44, change)).summary
 
 
 @pytest.mark.parametrize(("fp64_pct", "expected"), [(0, pytest.approx(8 * 535, rel=0.01)), (3, None)])
