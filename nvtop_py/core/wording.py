@@ -19,7 +19,7 @@ ASCII_GLYPHS = str.maketrans(
         **dict.fromkeys("▍▎▏", ":"),
         **dict.fromkeys("●◆•", "*"),
         **dict.fromkeys("◀◂←≤", "<"),
-        **dict.fromkeys("▶▸→≥↳", ">"),
+        **dict.fromkeys("▶▸→≥", ">"),
         **dict.fromkeys(map(chr, range(0x2801, 0x2900)), "*"),  # Braille
         "🔎": "> ",
         "↔": "-",
