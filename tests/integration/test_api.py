@@ -161,7 +161,7 @@ def test_the_command_prints_a_line_each_tick_until_its_reader_goes(driver):
 def test_the_examples_of_the_docs_run(driver, night, monkeypatch, capsys, number):
     monkeypatch.chdir(night.parent)
     exec(EXAMPLES[number], {"train_one_epoch": lambda: send(driver, 2**20)})
-    expected = ("GPU 1 link 2 sent 1048576 bytes", "0.0\n", "the others wait for rank", "live")
+    expected = ("GPU 1 link 2 sent 1048576 bytes", "0.0\n", "loses most to waiting for rank", "live")
     assert expected[number] in capsys.readouterr().out
 
 
