@@ -1,7 +1,7 @@
 """The ranks on this node that run under the MPI probe."""
 
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable
 from heapq import nlargest
 from itertools import count
@@ -60,6 +60,7 @@ def clamped(values: list[int]) -> tuple[int, ...]:
 
 class ProbedRanks:
     def __init__(self) -> None:
+        self.alone: deque[tuple[int, int]] = deque(maxlen=1024)  # the pids and starts of dropped worlds
         self._exits = ExitWatcher("mpi-")
         self._files = ProbeFiles("mpi", mpi_file.VERSION, on_folder=self._exits.watch_folder)
         self._note = None if probe_path("mpi") else NOT_BUILT
@@ -130,6 +131,7 @@ class ProbedRanks:
                 if file.job.startswith("torch:") or any(
                     p.job_certain and p.size != 1 for p in listed if p.size
                 ):
+                    self.alone.append((file.pid, file.start_ticks))
                     self._release(job, [0])
 
     def _read_job(self, job: _Job, now_s: float) -> bool:

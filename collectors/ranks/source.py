@@ -27,7 +27,7 @@ class RankSource:
         reading = self._nccl.add_to(self._probed.read(tick), tick)
         layout, sample = reading.layout, reading.sample or RankSample()
         assert isinstance(layout, RankLayout) and isinstance(sample, RankSample)
-        infos, times = self._unprobed.read(self._unprobed_processes(layout, tick), tick)
+        infos, times = self._unprobed.read(self._unprobed_processes(layout, tick), tick, self._probed.alone)
         logs = self._logs.read(layout.ranks, tick) if self._real_processes else ()
         if not (infos or logs):
             return reading

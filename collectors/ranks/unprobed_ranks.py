@@ -1,7 +1,7 @@
 """The ranks that no probe reports: sampled where that works, and otherwise listed with the reason."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from nvtop_py.collectors.probes import other_folder_note
@@ -11,7 +11,7 @@ from nvtop_py.collectors.ranks.sampling import MpiSampling
 from nvtop_py.collectors.source import Tick
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.processes import ProcessInfo, program_of
-from nvtop_py.model.ranks import RankInfo, RankOrigin
+from nvtop_py.model.ranks import ALONE_IN_MPI, RankInfo, RankOrigin
 
 # A process that carries the probe gets this long to reach MPI_Init before it is sampled instead.
 PROBE_GRACE_S = 5.0
@@ -48,7 +48,8 @@ class _Rank:
     def describe(self, wall_s: float) -> RankInfo:
         process = self.process
         source: RankOrigin = "sampled" if self.measured else None
-        note = "; ".join(filter(None, (_why_probe_is_silent(process, wall_s), self.note))) or None
+        silent = None if self.note == ALONE_IN_MPI else _why_probe_is_silent(process, wall_s)
+        note = "; ".join(filter(None, (silent, self.note))) or None
         if self.info is None or (self.info.source, self.info.note) != (source, note):
             self.info = RankInfo(
                 process.job or "",
@@ -70,8 +71,10 @@ class UnprobedRanks:
         self._interval_s = interval_s
         self._ranks: dict[tuple[int, int], _Rank] = {}
 
-    def read(self, processes: Sequence[ProcessInfo], tick: Tick) -> tuple[list[RankInfo], list[int]]:
-        """Each rank's description, and its TIMES."""
+    def read(
+        self, processes: Sequence[ProcessInfo], tick: Tick, alone: Container[tuple[int, int]] = ()
+    ) -> tuple[list[RankInfo], list[int]]:
+        """Gives each rank's description and TIMES. Those `alone` each have an MPI world of their own."""
         earlier, self._ranks = self._ranks, {}
         jobs: dict[str | None, list[_Rank]] = {}
         for process in processes:
@@ -79,6 +82,8 @@ class UnprobedRanks:
             rank = self._ranks[key] = earlier.pop(key) if key in earlier else _Rank(process)
             if rank.process is not process:
                 rank.process, rank.info = process, None
+            if not rank.refused and key in alone and "c10d" not in (process.libraries or ()):
+                rank.refused, rank.note, rank.info = True, ALONE_IN_MPI, None
             self._advance(rank, tick)
             if rank.sampling and rank.sampling.elapsed_s:
                 jobs.setdefault(process.job, []).append(rank)

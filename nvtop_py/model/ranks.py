@@ -19,6 +19,9 @@ DIED = "d"  # gone without MPI_Finalize
 # Where a rank's figures come from. None: it is known to be a rank, but nothing measures it.
 RankOrigin = Literal["probe", "sampled", "nccl"] | None
 
+# The note of a rank whose probe found it to be the only one.
+ALONE_IN_MPI = "to MPI, each of these ranks is rank 0 of 1"
+
 NO_CALL = -1
 NO_PEER = -1
 ANY_PEER = -2
