@@ -3,11 +3,16 @@
 import json
 import re
 import shlex
+import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 
 from tests.support.container_host import IMAGE_FOLDER
+from tests.support.paths import PROGRAMS, ROOT
 from tests.support.processes import eventually
+from tests.support.requirements import program
 
 MPIRUN = ["mpiexec.mpich", "-n", "2"]
 
@@ -37,14 +42,23 @@ def barriers(host, recording="r", user="ada"):
 
 @pytest.mark.parametrize(("user", "client"), [("root", "podman"), ("ada", "podman"), ("ada", "docker")])
 def test_a_job_in_a_container_that_is_gone_is_measured(host, user, client):
-    done = host.run("nvtop-py", "run", "--record=r", "--", *docker(host, client), *MPIRUN, "./job", user=user)
+    done = host.run(
+        "nvtop-py",
+        "run",
+        "--record=r",
+        "--",
+        *docker(host, client, *["--gpus", "all"] * (client == "docker")),
+        *MPIRUN,
+        "./job",
+        user=user,
+    )
     assert barriers(host, user=user) == 50
     assert "nvtop-py:" not in done.stderr and "ld.so" not in done.stderr
 
 
 def test_ranks_in_a_container_each_are_one_job(host):
     # Each container has a user namespace of its own, so UCX cannot open its peer's files through /proc.
-    rank = [*apptainer("--env=UCX_POSIX_USE_PROC_LINK=n"), "./job"]
+    rank = [*apptainer("--nv", "--env=UCX_POSIX_USE_PROC_LINK=n"), "./job"]
     host.run("nvtop-py", "run", "--record=r", "--", *MPIRUN, *rank)
     assert barriers(host) == 50
     host.run(*MPIRUN, "nvtop-py", "wrap", "--record=nodes", "--", *rank)
@@ -114,3 +128,22 @@ def test_the_images_own_preload_is_kept(host):
         "nvtop-py", "wrap", "docker", "run", "--rm", "localhost/preloading", "cat", "/proc/self/maps"
     ).stdout
     assert ("libm.so.6" in maps, "libnvtop_py_mpi.so" in maps) == (True, True)
+
+
+@pytest.mark.parametrize("library", ["musl", "glibc 2.17"])
+def test_an_image_with_another_c_library_starts_without_a_word_from_its_loader(host, library):
+    root = host.work / "root"
+    if library == "musl":
+        compiler, libraries = [program("musl-gcc")], Path("/lib").glob("ld-musl-*")
+    elif old := next(ROOT.glob(".sysroot/2.17/*/sysroot"), None):
+        compiler = ["cc", f"--sysroot={old}", f"-B{old}/usr/lib64", f"-L{old}/lib64", f"-L{old}/usr/lib64"]
+        libraries = (path for path in (old / "lib64").iterdir() if path.is_file())
+    else:
+        pytest.skip("needs container images: make container-images, with micromamba")
+    (root / "lib").mkdir(parents=True)
+    (root / "lib64").symlink_to("lib")
+    for path in libraries:
+        shutil.copy(path, root / "lib")
+    subprocess.run([*compiler, PROGRAMS / "shows_preloads.c", "-ldl", "-o", root / "hello"], check=True)
+    done = host.run("nvtop-py", "run", "--", "podman", "run", "--rm", "--rootfs", root, "/hello", user="root")
+    assert (done.stdout, done.stderr.startswith("── nvtop-py")) == ("the probe is loaded\n", True)

@@ -1,4 +1,5 @@
 /* 25 barriers. Then, if a file is named, rank 1 keeps the others waiting until that file exists. */
+#include <fcntl.h>
 #include <mpi.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -6,6 +7,7 @@
 __attribute__((noinline)) static void fetch_input(const char *path) {
     while (access(path, F_OK) != 0)
         usleep(300000);
+    close(open(path, O_RDONLY)); /* a FIFO holds it here */
 }
 
 int main(int count, char **words) {
