@@ -14,6 +14,8 @@ from nvtop_py.ranks.time_split import queued_text
 
 # The monitor, a launcher and the kernel's threads all take a core now and then.
 MIN_QUEUED_PCT = 2 * MIN_LOSS_PCT
+# A runtime's helper threads hold the main one up a little. Two to a core make it half.
+OWN_THREADS_PCT = 33.0
 MIN_ALLOCATED_CORES = 4
 IDLE_SHARE = 0.6
 _THREAD_ADVICE = (
@@ -59,7 +61,7 @@ def oversubscribed(job: JobTime, budget: Budget) -> Iterator[Finding]:
         why = f"{who} is {queued_text(thread) or 'behind other programs'}"
     yield Finding(
         "cores-oversubscribed",
-        "warning",
+        "info" if by_threads and budget.queued_pct < OWN_THREADS_PCT else "warning",
         f"{job.program} loses {percent(budget.queued_pct)} of its time waiting for a core: {why}.",
         "\n".join(
             [

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from nvtop_py.core.finding import Finding, Rule
 from nvtop_py.core.snapshot import Node, Snapshot, per_layout
 from nvtop_py.model.processes import program_of
+from nvtop_py.model.ranks import ALONE_IN_MPI
 
 # By the first word of a job's id.
 _LAUNCHERS = {
@@ -20,14 +21,15 @@ _HYDRA = ("hydra", "impi")
 def _mismatches(node: Node) -> list[Finding]:
     """The probe tells what size MPI gave a process. Without it, Open MPI is known not to work under Hydra."""
     ranks = node.layout.ranks.ranks if node.layout.ranks else ()
-    sizes = {rank.pid: rank.size for rank in ranks if rank.source == "probe"}
+    alone = {rank.pid for rank in ranks if rank.note == ALONE_IN_MPI}
     found = {}
     for process in node.processes.layout.processes:
         kind, size = (process.job or "").partition(":")[0], process.size or 0
         if size < 2 or process.job in found or kind not in _LAUNCHERS:
             continue
-        open_mpi = "openmpi" in (process.libraries or ())
-        if sizes.get(process.pid, 1 if open_mpi and kind in _HYDRA else size) != 1:
+        open_mpi, torch = (name in (process.libraries or ()) for name in ("openmpi", "c10d"))
+        # PyTorch's ranks may load an MPI that they never use.
+        if torch or not (process.pid in alone or (open_mpi and kind in _HYDRA)):
             continue
         own = "Open MPI" if open_mpi else "its own MPI"
         found[process.job] = Finding(

@@ -28,7 +28,7 @@ LOOKS: dict[Part, Look] = {
     "communication": Look("transfer", "▒", "communication", "transfers, with no computation beside them"),
     "waiting": Look("wait", "░", "waiting for other ranks", "it waits for other ranks"),
     "input": Look("simulated", "▅", "waiting for input", "it waits for a data loader or for files"),
-    "host": Look("dim", "▁", "idling", "its GPUs idle while the CPU works; a rank without a GPU sleeps"),
+    "host": Look("dim", "▁", "idle time", "its GPUs idle while the CPU works; a rank without a GPU sleeps"),
     "queued": Look("critical", "▓", "waiting for a core", "it waits for a core, or for a rank that does"),
     "unknown": Look("border", "·", "", "nothing that is measured tells"),
 }
@@ -46,7 +46,7 @@ _WITHIN_WORK = {
     "job-slowed": "a slowdown",
     "launcher-mismatch": "running as separate copies",
     "tensor-cores-unused": "matrices in FP32",
-    "gpu-underfilled": "kernels too small for its GPU",
+    "gpu-underfilled": "small kernels",
     "ranks-share-gpu": "sharing a GPU",
 }
 
@@ -70,18 +70,15 @@ def largest_loss(
         if base_job(finding.job or "") != base_job(job_id) or finding.lost_pct is None:
             continue
         if finding.id in _WITHIN_WORK:
-            losses[finding.id] = Loss(_WITHIN_WORK[finding.id], finding.lost_pct * held_share(finding))
+            # What happens on a GPU cannot cost more than the time for which the GPUs work.
+            pct = min(finding.lost_pct, budget.work_pct or 100) if finding.gpus else finding.lost_pct
+            losses[finding.id] = Loss(_WITHIN_WORK[finding.id], pct * held_share(finding))
         elif finding.id == "rank-imbalance" and finding.ranks:
             whom = f"node {finding.host}" if finding.ranks[1:] else ranks_named(finding.ranks)
             losses["waiting"] = losses["waiting"]._replace(text=f"waiting for {whom}")
         elif finding.id == "gpu-starved" and finding.cause in _BY_CAUSE:
             part, text = _BY_CAUSE[finding.cause]
             losses[part] = losses[part]._replace(text=text)
-    # A slowdown shows in the budget too, and where it does, that says more about it.
-    if (slowdown := losses.pop("job-slowed", None)) and all(
-        e.pct < slowdown.pct / 2 for e in losses.values()
-    ):
-        losses["job-slowed"] = slowdown
     largest = max(losses.values(), key=lambda loss: loss.pct)
     return largest if largest.pct >= MIN_LOSS_PCT else None
 

@@ -12,6 +12,7 @@ from nvtop_py.core.arrays import known_mean, memoized
 from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.core.table import WINDOW_S
 from nvtop_py.jobs.members import Job, gpus_by_pid, job_id_of, running_jobs
+from nvtop_py.kernels.rows import grid_bounds
 from nvtop_py.model.processes import ProcessInfo
 from nvtop_py.model.ranks import base_job
 from nvtop_py.model.stacks import ProcessStacks
@@ -182,22 +183,38 @@ class JobTime:
         mean = known_mean(np.array(shares, np.float64))
         return np.nan if mean is None else mean / 100
 
+    def _in_timed_kernels(self) -> float:
+        """The driver's "busy" is a brief look, and counts the gaps between short kernels.
+
+        The probe counts kernels twice where they overlap, and may miss some, so the driver's gauges bound it.
+        This is NaN unless the job has one GPU to itself.
+        """
+        node, gpu = self.gpus[0]
+        if self.gpus[1:] or len(node.gpus.layout.gpus[gpu].users) > self.size:
+            return np.nan
+        seconds = self.seconds or WINDOW_S
+        timed_pct = grid_bounds(node, seconds).kernel_pct[gpu]
+        busy_pct = node.gpus.mean("busy_pct", max(seconds, WINDOW_S))[gpu]
+        return float(np.maximum(np.minimum(timed_pct, busy_pct) / 100, self.gauge("sm_active_pct")))
+
     def _of_gpus(self) -> Iterator[Claim]:
         busy, nccl = self._busy(), self._in_nccl
         work = busy
         if nccl:
             traced = nccl.timing.computing()
             computing = None if traced is None else known_mean(traced)
-            work = float(np.fmin(np.fmax(computing or np.nan, busy - (nccl.mpi_pct or 0) / 100), busy))
+            work = busy - (nccl.mpi_pct or 0) / 100 if computing is None else float(np.fmin(computing, busy))
         elif self.may_spin_unseen:
             work = float(np.minimum(self.gauge("sm_active_pct"), busy))  # NCCL's kernels take few SMs
+        elif self.gpus and not np.isnan(timed := self._in_timed_kernels()):
+            work = timed
         yield Claim("work", work)
         for row in sorted(self._timed, key=lambda row: row is not nccl):
             yield from _in_library(row)
         if np.isnan(busy):
             return
-        if self.may_spin_unseen:
-            yield Claim("unknown", busy - np.nan_to_num(work))
+        if nccl or self.may_spin_unseen:
+            yield Claim("unknown", busy - np.fmax(work, 0) - (nccl.mpi_pct or 0 if nccl else 0) / 100)
         yield from self._by_profiles()
         yield Claim("queued", self.queued)
         # Only its stacks tell what a sleeping process waits for.

@@ -10,8 +10,9 @@ from nvtop_py.core.wording import duration, numbered, percent
 from nvtop_py.kernels.rows import kernel_rows
 from nvtop_py.model.stacks import ProcessStacks
 from nvtop_py.ranks.names import sentence
+from nvtop_py.ranks.time_split import thread_shares
 from nvtop_py.stacks import job_stacks
-from nvtop_py.stacks.causes import Cause, Reason, why_gpu_idles
+from nvtop_py.stacks.causes import MIN_LAUNCHING, Cause, Reason, why_gpu_idles
 from nvtop_py.stacks.explanations import ADVICE, loader_text, place_text, where_of
 from nvtop_py.stacks.job_stacks import STARVED_BUSY_PCT, STARVED_WINDOWS_S, IdleGpus
 from nvtop_py.stacks.stalls import awaits_input
@@ -60,7 +61,12 @@ def _has_short_kernels(node: Node, pid: int) -> bool | None:
 def _finding(idle: IdleGpus, process: ProcessStacks | None) -> Finding | None:
     node, program = idle.node, idle.job.program
     idle_share = 1 - float(node.gpus.mean("busy_pct", STARVED_WINDOWS_S[0])[list(idle.feeders)].mean()) / 100
-    why = why_gpu_idles(process, idle_share, _has_short_kernels(node, process.pid)) if process else Reason()
+    why, pid = Reason(), process.pid if process else next(iter(idle.feeders.values()))
+    if process and process.seconds:
+        why = why_gpu_idles(process, idle_share, _has_short_kernels(node, pid))
+    elif (thread := thread_shares(node, pid)) and thread.on_core >= MIN_LAUNCHING:
+        # The probe's count of launches needs no stacks.
+        why = Reason("launch-bound") if _has_short_kernels(node, pid) else why
     loading, avoidable = why.cause == "data-loader", why.cause in _AVOIDABLE
     if process and not avoidable and (awaits_input(process) or process.activity in _EXCUSED):
         return None
@@ -80,7 +86,7 @@ def _finding(idle: IdleGpus, process: ProcessStacks | None) -> Finding | None:
         f"GPU {n}: busy {percent(busy_pct[g])} over {duration(seconds)}"
         for n, g in zip(numbers, starved, strict=True)
     ]
-    if process and why.cause:
+    if process and why.share:
         evidence.append(
             f"That took {percent(100 * why.share)} of the {duration(process.seconds)} for which"
             f" pid {process.pid} was sampled."

@@ -67,7 +67,7 @@ COLUMNS: tuple[Column[JobLine], ...] = (
     Column(
         "pace",
         "its speed over time; 100% is its usual",
-        11,
+        10,
         lambda row, width: row.pace_cell(width),
         lambda row: row.pace.recently.pace_pct,
         left=True,
@@ -79,13 +79,13 @@ COLUMNS: tuple[Column[JobLine], ...] = (
     Column(
         "time",
         "where its time goes; it sorts by the part that is not work",
-        10,
+        9,
         lambda row, _: budget_bar(row.job.budget),
         lambda row: -row.job.budget.work_pct,
         left=True,
         grow=14,
     ),
-    Column("loses most to", "its largest loss", 22, lambda row, _: row.loss or DASH, left=True, grow=12),
+    Column("loses most to", "its largest loss", 20, lambda row, _: row.loss or DASH, left=True, grow=20),
 )
 
 
@@ -145,7 +145,7 @@ class JobsPane(Pane):
         job, full_in_s = row.job, row.pace.recently.memory_full_in_s
         about = [job.id, f"memory full in {duration(full_in_s)}" if full_in_s else ""]
         lines = [joined([[(job.program, "strong")], *about])]
-        lines.append(fit(drawn(budget_bar(job.budget), width), width))
+        lines += [fit(drawn(budget_bar(job.budget), width), width), []]
         legend: list[Line] = [
             [(look.glyph, look.role), (f" {text}", "plain")] for look, text in shown_parts(job.budget)
         ]

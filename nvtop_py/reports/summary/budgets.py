@@ -14,25 +14,31 @@ from nvtop_py.model.stacks import ProcessStacks
 
 MAX_FOLLOWED, MAX_KEPT, MAX_PROFILES = 32, 1024, 48
 MIN_WORK_PCT = 1.0
+WARM_UP_S = 3.0  # from its first work, in which it still loads and tunes its kernels
 
 
 class JobPast:
     """A GPU job counts from its GPUs' first work to their last, since loading and leaving are no loss."""
 
     def __init__(self) -> None:
-        self._sums, self._since_work = np.zeros((2, len(PARTS)))  # per cent times seconds
-        self._settled = False
+        self._warming, self._sums, self._pending = np.zeros((3, len(PARTS)))  # per cent times seconds
+        self._first_work_s: float | None = None  # Unix time
         self._profiles: dict[tuple[int, float], tuple[ProcessStacks, float]] = {}
 
+    def _add_budget(self, job: JobTime, span_s: float) -> None:
+        budget = JobTime(job.id, job.program, job.rows, job.others, span_s).budget
+        if budget.work_pct >= MIN_WORK_PCT:
+            # The latest tick with work may be the last, and only partly of the work.
+            self._sums, self._pending = self._sums + self._pending, np.zeros(len(PARTS))
+            self._first_work_s = self._first_work_s or job.nodes[0].wall_s
+        if self._first_work_s:
+            self._pending += span_s * np.array(structs.astuple(budget))
+        if not self._warming.any() and self._sums.sum() >= 100 * WARM_UP_S:
+            self._warming, self._sums = self._sums, self._warming
+
     def add(self, job: JobTime, span_s: float) -> None:
-        works = job.budget.work_pct >= MIN_WORK_PCT
-        if job.gpus and (works or self._sums.any()):
-            self._since_work += span_s * np.array(structs.astuple(job.budget))
-        if works:
-            self._sums, self._since_work = self._sums + self._since_work, 0 * self._sums
-        if not self._settled and self._sums.sum() >= 100 * WINDOW_S:
-            # Each budget looks some seconds back, so those until now were partly of the time before.
-            self._sums, self._settled = span_s * np.array(structs.astuple(job.budget)), True
+        if job.gpus:
+            self._add_budget(job, span_s)
         # A profile stands for the time until the next one.
         for profile in job.profiles:
             key = profile.pid, profile.wall_s
@@ -43,8 +49,9 @@ class JobPast:
     @property
     def budget(self) -> Budget | None:
         """It is None without a GPU, since the totals of the ranks are then exact."""
-        total = self._sums.sum()
-        return Budget(*(100 * self._sums / total).round(3).tolist()) if total else None
+        sums = self._sums if self._sums.sum() >= 100 * WARM_UP_S else self._warming + self._sums
+        sums = sums if sums.any() else self._pending
+        return Budget(*(100 * sums / sums.sum()).round(3).tolist()) if sums.any() else None
 
     @property
     def profiles(self) -> list[ProcessStacks]:
@@ -52,7 +59,9 @@ class JobPast:
 
     @property
     def hot(self) -> list[HotPlace]:
-        return hot_places(self._profiles.values())
+        weighted = list(self._profiles.values())
+        working = [(p, weight) for p, weight in weighted if p.wall_s - p.seconds >= (self._first_work_s or 0)]
+        return hot_places(working or weighted)
 
 
 class BudgetLog:

@@ -187,7 +187,7 @@ def _ended_by(log: RunLog, jobs: Sequence[JobFigures]) -> str | None:
         return None
     status = log.exit.code if log.exit else 0
     if stop:
-        return stop.name if status else None
+        return stop.name if status or any(rank.died for job in jobs for rank in job.ranks) else None
     timed_out = status == _TIMEOUT_STATUS and any(start.text.startswith("timeout ") for start in log.starts)
     return "SIGTERM" if timed_out or status == 128 + signal.SIGTERM else None
 

@@ -50,7 +50,7 @@ def test_the_rank_that_was_killed_is_named_with_the_time(killed):
     after_s = float(re.search(r"Rank 1 died first after ([\d.]+) s", text)[1])
     summary = report(path)
     assert 30 * 0.05 <= after_s <= summary["elapsed_s"] + 0.1
-    assert "wait for rank 0." not in text.partition("Ranks")[0]
+    assert "waiting for rank 0" not in text.partition("Ranks")[0]
     death = summary["jobs"][0]["first_death"]
     assert (death["rank"], "killed by SIGKILL" in text) == (1, death["signal"] == signal.SIGKILL)
     (entry,) = (entry for entry in summary["timeline"] if entry["kind"] == "death")
@@ -60,7 +60,8 @@ def test_the_rank_that_was_killed_is_named_with_the_time(killed):
 
 def test_a_sigterm_to_run_is_named_and_no_rank_is_blamed(tmp_path):
     text = run_and_then(tmp_path / "r", lambda run, _: os.kill(run, signal.SIGTERM))
-    assert re.search(r"nvtop-py received SIGTERM after [\d.]+ s and passed it on", text)
+    assert re.search(r"The job was ended by SIGTERM after [\d.]+ s\. \S+ loses most to", text)
+    assert "failed" not in text
     assert "died first" not in text
 
 

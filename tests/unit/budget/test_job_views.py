@@ -1,0 +1,81 @@
+"""A job's pace and budget on the screen, in JSON, in Prometheus and on the report's page."""
+
+import re
+
+import pytest
+from msgspec import to_builtins
+
+from nvtop_py.reports.status_json import status_json
+from nvtop_py.reports.summary.log import RunLog
+from nvtop_py.reports.summary.summary import summarise
+from nvtop_py.reports.summary_html import summary_page
+from nvtop_py.widgets.panes.jobs import JobsPane
+from tests.support.budget_stories import Process, watched
+from tests.support.made_up_stacks import sampled
+from tests.support.screens import press, text_of, viewer_of
+from tests.support.serving import scraped, series
+from tests.support.simulation import arrivals, drawn, simulate
+
+PARTS = {"work", "communication", "waiting", "input", "host", "queued", "unknown"}
+
+
+def single_process():
+    return watched(Process(profile=sampled(("train:4 < main:9", 1, "work"))), gauges={"busy_pct": 75})
+
+
+def test_a_single_gpu_process_is_a_job_with_the_same_keys_live_and_in_the_report():
+    log = single_process()
+    (live,), (whole,) = status_json(log.session.snapshot, [])["jobs"], to_builtins(summarise(log))["jobs"]
+    assert (
+        live.keys()
+        == whole.keys()
+        >= {"step_s", "pace_pct", "pace_source", "tflops_per_s", "memory_full_in_s"}
+    )
+    for job in (live, whole):
+        assert job["budget"] == dict.fromkeys((f"{part}_pct" for part in PARTS), 0) | {
+            "work_pct": 75,
+            "host_pct": 25,
+        }
+        assert job["hot"] == [{"function": "train", "file": "/src/app.c", "line": 4, "time_pct": 100}]
+        assert (job["user"], job["processes"], list(job["ranks"])) == ("ada", 1, [])
+
+
+def test_prometheus_has_each_part_and_each_price():
+    text = scraped(simulate("straggler", 15))
+    shares = {sample.labels["part"]: sample.value for sample in series(text, "job_time_ratio")}
+    assert (shares.keys(), sum(shares.values())) == (PARTS, pytest.approx(1, abs=1e-4))
+    (price,) = series(text, "finding_lost_ratio")
+    assert (price.labels["id"], price.value) == ("rank-imbalance", pytest.approx(shares["waiting"], abs=0.05))
+    assert series(text, "job_step_seconds")
+
+
+def test_the_pane_has_a_row_for_each_job_and_the_chosen_ones_functions():
+    lines = drawn(JobsPane, simulate("tour", 30), 118, 24).splitlines()
+    assert [line.split()[0] for line in lines[1:4]] == ["job", "train.py", "xhpl"]
+    assert re.search(r"train.py +demo +6 +6 +\d+ ms .* 100%.*█+.* small kernels", lines[2])
+    assert "train (app.c:4)" in drawn(JobsPane, single_process().session, 78, 20)
+
+
+@pytest.mark.parametrize("size", [(30, 10), (40, 19), (80, 24)], ids=str)
+def test_the_pane_fits_a_small_screen(size):
+    assert "train.py" in text_of(press(viewer_of("straggler", 12), "J", size))
+
+
+def test_the_overview_leads_with_the_job_and_a_click_there_opens_the_pane():
+    viewer = viewer_of("straggler", 15)
+    lines = text_of(viewer.lines(120, 40)).splitlines()
+    assert "loses most to waiting for rank 5" in lines[1] and "1 NVLink" in lines[2]
+    viewer.dashboard.click(5, 1)
+    assert "J Jobs" in text_of(viewer.lines(120, 40))
+
+
+def test_a_hang_is_what_its_job_loses_most_to():
+    assert "a hang" in drawn(JobsPane, simulate("hang", 40), 98, 3)
+
+
+def test_the_page_charts_pace_and_budget():
+    log = RunLog()
+    for _ in log.play(arrivals("straggler", 30)):
+        pass
+    page = summary_page(summarise(log), log.series, None, None)
+    assert 'aria-label="Pace over time"' in page and 'aria-label="Where the time goes over time"' in page
