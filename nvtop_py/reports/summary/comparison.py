@@ -110,7 +110,7 @@ def _figures(summary: Summary) -> Iterator[_Figure]:
     sm_active_pct = summary.gpu_mean("sm_active_pct")
     yield "SMs active", "pct", None if summary.sm_active_is_bound else sm_active_pct
     yield "SMs active, at most", "pct", sm_active_pct if summary.sm_active_is_bound else None
-    yield "Kernel time", "s", sum(kernel.time_s for kernel in summary.kernels) if summary.kernels else None
+    yield "Kernel time", "s", sum(it.time_s or 0 for it in summary.kernels) if summary.kernels else None
     yield "GPU energy", "j", summary.gpu_sum("energy_j")
     yield "NVLink sent", "bytes", summary.gpu_sum("tx_bytes")
     yield "Idle links", "count", sum(link.state == "idle" for link in measured) if measured else None
@@ -154,7 +154,7 @@ def _kernels(kernels: Sequence[KernelRow], against: Sequence[KernelRow]) -> list
     changes = []
     for full_name, name in {kernel.full_name: kernel.name for kernel in (*kernels, *against)}.items():
         shapes = [[kernel for kernel in run if kernel.full_name == full_name] for run in (kernels, against)]
-        times_s = [sum(kernel.time_s for kernel in alike) if alike else None for alike in shapes]
+        times_s = [sum(kernel.time_s or 0 for kernel in alike) or None for alike in shapes]
         launches = [[Launches(k.grid, k.block, k.sms_at_most) for k in alike] for alike in shapes]
         changes.append(KernelChange(_change(name, "s", times_s[0], times_s[1]), *launches))
     return sorted(changes, key=lambda change: _size(change.time), reverse=True)
