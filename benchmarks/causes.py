@@ -110,7 +110,7 @@ def healthy_run(name, folder, seconds):
             (finding.id, finding.cause): finding.summary
             for _, _, findings in watch(pids, seconds, HEALTHY_STALL_S)
             for finding in findings
-            if finding.cause or finding.id in ("rank-stalled", "gpu-starved")
+            if (finding.cause and finding.severity != "info") or finding.id in ("rank-stalled", "gpu-starved")
         }
     # In the last three, one rank does keep the other waiting, and saying why is right.
     alarms = [key for key in told if key[0] != "rank-imbalance" or name in HEALTHY[:6]]

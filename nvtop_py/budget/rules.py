@@ -20,7 +20,7 @@ def _waiting(job: JobTime, budget: Budget) -> Iterator[Finding]:
     """Ranks that lose their cores also fall out of step, and that is told as the wait for cores."""
     crowded = budget.queued_pct >= cores.MIN_QUEUED_PCT
     for finding in filter(None, (imbalance(row, budget.price_pct("waiting")) for row in job.rows)):
-        slight = budget.queued_pct > (2 if finding.severity == "info" else 4) * (finding.lost_pct or 0)
+        slight = (finding.lost_pct or 0) < min(budget.queued_pct / 2, cores.MIN_QUEUED_PCT)
         if not (crowded and (slight or finding.cause == "cpu-contention")):
             yield finding
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 
 from nvtop_py.budget.parts import Budget, Claim, Part, budget_of
 from nvtop_py.core.arrays import known_mean, memoized
+from nvtop_py.core.averages import fmean
 from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.core.table import WINDOW_S
 from nvtop_py.jobs.members import Job, gpus_by_pid, job_id_of, running_jobs

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from nvtop_py.core.averages import fmean, median
 from nvtop_py.core.finding import Cause as Cause
 from nvtop_py.model.stacks import BUSY_THREAD_SHARE, Activity, Frame, ProcessStacks, Stack
 
@@ -112,7 +113,6 @@ def _shares(stacks: Iterable[Stack], key: Callable[[Frame], Hashable]) -> dict[H
 
 def extra_time(stacks: Sequence[Stack], peers: Sequence[Sequence[Stack]]) -> tuple[Frame | None, float]:
     """The innermost function with most of the time by which `stacks` exceed the peers', and that time."""
-    from statistics import median
 
     def extras(key: Callable[[Frame], Hashable]) -> dict[Hashable, float]:
         theirs = [_shares(peer, key) for peer in peers] or [{}]
@@ -168,8 +168,6 @@ def _in_loader(process: ProcessStacks, share: float) -> Reason:
 
 def why_late(late: ProcessStacks, peers: Sequence[ProcessStacks]) -> Reason:
     """All were sampled at the same time, and the peers do the same job as the late rank."""
-    from statistics import median
-
     peers = [peer for peer in peers if peer.seconds]
     if not (late.seconds and peers):
         return Reason()
@@ -197,8 +195,6 @@ def why_late(late: ProcessStacks, peers: Sequence[ProcessStacks]) -> Reason:
 
 def why_in_turns(ranks: Sequence[ProcessStacks], waiting: float) -> Reason:
     """Tells what ranks do that take turns being late. Each waits for that share of the time."""
-    from statistics import fmean
-
     # Collections come at different moments on each rank, so each holds up all the others.
     garbage = fmean(_time_in(rank, "garbage-collection") for rank in ranks)
     if garbage >= MIN_EXTRA / 2 and garbage * max(len(ranks) - 1, 1) >= waiting / 2:

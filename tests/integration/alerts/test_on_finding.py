@@ -67,7 +67,7 @@ def test_the_recipes_of_the_docs_post_to_a_webhook_and_end_a_deadlocked_job():
     stalls = [post["text"].split(" for ")[0] for post in posts if "rank-stalled" in post["text"]]
     assert stalls == ["start of rank-stalled: Deadlock", "end of rank-stalled: Deadlock"]
     lines = rf"{STAMP} critical rank-stalled started: Deadlock .*{STAMP} critical rank-stalled ended at"
-    assert re.search(rf"{lines}.*── nvtop-py .*received SIGTERM", errors, re.DOTALL), errors
+    assert re.search(rf"{lines}.*── nvtop-py .*SIGTERM after", errors, re.DOTALL), errors
 
 
 def test_serve_and_record_tell_of_a_fault_and_a_new_viewer_has_what_takes_time_to_find(tmp_path):

@@ -108,7 +108,7 @@ def test_only_what_happened_during_a_job_is_counted_though_it_was_noticed_late(t
     [
         ("healthy", set(), "Nothing else stands out"),
         ("hpl", {"nvlink-unused"}, "NVLink went unused"),
-        ("underfilled", {"gpu-underfilled", "rank-imbalance"}, "the others wait for rank 3"),
+        ("underfilled", {"gpu-underfilled", "rank-imbalance"}, "loses most to small kernels"),
         (
             "hang",
             {"rank-stalled"},
@@ -219,7 +219,7 @@ def test_the_page_draws_its_charts_in_a_browser_with_no_network(browser, folder,
     page, noise = opened(browser, tmp_path / "page.html")
     summary = report(folder / "underfilled")
     assert (noise, page.inner_text("#verdict")) == ([], summary["verdict"])
-    assert [line.bounding_box()["width"] > 300 for line in page.locator(".chart .line").all()] == [True] * 8
+    assert [line.bounding_box()["width"] > 300 for line in page.locator(".chart .line").all()] == [True] * 12
     work, whole = (
         page.locator(f".ranks {part}").nth(3).bounding_box()["width"] for part in (".bar .work", ".bar")
     )

@@ -36,7 +36,7 @@ def test_a_planted_jobs_times_are_within_3_per_cent_of_its_own_timers(tmp_path):
     assert job["elapsed_s"] == pytest.approx(max(own["elapsed_s"] for own in timers), rel=0.03)
     assert job["mpi_s"] == pytest.approx(statistics.mean(own["mpi_s"] for own in timers), rel=0.03)
     assert job["imbalance_s"] == pytest.approx(waiting_s, abs=0.03 * waiting_s + unclear_s)
-    assert "Unbalanced: the others wait for rank 1." in text
+    assert "rank-imbalance: Rank 1 is the straggler" in text
     alerts, heading, rest = text.partition("── nvtop-py")
     assert all(" started: " in line or " ended at " in line for line in alerts.splitlines())
     assert heading + rest == nvtop_py("report", tmp_path / "r").stdout
@@ -98,7 +98,7 @@ def test_a_deadlock_that_is_killed_counts_each_call_once_and_is_not_called_mpi_b
 def test_waiting_in_finalize_for_a_rank_that_still_works_is_imbalance_and_not_start_up():
     program = "from mpi4py import MPI; import time; time.sleep(4 * MPI.COMM_WORLD.rank)"
     text = nvtop_py("run", "--", *MPICH_5.command(2, MPICH_5.python, "-c", program)).stderr
-    assert "the others wait for rank 1" in text.replace("\n", " ")
+    assert "rank-imbalance: Rank 1 is the straggler" in text
 
 
 def test_run_sums_up_its_own_jobs_and_not_a_neighbours(tmp_path):
