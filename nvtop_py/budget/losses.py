@@ -73,9 +73,10 @@ def largest_loss(
             # What happens on a GPU cannot cost more than the time for which the GPUs work.
             pct = min(finding.lost_pct, budget.work_pct or 100) if finding.gpus else finding.lost_pct
             losses[finding.id] = Loss(_WITHIN_WORK[finding.id], pct * held_share(finding))
-        elif finding.id == "rank-imbalance" and finding.ranks:
+        elif finding.id == "rank-imbalance":
             whom = f"node {finding.host}" if finding.ranks[1:] else ranks_named(finding.ranks)
-            losses["waiting"] = losses["waiting"]._replace(text=f"waiting for {whom}")
+            pct = finding.lost_pct if held_share(finding) == 1 else losses["waiting"].pct
+            losses["waiting"] = Loss(f"waiting for {whom if finding.ranks else 'other ranks'}", pct)
         elif finding.id == "gpu-starved" and finding.cause in _BY_CAUSE:
             part, text = _BY_CAUSE[finding.cause]
             losses[part] = losses[part]._replace(text=text)
