@@ -9,11 +9,12 @@ from nvtop_py.core.arrays import memoized
 from nvtop_py.core.finding import Finding, Hardware, Rule
 from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.core.table import WINDOW_S
-from nvtop_py.ranks.rules import HOLDS_FOR_S, imbalance
+from nvtop_py.ranks.rows import JobRow
+from nvtop_py.ranks.rules import HOLDS_FOR_S, imbalance, is_imbalanced
 from nvtop_py.stacks import rules as from_stacks
 
-# With more jobs than this, the smaller ones get only the findings that need no budget.
-MAX_JOBS = 256
+# Beyond so many, a job is judged only if its ranks wait or communicate much, which is quick to see.
+MAX_JOBS = 32
 
 
 def _waiting(job: JobTime, budget: Budget) -> Iterator[Finding]:
@@ -46,11 +47,17 @@ def _watched_s(snapshot: Snapshot, job: JobTime) -> float:
     return min(node.watched_s, (node.wall_s or 0) - (started_s or 0)) if node.state == "live" else 0.0
 
 
+def _stands_out(row: JobRow) -> bool:
+    return is_imbalanced(row) or (row.mpi_pct or 0) >= communication.BOUND_PCT
+
+
 @memoized
 def _lasting(snapshot: Snapshot) -> list[Finding]:
     """Lists what holds now and has held for a while. A job's first tick covers no time, hence the margin."""
     found = []
-    for job in list(job_times(snapshot, WINDOW_S).values())[:MAX_JOBS]:
+    for number, job in enumerate(job_times(snapshot, WINDOW_S).values()):
+        if number >= MAX_JOBS and not any(map(_stands_out, job.rows)):
+            continue
         now = budget_findings(job) if _watched_s(snapshot, job) >= 0.9 * HOLDS_FOR_S else []
         if holding := {(finding.id, finding.job) for finding in now}:
             longer = budget_findings(job_times(snapshot, HOLDS_FOR_S)[job.id])

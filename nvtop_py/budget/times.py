@@ -22,8 +22,10 @@ from nvtop_py.ranks.rows import JobRow, job_rows
 from nvtop_py.ranks.time_split import TimeSplit, split_time, thread_shares
 from nvtop_py.stacks.causes import input_share
 
-# Time in MPI and NCCL is that of all ranks. The scheduler and the GPUs are read for this many.
-MAX_PROCESSES = 16
+# Time in MPI and NCCL is that of all ranks. The scheduler and the GPUs are read for some of a job's
+# processes, and for fewer where there are many jobs, so that those cost little more than a few.
+MAX_PROCESSES, MAX_PROCESSES_OF_ALL = 16, 128
+MAX_LISTED_RANKS = 256
 
 
 class JobProcess(NamedTuple):
@@ -58,6 +60,7 @@ class JobTime:
         """`others` are the processes of a job without ranks. `seconds` is None for a whole run."""
         self.id, self.program, self.rows, self.seconds = base_job(job_id), program, rows, seconds
         self.others, self._past_profiles = others, past_profiles
+        self.most_processes = MAX_PROCESSES
         self.size = rows[0].size if rows else len(others)
         self._timed = [row for row in rows if row.mpi_pct is not None]
 
@@ -69,11 +72,11 @@ class JobTime:
     def processes(self) -> list[JobProcess]:
         """They are spread evenly over the job, and include the rank that the others wait for."""
         if not self.rows:
-            return list(self.others[:MAX_PROCESSES])
+            return list(self.others[: self.most_processes])
         row = self.rows[0]
         indices = np.flatnonzero(row.live) if self.seconds else np.arange(len(row.ranks))
-        chosen = indices[:: -(-len(indices) // MAX_PROCESSES) or 1].tolist()
-        if len(indices) > MAX_PROCESSES and row.blamed.typical not in (None, *chosen):
+        chosen = indices[:: -(-len(indices) // self.most_processes) or 1].tolist()
+        if len(indices) > self.most_processes and row.blamed.typical not in (None, *chosen):
             chosen.append(row.blamed.typical)
         return [JobProcess(row.node_of(index), row.members.pids[index], index) for index in chosen]
 
@@ -260,8 +263,8 @@ def _in_library(row: JobRow, of_queueing: float = 0.0) -> Iterator[Claim]:
     inside, waiting = (row.mpi_pct or 0) / 100, row.lost_pct / 100
     rest = inside - waiting - (row.overlapped_pct or 0) / 100
     yield Claim("waiting", waiting - of_queueing)
-    # Listing the functions of a large job is slow, and they cannot matter where little is left.
-    functions = row.functions if rest >= 0.01 else []
+    # Listing the functions of a large job is slow, so there they must matter more.
+    functions = row.functions if rest >= (0.01 if len(row.ranks) <= MAX_LISTED_RANKS else 0.1) else []
     per_s = inside / (sum(function.mean_s for function in functions) or 1)
     starting = per_s * sum(f.mean_s for f in functions if starts_or_ends_mpi(f.name))
     in_files = per_s * sum(f.mean_s for f in functions if f.name.startswith("File_"))
@@ -293,4 +296,6 @@ def job_times(snapshot: Snapshot, seconds: float) -> dict[str, JobTime]:
         if (members[0].host, members[0].process.pid) not in ranked:
             processes = [JobProcess(snapshot.nodes[member.host], member.process.pid) for member in members]
             times[job.id] = JobTime(job.id, job.program, (), processes, seconds)
+    for time in times.values():
+        time.most_processes = min(max(MAX_PROCESSES_OF_ALL // len(times), 1), MAX_PROCESSES)
     return times
