@@ -16,7 +16,8 @@ from nvtop_py.kernels.rows import KernelRow, kernel_rows, merged_rows, run_grid_
 from nvtop_py.links.link_rows import LinkRow
 from nvtop_py.model.kernels import Trace
 from nvtop_py.model.ranks import base_job
-from nvtop_py.ranks.deaths import CLOCK_ERROR_S
+from nvtop_py.pace.memory_kills import killed_for_memory
+from nvtop_py.ranks.deaths import CLOCK_ERROR_S, Death
 from nvtop_py.reports.summary.findings import TimedFinding, timed_findings
 from nvtop_py.reports.summary.gpus import counted_gpus, counted_links
 from nvtop_py.reports.summary.jobs import SummarizedJob, every_job
@@ -42,6 +43,7 @@ class Summary(Struct, frozen=True):
     exit_status: int | None
     stop_signal: StopSignal | None
     ended_by: str | None  # the signal that ended it from outside, as at a time limit; it has then not failed
+    out_of_memory: bool  # the job ended as the kernel killed a process for memory
     started_wall_s: float | None
     elapsed_s: float  # of that command, or else of the recording
     recorded_s: float
@@ -126,6 +128,7 @@ def summarise(
         exit_status=log.exit.code if log.exit else None,
         stop_signal=_stop_signal(log),
         ended_by=ended_by,
+        out_of_memory=_out_of_memory(log, jobs[0].first_death if jobs else None),
         started_wall_s=start.wall_s if start and start.text else log.first_wall_s,
         elapsed_s=elapsed_s,
         recorded_s=log.length_s,
@@ -190,6 +193,16 @@ def _ended_by(log: RunLog, jobs: Sequence[JobFigures]) -> str | None:
         return stop.name if status or any(rank.died for job in jobs for rank in job.ranks) else None
     timed_out = status == _TIMEOUT_STATUS and any(start.text.startswith("timeout ") for start in log.starts)
     return "SIGTERM" if timed_out or status == 128 + signal.SIGTERM else None
+def _out_of_memory(log: RunLog, death: Death | None) -> bool:
+    """Without a probe nothing tells how a rank ended, so the job must have failed right after the kill."""
+    snapshot = log.session.snapshot
+    if death and death.wall_s and death.signal:
+        kills = snapshot.memory_kills.get(snapshot.nodes[death.host].index, ())
+        return death.signal == signal.SIGKILL and killed_for_memory(kills, death.wall_s)
+    ended_s = log.exit.wall_s if log.exit and log.exit.code and not log.signals else None
+    return bool(
+        ended_s and any(killed_for_memory(kills, ended_s) for kills in snapshot.memory_kills.values())
+    )
 
 
 def _unwatched(found: Sequence[SummarizedJob], nodes: Sequence[Node], recorded_s: float) -> Iterator[str]:

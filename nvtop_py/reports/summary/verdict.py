@@ -67,6 +67,8 @@ def _how_it_ended(summary: Summary) -> Iterator[str]:
         yield f"The job {_failed(summary.exit_status)}."
     elif summary.command and summary.exit_status is None and not summary.part_s:
         yield "The recording ends before the job did."
+    if summary.out_of_memory and not (job and job.first_death and job.first_death.signal):
+        yield "Just before, the kernel killed a process for lack of memory."
     if not job or not (died := [rank.rank for rank in job.ranks if rank.died and rank.rank is not None]):
         return
     first = job.first_death
@@ -75,7 +77,9 @@ def _how_it_ended(summary: Summary) -> Iterator[str]:
     ):
         where = f" on {first.host}" if job.nodes > 1 else ""
         order = " first" if len(died) > 1 else ""
-        yield f"Rank {first.rank}{where} died{order}{_after(summary, first.wall_s)}: {_cause(first, job)}."
+        starved = summary.out_of_memory and first.signal
+        cause = "the kernel killed it for lack of memory" if starved else _cause(first, job)
+        yield f"Rank {first.rank}{where} died{order}{_after(summary, first.wall_s)}: {cause}."
     else:
         which = numbered("rank", died) if len(died) < 6 else f"{len(died)} ranks"
         yield f"{which.capitalize()} {job.library.abrupt_end}."
