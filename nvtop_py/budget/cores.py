@@ -10,7 +10,7 @@ from nvtop_py.core.wording import number, numbered, percent, plural
 from nvtop_py.jobs.members import job_id_of
 from nvtop_py.model.processes import ProcessInfo
 from nvtop_py.ranks.names import members_named, sentence
-from nvtop_py.ranks.time_split import queued_text
+from nvtop_py.ranks.time_split import queued_text, thread_shares
 
 # The monitor, a launcher and the kernel's threads all take a core now and then.
 MIN_QUEUED_PCT = 2 * MIN_LOSS_PCT
@@ -59,9 +59,12 @@ def oversubscribed(job: JobTime, budget: Budget) -> Iterator[Finding]:
     else:
         who = members_named(job.rows[0], indices[:1]) if indices else "it"
         why = f"{who} is {queued_text(thread) or 'behind other programs'}"
+    # A burst, such as our own sampling of stacks, falls into one half of the window.
+    later = thread_shares(process.node, process.pid) if job.seconds else None
+    steady = later is None or abs(later.queued - thread.queued) <= thread.queued / 5
     yield Finding(
         "cores-oversubscribed",
-        "info" if by_threads and budget.queued_pct < OWN_THREADS_PCT else "warning",
+        "warning" if steady and not (by_threads and budget.queued_pct < OWN_THREADS_PCT) else "info",
         f"{job.program} loses {percent(budget.queued_pct)} of its time waiting for a core: {why}.",
         "\n".join(
             [

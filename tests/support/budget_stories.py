@@ -25,6 +25,7 @@ class Process(NamedTuple):
     wait: float = 0.0
     profile: ProcessStacks | None = None
     behind: tuple[str, ...] = ()
+    queues_from_s: float = 0
 
 
 class Kernel(NamedTuple):
@@ -100,7 +101,13 @@ def _sample(processes, now_s, gauges, kernels):
         else None,
         stacks=StackSample(
             tuple(
-                Scheduling(pid, *us(p.on_core, p.queued, p.on_core + p.other_threads), behind=p.behind)
+                Scheduling(
+                    pid,
+                    *us(
+                        p.on_core, p.queued * max(1 - p.queues_from_s / now_s, 0), p.on_core + p.other_threads
+                    ),
+                    behind=p.behind,
+                )
                 for pid, p in processes.items()
             )
         ),

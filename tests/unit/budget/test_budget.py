@@ -62,6 +62,14 @@ def test_a_neighbour_on_one_ranks_core_is_contention_and_no_imbalance():
     assert verdict_of(log).startswith("app loses most to waiting for a core: 50% of its time.")
 
 
+@pytest.mark.parametrize(("seconds", "severity"), [(24, "info"), (30, "warning")])
+def test_a_burst_of_other_load_is_no_warning(seconds, severity):
+    rank = Process(0.4, 0.6, mpi=0.02, queues_from_s=20)
+    assert told(watched(rank, rank, seconds=seconds)) == [
+        ("cores-oversubscribed", severity, "cpu-contention")
+    ]
+
+
 def test_a_rank_that_queues_while_it_would_wait_anyway_costs_nothing():
     log = watched(Process(mpi=0.0), Process(0.5, 0.5, mpi=0.6, wait=0.6))
     assert "queued" not in parts(log)
