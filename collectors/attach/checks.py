@@ -2,7 +2,6 @@
 
 import os
 import platform
-import pwd
 import re
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from nvtop_py.collectors.attach.inject import NO_THREAD, sleeping_driver_threads
 from nvtop_py.collectors.attach.target import read_threads
 from nvtop_py.collectors.kernels.notes import NOT_BUILT
 from nvtop_py.collectors.probes import FOLDER_PREFIX, FOLDER_VARIABLE, SHARED_MEMORY, probe_file
+from nvtop_py.collectors.processes.live_process import account
 from nvtop_py.collectors.processes.proc_files import parse_environment, read, read_mapped_paths, read_stat
 from nvtop_py.collectors.processes.settings import unread_probe_folder
 
@@ -46,11 +46,8 @@ def check_owner(pid: int) -> None:
         raise Refusal("is a thread, not a process; give the pid that `ps` shows")
     owner = int(status["Uid"].split()[1])
     if owner != os.geteuid():
-        try:
-            name = pwd.getpwuid(owner).pw_name
-        except KeyError:
-            name = f"user {owner}"
-        raise Refusal(f"belongs to {name}; attach as that user")
+        name = account(owner)[0]
+        raise Refusal(f"belongs to {'user ' * name.isdecimal()}{name}; attach as that user")
 
 
 def _check_threads(pid: int) -> None:

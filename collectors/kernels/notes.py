@@ -34,11 +34,7 @@ def kernel_note(layout: Layout, probed: Mapping[int, tuple[str, Body]]) -> str |
         if probed:
             return None
         broken = layout.gpus is not None and layout.gpus.broken
-        return (
-            "no kernels: the NVIDIA driver does not work"
-            if broken
-            else "no kernels: there is no NVIDIA GPU here"
-        )
+        return f"no kernels: {'the NVIDIA driver does not work' if broken else 'there is no NVIDIA GPU here'}"
     gpu_pids = sorted({user.pid for gpu in gpus for user in gpu.users if not user.graphics})
     processes = {process.pid: process for process in layout.processes.processes} if layout.processes else {}
     # The list of processes leaves out only those that have just ended.

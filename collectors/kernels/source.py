@@ -113,10 +113,8 @@ class KernelSource:
         for listing in self._listings.values():
             for listed in listing.listed.values():
                 shape = Shape(names.setdefault(listed.shape.name, len(names)), *listed.shape[1:])
-                trace, index = (
-                    trace_indexes.get((listing, listed.device), 0),
-                    shapes.setdefault(shape, len(shapes)),
-                )
+                trace = trace_indexes.get((listing, listed.device), 0)
+                index = shapes.setdefault(shape, len(shapes))
                 entries.append(Entry(trace, index, listed.earlier_calls, listed.earlier_us))
         traces = tuple(
             _trace(listing.file, listing.body.devices[ordinal]) for listing, ordinal in self._traces

@@ -128,21 +128,16 @@ class NcclLogs:
             if log.connections or log.warnings:
                 jobs.setdefault(log.process.job or "", []).append(log)
         gpus = tick.layout.gpus.gpus if tick.layout.gpus else ()
-        return tuple(entry for job, logs in jobs.items() for entry in _entries(job, logs, gpus))
+        return tuple(_entry(job, log, logs, gpus) for job, logs in jobs.items() for log in logs)
 
     def close(self) -> None:
         for log in self._logs.values():
             log.close()
 
 
-def _entries(job: str, logs: list[_Log], gpus: Sequence[GpuInfo]) -> list[NcclLog]:
-    entries = []
-    for log in logs:
-        transports = (_transport(log, each, logs, gpus) for each in log.connections.values())
-        entries.append(
-            NcclLog(job, log.process.pid, log.rank, tuple(dict.fromkeys(transports)), tuple(log.warnings))
-        )
-    return entries
+def _entry(job: str, log: _Log, logs: list[_Log], gpus: Sequence[GpuInfo]) -> NcclLog:
+    transports = dict.fromkeys(_transport(log, each, logs, gpus) for each in log.connections.values())
+    return NcclLog(job, log.process.pid, log.rank, tuple(transports), tuple(log.warnings))
 
 
 def _transport(log: _Log, connection: Connection, logs: list[_Log], gpus: Sequence[GpuInfo]) -> Transport:

@@ -151,13 +151,8 @@ class TableView:
     def __init__(
         self, arrays: dict[str, Array], ring: _Ring, counts: Ints, ends_s: Floats, cells: Any = ...
     ) -> None:
-        self._arrays, self._ring, self._counts, self._ends_s, self._cells = (
-            arrays,
-            ring,
-            counts,
-            ends_s,
-            cells,
-        )
+        self._arrays, self._ring, self._cells = arrays, ring, cells
+        self._counts, self._ends_s = counts, ends_s
         self._nodes: Any = slice(None) if cells is ... else 0
         self.max_ticks = int(ring.ends_s.shape[1]) - SPARE_TICKS
 

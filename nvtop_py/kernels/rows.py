@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct, structs
 
 from nvtop_py.core.arrays import Floats, Ints, group_sums, int_rows, memoized
+from nvtop_py.core.grouping import grouped
 from nvtop_py.core.snapshot import Node, Snapshot, per_layout
 from nvtop_py.core.table import WINDOW_S
 from nvtop_py.core.window import Since
@@ -102,9 +103,7 @@ def kernel_rows(
 
 def merged_rows(rows: Iterable[KernelRow]) -> list[KernelRow]:
     """One row for each launch shape, summed over processes and GPUs, with the most time first."""
-    shapes: dict[tuple[str, Triple, Triple, bool], list[KernelRow]] = {}
-    for row in rows:
-        shapes.setdefault((row.full_name, row.grid, row.block, row.in_graph), []).append(row)
+    shapes = grouped(((row.full_name, row.grid, row.block, row.in_graph), row) for row in rows)
     all_s = sum(row.time_s or 0 for alike in shapes.values() for row in alike)
     return sorted((_merged(alike, all_s) for alike in shapes.values()), key=lambda row: -(row.time_s or 0))
 

@@ -41,9 +41,7 @@ def _obstacle(command: Sequence[str], environment: Mapping[str, str]) -> str | N
     if any(re.search(rf"{_PREFIX}\w*(=|$)", word) for word in command):
         return f"the command sets {_PREFIX}"
     # If NCCL cannot open its file, it writes the whole log into the job's output.
-    if index_of(command, CONTAINER_RUNTIMES) is not None or any(
-        "--container-image" in word for word in command
-    ):
+    if index_of(command, CONTAINER_RUNTIMES) is not None or "--container-image" in " ".join(command):
         return "the job's container would not have the folder"
     return None
 
