@@ -26,7 +26,7 @@ class GpuLoad(NamedTuple):
 
 
 def find_hazards(pid: int) -> list[str]:
-    """Each continues "it …". Raises `Refusal` if the process looks stalled."""
+    """Returns clauses that continue "it …". Raises `Refusal` if the process looks stalled."""
     paths = "\n".join(read_mapped_paths(pid))
     load = _watch_gpus(pid)
     hazards = []

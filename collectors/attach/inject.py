@@ -82,7 +82,7 @@ def inject(pid: int, library: str) -> None:
 
 
 def sleeping_driver_threads(pid: int) -> Iterator[tuple[int, tuple[int, int]]]:
-    """Each sighting of a driver's thread in `poll`: its id, stack pointer and program counter."""
+    """Yields each sighting of a driver's thread in `poll`: its id, stack pointer and program counter."""
     tids = [tid for tid, status in read_threads(pid).items() if DRIVER_THREAD.fullmatch(status["Name"])]
     deadline_s = time.monotonic() + FIND_THREAD_TIMEOUT_S
     while tids and time.monotonic() < deadline_s:
@@ -99,7 +99,7 @@ def sleeping_driver_threads(pid: int) -> Iterator[tuple[int, tuple[int, int]]]:
 
 @contextlib.contextmanager
 def _stopped(tid: int) -> Iterator[dict[str, int] | None]:
-    """The thread's registers, or None if a signal stopped it first."""
+    """Yields the thread's registers, or None if a signal stopped it first."""
     with stopped(tid) as interrupted:
         registers = ctypes.create_string_buffer(_REGISTERS.size)
         ptrace(_GETREGS, tid, data=registers)
@@ -143,7 +143,7 @@ def _write_frame(
 
 
 def _xstate_for_frame(tid: int) -> bytes:
-    """The floating-point and vector registers, with the two marks that `rt_sigreturn` looks for."""
+    """Returns the floating-point and vector registers, with the two marks that `rt_sigreturn` looks for."""
     buffer = ctypes.create_string_buffer(2**16)
     span = (ctypes.c_size_t * 2)(ctypes.addressof(buffer), len(buffer))
     ptrace(GETREGSET, tid, _XSTATE_REGSET, span)

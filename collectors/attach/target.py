@@ -13,7 +13,7 @@ _C_LIBRARY = re.compile(r"/(libc|libdl)[.-][^/]*so[^/]*$")  # dlopen moved into 
 
 
 def read_threads(pid: int) -> dict[int, dict[str, str]]:
-    """The fields of each thread's status file, by thread id."""
+    """Returns the fields of each thread's status file, by thread id."""
     threads = {}
     for tid in os.listdir(f"/proc/{pid}/task"):
         if status := read(pid, f"task/{tid}/status"):

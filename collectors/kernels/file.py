@@ -84,7 +84,7 @@ class NamedShape(NamedTuple):
 
 
 def read_body(file: ProbeFile) -> Body | None:
-    """The file's counters, or None if it is too short. If every read meets a write, the last one is used."""
+    """Returns the counters, or None if the file is too short. If each read meets a write, the last counts."""
     for _ in range(_READ_ATTEMPTS):
         data = file.read(0, SHAPES_OFFSET)
         if len(data) < SHAPES_OFFSET:
@@ -100,7 +100,7 @@ def read_body(file: ProbeFile) -> Body | None:
 
 
 def read_shape(file: ProbeFile, slot: int, serial: int) -> tuple[int, NamedShape] | None:
-    """A slot's device and shape; None if another shape has taken the slot since."""
+    """Returns a slot's device and shape, or None if another shape has taken the slot since."""
     data = file.read(SHAPES_OFFSET + slot * SHAPE.size, SHAPE.size)
     count = file.read(COUNTS_OFFSET + slot * COUNT.size, COUNT.size)
     if len(data) < SHAPE.size or len(count) < COUNT.size or COUNT.unpack(count)[0] != serial:
@@ -113,7 +113,7 @@ def read_shape(file: ProbeFile, slot: int, serial: int) -> tuple[int, NamedShape
 
 
 def traces_on_request(file: ProbeFile) -> bool:
-    """Whether the probe heeds what the functions below write. Under `--trace-kernels` it always traces."""
+    """Tells whether the probe heeds the functions below. Under `--trace-kernels` it always traces."""
     return any(file.read(ON_REQUEST_OFFSET, WORD.size))
 
 

@@ -109,7 +109,7 @@ class KernelListing:
         return counts
 
     def unlisted(self, ordinal: int) -> tuple[int, int]:
-        """A device's launches that belong to no listed shape, and their time in µs."""
+        """Returns a device's launches that belong to no listed shape, and their time in µs."""
         body, device = self.body, self.body.devices[ordinal]
         slots = [slot for slot, listed in self.listed.items() if listed.device == ordinal]
         calls = device.calls - sum(

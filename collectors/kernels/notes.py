@@ -60,7 +60,7 @@ def kernel_note(layout: Layout, probed: Mapping[int, tuple[str, Body]]) -> str |
 
 
 def probe_problem(body: Body) -> str | None:
-    """Why a probe does less than it was asked to, as the rest of a sentence about its process."""
+    """Tells why a probe does less than it was asked to, as the rest of a sentence about its process."""
     if body.state == TRACING or (body.state == PAUSED and body.is_reporting):
         return None
     if body.state == PAUSED and body.hooks == OLD_DRIVER:

@@ -184,7 +184,7 @@ def _trace(file: ProbeFile, device: DeviceCounts) -> Trace:
 
 
 def _times_ns(listing: KernelListing, device: DeviceCounts) -> tuple[int, ...]:
-    """In the order of TRACE_COUNTERS."""
+    """Returns them in the order of TRACE_COUNTERS."""
     return listing.body.clock_ns, device.kernel_ns, device.sm_ns, device.nccl_ns, listing.body.sampled_ns
 
 

@@ -34,7 +34,7 @@ def dimensions(sizes: Triple) -> str:
 
 
 def _estimate(column: KernelColumn, of_calls: bool = False) -> KernelColumn:
-    """The same figure, with ~ before it where it is scaled up from samples."""
+    """Returns the same figure, with ~ before it where it is scaled up from samples."""
 
     def marked(row: KernelRow, cell: Cell) -> Cell:
         is_estimate = not row.exact_calls if of_calls else row.sampled

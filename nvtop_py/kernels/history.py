@@ -279,22 +279,22 @@ class _TraceFigures:
         return gained
 
     def shares(self, seconds: float = WINDOW_S) -> Floats:
-        """The share of time in each of KERNEL, SM and NCCL; NaN for a trace that reports no more."""
+        """Returns the share of time in each of KERNEL, SM and NCCL, or NaN for a trace that is silent."""
         shares = shares_of(self.gained_us(seconds))
         shares[self.in_state(TRACE_ENDED, TRACE_PAUSED, TRACE_TAKEN)] = np.nan
         shares[self._table["nccl_in_graphs"] & self.sampled(seconds), NCCL] = np.nan
         return shares
 
     def sampled(self, seconds: float = WINDOW_S) -> Flags:
-        """Whether the figures of the last seconds are estimates."""
+        """Tells whether the figures of the last seconds are estimates."""
         return self.gained_us(seconds)[..., SAMPLED] > 0
 
     def last_nccl_shares(self, ticks: int) -> Floats:
-        """For each of up to so many ticks, oldest first, on an axis before that of the traces."""
+        """Returns them for up to so many ticks, oldest first, on an axis before that of the traces."""
         return shares_of(np.stack([self._table.last(ticks, column) for column in (CLOCK, NCCL)], -1))[..., 1]
 
     def totals_s(self) -> Floats:
-        """The seconds of each of TRACE_COUNTERS since the probe started."""
+        """Returns the seconds of each of TRACE_COUNTERS since the probe started."""
         return with_nan(self._table["counters"]) / 1e6
 
 
@@ -304,7 +304,7 @@ class ClusterKernels(_TraceFigures):
         self._nodes = nodes
 
     def running(self) -> dict[tuple[int, int], list[tuple[str, float]]]:
-        """By node and trace, the name and age of each kernel that is taking long."""
+        """Returns the name and age of each kernel that is taking long, by node and trace."""
         found: dict[tuple[int, int], list[tuple[str, float]]] = {}
         for node, own in self._nodes.items():
             for index, age_s in own.running_s.items():
@@ -335,7 +335,7 @@ class NodeKernels(_TraceFigures):
     def window_totals(
         self, seconds: float, gpu_uuid: str | None, limit: int | None
     ) -> list[tuple[Launch, LaunchTotals, float | None]]:
-        """What ran in the last seconds, with the most time first, and the age of a call that still runs."""
+        """Lists what ran in the last seconds, most time first, with the age of a call that still runs."""
         own = self._own
         steps = [step for end_s, step in own.steps if end_s > own.steps[-1][0] - seconds * NEARLY_ALL]
         if not steps:
@@ -363,14 +363,14 @@ class NodeKernels(_TraceFigures):
         return found
 
     def run_totals(self) -> dict[Launch, LaunchTotals]:
-        """Every launch since its process started, those of ended processes too."""
+        """Returns every launch since its process started, those of ended processes too."""
         return self._own.ended_launches | {
             _launch(self.layout, index): _run_totals(self._own, self._counters, index)
             for index in np.flatnonzero(self._own.counts[:, 0] >= 0).tolist()
         }
 
     def run_traces(self, since: Since = "start") -> dict[Trace, Floats]:
-        """As `totals_s`, for ended processes too."""
+        """Does what `totals_s` does, for ended processes too."""
         traces = self._own.ended_traces | dict(
             zip(self.layout.traces, with_nan(self._counters) / 1e6, strict=True)
         )

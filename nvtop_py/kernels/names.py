@@ -37,7 +37,7 @@ def short_name(name: str) -> str:
 
 
 def function_name(name: str) -> str:
-    """With no scope, template arguments or parameters: what Nsight Compute matches by default."""
+    """Strips the scope, template arguments and parameters, as Nsight Compute does before it matches."""
     return _parts(name)[0]
 
 
@@ -61,7 +61,7 @@ def _parts(name: str) -> tuple[str, str]:
 
 
 def _mangled_function(name: str) -> str:
-    """The last part of the leading qualified name. GCC's demangler refuses names past 1,024 characters."""
+    """Returns the last part of the leading name. GCC's demangler refuses names past 1,024 characters."""
     last, position = "", 2
     while found := _MANGLED_PART.match(name, position):
         position = found.end() + int(found[1])

@@ -52,7 +52,7 @@ def sms_at_most(blocks: int, sm_count: int | None) -> int | None:
 def occupancy(
     compute_capability: tuple[int, int] | None, threads: int, registers: int, shared_bytes: int
 ) -> Occupancy | None:
-    """How many blocks of a shape fit on one SM at once; None for a GPU whose limits are not known."""
+    """Tells how many blocks of a shape fit on one SM at once, or None if the GPU's limits are unknown."""
     limits = LIMITS.get(compute_capability) if compute_capability else None
     if limits is None or threads <= 0:
         return None
@@ -68,7 +68,7 @@ def occupancy(
 
 
 def waves(blocks: int, sm_count: int | None, fit: Occupancy | None) -> float | None:
-    """How many times the grid fills the whole GPU."""
+    """Tells how many times the grid fills the whole GPU."""
     return blocks / (sm_count * fit.blocks_per_sm) if sm_count and fit and fit.blocks_per_sm else None
 
 

@@ -86,7 +86,7 @@ def kernel_rows(
     limit: int | None = None,
     since: Since = "start",
 ) -> list[KernelRow]:
-    """What ran on a node, or on one of its GPUs, with the most time first.
+    """Returns what ran on a node, or on one of its GPUs, with the most time first.
 
     That is in the last seconds. If they are None, it is all the time `since`, with ended processes too.
     """
@@ -102,7 +102,7 @@ def kernel_rows(
 
 
 def merged_rows(rows: Iterable[KernelRow]) -> list[KernelRow]:
-    """One row for each launch shape, summed over processes and GPUs, with the most time first."""
+    """Returns one row for each launch shape, summed over processes and GPUs, with the most time first."""
     shapes = grouped(((row.full_name, row.grid, row.block, row.in_graph), row) for row in rows)
     all_s = sum(row.time_s or 0 for alike in shapes.values() for row in alike)
     return sorted((_merged(alike, all_s) for alike in shapes.values()), key=lambda row: -(row.time_s or 0))
@@ -158,7 +158,7 @@ def _gpu_columns(node: Node) -> dict[str, int]:
 
 @per_layout
 def _traces_and_users(node: Node) -> tuple[Ints, Ints]:
-    """The GPU of each trace, and how many traces each GPU needs for all of its users to be seen."""
+    """Returns the GPU of each trace, and how many traces each GPU needs for all of its users to be seen."""
     columns = _gpu_columns(node)
     gpu_of = [columns.get(trace.gpu, -1) for trace in node.kernels.layout.traces]
     users = [sum(not user.graphics for user in gpu.users) for gpu in node.gpus.layout.gpus]

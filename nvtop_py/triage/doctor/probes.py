@@ -75,7 +75,7 @@ def _preload_check(name: str, kind: str, symbol: str) -> Check:
 
 
 def _other_tool(variable: str, kind: str) -> str | None:
-    """What a variable with room for one library names, unless that is our probe."""
+    """Returns what a variable with room for one library names, unless that is our probe."""
     named = os.environ.get(variable)
     return None if not named or os.path.basename(named) == f"libnvtop_py_{kind}.so" else named
 

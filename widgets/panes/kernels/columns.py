@@ -7,7 +7,7 @@ from nvtop_py.widgets.base.text import Line, joined
 
 
 def describe(row: KernelRow) -> list[Line]:
-    """Everything about a row, whichever columns had room."""
+    """Returns everything about a row, whichever columns had room."""
     rank = "" if row.rank is None else f"rank {row.rank}"
     timing = (
         f"running for {duration(row.running_s)}"

@@ -192,7 +192,7 @@ class KernelsPane(Pane):
 
 
 def _can_attach(node: Node) -> bool:
-    """Whether its collector can, and some process on a GPU was started without a CUDA tool."""
+    """Tells whether its collector can, and some process on a GPU was started without a CUDA tool."""
     takes_requests = node.hello is not None and request_name(Attach) in node.hello.requests
     return takes_requests and any(
         it.gpus_held and it.cuda_probe == "absent" for it in node.processes.by_pid.values()

@@ -40,7 +40,7 @@ def nsys_command(row: KernelRow, process: ProcessInfo | None) -> str:
 
 
 def _job(row: KernelRow, process: ProcessInfo | None) -> tuple[list[str], str, Sequence[str]]:
-    """What goes before the profiler, what keeps each rank's report apart, and what goes after."""
+    """Returns what goes before the profiler, what keeps each rank's report apart, and what goes after."""
     if process is None or not process.command:
         return [], "", [row.program or "PROGRAM"]
     if process.rank is None or (process.size or 1) < 2:
