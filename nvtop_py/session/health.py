@@ -70,7 +70,7 @@ def _doubt(node: Node) -> str | None:
     if node.state != "live":
         return node.cause
     for event in node.events:
-        if event.kind == "fault" and event.text.startswith("reading gpus"):
+        if event.kind == "fault" and event.part == "gpus":
             return event.text
     if not layout.gpus and (layout.starting or layout.hidden or layout.gauges or not layout.note):
         return layout.note or "Its GPUs have not been read."
