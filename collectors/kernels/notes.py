@@ -25,7 +25,7 @@ NO_LIBRARY = "found no CUPTI library that suits its driver; pip install 'nvtop-p
 
 
 def kernel_note(layout: Layout, probed: Mapping[int, tuple[str, Body]]) -> str | None:
-    """The explanation, or None if every process reports. `probed` holds the live pids with the probe."""
+    """Returns the reason, or None if every process reports. `probed` holds the live pids with the probe."""
     for pid, (program, body) in probed.items():
         if problem := probe_problem(body):
             return f"{program} (pid {pid}) {problem}"

@@ -42,7 +42,7 @@ def cuda_probe_checks() -> list[Check]:
     check = _preload_check("CUDA probe", "cuda", "InitializeInjection")
     if check.state == "ok" and (other := _other_tool(INJECTION, "cuda")):
         detail = f"--trace-kernels stays off: the driver takes one tool, and {INJECTION} names {other}"
-        return [Check(check.name, "limited", detail, f"unset {INJECTION}")]
+        return [Check("tracing", "limited", detail, f"unset {INJECTION}"), check]
     return [check]
 
 

@@ -91,6 +91,13 @@ def test_another_injected_tool_keeps_the_cuda_probe_off(monkeypatch):
     assert probes.nccl_probe_checks()[0].fix == "unset NCCL_PROFILER_PLUGIN"
 
 
+def test_another_injected_tool_leaves_the_kernels_measurable(tmp_path):
+    variables = {"CUDA_INJECTION64_PATH": "/opt/other/libtool.so"}
+    panes, checks = doctor(StandIn(tmp_path, "h100x1").environment | variables)
+    assert (checks["CUDA probe"]["state"], checks["tracing"]["state"]) == ("ok", "limited")
+    assert panes["Kernels"] != "missing"
+
+
 def test_cupti_is_loaded_and_must_not_be_newer_than_the_driver(tmp_path, monkeypatch):
     source = "int cuptiGetVersion(unsigned *version) { *version = 130042; return 0; }"
     library = tmp_path / "libcupti.so.13"
