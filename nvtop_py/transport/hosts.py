@@ -34,6 +34,7 @@ _SETTING = re.compile(r"[\w-]+=[^,]*(?:,\d[^,]*)*,?")
 _HEADING = re.compile(r"(?i:nodelist|nodes|hosts|(?:host|node)_?names?|slots)|N(?i:ame)|Host|HOST|Node|NODE")
 # A spreadsheet ends with such a row.
 _TOTAL = re.compile(r"(?:grand |sub-?)?totals?|sum|average|mean", re.IGNORECASE)
+_NO_VALUE = re.compile(r"nan|inf|n/a|null|none", re.IGNORECASE)
 _LAUNCHERS = ("mpirun", "mpiexec", "orterun", "prterun", "oshrun", "horovodrun", "deepspeed")
 _LIST_FLAGS = ("H", "host", "hosts", "hostlist")
 _FILE_FLAGS = ("hostfile", "machinefile", "machine", "default-hostfile", "f")
@@ -166,7 +167,7 @@ def _hosts_of_line(line: str) -> list[str]:
     words = _WORD.findall(" ".join(fields))
     if any(map(_HEADING.fullmatch, words)):
         raise UserError(f"'{line[:60]}' is a table's heading; list only hosts, as `sinfo -Nho %N` does")
-    if _TOTAL.fullmatch(" ".join(word.strip(":") for word in words if not _NUMBER.fullmatch(word))):
+    if _TOTAL.fullmatch(" ".join(word.partition(":")[0] for word in words if not _NUMBER.fullmatch(word))):
         raise UserError(f"'{line[:60]}' sums up a table and names no host; remove that line")
     names = [
         pbs[1] if (pbs := _PBS_SLOTS.fullmatch(word)) else word
@@ -182,6 +183,8 @@ def _hosts_of_line(line: str) -> list[str]:
 def _are_all_hosts(words: Sequence[str], hosts: Sequence[str], by_commas: bool) -> bool:
     """A word after a host could also be its alias, partition or feature, as in 'n1 ib bigmem'."""
     if any(re.fullmatch(r"[\d.]+/\d+", word) for word in words):  # a network, such as 10.0.0.0/24
+        return False
+    if any(map(_NO_VALUE.fullmatch, words[1:])):  # a table's empty cell
         return False
     numbers = [bool(_NUMBER.fullmatch(word)) for word in words]
     if any(numbers):  # LSF's 'n1 4 n2 4', or '4 n1' from `uniq -c`

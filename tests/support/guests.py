@@ -22,6 +22,9 @@ _MACHINES = {
     # The implementation's own kind of pointer authentication is many times faster to emulate.
     "aarch64": ("ttyAMA0", "-M", "virt", "-cpu", "max,pauth-impdef=on,sve=off,sme=off"),
 }
+# Told that its counter runs at 9 GHz, an x86-64 guest's clock goes at about a third of the real speed. That
+# makes up for some of the emulation, which would otherwise trip the monitor's timeouts.
+_SLOW_CLOCK = "tsc_early_khz=9000000 tsc=reliable clocksource=tsc"
 # In the order in which they load. A kernel has some of them built in.
 _MODULES = (
     "virtio_ring", "virtio", "virtio_pci_legacy_dev", "virtio_pci_modern_dev", "virtio_pci", "netfs",
@@ -75,7 +78,7 @@ class Guest:
                 f"qemu-system-{machine}", *flags, "-accel", "tcg", "-smp", "2", "-m", "3G", "-nic", "none",
                 "-display", "none", "-monitor", "none", "-serial", "stdio", "-no-reboot",
                 "-kernel", next(system.glob("boot/vmlinuz-*")), "-initrd", self._initramfs(system, root),
-                "-append", f"console={console} quiet loglevel=1 panic=-1 mitigations=off",
+                "-append", f"console={console} quiet loglevel=1 panic=-1 mitigations=off {_SLOW_CLOCK}",
                 "-virtfs", f"{shared}=files,path=/,readonly=on",
                 "-virtfs", f"{shared}=scripts,path={self.exchange}",
             ],

@@ -9,7 +9,7 @@ import pytest
 from tests.support.guests import SYSTEMS, Guest, install_wheel
 from tests.support.paths import PROGRAMS
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = pytest.mark.timeout(900)
 ROOT = SYSTEMS / "aarch64"
 PACKAGES = "usr/local/lib/python3.13/dist-packages"
 NVTOP_PY = "python3 -m nvtop_py"

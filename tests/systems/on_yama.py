@@ -12,7 +12,9 @@ import pytest
 from tests.support.guests import Guest, install_wheel
 from tests.support.mpi_installs import MPICH_4
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = pytest.mark.timeout(900)
+# The first reading of a file from this machine is slow, and must not count towards a timeout.
+READ_FILES = "python -c 'import nvtop_py.collectors.sources, nvtop_py.collectors.stacks.helper'"
 # Its worker is a fork, as a DataLoader's are.
 FORKS = """
 import os, time
@@ -37,7 +39,7 @@ def guest():
         with Guest("x86_64", "/", f"{folder}/bin") as guest:
             above = " ".join(map(str, [folder, *Path(sys.base_prefix).parents]))
             settings = "kernel.yama.ptrace_scope=1 kernel.perf_event_paranoid=4"
-            guest.run(f"chmod o+rx {above}; sysctl {settings}", user="root")
+            guest.run(f"chmod o+rx {above}; sysctl {settings}; {READ_FILES}", user="root")
             yield guest
 
 
@@ -68,10 +70,13 @@ def test_a_job_that_we_did_not_start_shows_what_it_sleeps_on_and_what_was_refuse
 
 def test_an_unprobed_hang_is_found_without_sampling(guest):
     script = """
+    mkfifo go
     UCX_TLS=posix,self mpiexec.mpich -n 2 job go > printed &
     until grep -qs waiting printed; do kill -0 $!; sleep 1; done
-    nvtop-py record r --stall 3 --duration 25 2> /dev/null
-    touch go; wait $!
+    job=$!
+    nvtop-py record r --stall 3 2> alerts &
+    until grep -qs rank-stalled alerts; do kill -0 $!; sleep 1; done
+    kill $!; : > go; wait $! $job
     nvtop-py report --json r
     """
     report = json.loads(guest.run(script))

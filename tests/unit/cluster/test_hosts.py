@@ -185,3 +185,10 @@ def test_the_row_that_sums_a_table_up_is_refused_by_its_number(tmp_path, row):
     (tmp_path / "hosts.csv").write_text(f"n1,8\nn2,8\n{row}\n")
     with pytest.raises(UserError, match=r"line 3: .* sums up a table"):
         read_host_file(str(tmp_path / "hosts.csv"))
+
+
+@pytest.mark.parametrize("cell", ["NaN", "inf", "n/a"])
+def test_a_cell_without_a_value_is_not_taken_for_a_host(tmp_path, cell):
+    (tmp_path / "hosts.csv").write_text(f"n1,8\nn2,{cell}\n")
+    with pytest.raises(UserError, match="line 2: cannot tell"):
+        read_host_file(str(tmp_path / "hosts.csv"))
