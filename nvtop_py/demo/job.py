@@ -7,20 +7,14 @@ import os
 import sys
 import time
 from array import array
-from pathlib import Path
+
+from nvtop_py.collectors.processes.proc_files import read_stat
 
 # The work is sleep, and the slow rank is not much slower, because a rank that waits in MPI spins on a core.
 WORK_S = 0.075
 CHECKPOINT_S = 0.030
 SLOW_RANK = 3
 HALO_DOUBLES = 8192
-
-
-def _runs(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] != b"Z"
-    except OSError:
-        return False
 
 
 def compute() -> None:
@@ -43,7 +37,7 @@ def main(watched: list[int]) -> None:
         compute()
         if world.rank == SLOW_RANK:
             save_checkpoint()
-        wanted[0] = all(map(_runs, watched))
+        wanted[0] = all(map(read_stat, watched))
         world.Allreduce(MPI.IN_PLACE, wanted, MPI.MIN)
         world.Sendrecv(edge, after, recvbuf=halo, source=before)
         step[0] += 1
