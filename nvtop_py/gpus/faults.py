@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -90,11 +91,8 @@ def _memory_facts(node: Node, index: int) -> Iterator[_Fact]:
     history = node.gpus
 
     def gained(counter: str) -> int:
-        return (
-            int(history.gained(counter)[index])
-            if history.rose_ago_s(counter)[index] <= ERRORS_RECENT_S
-            else 0
-        )
+        recent = history.rose_ago_s(counter)[index] <= ERRORS_RECENT_S
+        return int(history.gained(counter)[index]) if recent else 0
 
     if history.counter("remap_failed")[index] > 0:
         yield _Fact("critical", "a bad memory row that could not be remapped", DISTRUST_RESULTS)
@@ -301,43 +299,34 @@ def pcie_degraded(snapshot: Snapshot) -> Iterator[Finding]:
             )
 
 
+_fault = partial(Rule, about="node", needs_s=0)
 RULES = (
-    Rule(
+    _fault(
         "gpu-lost",
-        about="node",
-        needs_s=0,
         check=gpu_lost,
         title="a GPU was lost",
         help="A GPU has fallen off the bus, does not answer, or has no working driver",
     ),
-    Rule(
+    _fault(
         "gpu-errors",
-        about="node",
-        needs_s=0,
         check=gpu_errors,
         title="a GPU had errors",
         help="A recent Xid, memory or PCIe error, or a fault that the driver reports, such as a due reset",
     ),
-    Rule(
+    _fault(
         "gpu-throttled",
-        about="node",
-        needs_s=0,
         check=gpu_throttled,
         title="a GPU was slowed down",
         help="Heat or the power supply holds a GPU's clocks down",
     ),
-    Rule(
+    _fault(
         "gpu-slow-clock",
-        about="node",
-        needs_s=0,
         check=gpu_slow_clock,
         title="a GPU's clock was slow",
         help="Under load, a GPU's clock stays below two thirds of a twin's",
     ),
-    Rule(
+    _fault(
         "pcie-degraded",
-        about="node",
-        needs_s=0,
         check=pcie_degraded,
         title="a PCIe link was slow",
         help="A GPU's PCIe link is below its generation, or has lost lanes",

@@ -58,10 +58,7 @@ def node_rows(snapshot: Snapshot, findings: Sequence[Finding]) -> list[RankedNod
     table[~snapshot.live] = np.nan
     outliers = _outliers(table, job_of)
     differing = grouped((difference.host, difference) for difference in differences(snapshot))
-    found: dict[str | None, list[Finding]] = defaultdict(list)
-    for finding in findings:
-        if finding.severity != "info" and finding.id != "node-unreachable":
-            found[finding.host].append(finding)
+    found = grouped((f.host, f) for f in findings if f.severity != "info" and f.id != "node-unreachable")
     rows = [
         RankedNode(
             node, snapshot.now_s - node.last_seen_s, count, dict(zip(FIGURES, values, strict=True)),

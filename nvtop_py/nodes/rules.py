@@ -1,9 +1,9 @@
 """Findings about whole nodes."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 
 from nvtop_py.core.finding import Finding, Rule
+from nvtop_py.core.grouping import grouped
 from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.core.wording import duration, plural
 
@@ -12,24 +12,18 @@ _NAMED = 12
 
 def node_unreachable(snapshot: Snapshot) -> Iterable[Finding]:
     """Gives one finding for each cause, since a whole rack often fails for one."""
-    by_cause: dict[str, list[Node]] = defaultdict(list)
-    for node in snapshot.nodes.values():
-        if node.state == "unreachable":
-            by_cause[node.cause.replace(node.name, "")].append(node)
+    silent = (node for node in snapshot.ordered if node.state == "unreachable")
+    by_cause = grouped((node.cause.replace(node.name, ""), node) for node in silent)
     for nodes in by_cause.values():
         first = nodes[0]
-        who = (
-            f"{first.name} is"
-            if len(nodes) == 1
-            else f"{first.name} and {plural(len(nodes) - 1, 'other node')} are"
-        )
+        others = f"and {plural(len(nodes) - 1, 'other node')} are" if nodes[1:] else "is"
         evidence = [f"{node.name}: {_last_seen(snapshot, node)}" for node in nodes[:_NAMED]]
         if len(nodes) > _NAMED:
             evidence.append(f"and {len(nodes) - _NAMED:,} more, listed in the Nodes pane")
         yield Finding(
             "node-unreachable",
             "critical",
-            f"{who} unreachable: {first.cause.rstrip('.')}.",
+            f"{first.name} {others} unreachable: {first.cause.rstrip('.')}.",
             "\n".join(evidence),
             "Check that the node is up and that you can log in to it. A running monitor keeps trying, and "
             "until it gets through, that node's GPUs and ranks count as unknown.",
@@ -39,11 +33,8 @@ def node_unreachable(snapshot: Snapshot) -> Iterable[Finding]:
 
 
 def _last_seen(snapshot: Snapshot, node: Node) -> str:
-    return (
-        f"last heard {duration(snapshot.now_s - node.last_seen_s)} ago"
-        if node.samples
-        else "never heard from"
-    )
+    silence = duration(snapshot.now_s - node.last_seen_s)
+    return f"last heard {silence} ago" if node.samples else "never heard from"
 
 
 RULES = (

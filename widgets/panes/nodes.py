@@ -108,8 +108,13 @@ def _network_bytes_per_s(row: RankedNode) -> float:
     return sum(rates) if rates else math.nan
 
 
-def _count(row: RankedNode, amount: int) -> str:
-    return str(amount) if row.node.samples else DASH
+def _count_column(
+    title: str, meaning: str, value: Callable[[RankedNode], int], optional: int
+) -> Column[RankedNode]:
+    def cell(row: RankedNode, _: int) -> str:
+        return str(value(row)) if row.node.samples else DASH
+
+    return Column(title, meaning, len(title), cell, value, optional=optional)
 
 
 _NAME: Column[RankedNode] = Column(
@@ -118,14 +123,7 @@ _NAME: Column[RankedNode] = Column(
     lambda row: row.node.name, left=True,
 )  # fmt: skip
 _COLUMNS: tuple[Column[RankedNode], ...] = (
-    Column(
-        "GPUs",
-        "how many GPUs it shows",
-        4,
-        lambda row, _: _count(row, len(row.node.gpus.layout.gpus)),
-        lambda row: len(row.node.gpus.layout.gpus),
-        optional=4,
-    ),
+    _count_column("GPUs", "how many GPUs it shows", lambda row: len(row.node.gpus.layout.gpus), 4),
     _figure_column("busy_pct", "busy", "the share of time in which a kernel ran; the mean of its GPUs", 5),
     _figure_column("sm_active_pct", "SMs", "SMs active, where measured; the mean of its GPUs", 5, 2),
     _figure_column("link_bytes_per_s", "NVLink", "sent by all of its GPUs", 10, 1),
@@ -134,14 +132,7 @@ _COLUMNS: tuple[Column[RankedNode], ...] = (
     _host_column(
         "CPU", "the share of its cores' time in use", 4, lambda row: row.node.host.mean("cpu_pct"), percent, 8
     ),
-    Column(
-        "ranks",
-        "how many ranks run on it",
-        5,
-        lambda row, _: _count(row, row.ranks),
-        lambda row: row.ranks,
-        optional=7,
-    ),
+    _count_column("ranks", "how many ranks run on it", lambda row: row.ranks, 7),
     _figure_column("mpi_pct", "MPI", "its ranks' time in MPI; a slow node has the least", 5, 1),
     _figure_column("wait_pct", "waiting", "its ranks' time waiting for others", 7, 3),
     Column(

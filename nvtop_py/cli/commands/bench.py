@@ -10,10 +10,8 @@ from typing import Any
 
 from msgspec import structs
 
-from nvtop_py.cli.options import (
-    gpu_choice,
-    seconds,
-)
+from nvtop_py.cli.options import gpu_choice, seconds
+from nvtop_py.cli.unattended import say
 from nvtop_py.collectors.options import Options
 from nvtop_py.core.errors import UserError
 from nvtop_py.core.wording import plural
@@ -136,11 +134,7 @@ def _mpi(args: argparse.Namespace) -> int:
         results = MpiBench(args.max_size, args.time, _show_progress).run(args.benchmarks or BENCHMARKS)
     except (RuntimeError, MemoryError) as error:
         # The other ranks would wait for this one for ever.
-        print(
-            f"nvtop-py: rank {world.rank} failed: {error!r}; try a smaller --max-size",
-            file=sys.stderr,
-            flush=True,
-        )
+        say(f"rank {world.rank} failed: {error!r}; try a smaller --max-size")
         world.Abort(1)
     if world.rank:
         return 0
