@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple
 from msgspec import structs
 
 from nvtop_py.core.node import Batch, NodeStatus
+from nvtop_py.model.kernels import KernelLayout
 from nvtop_py.model.messages import Event, Layout, Sample, mark_form
-from nvtop_py.model.ranks import SERIES_TOTAL, SIZE
+from nvtop_py.model.ranks import SERIES_TOTAL, SIZE, RankLayout
 
 PaceSource = Literal["marks", "calls", "kernels", "gpu", "links"]
 MAX_COUNTERS = 1024  # for each process and source, and of processes with marks; the oldest are forgotten
@@ -60,9 +61,9 @@ class CounterHistory:
         self._nodes: dict[int, NodeCounters] = {}
 
     def set_layout(self, node: NodeStatus, layout: Layout) -> None:
-        ranks, kernels = node.layout.ranks, node.layout.kernels
+        numbers = [info.rank for info in (node.layout.ranks or RankLayout()).ranks]
         self._layouts[node.index] = node.layout
-        if all(each.rank for each in (*(ranks.ranks if ranks else ()), *(kernels.traces if kernels else ()))):
+        if all(numbers) and all(trace.rank for trace in (node.layout.kernels or KernelLayout()).traces):
             del self._layouts[node.index]
         if layout.processes and node.index in self._nodes:
             pids = {process.pid for process in layout.processes.processes}

@@ -19,7 +19,7 @@ MIN_COUNT, MIN_SHARE_OF_CALLS = 2.5, 0.01
 MIN_SPANS = 3  # before a phase has a usual speed
 MAX_SPEEDS = 64
 # A drop counts from this size, and from so many times the job's own wavering.
-MIN_DROP, SPAN_DEVIATIONS, LASTING_DEVIATIONS = 0.1, 1.5, 5.5
+MIN_DROP, SPAN_DEVIATIONS, LASTING_DEVIATIONS = 0.1, 1.5, 5.0
 # A job settles in its first seconds: clocks fall as the chips warm up, and a simulation leaves its start.
 SETTLED_AFTER_S, MIN_EARLY_DROP = 10.0, 0.25
 

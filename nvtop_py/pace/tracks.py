@@ -176,6 +176,8 @@ class _Track:
             phase.seconds += seconds
         if phase and not span.slow and not self._slow:
             phase.add_good(rates, speed, seconds)
+            if pace is None and phase.pace_of(speed):
+                self._pace.add(1, phase.seconds)  # the spans that have just set its usual speed
             # The last good spans may already hold the start of a slowdown, so an earlier one is kept.
             self._conditions.append(changes.conditions_of(snapshot, job))
             phase.good = self._conditions[0]._replace(profiles=phase.good.profiles if phase.good else {})

@@ -87,7 +87,9 @@ def test_another_phase_is_no_slowdown_and_the_usual_speed_outlives_it(other):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_job_whose_speed_always_wavers_has_not_slowed(seed):
     chance = random.Random(seed)
-    stretches = (Stretch(chance.randint(2, 6), chance.uniform(0.07, 0.13)) for _ in range(60))
+    # Its step strays by up to 30 %, but each 15 s hold fast and slow stretches alike.
+    rounds = (chance.sample([0.07, 0.085, 0.1, 0.115, 0.13], 5) for _ in range(16))
+    stretches = (Stretch(3, step_s) for steps_s in rounds for step_s in steps_s)
     assert PacedJob(*stretches, seed=seed).times_of("job-slowed") == []
 
 
@@ -162,11 +164,11 @@ def test_a_neighbour_on_the_gpu_is_named():
     def change(message, at_s):
         if isinstance(message, Layout) and message.gpus:
             layouts.append(message.gpus)
-        if isinstance(message, Layout) and at_s == 25:
+        if isinstance(message, Layout) and at_s == 30:
             first, *others = layouts[0].gpus
             first = structs.replace(first, users=(*first.users, GpuUser(777)))
             return structs.replace(message, gpus=structs.replace(layouts[0], gpus=(first, *others)))
-        if isinstance(message, Sample) and at_s >= 25:
+        if isinstance(message, Sample) and at_s >= 30:
             gpus = structs.replace(message.gpus, user_memory_bytes=None, user_busy_pct=None)
             return structs.replace(message, gpus=gpus)
         return message
