@@ -13,6 +13,7 @@ from msgspec import structs
 
 from benchmarks.real_jobs.cases import BY_NAME, Answer
 from nvtop_py.model.messages import Sample
+from nvtop_py.model.ranks import base_job
 from nvtop_py.pace.tracks import pace_of
 from nvtop_py.recording.recording import Recording
 from nvtop_py.reports.summary.log import RunLog
@@ -43,7 +44,7 @@ def play(path, probes=True):
     for _ in log.play(arrivals):
         ticks.append((log.session.snapshot.wall_s, log.session.findings, log.session.snapshot.paces))
     summary = summarise(log)
-    job = summary.jobs[0].id
+    job = base_job(summary.jobs[0].id)
     ticks = [(at_s, found, paces[job].recently) for at_s, found, paces in ticks if at_s and job in paces]
     return summary, ticks, pace_of(log.session.snapshot, job).whole_run
 

@@ -96,5 +96,10 @@ class MemoryTrack:
                     # An allocator's ups and downs leave its peak where it is.
                     peak = held._replace(held_bytes=max(point.held_bytes for point in (*points[-1:], held)))
                     self._points[place] = thinned([*points, peak], WINDOWS_S[-1])
-        leaks = (leak_in(place, points) for place, points in self._points.items() if points)
+        grown = {
+            place: own
+            for place, own in self._points.items()
+            if own and own[-1].held_bytes > own[0].held_bytes
+        }
+        leaks = (leak_in(place, points) for place, points in grown.items())
         return min(filter(None, leaks), key=lambda leak: leak.full_in_s, default=None)
