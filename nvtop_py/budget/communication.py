@@ -43,6 +43,11 @@ def _shuns_shared_memory(job: JobTime) -> str | None:
     return None
 
 
+def _spent_on(row: JobRow) -> str:
+    """Without a probe's times, ranks that take turns being late cannot be told from ranks that transfer."""
+    return "on transfers" if row.imbalance_pct is not None else "on transfers or waiting"
+
+
 def _in_mpi(job: JobTime, row: JobRow, lost_pct: float) -> Finding:
     split, setting = "", _shuns_shared_memory(job)
     advice = "Start it with `nvtop-py run` to tell waiting from transfer, and to see the functions."
@@ -60,7 +65,7 @@ def _in_mpi(job: JobTime, row: JobRow, lost_pct: float) -> Finding:
         "mpi-bound",
         "warning" if setting else "info",
         f"{row.program} is MPI bound: its ranks spend {'about ' if row.estimated else ''}{percent(lost_pct)}"
-        f" of their time on transfers{f', over TCP because of {setting}' if setting else ''}.",
+        f" of their time {_spent_on(row)}{f', over TCP because of {setting}' if setting else ''}.",
         "\n".join([*evidence, *map(sentence, row.notes)]),
         f"Drop {setting}, so that the ranks of a node talk through shared memory." if setting else advice,
         job=row.id,
@@ -104,7 +109,7 @@ def _in_nccl(job: JobTime, row: JobRow, lost_pct: float) -> Finding:
     return Finding(
         "communication-bound",
         "warning" if astray else "info",
-        f"{row.program} spends {percent(lost_pct)} of its time on transfers{f': {how}' if how else ''}.",
+        f"{row.program} spends {percent(lost_pct)} of its time {_spent_on(row)}{f': {how}' if how else ''}.",
         "\n".join(evidence),
         advice,
         job=row.id,

@@ -38,6 +38,7 @@ from nvtop_py.ranks.timing.interface import Current, TimingInputs
 from nvtop_py.ranks.unnumbered import NO_NUMBERS, unnumbered_jobs
 from nvtop_py.ranks.usage import MEASURES, Usage, usage_of
 
+CHANCE_PCT = 8.0
 _STATES = {RUNNING: "running", FINALIZED: "finalized", EXITED: "exited", DIED: "died"}
 _PRESENT_USE = ("cpu_pct", "resident_bytes", "read_bytes_per_s", "written_bytes_per_s")
 
@@ -191,6 +192,12 @@ class JobRow:
     @cached_property
     def blamed(self) -> Blame:
         if self.mpi_pct is None:
+            return Blame()
+        # Ranks that take turns being late differ a little by chance, and that makes no straggler.
+        uneven_pct = 100 * (1 - (self.load_balance or 0))
+        if uneven_pct < min(self.lost_pct / 2, CHANCE_PCT) and not (
+            self.roles or self.library.runs_beside_work
+        ):
             return Blame()
         groups = [role.indices for role in self.roles] or [np.arange(len(self.ranks))]
         span_s = min(self.seconds or np.inf, self.watched_s)

@@ -46,8 +46,9 @@ def _time_in(process: ProcessStacks, cause: Cause) -> float:
 
 
 def _slowdown(process: ProcessStacks) -> float:
-    """How much longer its work takes because it queues for a core."""
-    return 1 + process.queued / process.on_core if process.on_core > 0.02 else 1.0
+    """How much longer its work takes because it queues for a core. Its other threads do its work too."""
+    running = process.on_core + sum(thread.on_core * thread.count for thread in process.threads)
+    return 1 + process.queued / running if running > 0.02 else 1.0
 
 
 def in_data_loader(stack: Stack) -> bool:
@@ -196,7 +197,7 @@ def why_late(late: ProcessStacks, peers: Sequence[ProcessStacks]) -> Reason:
 def why_in_turns(ranks: Sequence[ProcessStacks], waiting: float) -> Reason:
     """Tells what ranks do that take turns being late. Each waits for that share of the time."""
     # Collections come at different moments on each rank, so each holds up all the others.
-    garbage = fmean(_time_in(rank, "garbage-collection") for rank in ranks)
+    garbage = fmean(_time_in(rank, "garbage-collection") / max(1 - rank.queued, 0.1) for rank in ranks)
     if garbage >= MIN_EXTRA / 2 and garbage * max(len(ranks) - 1, 1) >= waiting / 2:
         return Reason("garbage-collection", garbage)
     stacks = [stack for rank in ranks if not rank.python for stack in rank.while_awaited]

@@ -1,10 +1,11 @@
 // An MPI job with one everyday problem. usage: everyday none|turns|threads|worker SECONDS
-// Rank 0 prints the mean share of the time that the ranks spent outside MPI, by their own timers.
+// Rank 0 prints the mean share of the time that the ranks ran outside MPI, by their own timers.
 #include <mpi.h>
 #include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 static volatile double sink;
 
@@ -16,6 +17,12 @@ static volatile double sink;
 __attribute__((noinline, noipa)) void stencil(int ms) { COMPUTE(ms); }
 __attribute__((noinline, noipa)) void chemistry(int ms) { COMPUTE(ms); }
 
+static double on_core(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return now.tv_sec + now.tv_nsec / 1e9;
+}
+
 int main(int argc, char **argv) {
     int rank, size, provided, stop = 0;
     MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &provided);
@@ -24,7 +31,7 @@ int main(int argc, char **argv) {
     const char *problem = argv[1];
     double began = MPI_Wtime(), outside = 0;
     for (int step = 0; !stop; step++) {
-        double step_began = MPI_Wtime();
+        double step_began = on_core();
         if (!strcmp(problem, "threads")) {
 #pragma omp parallel num_threads(4)
             stencil(5);
@@ -36,7 +43,7 @@ int main(int argc, char **argv) {
             stencil(20);
         }
         if (!strcmp(problem, "turns") && rank == step / 5 % size) chemistry(40);
-        outside += MPI_Wtime() - step_began;
+        outside += on_core() - step_began;
         stop = MPI_Wtime() - began > atof(argv[2]);
         MPI_Allreduce(MPI_IN_PLACE, &stop, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
     }

@@ -20,7 +20,7 @@ program vector_maths
   began = MPI_Wtime()
   do while (done == 0)
     if (rank == 1) call radiation(field)
-    if (MPI_Wtime() - began > 13) done = 1
+    if (MPI_Wtime() - began > 16) done = 1
     call MPI_Allreduce(MPI_IN_PLACE, done, 1, MPI_INTEGER, MPI_MAX, MPI_COMM_WORLD)
   end do
   if (sum(field) < 0) print *, field(1)

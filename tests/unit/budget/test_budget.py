@@ -116,7 +116,8 @@ def test_a_nearly_balanced_job_that_waits_much_is_no_warning_and_one_story():
         pytest.approx(0.9625),
         [("rank-imbalance", "info", None)],
     )
-    assert summary.findings[0].ranks == (0,) and "waiting for rank 0" in verdict(summary)
+    assert (summary.findings[0].ranks, summary.jobs[0].straggler) == ((), None)
+    assert "take turns" in summary.findings[0].summary and "waiting for other ranks" in verdict(summary)
     assert [entry.kind for entry in summary.timeline] == ["job", "finding"]
 
 
