@@ -39,6 +39,7 @@ def watched(*processes, gauges=None, kernels=(), seconds=16, **facts):
     at = gauges if callable(gauges) else lambda _: gauges
     log, pids, size = RunLog(), range(100, 100 + len(processes)), len(processes)
     ranked = processes[0].mpi is not None
+    numbered = facts.pop("numbered", size > 1)
     facts = {"job": "job", "libraries": ("cuda", "torch"), "user": "ada"} | facts
     held = {pid: (f"GPU-{pid}",) if gauges else () for pid in pids}
     gpus = [
@@ -47,7 +48,7 @@ def watched(*processes, gauges=None, kernels=(), seconds=16, **facts):
     ]
     infos = [
         ProcessInfo(
-            pid, command=("app",), rank=n if size > 1 else None, size=size, gpus_held=held[pid], **facts
+            pid, command=("app",), rank=n if numbered else None, size=size, gpus_held=held[pid], **facts
         )
         for n, pid in enumerate(pids)
     ]

@@ -9,12 +9,13 @@ from nvtop_py.reports.status_json import status_json
 from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.summary import summarise
 from nvtop_py.reports.summary_html import summary_page
+from nvtop_py.session.loop import Session
 from nvtop_py.widgets.panes.jobs import JobsPane
 from tests.support.budget_stories import Process, watched
 from tests.support.made_up_stacks import sampled
 from tests.support.screens import press, text_of, viewer_of
 from tests.support.serving import scraped, series
-from tests.support.simulation import arrivals, drawn, simulate
+from tests.support.simulation import arrivals, drawn, simulate, without_mpi
 
 PARTS = {"work", "communication", "waiting", "input", "host", "queued", "unknown"}
 
@@ -79,3 +80,20 @@ def test_the_page_charts_pace_and_budget():
         pass
     page = summary_page(summarise(log), log.series, None, None)
     assert 'aria-label="Pace over time"' in page and 'aria-label="Where the time goes over time"' in page
+
+
+def test_a_job_whose_ranks_have_no_numbers_has_its_row_and_its_budget():
+    waits = Process(profile=sampled(("recv < step:3", 0.4, "communication"), ("step:2", 0.6, "work")))
+    session = watched(waits, waits, numbered=False, job_certain=True).session
+    (job,) = status_json(session.snapshot, [])["jobs"]
+    assert [(rank["rank"], rank["pid"]) for rank in job["ranks"]] == [(None, 100), (None, 101)]
+    assert (job["budget"]["work_pct"], job["budget"]["communication_pct"]) == (60, 40)
+    assert "communication 40%" in drawn(JobsPane, session, 98, 20)
+
+
+def test_kernel_times_that_are_alike_leave_waiting_unknown():
+    session = Session()
+    session.ingest(each._replace(message=without_mpi(each.message)) for each in arrivals("healthy", 25))
+    (job,) = status_json(session.snapshot, [])["jobs"]
+    assert job["mpi_pct"] > 5 and job["imbalance_pct"] is None
+    assert "kernel times cannot show waiting for ranks that take turns" in job["notes"]
