@@ -67,8 +67,9 @@ SCENARIOS = {
     ),
     "failed-link": Scenario("one NVLink is down", failed_link=(1, 3)),
     "straggler": Scenario("seven ranks wait for the eighth", slow_rank=5),
+    # It slows just after a profile, which must be wholly of the good times.
     "slowdown": Scenario(
-        "after 20 s a job slows by a fifth; 16 s later a finding says why", slows_after_s=20, stacks=True
+        "after 21 s a job slows by a fifth; 16 s later a finding says why", slows_after_s=21, stacks=True
     ),
     "hang": Scenario("one rank never reaches an Allreduce", absent_rank=6, stacks=True),
     "nccl": Scenario("tensor- and data-parallel NCCL groups with one slow rank", slow_rank=5, nccl=True),

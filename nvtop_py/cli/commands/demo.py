@@ -28,7 +28,7 @@ RECORDED = {"h100": "a recording of two CuPy and mpi4py ranks on a real H100"}
 RANKS = 4
 START_TIMEOUT_S = 20.0
 STATUS_WINDOW_S = 10.0  # without a terminal: long enough for the findings
-SLOWDOWN_WINDOW_S = 42.0
+SLOWDOWN_WINDOW_S = 44.0
 # Open MPI refuses root, and more ranks than cores, unless told. Other MPIs ignore these.
 _OPEN_MPI_SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
