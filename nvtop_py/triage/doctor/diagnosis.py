@@ -104,7 +104,10 @@ def _panes(layout: GpuLayout, lacking: set[str]) -> list[Check]:
             "Kernels",
             "names, grids and times, under 'nvtop-py run' or 'wrap'",
             ("driver", "CUDA probe", "/dev/shm"),
-            {"CUPTI": "only if the job brings a CUPTI"},
+            {
+                "CUPTI": "times inside graphs only if the job brings a CUPTI",
+                "tracing": "no times inside graphs",
+            },
         ),
         pane(
             "Ranks",
