@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from nvtop_py.core.grouping import grouped
 from nvtop_py.core.snapshot import Node
 from nvtop_py.core.wording import known
 from nvtop_py.jobs.members import gpus_by_pid
@@ -64,9 +65,7 @@ def as_tree(rows: Sequence[ProcessRow]) -> list[tuple[int, ProcessRow]]:
             if ancestor in shared[row.process.job]:
                 break
         parents.setdefault(pid, None)
-    children: dict[int | None, list[int]] = {}
-    for pid, parent in parents.items():
-        children.setdefault(parent, []).append(pid)
+    children = grouped((parent, pid) for pid, parent in parents.items())
     tree = []
     waiting = [(0, pid) for pid in reversed(children.get(None, []))]
     while waiting:

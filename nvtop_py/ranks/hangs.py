@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nvtop_py.core.arrays import Flags, Floats, Ints, memoized
+from nvtop_py.core.grouping import grouped
 from nvtop_py.model.ranks import ANY_PEER, DIED, NO_GROUP
 from nvtop_py.processes.scheduling import IDLE_SHARE
 from nvtop_py.processes.suspension import is_suspended, running_s, suspensions
@@ -232,9 +233,7 @@ def _possible_members(history: JobView, group: int) -> Ints:
 
 
 def _waits(job: JobRow, stuck: Flags, edges: _Edges, ages_s: Floats) -> list[Wait]:
-    by_call: dict[str, list[int]] = {}
-    for index in np.flatnonzero(stuck).tolist():
-        by_call.setdefault(job.call_in_full(index) or "MPI", []).append(index)
+    by_call = grouped((job.call_in_full(index) or "MPI", index) for index in np.flatnonzero(stuck).tolist())
     waits = []
     for call, indices in by_call.items():
         lacking = {

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from nvtop_py.core.grouping import grouped
 from nvtop_py.core.snapshot import Node
 from nvtop_py.model.requests import TakeStacks
 from nvtop_py.model.stacks import ProcessStacks
@@ -30,9 +31,7 @@ def ask_for_stacks(stream: LiveStream, pids: Collection[int], seconds: float, pa
     problems = {name: why for name, node in nodes.items() if (why := node.cause or node.stacks.note)}
     found = [member for node in nodes.values() for member in _wanted(node, pids, len(nodes) == 1)]
     chosen = a_few_of_each(((member, _kind(nodes[member.host], member)) for member in found), MAX_PROCESSES)
-    asked: dict[str, list[int]] = {}
-    for member in chosen:
-        asked.setdefault(member.host, []).append(member.pid)
+    asked = grouped((member.host, member.pid) for member in chosen)
     for name, own in asked.items():
         if name not in problems and not stream.request(name, TakeStacks(1, tuple(own), seconds, pause, True)):
             problems[name] = TAKES_NO_REQUESTS

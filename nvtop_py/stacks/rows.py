@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice, zip_longest
 from typing import NamedTuple, TypeVar
 
+from nvtop_py.core.grouping import grouped
 from nvtop_py.core.wording import numbered, percent, plural
 from nvtop_py.model.stacks import Activity, Awaited, Frame, OtherThread, ProcessStacks, Stack
 
@@ -221,8 +222,6 @@ def group_heading(group: Group) -> str:
 
 def a_few_of_each(kinds: Iterable[tuple[Item, Hashable]], most: int) -> list[Item]:
     """At most so many items, taken in turn from each kind. The rarest kinds come first."""
-    by_kind: dict[Hashable, list[Item]] = {}
-    for item, kind in kinds:
-        by_kind.setdefault(kind, []).append(item)
+    by_kind = grouped((kind, item) for item, kind in kinds)
     turns = zip_longest(*sorted(by_kind.values(), key=len))
     return list(islice((item for turn in turns for item in turn if item is not None), most))
