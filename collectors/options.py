@@ -19,7 +19,7 @@ class Options(NamedTuple):
     all_users: bool = False  # root takes the stacks of everybody's jobs without being asked
 
     def arguments(self) -> list[str]:
-        """The flags of `nvtop-py collect` that mean the same."""
+        """Returns the flags of `nvtop-py collect` that mean the same."""
         return [
             *(["--interval", str(self.interval_s)] if self.interval_s != 1 else []),
             *(["--gpus", self.gpus] if self.gpus else []),

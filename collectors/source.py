@@ -59,7 +59,7 @@ class Worker(Generic[Question, Answer]):
             self._questions.put((question,))
 
     def answer(self, timeout_s: float) -> Answer | None:
-        """The result, or None if the call is still under way. The call's exception is raised here."""
+        """Returns the result, or None if the call is still under way. The call's exception is raised here."""
         try:
             result = self._answers.get(timeout=max(timeout_s, 0))
         except Empty:

@@ -60,7 +60,7 @@ def job_evidence(environment: Mapping[str, str], launcher: Sequence[str], host: 
 
 
 def lone_job(host: str, pid: int) -> str:
-    """The id of a process that belongs to no known job."""
+    """Returns the id of a process that belongs to no known job."""
     return f"pid:{host}:{pid}"
 
 

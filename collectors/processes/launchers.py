@@ -47,6 +47,6 @@ def is_wrapper(command: Sequence[str]) -> bool:
 
 
 def _names(command: Sequence[str]) -> list[str]:
-    """The program, and an interpreter's script or module. A login shell's name starts with a dash."""
+    """Returns the program, and an interpreter's script or module. A login shell's name starts with a dash."""
     program = os.path.basename(command[0]).lstrip("-").partition(" ")[0].rstrip(":") if command else ""
     return [program, program_name(command)]

@@ -79,7 +79,7 @@ class LiveProcess:
 
     @functools.cached_property
     def belongs(self) -> Evidence:
-        """Its job, as far as its environment, its ancestors and its cgroup tell."""
+        """Returns its job, as far as its environment, its ancestors and its cgroup tell."""
         if evidence := self.evidence or self._launcher_evidence():
             return evidence
         confinement = self._confinement
@@ -149,7 +149,7 @@ class LiveProcess:
             return ()
 
     def describe(self) -> ProcessInfo:
-        """The facts that do not change while it runs. Call `measure` first."""
+        """Returns the facts that do not change while it runs. Call `measure` first."""
         environment = self._environment or {}
         readable = self._environment is not None
         uid = self._status.uid if self._status else UNKNOWN
@@ -223,7 +223,7 @@ class LiveProcess:
         return self._host if network in (None, _own_network()) else f"{self._host}/{network}"
 
     def _command_above(self, program: str) -> tuple[str, ...]:
-        """The command line of the nearest ancestor with this name."""
+        """Returns the command line of the nearest ancestor with this name."""
         pids = (pid for pid, name in self.ancestors if name == program)
         return next(map(proc_files.read_command, pids), ())
 

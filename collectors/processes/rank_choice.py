@@ -40,7 +40,7 @@ class RankChoice:
     def _choose(
         self, chosen: list[LiveProcess], group: Iterable[LiveProcess], on_gpu: Container[int]
     ) -> None:
-        """The oldest that uses MPI or a GPU; failing that, the oldest that is no known wrapper."""
+        """Returns the oldest that uses MPI or a GPU; failing that, the oldest that is no known wrapper."""
         oldest_first = sorted(group, key=lambda process: (process.stat.start_ticks, process.pid))
         if len(oldest_first) == 1 and not is_wrapper(oldest_first[0].command):
             chosen += oldest_first
@@ -70,7 +70,7 @@ def _is_orphan_of_hydra_rank(process: LiveProcess) -> bool:
 
 
 def _launchers(processes: Collection[LiveProcess]) -> set[int]:
-    """The pids of known launchers, and of any process that started the ranks of a different job."""
+    """Returns the pids of known launchers, and of any process that started the ranks of a different job."""
     jobs = {process.pid: process.evidence.job for process in processes if process.evidence}
     found = {process.pid for process in processes if is_launcher(process.command)}
     for process in processes:

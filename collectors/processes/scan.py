@@ -42,7 +42,7 @@ class ProcessScan:
         return found
 
     def candidates(self, thorough: bool) -> list[int]:
-        """The new or changed processes that may be ranks. Later calls may repeat some."""
+        """Returns the new or changed processes that may be ranks. Later calls may repeat some."""
         before, self._newest = self._newest, _newest_pid()
         self._listing_credit += _LISTED_PER_TABLES * thorough
         if (

@@ -70,7 +70,7 @@ class ExitWatcher:
             self._follow(name, pid)
 
     def ending(self, name: str) -> tuple[float | None, int | None]:
-        """The monotonic time and wait status of a process that has ended, as far as they are known yet.
+        """Gives the monotonic time and wait status of a process that has ended, as far as they are known yet.
 
         No two processes get the same time, so the times also give the order.
         """

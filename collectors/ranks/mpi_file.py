@@ -185,7 +185,7 @@ class MpiFile:
         return {peer: sent[peer] for peer in compress(count(), sent)}
 
     def new_instances(self) -> tuple[list[int], bool]:
-        """The INSTANCE rows since the last call, and whether older ones were overwritten unread.
+        """Returns the INSTANCE rows since the last call, and whether older ones were overwritten unread.
 
         The count is read afresh, so they hold every collective that `groups` calls completed.
         """

@@ -78,7 +78,7 @@ class ThreadSampler:
         self._tail = 0
 
     def drain(self) -> "array[int]":
-        """The samples since the last call, each of its shape's `words`."""
+        """Returns the samples since the last call, each of its shape's `words`."""
         (head,) = _WORD.unpack_from(self._ring, _HEAD_AT)
         start = mmap.PAGESIZE + self._tail % self._shape.ring_bytes
         data = self._ring[start : start + head - self._tail]
@@ -101,7 +101,7 @@ class ThreadSampler:
 
 
 def refusal(error: OSError, own_process: bool) -> str:
-    """Why sampling did not start, and what would let it."""
+    """Tells why sampling did not start, and what would let it."""
     if error.errno == errno.ENOMEM:
         return "sampling needs more locked memory: raise ulimit -l or kernel.perf_event_mlock_kb"
     if error.errno in (errno.EMFILE, errno.ENFILE):

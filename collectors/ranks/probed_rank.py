@@ -145,7 +145,7 @@ class ProbedRank:
         return self.us(sum(ticks for kind, ticks in cells if kind.method == IO))
 
     def at_exit(self) -> list[int]:
-        """The last columns of USAGE."""
+        """Returns the last columns of USAGE."""
         facts = self.file.facts
         peaks = (facts.peak_resident_bytes, facts.peak_virtual_bytes, facts.threads)
         return [max(value, UNKNOWN) for value in (*peaks, facts.read_bytes, facts.written_bytes)]

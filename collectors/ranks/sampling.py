@@ -70,7 +70,7 @@ class MpiSampling:
         self.queued_share += weight * (queued - self.queued_share)
 
     def _mpi_part(self, counts: SampleCounts, ran_s: float, weight: float) -> float:
-        """The part of the time on a core that went to MPI."""
+        """Returns the part of the time on a core that went to MPI."""
         seen = counts.in_mpi / counts.samples
         self._returns += weight * (counts.returning - self._returns)
         self._returns_to_mpi += weight * (counts.returning_to_mpi - self._returns_to_mpi)

@@ -130,7 +130,7 @@ def _may_yet_report(process: ProcessInfo, wall_s: float) -> bool:
 
 
 def _why_probe_is_silent(process: ProcessInfo, wall_s: float) -> str | None:
-    """Why a rank that was given the probe does not report through it."""
+    """Tells why a rank that was given the probe does not report through it."""
     if "mpi" not in (process.libraries or ()):
         return None
     if process.mpi_probe == "missing":

@@ -54,7 +54,7 @@ class _Member:
         return taken
 
     def pending_us(self) -> int:
-        """The time in long collectives that another member has not finished yet."""
+        """Returns the time in long collectives that another member has not finished yet."""
         return sum(weight for weight in self.weights_us if weight > SAMPLED_FROM_US)
 
 

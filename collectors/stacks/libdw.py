@@ -148,7 +148,7 @@ class AddressSpace:
         return address - bias.value if found else None
 
     def source_lines(self, address: int) -> list[SourceLine]:
-        """The function at an address, after those inlined into it. Empty without debug information."""
+        """Gives the function at an address, after those inlined into it. Empty without debug information."""
         dw, line, bias = self._dw, c_int(), c_uint64()
         module = dw.dwfl_addrmodule(self._dwfl, address)
         file = dw.dwfl_lineinfo(dw.dwfl_module_getsrc(module, address), None, byref(line), None, None, None)

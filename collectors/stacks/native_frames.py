@@ -55,7 +55,7 @@ class Binary(NamedTuple):
 
 
 def _binaries(pid: int) -> list[Binary]:
-    """Those with code in them, by address."""
+    """Returns those with code in them, by address."""
     found: list[Binary] = []
     with_code = set()
     for mapping in proc_files.read_mappings(pid):
@@ -184,7 +184,7 @@ class NativeCode:
         return _frames(space, address - binary.start + start, binary.path, binary.owner, with_lines)
 
     def describe(self, addresses: Sequence[int], asleep: bool) -> tuple[tuple[Frame, ...], Activity | None]:
-        """The frames worth showing, and the activity if the code gives it away."""
+        """Returns the frames worth showing, and the activity if the code gives it away."""
         placed = [(address, binary) for address in addresses if (binary := self._binary(address))]
         if placed and not asleep and placed[0][1].owner == "program" and self._is_unnamed(*placed[0]):
             # Each instruction of a stripped loop would be a place of its own. Functions begin at such a step.

@@ -184,7 +184,7 @@ def share_collecting_garbage(pid: int) -> float:
 
 
 def _shortened(frames: Sequence[Frame]) -> tuple[Frame, ...]:
-    """The program's own frames, those by which it enters a library, and the innermost."""
+    """Returns the program's own frames, those by which it enters a library, and the innermost."""
     if frames and frames[-1].file == "<string>" and any(frame.function == "spawn_main" for frame in frames):
         frames = frames[:-1]  # the line with which multiprocessing starts a process
     if all(frame.library for frame in frames if frame.function != "<module>"):

@@ -24,7 +24,7 @@ IDLE_S = 3.0
 
 
 def scheduled_us(pid: int) -> tuple[int, int] | None:
-    """The main thread's time on a core, and in the queue for one."""
+    """Returns the main thread's time on a core, and in the queue for one."""
     words = (proc_files.read(pid, "schedstat", 128) or b"").split()
     return (int(words[0]) // 1000, int(words[1]) // 1000) if len(words) == 3 and words[0] != b"0" else None
 

@@ -49,7 +49,7 @@ class SleepingCall(NamedTuple):
 
 
 def sleeping_call(pid: int) -> SleepingCall | None:
-    """None while the thread is awake. Raises OSError if it is gone, or if we may not debug it."""
+    """Returns None while the thread is awake. Raises OSError if it is gone, or if we may not debug it."""
     with open(f"/proc/{pid}/syscall", "rb", buffering=0) as file:
         words = file.read(256).split()
     if len(words) < 3:

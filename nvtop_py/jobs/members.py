@@ -52,7 +52,7 @@ def job_id_of(host: str, process: ProcessInfo) -> str:
 
 
 def gpus_by_pid(layout: GpuLayout) -> dict[int, tuple[int, ...]]:
-    """The indices of the GPUs that each process holds."""
+    """Returns the indices of the GPUs that each process holds."""
     held: dict[int, dict[int, None]] = {}
     for index, gpu in enumerate(layout.gpus):
         for user in gpu.users:

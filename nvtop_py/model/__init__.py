@@ -5,7 +5,7 @@ UNKNOWN = -1
 
 
 def wrong_lengths(sample: object, **lengths: int) -> list[str]:
-    """The names of a sample's arrays that have another length. A table that is left out has none."""
+    """Returns the names of a sample's arrays that have another length. A table that is left out has none."""
     return [
         name
         for name, length in lengths.items()

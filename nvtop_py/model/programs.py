@@ -11,7 +11,7 @@ _WORKER_DETAIL = re.compile(r"(_[A-Z]+\d+)+$|\.\w+$")
 
 
 def program_name(command: Sequence[str]) -> str:
-    """What people call a command: the script or module rather than its interpreter."""
+    """Returns what people call a command: the script or module rather than its interpreter."""
     # A process that sets its own title leaves one word with spaces in it.
     words = iter(command[0].split() if len(command) == 1 and not command[0].startswith("/") else command)
     program = next(words, "").rpartition("/")[2]

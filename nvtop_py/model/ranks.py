@@ -69,7 +69,7 @@ HIDDEN_JOB = "\0"
 
 
 def base_job(job: str) -> str:
-    """A job's id as its processes have it."""
+    """Returns a job's id as its processes have it."""
     return job.replace(NCCL_SIDE, "")
 
 

@@ -39,7 +39,7 @@ _decoder: msgspec.json.Decoder[Request] = msgspec.json.Decoder(Request)
 
 
 def request_name(kind: type[Request]) -> str:
-    """What `Hello.requests` calls it."""
+    """Returns what `Hello.requests` calls it."""
     return str(kind.__struct_config__.tag)
 
 
@@ -49,7 +49,7 @@ def encode_request(request: Request) -> bytes:
 
 
 def decode_request(line: bytes) -> Request | None:
-    """None for anything else, such as a request of a newer version."""
+    """Returns None for anything else, such as a request of a newer version."""
     try:
         return _decoder.decode(line)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):

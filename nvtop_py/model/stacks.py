@@ -42,7 +42,7 @@ class Stack(Struct, frozen=True, omit_defaults=True):
 
     @property
     def place(self) -> tuple[Frame, ...]:
-        """The frames down to the first of the program's own."""
+        """Returns the frames down to the first of the program's own."""
         own = next((depth for depth, frame in enumerate(self.frames) if not frame.library), len(self.frames))
         # Stripped code has no lines, and a loop moves from one address to the next.
         return tuple(
@@ -128,7 +128,7 @@ class ProcessStacks(Struct, frozen=True, omit_defaults=True):
 
     @property
     def activity(self) -> Activity | None:
-        """What it did most."""
+        """Returns what it did most."""
         return max(self.activities, key=lambda activity: self.activities[activity], default=None)
 
 

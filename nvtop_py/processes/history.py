@@ -127,7 +127,7 @@ class NodeProcesses(Struct, frozen=True):
         return next((usage for usage in reversed(self.ended.values()) if usage.process.pid == pid), None)
 
     def everyone(self) -> list[ProcessUsage]:
-        """Those that have ended, as last seen, and then those that run."""
+        """Returns those that have ended, as last seen, and then those that run."""
         return [*self.ended.values(), *(self._usage(p, running=True) for p in self.layout.processes)]
 
     def _usage(self, process: ProcessInfo, running: bool) -> ProcessUsage:

@@ -22,7 +22,7 @@ class ProcessRow(Struct, frozen=True):
 
 
 def process_rows(node: Node) -> list[ProcessRow]:
-    """Those on GPUs first, by GPU; then by job and rank."""
+    """Returns those on GPUs first, by GPU; then by job and rank."""
     held = gpus_by_pid(node.gpus.layout)
     rows = []
     for process in node.processes.layout.processes:
@@ -47,7 +47,7 @@ def process_rows(node: Node) -> list[ProcessRow]:
 
 
 def as_tree(rows: Sequence[ProcessRow]) -> list[tuple[int, ProcessRow]]:
-    """Each row below its ancestors, with its depth. Siblings keep their order.
+    """Returns each row below its ancestors, with its depth. Siblings keep their order.
 
     A job's tree starts at the nearest ancestor that all its processes share, which is mostly its launcher.
     """

@@ -32,7 +32,7 @@ class ThreadShares(NamedTuple):
 
 
 def shares_between(before: Scheduling, after: Scheduling, seconds: float) -> ThreadShares | None:
-    """None if the pid has passed to another process."""
+    """Returns None if the pid has passed to another process."""
     on_core_us, queued_us = after.on_core_us - before.on_core_us, after.queued_us - before.queued_us
     if seconds <= 0 or min(on_core_us, queued_us) < 0:
         return None

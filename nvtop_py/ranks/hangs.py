@@ -65,7 +65,7 @@ class _Edges(NamedTuple):
 
 @memoized
 def hang_of(job: JobRow, stall_s: float, tables_s: float) -> Hang | None:
-    """None while no rank has been in one call for `stall_s`. Tables reach back as far as `tables_s`."""
+    """Gives None while no rank has been in one call for `stall_s`. Tables reach back as far as `tables_s`."""
     states = np.frombuffer(job.states.encode("ascii", "replace"), "S1")
     died = np.flatnonzero(states == DIED.encode())
     age_s = _running_age_s(job)

@@ -141,7 +141,7 @@ def _unseen(job: JobRow, hang: Hang) -> str:
 
 
 def _cause(job: JobRow, hang: Hang) -> tuple[str, str]:
-    """What holds them up, and what to do."""
+    """Returns what holds them up, and what to do."""
     if len(hang.died):
         return (
             f"{ranks_named(job.ranks[hang.died])} died",

@@ -58,7 +58,7 @@ class NodeStacks(Struct, frozen=True):
     def counted(
         self, pid: int, whole_run: bool, span_s: float = MIN_SPAN_S
     ) -> tuple[Counted, Counted] | None:
-        """The readings at both ends of the last seconds, or of all the time for which it was seen."""
+        """Returns the readings at both ends of the last seconds, or of all the time for which it was seen."""
         recent = [Counted(table.watched_s, table.rows[pid]) for table in self.tables if pid in table.rows]
         while not whole_run and len(recent) > 2 and recent[-1].watched_s - recent[1].watched_s >= span_s:
             del recent[0]

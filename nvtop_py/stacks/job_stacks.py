@@ -38,7 +38,7 @@ def ref_of(job: JobRow, index: int) -> ProcessRef:
 
 
 def _sampled(job: JobRow) -> Iterator[tuple[int, Node, int]]:
-    """The index, node and pid of each running rank that has stacks."""
+    """Yields the index, node and pid of each running rank that has stacks."""
     for node in job.nodes:
         for index in np.flatnonzero(job.node_indices == node.index).tolist() if node.stacks.latest else ():
             if job.members.pids[index] in node.stacks.latest and job.live[index]:
@@ -97,7 +97,7 @@ def waiting_share(process: ProcessStacks) -> float:
 
 
 def least_waiting(sampled: dict[int, ProcessStacks]) -> int | None:
-    """The rank that waits clearly less than any other, while the job moves."""
+    """Returns the rank that waits clearly less than any other, while the job moves."""
     shares = {index: waiting_share(process) for index, process in sampled.items()}
     if len(shares) < 2 or not all(process.native for process in sampled.values()):
         return None

@@ -67,7 +67,7 @@ def frame_text(frame: Frame) -> str:
 
 
 def shown_frames(frames: Sequence[Frame]) -> list[Frame]:
-    """The program's own frames, under the library call that the process is in."""
+    """Returns the program's own frames, under the library call that the process is in."""
     own = [frame for frame in frames if not frame.library]
     return [frames[0], *own] if own and frames[0].library else own or list(frames)
 
@@ -179,7 +179,7 @@ def group_text(group: Group, max_depth: int = 2) -> str:
 
 
 def group_state(group: Group) -> str:
-    """What it does there, and for how much of the time if that is not all of it."""
+    """Returns what it does there, and for how much of the time if that is not all of it."""
     share = group.location.share
     doing = doing_text(group.location), f"{percent(100 * share)} of the time" if share < 0.9 else ""
     return "; ".join(

@@ -49,7 +49,7 @@ def awaits_input(process: ProcessStacks) -> bool:
 
 
 def _call(process: ProcessStacks) -> str:
-    """The MPI or torch.distributed function that it is in, if any."""
+    """Returns the MPI or torch.distributed function that it is in, if any."""
     frames = location_of(process).frames
     if frames and (frames[0].function.startswith("MPI_") or "torch/distributed/" in frames[0].file):
         return frames[0].function.removeprefix("MPI_").lower()

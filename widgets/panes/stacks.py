@@ -28,7 +28,7 @@ PAUSE_WARNING = "That can make a system call fail with EINTR."
 
 
 def _everyone(snapshot: Snapshot) -> list[ProcessRef]:
-    """A few ranks of each kind of every job, then the other processes that hold a GPU."""
+    """Returns a few ranks of each kind of every job, then the other processes that hold a GPU."""
     jobs = job_rows(snapshot)
     ranks = [
         job_stacks.ref_of(job, i) for job in jobs for i in job_stacks.representatives(job, MAX_PROCESSES)

@@ -83,7 +83,7 @@ def container_checks(layout: GpuLayout) -> list[Check]:
 
 
 def _cgroup_limits(cgroup: str) -> list[str]:
-    """The tightest of its own and its ancestors', in version 2 or at the top of version 1."""
+    """Returns the tightest of its own and its ancestors', in version 2 or at the top of version 1."""
     top = system_root() / "sys/fs/cgroup"
     parts = cgroup.strip("/").split("/")
     folders = [top.joinpath(*parts[:depth]) for depth in range(len(parts) + 1)]

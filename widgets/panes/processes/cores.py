@@ -16,7 +16,7 @@ def load_text(load: Sequence[float]) -> str:
 
 
 def core_lines(tenths: str, width: int, height: int) -> list[Line]:
-    """A bar for each core if all fit, or else a cell for each. Nothing if even those do not fit."""
+    """Returns a bar for each core if all fit, or else a cell for each. Nothing if even those do not fit."""
     shares = [int(digit) / 9 if digit.isdigit() else None for digit in tenths]
     bars: list[Line] = [
         [(f"{core:>{_LABEL_CELLS - 1}} ", "dim"), *bar(share, BAR_CELLS, "good")]
