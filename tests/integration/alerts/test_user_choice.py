@@ -4,6 +4,8 @@ import getpass
 import os
 import subprocess
 
+import pytest
+
 from tests.support.commands import nvtop_py, report
 from tests.support.mpi_installs import MPICH_5
 from tests.support.recordings import text_of
@@ -11,6 +13,7 @@ from tests.support.requirements import require_root
 from tests.support.standin_driver import StandIn
 
 
+@pytest.mark.alone  # in a pid namespace, the driver's pids are not believed
 def test_a_recording_has_nothing_of_another_users_process(tmp_path):
     require_root()
     driver = StandIn(tmp_path, "dgx-a100")

@@ -115,6 +115,7 @@ def test_the_screen_shows_every_node_from_the_recorders_collectors_and_starts_no
         terminal.wait_for("the process that records the job has ended")
 
 
+@pytest.mark.alone  # in a pid namespace, the driver's pids are not believed
 def test_the_screen_can_turn_dcgm_on_and_signal_a_process(tmp_path):
     with subprocess.Popen(["sleep", "987"]) as victim, contextlib.ExitStack() as stack:
         stack.callback(victim.kill)

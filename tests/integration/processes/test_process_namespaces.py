@@ -58,6 +58,7 @@ def test_containers_with_networks_of_their_own_do_not_meet_at_a_loopback_port():
         assert len({process.job for process in watch.until(asleep(2))}) == 2
 
 
+@pytest.mark.alone  # in a pid namespace, the driver's pids are not believed
 def test_processes_that_only_share_a_container_are_one_uncertain_job():
     with ProcessWatch() as watch:
         top = psutil.Process(watch.start([*UNSHARE, "sh", "-c", "sleep 300 & sleep 300 & wait"]).pid)
@@ -90,6 +91,7 @@ watch.gpus = gpus_held_by(bystander.pid, 91234)
     assert (missing["pid"], missing["resolved"]) == (91234, False)
 
 
+@pytest.mark.alone  # in a pid namespace, the driver's pids are not believed
 def test_another_users_ranks_are_unreadable_but_still_one_job_by_their_launcher(tmp_path):
     require_root()
     (tmp_path / "mpirun").symlink_to("/bin/sh")

@@ -20,6 +20,8 @@ from tests.support.process_watch import ProcessWatch, gpus_held_by
 SLEEP = ["sleep", "300"]
 RANK = {"MASTER_ADDR": "node01", "MASTER_PORT": "29500", "RANK": "1", "WORLD_SIZE": "2"}
 
+pytestmark = pytest.mark.alone  # in a pid namespace, the driver's pids are not believed
+
 
 @pytest.fixture
 def watch():

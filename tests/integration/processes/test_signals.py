@@ -36,6 +36,7 @@ def test_a_signal_reaches_its_process_but_no_other_owner_of_the_pid(sleeper, mon
 
 
 @pytest.mark.parametrize("readonly", [False, True])
+@pytest.mark.alone  # in a pid namespace, the driver's pids are not believed
 def test_on_the_real_screen_a_signal_needs_a_confirmation_and_no_readonly(tmp_path, readonly):
     driver = StandIn(tmp_path, "h100x1")
     words = [b"sh", b"-c", b"read x", b"[/data]", b"\x1b[2J", "訓練".encode(), b"\xff"]

@@ -205,6 +205,7 @@ def test_a_setting_from_the_command_palette_is_there_next_time():
 @pytest.mark.parametrize(
     ("flags", "answer", "ends"), [((), "y", True), ((), "n", False), (["--readonly"], "y", False)]
 )
+@pytest.mark.alone  # in a pid namespace, the driver's pids are not believed
 def test_a_signal_needs_a_yes_and_no_readonly(tmp_path, flags, answer, ends):
     victim = subprocess.Popen(["sleep", "987"])
     try:
