@@ -193,6 +193,8 @@ def _ended_by(log: RunLog, jobs: Sequence[JobFigures]) -> str | None:
         return stop.name if status or any(rank.died for job in jobs for rank in job.ranks) else None
     timed_out = status == _TIMEOUT_STATUS and any(start.text.startswith("timeout ") for start in log.starts)
     return "SIGTERM" if timed_out or status == 128 + signal.SIGTERM else None
+
+
 def _out_of_memory(log: RunLog, death: Death | None) -> bool:
     """Without a probe nothing tells how a rank ended, so the job must have failed right after the kill."""
     snapshot = log.session.snapshot
