@@ -7,11 +7,12 @@ import time
 import pytest
 from pytest import approx
 
+from nvtop_py.budget.rules import budget_findings
+from nvtop_py.budget.times import JobTime
 from nvtop_py.collectors.nccl.file import FACTS, Facts
 from nvtop_py.collectors.probe_files import HEADER_BYTES
 from nvtop_py.nccl.calls import first_mismatch
 from nvtop_py.ranks.rows import job_rows
-from nvtop_py.ranks.rules import balance_findings
 from tests.support.commands import nvtop_py, report
 from tests.support.mpi_installs import MPICH_5
 from tests.support.nccl_jobs import MB, NcclWatch, Plan, rank_command, started
@@ -19,6 +20,10 @@ from tests.support.nccl_jobs import MB, NcclWatch, Plan, rank_command, started
 NODES = pytest.mark.parametrize("nodes", [1, 2, 4], ids=["one node", "two nodes", "a node each"])
 EXTREMES = pytest.mark.parametrize("nodes", [1, 4], ids=["one node", "a node each"])
 STALL_S = 0.5
+
+
+def balance_findings(row):
+    return budget_findings(JobTime(row.id, row.program, [row], seconds=None))
 
 
 def node_folders(tmp_path, nodes):
