@@ -28,7 +28,8 @@ def findings(job: JobTime, budget: Budget) -> Iterator[Finding]:
     if row and job.size > 1 and lost_pct >= least_pct and (row.mpi_pct or 0) >= BOUND_PCT:
         if not row.library.runs_beside_work:
             yield _in_mpi(job, row, lost_pct)
-        elif budget.work_pct and lost_pct >= BOUND_PCT:  # only the GPU's work tells what NCCL's kernels hid
+        # Only the GPU's work tells what NCCL's kernels hid. The ranks' own totals must bear the budget out.
+        elif budget.work_pct and min(lost_pct, (row.mpi_pct or 0) - row.lost_pct) >= BOUND_PCT:
             yield _in_nccl(job, row, lost_pct)
     elif job.may_spin_unseen and budget.work_pct and budget.unknown_pct >= UNSEEN_PCT:
         yield from _unseen(job, budget)
