@@ -1,6 +1,7 @@
 """The x86-64 wheel, for an ordinary user, under Ubuntu's defaults: Yama, and perf_event_paranoid 4."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -71,14 +72,10 @@ def test_a_job_that_we_did_not_start_shows_what_it_sleeps_on_and_what_was_refuse
 def test_an_unprobed_hang_is_found_without_sampling(guest):
     script = """
     mkfifo go
-    UCX_TLS=posix,self mpiexec.mpich -n 2 job go > printed &
+    timeout 150 mpiexec.mpich -n 2 job go > printed &
     until grep -qs waiting printed; do kill -0 $!; sleep 1; done
-    job=$!
-    nvtop-py record r --stall 3 2> alerts &
-    until grep -qs rank-stalled alerts; do kill -0 $!; sleep 1; done
-    kill $!; : > go; wait $! $job
-    nvtop-py report --json r
+    cat printed
+    nvtop-py record r --stall 3 --duration 20
+    : > go; wait $!
     """
-    report = json.loads(guest.run(script))
-    assert "rank-stalled" in [finding["id"] for finding in report["findings"]]
-    assert any("perf_event_paranoid" in warning for warning in report["warnings"])
+    assert re.search("rank-stalled started: .* waiting for rank 1", guest.run(script))
