@@ -11,10 +11,12 @@ Timeline = Sequence[tuple[float, Stack]]  # each sample with its time, the earli
 
 
 def _waits_at(timeline: Timeline, at_s: float) -> bool:
-    """It must have been communicating in both the sample before that moment and the one after."""
+    """Goes by the sample that is nearest in time, if there is one on either side."""
     after = bisect(timeline, at_s, key=lambda sample: sample[0])
-    around = timeline[max(after - 1, 0) : after + 1]
-    return len(around) == 2 and all(stack.activity == "communication" for _, stack in around)
+    if not 0 < after < len(timeline):
+        return False
+    _, nearest = min(timeline[after - 1 : after + 1], key=lambda sample: abs(sample[0] - at_s))
+    return nearest.activity == "communication"
 
 
 def while_awaited(own: Timeline, others: Sequence[Timeline]) -> list[Stack]:
