@@ -79,7 +79,9 @@ def unprobed_stall(job: JobRow, stall_s: float) -> StackStall | None:
     awake = [index for index in sampled if index not in suspended]
     if not awake or any(_has_moved_on(job, index, sampled[index]) for index in awake):
         return None
-    if have_frames(sampled):
+    # Where only sampling is refused, a rank that spins has no frames, though one that sleeps has.
+    spins_unseen = any(not have_frames({i: p}) and p.on_core + p.queued > 0.5 for i, p in sampled.items())
+    if have_frames(sampled) and not spins_unseen:
         by_ref = {ref_of(job, index): process for index, process in sampled.items()}
         stall = stall_of(by_ref, job.size, 0, suspended={ref_of(job, index) for index in suspended})
         confirmed_s, age_s = stood_s(job, sampled), _age_s(job, sampled)
