@@ -4,14 +4,13 @@ A command that has nothing else to do calls `until`. The screen and `serve` turn
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from nvtop_py.core.errors import UserError
 from nvtop_py.core.node import NodeStatus
 from nvtop_py.core.table import MIN_TICKS
 from nvtop_py.model.messages import Event
-from nvtop_py.model.requests import Request
 from nvtop_py.recording.ticks import has_sample
 from nvtop_py.session.alerts import Alerts
 from nvtop_py.session.loop import Session, has_kind
@@ -19,7 +18,7 @@ from nvtop_py.session.playback.backlog import without_backlog
 from nvtop_py.session.stack_requester import StackRequester
 from nvtop_py.session.troubles import deaths, may_last
 from nvtop_py.transport.live import LiveStream
-from nvtop_py.transport.stream import Arrival
+from nvtop_py.transport.stream import Arrival, Stream
 
 CONNECT_TIMEOUT_S = 12.0  # a little over ssh's own
 DRIVER_TIMEOUT_S = 4.0  # beyond the 3 s that the collector waits before its first sample
@@ -31,17 +30,6 @@ POLL_S = 0.5
 RULES_EVERY_S = 0.9
 # A longer gap between two turns means that we were stopped, or busy with something else.
 LONGEST_TURN_S = 2.0
-
-
-class WatchedStream(Protocol):
-    @property
-    def expected(self) -> Sequence[str]: ...
-
-    def now_s(self) -> float: ...
-
-    def poll(self, timeout_s: float) -> list[Arrival]: ...
-
-    def request(self, node: str, request: Request) -> bool: ...
 
 
 class WatchSettings(NamedTuple):
@@ -62,7 +50,7 @@ class Watch:
 
     def __init__(
         self,
-        stream: WatchedStream,
+        stream: Stream,
         settings: WatchSettings = WatchSettings(),  # noqa: B008
         alerts: Alerts | None = None,
     ) -> None:

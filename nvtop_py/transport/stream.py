@@ -35,13 +35,18 @@ class Stream(Protocol):
     def now_s(self) -> float:
         """The clock of `Arrival.viewer_s`."""
 
-    def fileno(self) -> int | None:
-        """A descriptor that turns readable when `poll` has something; None if only time brings more."""
-
     def poll(self, timeout_s: float) -> list[Arrival]:
         """What has arrived, waiting at most so long for the first of it. Call it at least once a second."""
 
-    def close(self) -> None: ...
+    def request(self, node: str, request: Request) -> bool:
+        """Ask a node's collector. False if it is not connected, is too old for that, or is behind `serve`."""
+
+
+class ShownStream(Stream, Protocol):
+    """A stream that wakes the screen."""
+
+    def fileno(self) -> int | None:
+        """A descriptor that turns readable when `poll` has something; None if only time brings more."""
 
 
 class CollectorStream(Stream, Protocol):
@@ -51,9 +56,6 @@ class CollectorStream(Stream, Protocol):
 
     def is_local(self, node: str) -> bool:
         """Whether that node's pids are this machine's."""
-
-    def request(self, node: str, request: Request) -> bool:
-        """Ask a node's collector. False if it is not connected, is too old for that, or is behind `serve`."""
 
     def restart(self, options: Options) -> None:
         """Start every collector again with other options. One behind `serve` keeps its own."""

@@ -2,18 +2,14 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import Protocol
 
 from nvtop_py.recording.recorder import Recorder
 from nvtop_py.session.alerts import Alerts
 from nvtop_py.session.playback.player import Player
 from nvtop_py.session.playback.scrollback import Scrollback
 from nvtop_py.session.timeline import FindingInterval
-from nvtop_py.session.watch import Watch, WatchedStream, WatchSettings
-from nvtop_py.transport.stream import Stream
-
-
-class ShownStream(Stream, WatchedStream, Protocol): ...
+from nvtop_py.session.watch import Watch, WatchSettings
+from nvtop_py.transport.stream import ShownStream
 
 
 class LivePlayer(Player):
