@@ -9,6 +9,7 @@ import numpy as np
 from nvtop_py.budget.parts import Budget, Claim, Part, budget_of
 from nvtop_py.core.arrays import known_mean, memoized
 from nvtop_py.core.averages import fmean
+from nvtop_py.core.grouping import grouped
 from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.core.table import WINDOW_S
 from nvtop_py.jobs.members import Job, gpus_by_pid, job_id_of, running_jobs
@@ -281,9 +282,7 @@ def _is_listed(job: Job) -> bool:
 @memoized
 def job_times(snapshot: Snapshot, seconds: float) -> dict[str, JobTime]:
     """Gives the running jobs by their ids: first those with ranks, then the others."""
-    sides: dict[str, list[JobRow]] = {}
-    for row in job_rows(snapshot, seconds):
-        sides.setdefault(base_job(row.id), []).append(row)
+    sides = grouped((base_job(row.id), row) for row in job_rows(snapshot, seconds))
     times = {job_id: JobTime(job_id, rows[0].program, rows, (), seconds) for job_id, rows in sides.items()}
     others = [job for job in running_jobs(snapshot) if job.id not in times and _is_listed(job)]
     # The NCCL probe may know the same processes as a job of another id.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from nvtop_py.core.finding import Finding
+from nvtop_py.core.grouping import grouped
 from nvtop_py.core.snapshot import Node, Snapshot, per_layout
 from nvtop_py.core.wording import known, numbered, plural
 from nvtop_py.jobs.members import gpus_by_pid
@@ -97,9 +98,7 @@ def _crowded_cores(node: Node, ranks: list[ProcessInfo]) -> Finding | None:
 @per_layout
 def _findings(node: Node) -> list[Finding]:
     ranks = [p for p in node.processes.layout.processes if p.rank is not None and p.job_certain]
-    by_job: dict[str | None, list[ProcessInfo]] = {}
-    for process in ranks:
-        by_job.setdefault(process.job, []).append(process)
+    by_job = grouped((process.job, process) for process in ranks)
     held = gpus_by_pid(node.gpus.layout)
     found = [
         *(_crowded_gpus(node, members, held) for members in by_job.values()),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from nvtop_py.core.columns import seconds as seconds
 from nvtop_py.core.columns import share as share
+from nvtop_py.core.grouping import grouped
 from nvtop_py.core.wording import DASH, clock, memory, number, numbered, plural, rate, volume
 from nvtop_py.gpus.columns import energy as energy
 from nvtop_py.jobs.rows import JobFigures
@@ -61,12 +62,8 @@ def when_held(start_s: float, end_s: float) -> str:
 
 def which_links(links: Sequence[LinkRow], many_hosts: bool) -> str:
     """Names links in the form 'GPUs 0-3 links 0-17; GPU 4 link 2'."""
-    by_gpu: dict[tuple[str, int], list[int]] = {}
-    for link in links:
-        by_gpu.setdefault((link.host, link.gpu), []).append(link.link)
-    alike: dict[tuple[str, tuple[int, ...]], list[int]] = {}
-    for (host, gpu), ids in by_gpu.items():
-        alike.setdefault((host, tuple(ids)), []).append(gpu)
+    by_gpu = grouped(((link.host, link.gpu), link.link) for link in links)
+    alike = grouped(((host, tuple(ids)), gpu) for (host, gpu), ids in by_gpu.items())
     return "; ".join(
         f"{host + ' ' if many_hosts else ''}{numbered('GPU', gpus)} {numbered('link', ids)}"
         for (host, ids), gpus in alike.items()

@@ -6,6 +6,7 @@ from msgspec import structs
 
 from nvtop_py.core.arrays import memoized
 from nvtop_py.core.finding import Finding
+from nvtop_py.core.grouping import grouped
 from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.jobs.members import Job, running_jobs
 from nvtop_py.model.ranks import base_job
@@ -40,11 +41,7 @@ def _jobs_by_id(snapshot: Snapshot) -> dict[str, Job]:
 
 @memoized
 def _jobs_by_host(snapshot: Snapshot) -> dict[str, list[Job]]:
-    jobs: dict[str, list[Job]] = {}
-    for job in running_jobs(snapshot):
-        for host in job.by_host:
-            jobs.setdefault(host, []).append(job)
-    return jobs
+    return grouped((host, job) for job in running_jobs(snapshot) for host in job.by_host)
 
 
 def _with_owner(snapshot: Snapshot, finding: Finding, before: Finding | None) -> Finding:

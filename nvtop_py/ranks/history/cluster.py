@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nvtop_py.core.arrays import Ints, ints, with_nan
+from nvtop_py.core.grouping import grouped
 from nvtop_py.core.node import Batch, NodeStatus, SampleTime
 from nvtop_py.model.ranks import (
     CALL,
@@ -77,9 +78,7 @@ class RankHistory:
                 self._function_numbers[name] = len(self._function_names)
                 self._function_names.append(name)
         functions = np.array([*(self._function_numbers[name] for name in layout.functions), NO_CALL])
-        indices_by_job: dict[str, list[int]] = {}
-        for index, info in enumerate(layout.ranks):
-            indices_by_job.setdefault(info.job, []).append(index)
+        indices_by_job = grouped((info.job, index) for index, info in enumerate(layout.ranks))
         previous = self._parts.get(node.index, [])
         self._parts[node.index] = [
             self._part(node.name, layout, functions, job_id, indices)

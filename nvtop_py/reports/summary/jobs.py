@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from nvtop_py.budget.times import JobProcess, JobTime
+from nvtop_py.core.grouping import grouped
 from nvtop_py.core.window import Since
 from nvtop_py.jobs.members import job_id_of
 from nvtop_py.jobs.rows import JobFigures, Seen, job_figures, process_figures, seen_for_s
@@ -35,9 +36,7 @@ def every_job(log: RunLog, runs: Collection[str], since: Since) -> list[Summariz
         for usage in node.processes.everyone()
         if not runs or usage.process.run in runs
     ]
-    by_job: dict[str, list[Seen]] = {}
-    for one in seen:
-        by_job.setdefault(job_id_of(one.host, one.usage.process), []).append(one)
+    by_job = grouped((job_id_of(one.host, one.usage.process), one) for one in seen)
     histories = [job for job in snapshot.ranks.jobs if (job.members.run in runs if runs else job.witnessed)]
     found = [
         _of_ranks(log, history, by_job.get(base_job(history.members.id), []), since) for history in histories
@@ -50,9 +49,7 @@ def every_job(log: RunLog, runs: Collection[str], since: Since) -> list[Summariz
     ]
     # The rest are launchers and scripts, which count only if they are all there is.
     found += [job for job in others if any(one.usage.process.gpus_held for one in job.processes)]
-    sides: dict[str, list[JobRow]] = {}
-    for row in filter(None, (job.row for job in found)):
-        sides.setdefault(base_job(row.id), []).append(row)
+    sides = grouped((base_job(row.id), row) for row in filter(None, (job.row for job in found)))
     timed = [_with_time(job, sides.get(base_job(job.total.id), []), log) for job in found or others]
     dated = [job._replace(total=_dated(job.total, log)) for job in timed]
     lengths: dict[str, float] = {}
