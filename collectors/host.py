@@ -20,12 +20,12 @@ _HELD_V2 = re.compile(r"^(?:anon|shmem) (\d+)", re.MULTILINE)
 
 
 def system_root() -> Path:
-    """Where the node's /sys, /dev and /proc/driver are, for a container that mounts them elsewhere."""
+    """Gives where the node's /sys, /dev and /proc/driver are, for a container that mounts them elsewhere."""
     return Path(os.environ.get("NVTOP_PY_SYSTEM_ROOT") or "/")
 
 
 def read_text(path: str | Path, limit: int = 4096) -> str:
-    """The start of a kernel file; empty if it cannot be read."""
+    """Returns the start of a kernel file; empty if it cannot be read."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -37,7 +37,7 @@ def read_text(path: str | Path, limit: int = 4096) -> str:
 
 
 def host_memory() -> tuple[int | None, int | None]:
-    """Bytes in all, and in use."""
+    """Returns bytes in all, and in use."""
     words = read_text("/proc/meminfo", 256).split()
     kib = dict(zip(words[::3], words[1::3], strict=False))
     if "MemTotal:" not in kib or "MemAvailable:" not in kib:
@@ -98,7 +98,7 @@ def _tenth(before: tuple[int, ...] | None, now: tuple[int, ...] | None) -> str:
 
 
 def _counter_files() -> dict[Adapter, tuple[str, str, int]]:
-    """Each adapter's counters for sent and received, and the bytes in one count."""
+    """Returns each adapter's counters for sent and received, and the bytes in one count."""
     classes = system_root() / "sys/class"
     files = {}
     for port in sorted(classes.glob("infiniband/*/ports/*")):

@@ -39,7 +39,7 @@ def _words(field: bytes) -> tuple[str, ...]:
 
 
 def _writer(descriptor: int, name: str) -> int | None:
-    """The writer's pid in our PID namespace: 0 if it is not visible there, None if it has exited."""
+    """Returns the writer's pid in our PID namespace: 0 if it is not visible there, None if it has exited."""
     with contextlib.suppress(OSError):
         lock, _, _, _, holder = _FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_GETLK, _LOCK_QUERY))
         if lock != fcntl.F_UNLCK:
@@ -49,7 +49,7 @@ def _writer(descriptor: int, name: str) -> int | None:
 
 
 def pid_in_name(name: str) -> int | None:
-    """The pid that a file is named after, if that process lives in our PID namespace."""
+    """Returns the pid that a file is named after, if that process lives in our PID namespace."""
     identity = re.fullmatch(r"\w+-([0-9]{1,20})-([0-9]{1,20})-([0-9]{1,20})", name)
     if not identity or identity[1] != read_namespace("self", "pid"):
         return None
@@ -83,7 +83,7 @@ class ProbeFile:
         self.job = self.evidence.job if self.evidence else lone_job(host, self.pid or self.inner_pid)
 
     def read(self, offset: int, size: int) -> bytes:
-        """Bytes of the body, fewer if the file is too short. Not mapped: it could shrink under us."""
+        """Returns bytes of the body, fewer if the file is too short. Not mapped: it could shrink under us."""
         try:
             return os.pread(self._descriptor, size, HEADER_BYTES + offset)
         except OSError:
@@ -199,7 +199,7 @@ class ProbeFiles:
                     yield from _users_folders(f"/proc/{pid}/root", SHARED_MEMORY)
 
     def _in_containers(self, tick: Tick) -> list[int]:
-        """One process of each mount namespace other than ours."""
+        """Returns one process of each mount namespace other than ours."""
         layout = tick.layout.processes
         if layout is not self._processes or tick.tables:
             self._processes = layout

@@ -13,7 +13,7 @@ FOLDER_PREFIX = "nvtop-py-"
 
 
 def probe_file(kind: str) -> str | None:
-    """The "mpi", "cuda" or "nccl" probe, or None if the install had no C compiler to build it with."""
+    """Gives the "mpi", "cuda" or "nccl" probe, or None if the install had no C compiler to build it with."""
     path = os.path.join(os.path.dirname(os.path.realpath(__file__)), f"libnvtop_py_{kind}.so")
     return path if os.path.isfile(path) else None
 
@@ -26,7 +26,7 @@ def probe_path(kind: str) -> "Path | None":
 
 
 def probe_folder() -> "Path":
-    """Where this user's probes write. The first probe makes it, with mode 0700."""
+    """Returns where this user's probes write. The first probe makes it, with mode 0700."""
     from pathlib import Path
 
     return Path(os.environ.get(FOLDER_VARIABLE) or f"{SHARED_MEMORY}/{FOLDER_PREFIX}{os.geteuid()}")

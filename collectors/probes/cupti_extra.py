@@ -16,5 +16,5 @@ def cupti_extra_path() -> str | None:
 
 
 def extra_cupti() -> str | None:
-    """The library that the user named, or else the extra's."""
+    """Returns the library that the user named, or else the extra's."""
     return os.environ.get(CUPTI_VARIABLE) or cupti_extra_path()

@@ -64,7 +64,7 @@ def ucx_files(pid: int, uid: int, environment: Mapping[str, str]) -> dict[str, d
 
 
 def host_name_of(pid: int, uid: int) -> str | None:
-    """Its host name, if a container gives it another than ours. Engines write that to /etc/hostname."""
+    """Gives its host name, if a container gives it another than ours. Engines write that to /etc/hostname."""
     if read_namespace(pid, "uts") in (None, read_namespace("self", "uts")):
         return None
     return unless_own_host(_read_file(pid, uid, "/etc/hostname").strip()[:64])

@@ -39,7 +39,7 @@ class Scenario(Struct, frozen=True):
 
     @property
     def processes(self) -> int:
-        """The ranks, and then those of the second job."""
+        """Returns the ranks, and then those of the second job."""
         return self.ranks + self.hpl_gpus
 
     def gpu_uuid(self, index: int) -> str:

@@ -73,7 +73,7 @@ def figure(
     worded: Callable[[float | None], str],
     optional: int = 0,
 ) -> Column[Row]:
-    """A column that shows one number of each row, and sorts by it."""
+    """Returns a column that shows one number of each row, and sorts by it."""
     precisely = _MORE_DIGITS.get(worded, worded)
     return Column(
         title,
@@ -87,7 +87,7 @@ def figure(
 
 
 def for_report(*columns: Column[Row]) -> list[Column[Row]]:
-    """The same columns with all their digits, and with a capital in the first title."""
+    """Returns the same columns with all their digits, and with a capital in the first title."""
 
     def precise(column: Column[Row]) -> Column[Row]:
         cell = column.precise
@@ -98,7 +98,7 @@ def for_report(*columns: Column[Row]) -> list[Column[Row]]:
 
 
 def through(column: Column[Part], part_of: Callable[[Row], Part], **changes: Any) -> Column[Row]:
-    """A column for rows that hold the row that it was written for."""
+    """Returns a column for rows that hold the row that it was written for."""
     cell, order = column.cell, column.order
     lifted: Column[Row] = Column(
         column.title,
@@ -120,7 +120,7 @@ def bar_of(
     grow: int = 0,
     optional: int = 0,
 ) -> Column[Row]:
-    """A column without a title that draws a share of each row as a bar."""
+    """Returns a column without a title that draws a share of each row as a bar."""
 
     def cell(row: Row, _: int) -> Bar:
         pct = value_pct(row)

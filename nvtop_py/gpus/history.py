@@ -171,22 +171,22 @@ class _GpuFigures:
 
     @property
     def pcie_limits(self) -> Floats:
-        """The generation and the width that each GPU's PCIe link should reach."""
+        """Returns the generation and the width that each GPU's PCIe link should reach."""
         return self._table["limits"]
 
     @property
     def widest_pcie(self) -> Floats:
-        """The most lanes that each GPU has had while watched."""
+        """Returns the most lanes that each GPU has had while watched."""
         return self._table["widest_pcie"]
 
     @property
     def switched_pcie_width(self) -> Floats:
-        """The lanes of each GPU behind NVSwitches; NaN for any other."""
+        """Returns the lanes of each GPU behind NVSwitches; NaN for any other."""
         return np.where(self._table["switched"], self.latest("pcie_width"), np.nan)
 
     @property
     def with_errors(self) -> Flags:
-        """The GPUs whose memory errors rose, or wait for repair."""
+        """Returns the GPUs whose memory errors rose, or wait for repair."""
         rose = (self._table["counters_total"][..., _MEMORY_ERRORS] > 0).any(-1)
         found: Flags = rose | (self.counter("remap_pending") > 0) | (self.counter("remap_failed") > 0)
         return found
@@ -203,7 +203,7 @@ class _GpuFigures:
         return self._table.window(seconds, _GAUGE[gauge])[1]
 
     def run_sums(self, gauge: str) -> tuple[Floats, Floats]:
-        """A gauge summed over the whole run's time, and the seconds for which it was known."""
+        """Returns a gauge summed over the whole run's time, and the seconds for which it was known."""
         sums, known_s = self.all_run_sums()
         return sums[..., _GAUGE[gauge]], known_s[..., _GAUGE[gauge]]
 
@@ -223,7 +223,7 @@ class _GpuFigures:
         return with_nan(self._table["counters"][..., _COUNTER[name]])
 
     def gained(self, name: str) -> Floats:
-        """How far a counter rose while watched."""
+        """Tells how far a counter rose while watched."""
         gained = self._table["counters_total"][..., _COUNTER[name]]
         return np.where(np.isnan(self.counter(name)) & (gained == 0), np.nan, gained)
 
@@ -255,11 +255,11 @@ class NodeGpus(_GpuFigures):
         return dict(zip(GAUGES, self._table.mean(seconds).T, strict=True))
 
     def past_of(self, gpu: int) -> dict[str, Floats]:
-        """Every gauge's history for one GPU, oldest first."""
+        """Returns every gauge's history for one GPU, oldest first."""
         return dict(zip(GAUGES, self._table.last(HISTORY_TICKS)[:, gpu].T, strict=True))
 
     def rose_ago_s(self, name: str) -> Floats:
-        """How long ago a counter last rose; NaN if it has not while watched."""
+        """Tells how long ago a counter last rose; NaN if it has not while watched."""
         ago_s: Floats = self._table.end_s - self._table["rose_s"][..., _COUNTER[name]]
         return ago_s
 

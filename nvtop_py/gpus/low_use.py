@@ -92,7 +92,7 @@ def _has_small_grid(kernel: KernelRow | None) -> bool:
 
 
 def _explained(kernel: KernelRow | None, sm_pct: float, unsure: bool) -> tuple[str, list[str], str]:
-    """The end of the summary, further evidence, and advice."""
+    """Returns the end of the summary, further evidence, and advice."""
     cause = f"only {sm_pct:.0f}% of the SMs are active"
     if kernel is None:
         facts = ["The job may be waiting in NCCL, whose kernels are small on purpose."] if unsure else []

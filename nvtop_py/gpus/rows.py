@@ -113,7 +113,7 @@ def whole(value: float) -> int | None:
 def _sm_activity(
     gpu: GpuInfo, measured_pct: float | None, bound_pct: float | None
 ) -> tuple[float | None, SmSource | None]:
-    """The measured figure, or else the bound from the kernels' grids, and which of them it is."""
+    """Returns the measured figure, or else the bound from the kernels' grids, and which of them it is."""
     if measured_pct is not None and (gpu.sm_source or bound_pct is None):
         return measured_pct, gpu.sm_source
     return bound_pct, None if bound_pct is None else "bound"

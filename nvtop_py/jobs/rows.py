@@ -92,7 +92,7 @@ class JobFigures(Struct, frozen=True, kw_only=True):
 
     @property
     def how_timed(self) -> str:
-        """A remark on its time in its library, unless a probe timed MPI itself."""
+        """Returns a remark on its time in its library, unless a probe timed MPI itself."""
         return REMARKS.get(self.source, "")
 
     @property
@@ -199,7 +199,7 @@ def _io_s(job: JobRow) -> float | None:
 
 
 def process_figures(snapshot: Snapshot, job_id: str, processes: Sequence[Seen], since: Since) -> JobFigures:
-    """A job without ranks. If some of its processes hold GPUs, the others are only their helpers."""
+    """Returns a job without ranks. If some of its processes hold GPUs, the others are only their helpers."""
     users = [one for one in processes if one.usage.process.gpus_held] or processes
     first = users[0].usage.process
     usages = [usage_of(host, f"pid {usage.process.pid}", usage, {}) for host, usage in users]

@@ -37,7 +37,7 @@ class Contained(NamedTuple):
 
     @property
     def remark(self) -> str | None:
-        """The line for the user, if there is anything to say."""
+        """Returns the line for the user, if there is anything to say."""
         return f"the probes stay outside the container; {self.advice}" if self.advice else self.warning
 
 
@@ -150,7 +150,7 @@ def _may_take_a_value(word: str) -> bool:
 
 
 def _target(folder: str) -> str:
-    """The same path inside, unless LD_PRELOAD could not name it or only root could reach it."""
+    """Returns the same path inside, unless LD_PRELOAD could not name it or only root could reach it."""
     plain = " " not in folder and not folder.startswith("/root/")
     return folder if plain else "/nvtop-py" + folder.replace(" ", "_")
 
@@ -158,7 +158,7 @@ def _target(folder: str) -> str:
 def _inside(
     inner: Mapping[str, str], outer: Mapping[str, str], probed: Probed, folders: Sequence[str]
 ) -> dict[str, str]:
-    """The probes' variables for a container that has `inner` already."""
+    """Returns the probes' variables for a container that has `inner` already."""
     cupti = {name: outer[name] for name in (CUPTI_VARIABLE,) if name in outer}
     values = {name: value for name, value in probed({**cupti, **inner}).items() if value != inner.get(name)}
     values.pop(ASAN_OPTIONS, None)  # it would replace the image's own

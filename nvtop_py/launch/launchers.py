@@ -16,7 +16,7 @@ _OPEN_MPI_FILES = ("~/.openmpi/mca-params.conf", "/etc/openmpi/openmpi-mca-param
 def export_to_ranks(
     command: Sequence[str], environment: Mapping[str, str], names: Sequence[str], probed: Probed
 ) -> tuple[list[str], dict[str, str]]:
-    """The command and environment with which `names` reach every rank.
+    """Returns the command and environment with which `names` reach every rank.
 
     `probed` adds the probes to an environment, for a command that gives one of the variables a value itself.
     """
@@ -135,7 +135,7 @@ def _for_slurm(words: list[str], names: Sequence[str], probed: Probed) -> list[s
 
 
 def _exported(listed: str, names: Sequence[str], probed: Probed) -> str | None:
-    """None if the list can stay as it is."""
+    """Returns None if the list can stay as it is."""
     if listed.upper() in ("NONE", "NIL"):
         return ",".join(names)
     joined = _joined(listed, ",", () if "ALL" in listed.upper().split(",") else names, probed)

@@ -100,7 +100,7 @@ def exec_program(
 
 
 def shell_status(wait_status: int) -> int:
-    """The exit status, or 128 and the number of the signal."""
+    """Returns the exit status, or 128 and the number of the signal."""
     code = os.waitstatus_to_exitcode(wait_status)
     return 128 - code if code < 0 else code
 

@@ -58,7 +58,7 @@ class Terminal:
 
 
 def terminal_for_screen() -> Terminal | None:
-    """None if there is none, or if it is not ours alone to draw on."""
+    """Returns None if there is none, or if it is not ours alone to draw on."""
     try:
         kinds = [os.fstat(standard).st_mode for standard in range(3)]
         standard = next((fd for fd in (1, 2, 0) if os.isatty(fd)), None)

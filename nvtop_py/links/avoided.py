@@ -53,7 +53,7 @@ class _Work(NamedTuple):
 
     @property
     def busy_gpus(self) -> list[int]:
-        """The GPUs that it has had for long enough, and keeps busy. MIG hides the load."""
+        """Returns the GPUs that it has had for long enough, and keeps busy. MIG hides the load."""
         links, busy_pct = self.node.links, self.node.gpus.mean("busy_pct", HOLDS_FOR_S)
         return [
             gpu

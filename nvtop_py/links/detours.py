@@ -37,7 +37,7 @@ class Detour(NamedTuple):
 
 
 def detour_of(node: Node, gpus: Sequence[int]) -> Detour | None:
-    """None if no other way is measured. The GPUs are given by their places in the layout.
+    """Returns None if no other way is measured. The GPUs are given by their places in the layout.
 
     What one GPU sends, another must receive, so the smaller direction counts. That leaves out the loading of
     data and the writing of checkpoints, which go one way.
@@ -69,7 +69,7 @@ def _network_bytes_per_s(node: Node, kind: str) -> float:
 
 
 def logged_detours(node: Node, job_id: str | None) -> list[str]:
-    """What NCCL's log says of the job's pairs of GPUs that NVLinks join, and that use another path."""
+    """Gives what NCCL's log says of the job's pairs of GPUs that NVLinks join, and that use another path."""
     pairs = {
         (min(each.gpu, each.peer_gpu), max(each.gpu, each.peer_gpu)): each.via
         for log in (node.layout.ranks or RankLayout()).nccl_logs
@@ -111,7 +111,7 @@ def missing_link(sets: Sequence[Sequence[int]]) -> str:
 
 
 def how_to_stay_on_nvlink(needed: int, sets_of_node: Sequence[Sequence[int]]) -> str:
-    """The advice for a job of so many GPUs, on a node with these `linked_sets`."""
+    """Returns the advice for a job of so many GPUs, on a node with these `linked_sets`."""
     if roomy := [own for own in sets_of_node if len(own) >= needed]:
         return f"Run it on {needed} of {numbered('GPU', roomy[0])}, which NVLinks join."
     size = len(sets_of_node[0])

@@ -21,7 +21,7 @@ def _troubled_nodes(snapshot: Snapshot) -> Iterator[Node]:
 
 
 def _evidence(gpus: list[GpuInfo]) -> str:
-    """One line for all GPUs that report the same."""
+    """Returns one line for all GPUs that report the same."""
     by_report: dict[str, list[int]] = {}
     for gpu in gpus:
         report = "; ".join([f"the fabric state is '{gpu.fabric}'", *gpu.fabric_faults])

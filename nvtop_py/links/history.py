@@ -48,7 +48,7 @@ _NO_LINKS = _NodeLinks()
 
 
 def link_keys(layout: GpuLayout) -> list[tuple[str, int]]:
-    """Each link's GPU UUID and id."""
+    """Returns each link's GPU UUID and id."""
     return [(gpu.uuid, link.id) for gpu in layout.gpus for link in gpu.links]
 
 
@@ -228,7 +228,7 @@ class _LinkFigures:
         self.gpu_only_total: Flags = gpus["only_total"]
 
     def mean(self, seconds: float = WINDOW_S) -> Floats:
-        """Each link's rates over the last seconds; unknown as soon as its GPU is lost."""
+        """Returns each link's rates over the last seconds; unknown as soon as its GPU is lost."""
         rates, lost = self.rates.mean(seconds), self.gpu_rates["lost"]
         if lost.any():
             rates[np.take_along_axis(lost, self.gpu_of, -1)] = np.nan
@@ -242,7 +242,7 @@ class _LinkFigures:
 
     @memoized
     def busier(self, seconds: float) -> Floats:
-        """Each link's mean rate over the last seconds, in the direction that carried more."""
+        """Returns each link's mean rate over the last seconds, in the direction that carried more."""
         rates = self.mean(seconds)
         return np.fmax(rates[..., 0], rates[..., 1])
 
@@ -251,7 +251,7 @@ class _LinkFigures:
         return group_sums(values, self.gpu_of, self.gpu_moved_s.shape[-1])
 
     def totals(self, raw: bool = False) -> Floats:
-        """Bytes on each link since watching began; NaN for a link that has no counter."""
+        """Returns bytes on each link since watching began; NaN for a link that has no counter."""
         name = "raw_bytes" if raw else "bytes"
         totals = self.rates[f"{name}_total"]
         return np.where((self.rates[name] >= 0) | (totals > 0), totals, np.nan)
@@ -292,7 +292,7 @@ class NodeLinks(_LinkFigures):
         return link_keys(self.layout)
 
     def span(self, gpu: int) -> slice:
-        """Where one GPU's links are in the arrays."""
+        """Returns where one GPU's links are in the arrays."""
         return slice(self._starts[gpu], self._starts[gpu + 1])
 
     def first_held_s(self, gpu: int) -> float:

@@ -58,7 +58,7 @@ def _loads(names: set[str]) -> Callable[[ProcessInfo], bool]:
 
 
 def _loads_mpi(family: str) -> Callable[[ProcessInfo], bool]:
-    """True also for an MPI whose files do not say which it is."""
+    """Returns True also for an MPI whose files do not say which it is."""
     others = _MPI_FAMILIES - {family}
     return lambda process: _loads({"mpi"})(process) and not _loads(others)(process)
 
@@ -106,7 +106,7 @@ _SETTINGS = (
 
 
 def _look_up(process: ProcessInfo, name: str) -> tuple[str, str] | None:
-    """A variable's value and where it is set. The environment comes before the libraries' files."""
+    """Returns a variable's value and where it is set. The environment comes before the libraries' files."""
     owner = f"its parent, pid {process.settings_from}" if process.settings_from else f"pid {process.pid}"
     sources = {f"the environment of {owner}": process.tuning or {}}
     sources |= process.nccl_files if name.startswith("NCCL_") else {}

@@ -14,7 +14,7 @@ LinkState = Literal["active", "idle", "asleep", "down", "unused", "unmeasured"]
 
 
 def peer_index(layout: GpuLayout, link: LinkInfo) -> int | None:
-    """The index in the layout of the GPU at the far end of a direct link."""
+    """Returns the index in the layout of the GPU at the far end of a direct link."""
     if link.peer_kind != "gpu" or not link.peer_pci:
         return None
     return next((index for index, gpu in enumerate(layout.gpus) if gpu.pci == link.peer_pci), None)
@@ -29,7 +29,7 @@ def peer_name(layout: GpuLayout, link: LinkInfo) -> str | None:
 
 
 def gpu_remarks(gpus: Iterable[GpuInfo]) -> str:
-    """Why links are missing or unmeasured, each reason once with the GPUs that it holds for."""
+    """Tells why links are missing or unmeasured, each reason once with the GPUs that it holds for."""
     indices: dict[tuple[str, bool], list[int]] = {}
     for gpu in gpus:
         if remark := gpu.error or gpu.link_note:
@@ -86,7 +86,7 @@ def link_paths(links: NodeLinks) -> dict[tuple[int, int], LinkPath]:
 
 
 def share_no_link(links: NodeLinks, gpus: Iterable[int]) -> bool:
-    """True only if the far end of every link is known, and none joins two of these GPUs."""
+    """Returns True only if the far end of every link is known, and none joins two of these GPUs."""
     chosen = set(gpus)
     if any("unknown" in peer_groups(links, gpu) for gpu in chosen):
         return False

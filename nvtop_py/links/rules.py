@@ -127,7 +127,7 @@ def down(snapshot: Snapshot) -> Iterator[Finding]:
 
 @per_layout
 def _never_linked(node: Node) -> list[int]:
-    """The GPUs that have links, but have had none up while watched."""
+    """Returns the GPUs that have links, but have had none up while watched."""
     return [
         column
         for column, gpu in enumerate(node.links.layout.gpus)
@@ -136,7 +136,7 @@ def _never_linked(node: Node) -> list[int]:
 
 
 def _unlinked(snapshot: Snapshot) -> Iterator[Finding]:
-    """A GPU with no link up, beside GPUs of its model that have spare links which could lead to it."""
+    """Yields a GPU with no link up, beside GPUs of its model that have spare links which could lead to it."""
     for node in live_nodes(snapshot, [bool(_never_linked(node)) for node in snapshot.ordered]):
         gpus = node.links.layout.gpus
         states = [set(node.links.states[node.links.span(column)]) for column in range(len(gpus))]

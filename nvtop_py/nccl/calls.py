@@ -26,7 +26,7 @@ class Mismatch(NamedTuple):
 
 @memoized
 def nccl_calls(job: "JobView", sees_kernels: bool) -> tuple["Calls", Ints]:
-    """The job's calls with their peers, and each one's bytes.
+    """Returns the job's calls with their peers, and each one's bytes.
 
     Where kernels are not seen, a rank counts as waiting in a collective that another member has not launched.
     """

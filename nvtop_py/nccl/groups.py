@@ -57,7 +57,7 @@ def compared_ranks(job: "JobView", nccl_shares: Floats, since: Since) -> list[In
 
 
 def waiting_chain(job: "JobView", last: int, since: Since) -> list[int]:
-    """The longest row of ranks that each wait most for the next one, and that ends in `last`."""
+    """Returns the longest row of ranks that each wait most for the next one, and that ends in `last`."""
     groups, indices, time = _memberships(job, since)
     least = _least_in_group(groups, time)
     beyond = time - time[least]

@@ -102,7 +102,7 @@ class NcclView:
 
 
 def _earlier(tables: Sequence[NcclTables], since: Since) -> NcclTables | None:
-    """The tables from which a window counts, or None if it counts from nothing."""
+    """Returns the tables from which a window counts, or None if it counts from nothing."""
     if since == "watching":
         return tables[0]
     return tables[1] if since == "recently" and len(tables) > 2 else None
@@ -168,7 +168,7 @@ def _joined(parts: Sequence[Ints], columns: tuple[str, ...]) -> Ints:
 
 
 def with_other_nodes(group: RankGroup, known: RankGroup) -> RankGroup:
-    """A node's members of a communicator, together with those that are known from other nodes."""
+    """Returns a node's members of a communicator, together with those that are known from other nodes."""
     if not (group.full_size and known.full_size):
         return group
     ranks = {

@@ -59,7 +59,7 @@ def held_up_on_gpu(job: JobRow, hang: Hang) -> Iterator[str]:
 
 
 def waiting_evidence(job: JobRow) -> Iterator[str]:
-    """What the NCCL probe adds to `rank-imbalance`."""
+    """Yields what the NCCL probe adds to `rank-imbalance`."""
     if len(chain := job.waiting_chain) > 2:
         yield _chain_sentence(chain)
     if job.nccl_probe and (row := most_waited_in(job.nccl_probe, job.since)):

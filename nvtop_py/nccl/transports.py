@@ -28,7 +28,7 @@ def transport_rows(logs: Iterable[NcclLog]) -> list[TransportRow]:
 
 
 def pairs_by_path(transports: Sequence[TransportRow]) -> dict[str, str]:
-    """Each kind of path that is in use, with its pairs of ranks, such as "0↔1 1↔2"."""
+    """Returns each kind of path that is in use, with its pairs of ranks, such as "0↔1 1↔2"."""
     found = {}
     for via, words in PATHS.items():
         own = [each for each in transports if each.via == via]

@@ -27,7 +27,7 @@ def load_balance(work: Floats) -> float | None:
 
 
 def straggler(shares: Shares) -> int | None:
-    """The index of the rank that works the most, if it stands clear of the rest and they do wait."""
+    """Returns the index of the rank that works the most, if it stands clear of the rest and they do wait."""
     indices = np.flatnonzero(~np.isnan(shares.mpi))
     if len(indices) < 2:
         return None
@@ -47,7 +47,7 @@ class Blame(NamedTuple):
 
     @property
     def typical(self) -> int | None:
-        """The rank that shows why the others wait."""
+        """Returns the rank that shows why the others wait."""
         return self.straggler if self.slow_node is None else self.slow_node
 
 

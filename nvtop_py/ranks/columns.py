@@ -17,7 +17,7 @@ BLAMED = "◀"
 
 
 def time_bar(row: RankRow, _: int = 0) -> Bar:
-    """The parts of a rank's time, which add up to all of it."""
+    """Returns the parts of a rank's time, which add up to all of it."""
     if row.mpi_pct is None:
         return Bar([BarPart(None)])
     inside, queued, blocked = ((pct or 0) / 100 for pct in (row.mpi_pct, row.queued_pct, row.blocked_pct))
@@ -34,7 +34,7 @@ def time_bar(row: RankRow, _: int = 0) -> Bar:
 
 
 def time_legend(rows: Sequence[RankRow], library: Library, min_share: float) -> list[tuple[BarPart, str]]:
-    """The parts that show in these ranks' bars, each with its name."""
+    """Returns the parts that show in these ranks' bars, each with its name."""
     names = {
         WORK: "work",
         QUEUED: "queued",
@@ -166,7 +166,7 @@ USE: dict[str, Column[RankRow]] = {
 
 
 def run_columns(library: Library) -> list[Column[RankRow]]:
-    """What a report says of each rank."""
+    """Returns what a report says of each rank."""
     return [
         RANK,
         replace(HOST, optional=0),

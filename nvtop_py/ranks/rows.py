@@ -163,7 +163,7 @@ class JobRow:
 
     @cached_property
     def lost_pct(self) -> float:
-        """The share of the time that even work could save."""
+        """Returns the share of the time that even work could save."""
         if self.imbalance_pct is None:
             # Samples do not tell waiting from transfer, but what a rank spends beyond the least is waiting.
             return mean_pct(self.shares.mpi - np.fmin.reduce(self.shares.mpi)) or 0.0
@@ -235,7 +235,7 @@ class JobRow:
 
     @cached_property
     def notes(self) -> list[str]:
-        """What is missing from these figures, and why."""
+        """Returns what is missing from these figures, and why."""
         notes = self.timing.notes(self._nccl_remarks.note(self.id))
         if (unseen := self.size - len(self.ranks)) > 0:
             notes.append(
@@ -253,7 +253,7 @@ class JobRow:
         return f"{name}{number} of {volume(sizes[index])}"
 
     def process(self, index: int) -> ProcessUsage | None:
-        """What /proc last showed of the rank. A later process may have got its pid."""
+        """Returns what /proc last showed of the rank. A later process may have got its pid."""
         processes, info = self.node_of(index).processes, self.members.info(index)
         return processes.ended.get((info.pid, info.start_ticks)) or processes.usage(info.pid)
 
@@ -273,7 +273,7 @@ class JobRow:
 
     @memoized
     def thread(self, index: int) -> ThreadShares | None:
-        """What the scheduler says of the rank's main thread."""
+        """Returns what the scheduler says of the rank's main thread."""
         if self.seconds is not None and not self.live[index]:
             return None
         return thread_shares(
@@ -368,7 +368,7 @@ def _gpus_held(node: Node, pid: int, process: ProcessUsage | None) -> list[int]:
 
 
 def job_rows(snapshot: Snapshot, seconds: float = WINDOW_S) -> list[JobRow]:
-    """The running jobs that have ranks: measured ones first, then the largest."""
+    """Returns the running jobs that have ranks: measured ones first, then the largest."""
     return _job_rows(snapshot, seconds)
 
 
@@ -395,5 +395,5 @@ def _only_starts_nccl(row: JobRow, job_ids: set[str]) -> bool:
 
 
 def run_row(snapshot: Snapshot, job: JobView, since: Since = "start") -> JobRow:
-    """A job over its whole run, or over all that was watched of it, also after it has ended."""
+    """Returns a job over its whole run, or over all that was watched of it, also after it has ended."""
     return JobRow(snapshot, job.members, job, since)

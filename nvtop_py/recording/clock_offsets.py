@@ -46,7 +46,7 @@ def _ages_s(layout: Layout, sample: Sample) -> Iterator[tuple[JobStart, float]]:
 
 
 def clocks_ahead_s(by_node: Mapping[str, Mapping[JobStart, float]]) -> dict[str, float]:
-    """How far each node's clock is ahead of most others'. 0 for a node that shares no job."""
+    """Tells how far each node's clock is ahead of most others'. 0 for a node that shares no job."""
     shared: dict[JobStart, dict[str, float]] = {}
     for node, starts in by_node.items():
         for start, at_s in starts.items():

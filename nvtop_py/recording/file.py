@@ -17,7 +17,7 @@ MAX_WAITING_BYTES = 16 * 2**20
 
 
 def _open(path: str, overwrite: bool) -> int:
-    """A descriptor for writing. A pipe or device loses nothing by that, so it needs no `overwrite`."""
+    """Gives a descriptor for writing. A pipe or device loses nothing by that, so it needs no `overwrite`."""
     special = os.path.exists(path) and not os.path.isfile(path)
     # Without O_NONBLOCK, a pipe that nobody reads would keep the job from starting.
     flags = os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK

@@ -32,7 +32,7 @@ def index_frame(chunks: Sequence[Chunk]) -> bytes:
 
 
 def indexed_chunks(read_at: ReadAt, size: int) -> list[Chunk]:
-    """Every chunk but the first, in order. A day takes 24 small reads after the search for the last."""
+    """Gives every chunk but the first, in order. A day takes 24 small reads after the search for the last."""
     chunks = _last_index(read_at, size)
     while chunks and len(earlier := _index_at(read_at, chunks[0].offset)) > 1:
         chunks = earlier[:-1] + chunks

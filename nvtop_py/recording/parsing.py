@@ -48,7 +48,7 @@ def decompressed(blocks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def lines_of(pieces: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
-    """Each line that is not blank, and whether it ended in a newline."""
+    """Yields each line that is not blank, and whether it ended in a newline."""
     splitter = LineSplitter()
     blank = 0
     for piece in pieces:
@@ -94,7 +94,7 @@ class Record(NamedTuple):
 
 
 def records_of(lines: Iterable[tuple[bytes, bool]]) -> Iterator[Record]:
-    """The messages that this version knows, and an `end` wherever the recording may validly stop.
+    """Yields the messages that this version knows, and an `end` wherever the recording may validly stop.
 
     The output of `collect` has no stamps, so there the host's name and the wall clock stand in.
     """

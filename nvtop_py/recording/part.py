@@ -9,7 +9,7 @@ from nvtop_py.transport.stream import Arrival
 
 
 def chosen_part(first: str | None, last: str | None, wall_s: float, length_s: float) -> tuple[float, float]:
-    """Its start and end, in seconds from the start of the recording."""
+    """Returns its start and end, in seconds from the start of the recording."""
     from_s = 0.0 if first is None else offset_of(first, wall_s, length_s)
     to_s = length_s if last is None else offset_of(last, wall_s, length_s, after_s=max(from_s, 0) + 60)
     from_s, to_s = max(from_s, 0.0), min(to_s, length_s)

@@ -49,12 +49,12 @@ class Recording:
 
     @property
     def stall_s(self) -> float | None:
-        """The --stall that it was recorded with."""
+        """Returns the --stall that it was recorded with."""
         messages = (arrival.message for arrival in self._readers[0].read(0.0, 0.0))
         return next((message.stall_s for message in messages if isinstance(message, Hello)), None)
 
     def read(self, from_s: float = 0.0) -> Iterator[Arrival]:
-        """The samples from `from_s` on, after whatever it takes to understand them."""
+        """Returns the samples from `from_s` on, after whatever it takes to understand them."""
         if self.part:
             part = within(self._read_whole(self.part[0] + from_s), *self.part)
             arrivals: Iterator[Arrival] = chain(() if from_s else self._earlier_starts, part)

@@ -69,7 +69,7 @@ _PLANS = (
 
 
 def time_charts(series: TimeSeries, length_s: float) -> list[Chart]:
-    """One for each plan of which anything is known."""
+    """Returns one for each plan of which anything is known."""
     charts = []
     for plan in _PLANS if length_s > 0 else ():
         by_label: dict[str, Points] = {label: series.points(name) for name, label in plan.labels.items()}

@@ -33,7 +33,7 @@ def cut(text: str, width: int) -> str:
 
 
 def text_table(columns: Sequence[Column[Row]], rows: Sequence[Row], width: int = WIDTH) -> list[str]:
-    """The titles and the rows. Where they are too wide, details go first, and then names are cut."""
+    """Returns the titles and the rows. Where they are too wide, details go first, and then names are cut."""
     cells = {}
     for column in telling(columns, rows) if rows else ():
         contents = [column.cell(row, width) for row in rows]
@@ -60,7 +60,7 @@ def text_table(columns: Sequence[Column[Row]], rows: Sequence[Row], width: int =
 
 
 def paragraphs(texts: Iterable[str], first: str = "", later: str | None = None) -> list[str]:
-    """Each text wrapped, its first line after `first` and the others after `later`."""
+    """Returns each text wrapped, its first line after `first` and the others after `later`."""
     wrapper = textwrap.TextWrapper(
         WIDTH,
         first,

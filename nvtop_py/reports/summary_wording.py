@@ -87,7 +87,7 @@ def link_traffic(summary: Summary) -> str:
 
 
 def quiet_links(summary: Summary) -> str:
-    """The links that stayed idle, and those that were down; empty if no link has a counter."""
+    """Returns the links that stayed idle, and those that were down; empty if no link has a counter."""
     idle, down, active = (
         [link for link in summary.own_links if link.state == state] for state in ("idle", "down", "active")
     )

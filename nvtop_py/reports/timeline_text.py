@@ -13,7 +13,7 @@ WIDTH = 120
 
 
 def is_eventful(summary: Summary) -> bool:
-    """Whether the timeline tells more than the one screen of the summary does."""
+    """Tells whether the timeline tells more than the one screen of the summary does."""
     kinds = [entry.kind for entry in summary.timeline]
     several_jobs = kinds.count("job") > 1 and summary.command is None
     return several_jobs or "mark" in kinds or "xid" in kinds

@@ -104,7 +104,7 @@ def _own(stack: Stack) -> list[Frame]:
 
 
 def _shares(stacks: Iterable[Stack], key: Callable[[Frame], Hashable]) -> dict[Hashable, float]:
-    """The time in each function or line, with what it calls."""
+    """Returns the time in each function or line, with what it calls."""
     shares: dict[Hashable, float] = {}
     for stack in stacks:
         for found in set(map(key, _own(stack))):

@@ -26,7 +26,7 @@ class Address(NamedTuple):
 
     @property
     def private(self) -> bool:
-        """Whether only this machine can reach it. A name is not trusted to resolve to loopback."""
+        """Tells whether only this machine can reach it. A name is not trusted to resolve to loopback."""
         try:
             return (
                 self.port is None or self.host == "localhost" or ipaddress.ip_address(self.host).is_loopback

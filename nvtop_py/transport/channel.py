@@ -24,14 +24,14 @@ class Channel(Protocol):
     """One connection to the collectors of one or more nodes."""
 
     def receive(self, descriptor: int) -> list[tuple[str, bytes]]:
-        """The bytes that have come, by node."""
+        """Returns the bytes that have come, by node."""
 
     def outcomes(self) -> dict[str, Outcome]:
-        """The nodes that have stopped on this channel. Asked at every poll while it is `failing`."""
+        """Returns the nodes that have stopped on this channel. Asked at every poll while it is `failing`."""
 
     @property
     def failing(self) -> bool:
-        """Whether a node has stopped, though the reason may not be known yet."""
+        """Tells whether a node has stopped, though the reason may not be known yet."""
 
     def request(self, node: str, request: Request) -> bool:
         """Pass a request on to that node's collector. False if it cannot be sent."""

@@ -76,7 +76,7 @@ class Child:
         return descriptor in (self._socket.fileno(), self._errors.fileno())
 
     def read(self, descriptor: int) -> bytes:
-        """What it wrote to its output. What it wrote to standard error goes to `stderr_tail`."""
+        """Returns what it wrote to its output. What it wrote to standard error goes to `stderr_tail`."""
         try:
             data = os.read(descriptor, READ_BYTES)
         except BlockingIOError:
@@ -93,7 +93,7 @@ class Child:
         return data
 
     def exit_report(self) -> tuple[int | None, str] | None:
-        """Its exit status and the end of its standard error; None while it may still write more."""
+        """Returns its exit status and the end of its standard error; None while it may still write more."""
         if self.closed_s is None:
             return None
         status = self._process.poll()

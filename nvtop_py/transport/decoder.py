@@ -34,7 +34,7 @@ class StreamDecoder:
         self._layout = EMPTY_LAYOUT
 
     def decode(self, data: bytes) -> list[tuple[Message, bytes]]:
-        """Each message that is now whole, with its line."""
+        """Returns each message that is now whole, with its line."""
         messages = []
         try:
             for line in () if self.fault else self._lines.feed(data):

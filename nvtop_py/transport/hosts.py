@@ -50,7 +50,7 @@ def is_this_host(name: str) -> bool:
 
 
 def chosen_hosts(lists: Iterable[str], files: Iterable[str]) -> list[str]:
-    """The hosts of -H and --hostfile, each once, in the order given. -H takes a file too."""
+    """Returns the hosts of -H and --hostfile, each once, in the order given. -H takes a file too."""
     hosts: list[str] = []
     for text in lists:
         is_file = text.startswith(("/", "./", "../", "~/")) or os.path.isfile(text)
@@ -193,7 +193,7 @@ def _are_all_hosts(words: Sequence[str], hosts: Sequence[str], by_commas: bool) 
 
 
 def launcher_hosts(command: Sequence[str], environment: Mapping[str, str]) -> list[str]:
-    """The hosts that an mpirun or mpiexec in this command is told to use, if any."""
+    """Returns the hosts that an mpirun or mpiexec in this command is told to use, if any."""
     starts = [index for index, word in enumerate(command) if os.path.basename(word).startswith(_LAUNCHERS)]
     if not starts:
         return []
@@ -210,7 +210,7 @@ def launcher_hosts(command: Sequence[str], environment: Mapping[str, str]) -> li
 
 
 def _launcher_flags(words: Sequence[str]) -> list[tuple[str, str]]:
-    """The flags before the program, or before each colon-separated program, each with its next word."""
+    """Gives the flags before the program, or before each colon-separated program, each with its next word."""
     flags: list[tuple[str, str]] = []
     values_left = 0
     in_program = False

@@ -48,7 +48,7 @@ def check_guarded(address: Address, token: bytes | None, tls: ssl.SSLContext | N
 
 @contextlib.contextmanager
 def listening(address: Address) -> Iterator[tuple[socket.socket, Address]]:
-    """The socket and its address, with the port that the system chose if 0 was asked for."""
+    """Yields the socket and its address, with the port that the system chose if 0 was asked for."""
     try:
         if address.port is None:
             listener = _unix_listener(address.host)

@@ -14,7 +14,7 @@ from nvtop_py.transport.forked import Forked, can_fork
 
 
 def own_command() -> tuple[list[str], str | None]:
-    """The words that start nvtop-py again, and the folder to start it in.
+    """Returns the words that start nvtop-py again, and the folder to start it in.
 
     `python -m` looks in the working folder first, where a user's `select.py` would shadow Python's.
     """

@@ -62,7 +62,7 @@ class Relay:
                 viewer.write(data)
 
     def _first_messages(self) -> bytes:
-        """What a new viewer needs to follow the stream from here."""
+        """Returns what a new viewer needs to follow the stream from here."""
         if self._hello is None:
             return b""
         fresh = time.monotonic() - self._sample_s < 2 * self._hello.interval_s

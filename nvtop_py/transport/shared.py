@@ -174,7 +174,7 @@ class SharedStream:
         self._connection.close()
 
     def _receive(self) -> bool:
-        """False once the owner has gone."""
+        """Returns False once the owner has gone."""
         try:
             data = self._connection.recv(READ_BYTES)
         except ConnectionError:
@@ -184,7 +184,7 @@ class SharedStream:
         return bool(data)
 
     def _command(self, command: _Restart | _Forward) -> bool:
-        """False if the owner has gone, or has left too many commands unread."""
+        """Returns False if the owner has gone, or has left too many commands unread."""
         try:
             self._connection.send(_encoder.encode_lines([command]), socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
         except OSError:

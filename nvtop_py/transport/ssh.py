@@ -32,7 +32,7 @@ _CONTAINER_TOOLS = ("docker", "podman", "nerdctl", "kubectl", "oc")
 
 
 def collector_line(options: Options, remote_command: str | None) -> list[str]:
-    """The words that start a collector on a node.
+    """Returns the words that start a collector on a node.
 
     By default that is this very installation, which a shared file system has at the same path, and
     otherwise whichever is on the node's PATH.
@@ -99,7 +99,7 @@ def _route(host: str, prefix: list[str], remote_command: str | None) -> Route:
 
 
 def explain(host: str, status: int | None, stderr: str) -> Outcome:
-    """The cause and a remedy, from what ssh or the node's shell printed."""
+    """Returns the cause and a remedy, from what ssh or the node's shell printed."""
     lines = [line.strip() for line in stderr.splitlines() if line.strip()]
     last = lines[-1] if lines else ""
     if status == 255:

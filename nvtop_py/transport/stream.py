@@ -30,10 +30,10 @@ class Received(Arrival):
 class Stream(Protocol):
     @property
     def expected(self) -> Sequence[str]:
-        """The names of the nodes, known before any has sent a message."""
+        """Returns the names of the nodes, known before any has sent a message."""
 
     def now_s(self) -> float:
-        """The clock of `Arrival.viewer_s`."""
+        """Returns the clock of `Arrival.viewer_s`."""
 
     def poll(self, timeout_s: float) -> list[Arrival]:
         """What has arrived, waiting at most so long for the first of it. Call it at least once a second."""
@@ -46,7 +46,7 @@ class ShownStream(Stream, Protocol):
     """A stream that wakes the screen."""
 
     def fileno(self) -> int | None:
-        """A descriptor that turns readable when `poll` has something; None if only time brings more."""
+        """Gives a descriptor that turns readable when `poll` has something; None if only time brings more."""
 
 
 class CollectorStream(Stream, Protocol):
@@ -55,7 +55,7 @@ class CollectorStream(Stream, Protocol):
     options: Options
 
     def is_local(self, node: str) -> bool:
-        """Whether that node's pids are this machine's."""
+        """Tells whether that node's pids are this machine's."""
 
     def restart(self, options: Options) -> None:
         """Start every collector again with other options. One behind `serve` keeps its own."""

@@ -12,7 +12,7 @@ from nvtop_py.widgets.base.text import Line, bar, fit, selected_row
 
 
 def drawn(cell: Cell, width: int) -> str | Line:
-    """A cell as the screen shows it."""
+    """Returns a cell as the screen shows it."""
     if not isinstance(cell, Bar):
         return cell
     if len(cell.parts) == 1:
@@ -22,7 +22,7 @@ def drawn(cell: Cell, width: int) -> str | Line:
 
 
 def arrange(columns: Sequence[Column[Row]], width: int) -> list[tuple[Column[Row], int]]:
-    """The columns that fit, each with its width."""
+    """Returns the columns that fit, each with its width."""
     kept: list[Column[Row]] = []
     spare = width + GAP
     # A name or a bar that is cut to nothing is worse than a missing detail.
@@ -77,7 +77,7 @@ class Table(Generic[Row]):
         self._cursor = max(min(self._cursor, len(self.rows) - 1), 0)
 
     def draw(self, width: int, height: int, cursor: bool) -> list[Line]:
-        """The header and the rows that fit: from the top, or around the cursor."""
+        """Returns the header and the rows that fit: from the top, or around the cursor."""
         self._placed = arrange(self.columns, width)
         self._page = max(height - 1, 1)
         top = min(max(self.top, self._cursor - self._page + 1), self._cursor, len(self.rows) - self._page)

@@ -58,7 +58,7 @@ class ClusterRanks(NamedTuple):
         return [job for job in self.jobs if job.running]
 
     def job(self, job_id: str) -> JobView | None:
-        """The newest that has this id."""
+        """Returns the newest that has this id."""
         return next((job for job in reversed(self.jobs) if job.members.id == job_id), None)
 
 

@@ -81,7 +81,7 @@ class JobView:
         return Shares.of(self._times.gained_us("recently", seconds).take(self.members.slots, axis=0))
 
     def last_mpi(self, ticks: int) -> Floats:
-        """The MPI shares of up to so many rounds, oldest first, by the ranks."""
+        """Returns the MPI shares of up to so many rounds, oldest first, by the ranks."""
         return self._times.last_mpi(ticks).take(self.members.slots, axis=1)
 
     def totals(self, since: Since = "start", seconds: float = WINDOW_S) -> Totals:
@@ -144,7 +144,7 @@ class JobHistory:
         return any(state in states for state in _ALIVE)
 
     def was_another_run(self, infos: Sequence[RankInfo]) -> bool:
-        """Whether these ranks are a new job that has got the id of this, finished, one."""
+        """Tells whether these ranks are a new job that has got the id of this, finished, one."""
         held = (self._ranks.info(info.rank) or info for info in infos)
         return not self.running and any(
             (old.pid, old.start_ticks) != (new.pid, new.start_ticks)

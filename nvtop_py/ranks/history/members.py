@@ -60,7 +60,7 @@ class RankSlots:
 
 
 def _in_order_seen(numbers: Ints) -> Ints:
-    """The distinct numbers. Neighbours are mostly equal, so only the changes are looked at."""
+    """Returns the distinct numbers. Neighbours are mostly equal, so only the changes are looked at."""
     changes = numbers[np.flatnonzero(np.diff(numbers, prepend=-1))]
     return np.array(list(dict.fromkeys(changes.tolist())))
 

@@ -14,7 +14,7 @@ class Numbering(NamedTuple):
     own: dict[str, Flags]  # which of the node's belong to this job; it lacks a column where all do
 
     def rows(self, values: tuple[int, ...] | None, columns: tuple[str, ...]) -> Ints:
-        """The job's rows of a table in a sample."""
+        """Returns the job's rows of a table in a sample."""
         rows = ints(values or ()).reshape(-1, len(columns))
         for column, name in enumerate(columns):
             if name in self.own:

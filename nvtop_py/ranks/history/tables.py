@@ -94,7 +94,7 @@ class RankTables:
         return sum(spans_s) / max(len(spans_s), 1)
 
     def cover(self, ranks: Ints, recent: bool = False) -> Flags:
-        """Which of `ranks` the tables tell of."""
+        """Returns which of `ranks` the tables tell of."""
         return np.isin(ranks, _joined(self._newest("recently" if recent else "start"), "functions")[:, 0])
 
     @memoized
@@ -127,7 +127,7 @@ class RankTables:
         return found
 
     def calls_by_rank(self, ranks: Ints, recent: bool = False) -> tuple[list[str], Ints]:
-        """The functions that were called, and how often by each of `ranks`, which are sorted."""
+        """Returns the functions that were called, and how often by each of `ranks`, which are sorted."""
         rows = self._rows("functions", "recently" if recent else "start")
         in_use = np.bincount(rows[:, 1]) > 0
         used, columns = np.flatnonzero(in_use), (in_use.cumsum() - 1)[rows[:, 1]]

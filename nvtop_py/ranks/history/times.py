@@ -75,7 +75,7 @@ class RankTimes(NamedTuple):
         return self.now_us - then_us
 
     def last_mpi(self, rounds: int) -> Floats:
-        """The MPI shares of up to so many rounds, oldest first."""
+        """Returns the MPI shares of up to so many rounds, oldest first."""
         ends = [self._widened(past.times_us) for past in self.past[-rounds - 1 :]] or [self.first_us]
         elapsed, mpi = (np.diff([end[:, column] for end in ends], axis=0) for column in (_ELAPSED, _MPI))
         shares: Floats = np.clip(mpi / np.where(elapsed > 0, elapsed, np.nan), 0, 1, dtype=np.float32)
@@ -105,7 +105,7 @@ class RankTimeSeries:
         return times_us
 
     def unreported_share(self, slots: Ints, times_us: Floats) -> float:
-        """The part of these ranks' lives that no report has covered so far."""
+        """Returns the part of these ranks' lives that no report has covered so far."""
         reported_us, elapsed_us = (
             np.nansum(self._reported_us[slots, _ELAPSED]),
             np.nansum(times_us[:, _ELAPSED]),

@@ -50,7 +50,7 @@ class _OpenRows:
         self._new.append((node, report, rows))
 
     def merge_new(self) -> bool:
-        """Whether anything has been added since the last call."""
+        """Tells whether anything has been added since the last call."""
         new, self._new = self._new, []
         if new:
             leads = np.array([(node, report, 0) for node, report, _ in new], np.int64)
@@ -173,7 +173,7 @@ class CollectivesAcrossNodes:
         return reported.sum(0), after, through, lacking & (self._known_from_s >= progress.recent_from_s)
 
     def _wait_shares(self, rows: Ints, reporters: Ints) -> Floats:
-        """The share of waiting in each row."""
+        """Returns the share of waiting in each row."""
         node, _, _, group, sequence, min_us, worth_us = rows.T
         overall_us, nodes = _min_of_each(group << _SEQUENCE_BITS | sequence, min_us)
         # A node leaves an instance out when one of its ranks was too quick to sample it.
@@ -196,7 +196,7 @@ class CollectivesAcrossNodes:
         )
 
     def _over_ranks(self, node: Ints, group: Ints, values: Ints) -> Floats:
-        """Each group's sum, in which a node's value counts once for each of its ranks."""
+        """Returns each group's sum, in which a node's value counts once for each of its ranks."""
         member_node, member_group, _ = self._members
         by_member = self._sums(node, group, values)[member_node, member_group]
         return np.bincount(member_group, by_member, len(self._sizes)).astype(np.float64)

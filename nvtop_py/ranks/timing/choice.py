@@ -12,7 +12,7 @@ NCCL_OVER_MPI = 4
 
 
 def choose_timing(inputs: TimingInputs, has_nccl_side: bool) -> JobTiming:
-    """A probe's times, or those of sampling. Where those show next to nothing, NCCL's kernels."""
+    """Returns a probe's times, or those of sampling. Where those show next to nothing, NCCL's kernels."""
     history, source = inputs.history, inputs.members.source
     if history and source == "nccl":
         timed = not np.isnan(history.totals().mpi_s).all()
@@ -33,5 +33,5 @@ def choose_timing(inputs: TimingInputs, has_nccl_side: bool) -> JobTiming:
 
 
 def hardly_any(mpi: Floats) -> bool:
-    """Whether the middle rank spends next to no time in MPI."""
+    """Tells whether the middle rank spends next to no time in MPI."""
     return 2 * int(np.count_nonzero(mpi >= IDLE_MPI_SHARE)) < max(len(mpi), 1)

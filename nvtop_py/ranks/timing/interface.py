@@ -118,14 +118,14 @@ class JobTiming:
         )
 
     def _told(self, history: JobView, calls: Calls, sizes: Ints | None = None) -> Current:
-        """The calls as a probe tells them."""
+        """Returns the calls as a probe tells them."""
         names = np.array([*history.function_names, None], object)[calls.function]
         seen = history.members.probed & self._inputs.live
         age_s = np.where(seen & (calls.function != NO_CALL), calls.age_s, 0)
         return Current(names, age_s, calls.peer, seen, calls, sizes)
 
     def past_shares(self, ticks: int) -> Floats:
-        """The share of time spent communicating: up to so many ticks by the ranks, oldest first."""
+        """Returns the share of time spent communicating: up to so many ticks by the ranks, oldest first."""
         history = self._inputs.history
         return history.last_mpi(ticks) if history else np.empty((0, len(self._inputs.live)))
 
@@ -142,11 +142,11 @@ class JobTiming:
         return None
 
     def sees_communication(self) -> bool:
-        """Whether a hang would show in these times, so that nobody need guess at one."""
+        """Tells whether a hang would show in these times, so that nobody need guess at one."""
         return False
 
     def notes(self, why_no_nccl_probe: str | None) -> list[str]:
-        """What is missing from these figures, and why."""
+        """Returns what is missing from these figures, and why."""
         members = self._inputs.members
         # Outside `run`, the advice to use it says enough of a job that nothing measures.
         wanted = members.run and not self.measures

@@ -50,6 +50,6 @@ class JobSpans:
         return self._by_job.get(base_job(job or ""), JobSpan(0.0))
 
     def within(self, job: str | None, length_s: float) -> tuple[float, float]:
-        """The part of a recording in which the job ran."""
+        """Returns the part of a recording in which the job ran."""
         span = self.of(job)
         return max(span.start_s, 0.0), length_s if span.end_s is None else span.end_s

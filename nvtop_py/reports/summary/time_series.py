@@ -77,6 +77,6 @@ class TimeSeries:
                 self.add(*point)
 
     def points(self, name: str) -> list[tuple[float, float, float]]:
-        """Each point's start, end and value, which is NaN for unknown."""
+        """Returns each point's start, end and value, which is NaN for unknown."""
         column = SERIES.index(name)
         return [(end_s - span_s, end_s, float(values[column])) for end_s, span_s, values in self._points]

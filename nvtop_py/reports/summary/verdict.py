@@ -30,7 +30,7 @@ def verdict(summary: Summary) -> str:
 
 
 def headline_finding(summary: Summary) -> TimedFinding | None:
-    """A hang or a critical fault, which the verdict quotes."""
+    """Returns a hang or a critical fault, which the verdict quotes."""
     for finding in summary.findings:
         if finding.severity == "critical" or (finding.id, finding.severity) == ("rank-stalled", "warning"):
             return finding
@@ -38,7 +38,7 @@ def headline_finding(summary: Summary) -> TimedFinding | None:
 
 
 def ended_early(summary: Summary) -> str | None:
-    """Why a run's times and totals are not those of a whole run."""
+    """Tells why a run's times and totals are not those of a whole run."""
     if summary.stop_signal:
         return f"was sent {summary.stop_signal.name}"
     if summary.ended_by:

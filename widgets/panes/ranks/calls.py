@@ -15,7 +15,7 @@ SIZE_CELLS = 16
 
 
 def sizes_of(row: FunctionRow, width: int) -> list[Line]:
-    """One function's calls by message size, a line to each power of two."""
+    """Returns one function's calls by message size, a line to each power of two."""
     if not row.bytes or not (total := sum(row.sizes)):
         return []
     lines: list[Line] = [[(row.name, "strong"), (" by message size", "heading")]]

@@ -23,7 +23,7 @@ _BLANK: tuple[str, Role] = (" ", "plain")
 
 
 def _glyph(eighths: int, line: int, tall: int) -> str:
-    """One line, counted from the bottom, of a column that is `tall` lines high."""
+    """Returns one line, counted from the bottom, of a column that is `tall` lines high."""
     filled = min(eighths * tall - line * len(LEVELS), len(LEVELS))
     if filled > 0:
         return LEVELS[filled - 1]
@@ -48,7 +48,7 @@ def _scale(low: str, high: str) -> Line:
 
 
 def _starts(ranks: int, room: int) -> Ints:
-    """Where each cell's ranks begin. Powers of two line up with nodes."""
+    """Returns where each cell's ranks begin. Powers of two line up with nodes."""
     return np.arange(0, ranks, 1 << ((ranks - 1) // max(room, 1)).bit_length())
 
 

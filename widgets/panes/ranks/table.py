@@ -57,7 +57,7 @@ class _RankRefs(Sequence[RankRef]):
 
 
 def worst_first(job: JobRow) -> Sequence[RankRef]:
-    """The dead, then role by role those that the others wait for, and last the unknown."""
+    """Returns the dead, then role by role those that the others wait for, and last the unknown."""
     role_of = np.zeros(len(job.ranks))
     for position, role in enumerate(job.roles):
         role_of[role.indices] = position
@@ -108,7 +108,7 @@ COLUMNS = (
 
 
 def columns_for(job: JobRow, zoomed: bool) -> list[Column[RankRef]]:
-    """The columns that say something about this job. The overview leaves its room to the bars."""
+    """Returns the columns that say something about this job. The overview leaves its room to the bars."""
     processes = zoomed and any(
         pid in job.node_of(index).processes.by_pid for index, pid in enumerate(job.members.pids)
     )
@@ -132,7 +132,7 @@ def held_up(row: RankRef, width: int) -> list[Line]:
 
 
 def left_out(row: RankRef, columns: Sequence[Column[RankRef]], width: int) -> list[Line]:
-    """One rank's cells of the columns that do not fit."""
+    """Returns one rank's cells of the columns that do not fit."""
     shown = [column for column, _ in arrange(columns, width)]
     facts = [
         f"{column.title} {text_of(column.cell(row, column.width + column.grow))}"
