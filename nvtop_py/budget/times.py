@@ -79,7 +79,7 @@ class JobTime:
         chosen = indices[:: -(-len(indices) // self.most_processes) or 1].tolist()
         if len(indices) > self.most_processes and row.blamed.typical not in (None, *chosen):
             chosen.append(row.blamed.typical)
-        return [JobProcess(row.node_of(index), row.members.pids[index], index) for index in chosen]
+        return [JobProcess(row.node_of(index), row.members.info(index).pid, index) for index in chosen]
 
     @cached_property
     def infos(self) -> list[ProcessInfo]:
@@ -87,9 +87,8 @@ class JobTime:
 
     @property
     def first(self) -> ProcessInfo | None:
-        return (
-            JobProcess(self.rows[0].node_of(0), self.rows[0].members.pids[0]) if self.rows else self.others[0]
-        ).info
+        row = self.rows[0] if self.rows else None
+        return (JobProcess(row.node_of(0), row.members.info(0).pid) if row else self.others[0]).info
 
     @property
     def run(self) -> str | None:
@@ -112,7 +111,7 @@ class JobTime:
         held = (
             (node, gpu)
             for node, pid, _ in (self.processes if self.seconds else ())
-            for gpu in gpus_by_pid(node.gpus.layout).get(pid, ())
+            for gpu in gpus_by_pid(node).get(pid, ())
         )
         return list(dict.fromkeys(held))
 
@@ -146,7 +145,9 @@ class JobTime:
 
     def gauge(self, name: str) -> float:
         """Gives the mean of a gauge over its GPUs as a share, or NaN if that is unknown."""
-        values = [node.gpus.mean(name, self.seconds or WINDOW_S)[gpu] for node, gpu in self.gpus]
+        values = [
+            node.views.gpus.mean(name, self.seconds or WINDOW_S)[node.index, gpu] for node, gpu in self.gpus
+        ]
         mean = known_mean(np.array(values))
         return np.nan if mean is None else mean / 100
 
@@ -178,7 +179,7 @@ class JobTime:
             infos = filter(None, map(node.processes.by_pid.get, pids[1:] and pids))
             own = {info.pid: job_id_of(node.name, info) == self.id for info in infos}
             if all(own.values()):
-                shares.append(node.gpus.mean("busy_pct", self.seconds or WINDOW_S)[gpu])
+                shares.append(node.views.gpus.mean("busy_pct", self.seconds or WINDOW_S)[node.index, gpu])
             else:
                 uses = (node.gpus.uses.get((gpu, pid)) for pid in own if own[pid])
                 shares.append(

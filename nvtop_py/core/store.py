@@ -77,12 +77,8 @@ class Store:
         self._flush()
         return {row.name: history.freeze(len(self.nodes)) for row, history in self._histories}
 
-    def unshare(self) -> None:
-        """Lets the views that have been given out keep all of their ticks, however many more arrive."""
-        for _, history in self._histories:
-            for table in vars(history).values():
-                if isinstance(table, Table):
-                    table.unshare()
+    def tables(self) -> list[Table]:
+        return [own for _, each in self._histories for own in vars(each).values() if isinstance(own, Table)]
 
     def _late_s(self, node: NodeStatus) -> float:
         return self.now_s - node.last_seen_s - node.interval_s

@@ -6,7 +6,6 @@ from msgspec import Struct
 
 from nvtop_py.core.arrays import memoized
 from nvtop_py.core.snapshot import Node, Snapshot, per_layout
-from nvtop_py.model.gpus import GpuLayout
 from nvtop_py.model.processes import ProcessInfo, program_of
 
 
@@ -51,10 +50,11 @@ def job_id_of(host: str, process: ProcessInfo) -> str:
     return process.job or f"pid:{host}:{process.pid}"
 
 
-def gpus_by_pid(layout: GpuLayout) -> dict[int, tuple[int, ...]]:
+@per_layout
+def gpus_by_pid(node: Node) -> dict[int, tuple[int, ...]]:
     """Returns the indices of the GPUs that each process holds."""
     held: dict[int, dict[int, None]] = {}
-    for index, gpu in enumerate(layout.gpus):
+    for index, gpu in enumerate(node.gpus.layout.gpus):
         for user in gpu.users:
             held.setdefault(user.pid, {})[index] = None
     return {pid: tuple(indices) for pid, indices in held.items()}
@@ -66,7 +66,7 @@ def _rank_order(member: Member) -> tuple[bool, int]:
 
 @per_layout
 def _members_by_job(node: Node) -> dict[str, _Members]:
-    held = gpus_by_pid(node.gpus.layout)
+    held = gpus_by_pid(node)
     by_job: dict[str, list[Member]] = {}
     for process in node.processes.layout.processes:
         member = Member(node.name, process, held.get(process.pid, ()))

@@ -115,9 +115,7 @@ def _renumbered(step: Floats, moved_to: Ints) -> Floats:
 
 def _run_totals(own: _NodeKernels, counters: Ints, index: int) -> LaunchTotals:
     """`counters` has the last and the first reading of each of the node's traces."""
-    calls, time_us, longest_ns, first_calls, first_us = (
-        max(count, 0) for count in own.counts[index].tolist()
-    )
+    calls, time_us, longest_ns, first_calls, first_us = np.maximum(own.counts[index], 0).tolist()
     mean_s = max(time_us / 1e6 - own.running_s.get(index, 0), 0) / calls if calls else None
     if mean_s and longest_ns:  # the time includes a call that has not ended, and so is not yet counted
         mean_s = min(mean_s, longest_ns / 1e9)

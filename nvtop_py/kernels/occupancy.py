@@ -1,5 +1,6 @@
 """What a launch shape can use of a GPU, by the rules of NVIDIA's occupancy calculator."""
 
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 Limiter = Literal["warps", "registers", "shared memory", "blocks"]
@@ -49,6 +50,7 @@ def sms_at_most(blocks: int, sm_count: int | None) -> int | None:
     return min(blocks, sm_count) if sm_count else None
 
 
+@lru_cache(maxsize=4096)
 def occupancy(
     compute_capability: tuple[int, int] | None, threads: int, registers: int, shared_bytes: int
 ) -> Occupancy | None:

@@ -181,6 +181,8 @@ def _unused_by(work: _Work, idle: list[int]) -> Finding:
 def unused(snapshot: Snapshot) -> Iterator[Finding]:
     links = snapshot.links
     unmoved = ~(links.gpu_moved_s > links.now_s[:, None] - HOLDS_FOR_S) & links.gpu_has_links
+    if not unmoved.any():
+        return
     maybe_busy = ~(snapshot.gpus.mean("busy_pct", HOLDS_FOR_S) < BUSY_PCT)
     for work in _work_on(snapshot, (unmoved.sum(1) >= 2) & (maybe_busy.sum(1) >= 2)):
         if len(idle := work.silent_gpus) >= 2:

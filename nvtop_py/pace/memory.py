@@ -64,7 +64,7 @@ def _readings(job: Job, node: Node) -> Iterator[tuple[Place, Held]]:
         yield Place("cgroup", node.name), Held(at_s, tightest.used_bytes, free_bytes)
     if node.host.layout.memory_bytes:
         # Only the job's own growth counts, since other programs come and go.
-        resident = sum((usage.resident_bytes or 0) for pid in pids if (usage := node.processes.usage(pid)))
+        resident = node.processes.resident_bytes(node.processes.by_pid[pid] for pid in pids)
         free = node.host.layout.memory_bytes - node.host.latest("memory_used_bytes")
         yield Place("node", node.name), Held(at_s, resident, free)
 

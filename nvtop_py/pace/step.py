@@ -67,7 +67,7 @@ def _steady(readings: Sequence[Counters], source: PaceSource) -> Floats:
     active = sum(not middle.get(what, _UNKNOWN).value >= count.value for what, count in last.items())
     rising = rising if source == "marks" or len(rising) >= MIN_STEADY * active else []
     chosen = rising[:: len(rising) // MAX_COMPARED + 1]
-    table = [[reading.get(what, _UNKNOWN) for what in chosen] for reading in readings]
+    table = [field for reading in readings for what in chosen for field in reading.get(what, _UNKNOWN)]
     return np.array(table, np.float64).reshape(len(readings), len(chosen), len(Count._fields))
 
 

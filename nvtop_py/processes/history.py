@@ -3,6 +3,7 @@
 Processes are only ever looked at one node at a time, so each node has arrays of its own.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -125,6 +126,10 @@ class NodeProcesses(Struct, frozen=True):
         if pid in self.by_pid:
             return self._usage(self.by_pid[pid], running=True)
         return next((usage for usage in reversed(self.ended.values()) if usage.process.pid == pid), None)
+
+    def resident_bytes(self, processes: Iterable[ProcessInfo]) -> int:
+        """Adds up what is known of these running processes."""
+        return int(np.nansum(self.latest[[self.indices[_identity(each)] for each in processes], _RESIDENT]))
 
     def everyone(self) -> list[ProcessUsage]:
         """Returns those that have ended, as last seen, and then those that run."""

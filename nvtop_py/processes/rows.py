@@ -23,7 +23,7 @@ class ProcessRow(Struct, frozen=True):
 
 def process_rows(node: Node) -> list[ProcessRow]:
     """Returns those on GPUs first, by GPU; then by job and rank."""
-    held = gpus_by_pid(node.gpus.layout)
+    held = gpus_by_pid(node)
     rows = []
     for process in node.processes.layout.processes:
         columns = held.get(process.pid, ())

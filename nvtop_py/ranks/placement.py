@@ -99,7 +99,7 @@ def _crowded_cores(node: Node, ranks: list[ProcessInfo]) -> Finding | None:
 def _findings(node: Node) -> list[Finding]:
     ranks = [p for p in node.processes.layout.processes if p.rank is not None and p.job_certain]
     by_job = grouped((process.job, process) for process in ranks)
-    held = gpus_by_pid(node.gpus.layout)
+    held = gpus_by_pid(node)
     found = [
         *(_crowded_gpus(node, members, held) for members in by_job.values()),
         _crowded_cores(node, ranks),

@@ -12,6 +12,7 @@ from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.core.table import WINDOW_S
 from nvtop_py.core.window import Since
 from nvtop_py.core.wording import known, ranges, volume
+from nvtop_py.jobs.members import gpus_by_pid
 from nvtop_py.model.ranks import ANY_PEER, DIED, EXITED, FINALIZED, NCCL_SIDE, RUNNING
 from nvtop_py.nccl.collectives import CollectiveRow, collective_rows
 from nvtop_py.nccl.groups import waiting_chain
@@ -252,6 +253,7 @@ class JobRow:
         number = f" {calls.sequence[index]:,}" if calls.sequence[index] else ""
         return f"{name}{number} of {volume(sizes[index])}"
 
+    @memoized
     def process(self, index: int) -> ProcessUsage | None:
         """Returns what /proc last showed of the rank. A later process may have got its pid."""
         processes, info = self.node_of(index).processes, self.members.info(index)
@@ -268,7 +270,7 @@ class JobRow:
     @memoized
     def usage(self, index: int) -> Usage:
         noted = {measure: known(values[index]) for measure, values in self._noted_usage.items()}
-        usage = usage_of(self.hosts[index], f"rank {self.ranks[index]}", self.process(index), noted)
+        usage = usage_of(self.node_of(index).name, f"rank {self.ranks[index]}", self.process(index), noted)
         return usage.of_part() if self.since == "watching" else usage
 
     @memoized
@@ -277,7 +279,7 @@ class JobRow:
         if self.seconds is not None and not self.live[index]:
             return None
         return thread_shares(
-            self.node_of(index), self.members.pids[index], self.seconds is None, self.seconds or 0
+            self.node_of(index), self.members.info(index).pid, self.seconds is None, self.seconds or 0
         )
 
     @property
@@ -294,7 +296,7 @@ class JobRow:
         thread, mpi = self.thread(index), known(self.shares.mpi[index])
         if thread is None or mpi is None:
             return None
-        gpu_busy = gpu_busy_share(self.node_of(index), self.members.pids[index], self.seconds is None)
+        gpu_busy = gpu_busy_share(self.node_of(index), self.members.info(index).pid, self.seconds is None)
         return split_time(thread, mpi, gpu_busy, self._mpi_sleeps)
 
     @cached_property
@@ -309,7 +311,7 @@ class JobRow:
 
     @memoized
     def rank_row(self, index: int) -> RankRow:
-        node, pid, current = self.node_of(index), self.members.pids[index], self.current
+        node, pid, current = self.node_of(index), self.members.info(index).pid, self.current
         state = (
             "stale"
             if self.stale[index] and self.states[index] == RUNNING
@@ -360,10 +362,9 @@ class JobRow:
 def _gpus_held(node: Node, pid: int, process: ProcessUsage | None) -> list[int]:
     """Lists the GPUs that a process holds, or held before it ended, as nvidia-smi numbers them."""
     held = process.process.gpus_held if process and not process.running else ()
+    now = gpus_by_pid(node).get(pid, ())
     return [
-        gpu.index
-        for gpu in node.gpus.layout.gpus
-        if gpu.uuid in held or any(user.pid == pid for user in gpu.users)
+        gpu.index for column, gpu in enumerate(node.gpus.layout.gpus) if column in now or gpu.uuid in held
     ]
 
 

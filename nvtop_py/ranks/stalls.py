@@ -80,9 +80,9 @@ def _suspended(snapshot: Snapshot) -> Iterator[Finding]:
     """Tells of a job all of whose ranks are suspended, or were a moment ago."""
     for job in job_rows(snapshot):
         latest = []
-        for index in np.flatnonzero(job.live).tolist():
+        for index in map(int, np.flatnonzero(job.live)):
             node = job.node_of(index)
-            own, now_s = latest_suspension(node, job.members.pids[index]), node.mono_s or 0
+            own, now_s = latest_suspension(node, job.members.info(index).pid), node.mono_s or 0
             if own is None or now_s - (own.until_s or now_s) > min(AFTER_SUSPENSION_S, snapshot.stall_s):
                 break
             latest.append((own, now_s))

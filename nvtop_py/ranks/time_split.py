@@ -48,7 +48,7 @@ def gpu_busy_share(node: Node, pid: int, whole_run: bool) -> float:
         total, seconds = node.gpus.run_sums("busy_pct")
         busy_pct = total[indices] / np.maximum(seconds[indices], 1e-9)
     else:
-        busy_pct = node.gpus.mean("busy_pct")[list(gpus_by_pid(node.gpus.layout).get(pid, ()))]
+        busy_pct = node.gpus.mean("busy_pct")[list(gpus_by_pid(node).get(pid, ()))]
     return float(np.fmax.reduce(busy_pct, initial=0)) / 100
 
 

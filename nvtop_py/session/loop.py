@@ -79,8 +79,11 @@ class Session:
                 # All nodes were silent and are simply back, so it was the recorder that stood still.
                 interval_s = max((node.interval_s for node in self.statuses.values()), default=0)
                 self.resume_at(tick[0].viewer_s - interval_s)
-            last_words = {arrival.node: arrival for arrival in tick}.values()
-            if ends := {id(arrival): arrival for arrival in last_words if has_kind(arrival, "ended")}:
+            last_words = {arrival.node: arrival for arrival in tick}
+            new = last_words.keys() - self.statuses
+            for table in self._store.tables() if new else ():  # growing for one node after another is slow
+                table.reserve(len(self.statuses) + len(new))
+            if ends := {id(last): last for last in last_words.values() if has_kind(last, "ended")}:
                 # The rules pass over a node that has ended, so its last sample is judged first.
                 self.ingest(arrival for arrival in tick if id(arrival) not in ends)
                 self.judge()
@@ -90,7 +93,8 @@ class Session:
     def still(self) -> "Session":
         """Returns a session that keeps this moment for good. It must not be given messages."""
         self.judge()
-        self._store.unshare()
+        for table in self._store.tables():
+            table.unshare()  # so that the snapshot keeps all of its ticks, however many more arrive
         return copy(self)
 
     @property

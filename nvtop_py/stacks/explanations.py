@@ -105,7 +105,7 @@ def _reason(job: JobRow, late: int, process: ProcessStacks, why: Reason) -> str 
 def _clock_mhz(job: JobRow, index: int) -> float:
     """Of the rank's GPU, if it has one and keeps that busy."""
     gpus = job.node_of(index).gpus
-    held = gpus_by_pid(gpus.layout).get(job.members.pids[index], ())
+    held = gpus_by_pid(job.node_of(index)).get(job.members.pids[index], ())
     busy = [gpu for gpu in held if gpus.mean("busy_pct")[gpu] >= SLOW_GPU_BUSY_PCT]
     return float(gpus.mean("sm_clock_mhz")[busy[0]]) if len(busy) == 1 else np.nan
 

@@ -147,7 +147,7 @@ def _feeders(job: Job, node: Node) -> Iterator[tuple[int, int]]:
     processes = node.processes.layout.processes
     unnamed = [p for p in processes if p.resolved and not p.gpus_held and "cuda" in (p.libraries or ())]
     if {job_id_of(node.name, process) for process in unnamed} == {job.id}:
-        held = gpus_by_pid(node.gpus.layout)
+        held = gpus_by_pid(node)
         yield from ((gpu, unnamed[0].pid) for p in processes if not p.resolved for gpu in held.get(p.pid, ()))
     # Ranks often keep a context on GPU 0 besides their own GPU.
     for member in sorted(job.by_host[node.name], key=lambda member: -len(member.gpus)):

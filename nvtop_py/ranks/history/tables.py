@@ -110,9 +110,10 @@ class RankTables:
         _, function_of, class_of, calls_of = self._rows("sizes", since).T
         np.add.at(sizes, (function_of, class_of.clip(0, _MAX_SIZE_CLASS)), calls_of)
         ranks = int(np.count_nonzero(np.bincount(rows[:, 0])))
-        found = []
+        ends = ((sizes > 0) * np.arange(1, _MAX_SIZE_CLASS + 2)).max(1)  # just past the largest size in use
+        found, clipped = [], totals.clip(0).tolist()
         for function in np.argsort(-totals[:, 1], kind="stable").tolist():
-            calls, time_us, moved = totals[function].clip(0).tolist()
+            calls, time_us, moved = clipped[function]
             if calls or time_us:  # time without calls: one call lasted throughout
                 found.append(
                     FunctionRow(
@@ -121,7 +122,7 @@ class RankTables:
                         mean_s=time_us / 1e6 / ranks,
                         bytes=None if function in unknown_bytes else moved,
                         each_s=time_us / 1e6 / max(calls, 1),
-                        sizes=np.trim_zeros(sizes[function].clip(0), "b").tolist(),
+                        sizes=np.maximum(sizes[function, : ends[function]], 0).tolist(),
                     )
                 )
         return found

@@ -1,5 +1,6 @@
 """The GPUs and links of a run's summary."""
 
+import math
 from collections.abc import Collection
 from itertools import chain, compress
 
@@ -36,7 +37,7 @@ def counted_links(node: Node, counts: GpuCounts, held: Collection[str]) -> list[
     def state(key: tuple[str, int], wiring: str, busier_bytes: float) -> LinkState:
         if wiring in (LINK_DOWN, LINK_UNWIRED):
             return "down" if wiring == LINK_DOWN else "unused"
-        if np.isnan(busier_bytes) or counts.watched_s <= 0:
+        if math.isnan(busier_bytes) or counts.watched_s <= 0:
             return "unmeasured"
         # Even an idle link exchanges protocol traffic, which a raw counter sees.
         min_bytes = MOVED_PAYLOAD_BYTES + (IDLE_RAW_BYTES_PER_S * counts.watched_s if key[0] in raw else 0)
