@@ -24,7 +24,7 @@ from nvtop_py.links import rules as link_rules
 from nvtop_py.model.gpus import GpuInfo, GpuLayout, GpuSample, GpuUser, LinkInfo
 from nvtop_py.model.messages import FORMAT, Hello, Layout, Message, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 
 # The logs have no header. These are their columns after the date and time, as their values suggest.

@@ -11,7 +11,7 @@ from msgspec import structs
 from nvtop_py import __version__
 from nvtop_py.collectors.host_name import this_host
 from nvtop_py.collectors.mark_reader import MarkReader
-from nvtop_py.collectors.source import Reading, Source, Tick, Worker
+from nvtop_py.collectors.source import Moment, Reading, Source, Worker
 from nvtop_py.model.messages import FORMAT, Event, Hello, Layout, Message, Sample
 from nvtop_py.model.requests import Request, SampleNow, request_name
 
@@ -36,7 +36,7 @@ def local_hello(
 class _Batch:
     """Some sources, read in turn on one thread: waking a thread for each would cost a sixth of a tick."""
 
-    def __init__(self, sources: Mapping[str, Source], tick: Tick) -> None:
+    def __init__(self, sources: Mapping[str, Source], tick: Moment) -> None:
         self.left = dict(sources)  # those not yet started
         self.current: str | None = None
         self.began_s = time.monotonic()  # when the current one started
@@ -99,7 +99,7 @@ class Collector:
         samples: dict[str, Any] = {}
         events = self._marks.read() if self._marks else []
         for part, result in self._read(
-            Tick(mono_s, wall_s, tables, self._layout, tuple(requests), self.hello.users)
+            Moment(mono_s, wall_s, tables, self._layout, tuple(requests), self.hello.users)
         ):
             if isinstance(result, Exception):
                 events += self._fault(part, result, wall_s)
@@ -115,7 +115,7 @@ class Collector:
         self._ticks += 1
         return [*messages, *events, Sample(round(mono_s, 4), round(wall_s, 3), **samples)]
 
-    def _read(self, tick: Tick) -> Iterator[tuple[str, Reading | Exception]]:
+    def _read(self, tick: Moment) -> Iterator[tuple[str, Reading | Exception]]:
         left = {part: source for part, source in self._sources.items() if part not in self._blocked}
         for part, blocked in list(self._blocked.items()):
             if part in blocked.results:

@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 
 from nvtop_py.collectors.processes import proc_files
 from nvtop_py.collectors.processes.confinement import parse_cgroups
-from nvtop_py.collectors.source import Reading, Tick
+from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.host import Adapter, CgroupMemory, HostLayout, HostSample
 from nvtop_py.model.processes import ProcessLayout
@@ -136,7 +136,7 @@ class HostSource:
         self._core_ticks: dict[int, tuple[int, ...]] = {}
         self._processes: ProcessLayout | None = None
 
-    def read(self, tick: Tick) -> Reading:
+    def read(self, tick: Moment) -> Reading:
         total_bytes, used_bytes = host_memory()
         if tick.mono_s >= self._adapters_due_s:
             self._adapters_due_s = tick.mono_s + ADAPTERS_EVERY_S

@@ -15,7 +15,7 @@ from nvtop_py.collectors.probes import FOLDER_PREFIX, FOLDER_VARIABLE, SHARED_ME
 from nvtop_py.collectors.processes.job_evidence import RUN_VARIABLE, job_evidence, lone_job
 from nvtop_py.collectors.processes.live_process import account
 from nvtop_py.collectors.processes.proc_files import read_namespace, read_stat
-from nvtop_py.collectors.source import Tick
+from nvtop_py.collectors.source import Moment
 from nvtop_py.model.secrets import without_secrets
 
 # As in probes/probe_file.h and probes/probe_file.c.
@@ -127,7 +127,7 @@ class ProbeFiles:
         with contextlib.suppress(OSError):
             self._boot = Path("/proc/sys/kernel/random/boot_id").read_bytes().strip()
 
-    def scan(self, tick: Tick) -> list[ProbeFile]:
+    def scan(self, tick: Moment) -> list[ProbeFile]:
         """Every file not yet released, oldest first. What is read after `alive` turned False is final."""
         for file in self._files.values():
             file.check_writer()
@@ -186,7 +186,7 @@ class ProbeFiles:
             else:
                 self._files[name] = ProbeFile(os.dup(descriptor), name, header)
 
-    def _folders(self, tick: Tick) -> Iterator[int]:
+    def _folders(self, tick: Moment) -> Iterator[int]:
         with contextlib.suppress(OSError):
             yield from [os.open(self._chosen, _FOLDER)] if self._chosen else _users_folders(SHARED_MEMORY)
         for pid in self._in_containers(tick):
@@ -198,7 +198,7 @@ class ProbeFiles:
                 if not (os.path.isdir(SHARED_MEMORY) and os.path.samestat(theirs, os.stat(SHARED_MEMORY))):
                     yield from _users_folders(f"/proc/{pid}/root", SHARED_MEMORY)
 
-    def _in_containers(self, tick: Tick) -> list[int]:
+    def _in_containers(self, tick: Moment) -> list[int]:
         """Returns one process of each mount namespace other than ours."""
         layout = tick.layout.processes
         if layout is not self._processes or tick.tables:

@@ -14,7 +14,7 @@ Question = TypeVar("Question")
 Answer = TypeVar("Answer")
 
 
-class Tick(NamedTuple):
+class Moment(NamedTuple):
     mono_s: float
     wall_s: float
     tables: bool  # also read what changes slowly or is large
@@ -30,7 +30,7 @@ class Reading(NamedTuple):
 
 
 class Source(Protocol):
-    def read(self, tick: Tick) -> Reading: ...
+    def read(self, tick: Moment) -> Reading: ...
 
     def close(self) -> None: ...
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 from nvtop_py.stacks.rows import ProcessRef
 from nvtop_py.widgets.base.box import PADDED_FROM_WIDTH, boxed
 from nvtop_py.widgets.base.page import TextPage
-from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
+from nvtop_py.widgets.base.pane import Key, Pane, Scene, Shell
 from nvtop_py.widgets.base.text import Line, fit, wrapped
 from nvtop_py.widgets.footer import Footer
 from nvtop_py.widgets.header import header
@@ -61,9 +61,9 @@ class Dashboard:
         self._history = HistoryPane(self._gpus)
         self._zoomed: Pane | None = None
         self._page: Pane | None = None  # help or a text, over whatever is zoomed
-        self._frame: Frame | None = None
+        self._scene: Scene | None = None
         self._updated: set[Pane] = set()
-        self._drawn: set[Pane] = set()  # a pane without a frame cannot take keys
+        self._drawn: set[Pane] = set()  # a pane that is not drawn cannot take keys
         self._places: list[Place] = []
         self._padded = False
         self._back = Key("escape", "back", "back to the overview", self._go_back)
@@ -81,8 +81,8 @@ class Dashboard:
     def _pane(self, kind: type[Kind]) -> Kind:
         return next(pane for pane in self._panes if isinstance(pane, kind))
 
-    def update(self, frame: Frame) -> None:
-        self._frame = frame
+    def update(self, scene: Scene) -> None:
+        self._scene = scene
         self._updated.clear()
         for pane in self._drawn - {self._page, self._zoomed, *(place.pane for place in self._places)}:
             self._drawn.remove(pane)
@@ -93,17 +93,17 @@ class Dashboard:
         self._zoomed = None if pane is self._zoomed and not self._page else pane
         self._page = None
         self._updated.clear()
-        if isinstance(self._zoomed, StacksPane) and self._frame:
-            self._zoomed.open(self._frame.snapshot)
+        if isinstance(self._zoomed, StacksPane) and self._scene:
+            self._zoomed.open(self._scene.snapshot)
 
     def show(self, title: str, text: str) -> None:
         self._page = TextPage(self._shell, title, text)
 
     def show_stacks(self, process: ProcessRef) -> None:
         """Shows them as a page, so that Escape leads back to the table."""
-        assert self._frame
+        assert self._scene
         self._page = page = StacksPane(self._shell)
-        page.open(self._frame.snapshot, process)
+        page.open(self._scene.snapshot, process)
 
     def _toggle_help(self) -> None:
         showing = isinstance(self._page, HelpPage)
@@ -120,8 +120,8 @@ class Dashboard:
         self.toggle(order[order.index(self._zoomed) + 1])
 
     def _next_job(self) -> None:
-        if self._frame:
-            self._refresh(self._frame, self.ranks)
+        if self._scene:
+            self._refresh(self._scene, self.ranks)
         self.ranks.next_job()
         self._updated.discard(self.ranks)
 
@@ -154,25 +154,25 @@ class Dashboard:
                     self._updated.discard(place.pane)
 
     def draw(self, width: int, height: int, playback: str, timeline: Line) -> list[Line]:
-        if self._frame is None or width < MIN_WIDTH or height < MIN_HEIGHT:
-            need = f"nvtop-py needs at least {MIN_WIDTH}×{MIN_HEIGHT}." if self._frame else ""
+        if self._scene is None or width < MIN_WIDTH or height < MIN_HEIGHT:
+            need = f"nvtop-py needs at least {MIN_WIDTH}×{MIN_HEIGHT}." if self._scene else ""
             return [fit(line, width) for line in [*wrapped(need, width), *[[]] * height][:height]]
         if front := self._page or self._zoomed:
-            self._refresh(self._frame, front)
+            self._refresh(self._scene, front)
         most_lines = 2 if front or height >= 24 else 1  # a finding's cause is at its end
         below = [
             *([timeline] if timeline else []),
-            *([] if isinstance(front, FindingsPane) else worst_lines(self._frame, width, most_lines)),
+            *([] if isinstance(front, FindingsPane) else worst_lines(self._scene, width, most_lines)),
             *self._footer_lines(width),
         ]
         below = below[-(height // 2) :]
-        above = [header(self._frame, width, playback)]
-        spare = height - len(self._frame.node.gpus.layout.gpus)
+        above = [header(self._scene, width, playback)]
+        spare = height - len(self._scene.node.gpus.layout.gpus)
         if not front and (most_jobs := sum(spare >= least for least in HEIGHTS_FOR_JOB_LINES)):
-            self._refresh(self._frame, self._jobs)
+            self._refresh(self._scene, self._jobs)
             above += self._jobs.leading_lines(width, most_jobs)
         self._top = len(above)
-        middle = self._middle(self._frame, width, height - self._top - len(below))
+        middle = self._middle(self._scene, width, height - self._top - len(below))
         return [*above, *middle, *(fit(line, width) for line in below)]
 
     def _footer_lines(self, width: int) -> list[Line]:
@@ -180,7 +180,7 @@ class Dashboard:
         if front := self._page or self._zoomed:
             return self._footer.lines(front.keys(), [self._back, self._help, quit_key], width)
         named = [pane for pane in self._panes if not pane.hotkey.isdigit()]
-        if self._frame and len(self._frame.snapshot.nodes) == 1:
+        if self._scene and len(self._scene.snapshot.nodes) == 1:
             named.remove(self.nodes)
         hints = [
             Key("1-4", "zoom", "", self._zoom_next),
@@ -188,16 +188,16 @@ class Dashboard:
         ]
         return self._footer.lines([*hints, *app_keys], [self._help, quit_key], width)
 
-    def _refresh(self, frame: Frame, pane: Pane) -> None:
+    def _refresh(self, scene: Scene, pane: Pane) -> None:
         pane.zoomed = pane in (self._zoomed, self._page)
         if pane not in self._updated:
             self._updated.add(pane)
             self._drawn.add(pane)
-            pane.update(frame)
-            if not frame.node.samples and pane.part and pane is not self.ranks:
-                pane.empty = frame.node.problem or f"Waiting for the collector on {frame.node.name}."
+            pane.update(scene)
+            if not scene.node.samples and pane.part and pane is not self.ranks:
+                pane.empty = scene.node.problem or f"Waiting for the collector on {scene.node.name}."
 
-    def _middle(self, frame: Frame, width: int, height: int) -> list[Line]:
+    def _middle(self, scene: Scene, width: int, height: int) -> list[Line]:
         self._padded = width >= PADDED_FROM_WIDTH
         if front := self._page or self._zoomed:
             if isinstance(front, TextPage):
@@ -205,22 +205,22 @@ class Dashboard:
                 return [fit(line, width) for line in [*front.draw(width, height), *[[]] * height][:height]]
             self._places = [Place(front, 0, 0, width, height, "closed")]
         else:
-            bands = self._bands(frame, width, height)
-            self._places = places(bands, self._extras(frame), width, height, self._padded)
+            bands = self._bands(scene, width, height)
+            self._places = places(bands, self._extras(scene), width, height, self._padded)
         lines: list[Line] = [[] for _ in range(height)]
         for pane, _, y, cells, rows, shape in self._places:
             for row, line in enumerate(
-                boxed(pane, cells, rows, self._padded, shape, self._label(frame, pane, cells)), y
+                boxed(pane, cells, rows, self._padded, shape, self._label(scene, pane, cells)), y
             ):
                 lines[row] += line
         return lines
 
-    def _bands(self, frame: Frame, width: int, height: int) -> list[list[Pane]]:
+    def _bands(self, scene: Scene, width: int, height: int) -> list[list[Pane]]:
         output: list[Pane] = [self.output] if self.output else []
         panes = [self._nvlink, self._gpus, self._kernels, self.ranks, *output]
         for pane in panes:
-            self._refresh(frame, pane)
-        if self._gpus.empty and frame.node.samples and not frame.node.gpus.layout.starting:
+            self._refresh(scene, pane)
+        if self._gpus.empty and scene.node.samples and not scene.node.gpus.layout.starting:
             # There is no GPU, and one pane is enough to say why.
             panes = [pane for pane in panes if not (pane.empty and pane in (self._nvlink, self._kernels))]
         # A reason needs the whole width, and so do all of a GPU's columns unless the screen is wide.
@@ -229,13 +229,13 @@ class Dashboard:
             return [[pane] for pane in panes]
         return [[self._nvlink], [self._gpus, self.ranks], *([pane] for pane in (self._kernels, *output))]
 
-    def _extras(self, frame: Frame) -> Iterator[Pane]:
-        for pane in [self._pane(ProcessesPane), self._history] if frame.node.samples else []:
-            self._refresh(frame, pane)
+    def _extras(self, scene: Scene) -> Iterator[Pane]:
+        for pane in [self._pane(ProcessesPane), self._history] if scene.node.samples else []:
+            self._refresh(scene, pane)
             yield pane
 
-    def _label(self, frame: Frame, pane: Pane, width: int) -> str:
-        node = frame.node
+    def _label(self, scene: Scene, pane: Pane, width: int) -> str:
+        node = scene.node
         if not pane.part:
             return ""
         old = node.state in ("stale", "unreachable") and node.samples and pane is not self.ranks

@@ -5,8 +5,8 @@ from collections import Counter
 
 from nvtop_py.core.snapshot import Node
 from nvtop_py.core.wording import clock, duration, plural
-from nvtop_py.jobs.members import running_jobs
-from nvtop_py.widgets.base.pane import Frame
+from nvtop_py.processes.jobs import running_jobs
+from nvtop_py.widgets.base.pane import Scene
 from nvtop_py.widgets.base.text import Line, beside, joined
 
 WATCHED_FROM_WIDTH = 100
@@ -19,8 +19,8 @@ def _hardware(node: Node) -> str:
     return f"{text} (+{layout.hidden} not visible)".strip() if layout.hidden else text
 
 
-def _work(frame: Frame) -> str:
-    jobs = running_jobs(frame.snapshot)
+def _work(scene: Scene) -> str:
+    jobs = running_jobs(scene.snapshot)
     if len(jobs) != 1:
         return plural(len(jobs), "job") if jobs else ""
     return jobs[0].program
@@ -32,30 +32,30 @@ def _simulated(node: Node) -> str:
     return "SIMULATED" if "ranks" in node.simulated else "SIMULATED GPUs, real ranks"
 
 
-def _state(frame: Frame) -> Line:
-    node = frame.node
+def _state(scene: Scene) -> Line:
+    node = scene.node
     if node.state == "live":
         return [("● live", "good"), (f" {node.interval_s:g} s", "dim")]
     if node.state in ("connecting", "ended"):
         return [(f"○ {node.state}", "dim")]
-    silence = duration(frame.snapshot.now_s - node.last_seen_s)
+    silence = duration(scene.snapshot.now_s - node.last_seen_s)
     return [(f"▲ {node.state} for {silence}", "warning" if node.state == "stale" else "critical")]
 
 
-def header(frame: Frame, width: int, playback: str) -> Line:
+def header(scene: Scene, width: int, playback: str) -> Line:
     """`playback` says that the past is showing, and then stands in for the node's state."""
-    node, nodes = frame.node, len(frame.snapshot.nodes)
+    node, nodes = scene.node, len(scene.snapshot.nodes)
     about = joined(
         [
             [(f" {node.name}", "strong"), (f" (of {nodes:,} nodes)" if nodes > 1 else "", "dim")],
             [(_simulated(node), "simulated")] if node.simulated else "",
             _hardware(node),
-            _work(frame),
+            _work(scene),
         ]
     )
     times = [] if node.wall_s is None else [time.strftime("%H:%M:%S", time.localtime(node.wall_s))]
     if width >= WATCHED_FROM_WIDTH:
         times.append(f"watched {clock(node.watched_s)}")
     state: Line = [(f"{' · '.join(times)}  ", "dim")]
-    state += [(f"○ {playback}", "warning")] if playback else _state(frame)
+    state += [(f"○ {playback}", "warning")] if playback else _state(scene)
     return beside(about, [("  ", "plain"), *state, (" ", "plain")], width)

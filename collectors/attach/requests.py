@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from nvtop_py.collectors.probe_files import ProbeFile
-from nvtop_py.collectors.source import Tick
+from nvtop_py.collectors.source import Moment
 from nvtop_py.model.kernels import AttachReply
 from nvtop_py.model.requests import Attach
 
@@ -19,7 +19,7 @@ class AttachRequests:
         self._queue: deque[Iterator[AttachReply]] = deque()
         self._replies: dict[int, AttachReply] = {}
 
-    def advance(self, tick: Tick) -> tuple[AttachReply, ...]:
+    def advance(self, tick: Moment) -> tuple[AttachReply, ...]:
         """Take one step, and give the latest reply to each of the last requests."""
         for request in tick.requests:
             if isinstance(request, Attach):

@@ -13,7 +13,7 @@ from nvtop_py.collectors.gpu.nvlink.links import LinkReading
 from nvtop_py.collectors.gpu.presence import PresentGpu, hidden_note
 from nvtop_py.collectors.gpu.reader import GpuReader, GpuReading, Xid, unidentified
 from nvtop_py.collectors.options import Options
-from nvtop_py.collectors.source import Reading, Tick, Worker
+from nvtop_py.collectors.source import Moment, Reading, Worker
 from nvtop_py.core.wording import numbered
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.gpus import (
@@ -114,7 +114,7 @@ class NodeReader:
     def _chosen(self, gpu: GpuInfo) -> bool:
         return is_chosen(self._options.gpus, gpu)
 
-    def read(self, tick: Tick) -> Reading:
+    def read(self, tick: Moment) -> Reading:
         deadline_s, self._timeout_s = time.monotonic() + self._timeout_s, TIMEOUT_S
         for gpu in self._polled:
             gpu.xids = []
@@ -150,7 +150,7 @@ class NodeReader:
         cut_off = info.uuid in self._cut_off
         return structs.replace(info, faults=(*info.faults, "no peer access")) if cut_off else info
 
-    def _events(self, tick: Tick) -> tuple[Event, ...]:
+    def _events(self, tick: Moment) -> tuple[Event, ...]:
         """Returns each Xid once, under the GPU that the driver names in it."""
         xids = [(gpu, xid) for gpu in self._polled for xid in gpu.xids]
         if not xids:
@@ -221,7 +221,7 @@ class NodeReader:
         layout = GpuLayout(gpus, GAUGES, COUNTERS, self._driver, self._cuda, note, hidden=hidden)
         self._layout = self._layout if layout == self._layout else layout
 
-    def _sample(self, tick: Tick, new_layout: bool) -> GpuSample:
+    def _sample(self, tick: Moment, new_layout: bool) -> GpuSample:
         """A GPU with no new reading repeats its last, with the same time."""
         infos = self._layout.gpus
         readings = [

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nvtop_py.collectors.gpu.presence import PresentGpu, hidden_note, kernel_driver_version, present_gpus
 from nvtop_py.collectors.options import Options
-from nvtop_py.collectors.source import Reading, Tick, Worker
+from nvtop_py.collectors.source import Moment, Reading, Worker
 from nvtop_py.core.wording import plural
 from nvtop_py.model.gpus import GpuLayout
 
@@ -95,7 +95,7 @@ class GpuSource:
         self._layout = GpuLayout()
         self._node: NodeReader | None = None
 
-    def read(self, tick: Tick) -> Reading:
+    def read(self, tick: Moment) -> Reading:
         if self._node is None:
             self._start(tick.mono_s)
         return self._node.read(tick) if self._node else Reading(self._layout)

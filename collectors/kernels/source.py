@@ -14,7 +14,7 @@ from nvtop_py.collectors.kernels.file import (
 from nvtop_py.collectors.kernels.listing import KernelListing
 from nvtop_py.collectors.kernels.notes import kernel_note
 from nvtop_py.collectors.probe_files import ProbeFile, ProbeFiles
-from nvtop_py.collectors.source import Reading, Tick
+from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model.kernels import (
     TRACE_BLIND,
     TRACE_ENDED,
@@ -50,7 +50,7 @@ class KernelSource:
         self._note_inputs: tuple[object, ...] = ()
         self._first = True
 
-    def read(self, tick: Tick) -> Reading:
+    def read(self, tick: Moment) -> Reading:
         ended_now = self._read_files(tick)
         listings = self._listings.values()
         for listing in listings:
@@ -77,7 +77,7 @@ class KernelSource:
     def _live_files(self) -> dict[int, ProbeFile]:
         return {file.pid: file for file in self._listings if file.alive}
 
-    def _read_files(self, tick: Tick) -> set[ProbeFile]:
+    def _read_files(self, tick: Moment) -> set[ProbeFile]:
         """Read every file, and return those whose process has ended since the last tick."""
         ended_now = set()
         for file in self._files.scan(tick):
@@ -127,7 +127,7 @@ class KernelSource:
             entries=tuple(entries if traces else ()),
         )
 
-    def _update_note(self, tick: Tick) -> None:
+    def _update_note(self, tick: Moment) -> None:
         alive = [listing for listing in self._listings.values() if listing.file.alive]
         states = [
             (listing, listing.body.state, listing.body.hooks, bool(listing.body.devices)) for listing in alive

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from nvtop_py.collectors.processes.settings import open_file_of
 from nvtop_py.collectors.ranks.probed_ranks import LINGER_S
-from nvtop_py.collectors.source import Tick
+from nvtop_py.collectors.source import Moment
 from nvtop_py.model.gpus import GpuInfo
 from nvtop_py.model.nccl_log import Connection, parse_connection, parse_line
 from nvtop_py.model.processes import ProcessInfo
@@ -107,7 +107,7 @@ class NcclLogs:
     def __init__(self) -> None:
         self._logs: dict[tuple[int, int], _Log] = {}
 
-    def read(self, probed: Sequence[RankInfo], tick: Tick) -> tuple[NcclLog, ...]:
+    def read(self, probed: Sequence[RankInfo], tick: Moment) -> tuple[NcclLog, ...]:
         """A log is read for a moment after its process has ended, since the last lines may say why."""
         for process in tick.layout.processes.processes if tick.layout.processes else ():
             key = process.pid, process.start_ticks

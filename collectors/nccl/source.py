@@ -15,7 +15,7 @@ from nvtop_py.collectors.nccl.rank import NcclRank
 from nvtop_py.collectors.probe_files import ProbeFile, ProbeFiles
 from nvtop_py.collectors.ranks.mpi_file import BadFile
 from nvtop_py.collectors.ranks.probed_ranks import LINGER_S, program_of
-from nvtop_py.collectors.source import Reading, Tick
+from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model.ranks import NCCL_SIDE, RankInfo, RankLayout, RankSample
 
 
@@ -35,7 +35,7 @@ class NcclRanks:
         self._jobs: dict[str, NcclJob] = {}
         self._ended_s: dict[str, float] = {}  # by job
 
-    def add_to(self, mpi: Reading, tick: Tick) -> Reading:
+    def add_to(self, mpi: Reading, tick: Moment) -> Reading:
         """Returns the reading of the ranks with the MPI probe, with NCCL's ranks appended."""
         layout, sample = mpi.layout, mpi.sample or RankSample()
         assert isinstance(layout, RankLayout) and isinstance(sample, RankSample)
@@ -109,7 +109,7 @@ class NcclRanks:
             if process.rank and now_s - self._ended_s.get(process.rank.info.job, now_s) > LINGER_S:
                 self._release(file)
 
-    def _notes(self, tick: Tick) -> Iterator[tuple[str, str]]:
+    def _notes(self, tick: Moment) -> Iterator[tuple[str, str]]:
         """Yields a job with why one of its processes is not timed. A later note replaces an earlier one."""
         by_pid = {file.pid: process for file, process in self._processes.items()}
         for listed in tick.layout.processes.processes if tick.layout.processes else ():

@@ -11,14 +11,14 @@ _ESTABLISHED, _LISTENING = b"01", b"0A"
 _IPV4_IN_IPV6 = b"0000000000000000FFFF0000"
 
 
-class Address(NamedTuple):
+class SocketAddress(NamedTuple):
     host: bytes  # as the kernel prints it; only compared
     port: int
 
 
 class Socket(NamedTuple):
-    local: Address
-    remote: Address | None  # None while it listens
+    local: SocketAddress
+    remote: SocketAddress | None  # None while it listens
 
 
 def open_files(pid: int) -> dict[str, str]:
@@ -47,6 +47,6 @@ def tcp_sockets(pid: int, inodes: Container[int]) -> dict[int, Socket]:
     return found
 
 
-def _address(text: bytes) -> Address:
+def _address(text: bytes) -> SocketAddress:
     host, _, port = text.partition(b":")
-    return Address(host.removeprefix(_IPV4_IN_IPV6), int(port, 16))
+    return SocketAddress(host.removeprefix(_IPV4_IN_IPV6), int(port, 16))

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import structs
 
 from nvtop_py.collectors.processes.launchers import is_launcher
-from nvtop_py.collectors.source import Reading, Source, Tick
+from nvtop_py.collectors.source import Moment, Reading, Source
 from nvtop_py.model.gpus import GpuLayout
 from nvtop_py.model.messages import Layout
 from nvtop_py.model.processes import ProcessInfo
@@ -24,7 +24,7 @@ class WithLocalPids:
         self._given: object = None
         self._renamed = GpuLayout()
 
-    def read(self, tick: Tick) -> Reading:
+    def read(self, tick: Moment) -> Reading:
         reading = self._source.read(tick)
         processes = tick.layout.processes.processes if tick.layout.processes else ()
         if not self._local and all(process.resolved for process in processes):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nvtop_py.collectors.probe_files import ProbeFile, ProbeFiles
 from nvtop_py.collectors.processes.proc_files import libraries_among, text_of
-from nvtop_py.collectors.source import Tick
+from nvtop_py.collectors.source import Moment
 
 # As in probes/shared/self_report.c.
 MAX_BYTES = 65536
@@ -29,7 +29,7 @@ class SelfReports:
     def __init__(self) -> None:
         self._files = ProbeFiles("(?:mpi|cuda|nccl)", body_version=None)
 
-    def read_new(self, tick: Tick) -> dict[int, SelfReport]:
+    def read_new(self, tick: Moment) -> dict[int, SelfReport]:
         """Gives the reports of living processes that have come since the last call, by pid."""
         reports = {}
         for file in self._files.scan(tick):

@@ -16,7 +16,7 @@ from nvtop_py.collectors.processes.live_process import LiveProcess
 from nvtop_py.collectors.processes.rank_choice import RankChoice
 from nvtop_py.collectors.processes.scan import ProcessScan
 from nvtop_py.collectors.processes.self_report import SelfReports
-from nvtop_py.collectors.source import Reading, Tick
+from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.gpus import GpuLayout
 from nvtop_py.model.processes import USAGE, ProcessInfo, ProcessLayout, ProcessSample
@@ -54,7 +54,7 @@ class ProcessSource:
         self._unnamed: set[int] = set()  # in a container: on a GPU, but known to the driver by another pid
         self._layout = ProcessLayout()
 
-    def read(self, tick: Tick) -> Reading:
+    def read(self, tick: Moment) -> Reading:
         changed = self._update_tracked(tick)
         if tick.layout.gpus is not self._gpus:
             self._gpus = tick.layout.gpus
@@ -83,7 +83,7 @@ class ProcessSource:
     def close(self) -> None:
         pass
 
-    def _update_tracked(self, tick: Tick) -> bool:
+    def _update_tracked(self, tick: Moment) -> bool:
         """Track new processes and drop ended ones. True if there were any."""
         candidates = self._scan.candidates(thorough=tick.tables)
         checked = {*self._choice.undecided, *filter(None, map(self._tracked.get, candidates))}
@@ -107,7 +107,7 @@ class ProcessSource:
                 new.append(pid)
         return bool(stale or new)
 
-    def _probed_ranks(self, tick: Tick) -> dict[LiveProcess, Evidence]:
+    def _probed_ranks(self, tick: Moment) -> dict[LiveProcess, Evidence]:
         """A probe knows the job and the number of a rank that no launcher has named."""
         return {
             process: Evidence(base_job(info.job), info.rank, info.size, certain=True)

@@ -18,7 +18,7 @@ from nvtop_py.collectors.ranks.mpi_file import MIXED_SIZES, POLLED, BadFile
 from nvtop_py.collectors.ranks.probed_rank import ProbedRank
 from nvtop_py.collectors.ranks.waiting_by_size import WaitingBySize
 from nvtop_py.collectors.ranks.waiting_in_collectives import WaitingInCollectives
-from nvtop_py.collectors.source import Reading, Tick
+from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model.programs import program_name
 from nvtop_py.model.ranks import NO_CALL, NO_GROUP, NO_PEER, RankGroup, RankInfo, RankLayout, RankSample
 
@@ -70,7 +70,7 @@ class ProbedRanks:
         self._indexes = _Indexes({}, {})
         self._layout_key: object = None
 
-    def read(self, tick: Tick) -> Reading:
+    def read(self, tick: Moment) -> Reading:
         for file in self._files.scan(tick):
             if file not in self._known_files:
                 self._add_rank(file)
@@ -121,7 +121,7 @@ class ProbedRanks:
         job.ranks = dict(sorted([*job.ranks.items(), (facts.rank, rank)], key=itemgetter(0)))
         self._known_files.add(file)
 
-    def _drop_lone_worlds(self, tick: Tick) -> None:
+    def _drop_lone_worlds(self, tick: Moment) -> None:
         """Importing mpi4py, as Lightning does, makes each of PyTorch's ranks an MPI world of its own."""
         for job in self._jobs.values():
             lone = job.ranks.get(0)
@@ -165,7 +165,7 @@ class ProbedRanks:
             self._known_files.remove(file)
             self._files.release(file)
 
-    def _update_layout(self, jobs: list[_Job], tick: Tick) -> None:
+    def _update_layout(self, jobs: list[_Job], tick: Moment) -> None:
         processes = tick.layout.processes.processes if tick.layout.processes else ()
         seen_from_outside = {(p.pid, p.start_ticks): p.job for p in processes if p.rank is not None}
         infos: list[RankInfo] = []

@@ -7,7 +7,7 @@ from nvtop_py.collectors.nccl.source import NcclRanks
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.ranks.probed_ranks import ProbedRanks
 from nvtop_py.collectors.ranks.unprobed_ranks import UnprobedRanks
-from nvtop_py.collectors.source import Reading, Tick
+from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model.processes import ProcessInfo
 from nvtop_py.model.ranks import RUNNING, RankLayout, RankSample
 
@@ -23,7 +23,7 @@ class RankSource:
         self._probed_ticks: dict[tuple[str | None, int | None], int] = {}
         self._pids: dict[str | None, set[int]] = {}  # of each job without a probe, at the last tick
 
-    def read(self, tick: Tick) -> Reading:
+    def read(self, tick: Moment) -> Reading:
         reading = self._nccl.add_to(self._probed.read(tick), tick)
         layout, sample = reading.layout, reading.sample or RankSample()
         assert isinstance(layout, RankLayout) and isinstance(sample, RankSample)
@@ -39,7 +39,7 @@ class RankSource:
             reading.events,
         )
 
-    def _unprobed_processes(self, probed: RankLayout, tick: Tick) -> list[ProcessInfo]:
+    def _unprobed_processes(self, probed: RankLayout, tick: Moment) -> list[ProcessInfo]:
         listed = tick.layout.processes.processes if tick.layout.processes and self._real_processes else ()
         # Remember a probed rank after it ends: the shell around it may live on, with the same variables.
         jobs = {process.job for process in listed}

@@ -8,7 +8,7 @@ from nvtop_py.collectors.probes import other_folder_note
 from nvtop_py.collectors.processes.probe_folder_access import why_probe_cannot_write
 from nvtop_py.collectors.ranks.perf_events import refusal
 from nvtop_py.collectors.ranks.sampling import MpiSampling
-from nvtop_py.collectors.source import Tick
+from nvtop_py.collectors.source import Moment
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.processes import ProcessInfo, program_of
 from nvtop_py.model.ranks import ALONE_IN_MPI, RankInfo, RankOrigin
@@ -72,7 +72,7 @@ class UnprobedRanks:
         self._ranks: dict[tuple[int, int], _Rank] = {}
 
     def read(
-        self, processes: Sequence[ProcessInfo], tick: Tick, alone: Container[tuple[int, int]] = ()
+        self, processes: Sequence[ProcessInfo], tick: Moment, alone: Container[tuple[int, int]] = ()
     ) -> tuple[list[RankInfo], list[int]]:
         """Gives each rank's description and TIMES. Those `alone` each have an MPI world of their own."""
         earlier, self._ranks = self._ranks, {}
@@ -96,7 +96,7 @@ class UnprobedRanks:
             times += (int(seen.elapsed_s * 1e6), int(seen.mpi_s * 1e6), UNKNOWN) if seen else (UNKNOWN,) * 3
         return [rank.describe(tick.wall_s) for rank in self._ranks.values()], times
 
-    def _advance(self, rank: _Rank, tick: Tick) -> None:
+    def _advance(self, rank: _Rank, tick: Moment) -> None:
         process = rank.process
         try:
             if rank.sampling:
@@ -111,7 +111,7 @@ class UnprobedRanks:
             if not rank.sampling:
                 rank.refused, rank.note = True, refusal(error, _is_own(process.pid))
 
-    def _why_not_sampled(self, process: ProcessInfo, tick: Tick) -> str | None:
+    def _why_not_sampled(self, process: ProcessInfo, tick: Moment) -> str | None:
         if process.libraries is None:
             return NOT_READABLE
         if "mpi" not in process.libraries:

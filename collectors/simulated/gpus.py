@@ -5,7 +5,7 @@ import random
 from typing import NamedTuple
 
 from nvtop_py.collectors.simulated.scenarios import FIRST_PID, Scenario
-from nvtop_py.collectors.source import Reading, Tick
+from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model.gpus import (
     COUNTERS,
     GAUGES,
@@ -98,7 +98,7 @@ class SimulatedGpus:
         self._start_s: float | None = None
         self._age_s = 0.0
 
-    def read(self, tick: Tick) -> Reading:
+    def read(self, tick: Moment) -> Reading:
         if self._start_s is None:
             self._start_s = tick.mono_s
         before_s, self._age_s = self._age_s, tick.mono_s - self._start_s

@@ -4,7 +4,7 @@ import random
 
 from nvtop_py.collectors.simulated.gpus import HANG_AFTER_S
 from nvtop_py.collectors.simulated.scenarios import Scenario
-from nvtop_py.collectors.source import Reading, Tick
+from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model.host import Adapter, HostLayout, HostSample
 
 CORES = 112
@@ -21,7 +21,7 @@ class SimulatedHost:
         self._start_s: float | None = None
         self._last_s = 0.0
 
-    def read(self, tick: Tick) -> Reading:
+    def read(self, tick: Moment) -> Reading:
         if self._start_s is None:
             self._start_s = self._last_s = tick.mono_s
         span_s, self._last_s = tick.mono_s - self._last_s, tick.mono_s

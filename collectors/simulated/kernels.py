@@ -7,7 +7,7 @@ from msgspec import structs
 
 from nvtop_py.collectors.simulated.gpus import HANG_AFTER_S
 from nvtop_py.collectors.simulated.scenarios import FIRST_PID, Scenario
-from nvtop_py.collectors.source import Reading, Tick
+from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model.kernels import TRACE_FULL, Entry, KernelLayout, KernelSample, Shape, Trace, Triple
 from nvtop_py.model.programs import program_name
 
@@ -119,7 +119,7 @@ class SimulatedKernels:
             None if ranks else "this node has no GPU",
         )
 
-    def read(self, tick: Tick) -> Reading:
+    def read(self, tick: Moment) -> Reading:
         if self._started_s is None:
             self._started_s = tick.mono_s
         scenario, clock_s = self._scenario, tick.mono_s - self._started_s

@@ -21,7 +21,7 @@ from nvtop_py.collectors.nccl.messages import NcclMessages
 from nvtop_py.collectors.nccl.rank import NcclRank
 from nvtop_py.collectors.simulated.ranks import HUNG_BEFORE_S, RAN_BEFORE_S, STRAGGLER_SHARE
 from nvtop_py.collectors.simulated.scenarios import FIRST_PID, JOB, Scenario
-from nvtop_py.collectors.source import Reading, Tick
+from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model.ranks import NcclLog, RankInfo, RankLayout, RankSample, Transport, Via, size_class
 
 STEPS_PER_S = 4
@@ -60,7 +60,7 @@ class SimulatedNccl:
             self._job.ranks[rank] = NcclRank(info, Counts(Facts(Mode.TIMING_ALL), {}, {}, [], []))
         self._logs = tuple(self._log(rank.info) for rank in self._job.ranks.values())
 
-    def read(self, tick: Tick) -> Reading:
+    def read(self, tick: Moment) -> Reading:
         if self._began_s is None:
             self._began_s = tick.mono_s
         age_s = tick.mono_s - self._began_s

@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from nvtop_py.collectors.simulated.scenarios import FIRST_PID, HPL_TUNING, JOB, Scenario
-from nvtop_py.collectors.source import Reading, Tick
+from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout, ProcessSample
 
 _AGE_S = 2530  # how long the job has run when the simulation begins
@@ -20,7 +20,7 @@ class SimulatedProcesses:
         self._layout: ProcessLayout | None = None
         self._began_s = 0.0
 
-    def read(self, tick: Tick) -> Reading:
+    def read(self, tick: Moment) -> Reading:
         indices = range(self._scenario.processes)
         first = self._layout is None
         if self._layout is None:

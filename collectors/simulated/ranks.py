@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from nvtop_py.collectors.simulated.scenarios import FIRST_PID, JOB, Scenario
-from nvtop_py.collectors.source import Reading, Tick
+from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.ranks import (
     NO_CALL,
@@ -75,7 +75,7 @@ class SimulatedRanks:
         behind = 0 if slow is None else STRAGGLER_SHARE * swing * (0.85 + 0.05 * (rank * 3 % 7))
         return behind + JITTER_SHARE * self._random.uniform(0.5, 1.5)
 
-    def read(self, tick: Tick) -> Reading:
+    def read(self, tick: Moment) -> Reading:
         if self._began_s is None:
             self._began_s = tick.mono_s
         span_s, self._age_s = tick.mono_s - self._began_s - self._age_s, tick.mono_s - self._began_s

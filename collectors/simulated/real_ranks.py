@@ -6,7 +6,7 @@ from typing import cast
 from nvtop_py.collectors.processes.source import ProcessSource
 from nvtop_py.collectors.simulated.processes import SimulatedProcesses
 from nvtop_py.collectors.simulated.scenarios import Scenario
-from nvtop_py.collectors.source import Reading, Tick
+from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.collectors.stacks.source import StackSource
 from nvtop_py.model.messages import Layout
 from nvtop_py.model.processes import USAGE, ProcessLayout, ProcessSample
@@ -21,7 +21,7 @@ class MixedProcesses:
         self._real = ProcessSource()
         self._demo_pid = os.getppid()
 
-    def read(self, tick: Tick) -> Reading:
+    def read(self, tick: Moment) -> Reading:
         # Both are asked for their tables with every tick, since a sample has all of a table or none.
         tick = tick._replace(tables=True, layout=Layout())
         rows = {}
@@ -41,7 +41,7 @@ class MixedProcesses:
 class RankStacks(StackSource):
     """A simulated process's pid may be that of some real process, which must be left alone."""
 
-    def read(self, tick: Tick) -> Reading:
+    def read(self, tick: Moment) -> Reading:
         listed = tick.layout.processes.processes if tick.layout.processes else ()
         self._real_pids = {process.pid for process in listed if process.rank is not None}
         # Without the scheduler's counts: the demo's ranks sleep in place of work, so all would look blocked.

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from nvtop_py.collectors.simulated.ranks import STRAGGLER_SHARE
 from nvtop_py.collectors.simulated.scenarios import FIRST_PID, Scenario
-from nvtop_py.collectors.source import Reading, Tick
+from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model.stacks import Frame, ProcessStacks, Stack, StackLayout
 
 EVERY_S = 10.0
@@ -34,14 +34,14 @@ class SimulatedStacks:
         self._due_s = float("-inf")
         self._began_s: float | None = None
 
-    def read(self, tick: Tick) -> Reading:
+    def read(self, tick: Moment) -> Reading:
         self._began_s = tick.mono_s if self._began_s is None else self._began_s
         if tick.mono_s >= self._due_s:
             self._due_s = tick.mono_s + EVERY_S
             self._layout = StackLayout(tuple(self._sampled(n, tick) for n in range(self._scenario.ranks)))
         return Reading(self._layout)
 
-    def _sampled(self, index: int, tick: Tick) -> ProcessStacks:
+    def _sampled(self, index: int, tick: Moment) -> ProcessStacks:
         scenario = self._scenario
         rank = scenario.node * scenario.ranks + index
         slow = rank == scenario.slow_rank

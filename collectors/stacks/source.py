@@ -14,7 +14,7 @@ from msgspec.structs import replace
 import nvtop_py
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.processes import proc_files
-from nvtop_py.collectors.source import Reading, Tick
+from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.collectors.stacks import refusals
 from nvtop_py.collectors.stacks.scheduling import SchedulingReader, is_own
 from nvtop_py.collectors.stacks.suspension import SuspensionReader
@@ -100,7 +100,7 @@ class StackSource:
         if options.stacks:
             offer_stacks(_take_now)
 
-    def read(self, tick: Tick) -> Reading:
+    def read(self, tick: Moment) -> Reading:
         answers: list[ProcessStacks] = []
         for helper in [helper for helper in self._helpers if helper.done]:
             self._helpers.remove(helper)

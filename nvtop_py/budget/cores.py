@@ -7,8 +7,8 @@ from nvtop_py.budget.times import JobTime
 from nvtop_py.core.finding import Finding
 from nvtop_py.core.snapshot import Node
 from nvtop_py.core.wording import number, numbered, percent, plural
-from nvtop_py.jobs.members import job_id_of
 from nvtop_py.model.processes import ProcessInfo
+from nvtop_py.processes.jobs import job_id_of
 from nvtop_py.ranks.names import members_named, sentence
 from nvtop_py.ranks.time_split import queued_text, thread_shares
 

@@ -12,11 +12,11 @@ from nvtop_py.core.averages import fmean
 from nvtop_py.core.grouping import grouped
 from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.core.table import WINDOW_S
-from nvtop_py.jobs.members import Job, gpus_by_pid, job_id_of, running_jobs
 from nvtop_py.kernels.rows import grid_bounds
 from nvtop_py.model.processes import ProcessInfo
 from nvtop_py.model.ranks import base_job
 from nvtop_py.model.stacks import ProcessStacks
+from nvtop_py.processes.jobs import Job, gpus_by_pid, job_id_of, running_jobs
 from nvtop_py.processes.scheduling import ThreadShares
 from nvtop_py.ranks.history.tables import starts_or_ends_mpi
 from nvtop_py.ranks.rows import JobRow, job_rows

@@ -9,8 +9,8 @@ from nvtop_py.core.finding import Finding, Rule, Severity
 from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.core.wording import duration, memory, number, numbered, plural
 from nvtop_py.gpus.faults import reporting
-from nvtop_py.jobs.members import Job, running_jobs
 from nvtop_py.kernels.rows import KernelRow, cluster_grid_bounds, kernel_rows
+from nvtop_py.processes.jobs import Job, running_jobs
 
 UNDERFILLED_FOR_S = 10.0
 BUSY_PCT = 80

@@ -10,7 +10,6 @@ from nvtop_py.core.finding import Finding
 from nvtop_py.core.snapshot import Node, Snapshot, per_layout
 from nvtop_py.core.table import HISTORY_TICKS
 from nvtop_py.core.wording import duration, known, numbered, percent, rate
-from nvtop_py.jobs.members import Job, Member, running_jobs
 from nvtop_py.links.detours import (
     MUCH_BYTES_PER_S,
     detour_of,
@@ -24,6 +23,7 @@ from nvtop_py.links.idle_causes import Suspect, idle_causes
 from nvtop_py.links.idle_job_causes import setting_causes
 from nvtop_py.links.rows import peer_groups
 from nvtop_py.model.gpus import LINK_ASLEEP, LINK_DOWN, LINK_UNREAD, LINK_UP
+from nvtop_py.processes.jobs import Job, Member, running_jobs
 
 BUSY_PCT = 30.0
 MAX_FACTS = 4

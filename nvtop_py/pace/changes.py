@@ -8,10 +8,10 @@ from nvtop_py.core.averages import median
 from nvtop_py.core.finding import Cause
 from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.core.wording import duration, known, number, percent
-from nvtop_py.jobs.members import Job, Member
 from nvtop_py.model.processes import program_of
 from nvtop_py.model.ranks import base_job
 from nvtop_py.model.stacks import MIN_PROFILE_S, Frame, ProcessStacks
+from nvtop_py.processes.jobs import Job, Member
 from nvtop_py.ranks.rows import JobRow, job_rows
 from nvtop_py.ranks.time_split import queued_text, thread_shares
 from nvtop_py.stacks.causes import extra_time, in_data_loader, why_late
@@ -40,7 +40,7 @@ class Conditions(NamedTuple):
     profiles: Profiles = {}  # noqa: RUF012 (it is never changed)
 
 
-class Change(NamedTuple):
+class WhatChanged(NamedTuple):
     text: str  # a clause, such as "rank 5 now spends 40 ms of each step in augment (data.py:61)"
     cause: Cause | None = None
     where: Frame | None = None
@@ -87,7 +87,7 @@ def conditions_of(snapshot: Snapshot, job: Job) -> Conditions:
     return Conditions(queued, clocks_mhz, frozenset(neighbours), communicating)
 
 
-class Comparison:
+class AgainstGoodTimes:
     """Sets a slowed job against its good times. Shares of the time are scaled to the step that it has now."""
 
     def __init__(self, snapshot: Snapshot, job: Job, pace: float, step_s: float | None) -> None:
@@ -95,10 +95,10 @@ class Comparison:
         self._members = {(each.host, each.process.pid): each for each in watched_members(snapshot, job)}
         self._least = MIN_EXPLAINED * (1 - pace)
 
-    def changes(self, good: Conditions, now: Conditions) -> Iterator[Change]:
+    def changes(self, good: Conditions, now: Conditions) -> Iterator[WhatChanged]:
         """The likeliest comes first. A neighbour or a clock stretches every function, so those lead."""
         if arrived := sorted(now.neighbours - good.neighbours):
-            yield Change(f"{', '.join(arrived)} now runs on its GPUs too")
+            yield WhatChanged(f"{', '.join(arrived)} now runs on its GPUs too")
         yield from self._queueing(good, now)
         yield from self._clock(good, now)
         yield from self._function(good.profiles, now.profiles)
@@ -108,9 +108,9 @@ class Comparison:
                 before, after = percent(100 * good.communicating), percent(100 * now.communicating)
                 late = "" if row.straggler is None else f", as the others wait for rank {row.straggler}"
                 text = f"{row.library} now takes {after} of the time, up from {before}{late}"
-                yield Change(text, rank=row.straggler)
+                yield WhatChanged(text, rank=row.straggler)
 
-    def _queueing(self, good: Conditions, now: Conditions) -> Iterator[Change]:
+    def _queueing(self, good: Conditions, now: Conditions) -> Iterator[WhatChanged]:
         usual = median(good.queued.values() or [0])
         rises = {key: share - good.queued.get(key, usual) for key, share in now.queued.items()}
         if large := {key: rise for key, rise in rises.items() if rise >= self._least}:
@@ -120,7 +120,7 @@ class Comparison:
             behind = queued_text(thread) if thread else ""
             yield self._of(key, len(large), f"{text}, {behind}".rstrip(", "), "cpu-contention")
 
-    def _clock(self, good: Conditions, now: Conditions) -> Iterator[Change]:
+    def _clock(self, good: Conditions, now: Conditions) -> Iterator[WhatChanged]:
         usual_mhz = median(good.clocks_mhz.values() or [0])
         before = {key: good.clocks_mhz.get(key, usual_mhz) for key in now.clocks_mhz}
         if fallen := [key for key in before if now.clocks_mhz[key] <= (1 - self._least) * before[key]]:
@@ -128,7 +128,7 @@ class Comparison:
             text = f"has a GPU clock of {number(now.clocks_mhz[key])} MHz, down from {number(before[key])}"
             yield self._of(key, len(fallen), text, "slow-gpu")
 
-    def _function(self, good: Profiles, now: Profiles) -> Iterator[Change]:
+    def _function(self, good: Profiles, now: Profiles) -> Iterator[WhatChanged]:
         found = {}
         for key, profile in now.items() if good else ():
             before = good.get(key) or next(iter(good.values()))
@@ -157,10 +157,10 @@ class Comparison:
 
     def _of(
         self, key: tuple[str, int], alike: int, text: str, cause: Cause, where: Frame | None = None
-    ) -> Change:
+    ) -> WhatChanged:
         """Names the rank only if no other has changed in the same way."""
         rank = self._members[key].process.rank if alike == 1 and self._job.size > 1 else None
-        return Change(f"{'it' if rank is None else f'rank {rank}'} now {text}", cause, where, rank)
+        return WhatChanged(f"{'it' if rank is None else f'rank {rank}'} now {text}", cause, where, rank)
 
 
 def _outside_communication(profile: ProcessStacks) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 
 from nvtop_py.core.snapshot import Node
 from nvtop_py.core.wording import known
-from nvtop_py.jobs.members import Job
+from nvtop_py.processes.jobs import Job
 
 # A share of the cycles says how much got done only together with its clock.
 _CLOCKS = {

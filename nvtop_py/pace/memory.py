@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from nvtop_py.core.snapshot import Node, Snapshot
-from nvtop_py.jobs.members import Job
 from nvtop_py.pace.gpu_rates import own_gpus
 from nvtop_py.pace.step import thinned
+from nvtop_py.processes.jobs import Job
 
 WINDOWS_S = (15.0, 30.0, 60.0, 300.0, 1800.0, 10800.0)
 PARTS = 4
@@ -19,7 +19,7 @@ MAX_WINDOWS_AHEAD = 100
 MAX_NODES = 3  # of a job's fullest, by each kind of memory
 
 
-class Place(NamedTuple):
+class MemoryPool(NamedTuple):
     kind: Literal["gpu", "cgroup", "node"]
     host: str
     gpu: int | None = None  # as nvidia-smi numbers them
@@ -32,7 +32,7 @@ class Held(NamedTuple):
 
 
 class Leak(NamedTuple):
-    place: Place
+    place: MemoryPool
     bytes_per_s: float
     free_bytes: float
     seconds: float  # for which it has been seen to grow like that
@@ -52,24 +52,24 @@ def _fullest_nodes(snapshot: Snapshot, job: Job) -> list[Node]:
     return [snapshot.ordered[index] for index in dict.fromkeys(chosen) if snapshot.live[index]]
 
 
-def _readings(job: Job, node: Node) -> Iterator[tuple[Place, Held]]:
+def _readings(job: Job, node: Node) -> Iterator[tuple[MemoryPool, Held]]:
     for index in own_gpus(job, node):
         gpu, used = node.gpus.layout.gpus[index], float(node.gpus.latest("memory_used_bytes")[index])
         if gpu.memory_bytes and not gpu.unified_memory:
-            yield Place("gpu", node.name, gpu.index), Held(node.watched_s, used, gpu.memory_bytes - used)
+            yield MemoryPool("gpu", node.name, gpu.index), Held(node.watched_s, used, gpu.memory_bytes - used)
     pids, at_s = {member.process.pid for member in job.by_host[node.name]}, node.processes.table_s
     if cgroups := [cgroup for cgroup in node.host.cores.cgroups if cgroup.pid in pids]:
         tightest = min(cgroups, key=lambda cgroup: cgroup.limit_bytes - cgroup.used_bytes)
         free_bytes = tightest.limit_bytes - tightest.used_bytes
-        yield Place("cgroup", node.name), Held(at_s, tightest.used_bytes, free_bytes)
+        yield MemoryPool("cgroup", node.name), Held(at_s, tightest.used_bytes, free_bytes)
     if node.host.layout.memory_bytes:
         # Only the job's own growth counts, since other programs come and go.
         resident = node.processes.resident_bytes(node.processes.by_pid[pid] for pid in pids)
         free = node.host.layout.memory_bytes - node.host.latest("memory_used_bytes")
-        yield Place("node", node.name), Held(at_s, resident, free)
+        yield MemoryPool("node", node.name), Held(at_s, resident, free)
 
 
-def leak_in(place: Place, points: Sequence[Held]) -> Leak | None:
+def leak_in(place: MemoryPool, points: Sequence[Held]) -> Leak | None:
     """Takes the longest window in which the peak has risen throughout, without levelling off."""
     (times_s, peaks, free), leak = np.array(points).T, None
     for seconds in (each for each in WINDOWS_S if each <= times_s[-1] - times_s[0]):
@@ -84,7 +84,7 @@ class MemoryTrack:
     """The past of one job's memory."""
 
     def __init__(self) -> None:
-        self._points: dict[Place, list[Held]] = {}
+        self._points: dict[MemoryPool, list[Held]] = {}
 
     def update(self, snapshot: Snapshot, job: Job) -> Leak | None:
         """Returns the leak that will fill its place first."""

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Literal
 
 from nvtop_py.core.snapshot import Snapshot
-from nvtop_py.jobs.members import Job, running_jobs
 from nvtop_py.pace.changes import latest_profiles, watched_members
 from nvtop_py.pace.tracks import Slowdown, pace_of
+from nvtop_py.processes.jobs import Job, running_jobs
 from nvtop_py.stacks.rows import ProcessRef
 
 MAX_PROCESSES = 3

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from nvtop_py.core.finding import Cause, Finding, Rule
 from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.core.wording import capitalised, duration, memory, percent, time_of_day
-from nvtop_py.jobs.members import Job, running_jobs
 from nvtop_py.pace import changes
 from nvtop_py.pace import memory as leaks
 from nvtop_py.pace.profiles import began_after
 from nvtop_py.pace.tracks import LASTING_S, JobPace, Slowdown
+from nvtop_py.processes.jobs import Job, running_jobs
 from nvtop_py.stacks.explanations import ADVICE, where_of
 
 # Before a job has begun to step, it may just be loading its data.
@@ -34,7 +34,9 @@ def _slowed(snapshot: Snapshot, job: Job, pace: JobPace, slowdown: Slowdown) -> 
     sampled = changes.latest_profiles(snapshot, changes.watched_members(snapshot, job))
     since = {key: each for key, each in sampled.items() if began_after(slowdown, each.wall_s, each.seconds)}
     now, figures = changes.conditions_of(snapshot, job)._replace(profiles=since), pace.recently
-    found = list(changes.Comparison(snapshot, job, slowdown.pace, figures.step_s).changes(slowdown.good, now))
+    found = list(
+        changes.AgainstGoodTimes(snapshot, job, slowdown.pace, figures.step_s).changes(slowdown.good, now)
+    )
     first = found[0] if found else None
     # MPI programs take no requests, and others that wait for theirs have only become less busy.
     may_serve = "mpi" not in (job.first.process.libraries or ()) or not job.size > 1

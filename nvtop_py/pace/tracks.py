@@ -9,7 +9,6 @@ from msgspec import Struct, structs
 from nvtop_py.core.averages import fmean, median
 from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.core.table import WINDOW_S
-from nvtop_py.jobs.members import Job, running_jobs
 from nvtop_py.model.ranks import base_job
 from nvtop_py.pace import changes
 from nvtop_py.pace.changes import Conditions
@@ -18,6 +17,7 @@ from nvtop_py.pace.gpu_rates import gpu_rates, link_rates, own_gpus, tflops_per_
 from nvtop_py.pace.memory import Leak, MemoryTrack
 from nvtop_py.pace.phases import MIN_SPANS, Phase, Rates
 from nvtop_py.pace.step import MIN_STEPS, WINDOWS_S, find_step, rates_between, thinned
+from nvtop_py.processes.jobs import Job, running_jobs
 
 UPDATE_EVERY_S, OVERDUE_S = 1.9, 3.0
 UPDATES_PER_S = 20  # over all jobs, so that a cluster of many jobs costs no more than one of a few

@@ -7,9 +7,9 @@ from msgspec import Struct
 from nvtop_py.core.grouping import grouped
 from nvtop_py.core.snapshot import Node
 from nvtop_py.core.wording import known
-from nvtop_py.jobs.members import gpus_by_pid
 from nvtop_py.model.processes import ProcessInfo
 from nvtop_py.processes.history import ProcessUsage
+from nvtop_py.processes.jobs import gpus_by_pid
 
 
 class ProcessRow(Struct, frozen=True):

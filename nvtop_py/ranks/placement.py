@@ -8,9 +8,9 @@ from nvtop_py.core.finding import Finding
 from nvtop_py.core.grouping import grouped
 from nvtop_py.core.snapshot import Node, Snapshot, per_layout
 from nvtop_py.core.wording import known, numbered, plural
-from nvtop_py.jobs.members import gpus_by_pid
 from nvtop_py.model.processes import ProcessInfo
 from nvtop_py.model.programs import program_name
+from nvtop_py.processes.jobs import gpus_by_pid
 from nvtop_py.ranks.names import ranks_named, sentence
 
 # Ranks open their GPUs and set their affinity as they start, and are not judged before.

@@ -12,12 +12,12 @@ from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.core.table import WINDOW_S
 from nvtop_py.core.window import Since
 from nvtop_py.core.wording import known, ranges, volume
-from nvtop_py.jobs.members import gpus_by_pid
 from nvtop_py.model.ranks import ANY_PEER, DIED, EXITED, FINALIZED, NCCL_SIDE, RUNNING
 from nvtop_py.nccl.collectives import CollectiveRow, collective_rows
 from nvtop_py.nccl.groups import waiting_chain
 from nvtop_py.nccl.transports import TransportRow, transport_rows
 from nvtop_py.processes.history import ProcessUsage
+from nvtop_py.processes.jobs import gpus_by_pid
 from nvtop_py.processes.scheduling import ThreadShares
 from nvtop_py.ranks.balance import Blame, Uncertainty, blame, load_balance, mean_pct
 from nvtop_py.ranks.functions import function_rows

@@ -14,9 +14,9 @@ from nvtop_py.core.finding import Finding
 from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.core.table import WINDOW_S
 from nvtop_py.core.wording import duration, number, numbered, percent
-from nvtop_py.jobs.members import Job, running_jobs
 from nvtop_py.links.history import IDLE_PAYLOAD_BYTES_PER_S
 from nvtop_py.model.ranks import base_job
+from nvtop_py.processes.jobs import Job, running_jobs
 from nvtop_py.processes.suspension import running_s
 from nvtop_py.ranks.rows import job_rows
 

@@ -8,7 +8,7 @@ from nvtop_py.core.arrays import Floats
 from nvtop_py.core.snapshot import Node
 from nvtop_py.core.table import WINDOW_S
 from nvtop_py.core.wording import percent
-from nvtop_py.jobs.members import gpus_by_pid
+from nvtop_py.processes.jobs import gpus_by_pid
 from nvtop_py.processes.scheduling import IDLE_SHARE, ThreadShares, shares_between
 
 # The scheduler's counts and MPI's times cover windows that differ by some seconds.

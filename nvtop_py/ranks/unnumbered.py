@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from nvtop_py.core.snapshot import Snapshot
-from nvtop_py.jobs.members import running_jobs
 from nvtop_py.model.ranks import RankInfo
 from nvtop_py.nccl.kernel_waiting import nccl_traces
+from nvtop_py.processes.jobs import running_jobs
 from nvtop_py.ranks.history.members import JobRanks, RankSlots
 
 GUESSED_RANKS = "no launcher numbered these processes, so ranks follow the order of their pids"

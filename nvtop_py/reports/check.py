@@ -10,7 +10,7 @@ from nvtop_py.core.wording import plural, printable
 
 if TYPE_CHECKING:
     from nvtop_py.session.health import Health, Verdict
-    from nvtop_py.session.loop import Session
+    from nvtop_py.session.session import Session
 
 STATUSES: "dict[Verdict, int]" = {"ok": 0, "warning": 1, "critical": 2, "unknown": 3}
 _WORST_FIRST: "tuple[Verdict, ...]" = ("critical", "warning", "unknown", "ok")

@@ -21,8 +21,8 @@ from nvtop_py.links.link_rows import LinkRow, link_rows
 from nvtop_py.nodes.history import GAUGES as HOST_GAUGES
 from nvtop_py.recording.recording import Recording
 from nvtop_py.recording.ticks import has_sample
-from nvtop_py.session.loop import Session
 from nvtop_py.session.rules import too_early
+from nvtop_py.session.session import Session
 from nvtop_py.session.watch import WatchSettings, follow
 from nvtop_py.transport.live import LiveStream
 

@@ -8,8 +8,8 @@ from nvtop_py.core.arrays import memoized
 from nvtop_py.core.finding import Finding
 from nvtop_py.core.grouping import grouped
 from nvtop_py.core.snapshot import Snapshot
-from nvtop_py.jobs.members import Job, running_jobs
 from nvtop_py.model.ranks import base_job
+from nvtop_py.processes.jobs import Job, running_jobs
 from nvtop_py.session.rules import RULE_BY_ID
 
 

@@ -5,18 +5,18 @@ from collections.abc import Iterable, Sequence
 from msgspec import structs
 
 from nvtop_py.budget import launcher
-from nvtop_py.budget import rules as budget
 from nvtop_py.core.finding import Finding, Hardware, Rule, severity_order
 from nvtop_py.core.settings import finding_settings
 from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.gpus import faults as gpu_faults
 from nvtop_py.gpus import low_use as gpu_use
+from nvtop_py.jobs import budget_rules
+from nvtop_py.jobs import rules as jobs
 from nvtop_py.links import fabric
 from nvtop_py.links import rules as links
 from nvtop_py.model.ranks import base_job
 from nvtop_py.nodes import rules as nodes
 from nvtop_py.pace import rules as pace
-from nvtop_py.ranks import rules as ranks
 from nvtop_py.stacks import starved_gpus
 
 
@@ -29,9 +29,9 @@ RULES: tuple[Rule, ...] = (
     *nodes.RULES,
     *_of("link", *fabric.RULES, *links.RULES),
     *_of("gpu", *gpu_faults.RULES, *gpu_use.RULES),
-    *ranks.RULES,
+    *jobs.RULES,
     launcher.RULE,
-    *budget.RULES,
+    *budget_rules.RULES,
     *pace.RULES,
     *_of("gpu", *starved_gpus.RULES),
 )

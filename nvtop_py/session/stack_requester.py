@@ -10,10 +10,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from nvtop_py.core.snapshot import Snapshot
+from nvtop_py.jobs.rules import is_imbalanced
 from nvtop_py.model.requests import Request, TakeStacks
 from nvtop_py.pace.profiles import MAX_GAP_S, MIN_PROFILE_GAP_S, wanted_profiles
 from nvtop_py.ranks.rows import JobRow, job_rows
-from nvtop_py.ranks.rules import is_imbalanced
 from nvtop_py.stacks import job_stacks, job_stalls
 from nvtop_py.stacks.rows import ProcessRef
 

@@ -13,8 +13,8 @@ from nvtop_py.core.table import MIN_TICKS
 from nvtop_py.model.messages import Event
 from nvtop_py.recording.ticks import has_sample
 from nvtop_py.session.alerts import Alerts
-from nvtop_py.session.loop import Session, has_kind
 from nvtop_py.session.playback.backlog import without_backlog
+from nvtop_py.session.session import Session, has_kind
 from nvtop_py.session.stack_requester import StackRequester
 from nvtop_py.session.troubles import deaths, may_last
 from nvtop_py.transport.live import LiveStream

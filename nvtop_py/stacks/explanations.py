@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from nvtop_py.core.finding import Finding, Where
 from nvtop_py.core.wording import capitalised, number, percent
-from nvtop_py.jobs.members import gpus_by_pid
 from nvtop_py.model.stacks import Awaited, Frame, ProcessStacks, SuspendedBy
+from nvtop_py.processes.jobs import gpus_by_pid
 from nvtop_py.processes.suspension import latest_suspension
 from nvtop_py.ranks.hangs import suspended_ranks
 from nvtop_py.ranks.names import members_named, sentence

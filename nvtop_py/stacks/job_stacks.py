@@ -8,8 +8,8 @@ import numpy as np
 
 from nvtop_py.core.arrays import memoized
 from nvtop_py.core.snapshot import Node, Snapshot
-from nvtop_py.jobs.members import Job, gpus_by_pid, job_id_of, running_jobs
 from nvtop_py.model.stacks import ProcessStacks
+from nvtop_py.processes.jobs import Job, gpus_by_pid, job_id_of, running_jobs
 from nvtop_py.ranks.rows import JobRow
 from nvtop_py.stacks.rows import ProcessRef, a_few_of_each
 from nvtop_py.stacks.stalls import awaits_input

@@ -6,7 +6,7 @@ import numpy as np
 
 from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.core.wording import numbered, plural
-from nvtop_py.jobs.members import Job, running_jobs
+from nvtop_py.processes.jobs import Job, running_jobs
 from nvtop_py.ranks.rows import job_rows
 from nvtop_py.stacks.job_stacks import latest_stacks, waiting_share
 

@@ -15,7 +15,7 @@ from nvtop_py.stacks.rows import ProcessRef
 from nvtop_py.tui.attaching import AttachDialog
 from nvtop_py.tui.controls import Controls
 from nvtop_py.tui.signals import send_signal
-from nvtop_py.widgets.base.pane import Frame, Key
+from nvtop_py.widgets.base.pane import Key, Scene
 from nvtop_py.widgets.base.text import Line
 from nvtop_py.widgets.dashboard import Dashboard
 from nvtop_py.widgets.footer import Footer
@@ -43,7 +43,7 @@ class Viewer:
         self._controls, self._job_output, self._trouble = controls, job_output, trouble
         self._told_trouble = False
         self._node_name = ""
-        self.frame: Frame  # what the screen shows; each update makes a new one
+        self.scene: Scene  # what the screen shows; each update makes a new one
         self.footer = Footer()
         self.notify, self.ask, self.confirm = self.footer.notify, self.footer.ask, self.footer.confirm
         self._attaching = AttachDialog(controls, self.footer)
@@ -131,7 +131,7 @@ class Viewer:
         self._show(session.snapshot, session.findings)
         if self.player.following and not self.footer.prompt:
             with self.refusals():
-                self._attaching.update(self.frame)
+                self._attaching.update(self.scene)
         if self._job_output and self.dashboard.output:
             self.dashboard.output.take(self._job_output())
         if not self._told_trouble and (trouble := self._trouble()):
@@ -142,8 +142,8 @@ class Viewer:
         node = snapshot.nodes.get(self._node_name) or snapshot.ordered[0]
         position = self.player.position
         past = past_findings(position, snapshot.wall_s or position.wall_s, findings)
-        self.frame = Frame(snapshot, node, findings, past, self.player.live)
-        self.dashboard.update(self.frame)
+        self.scene = Scene(snapshot, node, findings, past, self.player.live)
+        self.dashboard.update(self.scene)
 
     def lines(self, width: int, height: int) -> list[Line]:
         if self.player.following:
@@ -160,7 +160,7 @@ class Viewer:
         """Closes the footer's prompt with what was typed. None is Escape."""
         with self.refusals():
             self.footer.answer(text)
-        self.dashboard.update(self.frame)
+        self.dashboard.update(self.scene)
 
     @contextmanager
     def refusals(self) -> Iterator[None]:
@@ -172,22 +172,22 @@ class Viewer:
     def open_node(self, name: str) -> None:
         self._node_name = name
         self.dashboard.toggle(None)
-        self._show(self.frame.snapshot, self.frame.findings)
+        self._show(self.scene.snapshot, self.scene.findings)
 
     def take_stacks(self, processes: Sequence[ProcessRef], pause: bool) -> int:
         if self.player.live and not self.player.following:
             raise UserError("These are the stacks that had been taken by then. Press 9 to go back to now.")
-        return self._controls.take_stacks(self.frame.snapshot, processes, pause)
+        return self._controls.take_stacks(self.scene.snapshot, processes, pause)
 
     def signal(self, node: str, pid: int, start_ticks: int, number: int) -> None:
-        question = self._controls.signal_question(self.frame.snapshot.nodes[node], pid, number)
+        question = self._controls.signal_question(self.scene.snapshot.nodes[node], pid, number)
         self.confirm(question, partial(send_signal, pid, start_ticks, number))
 
     def attach(self, node: str, pid: int) -> None:
         if self.player.live and not self.player.following:
             raise UserError("This is the past. Press 9 to go back to now.")
-        self._attaching.begin(self.frame, node, pid)
+        self._attaching.begin(self.scene, node, pid)
 
     def toggle_dcgm(self) -> None:
-        node = self.frame.node
+        node = self.scene.node
         self.confirm(self._controls.dcgm_question(node), partial(self._controls.toggle_dcgm, node))

@@ -4,7 +4,7 @@ import time
 
 from nvtop_py.model.encoding import decode, encode
 from nvtop_py.model.messages import Event
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 from tests.support.processes import eventually
 

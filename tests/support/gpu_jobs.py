@@ -10,7 +10,7 @@ import time
 
 from nvtop_py.collectors.kernels.file import BODY_VERSION, read_body, read_shape
 from nvtop_py.collectors.probe_files import ProbeFiles
-from nvtop_py.collectors.source import Tick
+from nvtop_py.collectors.source import Moment
 from nvtop_py.launch.environment import probe_environment
 from nvtop_py.model.kernels import GRAPH_KIND
 from nvtop_py.model.messages import Layout
@@ -99,7 +99,7 @@ class Conversation:
         """The calls and seconds that its probe has for each kernel's name. Whole graphs are left out."""
         time.sleep(0.3)  # the probe writes its file ten times a second
         files = ProbeFiles("cuda", BODY_VERSION)
-        file = next(it for it in files.scan(Tick(0, 0, True, Layout())) if it.pid == self.process.pid)
+        file = next(it for it in files.scan(Moment(0, 0, True, Layout())) if it.pid == self.process.pid)
         body, calls, times_s = read_body(file), collections.Counter(), collections.Counter()
         for slot, serial in enumerate(body.serials):
             if serial and (shape := read_shape(file, slot, serial)[1]).kind != GRAPH_KIND:

@@ -4,7 +4,7 @@ from nvtop_py.model import UNKNOWN
 from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.model.ranks import NO_CALL, NO_GROUP, NO_PEER, RankGroup, RankInfo, RankLayout, RankSample
 from nvtop_py.ranks.rows import job_rows
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 
 FUNCTIONS = ("Allreduce", "Barrier", "Recv", "Send", "Sendrecv", "Irecv", "Isend", "Waitall", "Test", "Init")

@@ -5,7 +5,7 @@ from msgspec import structs
 from nvtop_py.model.gpus import GpuInfo, GpuLayout, GpuSample, GpuUser, LinkInfo
 from nvtop_py.model.messages import Hello, Layout, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 
 GB = 10**9

@@ -9,7 +9,7 @@ from nvtop_py.model.messages import Hello, Layout, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout
 from nvtop_py.model.ranks import RankInfo, RankLayout, RankSample
 from nvtop_py.model.stacks import Frame, ProcessStacks, Scheduling, Stack, StackLayout, StackSample, WorkDone
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.session.stack_requester import StackRequester
 from nvtop_py.transport.stream import Arrival
 

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 import psutil
 
 from nvtop_py.collectors.options import Options
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.session.stack_requester import StackRequester
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.local import local_route

@@ -7,7 +7,7 @@ import subprocess
 import time
 
 from nvtop_py.collectors.processes.source import ProcessSource
-from nvtop_py.collectors.source import Tick
+from nvtop_py.collectors.source import Moment
 from nvtop_py.model.encoding import decode, encode
 from nvtop_py.model.gpus import GpuInfo, GpuLayout, GpuUser
 from nvtop_py.model.messages import Layout
@@ -47,7 +47,7 @@ class ProcessWatch:
         return self.children[-1]
 
     def look(self, tables=True, later_s=0):
-        tick = Tick(time.monotonic() + later_s, time.time(), tables, Layout(gpus=self.gpus))
+        tick = Moment(time.monotonic() + later_s, time.time(), tables, Layout(gpus=self.gpus))
         self.reading = self.source.read(tick)
         layout = decode(encode(Layout(processes=self.reading.layout))).processes
         self.seen = [

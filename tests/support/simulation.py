@@ -10,10 +10,10 @@ from nvtop_py.collectors.sources import simulated_collector
 from nvtop_py.model.encoding import decode, encode
 from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.model.ranks import RankLayout, RankSample
-from nvtop_py.session.loop import Session
 from nvtop_py.session.rules import ranked
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
-from nvtop_py.widgets.base.pane import Frame, Shell
+from nvtop_py.widgets.base.pane import Scene, Shell
 from nvtop_py.widgets.base.text import fit
 
 START_S = 1000.0
@@ -44,7 +44,7 @@ def simulate(scenario, seconds):
 
 
 def frame_of(session):
-    return Frame(session.snapshot, session.snapshot.ordered[0], session.findings)
+    return Scene(session.snapshot, session.snapshot.ordered[0], session.findings)
 
 
 def plain(lines, width):

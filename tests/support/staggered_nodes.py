@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nvtop_py.model.messages import FORMAT, Hello, Layout, Sample
 from nvtop_py.model.ranks import NO_CALL, NO_GROUP, NO_PEER, RankGroup, RankInfo, RankLayout, RankSample
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 
 CALLS_PER_S = 100

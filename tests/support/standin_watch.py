@@ -17,7 +17,7 @@ class StandInWatch:
     """A context manager. `environment` is `StandIn.environment`, or any other."""
 
     def __init__(self, environment, *flags):
-        from nvtop_py.session.loop import Session
+        from nvtop_py.session.session import Session
 
         self.session = Session(["node"])
         self.sample = None

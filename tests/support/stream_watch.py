@@ -6,7 +6,7 @@ from collections import Counter
 from nvtop_py.cli.options import add_node_arguments, collector_options, node_choice
 from nvtop_py.model.messages import Sample
 from nvtop_py.model.requests import SampleNow
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.transport.nodes import open_stream
 from tests.support.processes import eventually
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
+from nvtop_py.widgets.base.pane import Key, Pane, Scene, Shell
 from nvtop_py.widgets.base.text import Line, fit, wrapped
 
 
@@ -15,7 +15,7 @@ class Page(Pane):
     def lines(self, width: int) -> list[Line]:
         raise NotImplementedError
 
-    def update(self, frame: Frame) -> None:
+    def update(self, scene: Scene) -> None:
         pass
 
     def wanted_height(self, width: int) -> int:

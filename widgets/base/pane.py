@@ -10,7 +10,7 @@ from nvtop_py.stacks.rows import ProcessRef
 from nvtop_py.widgets.base.text import Line, wrapped
 
 
-class Frame(NamedTuple):
+class Scene(NamedTuple):
     """What there is to show at one tick."""
 
     snapshot: Snapshot
@@ -72,7 +72,7 @@ class Pane:
         self.zoomed = False
         self.empty: str | None = None  # why there is nothing to show, and what to do
 
-    def update(self, frame: Frame) -> None:
+    def update(self, scene: Scene) -> None:
         raise NotImplementedError
 
     def release(self) -> None:

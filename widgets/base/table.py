@@ -4,8 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
 from typing import Any, Generic
 
-from nvtop_py.core.columns import GAP, Bar, Cell, Row
-from nvtop_py.core.columns import Column as Column
+from nvtop_py.core.columns import GAP, Bar, Cell, Column, Row
 from nvtop_py.core.wording import known
 from nvtop_py.widgets.base.pane import Key, Shell
 from nvtop_py.widgets.base.text import Line, bar, fit, selected_row
@@ -36,7 +35,7 @@ def arrange(columns: Sequence[Column[Row]], width: int) -> list[tuple[Column[Row
     return [(column, column.width + int(column.grow * share)) for column in columns if column in kept]
 
 
-class Table(Generic[Row]):
+class ScrolledTable(Generic[Row]):
     def __init__(
         self,
         shell: Shell,

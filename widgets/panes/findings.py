@@ -8,7 +8,7 @@ from nvtop_py.session.rules import too_early
 from nvtop_py.session.timeline import PastFinding
 from nvtop_py.stacks.unjudged import unjudged_text
 from nvtop_py.widgets.base.page import Page
-from nvtop_py.widgets.base.pane import Frame, Shell
+from nvtop_py.widgets.base.pane import Scene, Shell
 from nvtop_py.widgets.base.text import Line, Role, beside, joined, width_of, wrapped
 
 MAX_SHOWN = 200
@@ -30,23 +30,23 @@ def _heading(finding: Finding, when: str, width: int, many_nodes: bool) -> list[
     return [whole] if width_of(whole) <= width else [joined(title), *wrapped(facts, width, "dim", "  ")]
 
 
-def _unjudged(frame: Frame) -> str:
+def _unjudged(scene: Scene) -> str:
     """The rules pass over a silent node, so having no finding says nothing about it."""
-    stale = [node.name for node in frame.snapshot.nodes.values() if node.state == "stale"]
+    stale = [node.name for node in scene.snapshot.nodes.values() if node.state == "stale"]
     if not stale:
-        return unjudged_text(frame.snapshot)
+        return unjudged_text(scene.snapshot)
     return f"Not judged: the data of {stale[0] if len(stale) == 1 else plural(len(stale), 'node')} is stale."
 
 
-def worst_lines(frame: Frame, width: int, most: int) -> list[Line]:
-    if not frame.findings:
-        calm = f"No findings now; f lists {len(frame.past):,} earlier." if frame.past else "No findings."
-        return [[(f" {_unjudged(frame) or calm}", "dim")]]
-    worst, others = frame.findings[0], len(frame.findings) - 1
+def worst_lines(scene: Scene, width: int, most: int) -> list[Line]:
+    if not scene.findings:
+        calm = f"No findings now; f lists {len(scene.past):,} earlier." if scene.past else "No findings."
+        return [[(f" {_unjudged(scene) or calm}", "dim")]]
+    worst, others = scene.findings[0], len(scene.findings) - 1
     mark, role = _MARKS[worst.severity]
     hint: Line = [("  f", "key"), (f" {others} more " if others else " why ", "dim")]
     summary = (
-        f"{worst.host}: {worst.summary}" if worst.host and len(frame.snapshot.nodes) > 1 else worst.summary
+        f"{worst.host}: {worst.summary}" if worst.host and len(scene.snapshot.nodes) > 1 else worst.summary
     )
     pieces = [line[0][0] for line in wrapped(summary, width - 3 - width_of(hint))]
     texts = [*pieces[: most - 1], " ".join(pieces[most - 1 :])][: len(pieces)]
@@ -67,15 +67,15 @@ class FindingsPane(Page):
         self._unjudged = ""
         self._remarks: list[str] = []
 
-    def update(self, frame: Frame) -> None:
-        self._findings, self._past, self._wall_s = frame.findings, frame.past, frame.snapshot.wall_s
-        self._many_nodes = len(frame.snapshot.nodes) > 1
-        self._unjudged = _unjudged(frame)
-        waiting = too_early(frame.snapshot)
+    def update(self, scene: Scene) -> None:
+        self._findings, self._past, self._wall_s = scene.findings, scene.past, scene.snapshot.wall_s
+        self._many_nodes = len(scene.snapshot.nodes) > 1
+        self._unjudged = _unjudged(scene)
+        waiting = too_early(scene.snapshot)
         self._remarks = [f"Too early to judge: {', '.join(waiting)}."] if waiting else []
         self._remarks += [
             f"The collector on {node.name}: {event.text}"
-            for node in frame.snapshot.nodes.values()
+            for node in scene.snapshot.nodes.values()
             for event in node.events
             if event.kind == "fault"
         ][:MAX_SHOWN]

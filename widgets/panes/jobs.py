@@ -12,8 +12,8 @@ from nvtop_py.core.table import WINDOW_S
 from nvtop_py.core.wording import DASH, duration, number, percent, plural
 from nvtop_py.model.ranks import base_job
 from nvtop_py.pace.tracks import JobPace, pace_of
-from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
-from nvtop_py.widgets.base.table import Table, drawn
+from nvtop_py.widgets.base.pane import Key, Pane, Scene, Shell
+from nvtop_py.widgets.base.table import ScrolledTable, drawn
 from nvtop_py.widgets.base.text import (
     SEPARATOR,
     Line,
@@ -95,14 +95,14 @@ class JobsPane(Pane):
 
     def __init__(self, shell: Shell) -> None:
         super().__init__(shell)
-        self._table = Table(
+        self._table = ScrolledTable(
             shell, COLUMNS, lambda row: row.job.id, lambda row: f"{row.job.program} {row.user} {row.job.id}"
         )
         self._rows: list[JobLine] = []
 
-    def update(self, frame: Frame) -> None:
-        jobs = job_times(frame.snapshot, WINDOW_S).values()
-        self._rows = [JobLine(job, pace_of(frame.snapshot, job.id), frame.findings) for job in jobs]
+    def update(self, scene: Scene) -> None:
+        jobs = job_times(scene.snapshot, WINDOW_S).values()
+        self._rows = [JobLine(job, pace_of(scene.snapshot, job.id), scene.findings) for job in jobs]
         self._table.fill(self._rows)
         self.empty = (
             None if self._rows else "No job has ranks or holds a GPU. `nvtop-py run` watches any program."
@@ -155,7 +155,7 @@ class JobsPane(Pane):
         for finding in row.findings:
             if base_job(finding.job or "") == job.id and len(lines) < height // 2:
                 lines += wrapped(finding.summary, width, "plain" if finding.severity == "info" else "warning")
-        hot = Table(self.shell, HOT_COLUMNS, id)
+        hot = ScrolledTable(self.shell, HOT_COLUMNS, id)
         hot.fill(hot_places((profile, 1) for profile in job.profiles))
         no_stacks = wrapped("Its functions show once its stacks have been sampled.", width, "dim")
         return [*lines, [], *(hot.draw(width, height - len(lines) - 1, False) if hot.rows else no_stacks)]

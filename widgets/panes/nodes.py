@@ -14,8 +14,8 @@ from nvtop_py.core.wording import DASH, duration, known, number, percent, plural
 from nvtop_py.model.host import Network
 from nvtop_py.nodes.ranking import RankedNode, node_rows
 from nvtop_py.ranks.rows import job_rows
-from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
-from nvtop_py.widgets.base.table import Table
+from nvtop_py.widgets.base.pane import Key, Pane, Scene, Shell
+from nvtop_py.widgets.base.table import ScrolledTable
 from nvtop_py.widgets.base.text import (
     Line,
     Role,
@@ -161,7 +161,7 @@ class NodesPane(Pane):
 
     def __init__(self, shell: Shell) -> None:
         super().__init__(shell)
-        self._table = Table(shell, (_NAME, *_COLUMNS), lambda row: row.node.name, self._searchable)
+        self._table = ScrolledTable(shell, (_NAME, *_COLUMNS), lambda row: row.node.name, self._searchable)
         self._rows: list[RankedNode] = []
         self._name, self._name_width = _NAME, 4
         self._estimated = False
@@ -178,14 +178,14 @@ class NodesPane(Pane):
         self._rows = []
         self._table.fill([])
 
-    def update(self, frame: Frame) -> None:
-        self._rows = node_rows(frame.snapshot, frame.findings)
-        self._estimated = any(job.estimated for job in job_rows(frame.snapshot))
-        width = min(max([4, *map(len, frame.snapshot.nodes)]), _LONGEST_NAME)
+    def update(self, scene: Scene) -> None:
+        self._rows = node_rows(scene.snapshot, scene.findings)
+        self._estimated = any(job.estimated for job in job_rows(scene.snapshot))
+        width = min(max([4, *map(len, scene.snapshot.nodes)]), _LONGEST_NAME)
         if width != self._name_width:
             self._name_width = width
             self._name = replace(_NAME, width=width + 2)
-        absent = _absent_hardware(frame.snapshot)
+        absent = _absent_hardware(scene.snapshot)
         self._table.columns = (self._name, *(column for column in _COLUMNS if column.title not in absent))
         self._table.fill(self._rows)
 

@@ -6,8 +6,8 @@ from itertools import groupby
 from nvtop_py.core.errors import UserError
 from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.core.wording import duration, percent, plural
-from nvtop_py.jobs.members import job_id_of
 from nvtop_py.model.stacks import ProcessStacks, Stack
+from nvtop_py.processes.jobs import job_id_of
 from nvtop_py.ranks.rows import job_rows
 from nvtop_py.stacks import job_stacks
 from nvtop_py.stacks.rows import (
@@ -19,7 +19,7 @@ from nvtop_py.stacks.rows import (
     stack_text,
 )
 from nvtop_py.widgets.base.page import Page
-from nvtop_py.widgets.base.pane import Frame, Key, Shell
+from nvtop_py.widgets.base.pane import Key, Scene, Shell
 from nvtop_py.widgets.base.text import Line, line_of, sentence, wrapped
 
 MAX_PROCESSES = 64
@@ -70,8 +70,8 @@ class StacksPane(Page):
         except UserError as error:
             self._refusal = str(error)
 
-    def update(self, frame: Frame) -> None:
-        snapshot = self._snapshot = frame.snapshot
+    def update(self, scene: Scene) -> None:
+        snapshot = self._snapshot = scene.snapshot
         if self._only:
             process = snapshot.nodes[self._only.host].stacks.latest.get(self._only.pid)
             self._sampled = {self._only: process} if process else {}

@@ -18,7 +18,7 @@ from nvtop_py.reports.check import check
 from nvtop_py.transport.live import LiveStream
 
 if TYPE_CHECKING:
-    from nvtop_py.session.loop import Session
+    from nvtop_py.session.session import Session
 
 WINDOW_S = 1.0
 LONGEST_WINDOW_S = 200.0  # history holds a little more at the default interval

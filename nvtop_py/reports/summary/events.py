@@ -5,8 +5,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from nvtop_py.core.node import NodeStatus
-from nvtop_py.jobs.members import job_id_of
 from nvtop_py.model.messages import Event
+from nvtop_py.processes.jobs import job_id_of
 
 MAX_KEPT = 2000  # of each kind; the latest stay
 # Every rank of a job sets the same mark, and a failing GPU repeats its Xid many times a second.

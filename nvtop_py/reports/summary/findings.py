@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec import structs
 
-from nvtop_py.budget.rules import budget_findings
 from nvtop_py.core.finding import Finding, severity_order
-from nvtop_py.ranks.rules import HOLDS_FOR_S
-from nvtop_py.ranks.stalls import STALL_SYMPTOMS
+from nvtop_py.jobs.budget_rules import budget_findings
+from nvtop_py.jobs.rules import HOLDS_FOR_S
+from nvtop_py.jobs.stalls import STALL_SYMPTOMS
 from nvtop_py.reports.summary.jobs import SummarizedJob
 from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.session.prices import graded

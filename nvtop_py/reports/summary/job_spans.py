@@ -3,8 +3,8 @@
 from msgspec import Struct
 
 from nvtop_py.core.node import NodeStatus
-from nvtop_py.jobs.members import job_id_of
 from nvtop_py.model.ranks import base_job
+from nvtop_py.processes.jobs import job_id_of
 
 
 class JobSpan(Struct):

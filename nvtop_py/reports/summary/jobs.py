@@ -8,10 +8,10 @@ from msgspec import structs
 from nvtop_py.budget.times import JobProcess, JobTime
 from nvtop_py.core.grouping import grouped
 from nvtop_py.core.window import Since
-from nvtop_py.jobs.members import job_id_of
 from nvtop_py.jobs.rows import JobFigures, Seen, job_figures, process_figures, seen_for_s
 from nvtop_py.model.ranks import base_job
 from nvtop_py.pace.tracks import pace_of
+from nvtop_py.processes.jobs import job_id_of
 from nvtop_py.ranks.history.job import JobView
 from nvtop_py.ranks.history.tables import starts_or_ends_mpi
 from nvtop_py.ranks.rows import JobRow, run_row

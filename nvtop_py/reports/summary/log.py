@@ -12,7 +12,7 @@ from nvtop_py.reports.summary.events import EventLog
 from nvtop_py.reports.summary.job_intervals import JobIntervals
 from nvtop_py.reports.summary.job_spans import JobSpans
 from nvtop_py.reports.summary.time_series import TimeSeries, reading
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.session.timeline import FindingInterval, FindingLog, evaluation_gap_s
 from nvtop_py.transport.stream import Arrival
 

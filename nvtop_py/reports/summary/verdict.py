@@ -4,9 +4,9 @@ import signal
 from collections.abc import Iterator
 
 from nvtop_py.budget import launcher
-from nvtop_py.budget.communication import BOUND_PCT
 from nvtop_py.budget.losses import largest_loss
 from nvtop_py.core.wording import duration, number, numbered
+from nvtop_py.jobs.communication import BOUND_PCT
 from nvtop_py.jobs.rows import JobFigures
 from nvtop_py.ranks.deaths import CLOCK_ERROR_S, Death
 from nvtop_py.reports.summary.findings import TimedFinding

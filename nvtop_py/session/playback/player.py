@@ -8,7 +8,7 @@ from nvtop_py.core.errors import UserError
 from nvtop_py.core.table import HISTORY_TICKS
 from nvtop_py.recording.ticks import ticks_of
 from nvtop_py.recording.time_text import offset_of, span_text
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.session.timeline import FindingInterval, Position
 from nvtop_py.transport.stream import Arrival
 

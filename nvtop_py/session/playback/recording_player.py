@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from nvtop_py.recording.recording import Recording
-from nvtop_py.session.loop import Session
 from nvtop_py.session.playback.player import Player
 from nvtop_py.session.playback.survey import Survey
+from nvtop_py.session.session import Session
 from nvtop_py.session.timeline import FindingInterval
 
 

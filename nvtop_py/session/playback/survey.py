@@ -14,7 +14,7 @@ from nvtop_py.core.errors import UserError
 from nvtop_py.core.settings import FindingSettings, finding_settings, judging_by
 from nvtop_py.model.encoding import LineSplitter
 from nvtop_py.recording.recording import Recording
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.session.timeline import FindingInterval, evaluation_gap_s
 from nvtop_py.transport.local import own_command
 

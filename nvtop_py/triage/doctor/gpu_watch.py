@@ -8,7 +8,7 @@ from nvtop_py.collectors.loop import SECOND_TICK_S
 from nvtop_py.collectors.options import Options
 from nvtop_py.core.snapshot import Node
 from nvtop_py.model.gpus import GpuLayout
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 
 

@@ -23,8 +23,8 @@ from nvtop_py.model.gpus import (
 )
 from nvtop_py.model.messages import FORMAT, Hello, Layout, Message, Sample
 from nvtop_py.model.wiring import classify_links, has_uneven_mesh
-from nvtop_py.session.loop import Session
 from nvtop_py.session.rules import RULE_BY_ID
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.triage.explain.kernel_log import kernel_findings, kernel_questions
 from nvtop_py.triage.explain.pasted import of_host

@@ -357,13 +357,13 @@ COUNT_BATCHES = """
 import ctypes, time
 from nvtop_py.collectors.gpu.source import GpuSource
 from nvtop_py.collectors.options import Options
-from nvtop_py.collectors.source import Tick
+from nvtop_py.collectors.source import Moment
 source = GpuSource(Options())
-source.read(Tick(0, 0, True, None))
+source.read(Moment(0, 0, True, None))
 calls = (ctypes.c_uint * 8).in_dll(ctypes.CDLL("libnvidia-ml.so.1"), "standin_field_calls")
 before = list(calls)
 for tick in range(10):
-    source.read(Tick(0, 0, tick % 5 == 0, None))
+    source.read(Moment(0, 0, tick % 5 == 0, None))
 print(*(now - then for now, then in zip(calls, before)))
 """
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from nvtop_py.collectors.nccl.logs import NcclLogs
-from nvtop_py.collectors.source import Tick
+from nvtop_py.collectors.source import Moment
 from nvtop_py.model.gpus import GpuInfo, GpuLayout
 from nvtop_py.model.messages import Layout
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout
@@ -39,7 +39,7 @@ class Node:
 
     def read(self, mono_s=0.0, ended=False):
         layout = Layout(gpus=GpuLayout(GPUS), processes=ProcessLayout(() if ended else self.processes))
-        return self.logs.read((), Tick(mono_s, time.time(), True, layout))
+        return self.logs.read((), Moment(mono_s, time.time(), True, layout))
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ import time
 import pytest
 from pytest import approx
 
-from nvtop_py.budget.rules import budget_findings
 from nvtop_py.budget.times import JobTime
 from nvtop_py.collectors.nccl.file import FACTS, Facts
 from nvtop_py.collectors.probe_files import HEADER_BYTES
+from nvtop_py.jobs.budget_rules import budget_findings
 from nvtop_py.nccl.calls import first_mismatch
 from nvtop_py.ranks.rows import job_rows
 from tests.support.commands import nvtop_py, report

@@ -16,7 +16,7 @@ from nvtop_py.collectors.processes.job_evidence import JOB_VARIABLES
 from nvtop_py.collectors.processes.source import ProcessSource
 from nvtop_py.collectors.ranks import mpi_file, probed_ranks
 from nvtop_py.collectors.ranks.probed_ranks import ProbedRanks
-from nvtop_py.collectors.source import Tick
+from nvtop_py.collectors.source import Moment
 from nvtop_py.model import ranks
 from nvtop_py.model.messages import Layout
 from tests.support.c_structs import field_offsets
@@ -256,7 +256,7 @@ def test_children_that_outlive_their_ranks_are_no_second_job(tmp_path):
         try:
             assert launcher.stdout.readline() == "sum 4\n"
             eventually(lambda: [job.states for job in finished_jobs()] == ["ee"])
-            listed = source.read(Tick(time.monotonic(), time.time(), True, Layout())).layout.processes
+            listed = source.read(Moment(time.monotonic(), time.time(), True, Layout())).layout.processes
         finally:
             (tmp_path / "finish").touch()
     assert [process for process in listed if process.run == tmp_path.name and process.rank is not None] == []

@@ -12,7 +12,7 @@ import pytest
 from nvtop_py.collectors.ranks import exit_watcher
 from nvtop_py.collectors.ranks.exit_watcher import ExitWatcher
 from nvtop_py.collectors.ranks.probed_ranks import ProbedRanks
-from nvtop_py.collectors.source import Tick
+from nvtop_py.collectors.source import Moment
 from nvtop_py.model.messages import Layout
 from tests.support.mpi_installs import MPICH_5, OPEN_MPI_5
 from tests.support.processes import eventually
@@ -30,7 +30,7 @@ def source():
 
 
 def ranks_of(source):
-    return source.read(Tick(time.monotonic(), time.time(), True, Layout())).layout.ranks
+    return source.read(Moment(time.monotonic(), time.time(), True, Layout())).layout.ranks
 
 
 def ended_ranks(source):

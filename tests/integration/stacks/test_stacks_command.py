@@ -15,7 +15,7 @@ import pytest
 from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.probes import probe_path
 from nvtop_py.collectors.processes.proc_files import read_stat
-from nvtop_py.collectors.source import Tick
+from nvtop_py.collectors.source import Moment
 from nvtop_py.collectors.stacks import paused_stack, refusals
 from nvtop_py.collectors.stacks.helper import take_stacks
 from nvtop_py.collectors.stacks.native_frames import NativeCode
@@ -71,7 +71,7 @@ def groups(*words, status=0):
 
 def answer(source, *requests):
     def read(*requests):
-        return source.read(Tick(time.monotonic(), time.time(), False, Layout(), requests)).layout.processes
+        return source.read(Moment(time.monotonic(), time.time(), False, Layout(), requests)).layout.processes
 
     return (read(*requests) or eventually(read))[0]
 

@@ -6,8 +6,8 @@ from nvtop_py.core.finding import Finding
 from nvtop_py.model.messages import Event
 from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.session.alerts import Alerts
-from nvtop_py.session.loop import Session
 from nvtop_py.session.served import FindingSender
+from nvtop_py.session.session import Session
 from nvtop_py.session.timeline import FindingLog
 from nvtop_py.transport.stream import Arrival
 from tests.support.simulation import START_S, WALL_S, arrivals, simulate

@@ -10,7 +10,7 @@ from nvtop_py.model.messages import Event, Layout
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout
 from nvtop_py.ranks.rows import job_rows
 from nvtop_py.recording.chosen_users import of_users
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 from tests.support.job_json import job_json
 from tests.support.nights import write_night

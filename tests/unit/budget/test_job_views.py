@@ -9,7 +9,7 @@ from nvtop_py.reports.status_json import status_json
 from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.summary import summarise
 from nvtop_py.reports.summary_html import summary_page
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.widgets.panes.jobs import JobsPane
 from tests.support.budget_stories import Process, watched
 from tests.support.made_up_stacks import sampled

@@ -16,7 +16,7 @@ from nvtop_py.model.encoding import encode
 from nvtop_py.model.messages import FORMAT, Event, Hello, Sample
 from nvtop_py.reports.prometheus import exposition
 from nvtop_py.reports.status_json import status_json
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.transport.decoder import StreamDecoder
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.widgets.panes.gpus.pane import GpusPane

@@ -11,8 +11,8 @@ from nvtop_py.model.messages import FORMAT, Event, Hello, Layout, Sample
 from nvtop_py.nodes.peers import differences
 from nvtop_py.nodes.ranking import node_rows
 from nvtop_py.ranks.rows import job_rows
-from nvtop_py.session.loop import Session
 from nvtop_py.session.playback.backlog import without_backlog
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.widgets.base.pane import Shell
 from nvtop_py.widgets.panes.nodes import NodesPane

@@ -10,7 +10,7 @@ from nvtop_py.gpus.rows import gpu_rows
 from nvtop_py.model.gpus import COUNTERS, GAUGES
 from nvtop_py.model.kernels import KernelLayout
 from nvtop_py.model.messages import Event, Layout, Sample
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 from tests.support.simulation import WALL_S, arrivals, findings_of, simulate
 

@@ -5,7 +5,7 @@ import pytest
 
 from nvtop_py.model.gpus import GpuInfo, GpuLayout, GpuSample
 from nvtop_py.model.messages import Layout, Sample
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 
 

@@ -3,7 +3,7 @@
 from nvtop_py.model.gpus import GpuInfo, GpuLayout, GpuSample, MigInstance
 from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.reports.status_json import status_json
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 
 

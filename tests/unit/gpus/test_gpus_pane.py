@@ -10,7 +10,7 @@ from nvtop_py.collectors.gpu.reader import unidentified
 from nvtop_py.collectors.simulated.scenarios import Scenario
 from nvtop_py.model.gpus import GpuLayout, GpuSample
 from nvtop_py.model.messages import Layout, Sample
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.widgets.base.pane import Shell
 from nvtop_py.widgets.base.text import width_of

@@ -8,10 +8,10 @@ import psutil
 import pytest
 
 from nvtop_py.collectors.host import HostSource
-from nvtop_py.collectors.source import Tick
+from nvtop_py.collectors.source import Moment
 from nvtop_py.model.host import HostLayout, HostSample
 from nvtop_py.model.messages import Layout, Sample
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 from tests.support.standin_driver import write_files
 
@@ -37,7 +37,7 @@ def host_after(tmp_path, monkeypatch):
         source, session = HostSource(), Session()
         for tick, files in enumerate(states):
             write_files(tmp_path, files)
-            reading = source.read(Tick(2 * tick, 0, False, Layout()))
+            reading = source.read(Moment(2 * tick, 0, False, Layout()))
             session.ingest([Arrival("node", Layout(host=reading.layout), tick)])
             session.ingest([Arrival("node", Sample(2 * tick, 0, host=reading.sample), tick)])
         return session.snapshot.nodes["node"].host
@@ -92,7 +92,7 @@ def test_a_counter_that_is_reset_or_unreadable_gives_no_rate(host_after, second)
 
 
 def test_cpu_and_memory_are_those_that_psutil_reads():
-    reading = HostSource().read(Tick(0, 0, True, Layout()))
+    reading = HostSource().read(Moment(0, 0, True, Layout()))
     times, memory = psutil.cpu_times(), psutil.virtual_memory()
     busy, total = reading.sample.cpu_ticks
     assert (total - busy) / 100 == pytest.approx(times.idle + times.iowait, abs=psutil.cpu_count())
@@ -110,18 +110,18 @@ def test_cpu_use_is_the_busy_share_of_the_ticks_between_samples():
 
 def test_a_core_that_spins_is_busy_and_the_load_is_the_kernels():
     source, cores = HostSource(), os.sched_getaffinity(0)
-    first = source.read(Tick(0, 0, True, Layout())).sample
+    first = source.read(Moment(0, 0, True, Layout())).sample
     os.sched_setaffinity(0, {max(cores)})
     try:
         until_s = time.monotonic() + 0.4
         while time.monotonic() < until_s:
             pass
-        sample = source.read(Tick(1, 0, True, Layout())).sample
+        sample = source.read(Moment(1, 0, True, Layout())).sample
     finally:
         os.sched_setaffinity(0, cores)
     assert (set(first.core_tenths), sample.core_tenths[max(cores)] in "89") == ({"-"}, True)
     assert sample.load[2] == pytest.approx(os.getloadavg()[2], abs=0.5)
-    assert source.read(Tick(2, 0, False, Layout())).sample.core_tenths == ""
+    assert source.read(Moment(2, 0, False, Layout())).sample.core_tenths == ""
 
 
 @pytest.mark.parametrize("wrong", [{"core_tenths": "1²3"}, {"load": (1.0,)}, {"load": (1, 2, math.inf)}])

@@ -21,7 +21,7 @@ from nvtop_py.model.kernels import Entry, KernelLayout, KernelSample, Shape, Tra
 from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout
 from nvtop_py.reports.status_json import status_json
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.widgets.base.pane import Shell
 from nvtop_py.widgets.panes.kernels.pane import KernelsPane

@@ -22,7 +22,7 @@ from nvtop_py.reports.summary.summary import summarise
 from nvtop_py.reports.summary_html import summary_page
 from nvtop_py.reports.summary_tables import full_sections
 from nvtop_py.reports.summary_text import summary_lines
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.widgets.panes.ranks.pane import RanksPane
 from tests.support.simulation import arrivals, drawn, simulate
 

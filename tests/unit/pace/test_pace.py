@@ -8,7 +8,7 @@ from msgspec import structs
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS
 from nvtop_py.model.gpus import GpuUser
 from nvtop_py.model.messages import Layout, Sample
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from tests.support.paced_jobs import SOLVER, WALL_S, PacedJob, Stretch, doing
 from tests.support.simulation import arrivals, simulate
 

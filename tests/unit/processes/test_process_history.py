@@ -2,11 +2,11 @@
 
 import pytest
 
-from nvtop_py.jobs.members import running_jobs
 from nvtop_py.model.messages import Event, Layout, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout, ProcessSample
 from nvtop_py.processes.history import MAX_ENDED
-from nvtop_py.session.loop import Session
+from nvtop_py.processes.jobs import running_jobs
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 from tests.support.process_watch import gpus_held_by
 

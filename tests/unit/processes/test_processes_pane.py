@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from nvtop_py.model.host import HostSample
 from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.model.processes import USAGE, ProcessInfo, ProcessLayout, ProcessSample
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.widgets.base.pane import Shell
 from nvtop_py.widgets.panes.processes.pane import ProcessesPane

@@ -8,7 +8,7 @@ from nvtop_py.model.kernels import TRACE_BLIND, TRACE_FULL
 from nvtop_py.model.messages import Hello, Layout, Sample
 from nvtop_py.model.ranks import ANY_PEER
 from nvtop_py.ranks.rows import job_rows, run_row
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 from tests.support.job_stories import JobStory
 from tests.support.link_stories import GB, Story

@@ -4,7 +4,7 @@ import pytest
 
 from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.model.ranks import NO_GROUP, NO_PEER, RankInfo, RankLayout, RankSample
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 
 ALLREDUCE, RECV = range(2)

@@ -6,7 +6,7 @@ from nvtop_py.model.gpus import GpuInfo, GpuLayout, GpuUser
 from nvtop_py.model.host import HostLayout
 from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 
 

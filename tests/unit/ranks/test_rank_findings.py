@@ -5,13 +5,13 @@ import weakref
 
 import pytest
 
-from nvtop_py.budget.rules import budget_findings
 from nvtop_py.budget.times import JobTime
 from nvtop_py.collectors.simulated.scenarios import Scenario
+from nvtop_py.jobs.budget_rules import budget_findings
 from nvtop_py.model.messages import Event, Layout, Sample
 from nvtop_py.model.ranks import RankInfo, RankLayout, RankSample
 from nvtop_py.ranks.rows import job_rows, run_row
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 from tests.support.job_json import job_json
 from tests.support.job_stories import JobStory

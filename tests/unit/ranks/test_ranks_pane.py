@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from nvtop_py.collectors.simulated.scenarios import Scenario
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.widgets.base.pane import Shell
 from nvtop_py.widgets.panes.ranks.pane import RanksPane
 from tests.support.job_stories import JobStory

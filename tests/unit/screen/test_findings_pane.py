@@ -1,7 +1,7 @@
 import pytest
 
 from nvtop_py.collectors.simulated.scenarios import Scenario
-from nvtop_py.widgets.base.pane import Frame
+from nvtop_py.widgets.base.pane import Scene
 from nvtop_py.widgets.panes.findings import FindingsPane, worst_lines
 from nvtop_py.widgets.panes.nodes import NodesPane
 from tests.support.link_stories import Story
@@ -15,7 +15,7 @@ def test_a_stale_node_gets_no_clean_bill_of_health():
     text = drawn(FindingsPane, story.session, 78, 19)
     assert "Nothing looks wrong" not in text
     assert "the data of node is stale" in text
-    assert "stale" in worst_lines(Frame(story.session.snapshot, story.node, ()), 80, 1)[0][0][0]
+    assert "stale" in worst_lines(Scene(story.session.snapshot, story.node, ()), 80, 1)[0][0][0]
 
 
 @pytest.mark.parametrize(

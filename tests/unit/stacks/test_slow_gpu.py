@@ -2,7 +2,7 @@ import pytest
 from msgspec import structs
 
 from nvtop_py.model.messages import Layout, Sample
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from tests.support.simulation import arrivals
 
 LATE_RANK = 5  # it uses the GPU of the same number

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from nvtop_py.collectors.stacks.suspension import SuspensionReader
 from nvtop_py.model.messages import Layout
 from nvtop_py.model.stacks import WHOLE_NODE, StackLayout, Suspension
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 from tests.support.job_stories import JobStory
 from tests.support.made_up_stacks import ALLREDUCE, FakeNode, Rank, sampled

@@ -10,8 +10,8 @@ from nvtop_py.links.history import LinkHistory
 from nvtop_py.model.messages import Sample
 from nvtop_py.reports.prometheus import exposition
 from nvtop_py.reports.status_json import status_json
-from nvtop_py.session.loop import Session
 from nvtop_py.session.rules import RULES
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 from tests.support.simulation import START_S, arrivals
 

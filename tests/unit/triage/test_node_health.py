@@ -6,7 +6,7 @@ from nvtop_py.collectors.collector import Collector, local_hello
 from nvtop_py.collectors.source import Reading
 from nvtop_py.model.gpus import GpuLayout
 from nvtop_py.session.health import node_health
-from nvtop_py.session.loop import Session
+from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
 
 

@@ -1,6 +1,6 @@
 """Graphs of the selected GPU, or of a host that has none, for an overview that has rows to spare."""
 
-from nvtop_py.widgets.base.pane import Frame, Pane
+from nvtop_py.widgets.base.pane import Pane, Scene
 from nvtop_py.widgets.base.text import Line
 from nvtop_py.widgets.panes.gpus.graphs import LOWEST, graphs, host_series, series_of
 from nvtop_py.widgets.panes.gpus.pane import GpusPane
@@ -16,11 +16,11 @@ class HistoryPane(Pane):
         super().__init__(gpus.shell)
         self._gpus = gpus
 
-    def update(self, frame: Frame) -> None:
+    def update(self, scene: Scene) -> None:
         gpu = self._gpus.selected
-        self._series = series_of(frame.node, gpu)[:MAX_GRAPHS] if gpu else host_series(frame.node)
+        self._series = series_of(scene.node, gpu)[:MAX_GRAPHS] if gpu else host_series(scene.node)
         self._title = f"GPU {gpu.row.index}" if gpu else "host"
-        self._interval_s = frame.node.interval_s
+        self._interval_s = scene.node.interval_s
 
     def wanted_height(self, width: int) -> int:
         return LOWEST

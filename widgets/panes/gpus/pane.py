@@ -6,8 +6,8 @@ from nvtop_py.core.finding import Finding
 from nvtop_py.core.wording import DASH, plural
 from nvtop_py.gpus.columns import short_name
 from nvtop_py.gpus.rows import gpu_rows
-from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
-from nvtop_py.widgets.base.table import Table
+from nvtop_py.widgets.base.pane import Key, Pane, Scene, Shell
+from nvtop_py.widgets.base.table import ScrolledTable
 from nvtop_py.widgets.base.text import Line, Role, fit, joined, selected, wrapped
 from nvtop_py.widgets.panes.gpus.across import gpus_across
 from nvtop_py.widgets.panes.gpus.columns import COLUMNS, Shown, columns_for
@@ -36,7 +36,7 @@ class GpusPane(Pane):
 
     def __init__(self, shell: Shell) -> None:
         super().__init__(shell)
-        self._table: Table[Shown] = Table(shell, [], lambda gpu: gpu.info.uuid)
+        self._table: ScrolledTable[Shown] = ScrolledTable(shell, [], lambda gpu: gpu.info.uuid)
         self._gpus: list[Shown] = []
         self._graph_page = 0
         self._table_lines = 0
@@ -45,15 +45,15 @@ class GpusPane(Pane):
     def release(self) -> None:
         del self._node
 
-    def update(self, frame: Frame) -> None:
-        self._node = node = frame.node
+    def update(self, scene: Scene) -> None:
+        self._node = node = scene.node
         layout, rows = node.gpus.layout, gpu_rows(node)
         self.empty = None if rows else layout.note or "Waiting for the first sample."
         measured, busy = (
             node.gpus.last(gauge, RECENT_TICKS) / 100 for gauge in ("sm_active_pct", "busy_pct")
         )
         recent = measured if any(row.sm_active_source in ("gpm", "dcgm") for row in rows) else busy
-        flagged = _flagged(frame.findings, node.name)
+        flagged = _flagged(scene.findings, node.name)
         self._gpus = [
             Shown(
                 index,

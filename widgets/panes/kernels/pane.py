@@ -10,8 +10,8 @@ from nvtop_py.kernels.history import KERNEL, SAMPLED_WINDOW_S
 from nvtop_py.kernels.rows import KernelRow, grid_bounds, kernel_rows, unseen_remark
 from nvtop_py.model.kernels import TRACE_PAUSED, TRACE_SAMPLED, TRACE_TAKEN
 from nvtop_py.model.requests import Attach, request_name
-from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
-from nvtop_py.widgets.base.table import Table
+from nvtop_py.widgets.base.pane import Key, Pane, Scene, Shell
+from nvtop_py.widgets.base.table import ScrolledTable
 from nvtop_py.widgets.base.text import Line, joined, sentence, wrapped
 from nvtop_py.widgets.panes.kernels.columns import describe
 from nvtop_py.widgets.panes.kernels.profiler_commands import ncu_command, nsys_command
@@ -33,7 +33,9 @@ class KernelsPane(Pane):
     def __init__(self, shell: Shell) -> None:
         super().__init__(shell)
         self._indices: dict[str | None, int] = {}
-        self._table = Table(shell, (gpu_column(self._indices), *LIVE_COLUMNS), _identity, self._searchable)
+        self._table = ScrolledTable(
+            shell, (gpu_column(self._indices), *LIVE_COLUMNS), _identity, self._searchable
+        )
         self._node: Node | None = None
         self._live = False
         self._rows: list[KernelRow] = []
@@ -43,10 +45,10 @@ class KernelsPane(Pane):
     def release(self) -> None:
         self._node = None
 
-    def update(self, frame: Frame) -> None:
-        self._node, self._live = frame.node, frame.live
+    def update(self, scene: Scene) -> None:
+        self._node, self._live = scene.node, scene.live
         self._indices.clear()
-        self._indices.update({gpu.uuid: gpu.index for gpu in frame.node.gpus.layout.gpus})
+        self._indices.update({gpu.uuid: gpu.index for gpu in scene.node.gpus.layout.gpus})
         self._refill()
 
     def _refill(self) -> None:

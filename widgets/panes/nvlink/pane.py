@@ -14,7 +14,7 @@ from nvtop_py.links.detours import detour_of
 from nvtop_py.links.history import NodeLinks
 from nvtop_py.links.rows import LinkState, gpu_remarks, link_paths, link_states
 from nvtop_py.model.host import Network
-from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
+from nvtop_py.widgets.base.pane import Key, Pane, Scene, Shell
 from nvtop_py.widgets.base.text import Line, fit, joined, line_of, sparkline, wrapped
 from nvtop_py.widgets.panes.nvlink import grid as link_grid
 from nvtop_py.widgets.panes.nvlink.detail import idle_for, link_detail
@@ -72,14 +72,14 @@ class NvlinkPane(Pane):
     def release(self) -> None:
         del self._node, self._links
 
-    def update(self, frame: Frame) -> None:
-        self._node: Node = frame.node
-        links = self._links = frame.node.links
+    def update(self, scene: Scene) -> None:
+        self._node: Node = scene.node
+        links = self._links = scene.node.links
         self._states = link_states(links)
         self.empty = _why_empty(links, self._states)
         if self.empty:
             return
-        if self._marked_s.get(frame.node.name, 0) > links.now_s:  # a seek has taken us back before the mark
+        if self._marked_s.get(scene.node.name, 0) > links.now_s:  # a seek has taken us back before the mark
             self._marks, self._marked_s, self._raw_marked_s = {}, {}, {}
         self._ids = sorted({link for _, link in links.keys})
         self._gpu = min(self._gpu, len(links.layout.gpus) - 1)
@@ -95,8 +95,8 @@ class NvlinkPane(Pane):
         self._capacities: list[float] = links.capacities.tolist()
         self._avoiding = [
             finding
-            for finding in frame.findings
-            if finding.id in ("nvlink-unused", "nvlink-bypassed") and finding.host == frame.node.name
+            for finding in scene.findings
+            if finding.id in ("nvlink-unused", "nvlink-bypassed") and finding.host == scene.node.name
         ]
 
     def _measure(self, links: NodeLinks) -> tuple[Floats, Floats]:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
+from nvtop_py.core.columns import Column
 from nvtop_py.core.wording import memory, percent, plural, ranges
 from nvtop_py.model.host import HostSample
 from nvtop_py.model.processes import ProcessInfo
 from nvtop_py.processes.rows import ProcessRow, as_tree, process_rows
 from nvtop_py.stacks.rows import ProcessRef
-from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
-from nvtop_py.widgets.base.table import Column, Table
+from nvtop_py.widgets.base.pane import Key, Pane, Scene, Shell
+from nvtop_py.widgets.base.table import ScrolledTable
 from nvtop_py.widgets.base.text import Line, joined, wrapped
 from nvtop_py.widgets.panes.processes.cores import core_lines, load_text
 from nvtop_py.widgets.panes.processes.detail import (
@@ -26,7 +27,7 @@ MIN_DETAIL_LINES = 6
 NO_PROCESS = "No process holds a GPU or is a rank of a job on this node."
 
 
-class _ProcessTable(Table[ProcessRow]):
+class _ProcessTable(ScrolledTable[ProcessRow]):
     """As a tree, it puts the rows below their ancestors once they are filtered and sorted."""
 
     tree = False
@@ -62,11 +63,11 @@ class ProcessesPane(Pane):
         self._table_top = 0
         self._real_ranks = 0  # among the demo's simulated processes
 
-    def update(self, frame: Frame) -> None:
-        self._node = frame.node.name
-        self._cores = frame.node.host.cores
-        self._rows = process_rows(frame.node)
-        mixed = frame.node.simulated and "ranks" not in frame.node.simulated
+    def update(self, scene: Scene) -> None:
+        self._node = scene.node.name
+        self._cores = scene.node.host.cores
+        self._rows = process_rows(scene.node)
+        mixed = scene.node.simulated and "ranks" not in scene.node.simulated
         self._real_ranks = sum(row.process.rank is not None for row in self._rows) if mixed else 0
         self.empty = None if self._rows or (self.zoomed and self._cores.core_tenths) else NO_PROCESS
         present = {

@@ -20,8 +20,8 @@ from nvtop_py.ranks.history.tables import FunctionRow
 from nvtop_py.ranks.rows import JobRow, job_rows, run_row
 from nvtop_py.ranks.timing.interface import NCCL
 from nvtop_py.stacks.job_stacks import ref_of
-from nvtop_py.widgets.base.pane import Frame, Key, Pane, Shell
-from nvtop_py.widgets.base.table import Table
+from nvtop_py.widgets.base.pane import Key, Pane, Scene, Shell
+from nvtop_py.widgets.base.table import ScrolledTable
 from nvtop_py.widgets.base.text import Line, beside, joined, line_of, sentence, whole_parts, width_of, wrapped
 from nvtop_py.widgets.panes.ranks.calls import HISTOGRAM, sizes_of, transport_lines
 from nvtop_py.widgets.panes.ranks.maps import heat_map, traffic_matrix
@@ -60,9 +60,11 @@ class RanksPane(Pane):
     def __init__(self, shell: Shell) -> None:
         super().__init__(shell)
         self.preferred_run: str | None = None
-        self._ranks = Table[RankRef](shell, COLUMNS, lambda row: row.rank, _searched)
-        self._functions = Table[FunctionRow](shell, (*FUNCTION_COLUMNS, HISTOGRAM), lambda row: row.name)
-        self._collectives = Table[CollectiveRow](
+        self._ranks = ScrolledTable[RankRef](shell, COLUMNS, lambda row: row.rank, _searched)
+        self._functions = ScrolledTable[FunctionRow](
+            shell, (*FUNCTION_COLUMNS, HISTOGRAM), lambda row: row.name
+        )
+        self._collectives = ScrolledTable[CollectiveRow](
             shell, COLLECTIVE_COLUMNS, lambda row: (row.communicator, row.name, row.bytes.bit_length())
         )
         self._jobs: list[JobRow] = []
@@ -94,10 +96,10 @@ class RanksPane(Pane):
         self._jobs, self._shown, self._work, self._snapshot = [], None, None, None
         self._ranks.fill([])
 
-    def update(self, frame: Frame) -> None:
-        self._jobs, self._snapshot = job_rows(frame.snapshot), frame.snapshot
+    def update(self, scene: Scene) -> None:
+        self._jobs, self._snapshot = job_rows(scene.snapshot), scene.snapshot
         if not self._jobs:
-            layout = frame.node.layout.ranks
+            layout = scene.node.layout.ranks
             self.empty = f"No ranks report: {layout.note}" if layout and layout.note else NO_JOB
             self._shown = None
             return
@@ -106,7 +108,7 @@ class RanksPane(Pane):
             key=lambda job: (
                 job.id == self._chosen,
                 job.run is not None and job.run == self.preferred_run,
-                frame.node.name in job.members.node_names,
+                scene.node.name in job.members.node_names,
             ),
         )
         self._ranks.columns = columns_for(job, self.zoomed)
@@ -204,7 +206,7 @@ class RanksPane(Pane):
         return self._calls.draw(width, height, cursor=self._view == "calls")
 
     @property
-    def _calls(self) -> Table[Any]:
+    def _calls(self) -> ScrolledTable[Any]:
         return self._collectives if self._shown and self._shown.nccl_probe else self._functions
 
     def _notes(self, width: int) -> list[Line]:
@@ -275,8 +277,8 @@ class RanksPane(Pane):
             parts.pop()
         return joined(parts)
 
-    def _table(self) -> Table[Any] | None:
-        tables: dict[str, Table[Any]] = {"ranks": self._ranks, "calls": self._calls}
+    def _table(self) -> ScrolledTable[Any] | None:
+        tables: dict[str, ScrolledTable[Any]] = {"ranks": self._ranks, "calls": self._calls}
         return tables.get(self._view) if self.zoomed else self._ranks
 
     def keys(self) -> Sequence[Key]:

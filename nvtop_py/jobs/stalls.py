@@ -11,9 +11,9 @@ from nvtop_py.core.finding import Finding, Rule, Severity
 from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.core.table import WINDOW_S
 from nvtop_py.core.wording import duration, plural
+from nvtop_py.jobs.nccl_rules import held_up_on_gpu
 from nvtop_py.model.stacks import MIN_PROFILE_S
 from nvtop_py.nccl.kernel_waiting import PRESUMED
-from nvtop_py.nccl.rules import held_up_on_gpu
 from nvtop_py.processes.suspension import latest_suspension
 from nvtop_py.ranks import silent_links
 from nvtop_py.ranks.hangs import Hang, Wait, hang_of

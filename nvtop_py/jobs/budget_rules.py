@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from nvtop_py.budget import communication, cores, tensor_cores
+from nvtop_py.budget import cores, tensor_cores
 from nvtop_py.budget.parts import Budget
 from nvtop_py.budget.times import JobTime, job_times
 from nvtop_py.core.arrays import memoized
 from nvtop_py.core.finding import Finding, Hardware, Rule
 from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.core.table import WINDOW_S
+from nvtop_py.jobs import communication
+from nvtop_py.jobs.rules import HOLDS_FOR_S, imbalance, is_imbalanced
 from nvtop_py.ranks.rows import JobRow
-from nvtop_py.ranks.rules import HOLDS_FOR_S, imbalance, is_imbalanced
 from nvtop_py.stacks import rules as from_stacks
 
 # Beyond so many, a job is judged only if its ranks wait or communicate much, which is quick to see.

@@ -8,11 +8,11 @@ from nvtop_py.budget.parts import MIN_LOSS_PCT, Budget
 from nvtop_py.budget.times import JobTime
 from nvtop_py.core.finding import Finding
 from nvtop_py.core.wording import number, percent, rate, volume
+from nvtop_py.jobs.rules import over_text
 from nvtop_py.links.detours import detour_of
 from nvtop_py.nccl.transports import pairs_by_path
 from nvtop_py.ranks.names import sentence
 from nvtop_py.ranks.rows import JobRow
-from nvtop_py.ranks.rules import over_text
 
 # Intel APS draws the line for MPI time at the same share.
 BOUND_PCT = 10.0

@@ -6,9 +6,9 @@ import numpy as np
 
 from nvtop_py.core.finding import Finding, Rule
 from nvtop_py.core.wording import duration, number, percent
-from nvtop_py.nccl import rules as nccl
+from nvtop_py.jobs import nccl_rules, stalls
 from nvtop_py.nccl.collectives import waits_mostly_in_send_and_recv
-from nvtop_py.ranks import placement, stalls
+from nvtop_py.ranks import placement
 from nvtop_py.ranks.balance import mean_pct
 from nvtop_py.ranks.names import rank_located, ranks_named, sentence
 from nvtop_py.ranks.rows import JobRow
@@ -44,7 +44,7 @@ def imbalance(job: JobRow, waiting_pct: float) -> Finding | None:
         f"{f' in {job.library.inside}' if job.library.runs_beside_work else ''}.",
         f"Evening out the work could save up to {percent(lost_pct)}."
         f" The load balance is {number(job.load_balance, 2)}, where 1 is perfect.",
-        *nccl.waiting_evidence(job),
+        *nccl_rules.waiting_evidence(job),
     ]
     for role in job.roles:
         members = ranks_named(job.ranks[role.indices])
@@ -110,7 +110,7 @@ def imbalance(job: JobRow, waiting_pct: float) -> Finding | None:
 
 
 RULES = (
-    nccl.MISMATCH,
+    nccl_rules.MISMATCH,
     *stalls.RULES,
     Rule(
         "ranks-share-core",
