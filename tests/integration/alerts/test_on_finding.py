@@ -119,10 +119,8 @@ def test_commands_that_hang_delay_nothing_and_stay_few(tmp_path):
 
 
 def test_a_fault_in_the_rules_does_not_end_a_recording(tmp_path):
-    program = (
-        "import sys, nvtop_py.session.session as session, nvtop_py.cli.main as cli; session.RULES = [None]\n"
-    )
-    program += "sys.exit(cli.main(sys.argv[1:]))"
+    program = "import sys, nvtop_py.session.session as session, nvtop_py.cli.main as cli\n"
+    program += "session.RULES = [None]; sys.exit(cli.main(sys.argv[1:]))"
     words = [sys.executable, "-c", program, "record", tmp_path / "file", "--duration", "1"]
     done = subprocess.run(words, capture_output=True, text=True)
     assert done.returncode == 0 and re.search("the recording goes on.*recorded", done.stderr, re.DOTALL)
