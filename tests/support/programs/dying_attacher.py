@@ -20,7 +20,7 @@ def attach_and_die(pid, library, chance):
     """A timer's SIGALRM ends us as SIGKILL does, also in the middle of a system call."""
     calls_left = chance.randrange(PTRACE_CALLS + 3)
     delay_s = chance.choice([1e-6, chance.uniform(1e-6, 2e-4)])
-    ptrace = inject._ptrace
+    ptrace = inject.ptrace
 
     def ptrace_then_die(request, *arguments, **named):
         nonlocal calls_left
@@ -31,7 +31,7 @@ def attach_and_die(pid, library, chance):
         if chance.random() < 0.2:
             time.sleep(0.002)  # time for a signal to reach the thread at this step
 
-    inject._ptrace = ptrace_then_die
+    inject.ptrace = ptrace_then_die
     inject.inject(pid, library)
 
 

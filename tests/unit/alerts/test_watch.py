@@ -153,7 +153,7 @@ def test_space_pauses_only_the_picture():
         viewer.update()
         if tick == 3:
             press(viewer, ["space"], (120, 40))
-    assert (viewer.player.paused, list(viewer.frame.findings)) == (True, [])
+    assert (viewer.player.paused, list(viewer.scene.findings)) == (True, [])
     assert any("warning rank-stalled started" in line for line in lines)
     assert {type(request) for request in requests} == {TakeStacks}
     assert "has not arrived" in text_of(press(viewer, ["space"], (120, 40)))

@@ -98,8 +98,8 @@ def test_hidden_panes_keep_no_snapshot_alive():
     viewer = viewer_of("underfilled", 12)
     for keys in ("1", "2", "3", "4h", "c", "p", "n"):
         press(viewer, keys, (120, 40))
-    links = weakref.ref(viewer.frame.snapshot.links)
-    job = weakref.ref(viewer.frame.snapshot.ranks.jobs[0])
+    links = weakref.ref(viewer.scene.snapshot.links)
+    job = weakref.ref(viewer.scene.snapshot.ranks.jobs[0])
     press(viewer, "f", (120, 40))
     viewer.player.session.ingest(list(arrivals("underfilled", 13))[-1:])
     viewer.update()
