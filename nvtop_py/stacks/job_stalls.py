@@ -6,7 +6,7 @@ import numpy as np
 
 from nvtop_py.core.arrays import Floats, memoized
 from nvtop_py.model.stacks import BUSY_THREAD_SHARE, ProcessStacks
-from nvtop_py.processes.suspension import running_s
+from nvtop_py.processes.suspension import is_suspended, running_s
 from nvtop_py.ranks.hangs import suspended_ranks
 from nvtop_py.ranks.rows import JobRow
 from nvtop_py.ranks.timing.interface import LONG_CALL_S
@@ -26,10 +26,18 @@ def looks_stalled(job: JobRow, for_s: float) -> bool:
     """Beside what `may_be_stalled` sees, ranks may idle outside any call that is measured."""
     if may_be_stalled(job, for_s):
         return True
-    idle = (thread.latest.idle_since_s is not None for thread in job.threads)
+    idle = (_idles(job, index) for index in range(len(job.ranks)) if job.thread(index))
     if not job.timing.measures:
         return job.live.sum() > 1 and any(idle)
     return job.live.sum() > 1 and next(idle, False) and all(idle)
+
+
+def _idles(job: JobRow, index: int) -> bool:
+    """A rank that has only just been resumed has used no CPU either, and that is no sign."""
+    if not (idle_s := _idle_s(job, index)):
+        return False
+    node, pid = job.node_of(index), job.members.pids[index]
+    return is_suspended(node, pid) or running_s(node, pid, idle_s) >= LONG_CALL_S
 
 
 def _idle_s(job: JobRow, index: int) -> float:

@@ -91,6 +91,14 @@ class FakeNode:
         self._when_asked[request.id] = list(self.ranks)
         return True
 
+    def suspend(self, *suspensions):
+        self.suspensions = suspensions
+        self._send_stacks()
+        return self
+
+    def _send_stacks(self):
+        self._send(Layout(stacks=StackLayout(tuple(self._answers.values()), None, self.suspensions)))
+
     def run(self, seconds):
         for _ in range(seconds):
             self.now_s += 1
@@ -112,7 +120,7 @@ class FakeNode:
             since = before.since if stood else replace(until, mono_s=self.now_s - request.seconds)
             fields = {"pid": pid, "request": request.id, "wall_s": self.now_s, "since": since, "until": until}
             self._answers[pid] = replace(process, **fields)
-        self._send(Layout(stacks=StackLayout(tuple(self._answers.values()), None, self.suspensions)))
+        self._send_stacks()
 
     def _sample(self):
         times, rows, was_idle = [], [], self._idle

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from nvtop_py.collectors.stacks.suspension import SuspensionReader
 from nvtop_py.model.messages import Layout
+from nvtop_py.model.requests import TakeStacks
 from nvtop_py.model.stacks import WHOLE_NODE, StackLayout, Suspension
 from nvtop_py.session.session import Session
 from nvtop_py.transport.stream import Arrival
@@ -64,6 +65,18 @@ def test_stacks_that_stand_still_in_a_suspension_are_no_stall():
     node = FakeNode(SPINS, SPINS)
     node.suspensions = tuple(Suspension(pid, "signal", 10) for pid in (100, 101))
     assert verdicts(node.run(60).session) == [("info", "suspended")]
+
+
+def test_ranks_that_have_only_just_been_resumed_are_not_taken_for_idle():
+    exchanges = Rank(SPINS.process, mpi=0.5)
+    node = FakeNode(exchanges, exchanges)
+    node.session.stall_s = 3
+    node.run(1).request("node", TakeStacks(1, (100, 101), 4.0))
+    assert verdicts(node.run(5).session) == []
+    node.ranks = [exchanges._replace(mpi=0, on_core=0)] * 2
+    node.suspend(*(Suspension(pid, "signal", 6) for pid in (100, 101))).run(4)
+    node.suspend(*(Suspension(pid, "signal", 6, 10) for pid in (100, 101)))
+    assert verdicts(node.session) == [("info", "suspended")]
 
 
 @pytest.mark.parametrize("sources", [(), ("kernels",)], ids=["NCCL's kernels", "silent links"])
