@@ -81,7 +81,8 @@ def test_a_request_reaches_its_node():
 def test_stacks_are_taken_on_the_node_behind_ssh():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as reader:
         text = nvtop_py("stacks", "-H", "node01", "--no-pause", "--window=0.2", reader.pid).stdout
-    assert f"pid {reader.pid} (node01): blocked on pipe:[" in text
+    assert f"pid {reader.pid} (node01): blocked on a pipe; " in text
+    assert f"(pid {os.getpid()}) has the other end" in text
 
 
 def test_the_search_paths_of_a_module_and_the_probe_folder_reach_the_node(server, monkeypatch):

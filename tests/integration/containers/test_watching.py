@@ -78,8 +78,8 @@ def test_inside_a_container_with_its_own_pids_the_ranks_are_tied_to_their_gpus_a
     with host.waiting_job(*docker(host, "podman", *mounts, *variables), *monitor, *job, user="root"):
         keep_busy(driver, host.pids_of("job"))
         alerts = host.work / "alerts"
-        ids = ("nvlink-unused", "gpu-underfilled")
-        eventually(lambda: alerts.exists() and all(name in alerts.read_text() for name in ids))
+        eventually(lambda: alerts.exists() and "nvlink-unused" in alerts.read_text())
+    ids = ("nvlink-unused", "gpu-underfilled")
     report = json.loads(host.run("nvtop-py", "report", "--json", "r", user="root").stdout)
     findings = {finding["id"]: finding for finding in report["findings"]}
     assert "UCX_TLS=sm,self" in findings["nvlink-unused"]["summary"]

@@ -242,13 +242,14 @@ def test_a_node_that_never_answers_costs_neither_the_job_nor_the_old_recording(t
     assert b"no node answered, so old was left as it was" in done.stderr
 
 
-def test_a_bad_settings_file_does_not_concern_a_run_without_a_screen(tmp_path):
+def test_a_bad_settings_file_does_not_keep_a_job_from_starting(tmp_path):
     (tmp_path / "nvtop-py").mkdir()
     (tmp_path / "nvtop-py/settings.conf").write_text("colours = none\n")
     done = launch(
         "run", "echo", "ran", flags=["--no-ui"], env={**os.environ, "XDG_CONFIG_HOME": str(tmp_path)}
     )
-    assert (done.returncode, done.stdout, b"settings" in done.stderr) == (0, b"ran\n", False)
+    assert (done.returncode, done.stdout) == (0, b"ran\n")
+    assert b"ignoring the saved settings: " in done.stderr and b"settings.conf:1" in done.stderr
 
 
 def test_a_probe_folder_that_cannot_be_made_is_named_and_the_job_runs():

@@ -53,7 +53,7 @@ def test_the_probe_is_loaded_inside_without_a_word_from_the_loader(launch, runti
 )
 def test_a_preload_of_the_command_or_of_the_image_is_kept(launch, tmp_path, given):
     (tmp_path / "vars").write_text("LD_PRELOAD=libm.so.6\n")
-    image = json.dumps([{"Config": {"Env": [f"LD_PRELOAD={'libz.so.1' if given else 'libm.so.6'}"]}}])
+    image = json.dumps([f"LD_PRELOAD={'libz.so.1' if given else 'libm.so.6'}"])
     maps = launch(
         "wrap", "docker", "run", "--gpus", "all", *given.split(), "--rm", *MAPS, STANDIN_IMAGE=image
     ).stdout

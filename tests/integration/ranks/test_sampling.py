@@ -68,6 +68,7 @@ def shown(watch, width=300):
     return drawn(pane, watch.session, width, 6, zoomed=False)
 
 
+@pytest.mark.alone  # on crowded cores a tick holds few samples, which weigh as much as a full tick's
 @pytest.mark.parametrize(
     ("mpi", "privileged"),
     [
@@ -83,10 +84,7 @@ def shown(watch, width=300):
 def test_sampled_shares_are_within_five_points_of_the_ranks_own_timers(
     mpi, privileged, permitted, tmp_path, monkeypatch
 ):
-    """Samples are taken only while a rank is on a core, so the truth is each tick's share of CPU time.
-
-    On a quiet machine that is also the share of wall time. On a busy one the window just takes longer.
-    """
+    """Samples are taken only while a rank is on a core, so the truth is each tick's share of CPU time."""
     if not privileged:
         refuse(monkeypatch, lambda excluded: not excluded)
     with JobWatch() as watch:

@@ -13,7 +13,7 @@ import sys
 runtime = os.path.basename(sys.argv[0])
 image = json.loads(os.environ.get("STANDIN_IMAGE", "[]"))
 if sys.argv[1:3] == ["image", "inspect"]:
-    print(json.dumps(image))
+    print(json.dumps([{"Config": {"Env": image}}]))
     sys.exit(sys.argv[-1] != "some/image")
 if "STANDIN_INSIDE" not in os.environ:
     spaces = ["--user", "--map-root-user", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
