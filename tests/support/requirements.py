@@ -13,7 +13,6 @@ from tests.support.paths import CAPTURES
 
 # The Debian package of each program whose package has another name.
 PACKAGES = {
-    "eu-stack": "elfutils",
     "gmx": "gromacs",
     "gmx_mpi": "gromacs",
     "ip": "iproute2",
