@@ -4,15 +4,17 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
+from nvtop_py.core.errors import UserError
 from nvtop_py.stacks.rows import ProcessRef
-from nvtop_py.widgets.base.box import PADDED_FROM_WIDTH, boxed
+from nvtop_py.widgets.base.box import PADDED_FROM_WIDTH, Shape, boxed
 from nvtop_py.widgets.base.page import TextPage
-from nvtop_py.widgets.base.pane import Key, Pane, Scene, Shell
+from nvtop_py.widgets.base.pane import Copy, Key, Pane, Scene, Shell
 from nvtop_py.widgets.base.text import Line, fit, wrapped
+from nvtop_py.widgets.base.viewport import Viewport
 from nvtop_py.widgets.footer import Footer
 from nvtop_py.widgets.header import header
 from nvtop_py.widgets.overview import Place, all_fit, places
-from nvtop_py.widgets.panes.findings import FindingsPane, worst_lines
+from nvtop_py.widgets.panes.findings import FindingsPane, finding_copy, worst_lines
 from nvtop_py.widgets.panes.gpus.history import HistoryPane
 from nvtop_py.widgets.panes.gpus.pane import GpusPane
 from nvtop_py.widgets.panes.help import HelpPage
@@ -27,6 +29,7 @@ from nvtop_py.widgets.panes.stacks import StacksPane
 
 MIN_WIDTH, MIN_HEIGHT = 30, 10
 SIDE_BY_SIDE_FROM = 140
+WHEEL_ROWS = 3
 # Beside a row for each GPU, the overview needs so many to lead with one job, and with two.
 HEIGHTS_FOR_JOB_LINES = (18, 28)
 # The panes that a key zooms, in the order of Tab and of the help.
@@ -45,6 +48,10 @@ PANES: tuple[type[Pane], ...] = (
 Kind = TypeVar("Kind", bound=Pane)
 
 
+def _viewport(place: Place) -> Viewport | None:
+    return None if place.pane.empty else place.pane.viewport()
+
+
 class Dashboard:
     def __init__(self, shell: Shell, footer: Footer, app_keys: Sequence[Key], job_output: bool) -> None:
         self._shell = shell
@@ -58,6 +65,7 @@ class Dashboard:
         )
         self.ranks, self.nodes = self._pane(RanksPane), self._pane(NodesPane)
         self._jobs, self._top = self._pane(JobsPane), 1  # the panes begin in that row
+        self._processes = self._pane(ProcessesPane)
         self._history = HistoryPane(self._gpus)
         self._zoomed: Pane | None = None
         self._page: Pane | None = None  # help or a text, over whatever is zoomed
@@ -65,13 +73,26 @@ class Dashboard:
         self._updated: set[Pane] = set()
         self._drawn: set[Pane] = set()  # a pane that is not drawn cannot take keys
         self._places: list[Place] = []
+        self._dragged: Place | None = None  # the box whose scrollbar the mouse holds
         self._padded = False
         self._back = Key("escape", "back", "back to the overview", self._go_back)
         self._help = Key("? f1", "help", "this help; / searches it", self._toggle_help)
+        self._all = Key("A", "all", "list every process of this machine, or only the jobs'", self._list_all)
+        self._copy = Key(
+            "y",
+            "copy",
+            "copy the command line, stacks or text that shows, or else the worst finding",
+            self._copy_shown,
+        )
         self.keys = [
             *(Key(pane.hotkey, "", f"zoom {pane.name}", partial(self.toggle, pane)) for pane in self._panes),
             Key("tab", "", "zoom the next pane", self._zoom_next),
             Key("j", "", "show the ranks of the next job", self._next_job),
+            self._all,
+            self._copy,
+            Key(
+                "Y", "", "show the same without borders, to select with Shift and the mouse", self._show_copy
+            ),
             self._back,
             self._help,
             *app_keys,
@@ -125,6 +146,32 @@ class Dashboard:
         self.ranks.next_job()
         self._updated.discard(self.ranks)
 
+    def _list_all(self) -> None:
+        showing = self._zoomed is self._processes and not self._page
+        self._processes.list_all(not (showing and self._processes.lists_all))
+        if not showing:
+            self.toggle(None)
+            self.toggle(self._processes)
+
+    def _own_copy(self) -> Copy | None:
+        front = self._page or self._zoomed
+        return front.copy() if front and front in self._drawn and not front.empty else None
+
+    def _to_copy(self) -> Copy:
+        copy = self._own_copy()
+        if copy is None and self._scene and self._scene.findings:
+            copy = finding_copy(self._scene.findings[0], self._scene.snapshot.wall_s)
+        if not (copy and copy.text):
+            raise UserError("There is nothing to copy here.")
+        return copy
+
+    def _copy_shown(self) -> None:
+        self._shell.copy(self._to_copy())
+
+    def _show_copy(self) -> None:
+        what, text = self._to_copy()
+        self.show(f"To copy {what}, hold Shift and drag the mouse", text)
+
     def press(self, key: str, character: str | None) -> None:
         if self._footer.press(character):
             self._updated.clear()
@@ -140,22 +187,41 @@ class Dashboard:
         front = self._page or self._zoomed
         return [*(front.keys() if front in self._drawn and front else ()), *self.keys]
 
-    def click(self, x: int, y: int) -> None:
-        """Zooms the pane that is there, or hands the click to the one that is zoomed."""
-        if 0 < y < self._top:
-            self.toggle(self._jobs)
+    def _place_at(self, x: int, y: int) -> Place | None:
+        return next((place for place in self._places if place.holds(x, y)), None)
+
+    def mouse_down(self, x: int, y: int) -> None:
+        """Takes hold of a scrollbar, zooms the pane that is there, or hands the click to the zoomed one."""
+        place, self._dragged = self._place_at(x, y), None
+        if place is None:
+            if 0 < y < self._top:
+                self.toggle(self._jobs)
             return
-        for place in self._places:
-            if place.x <= x < place.x + place.width and place.y <= y - self._top < place.y + place.height:
-                if not place.pane.zoomed:
-                    self.toggle(self._gpus if place.pane is self._history else place.pane)
-                elif 0 < y - 1 < place.height - 1:
-                    place.pane.click(x - 1 - self._padded, y - 2)
-                    self._updated.discard(place.pane)
+        pane, viewport = place.pane, _viewport(place)
+        if viewport and viewport.last_top and x == place.x + place.width - 1 and y in place.rows:
+            self._dragged = place
+            self.drag(y)
+        elif not pane.zoomed:
+            self.toggle(self._gpus if pane is self._history else pane)
+        elif y in place.rows and not pane.empty:
+            pane.click(x - 1 - self._padded, y - place.rows.start)
+            self._updated.discard(pane)
+
+    def drag(self, y: int) -> None:
+        """Takes a move of the mouse with its button held."""
+        place = self._dragged
+        if place and place in self._places and (viewport := _viewport(place)):
+            viewport.drag(y - place.rows.start, len(place.rows))
+
+    def wheel(self, x: int, y: int, notches: int) -> None:
+        """Scrolls the pane under the pointer. In one that all shows, a notch moves the cursor by a row."""
+        if (place := self._place_at(x, y)) and (viewport := _viewport(place)):
+            viewport.scroll(notches * (min(WHEEL_ROWS, viewport.page) if viewport.last_top else 1))
 
     def draw(self, width: int, height: int, playback: str, timeline: Line) -> list[Line]:
         if self._scene is None or width < MIN_WIDTH or height < MIN_HEIGHT:
             need = f"nvtop-py needs at least {MIN_WIDTH}×{MIN_HEIGHT}." if self._scene else ""
+            self._places = []
             return [fit(line, width) for line in [*wrapped(need, width), *[[]] * height][:height]]
         if front := self._page or self._zoomed:
             self._refresh(self._scene, front)
@@ -178,7 +244,9 @@ class Dashboard:
     def _footer_lines(self, width: int) -> list[Line]:
         *app_keys, quit_key = self._app_keys
         if front := self._page or self._zoomed:
-            return self._footer.lines(front.keys(), [self._back, self._help, quit_key], width)
+            shared = [self._all._replace(label="jobs only" if self._processes.lists_all else "all")]
+            shared = [*shared * (front is self._processes), *[self._copy] * front.copies]
+            return self._footer.lines([*shared, *front.keys()], [self._back, self._help, quit_key], width)
         named = [pane for pane in self._panes if not pane.hotkey.isdigit()]
         if self._scene and len(self._scene.snapshot.nodes) == 1:
             named.remove(self.nodes)
@@ -200,17 +268,15 @@ class Dashboard:
     def _middle(self, scene: Scene, width: int, height: int) -> list[Line]:
         self._padded = width >= PADDED_FROM_WIDTH
         if front := self._page or self._zoomed:
-            if isinstance(front, TextPage):
-                self._places = []
-                return [fit(line, width) for line in [*front.draw(width, height), *[[]] * height][:height]]
-            self._places = [Place(front, 0, 0, width, height, "closed")]
+            shape: Shape = "bare" if isinstance(front, TextPage) else "closed"
+            self._places = [Place(front, 0, self._top, width, height, shape)]
         else:
             bands = self._bands(scene, width, height)
-            self._places = places(bands, self._extras(scene), width, height, self._padded)
+            self._places = places(bands, self._extras(scene), (self._top, width, height), self._padded)
         lines: list[Line] = [[] for _ in range(height)]
         for pane, _, y, cells, rows, shape in self._places:
             for row, line in enumerate(
-                boxed(pane, cells, rows, self._padded, shape, self._label(scene, pane, cells)), y
+                boxed(pane, cells, rows, self._padded, shape, self._label(scene, pane, cells)), y - self._top
             ):
                 lines[row] += line
         return lines
@@ -223,14 +289,14 @@ class Dashboard:
         if self._gpus.empty and scene.node.samples and not scene.node.gpus.layout.starting:
             # There is no GPU, and one pane is enough to say why.
             panes = [pane for pane in panes if not (pane.empty and pane in (self._nvlink, self._kernels))]
-        # A reason needs the whole width, and so do all of a GPU's columns unless the screen is wide.
+        # All of a GPU's columns need the whole width, unless the screen is wide.
         stacked = width < SIDE_BY_SIDE_FROM and all_fit(panes, width, height, self._padded)
         if stacked or self._gpus.empty or self.ranks.empty:
             return [[pane] for pane in panes]
         return [[self._nvlink], [self._gpus, self.ranks], *([pane] for pane in (self._kernels, *output))]
 
     def _extras(self, scene: Scene) -> Iterator[Pane]:
-        for pane in [self._pane(ProcessesPane), self._history] if scene.node.samples else []:
+        for pane in [self._processes, self._history] if scene.node.samples else []:
             self._refresh(scene, pane)
             yield pane
 

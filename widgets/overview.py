@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from nvtop_py.widgets.base.box import Shape, inner_width
+from nvtop_py.widgets.base.box import Shape, inner_rows, inner_width
 from nvtop_py.widgets.base.pane import Pane
 
 MIN_ROWS = 2  # a header and a row
-MAX_ROWS_WHEN_EMPTY = 3
 MIN_EXTRA_ROWS = 5
 
 
@@ -19,6 +18,15 @@ class Place(NamedTuple):
     height: int
     shape: Shape
 
+    def holds(self, x: int, y: int) -> bool:
+        return self.x <= x < self.x + self.width and self.y <= y < self.y + self.height
+
+    @property
+    def rows(self) -> range:
+        """These are the screen's rows inside its borders."""
+        inner = inner_rows(self.height, self.shape)
+        return range(self.y + inner.start, self.y + inner.stop)
+
 
 def _widths(band: Sequence[Pane], width: int) -> list[int]:
     left = max(width // 2, int(width * 0.56) if width >= 100 else 0)
@@ -26,15 +34,15 @@ def _widths(band: Sequence[Pane], width: int) -> list[int]:
 
 
 def _wanted(pane: Pane, width: int) -> int:
-    if pane.empty:
-        return min(len(pane.inside(width, MAX_ROWS_WHEN_EMPTY)), MAX_ROWS_WHEN_EMPTY)
-    return max(pane.wanted_height(width), 1)
+    return 1 if pane.empty else max(pane.wanted_height(width), 1)
 
 
 def _shared(wanted: Sequence[int], weights: Sequence[int], rows: int) -> list[int]:
     """Hands out rows one at a time, each to the band that has least for its weight and wants more."""
+    if rows >= sum(wanted):
+        return list(wanted)
     given = [0] * len(wanted)
-    for _ in range(min(rows, sum(wanted))):
+    for _ in range(rows):
         hungry = (band for band, want in enumerate(wanted) if given[band] < want)
         given[min(hungry, key=lambda band: (given[band] >= MIN_ROWS, given[band] / weights[band]))] += 1
     return given
@@ -42,14 +50,22 @@ def _shared(wanted: Sequence[int], weights: Sequence[int], rows: int) -> list[in
 
 def all_fit(panes: Iterable[Pane], width: int, height: int, padded: bool) -> bool:
     """Tells whether each pane gets the rows that it wants, one below the other."""
-    return sum(_wanted(pane, inner_width(width, padded)) + 2 for pane in panes) <= height
+    return sum(_wanted(pane, inner_width(width, padded)) + 2 * (not pane.empty) for pane in panes) <= height
 
 
 def places(
-    bands: Sequence[Sequence[Pane]], extras: Iterable[Pane], width: int, height: int, padded: bool
+    bands: Sequence[Sequence[Pane]], extras: Iterable[Pane], area: tuple[int, int, int], padded: bool
 ) -> list[Place]:
-    """A band is one pane, or two side by side. `extras` are added while rows are left."""
-    bands = bands[: height // 2]
+    """A band is one pane, or two side by side. `extras` are added while rows are left.
+
+    `area` is the first row, the width and the height. Each empty pane gets a line at its end.
+    """
+    y, width, height = area
+    # One pane is enough to give a reason that several share.
+    silent = list({band[0].empty: band[0] for band in reversed(bands) if band[0].empty}.values())[::-1]
+    bands = [band for band in bands if not band[0].empty][: height // 2]
+    silent = silent[: max(height - (MIN_ROWS + 1) * len(bands), 0)]
+    height -= len(silent)
     wanted = [
         max(
             _wanted(pane, inner_width(cells, padded))
@@ -66,14 +82,20 @@ def places(
     spare = height - sum(heights)
     more = iter(extras)
     while spare >= MIN_EXTRA_ROWS and (extra := next(more, None)):
-        rows = min(_wanted(extra, inner_width(width, padded)) + border, spare)
-        bands, heights, spare = [*bands, [extra]], [*heights, rows], spare - rows
-    heights[max((n for n, band in enumerate(bands) if not band[0].empty), default=-1)] += spare
-    placed, y = [], 0
+        if extra.empty:
+            silent, spare = [*silent, extra], spare - 1
+        else:
+            rows = min(_wanted(extra, inner_width(width, padded)) + border, spare)
+            bands, heights, spare = [*bands, [extra]], [*heights, rows], spare - rows
+    if not bands:  # the reason is all there is to show, so it may have the room to be read in full
+        bands, heights, silent = [silent[:1]], [1], silent[1:]
+    heights[-1] += spare
+    placed: list[Place] = []
     for band, rows in zip(bands, heights, strict=True):
         x = 0
+        shape: Shape = "closed" if closed else "next" if placed else "first"
         for pane, cells in zip(band, _widths(band, width), strict=True):
-            placed.append(Place(pane, x, y, cells, rows, "closed" if closed else "next" if y else "first"))
+            placed.append(Place(pane, x, y, cells, rows, shape))
             x += cells
         y += rows
-    return placed
+    return placed + [Place(pane, 0, row, width, 1, "line") for row, pane in enumerate(silent, y)]

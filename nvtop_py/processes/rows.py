@@ -19,6 +19,7 @@ class ProcessRow(Struct, frozen=True):
     gpu_memory_bytes: float | None = None  # summed over its GPUs
     gpu_busy_pct: float | None = None  # the mean over its GPUs
     age_s: float | None = None
+    followed: bool = True  # False if no collector reports on it, so that only what `ps` shows is known
 
 
 def process_rows(node: Node) -> list[ProcessRow]:

@@ -57,6 +57,7 @@ class MonitorApp(App[None]):
         self.write_to_terminal: Callable[[str], None] | None = None  # the driver sets it
         super().__init__(Driver)
         self._viewer, self._look = viewer, look
+        viewer.to_clipboard = self.copy_to_clipboard
         self._woken = asyncio.Event()
         self._prompt: PromptInput | None = None
         self._board = Board(look, self.console.color_system)
@@ -154,16 +155,24 @@ class MonitorApp(App[None]):
         if not self._viewer.player.following:
             self._woken.set()  # the next tick may now be due at another time
 
-    def on_click(self, event: events.Click) -> None:
-        if event.widget is self._board:
-            self._viewer.dashboard.click(event.screen_x, event.screen_y)
+    def _point(self, event: events.MouseEvent, act: Callable[[int, int], None]) -> None:
+        if len(self.screen_stack) == 1 and not self._prompt:
+            act(event.screen_x, event.screen_y)
             self._draw()
 
-    def on_mouse_scroll_down(self) -> None:
-        self._press("down")
+    def on_mouse_down(self, event: events.MouseDown) -> None:
+        if event.button == 1:
+            self._point(event, self._viewer.dashboard.mouse_down)
 
-    def on_mouse_scroll_up(self) -> None:
-        self._press("up")
+    def on_mouse_move(self, event: events.MouseMove) -> None:
+        if event.button == 1:
+            self._point(event, lambda _, y: self._viewer.dashboard.drag(y))
+
+    def on_mouse_scroll_down(self, event: events.MouseScrollDown) -> None:
+        self._point(event, partial(self._viewer.dashboard.wheel, notches=1))
+
+    def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
+        self._point(event, partial(self._viewer.dashboard.wheel, notches=-1))
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         for key in self._viewer.dashboard.offered():

@@ -2,13 +2,18 @@
 
 import signal
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from nvtop_py.core.errors import UserError
 from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.model.requests import Request, TakeStacks
+from nvtop_py.processes.rows import ProcessRow
 from nvtop_py.session.stack_requester import request_id, send_requests
 from nvtop_py.stacks.rows import ProcessRef
 from nvtop_py.transport.stream import CollectorStream
+
+if TYPE_CHECKING:
+    from nvtop_py.tui.machine_processes import MachineProcesses
 
 SAMPLING_S = 0.8  # so that the answer comes with the next tick
 
@@ -19,6 +24,7 @@ class Controls:
     def __init__(self, stream: CollectorStream | None = None, readonly: bool = False) -> None:
         self._stream = stream
         self._readonly = readonly
+        self._machine: MachineProcesses | None = None
 
     def stream_to(self, node: Node) -> CollectorStream:
         """Raises `UserError` unless this screen may change things on that node."""
@@ -33,9 +39,21 @@ class Controls:
     def signal_question(self, node: Node, pid: int, number: int) -> str:
         if not self.stream_to(node).is_local(node.name):
             raise UserError(f"Signals go only to processes on this machine, and this one is on {node.name}.")
-        process = node.processes.by_pid.get(pid)
+        process = node.processes.by_pid.get(pid) or (self._machine and self._machine.find(pid))
         about = f" of {process.user} ({' '.join(process.command)[:60]})" if process else ""
         return f"Send {signal.Signals(number).name} to process {pid}{about}?"
+
+    def all_processes(self, node: Node) -> Sequence[ProcessRow]:
+        if self._stream is None or node.simulated:
+            raise UserError(
+                f"A {'simulated node' if self._stream else 'recording'} has only the jobs' processes."
+            )
+        if not self._stream.is_local(node.name):
+            raise UserError(f"Only this machine's processes can all be listed. Run nvtop-py on {node.name}.")
+        from nvtop_py.tui.machine_processes import MachineProcesses
+
+        self._machine = self._machine or MachineProcesses(self._stream.options.users)
+        return self._machine.rows()
 
     def take_stacks(self, snapshot: Snapshot, processes: Sequence[ProcessRef], pause: bool) -> int:
         node = snapshot.nodes[processes[0].host]

@@ -9,13 +9,15 @@ from nvtop_py.core.errors import UserError
 from nvtop_py.core.finding import Finding
 from nvtop_py.core.node import NodeStatus
 from nvtop_py.core.snapshot import Snapshot
+from nvtop_py.core.wording import printable
+from nvtop_py.processes.rows import ProcessRow
 from nvtop_py.session.playback.player import Player
 from nvtop_py.session.timeline import past_findings
 from nvtop_py.stacks.rows import ProcessRef
 from nvtop_py.tui.attaching import AttachDialog
 from nvtop_py.tui.controls import Controls
 from nvtop_py.tui.signals import send_signal
-from nvtop_py.widgets.base.pane import Key, Scene
+from nvtop_py.widgets.base.pane import Copy, Key, Scene
 from nvtop_py.widgets.base.text import Line
 from nvtop_py.widgets.dashboard import Dashboard
 from nvtop_py.widgets.footer import Footer
@@ -40,9 +42,11 @@ class Viewer:
         self.player = player
         self.has_job = job_output is not None
         self.quitting = False
+        self.to_clipboard: Callable[[str], None] = lambda text: None  # the app sets it
         self._controls, self._job_output, self._trouble = controls, job_output, trouble
         self._told_trouble = False
         self._node_name = ""
+        self._listed: tuple[str, int, Sequence[ProcessRow]] = "", 0, ()  # a node, its samples, its processes
         self.scene: Scene  # what the screen shows; each update makes a new one
         self.footer = Footer()
         self.notify, self.ask, self.confirm = self.footer.notify, self.footer.ask, self.footer.confirm
@@ -168,6 +172,20 @@ class Viewer:
             yield
         except UserError as error:
             self.notify(str(error))
+
+    def copy(self, copy: Copy) -> None:
+        """Control characters are spelled out, since a terminal would act on them when they are pasted."""
+        self.to_clipboard("\n".join(map(printable, copy.text.split("\n"))))
+        self.notify(f"Copied {copy.what}. If your terminal does not allow that, Y shows it to select.")
+
+    def all_processes(self) -> Sequence[ProcessRow]:
+        """A plain pause keeps the list that showed. There is none for any other moment of the past."""
+        node = self.scene.node
+        if self.player.following or not self.player.live:
+            self._listed = node.name, node.samples, self._controls.all_processes(node)
+        if self._listed[:2] != (node.name, node.samples):
+            raise UserError("The past has only the jobs' processes. Press 9 to go back to now.")
+        return self._listed[2]
 
     def open_node(self, name: str) -> None:
         self._node_name = name

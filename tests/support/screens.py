@@ -19,6 +19,9 @@ class Ticks:
     def now_s(self):
         return self._now_s
 
+    def fileno(self):
+        return None
+
     def poll(self, timeout_s):
         tick = self.left.pop(0) if self.left else []
         self._now_s = tick[0].viewer_s if tick else self._now_s

@@ -3,15 +3,22 @@
 from typing import Literal
 
 from nvtop_py.widgets.base.pane import Pane
-from nvtop_py.widgets.base.text import Line, fit, joined, line_of, whole_parts, width_of
+from nvtop_py.widgets.base.text import Line, Span, fit, joined, line_of, whole_parts, width_of
+from nvtop_py.widgets.base.viewport import THUMB
 
-# `closed` has both borders. The others have none below, to save a line: they begin or continue a stack.
-Shape = Literal["closed", "first", "next"]
+# `closed` has both borders. `first` and `next` have none below, to save a line: they begin or continue a
+# stack. `bare` has only a scrollbar, and `line` is one line that says why the pane is empty.
+Shape = Literal["closed", "first", "next", "bare", "line"]
 PADDED_FROM_WIDTH = 100
 
 
 def inner_width(width: int, padded: bool) -> int:
     return width - (4 if padded else 2)
+
+
+def inner_rows(height: int, shape: Shape) -> range:
+    """Returns the rows of a box that lie between its borders."""
+    return range(shape != "bare", height - (shape == "closed"))
 
 
 def _edge(corners: str, left: Line, right: Line, width: int) -> Line:
@@ -28,19 +35,28 @@ def _edge(corners: str, left: Line, right: Line, width: int) -> Line:
 
 def boxed(pane: Pane, width: int, height: int, padded: bool, shape: Shape, label: str) -> list[Line]:
     """`label` is the word that marks the pane's data as simulated or stale, if it is."""
-    inner = inner_width(width, padded)
-    rows = height - (2 if shape == "closed" else 1)
-    lines = pane.inside(inner, rows)[:rows]
     name: Line = [(f"{pane.hotkey} " if pane.hotkey else "", "key"), (pane.name, "strong")]
+    if shape == "line":
+        start: Line = [("   ", "plain"), name[0], (pane.name, "heading")]
+        return [
+            fit(joined([start, [(label, "simulated")] if label else "", [(pane.empty or "", "dim")]]), width)
+        ]
+    left, right = ("", " ") if shape == "bare" else ("│ ", " │") if padded else ("│", "│")
+    inner, rows = width - len(left + right), len(inner_rows(height, shape))
+    lines = pane.inside(inner, rows)[:rows]
+    viewport = None if pane.empty else pane.viewport()
+    thumb = viewport.thumb(rows) if viewport else ()
+    ends: tuple[Span, Span] = (right, "border"), (right[:-1] + THUMB, "dim")
+    body: list[Line] = [
+        [(left, "border"), *fit(line, inner), ends[row in thumb]]
+        for row, line in enumerate(lines + [[]] * (rows - len(lines)))
+    ]
+    if shape == "bare":
+        return body
     about = [] if pane.empty else line_of(pane.title(), "heading")
     title = joined([name, [(label, "simulated")] if label else "", about if width_of(about) else ""])
     caption = [] if pane.empty else line_of(pane.caption(), "dim")
     caption = caption if width_of(caption) else []
-    left, right = ("│ ", " │") if padded else ("│", "│")
-    body: list[Line] = [
-        [(left, "border"), *fit(line, inner), (right, "border")]
-        for line in lines + [[]] * (rows - len(lines))
-    ]
     if shape == "closed":
         return [_edge("╭╮", title, [], width), *body, _edge("╰╯", [], caption, width)]
     return [_edge("╭╮" if shape == "first" else "├┤", title, caption, width), *body]

@@ -2,15 +2,24 @@
 
 from collections.abc import Sequence
 
-from nvtop_py.widgets.base.pane import Key, Pane, Scene, Shell
+from nvtop_py.core.columns import text_of
+from nvtop_py.widgets.base.pane import Copy, Key, Pane, Scene, Shell
 from nvtop_py.widgets.base.text import Line, fit, wrapped
+from nvtop_py.widgets.base.viewport import Viewport
+
+UNWRAPPED = 100_000  # a width that no line reaches
+
+
+def unwrapped_text(lines: Sequence[Line]) -> str:
+    return "\n".join(text_of(line).rstrip() for line in lines).strip("\n")
 
 
 class Page(Pane):
+    copies = True
+
     def __init__(self, shell: Shell) -> None:
         super().__init__(shell)
-        self.top = 0
-        self._height = self._length = 1
+        self.view = Viewport()
 
     def lines(self, width: int) -> list[Line]:
         raise NotImplementedError
@@ -23,34 +32,32 @@ class Page(Pane):
 
     def draw(self, width: int, height: int) -> list[Line]:
         lines = self.lines(width)
-        self._height, self._length = height, len(lines)
-        self.top = min(self.top, self._last_top)
-        return lines[self.top : self.top + height]
+        self.view.resize(height, len(lines))
+        return lines[self.view.top : self.view.top + height]
 
-    @property
-    def _last_top(self) -> int:
-        return max(self._length - self._height, 0)
+    def viewport(self) -> Viewport:
+        return self.view
 
-    def scroll(self, lines: int) -> None:
-        self.top = max(min(self.top + lines, self._last_top), 0)
+    def copy(self) -> Copy | None:
+        return Copy(f"the {self.name.lower()}", unwrapped_text(self.lines(UNWRAPPED)))
 
     def caption(self) -> str:
-        shown = f"{self.top + 1}-{min(self.top + self._height, self._length)} of {self._length:,} lines"
-        return shown if self.zoomed and self._length > self._height else ""
+        return f"{self.view.extent()} lines" if self.zoomed and self.view.last_top else ""
 
     def keys(self) -> Sequence[Key]:
+        view = self.view
         return (
-            Key("up", "", "a line up", lambda: self.scroll(-1)),
-            Key("down", "scroll", "a line down", lambda: self.scroll(1)),
-            Key("pageup", "", "a page up", lambda: self.scroll(-self._height)),
-            Key("pagedown", "", "a page down", lambda: self.scroll(self._height)),
-            Key("home", "", "the top", lambda: self.scroll(-self._length)),
-            Key("end", "", "the end", lambda: self.scroll(self._length)),
+            Key("up", "", "a line up", lambda: view.scroll(-1)),
+            Key("down", "", "a line down", lambda: view.scroll(1)),
+            Key("pageup", "", "a page up", lambda: view.scroll(-view.page)),
+            Key("pagedown", "", "a page down", lambda: view.scroll(view.page)),
+            Key("home", "", "the top", lambda: view.scroll(-view.length)),
+            Key("end", "", "the end", lambda: view.scroll(view.length)),
         )
 
 
 class TextPage(Page):
-    """Text that a pane has asked to show. It is drawn without a border, so that it can be copied."""
+    """Text that a pane has asked to show. It has no border, which a terminal's own selection would take."""
 
     def __init__(self, shell: Shell, name: str, text: str) -> None:
         super().__init__(shell)
@@ -59,3 +66,6 @@ class TextPage(Page):
 
     def lines(self, width: int) -> list[Line]:
         return [fit([(self.name, "strong")], width), [], *wrapped(self.text, width)]
+
+    def copy(self) -> Copy:
+        return Copy("this page", self.text)

@@ -5,9 +5,11 @@ from typing import NamedTuple, Protocol
 
 from nvtop_py.core.finding import Finding
 from nvtop_py.core.snapshot import Node, Snapshot
+from nvtop_py.processes.rows import ProcessRow
 from nvtop_py.session.timeline import PastFinding
 from nvtop_py.stacks.rows import ProcessRef
 from nvtop_py.widgets.base.text import Line, wrapped
+from nvtop_py.widgets.base.viewport import Viewport
 
 
 class Scene(NamedTuple):
@@ -27,6 +29,13 @@ class Key(NamedTuple):
     action: Callable[[], object]
 
 
+class Copy(NamedTuple):
+    """Text for the clipboard."""
+
+    what: str  # as in "Copied the stacks"
+    text: str
+
+
 class Shell(Protocol):
     def notify(self, text: str) -> None:
         """Shows one line until the next key."""
@@ -38,6 +47,12 @@ class Shell(Protocol):
 
     def show(self, title: str, text: str) -> None:
         """Puts a page of plain text over the panes, in a form that can be copied."""
+
+    def copy(self, copy: Copy) -> None:
+        """Puts the text on the terminal's clipboard."""
+
+    def all_processes(self) -> Sequence[ProcessRow]:
+        """Lists every process of the node that shows, or raises `UserError` with the reason."""
 
     def open_node(self, name: str) -> None: ...
 
@@ -65,6 +80,7 @@ class Pane:
     name = ""
     hotkey = ""
     part = ""  # the part of a node's stream that it draws, if it draws one
+    copies = False  # whether the footer offers the key for `copy`
     weight = 2  # its claim on rows when the overview has too few
 
     def __init__(self, shell: Shell) -> None:
@@ -101,8 +117,16 @@ class Pane:
         """Lists each column or glyph with one line that explains it, for the help."""
         return ()
 
+    def viewport(self) -> Viewport | None:
+        """Returns what the wheel and the scrollbar move. It is called after `draw`."""
+        return None
+
     def click(self, x: int, y: int) -> None:
         """Takes a click inside the zoomed box."""
+
+    def copy(self) -> Copy | None:
+        """Returns what the key for copying takes from the zoomed pane."""
+        return None
 
     def inside(self, width: int, height: int) -> list[Line]:
         return wrapped(self.empty, width, "dim") if self.empty else self.draw(width, height)

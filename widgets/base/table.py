@@ -8,6 +8,7 @@ from nvtop_py.core.columns import GAP, Bar, Cell, Column, Row
 from nvtop_py.core.wording import known
 from nvtop_py.widgets.base.pane import Key, Shell
 from nvtop_py.widgets.base.text import Line, bar, fit, selected_row
+from nvtop_py.widgets.base.viewport import Viewport
 
 
 def drawn(cell: Cell, width: int) -> str | Line:
@@ -35,7 +36,7 @@ def arrange(columns: Sequence[Column[Row]], width: int) -> list[tuple[Column[Row
     return [(column, column.width + int(column.grow * share)) for column in columns if column in kept]
 
 
-class ScrolledTable(Generic[Row]):
+class ScrolledTable(Viewport, Generic[Row]):
     def __init__(
         self,
         shell: Shell,
@@ -43,6 +44,7 @@ class ScrolledTable(Generic[Row]):
         identity: Callable[[Row], Hashable],
         searchable: Callable[[Row], str] | None = None,
     ) -> None:
+        super().__init__()
         self.columns = columns
         self.rows: Sequence[Row] = ()  # filtered and sorted
         self.sorted_by: Column[Row] | None = None  # None keeps the order that the rows came in
@@ -54,8 +56,7 @@ class ScrolledTable(Generic[Row]):
         self._inverted = False
         self._cursor = 0
         self._followed: Hashable | None = None
-        self.top = 0
-        self._page = 1
+        self._shows_cursor = False
         self._placed: list[tuple[Column[Row], int]] = []
 
     @property
@@ -76,16 +77,19 @@ class ScrolledTable(Generic[Row]):
         self._cursor = max(min(self._cursor, len(self.rows) - 1), 0)
 
     def draw(self, width: int, height: int, cursor: bool) -> list[Line]:
-        """Returns the header and the rows that fit: from the top, or around the cursor."""
+        """Returns the header and the rows that fit."""
         self._placed = arrange(self.columns, width)
-        self._page = max(height - 1, 1)
-        top = min(max(self.top, self._cursor - self._page + 1), self._cursor, len(self.rows) - self._page)
-        self.top = max(top, 0) if cursor else 0
+        self.resize(height - 1, len(self.rows))
+        if cursor:
+            self.reveal(self._cursor)
+        elif self._shows_cursor:  # back on the overview, the first rows are those that matter
+            self.top = 0
+        self._shows_cursor = cursor
         titles: list[str | Line] = [
             [(column.title, "focus" if column is self.sorted_by else "heading")] for column, _ in self._placed
         ]
         lines = [self._line(titles)]
-        for index, row in enumerate(self.rows[self.top : self.top + self._page], self.top):
+        for index, row in enumerate(self.rows[self.top : self.top + self.page], self.top):
             line = self._line([drawn(column.cell(row, cells), cells) for column, cells in self._placed])
             lines.append(selected_row(fit(line, width)) if cursor and index == self._cursor else line)
         return lines
@@ -98,12 +102,7 @@ class ScrolledTable(Generic[Row]):
 
     def remark(self) -> str:
         """For a caption: the filter, and which rows show if not all do."""
-        last = min(self.top + self._page, len(self.rows))
-        parts = [
-            f"filter: {self.filter}" if self.filter else "",
-            f"{self.top + 1}-{last} of {len(self.rows):,}" if len(self.rows) > self._page else "",
-        ]
-        return " · ".join(filter(None, parts))
+        return " · ".join(filter(None, [f"filter: {self.filter}" if self.filter else "", self.extent()]))
 
     def terms(self) -> list[tuple[str, str]]:
         return [(column.title, column.help) for column in self.columns if column.title]
@@ -112,8 +111,8 @@ class ScrolledTable(Generic[Row]):
         keys = [
             Key("up", "", "the row above", lambda: self.move(-1)),
             Key("down", "", "the row below", lambda: self.move(1)),
-            Key("pageup", "", "a page up", lambda: self.move(-self._page)),
-            Key("pagedown", "", "a page down", lambda: self.move(self._page)),
+            Key("pageup", "", "a page up", lambda: self.move(-self.page)),
+            Key("pagedown", "", "a page down", lambda: self.move(self.page)),
             Key("home", "", "the first row", lambda: self.move(-len(self.rows))),
             Key("end", "", "the last row", lambda: self.move(len(self.rows))),
         ]
@@ -138,6 +137,12 @@ class ScrolledTable(Generic[Row]):
                 if column.order:
                     self.sort(column)
                 return
+
+    def scroll(self, rows: int) -> None:
+        """The cursor goes along, so that the keys still act on a row that shows."""
+        super().scroll(rows)
+        if self._shows_cursor:
+            self.move(rows)
 
     def move(self, rows: int) -> None:
         if self.rows:

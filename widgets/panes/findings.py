@@ -7,9 +7,9 @@ from nvtop_py.core.wording import percent, plural, time_of_day
 from nvtop_py.session.rules import too_early
 from nvtop_py.session.timeline import PastFinding
 from nvtop_py.stacks.unjudged import unjudged_text
-from nvtop_py.widgets.base.page import Page
-from nvtop_py.widgets.base.pane import Scene, Shell
-from nvtop_py.widgets.base.text import Line, Role, beside, joined, width_of, wrapped
+from nvtop_py.widgets.base.page import UNWRAPPED, Page, unwrapped_text
+from nvtop_py.widgets.base.pane import Copy, Key, Scene, Shell
+from nvtop_py.widgets.base.text import Line, Role, beside, joined, selected, width_of, wrapped
 
 MAX_SHOWN = 200
 _MARKS: dict[Severity, tuple[str, Role]] = {
@@ -28,6 +28,21 @@ def _heading(finding: Finding, when: str, width: int, many_nodes: bool) -> list[
     facts = ", ".join(filter(None, (when, where, owner_text(finding))))
     whole = joined([*title, [(facts, "dim")] if facts else []])
     return [whole] if width_of(whole) <= width else [joined(title), *wrapped(facts, width, "dim", "  ")]
+
+
+def _finding_lines(finding: Finding, width: int, wall_s: float | None, many_nodes: bool) -> list[Line]:
+    since = f"since {time_of_day(finding.since_s, wall_s)}" if finding.since_s else ""
+    return [
+        *_heading(finding, since, width, many_nodes),
+        *wrapped(finding.summary, width, "strong", "  "),
+        *wrapped(finding.evidence, width, "plain", "    "),
+        *wrapped(f"→ {finding.advice}", width, "good", "  ", hang=2),
+    ]
+
+
+def finding_copy(finding: Finding, wall_s: float | None) -> Copy:
+    """It always names the node, since whoever gets it does not see the screen."""
+    return Copy(f"the finding {finding.id}", unwrapped_text(_finding_lines(finding, UNWRAPPED, wall_s, True)))
 
 
 def _unjudged(scene: Scene) -> str:
@@ -66,10 +81,14 @@ class FindingsPane(Page):
         self._many_nodes = False
         self._unjudged = ""
         self._remarks: list[str] = []
+        self._chosen: int | None = None  # the position of the finding to copy
+        self._rows: list[range] = []  # those of each finding
 
     def update(self, scene: Scene) -> None:
         self._findings, self._past, self._wall_s = scene.findings, scene.past, scene.snapshot.wall_s
         self._many_nodes = len(scene.snapshot.nodes) > 1
+        if (self._chosen or 0) >= len(self._findings):
+            self._chosen = None
         self._unjudged = _unjudged(scene)
         waiting = too_early(scene.snapshot)
         self._remarks = [f"Too early to judge: {', '.join(waiting)}."] if waiting else []
@@ -89,18 +108,41 @@ class FindingsPane(Page):
             lines += [*wrapped(self._unjudged, width, "warning"), []]
         elif not self._findings:
             lines += [[("Nothing is wrong now." if self._past else "Nothing looks wrong.", "good")], []]
-        for finding in self._findings[:MAX_SHOWN]:
-            since = f"since {time_of_day(finding.since_s, self._wall_s)}" if finding.since_s else ""
-            lines += _heading(finding, since, width, self._many_nodes)
-            lines += wrapped(finding.summary, width, "strong", "  ")
-            lines += wrapped(finding.evidence, width, "plain", "    ")
-            lines += [*wrapped(f"→ {finding.advice}", width, "good", "  ", hang=2), []]
+        self._rows = []
+        for position, finding in enumerate(self._findings[:MAX_SHOWN]):
+            first, *rest = _finding_lines(finding, width, self._wall_s, self._many_nodes)
+            self._rows.append(range(len(lines), len(lines) + 1 + len(rest)))
+            lines += [selected(first) if position == self._chosen else first, *rest, []]
         if (hidden := len(self._findings) - MAX_SHOWN) > 0:
             lines += wrapped(f"And {hidden:,} more; `nvtop-py status` lists them all.", width, "dim")
         lines += [line for remark in self._remarks for line in wrapped(remark, width, "dim")]
         if self._past and self._remarks:
             lines.append([])
         return lines + self._past_lines(width)
+
+    def copy(self) -> Copy | None:
+        return (
+            super().copy()
+            if self._chosen is None
+            else finding_copy(self._findings[self._chosen], self._wall_s)
+        )
+
+    def keys(self) -> Sequence[Key]:
+        return [
+            Key("right", "select", "select the next finding, to copy it alone", lambda: self._choose(1)),
+            Key("left", "", "select the finding before", lambda: self._choose(-1)),
+            *super().keys(),
+        ]
+
+    def _choose(self, step: int) -> None:
+        choices = [None, *range(len(self._rows))]
+        self._chosen = choices[(choices.index(self._chosen) + step) % len(choices)]
+        if self._chosen is not None:
+            self.view.reveal(self._rows[self._chosen][-1])
+            self.view.reveal(self._rows[self._chosen][0])
+
+    def click(self, x: int, y: int) -> None:
+        self._chosen = next((n for n, rows in enumerate(self._rows) if self.view.top + y in rows), None)
 
     def _past_lines(self, width: int) -> list[Line]:
         lines: list[Line] = [[("Earlier, and over now", "heading")]] if self._past else []

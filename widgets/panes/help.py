@@ -9,6 +9,7 @@ from nvtop_py.widgets.base.text import Line, fit, wrapped
 TERM_WIDTH = 14
 _KEY_NAMES = {"up": "↑", "down": "↓", "left": "←", "right": "→", "escape": "esc"}
 _APP_KEYS = [
+    ("mouse", "a click zooms, selects or sorts; the wheel and the scrollbars scroll"),
     ("ctrl+p", "the command palette, which also has the saved settings"),
     ("ctrl+c", "quit; under `run`, interrupt the job"),
     ("ctrl+z", "suspend"),
@@ -35,6 +36,7 @@ def _key_entries(keys: Sequence[Key]) -> list[tuple[str, str]]:
 class HelpPage(Page):
     name = "Help"
     hotkey = "?"
+    copies = False
 
     def __init__(self, shell: Shell, keys: Sequence[Key], panes: Sequence[Pane], first: Pane | None) -> None:
         """`first` is the pane that was zoomed: what it has comes before all else."""
@@ -75,6 +77,6 @@ class HelpPage(Page):
 
     def _ask_search(self) -> None:
         def answered(text: str) -> None:
-            self._search, self.top = text.strip(), 0
+            self._search, self.view.top = text.strip(), 0
 
         self.shell.ask("search", "", answered)

@@ -5,7 +5,7 @@ from collections import deque
 from nvtop_py.core.wording import visible_line
 from nvtop_py.widgets.base.page import Page
 from nvtop_py.widgets.base.pane import Shell
-from nvtop_py.widgets.base.text import Line, fit, line_of, wrapped
+from nvtop_py.widgets.base.text import Line, line_of, wrapped
 
 KEPT_LINES = 1000
 KEPT_LINE_BYTES = 2000
@@ -22,7 +22,6 @@ class JobOutputPane(Page):
         self.empty = "The job has printed nothing yet."
         self._finished: deque[str] = deque(maxlen=KEPT_LINES)
         self._unfinished = b""
-        self._following = True
 
     def take(self, data: bytes) -> None:
         if data:
@@ -45,12 +44,10 @@ class JobOutputPane(Page):
         ]
 
     def draw(self, width: int, height: int) -> list[Line]:
-        if not self.zoomed:
-            return [fit(text, width) for text in self._texts()[-height:]]
-        if self._following:
-            self.top = KEPT_LINES * KEPT_LINE_BYTES
-        return super().draw(width, height)
-
-    def scroll(self, lines: int) -> None:
-        super().scroll(lines)
-        self._following = self.top == self._last_top
+        """It follows the end until the user scrolls away from there. The overview cuts long lines."""
+        view = self.view
+        following = view.top == view.last_top
+        lines = self.lines(width) if self.zoomed else [line_of(text) for text in self._texts()]
+        view.resize(height, len(lines))
+        view.scroll(len(lines) * following)
+        return lines[view.top : view.top + height]

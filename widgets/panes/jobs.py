@@ -25,6 +25,7 @@ from nvtop_py.widgets.base.text import (
     whole_parts,
     wrapped,
 )
+from nvtop_py.widgets.base.viewport import Viewport
 
 SLOW_PCT = 90.0
 MIN_DETAIL_ROWS = 4
@@ -173,6 +174,9 @@ class JobsPane(Pane):
     def terms(self) -> Sequence[tuple[str, str]]:
         columns = [(column.title, column.help) for column in COLUMNS]
         return [*columns, *((f"{look.glyph} {part}", look.help) for part, look in LOOKS.items())]
+
+    def viewport(self) -> Viewport | None:
+        return self._table
 
     def click(self, x: int, y: int) -> None:
         self._table.click(x, y)

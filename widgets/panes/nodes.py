@@ -28,6 +28,7 @@ from nvtop_py.widgets.base.text import (
     selected,
     wrapped,
 )
+from nvtop_py.widgets.base.viewport import Viewport
 
 _STATES: dict[NodeState, Span] = {
     "unreachable": ("✕", "critical"),
@@ -277,6 +278,9 @@ class NodesPane(Pane):
 
     def _switch(self) -> None:
         self._cells = not self._cells
+
+    def viewport(self) -> Viewport | None:
+        return None if self._cells else self._table
 
     def click(self, x: int, y: int) -> None:
         if self._cells:

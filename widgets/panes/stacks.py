@@ -18,8 +18,8 @@ from nvtop_py.stacks.rows import (
     merge,
     stack_text,
 )
-from nvtop_py.widgets.base.page import Page
-from nvtop_py.widgets.base.pane import Key, Scene, Shell
+from nvtop_py.widgets.base.page import UNWRAPPED, Page, unwrapped_text
+from nvtop_py.widgets.base.pane import Copy, Key, Scene, Shell
 from nvtop_py.widgets.base.text import Line, line_of, sentence, wrapped
 
 MAX_PROCESSES = 64
@@ -58,7 +58,7 @@ class StacksPane(Page):
 
     def open(self, snapshot: Snapshot, only: ProcessRef | None = None) -> None:
         """Shows one process or all, and asks for their stacks."""
-        self._snapshot, self._only, self.top = snapshot, only, 0
+        self._snapshot, self._only, self.view.top = snapshot, only, 0
         self._ask()
 
     def _ask(self, pause: bool = False) -> None:
@@ -99,7 +99,13 @@ class StacksPane(Page):
         return f"{plural(len(self._sampled), 'process', 'processes')} · {taken}" if self._sampled else ""
 
     def lines(self, width: int) -> list[Line]:
-        lines = [*wrapped(self._refusal, width, "dim"), []] if self._refusal else []
+        return ([*wrapped(self._refusal, width, "dim"), []] if self._refusal else []) + self._stacks(width)
+
+    def copy(self) -> Copy:
+        return Copy("the stacks", unwrapped_text(self._stacks(UNWRAPPED)))
+
+    def _stacks(self, width: int) -> list[Line]:
+        lines: list[Line] = []
         for job, own in groupby(merge(self._sampled), key=lambda group: group.members[0].job):
             groups = list(own)
             lines += wrapped(f"{groups[-1].program} ({job})", width, "heading")

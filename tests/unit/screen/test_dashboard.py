@@ -34,7 +34,10 @@ def test_any_keys_and_clicks_at_any_size_give_a_full_screen_of_plain_text(name):
         assert [cell_len(row) for row in rows] == [width] * height
         assert all(row.isprintable() for row in rows)
         if chance.random() < 0.15:
-            viewer.dashboard.click(chance.randint(0, width), chance.randint(0, height))
+            x, y = chance.choice([width - 1, chance.randint(0, width)]), chance.randint(0, height)
+            viewer.dashboard.wheel(x, y, chance.choice([-1, 1]))
+            viewer.dashboard.mouse_down(x, y)
+            viewer.dashboard.drag(chance.randint(0, height))
         else:
             own = viewer.dashboard.offered()[: -len(viewer.dashboard.keys)]
             keys = own if own and chance.random() < 0.6 else viewer.dashboard.keys
@@ -84,6 +87,15 @@ def test_a_node_without_gpus_says_so_once_and_shows_its_host_instead():
     text = text_of(viewer_of(MACHINES["no GPU"], 12).lines(120, 41))
     assert text.count("no GPU") == 1
     assert all(name in text for name in ("4 Ranks", "p Processes", "host CPU", "Ethernet"))
+
+
+@pytest.mark.parametrize("size", [(80, 24), (120, 40), (200, 60)])
+def test_a_pane_with_nothing_to_show_takes_one_line_below_the_others(size):
+    idle_laptop = structs.replace(SCENARIOS["healthy"], gpus=1, links=0, ranks=0)
+    rows = text_of(viewer_of(idle_laptop, 3, bytes).lines(*size)).splitlines()
+    assert "2 GPUs" in rows[1]
+    names = [row.split(" · ")[0].strip() for row in rows[-7:-2]]
+    assert names == ["1 NVLink", "3 Kernels", "4 Ranks", "o Output", "p Processes"]
 
 
 def test_sixteen_gpus_in_a_small_box_are_numbers_in_two_bands():

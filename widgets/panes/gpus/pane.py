@@ -9,6 +9,7 @@ from nvtop_py.gpus.rows import gpu_rows
 from nvtop_py.widgets.base.pane import Key, Pane, Scene, Shell
 from nvtop_py.widgets.base.table import ScrolledTable
 from nvtop_py.widgets.base.text import Line, Role, fit, joined, selected, wrapped
+from nvtop_py.widgets.base.viewport import Viewport
 from nvtop_py.widgets.panes.gpus.across import gpus_across
 from nvtop_py.widgets.panes.gpus.columns import COLUMNS, Shown, columns_for
 from nvtop_py.widgets.panes.gpus.detail import UNKNOWN_LABEL, facts, host_facts
@@ -76,7 +77,7 @@ class GpusPane(Pane):
 
     def draw(self, width: int, height: int) -> list[Line]:
         if not self.zoomed and height <= len(self._gpus):
-            self._remark = "in per cent"
+            self._remark, self._table_lines = "in per cent", 0
             return gpus_across(self._gpus, width, height)
         self._table_lines = min(len(self._gpus) + 1, max(height // 2, 2)) if self.zoomed else height
         lines = self._rows(width)
@@ -168,6 +169,9 @@ class GpusPane(Pane):
             ("✕", "the GPU is lost, or does not answer"),
             (DASH, "not measured; enter gives the reason"),
         ]
+
+    def viewport(self) -> Viewport | None:
+        return self._table if self._table_lines else None
 
     def click(self, x: int, y: int) -> None:
         if y < self._table_lines:

@@ -9,10 +9,12 @@ from nvtop_py.kernels.columns import LIVE_COLUMNS, gpu_column
 from nvtop_py.kernels.history import KERNEL, SAMPLED_WINDOW_S
 from nvtop_py.kernels.rows import KernelRow, grid_bounds, kernel_rows, unseen_remark
 from nvtop_py.model.kernels import TRACE_PAUSED, TRACE_SAMPLED, TRACE_TAKEN
+from nvtop_py.model.processes import ProcessInfo
 from nvtop_py.model.requests import Attach, request_name
-from nvtop_py.widgets.base.pane import Key, Pane, Scene, Shell
+from nvtop_py.widgets.base.pane import Copy, Key, Pane, Scene, Shell
 from nvtop_py.widgets.base.table import ScrolledTable
 from nvtop_py.widgets.base.text import Line, joined, sentence, wrapped
+from nvtop_py.widgets.base.viewport import Viewport
 from nvtop_py.widgets.panes.kernels.columns import describe
 from nvtop_py.widgets.panes.kernels.profiler_commands import ncu_command, nsys_command
 
@@ -29,6 +31,7 @@ class KernelsPane(Pane):
     name = "Kernels"
     hotkey = "3"
     part = "kernels"
+    copies = True
 
     def __init__(self, shell: Shell) -> None:
         super().__init__(shell)
@@ -162,6 +165,9 @@ class KernelsPane(Pane):
             ("▶", "a call that has run for over a second and has not ended"),
         ]
 
+    def viewport(self) -> Viewport | None:
+        return self._table
+
     def click(self, x: int, y: int) -> None:
         self._table.click(x, y)
 
@@ -169,15 +175,24 @@ class KernelsPane(Pane):
         self._whole_run = not self._whole_run
         self._refill()
 
+    def _process(self, row: KernelRow) -> ProcessInfo | None:
+        usage = self._node.processes.usage(row.pid or 0) if self._node else None
+        return usage.process if usage else None
+
+    def copy(self) -> Copy | None:
+        row = self._table.current
+        if row is None or row.is_graph:
+            return None
+        return Copy("the ncu command for this kernel", ncu_command(row, self._process(row)))
+
     def _show_commands(self) -> None:
         row = self._table.current
-        if row is None or self._node is None:
+        if row is None:
             return
         if row.is_graph:
             self.shell.show(row.name, f"Its kernels are the rows marked `graph:`. The {GRAPH_HINT[False]}.")
             return
-        usage = self._node.processes.usage(row.pid or 0)
-        process = usage.process if usage else None
+        process = self._process(row)
         paragraphs = [
             row.full_name,
             f"One launch of this kernel, in Nsight Compute:\n{ncu_command(row, process)}",

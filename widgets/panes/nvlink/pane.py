@@ -16,6 +16,7 @@ from nvtop_py.links.rows import LinkState, gpu_remarks, link_paths, link_states
 from nvtop_py.model.host import Network
 from nvtop_py.widgets.base.pane import Key, Pane, Scene, Shell
 from nvtop_py.widgets.base.text import Line, fit, joined, line_of, sparkline, wrapped
+from nvtop_py.widgets.base.viewport import Viewport
 from nvtop_py.widgets.panes.nvlink import grid as link_grid
 from nvtop_py.widgets.panes.nvlink.detail import idle_for, link_detail
 from nvtop_py.widgets.panes.nvlink.grid import GLYPHS, Cell, Form, figure
@@ -64,7 +65,8 @@ class NvlinkPane(Pane):
         self._marks: dict[tuple[str, int, bool], Floats] = {}  # by UUID, link id (-1: the GPU) and rawness
         self._marked_s: dict[str, float] = {}  # by node
         self._raw_marked_s: dict[str, float] = {}  # when the raw counts of a node's mark were read
-        self._gpu = self._column = self._top = 0
+        self._gpu = self._column = 0
+        self._view = Viewport()  # of the GPUs
         self._form = Form(1, 1)
         self._lines_per_gpu = 1
         self._shown = 0
@@ -213,8 +215,10 @@ class NvlinkPane(Pane):
         spare = room - self._form.width * len(self._ids) - 2
         spare = spare if spare >= HISTORY_WIDTH else 0
         self._shown = min(max(height - 1, 1) // len(groups), len(gpus))
-        wanted_top = min(max(self._top, self._gpu - self._shown + 1), self._gpu, len(gpus) - self._shown)
-        self._top = wanted_top if self.zoomed else 0
+        self._view.resize(self._shown, len(gpus))
+        top = self._view.top
+        if self.zoomed:  # the cursor stays on a GPU that shows
+            self._gpu = max(min(self._gpu, top + self._shown - 1), top)
 
         titles = "".join(title.rjust(SUM_WIDTH) for title in ("tx", "rx", *buses))
         if spare:
@@ -226,7 +230,7 @@ class NvlinkPane(Pane):
         shown = [(self._values[:, group] / self._scale).tolist() for group in groups]
         sums = (self._sums / self._scale).tolist()
         warned = {gpu for finding in self._avoiding if finding.severity != "info" for gpu in finding.gpus}
-        for gpu in range(self._top, self._top + self._shown):
+        for gpu in range(top, top + self._shown):
             cursor = self._column if self.zoomed and gpu == self._gpu else None
             rows = [link_grid.row(self._cells(gpu, values), self._form, cursor) for values in shown]
             figures = [
@@ -304,9 +308,13 @@ class NvlinkPane(Pane):
 
     def _move(self, gpus: int, columns: int) -> None:
         self._gpu = (self._gpu + gpus) % len(self._links.layout.gpus)
+        self._view.reveal(self._gpu)
         self._column = (self._column + columns) % len(self._ids)
+
+    def viewport(self) -> Viewport | None:
+        return None if self._topology else self._view
 
     def click(self, x: int, y: int) -> None:
         row, column = (y - 1) // self._lines_per_gpu, (x - LABEL_WIDTH) // self._form.width
-        if not self.empty and 0 <= row < self._shown and 0 <= column < len(self._ids):
-            self._gpu, self._column = self._top + row, column
+        if 0 <= row < self._shown and 0 <= column < len(self._ids):
+            self._gpu, self._column = self._view.top + row, column

@@ -3,6 +3,7 @@
 import shlex
 
 from nvtop_py.core.wording import DASH, clock, memory, number, ranges, volume
+from nvtop_py.model.processes import ProcessInfo
 from nvtop_py.processes.history import ProcessUsage
 
 FACT_CELLS = 12
@@ -16,7 +17,15 @@ _PROBE_STATES = {
     "absent": "not set at its start",
     None: "unknown",
 }
-_STATES = {"R": "running", "S": "sleeping", "D": "disk", "T": "stopped", "t": "traced"}
+_STATES = {
+    "R": "running",
+    "S": "sleeping",
+    "D": "disk",
+    "T": "stopped",
+    "t": "traced",
+    "Z": "zombie",
+    "I": "idle",
+}
 
 
 def state_name(usage: ProcessUsage) -> str:
@@ -33,7 +42,16 @@ def age(seconds: float | None) -> str:
     )
 
 
-def process_details(usage: ProcessUsage) -> str:
+def command_line(process: ProcessInfo) -> str:
+    """Returns it quoted for a shell, on one line."""
+    return shlex.join(process.command).replace("\n", "\\n")
+
+
+def _fact_lines(facts: dict[str, str | None]) -> list[str]:
+    return [f"{name:{FACT_CELLS}}{value}".replace("\n", "\\n") for name, value in facts.items() if value]
+
+
+def process_details(usage: ProcessUsage, followed: bool) -> str:
     process = usage.process
     if process.exited:
         return (
@@ -45,20 +63,23 @@ def process_details(usage: ProcessUsage) -> str:
     if not process.resolved:
         return f"Process {process.pid} is {UNRESOLVED}.\nRun nvtop-py on the host to see it."
     rank = "" if process.rank is None else f", rank {process.rank} of {number(process.size)}"
-    facts = {
-        "command": shlex.join(process.command),
+    facts: dict[str, str | None] = {
+        "command": command_line(process),
         "user": process.user,
         "state": state_name(usage),
         "parents": " < ".join(f"{name} {pid}" for pid, name in process.ancestors),
-        "job": f"{process.job or DASH}{rank}",
-        "container": process.container,
-        "pid inside": process.inner_pid,
-        "cgroup": process.cgroup,
-        "cores": ranges(process.cores),
         "threads": number(usage.threads),
         "CPU time": age(usage.cpu_s),
         "resident": f"{memory(usage.resident_bytes)}, at most {memory(usage.peak_resident_bytes)}",
-        "virtual": f"{memory(usage.virtual_bytes)}, at most {memory(usage.peak_virtual_bytes)}",
+    }
+    if not followed:
+        return "\n".join(_fact_lines(facts))
+    facts |= {
+        "job": f"{process.job or DASH}{rank}",
+        "container": process.container,
+        "pid inside": str(process.inner_pid or ""),
+        "cgroup": process.cgroup,
+        "cores": ranges(process.cores),
         "read": volume(usage.read_bytes),
         "written": volume(usage.written_bytes),
         "libraries": "unknown" if process.libraries is None else ", ".join(process.libraries),
@@ -66,7 +87,7 @@ def process_details(usage: ProcessUsage) -> str:
         "CUDA probe": _PROBE_STATES[process.cuda_probe]
         + (f" ({process.cuda_tool})" if process.cuda_tool else ""),
     }
-    lines = [f"{name:{FACT_CELLS}}{value}".replace("\n", "\\n") for name, value in facts.items() if value]
+    lines = _fact_lines(facts)
     if process.tuning is None:
         return "\n".join(
             [*lines, "", "Its environment cannot be read: it is another user's, or was overwritten."]

@@ -1,16 +1,18 @@
-"""The processes that hold a GPU or are ranks, with htop's keys."""
+"""The processes that hold a GPU or are ranks, or all of the machine's, with htop's keys."""
 
 from collections.abc import Callable, Sequence
 
 from nvtop_py.core.columns import Column
+from nvtop_py.core.errors import UserError
 from nvtop_py.core.wording import memory, percent, plural, ranges
 from nvtop_py.model.host import HostSample
 from nvtop_py.model.processes import ProcessInfo
 from nvtop_py.processes.rows import ProcessRow, as_tree, process_rows
 from nvtop_py.stacks.rows import ProcessRef
-from nvtop_py.widgets.base.pane import Key, Pane, Scene, Shell
+from nvtop_py.widgets.base.pane import Copy, Key, Pane, Scene, Shell
 from nvtop_py.widgets.base.table import ScrolledTable
 from nvtop_py.widgets.base.text import Line, joined, wrapped
+from nvtop_py.widgets.base.viewport import Viewport
 from nvtop_py.widgets.panes.processes.cores import core_lines, load_text
 from nvtop_py.widgets.panes.processes.detail import (
     EXITED,
@@ -18,13 +20,14 @@ from nvtop_py.widgets.panes.processes.detail import (
     HIDDEN,
     UNRESOLVED,
     age,
+    command_line,
     process_details,
     state_name,
 )
 from nvtop_py.widgets.panes.signal_prompt import ask_signal
 
 MIN_DETAIL_LINES = 6
-NO_PROCESS = "No process holds a GPU or is a rank of a job on this node."
+NO_PROCESS = "No process holds a GPU or is a rank of a job. A lists all of this machine's."
 
 
 class _ProcessTable(ScrolledTable[ProcessRow]):
@@ -52,6 +55,7 @@ class ProcessesPane(Pane):
     name = "Processes"
     hotkey = "p"
     part = "processes"
+    copies = True
 
     def __init__(self, shell: Shell) -> None:
         super().__init__(shell)
@@ -62,11 +66,31 @@ class ProcessesPane(Pane):
         self._cores = HostSample()
         self._table_top = 0
         self._real_ranks = 0  # among the demo's simulated processes
+        self.lists_all = False
+        self._refusal = ""  # why all cannot be listed just now
+
+    def list_all(self, wanted: bool) -> None:
+        if wanted:
+            self.shell.all_processes()  # a refusal leaves the pane as it is
+        self.lists_all = wanted
+
+    def _with_all_others(self, rows: list[ProcessRow]) -> list[ProcessRow]:
+        """The busiest come first, as in htop."""
+        try:
+            others = self.shell.all_processes()
+        except UserError as error:
+            self._refusal = str(error)
+            return rows
+        followed = {row.process.pid for row in rows if row.process.resolved}
+        rows = [*rows, *(row for row in others if row.process.pid not in followed)]
+        return sorted(rows, key=lambda row: -round((row.usage.cpu_pct or 0) if row.usage else 0))
 
     def update(self, scene: Scene) -> None:
         self._node = scene.node.name
         self._cores = scene.node.host.cores
-        self._rows = process_rows(scene.node)
+        self._rows, self._refusal = process_rows(scene.node), ""
+        if self.lists_all:
+            self._rows = self._with_all_others(self._rows)
         mixed = scene.node.simulated and "ranks" not in scene.node.simulated
         self._real_ranks = sum(row.process.rank is not None for row in self._rows) if mixed else 0
         self.empty = None if self._rows or (self.zoomed and self._cores.core_tenths) else NO_PROCESS
@@ -95,7 +119,7 @@ class ProcessesPane(Pane):
             return [*lines, [("No process matches the filter.", "dim")]]
         if not (self.zoomed and row.usage and spare >= MIN_DETAIL_LINES):
             return lines
-        details = wrapped(process_details(row.usage), width, hang=FACT_CELLS)
+        details = wrapped(process_details(row.usage, row.followed), width, hang=FACT_CELLS)
         if len(details) > spare:
             details[spare - 1 :] = [[("e: all details", "dim")]]
         return [*lines, [("─" * width, "border")], *details]
@@ -108,10 +132,11 @@ class ProcessesPane(Pane):
         some = f"{on_gpus} on GPUs" if 0 < on_gpus < total else ""
         if self._real_ranks:
             some = f"the {self._real_ranks} ranks are real"
-        return joined([plural(total, "process", "processes"), some, load_text(self._cores.load)])
+        amount = "all " * (self.lists_all and not self._refusal) + plural(total, "process", "processes")
+        return joined([amount, some, load_text(self._cores.load)])
 
-    def caption(self) -> str:
-        return self._table.remark()
+    def caption(self) -> Line:
+        return joined([self._refusal, self._table.remark()])
 
     def keys(self) -> Sequence[Key]:
         return [
@@ -140,6 +165,9 @@ class ProcessesPane(Pane):
             ("load", "the node's load average over 1, 5 and 15 minutes"),
             *((column.title, column.help) for column in self._columns),
         ]
+
+    def viewport(self) -> Viewport | None:
+        return self._table
 
     def click(self, x: int, y: int) -> None:
         if y >= self._table_top:
@@ -193,20 +221,29 @@ class ProcessesPane(Pane):
 
     def _show(self) -> None:
         if (row := self._table.current) and row.usage:
-            self.shell.show(f"Process {row.process.pid} on {self._node}", process_details(row.usage))
+            details = process_details(row.usage, row.followed)
+            self.shell.show(f"Process {row.process.pid} on {self._node}", details)
+
+    def copy(self) -> Copy | None:
+        row = self._table.current
+        return Copy(f"the command line of {row.process.pid}", command_line(row.process)) if row else None
+
+    def _followed(self) -> ProcessInfo | None:
+        """Returns the selected process, or raises `UserError` if its collector cannot look into it."""
+        row = self._table.current
+        if row and not row.process.resolved:
+            raise UserError(f"Pid {row.process.pid} is the driver's, and may name another process here.")
+        if row and not (row.usage and row.followed):
+            raise UserError(f"Pid {row.process.pid} holds no GPU and is no rank, so it is not looked into.")
+        return row.process if row else None
 
     def _show_stack(self) -> None:
-        if (row := self._table.current) and row.process.resolved:
-            process = row.process
+        if process := self._followed():
             self.shell.show_stacks(ProcessRef(self._node, process.pid, process.rank, process.job))
 
     def _attach(self) -> None:
-        if (row := self._table.current) and row.process.resolved:
-            self.shell.attach(self._node, row.process.pid)
-        elif row:
-            self.shell.notify(
-                f"Not attached: pid {row.process.pid} is the driver's, and may name another process here."
-            )
+        if process := self._followed():
+            self.shell.attach(self._node, process.pid)
 
     def _ask_signal(self) -> None:
         row, node = self._table.current, self._node

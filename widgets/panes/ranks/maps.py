@@ -122,6 +122,7 @@ def traffic_matrix(history: JobView, traffic: tuple[Ints, Ints, Ints], width: in
         (f"{volume(total)} sent point to point, ", "plain"),
         (percent(100 * on_node / total), "strong"),
         (" inside a node", "plain"),
+        ("; collectives are not counted here", "dim"),
     ]
     every = 1 if numbers else 1 << (len(str(ranks[-1])) // cells).bit_length()
     align = str.rjust if numbers else str.ljust

@@ -23,6 +23,7 @@ from nvtop_py.stacks.job_stacks import ref_of
 from nvtop_py.widgets.base.pane import Key, Pane, Scene, Shell
 from nvtop_py.widgets.base.table import ScrolledTable
 from nvtop_py.widgets.base.text import Line, beside, joined, line_of, sentence, whole_parts, width_of, wrapped
+from nvtop_py.widgets.base.viewport import Viewport
 from nvtop_py.widgets.panes.ranks.calls import HISTOGRAM, sizes_of, transport_lines
 from nvtop_py.widgets.panes.ranks.maps import heat_map, traffic_matrix
 from nvtop_py.widgets.panes.ranks.table import (
@@ -333,6 +334,9 @@ class RanksPane(Pane):
             ask_signal(
                 self.shell, f"rank {row.rank}", node=row.node.name, pid=row.pid, start_ticks=start_ticks
             )
+
+    def viewport(self) -> Viewport | None:
+        return self._table()
 
     def click(self, x: int, y: int) -> None:
         if y == 0:
