@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 
+from nvtop_py.core.intervals import is_lengthened
 from nvtop_py.core.snapshot import Node
 from nvtop_py.core.wording import clock, duration, plural
 from nvtop_py.processes.jobs import running_jobs
@@ -32,8 +33,10 @@ def _simulated(node: Node) -> str:
     return "SIMULATED" if "ranks" in node.simulated else "SIMULATED GPUs, real ranks"
 
 
-def _state(scene: Scene) -> Line:
+def _state(scene: Scene, wide: bool) -> Line:
     node = scene.node
+    if node.state == "live" and is_lengthened(node.interval_s, len(scene.snapshot.nodes)):
+        return [("● live", "good"), (f" every {node.interval_s:g} s{' for so many nodes' * wide}", "plain")]
     if node.state == "live":
         return [("● live", "good"), (f" {node.interval_s:g} s", "dim")]
     if node.state in ("connecting", "ended"):
@@ -57,5 +60,5 @@ def header(scene: Scene, width: int, playback: str) -> Line:
     if width >= WATCHED_FROM_WIDTH:
         times.append(f"watched {clock(node.watched_s)}")
     state: Line = [(f"{' · '.join(times)}  ", "dim")]
-    state += [(f"○ {playback}", "warning")] if playback else _state(scene)
+    state += [(f"○ {playback}", "warning")] if playback else _state(scene, width >= WATCHED_FROM_WIDTH)
     return beside(about, [("  ", "plain"), *state, (" ", "plain")], width)

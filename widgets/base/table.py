@@ -1,14 +1,18 @@
 """A table on the screen, with a cursor, a sort order and a filter."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, Generic
 
 from nvtop_py.core.columns import GAP, Bar, Cell, Column, Row
 from nvtop_py.core.wording import known
 from nvtop_py.widgets.base.pane import Key, Shell
-from nvtop_py.widgets.base.text import Line, bar, fit, selected_row
+from nvtop_py.widgets.base.text import Line, bar, fit, is_narrow, joined, selected_row
 from nvtop_py.widgets.base.viewport import Viewport
+
+Placed = tuple[tuple[Column[Any], int], ...]  # columns, each with its width
+_GAP = " " * GAP
 
 
 def drawn(cell: Cell, width: int) -> str | Line:
@@ -21,9 +25,10 @@ def drawn(cell: Cell, width: int) -> str | Line:
     return [(part.glyph * (ends[n + 1] - ends[n]), part.role) for n, part in enumerate(cell.parts)]
 
 
-def arrange(columns: Sequence[Column[Row]], width: int) -> list[tuple[Column[Row], int]]:
+@lru_cache(32)
+def arrange(columns: tuple[Column[Any], ...], width: int) -> Placed:
     """Returns the columns that fit, each with its width."""
-    kept: list[Column[Row]] = []
+    kept: list[Column[Any]] = []
     spare = width + GAP
     # A name or a bar that is cut to nothing is worse than a missing detail.
     reserved = min(sum(column.grow for column in columns if not column.optional), max(width - 50, 0) // 4)
@@ -33,7 +38,32 @@ def arrange(columns: Sequence[Column[Row]], width: int) -> list[tuple[Column[Row
             spare -= column.width + GAP
     wanted = sum(column.grow for column in kept)
     share = min(max(spare, 0) / wanted, 1) if wanted else 0
-    return [(column, column.width + int(column.grow * share)) for column in columns if column in kept]
+    return tuple((column, column.width + int(column.grow * share)) for column in columns if column in kept)
+
+
+@lru_cache(32)
+def _header(placed: Placed, sorted_by: Column[Any] | None) -> Line:
+    return joined(
+        (
+            fit([(column.title, "focus" if column is sorted_by else "heading")], cells, not column.left)
+            for column, cells in placed
+        ),
+        _GAP,
+    )
+
+
+def _row_line(placed: Placed, row: object) -> Line:
+    """Most cells are a few plain characters, and neighbours of that kind make one span."""
+    line: Line = []
+    plain = ""
+    for column, cells in placed:
+        cell = column.cell(row, cells)
+        if isinstance(cell, str) and len(cell) <= cells and is_narrow(cell):
+            plain += (cell.ljust(cells) if column.left else cell.rjust(cells)) + _GAP
+        else:
+            line += [(plain, "plain"), *fit(drawn(cell, cells), cells, not column.left)]
+            plain = _GAP
+    return [*line, (plain[:-GAP], "plain")]
 
 
 class ScrolledTable(Viewport, Generic[Row]):
@@ -57,7 +87,7 @@ class ScrolledTable(Viewport, Generic[Row]):
         self._cursor = 0
         self._followed: Hashable | None = None
         self._shows_cursor = False
-        self._placed: list[tuple[Column[Row], int]] = []
+        self._placed: Placed = ()
 
     @property
     def current(self) -> Row | None:
@@ -78,27 +108,18 @@ class ScrolledTable(Viewport, Generic[Row]):
 
     def draw(self, width: int, height: int, cursor: bool) -> list[Line]:
         """Returns the header and the rows that fit."""
-        self._placed = arrange(self.columns, width)
+        self._placed = arrange(tuple(self.columns), width)
         self.resize(height - 1, len(self.rows))
         if cursor:
             self.reveal(self._cursor)
         elif self._shows_cursor:  # back on the overview, the first rows are those that matter
             self.top = 0
         self._shows_cursor = cursor
-        titles: list[str | Line] = [
-            [(column.title, "focus" if column is self.sorted_by else "heading")] for column, _ in self._placed
-        ]
-        lines = [self._line(titles)]
+        lines = [_header(self._placed, self.sorted_by)]
         for index, row in enumerate(self.rows[self.top : self.top + self.page], self.top):
-            line = self._line([drawn(column.cell(row, cells), cells) for column, cells in self._placed])
+            line = _row_line(self._placed, row)
             lines.append(selected_row(fit(line, width)) if cursor and index == self._cursor else line)
         return lines
-
-    def _line(self, contents: Sequence[str | Line]) -> Line:
-        line: Line = []
-        for content, (column, cells) in zip(contents, self._placed, strict=True):
-            line += [*fit(content, cells, right=not column.left), (" " * GAP, "plain")]
-        return line[:-1]
 
     def remark(self) -> str:
         """For a caption: the filter, and which rows show if not all do."""

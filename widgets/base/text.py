@@ -1,11 +1,12 @@
 """Lines of styled text. A role says what text means; the palette decides how that looks."""
 
-import functools
 import re
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 from rich.cells import cell_len, set_cell_size
 
+from nvtop_py.core.arrays import Floats
 from nvtop_py.core.columns import Line as Line
 from nvtop_py.core.columns import Role as Role
 from nvtop_py.core.columns import Span as Span
@@ -13,9 +14,12 @@ from nvtop_py.core.wording import DASH, capitalised, known, printable
 
 HEAT: tuple[Role, ...] = ("heat0", "heat1", "heat2", "heat3", "heat4")
 LEVELS = "▁▂▃▄▅▆▇█"
+_COLUMN_GLYPHS = np.array([" ", *LEVELS])
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _DRAWN = LEVELS + _EIGHTHS + "░▒▓·"
 SEPARATOR = " · "
+# Printable characters of one cell, which most lines consist of. This is many times faster than `cell_len`.
+is_narrow = re.compile("[ -~°µ·×–…←-↓≤≥─-◆◇○●✕]*").fullmatch
 _UNBROKEN_SPACE = r"(?<=\d) (?=%|(?:[µmn]?s|min|[kMGT]?i?B|W|SMs|°C)\b)| (?=· )"
 
 
@@ -24,16 +28,20 @@ def line_of(content: str | Line, role: Role = "plain") -> Line:
 
 
 def width_of(line: Line) -> int:
-    return cell_len(printable("".join([text for text, _ in line])))
+    whole = "".join([text for text, _ in line])
+    return len(whole) if is_narrow(whole) else cell_len(printable(whole))
 
 
 def fit(content: str | Line, width: int, right: bool = False) -> Line:
     """Pads or cuts a line to exactly `width` cells. Control characters are spelled out."""
     spans = line_of(content)
     whole = spans[0][0] if len(spans) == 1 else "".join([text for text, _ in spans])
-    if not whole.isprintable():
+    if is_narrow(whole):
+        spare = width - len(whole)
+    elif whole.isprintable():
+        spare = width - cell_len(whole)
+    else:
         return fit([(printable(text), role) for text, role in spans], width, right)
-    spare = width - (len(whole) if whole.isascii() else cell_len(whole))
     if spare >= 0:
         padding: Line = [(" " * spare, "plain")] if spare else []
         return padding + spans if right else spans + padding
@@ -126,25 +134,20 @@ def sparkline(shares: Sequence[float], width: int, role: Role = "accent") -> Lin
     It stops short of the cell's top, so that the rows of a table do not run together.
     """
     shown = shares[max(len(shares) - width, 0) :]
-    glyphs = [level(share * 0.87) if share < 1 else LEVELS[-2] if share >= 1 else " " for share in shown]
+    glyphs = [
+        LEVELS[int(share * 6.96)] if 0 <= share < 1 else " " if share != share else LEVELS[6 * (share > 0)]
+        for share in shown
+    ]
     return [("".join(glyphs).rjust(width), role)]
 
 
-def graph(shares: Sequence[float], width: int, height: int, role: Role = "accent") -> list[Line]:
+def graph(shares: Floats, width: int, height: int, role: Role = "accent") -> list[Line]:
     """Draws a sparkline several lines tall. A floor shows the extent that history has not yet filled."""
-    shown = shares[max(len(shares) - width, 0) :]
-    top = height * len(LEVELS) - 1
-    columns = [
-        _column(min(max(int(share * (top + 1)), 0), top) if share == share else -1, height) for share in shown
-    ]
-    *rows, lowest = map("".join, zip(*columns, strict=True) if columns else [()] * height)
+    shown, most = shares[max(len(shares) - width, 0) :], height * len(LEVELS)
+    eighths = np.zeros(width, int)
+    eighths[width - len(shown) :] = np.where(np.isnan(shown), 0, np.clip(shown * most + 1, 1, most))
+    below = np.arange(most - len(LEVELS), -1, -len(LEVELS))[:, None]  # the eighths under each line
+    *rows, lowest = _COLUMN_GLYPHS.take(eighths - below, mode="clip").view(f"U{width}").ravel().tolist()
     lowest = lowest.lstrip()
     floor: Line = [("·" * (width - len(lowest)), "border"), (lowest, role)]
-    return [*([(row.rjust(width), role)] for row in rows), floor]
-
-
-@functools.lru_cache(1024)
-def _column(step: int, height: int) -> str:
-    """Returns the glyphs of one column of a graph, from the top down. Step -1 is unknown."""
-    full, part = divmod(step, len(LEVELS))
-    return ("" if step < 0 else LEVELS[part] + LEVELS[-1] * full).rjust(height)
+    return [*([(row, role)] for row in rows), floor]

@@ -10,7 +10,7 @@ from nvtop_py.core.arrays import Ints
 
 # How often a rank polls says how long it waits, not what it does.
 POLL = re.compile(r"Test|Iprobe|Improbe|Request_get_status|Parrived|Win_test")
-_COLLECTIVE = re.compile(r"(?i)barrier|bcast|gather|scatter|reduce|alltoall|scan")
+COLLECTIVE = re.compile(r"(?i)barrier|bcast|gather|scatter|reduce|alltoall|scan")
 _SEND, _RECEIVE = re.compile(r"(?i)send"), re.compile(r"(?i)recv")
 
 # A rank calls a function frequently from so many calls, if they are this share of all its calls.
@@ -47,7 +47,7 @@ def roles(programs: Sequence[str], names: Sequence[str], calls: Ints) -> list[Ro
         1
     )
     if not two_way[known].all():
-        telling &= _kind(names, _COLLECTIVE)
+        telling &= _kind(names, COLLECTIVE)
     if not telling.any():
         return []
     patterns, labels = np.unique(uses[known][:, telling], axis=0, return_inverse=True)

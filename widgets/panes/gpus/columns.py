@@ -12,6 +12,7 @@ from nvtop_py.model.gpus import GpuInfo
 from nvtop_py.widgets.base.text import Line, Role, bar, fit, sparkline
 
 GIB = 2**30
+_NOTHING = DASH, "0%"
 
 
 class Shown(NamedTuple):
@@ -28,7 +29,7 @@ def sm_role(row: GpuRow) -> Role:
 
 
 def _text(text: str) -> Line:
-    return [(text, "dim" if text in (DASH, "0%") else "plain")]
+    return [(text, "dim" if text in _NOTHING else "plain")]
 
 
 def _meter(value_pct: float | None, figure: str, width: int, role: Role) -> Line:
@@ -56,7 +57,7 @@ def _shown(column: Column[GpuRow], **changes: Any) -> Column[Shown]:
 
     def dimmed(gpu: Shown, width: int) -> Cell:
         cell = column.cell(gpu.row, width)
-        return _text(cell) if isinstance(cell, str) else cell
+        return [(cell, "dim")] if cell in _NOTHING and isinstance(cell, str) else cell
 
     return through(column, lambda gpu: gpu.row, **{"cell": dimmed} | changes)
 

@@ -85,7 +85,7 @@ def _drawn(series: Graph, width: int, height: int, interval_s: float) -> list[Li
     axis, span = f"0-{series.worded(top)}", duration(width * interval_s)
     scales = (f" scale {axis} · last {span}", f" scale {axis}", f" {axis}")
     scale = next((text for text in scales if len(text) <= width - width_of(title)), "")
-    lines = graph((values / top).tolist(), width, height - 1, series.role)
+    lines = graph(values / top, width, height - 1, series.role)
     return [beside(title, [(scale, "dim")], width), *lines]
 
 

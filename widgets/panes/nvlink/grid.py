@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from msgspec import Struct
-
 from nvtop_py.core.wording import DASH
 from nvtop_py.links.rows import LinkState
-from nvtop_py.widgets.base.text import Line, Span, heat, level, selected
+from nvtop_py.widgets.base.text import HEAT, LEVELS, Line, Span, selected
 
 GLYPHS: dict[LinkState, Span] = {
     "idle": ("·", "warning"),
@@ -18,10 +16,9 @@ GLYPHS: dict[LinkState, Span] = {
 }
 
 
-class Cell(Struct):
-    state: LinkState
-    values: Sequence[float]  # in the shown unit, one for each shown direction
-    full: float  # the value that fills the cell
+# A link's share of its scale is drawn as one of so many steps, each with its height and its colour.
+STEPS = len(LEVELS) * len(HEAT)
+_LOOKS = [(LEVELS[step // len(HEAT)], HEAT[step // len(LEVELS)]) for step in range(STEPS)]
 
 
 class Form(NamedTuple):
@@ -57,27 +54,22 @@ def heading(ids: Sequence[int], form: Form) -> Line:
     return [("".join(label.rjust(form.width) for label in labels), "heading")]
 
 
-def _spans(cell: Cell | None, form: Form, room: int) -> Line:
-    if cell is None:
-        return [(" " * room, "plain")]
-    if cell.state != "active":
-        glyph, role = GLYPHS[cell.state]
-        return [(glyph.rjust(room), role)]
-    values, full, digits, separator = cell.values, cell.full, form.digits, ""
-    spans: Line = []
-    for value in values if len(values) == form.values else [max(values)]:
-        share = value / full if value == value and full else 0
-        text = level(share) if digits == 1 else separator + figure(value, digits)
-        spans.append((text, heat(share)))
-        room, separator = room - len(text), "/"
-    return [(" " * room, "plain"), *spans] if room > 0 else spans
+def cell(state: LinkState, values: Sequence[float], steps: Sequence[int], form: Form) -> Line:
+    """Draws a link with the space before it. It has a value and a step for each direction that shows."""
+    width = form.width
+    if state != "active":
+        glyph, role = GLYPHS[state]
+        return [(glyph.rjust(width), role)]
+    digits = form.digits
+    if form.values == 1:
+        glyph, role = _LOOKS[max(steps)]
+        return [((glyph if digits == 1 else figure(max(values), digits)).rjust(width), role)]
+    (first, first_role), (second, second_role) = _LOOKS[steps[0]], _LOOKS[steps[1]]
+    if digits > 1:
+        first, second = figure(values[0], digits), "/" + figure(values[1], digits)
+    return [(first.rjust(width - len(second)), first_role), (second, second_role)]
 
 
-def row(cells: Sequence[Cell | None], form: Form, cursor: int | None) -> Line:
-    line: Line = []
-    room = form.width - 1
-    for index, cell in enumerate(cells):
-        spans = _spans(cell, form, room)
-        line.append((" ", "plain"))
-        line += selected(spans) if index == cursor else spans
-    return line
+def with_cursor(spans: Line) -> Line:
+    (first, role), *rest = spans
+    return [(" ", "plain"), *selected([(first[1:], role), *rest])]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from nvtop_py.widgets.base.text import Line, fit, joined, line_of, sparkline, wr
 from nvtop_py.widgets.base.viewport import Viewport
 from nvtop_py.widgets.panes.nvlink import grid as link_grid
 from nvtop_py.widgets.panes.nvlink.detail import idle_for, link_detail
-from nvtop_py.widgets.panes.nvlink.grid import GLYPHS, Cell, Form, figure
+from nvtop_py.widgets.panes.nvlink.grid import GLYPHS, STEPS, Form, figure
 from nvtop_py.widgets.panes.nvlink.topology import topology
 
 DIRECTIONS = {"sent/received": [0, 1], "sent": [0], "received": [1]}
@@ -134,22 +134,29 @@ class NvlinkPane(Pane):
         self._raw_marked_s[self._node.name] = self._links.raw_read_s
         self._totals = True
 
-    def _cells(self, gpu: int, values: list[list[float]]) -> list[Cell | None]:
-        """`values` are those to show for each link of the node."""
-        links, span = self._links, self._links.span(gpu)
-        cells: dict[int, Cell] = {}
-        for (_, link), state, shown, capacity in zip(
-            links.keys[span], self._states[span], values[span], self._capacities[span], strict=True
+    def _figures(self, sides: list[int]) -> tuple[list[list[float]], list[list[int]]]:
+        """Returns the value to show for those sides of each link, and its step on the scale."""
+        values, capacities = self._values[:, sides] / self._scale, self._links.capacities / self._scale
+        full = np.where((capacities > 0) & (not self._totals), capacities, self._largest or 1)
+        steps = np.fmin(np.fmax(values / full[:, None] * STEPS, 0), STEPS - 1)
+        return values.tolist(), steps.astype(int).tolist()
+
+    def _row(self, gpu: int, values: list[list[float]], steps: list[list[int]]) -> Line:
+        links, span, form = self._links, self._links.span(gpu), self._form
+        cells = dict.fromkeys(self._ids, line_of(" " * form.width))
+        for (_, link), state, shown, own_steps in zip(
+            links.keys[span], self._states[span], values[span], steps[span], strict=True
         ):
-            if state in ("active", "idle", "asleep") and shown[0] != shown[0]:
+            if shown[0] != shown[0] and state in ("active", "idle", "asleep"):
                 state = "asleep" if state == "asleep" else "unmeasured"
             elif self._totals and state in ("active", "idle", "asleep"):
                 state = "active" if max(shown) > 0 else "idle" if state == "active" else state
             elif self._raw and state == "idle" and max(shown) > 0:
                 state = "active"
-            full = capacity / self._scale if capacity > 0 and not self._totals else self._largest
-            cells[link] = Cell(state, shown, full)
-        return [cells.get(link) for link in self._ids]
+            cells[link] = link_grid.cell(state, shown, own_steps, form)
+        if self.zoomed and gpu == self._gpu:
+            cells[self._ids[self._column]] = link_grid.with_cursor(cells[self._ids[self._column]])
+        return list(chain.from_iterable(cells.values()))
 
     def _other_buses(self) -> dict[str, list[float]]:
         names = {"PCIe": "pcie"} | ({"C2C": "c2c"} if any(gpu.c2c for gpu in self._links.layout.gpus) else {})
@@ -227,12 +234,11 @@ class NvlinkPane(Pane):
             [("GPU", "heading"), *link_grid.heading(self._ids, self._form), (titles, "heading")]
         ]
         history = self._links.gpu_rates.last(spare).max(axis=2)
-        shown = [(self._values[:, group] / self._scale).tolist() for group in groups]
+        shown = [self._figures(group) for group in groups]
         sums = (self._sums / self._scale).tolist()
         warned = {gpu for finding in self._avoiding if finding.severity != "info" for gpu in finding.gpus}
         for gpu in range(top, top + self._shown):
-            cursor = self._column if self.zoomed and gpu == self._gpu else None
-            rows = [link_grid.row(self._cells(gpu, values), self._form, cursor) for values in shown]
+            rows = [self._row(gpu, *each) for each in shown]
             figures = [
                 "".join(figure(value, 5).rjust(SUM_WIDTH) for value in values)
                 for values in (sums[gpu], [bus[gpu] for bus in buses.values()])

@@ -1,5 +1,6 @@
 """A job's ranks against time, and against each other. Neighbours share a cell when room is short."""
 
+from collections.abc import Sequence
 from itertools import groupby
 
 import numpy as np
@@ -8,6 +9,8 @@ from nvtop_py.core.arrays import Floats, Ints
 from nvtop_py.core.wording import duration, percent, volume
 from nvtop_py.ranks.columns import BLAMED
 from nvtop_py.ranks.history.job import JobView
+from nvtop_py.ranks.history.roles import COLLECTIVE
+from nvtop_py.ranks.history.tables import FunctionRow
 from nvtop_py.ranks.rows import JobRow
 from nvtop_py.widgets.base.text import HEAT, LEVELS, Line, Role, beside, fit
 
@@ -95,12 +98,22 @@ def heat_map(
     return lines
 
 
+def collective_traffic(functions: Sequence[FunctionRow]) -> list[Line]:
+    """The matrix cannot show these, since only MPI knows which rank sends a collective's data to which."""
+    rows = [row for row in functions if row.bytes and COLLECTIVE.search(row.name)]
+    if not rows:
+        return []
+    most = max(rows, key=lambda row: row.bytes or 0).name
+    total = volume(sum(row.bytes or 0 for row in rows))
+    return [[(f"{total} in collectives, most in {most}", "plain"), (": not in the matrix", "dim")]]
+
+
 def traffic_matrix(history: JobView, traffic: tuple[Ints, Ints, Ints], width: int, height: int) -> list[Line]:
     """Point-to-point bytes of the whole run, from the rank of a row to the rank of a column."""
     senders, receivers, sent_bytes = traffic
     total, on_node = (float(np.nansum(history.usage(name))) for name in ("sent_bytes", "sent_on_node_bytes"))
     if not total or not len(senders):
-        return [[("No point-to-point message has been sent. Collectives do not count here.", "dim")]]
+        return [[("No point-to-point message has been sent.", "dim")]]
     # Ranks on nodes that are not watched still receive.
     ranks = np.union1d(history.members.ranks, receivers)
     rows = _starts(len(ranks), height - 2)
@@ -122,7 +135,6 @@ def traffic_matrix(history: JobView, traffic: tuple[Ints, Ints, Ints], width: in
         (f"{volume(total)} sent point to point, ", "plain"),
         (percent(100 * on_node / total), "strong"),
         (" inside a node", "plain"),
-        ("; collectives are not counted here", "dim"),
     ]
     every = 1 if numbers else 1 << (len(str(ranks[-1])) // cells).bit_length()
     align = str.rjust if numbers else str.ljust

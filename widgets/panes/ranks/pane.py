@@ -25,7 +25,7 @@ from nvtop_py.widgets.base.table import ScrolledTable
 from nvtop_py.widgets.base.text import Line, beside, joined, line_of, sentence, whole_parts, width_of, wrapped
 from nvtop_py.widgets.base.viewport import Viewport
 from nvtop_py.widgets.panes.ranks.calls import HISTOGRAM, sizes_of, transport_lines
-from nvtop_py.widgets.panes.ranks.maps import heat_map, traffic_matrix
+from nvtop_py.widgets.panes.ranks.maps import collective_traffic, heat_map, traffic_matrix
 from nvtop_py.widgets.panes.ranks.table import (
     COLUMNS,
     RankRef,
@@ -76,6 +76,7 @@ class RanksPane(Pane):
         self._recent = False
         self._busiest = True
         self._work: Floats | None = None
+        self._collective_traffic: list[Line] | None = None
         self._functions_filled = False
         self._width = self._table_top = 0
 
@@ -116,7 +117,7 @@ class RanksPane(Pane):
         if job is not self._shown:
             self._ranks.fill(worst_first(job))
             self._job_figures: JobFigures = job_figures(job)
-            self._work, self._functions_filled = None, False
+            self._work, self._collective_traffic, self._functions_filled = None, None, False
         self.empty, self._shown = None, job
 
     def next_job(self) -> None:
@@ -169,7 +170,12 @@ class RanksPane(Pane):
 
     def _draw_traffic(self, width: int, height: int) -> list[Line]:
         history, traffic = self._job.history, self._job.timing.traffic()
-        return traffic_matrix(history, traffic, width, height) if history and traffic else []
+        if not (history and traffic and self._snapshot):
+            return []
+        if self._collective_traffic is None:
+            self._collective_traffic = collective_traffic(run_row(self._snapshot, history).functions)
+        above = self._collective_traffic
+        return above + traffic_matrix(history, traffic, width, height - len(above))
 
     def _draw_ranks(self, width: int, height: int) -> list[Line]:
         """A small job leaves room for the other views below its table."""

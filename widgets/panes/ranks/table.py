@@ -133,7 +133,7 @@ def held_up(row: RankRef, width: int) -> list[Line]:
 
 def left_out(row: RankRef, columns: Sequence[Column[RankRef]], width: int) -> list[Line]:
     """Returns one rank's cells of the columns that do not fit."""
-    shown = [column for column, _ in arrange(columns, width)]
+    shown = [column for column, _ in arrange(tuple(columns), width)]
     facts = [
         f"{column.title} {text_of(column.cell(row, column.width + column.grow))}"
         for column in columns
