@@ -1,5 +1,7 @@
 """Paints a terminal's screen as a picture. Needs Pillow and the DejaVu fonts."""
 
+from functools import cache
+
 from PIL import Image, ImageDraw, ImageFont
 
 CELL_WIDTH, CELL_HEIGHT, MARGIN = 9, 18, 8
@@ -23,25 +25,31 @@ def _block(glyph):
     return None
 
 
+@cache
+def _font(bold):
+    return ImageFont.truetype(f"DejaVuSansMono{'-Bold' * bold}.ttf", 15)
+
+
+@cache
+def _tile(cell):
+    ink, paper = _colour(cell.fg, "cccccc"), _colour(cell.bg, "000000")
+    if cell.reverse:
+        ink, paper = paper, ink
+    tile = Image.new("RGB", (CELL_WIDTH, CELL_HEIGHT), paper)
+    if block := _block(cell.data):
+        right, top = max(round(block[0] * CELL_WIDTH) - 1, 0), CELL_HEIGHT - round(block[1] * CELL_HEIGHT)
+        ImageDraw.Draw(tile).rectangle((0, top, right, CELL_HEIGHT), ink)
+    else:
+        ImageDraw.Draw(tile).text((0, 0), cell.data, ink, _font(cell.bold))
+    return tile
+
+
 def picture(screen):
-    fonts = [ImageFont.truetype(f"DejaVuSansMono{weight}.ttf", 15) for weight in ("", "-Bold")]
     size = (screen.columns * CELL_WIDTH + 2 * MARGIN, screen.lines * CELL_HEIGHT + 2 * MARGIN)
     image = Image.new("RGB", size, _colour(screen.buffer[0][0].bg, "000000"))
-    draw = ImageDraw.Draw(image)
     for y in range(screen.lines):
         for x in range(screen.columns):
-            cell = screen.buffer[y][x]
-            ink, paper = _colour(cell.fg, "cccccc"), _colour(cell.bg, "000000")
-            if cell.reverse:
-                ink, paper = paper, ink
-            left, top = MARGIN + x * CELL_WIDTH, MARGIN + y * CELL_HEIGHT
-            bottom = top + CELL_HEIGHT - 1
-            draw.rectangle((left, top, left + CELL_WIDTH - 1, bottom), paper)
-            if block := _block(cell.data):
-                right = left + max(round(block[0] * CELL_WIDTH) - 1, 0)
-                draw.rectangle((left, bottom + 1 - round(block[1] * CELL_HEIGHT), right, bottom), ink)
-            else:
-                draw.text((left, top), cell.data, ink, fonts[cell.bold])
+            image.paste(_tile(screen.buffer[y][x]), (MARGIN + x * CELL_WIDTH, MARGIN + y * CELL_HEIGHT))
     return image
 
 

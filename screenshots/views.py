@@ -7,7 +7,7 @@ from pathlib import Path
 import pyte
 from PIL import Image
 
-from screenshots.picture import picture, save
+from screenshots.picture import picture
 from tests.support.views import MACHINES, SIZES, THEMES, coloured, every_view
 
 GAP = 6
@@ -29,10 +29,11 @@ def sheet(pictures, across):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
-folder = parser.parse_args().folder
-folder.mkdir(parents=True, exist_ok=True)
-for gpus, size in product(MACHINES, SIZES):
-    views = every_view(gpus, size, seconds=70).values()
-    for theme in THEMES:
+parser.add_argument("--theme", choices=THEMES, help="only this one")
+args = parser.parse_args()
+args.folder.mkdir(parents=True, exist_ok=True)
+for machine, size in product(MACHINES, SIZES):
+    views = every_view(machine, size).values()
+    for theme in [args.theme] if args.theme else THEMES:
         pictures = [painted(lines, size, theme) for lines in views]
-        save(sheet(pictures, 3), folder / f"{gpus}_gpus_{size[0]}x{size[1]}_{theme}.png")
+        sheet(pictures, 3).save(args.folder / f"{machine}_{size[0]}x{size[1]}_{theme}.png", compress_level=1)

@@ -1,4 +1,4 @@
-"""Every view of the screen, on machines of 0, 1, 8 and 16 GPUs, for snapshots and for pictures."""
+"""Every view of the screen, on machines of 0, 1, 8 and 16 GPUs and on a cluster, for snapshots and for pictures."""
 
 from msgspec import structs
 from rich.color import ColorSystem
@@ -11,21 +11,22 @@ from tests.support.screens import press, viewer_of
 SIZES = [(80, 24), (120, 40), (200, 60)]
 THEMES = ["dark", "light"]
 MACHINES = {
-    0: structs.replace(SCENARIOS["straggler"], gpus=0),
-    1: structs.replace(SCENARIOS["healthy"], gpus=1, links=0, ranks=1, underfilled_gpu=0),
-    8: structs.replace(SCENARIOS["underfilled"], failed_link=(1, 3)),
-    16: structs.replace(SCENARIOS["hpl"], gpus=16, ranks=16),
+    "0_gpus": structs.replace(SCENARIOS["straggler"], gpus=0),
+    "1_gpus": structs.replace(SCENARIOS["healthy"], gpus=1, links=0, ranks=1, underfilled_gpu=0),
+    "8_gpus": structs.replace(SCENARIOS["underfilled"], failed_link=(1, 3)),
+    "16_gpus": structs.replace(SCENARIOS["hpl"], gpus=16, ranks=16),
+    "cluster": structs.replace(SCENARIOS["hang"], nodes=6, gpus=4, ranks=4),
 }
 # Each view, by the keys that lead there from the one before.
 VIEWS = {
     "overview": "", "links": "1", "topology": "t", "GPUs": "2", "kernels": "3", "ranks": "4", "heat map": "h",
     "calls": "c", "traffic": "t", "processes": "p", "nodes": "n", "findings": "f", "jobs": "J",
-    "help": "?",
+    "stacks": "s", "help": "?",
 }  # fmt: skip
 
 
-def every_view(gpus, size, seconds=30):
-    viewer = viewer_of(MACHINES[gpus], seconds)
+def every_view(machine, size):
+    viewer = viewer_of(MACHINES[machine], 30)
     return {view: press(viewer, keys, size) for view, keys in VIEWS.items()}
 
 

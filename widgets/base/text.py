@@ -111,10 +111,6 @@ def selected_row(line: Line) -> Line:
     ]
 
 
-def heat(share: float) -> Role:
-    return HEAT[-1] if share >= 1 else HEAT[int(share * len(HEAT))] if share > 0 else HEAT[0]
-
-
 def level(share: float) -> str:
     return LEVELS[-1] if share >= 1 else LEVELS[int(share * len(LEVELS))] if share > 0 else LEVELS[0]
 

@@ -1,4 +1,4 @@
-"""Every view at three sizes, with 0, 1, 8 and 16 GPUs. `--update-screens` rewrites the files."""
+"""Every view at three sizes, on each machine. `--update-screens` rewrites the files."""
 
 import re
 from pathlib import Path
@@ -26,14 +26,14 @@ def without_blank_rows(text):
 
 
 @pytest.mark.parametrize("size", SIZES, ids=str)
-@pytest.mark.parametrize("gpus", MACHINES)
-def test_every_view_looks_as_it_did(gpus, size, compare):
-    screens = [f"# {view}\n{text_of(lines)}\n" for view, lines in every_view(gpus, size).items()]
-    compare(f"{gpus}_gpus_{size[0]}x{size[1]}.txt", without_blank_rows("\n".join(screens)))
+@pytest.mark.parametrize("machine", MACHINES)
+def test_every_view_looks_as_it_did(machine, size, compare):
+    screens = [f"# {view}\n{text_of(lines)}\n" for view, lines in every_view(machine, size).items()]
+    compare(f"{machine}_{size[0]}x{size[1]}.txt", without_blank_rows("\n".join(screens)))
 
 
 @pytest.mark.parametrize("theme", THEMES)
 def test_each_theme_colours_every_view_as_it_did(theme, compare):
     """`cat` shows these files."""
-    rows = [row for lines in every_view(8, (80, 24)).values() for row in coloured(lines, theme)]
+    rows = [row for lines in every_view("8_gpus", (80, 24)).values() for row in coloured(lines, theme)]
     compare(f"{theme}.ansi", "\n".join(rows) + "\n")
