@@ -244,9 +244,10 @@ class Dashboard:
     def _footer_lines(self, width: int) -> list[Line]:
         *app_keys, quit_key = self._app_keys
         if front := self._page or self._zoomed:
-            shared = [self._all._replace(label="jobs only" if self._processes.lists_all else "all")]
-            shared = [*shared * (front is self._processes), *[self._copy] * front.copies]
-            return self._footer.lines([*shared, *front.keys()], [self._back, self._help, quit_key], width)
+            listing = self._all._replace(label="jobs only" if self._processes.lists_all else "all")
+            keys = [*[listing] * (front is self._processes), *front.keys()]
+            copying = [self._copy] * (front.copies and not front.empty)
+            return self._footer.lines([*keys, *copying], [self._back, self._help, quit_key], width)
         named = [pane for pane in self._panes if not pane.hotkey.isdigit()]
         if self._scene and len(self._scene.snapshot.nodes) == 1:
             named.remove(self.nodes)

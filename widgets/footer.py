@@ -1,11 +1,14 @@
 """The last line: the keys, a notice, or a question."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from nvtop_py.widgets.base.pane import Key
 from nvtop_py.widgets.base.text import Line, fit, width_of, wrapped
 from nvtop_py.widgets.panes.help import key_name
+
+Hints = tuple[tuple[str, str], ...]  # the name and the label of each key
 
 
 class Prompt(NamedTuple):
@@ -16,8 +19,20 @@ class Prompt(NamedTuple):
     answered: Callable[[str], object]
 
 
-def _hints(keys: Sequence[Key]) -> list[Line]:
-    return [[(f" {key_name(key)}", "key"), (f" {key.label} ", "dim")] for key in keys if key.label]
+@lru_cache(16)
+def _hint_line(keys: Hints, always: Hints, width: int) -> Line:
+    def spans(hints: Hints) -> Line:
+        return [span for name, label in hints for span in ((f" {name}", "key"), (f" {label} ", "dim"))]
+
+    shown: Hints = ()
+    for hint in keys:
+        if width_of(spans((*shown, hint, *always))) <= width:
+            shown += (hint,)
+    return fit(spans(shown + always), width)
+
+
+def _hints(keys: Sequence[Key]) -> Hints:
+    return tuple((key_name(key), key.label) for key in keys if key.label)
 
 
 class Footer:
@@ -58,9 +73,4 @@ class Footer:
             return [[(self.prompt.label, "key")]]
         if self._notice:
             return wrapped(self._notice, width, "accent", " ")
-        last = [span for hint in _hints(always) for span in hint]
-        line: Line = []
-        for hint in _hints(keys):
-            if width_of(line + hint + last) <= width:
-                line += hint
-        return [fit(line + last, width)]
+        return [_hint_line(_hints(keys), _hints(always), width)]

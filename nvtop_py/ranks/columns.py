@@ -157,7 +157,7 @@ USE: dict[str, Column[RankRow]] = {
     field: figure(title, help, width, attrgetter(field), worded, optional)
     for field, title, help, width, worded, optional in (
         ("cpu_pct", "CPU", "100% is one core; a waiting rank usually spins", 5, percent, 10),
-        ("threads", "threads", "how many it has", 7, number, 6),
+        ("threads", "threads", "all that it has, also those that MPI and CUDA start", 7, number, 6),
         ("resident_bytes", "memory", "its resident memory", 8, memory, 7),
         ("read_bytes_per_s", "read", "what it reads from files and pipes", 9, rate, 8),
         ("written_bytes_per_s", "written", "what it writes to files and pipes", 9, rate, 9),

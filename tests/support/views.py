@@ -1,4 +1,4 @@
-"""Every view of the screen, on machines of 0, 1, 8 and 16 GPUs and on a cluster, for snapshots and for pictures."""
+"""Every view of the screen, on four machines and a cluster, for snapshots and for pictures."""
 
 from msgspec import structs
 from rich.color import ColorSystem

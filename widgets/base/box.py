@@ -1,7 +1,9 @@
 """The border around a pane, with its title and caption."""
 
+from functools import lru_cache
 from typing import Literal
 
+from nvtop_py.core.columns import text_of
 from nvtop_py.widgets.base.pane import Pane
 from nvtop_py.widgets.base.text import Line, Span, fit, joined, line_of, whole_parts, width_of
 from nvtop_py.widgets.base.viewport import THUMB
@@ -21,9 +23,10 @@ def inner_rows(height: int, shape: Shape) -> range:
     return range(shape != "bare", height - (shape == "closed"))
 
 
-def _edge(corners: str, left: Line, right: Line, width: int) -> Line:
-    """`left` is cut to fit. `right` is too if it is alone, and else left out."""
-    room = width - 6
+@lru_cache(32)
+def _edge(corners: str, title: tuple[Span, ...], caption: tuple[Span, ...], width: int) -> Line:
+    """The title is cut to fit. The caption is too if it is alone, and else left out."""
+    left, right, room = [*title], [*caption], width - 6
     if left and width_of(left) + width_of(right) + 3 > room:
         right = []
     left, right = (
@@ -46,17 +49,18 @@ def boxed(pane: Pane, width: int, height: int, padded: bool, shape: Shape, label
     lines = pane.inside(inner, rows)[:rows]
     viewport = None if pane.empty else pane.viewport()
     thumb = viewport.thumb(rows) if viewport else ()
-    ends: tuple[Span, Span] = (right, "border"), (right[:-1] + THUMB, "dim")
+    ends: tuple[Span, Span] = (right, "border"), (right[:-1] + THUMB, "accent")
     body: list[Line] = [
         [(left, "border"), *fit(line, inner), ends[row in thumb]]
         for row, line in enumerate(lines + [[]] * (rows - len(lines)))
     ]
     if shape == "bare":
         return body
-    about = [] if pane.empty else line_of(pane.title(), "heading")
-    title = joined([name, [(label, "simulated")] if label else "", about if width_of(about) else ""])
-    caption = [] if pane.empty else line_of(pane.caption(), "dim")
-    caption = caption if width_of(caption) else []
+    about, remark = ("", "") if pane.empty else (pane.title(), pane.caption())
+    title = tuple(
+        joined([name, [(label, "simulated")] if label else "", about and line_of(about, "heading")])
+    )
+    caption = tuple(line_of(remark, "dim") if text_of(remark) else ())
     if shape == "closed":
-        return [_edge("╭╮", title, [], width), *body, _edge("╰╯", [], caption, width)]
+        return [_edge("╭╮", title, (), width), *body, _edge("╰╯", (), caption, width)]
     return [_edge("╭╮" if shape == "first" else "├┤", title, caption, width), *body]

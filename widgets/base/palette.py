@@ -9,6 +9,7 @@ from rich.style import Style
 from nvtop_py.core.settings import Theme
 from nvtop_py.core.wording import ASCII_GLYPHS
 from nvtop_py.widgets.base.text import Line, Role
+from nvtop_py.widgets.base.viewport import THUMB
 
 # Per role: dark, light, colour-blind dark, colour-blind light, 16 colours, no colour.
 # The colour-blind columns tell things apart by blue against orange, and by brightness.
@@ -39,6 +40,7 @@ _STYLES: dict[Role, tuple[str, str, str, str, str, str]] = {
     "heat4": ("#f5e04a", "#a05a00", "#fde737", "#00224e", "bold yellow", "bold"),
 }  # fmt: skip
 _MARKING = ("selected", "focus")  # these show on a space too
+_ASCII = ASCII_GLYPHS | {ord(THUMB): "#"}  # unlike the border that it lies on
 _RESET = "\x1b[0m"
 _BACKGROUNDS = {"dark": "#14171c", "light": "#fbfbfc"}
 
@@ -47,7 +49,7 @@ def in_ascii(text: str) -> str:
     """Replaces all that is beyond ASCII, and keeps the number of cells."""
     if text.isascii():
         return text
-    return "".join(c if c.isascii() else "?" * cell_len(c) for c in text.translate(ASCII_GLYPHS))
+    return "".join(c if c.isascii() else "?" * cell_len(c) for c in text.translate(_ASCII))
 
 
 class Palette:

@@ -74,7 +74,7 @@ class ScrolledTable(Viewport, Generic[Row]):
         identity: Callable[[Row], Hashable],
         searchable: Callable[[Row], str] | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(lambda rows: self.move(rows) if self._shows_cursor else None)
         self.columns = columns
         self.rows: Sequence[Row] = ()  # filtered and sorted
         self.sorted_by: Column[Row] | None = None  # None keeps the order that the rows came in
@@ -158,12 +158,6 @@ class ScrolledTable(Viewport, Generic[Row]):
                 if column.order:
                     self.sort(column)
                 return
-
-    def scroll(self, rows: int) -> None:
-        """The cursor goes along, so that the keys still act on a row that shows."""
-        super().scroll(rows)
-        if self._shows_cursor:
-            self.move(rows)
 
     def move(self, rows: int) -> None:
         if self.rows:

@@ -57,13 +57,16 @@ def fit(content: str | Line, width: int, right: bool = False) -> Line:
 
 def beside(left: Line, right: Line, width: int) -> Line:
     """`right` against the right edge, and as much of `left` as there is room for."""
-    return fit([*fit(left, max(width - width_of(right), 0)), *right], width)
+    cells = min(width_of(right), width)
+    return fit(left, width - cells) + fit(right, cells)
 
 
 def joined(parts: Iterable[str | Line], separator: str = SEPARATOR) -> Line:
     line: Line = []
     for part in filter(None, parts):
-        line += [(separator, "dim"), *line_of(part)] if line else line_of(part)
+        if line:
+            line.append((separator, "dim"))
+        line += line_of(part)
     return line
 
 

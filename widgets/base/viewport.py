@@ -1,10 +1,14 @@
 """The part of a long list that shows, and the scrollbar that tells where that is."""
 
-THUMB = "█"
+from collections.abc import Callable
+
+THUMB = "┃"
 
 
 class Viewport:
-    def __init__(self) -> None:
+    def __init__(self, move_cursor: Callable[[int], None] = lambda rows: None) -> None:
+        """A cursor is moved by as many rows as are scrolled, so that the keys still act on one that shows."""
+        self._move_cursor = move_cursor
         self.top = 0  # the first row that shows
         self.page = 1  # how many rows can show
         self.length = 0
@@ -19,6 +23,7 @@ class Viewport:
 
     def scroll(self, rows: int) -> None:
         self.top = max(min(self.top + rows, self.last_top), 0)
+        self._move_cursor(rows)
 
     def reveal(self, row: int) -> None:
         """Scrolls no further than it takes to show that row."""

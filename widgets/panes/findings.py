@@ -35,7 +35,7 @@ def _finding_lines(finding: Finding, width: int, wall_s: float | None, many_node
     return [
         *_heading(finding, since, width, many_nodes),
         *wrapped(finding.summary, width, "strong", "  "),
-        *wrapped(finding.evidence, width, "plain", "    "),
+        *wrapped(finding.evidence, width, "plain", "    ", hang=2),
         *wrapped(f"→ {finding.advice}", width, "good", "  ", hang=2),
     ]
 

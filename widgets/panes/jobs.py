@@ -45,14 +45,15 @@ class JobLine:
         if any(finding.id == "rank-stalled" and finding.severity != "info" for finding in own):
             return [("a hang", "critical")]
         loss = largest_loss(self.job.id, self.job.budget, own)
-        return [(loss.text, role), (f" {percent(loss.pct)}", "dim")] if loss else []
+        return [(loss.text, role), (f" ({percent(loss.pct)})", "dim")] if loss else []
 
     def pace_cell(self, width: int) -> Line:
         pace_pct = self.pace.recently.pace_pct
         role: Role = "warning" if (pace_pct or 100) < SLOW_PCT else "accent"
         # Half of the usual speed is the floor, so that a drop of a tenth shows.
         shares = [float("nan") if pct is None else max(pct / 50 - 1, 0) for pct in self.pace.past_pct]
-        return [*sparkline(shares, width - 5, role), *fit([(percent(pace_pct), role)], 5, right=True)]
+        past = sparkline(shares, min(width - 5, len(shares)), role)
+        return [(f"{percent(pace_pct):>4} ", role), *past]
 
 
 def _tflops(value: float | None) -> str:

@@ -169,7 +169,7 @@ class NodesPane(Pane):
         self._cells = False
         self._across = 1  # cells to a line
         self._cell_width = 2
-        self._first_cell = 0
+        self._cell_lines = Viewport(lambda lines: self._table.move(lines * self._across))
 
     @staticmethod
     def _searchable(row: RankedNode) -> str:
@@ -226,9 +226,10 @@ class NodesPane(Pane):
         self._cell_width = next((cells for cells in (named, 2) if width // cells * height >= len(rows)), 1)
         self._across = max(width // self._cell_width, 1)
         cursor = next((index for index, row in enumerate(rows) if row is current), 0)
-        self._first_cell = max(cursor // self._across - height + 1, 0) * self._across
+        self._cell_lines.resize(height, -(-len(rows) // self._across))
+        self._cell_lines.reveal(cursor // self._across)
         cells = []
-        for row in rows[self._first_cell : self._first_cell + self._across * height]:
+        for row in rows[self._cell_lines.top * self._across :][: self._across * height]:
             mark, busy = _mark(row), known(row.figures["busy_pct"] / 100)
             cell = [(level(busy), mark[1]) if mark == _STATES["live"] and busy is not None else mark]
             if self._cell_width == named:
@@ -280,12 +281,12 @@ class NodesPane(Pane):
         self._cells = not self._cells
 
     def viewport(self) -> Viewport | None:
-        return None if self._cells else self._table
+        return self._cell_lines if self._cells else self._table
 
     def click(self, x: int, y: int) -> None:
         if self._cells:
             self._table.move(-len(self._rows))
-            self._table.move(self._first_cell + y * self._across + x // self._cell_width)
+            self._table.move((self._cell_lines.top + y) * self._across + x // self._cell_width)
         else:
             self._table.click(x, y)
 

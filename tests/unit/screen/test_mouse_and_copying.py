@@ -38,7 +38,7 @@ class User:
 
     @property
     def thumb(self):
-        return [y for y, row in enumerate(self.rows) if row.endswith("█")]
+        return [y for y, row in enumerate(self.rows) if row.endswith("┃")]
 
     async def mouse(self, kind, x, y, button=0):
         """Pilot has no wheel, and moves the mouse only with no button held."""

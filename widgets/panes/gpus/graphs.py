@@ -1,6 +1,7 @@
 """The history of one GPU and of its host, as a grid of graphs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from nvtop_py.core.arrays import Floats
 from nvtop_py.core.snapshot import Node
 from nvtop_py.core.table import HISTORY_TICKS
 from nvtop_py.core.wording import duration, memory, number, percent, rate
-from nvtop_py.widgets.base.text import Line, Role, beside, graph, width_of
+from nvtop_py.widgets.base.text import Line, Role, beside, graph, joined, width_of
 from nvtop_py.widgets.panes.gpus.columns import Shown
 
 GAP = 3
@@ -26,35 +27,33 @@ class Graph(NamedTuple):
     role: Role
 
 
-def series_of(node: Node, gpu: Shown) -> list[Graph]:
-    """Lists the graphs of which anything is known, what matters most first."""
-    info = gpu.info
+def series_of(node: Node, gpu: Shown) -> Iterator[Graph]:
+    """Yields the graphs of which anything is known, what matters most first. The overview takes only a few."""
+    return (series for series in _gpu_series(node, gpu) if _any_known(series.values))
 
+
+def _gpu_series(node: Node, gpu: Shown) -> Iterator[Graph]:
+    info = gpu.info
     own = node.gpus.past_of(gpu.column).__getitem__
 
     def both_ways(link: str) -> Floats:
         return own(f"{link}_tx_bytes_per_s") + own(f"{link}_rx_bytes_per_s")
 
-    every = [
-        Graph("busy", own("busy_pct"), 100, percent, "accent"),
-        Graph("SMs active", own("sm_active_pct"), 100, percent, "good"),
-        Graph("memory", own("memory_used_bytes"), info.memory_bytes, memory, "transfer"),
-        Graph("power", own("power_w"), info.power_limit_w, lambda watts: number(watts, 0, " W"), "wait"),
-        Graph("tensor", own("tensor_pct"), 100, percent, "good"),
-        Graph("memory bandwidth", own("memory_bandwidth_pct"), 100, percent, "transfer"),
-        Graph("PCIe, sampled" if info.pcie_sampled else "PCIe", both_ways("pcie"), None, rate, "transfer"),
-        Graph("C2C", both_ways("c2c"), None, rate, "transfer"),
-        Graph("temperature", own("temperature_c"), 100, lambda degrees: number(degrees, 0, " °C"), "wait"),
-        *_host_use(node),
-        Graph(
-            "SM clock", own("sm_clock_mhz"), info.max_sm_clock_mhz, lambda mhz: number(mhz, 0, " MHz"), "wait"
-        ),
-        Graph("occupancy", own("sm_occupancy_pct"), 100, percent, "good"),
-        Graph("memory busy", own("memory_busy_pct"), 100, percent, "transfer"),
-        Graph("FP64", own("fp64_pct"), 100, percent, "good"),
-        Graph("FP32", own("fp32_pct"), 100, percent, "good"),
-    ]
-    return [series for series in every if _any_known(series.values)]
+    yield Graph("busy", own("busy_pct"), 100, percent, "accent")
+    yield Graph("SMs active", own("sm_active_pct"), 100, percent, "good")
+    yield Graph("memory", own("memory_used_bytes"), info.memory_bytes, memory, "transfer")
+    yield Graph("power", own("power_w"), info.power_limit_w, partial(number, unit=" W"), "wait")
+    yield Graph("tensor", own("tensor_pct"), 100, percent, "good")
+    yield Graph("memory bandwidth", own("memory_bandwidth_pct"), 100, percent, "transfer")
+    yield Graph("PCIe, sampled" if info.pcie_sampled else "PCIe", both_ways("pcie"), None, rate, "transfer")
+    yield Graph("C2C", both_ways("c2c"), None, rate, "transfer")
+    yield Graph("temperature", own("temperature_c"), 100, partial(number, unit=" °C"), "wait")
+    yield from _host_use(node)
+    yield Graph("SM clock", own("sm_clock_mhz"), info.max_sm_clock_mhz, partial(number, unit=" MHz"), "wait")
+    yield Graph("occupancy", own("sm_occupancy_pct"), 100, percent, "good")
+    yield Graph("memory busy", own("memory_busy_pct"), 100, percent, "transfer")
+    yield Graph("FP64", own("fp64_pct"), 100, percent, "good")
+    yield Graph("FP32", own("fp32_pct"), 100, percent, "good")
 
 
 def host_series(node: Node) -> list[Graph]:
@@ -107,8 +106,5 @@ def graphs(every: list[Graph], page: int, width: int, height: int, interval_s: f
         ]
         if apart and start > first:
             lines.append([])
-        gap: Line = [(" " * GAP, "plain")]
-        lines += [
-            [span for part in parts for span in (*part, *gap)][:-1] for parts in zip(*cells, strict=True)
-        ]
+        lines += [joined(parts, " " * GAP) for parts in zip(*cells, strict=True)]
     return lines

@@ -1,5 +1,7 @@
 """Graphs of the selected GPU, or of a host that has none, for an overview that has rows to spare."""
 
+from itertools import islice
+
 from nvtop_py.widgets.base.pane import Pane, Scene
 from nvtop_py.widgets.base.text import Line
 from nvtop_py.widgets.panes.gpus.graphs import LOWEST, graphs, host_series, series_of
@@ -18,7 +20,9 @@ class HistoryPane(Pane):
 
     def update(self, scene: Scene) -> None:
         gpu = self._gpus.selected
-        self._series = series_of(scene.node, gpu)[:MAX_GRAPHS] if gpu else host_series(scene.node)
+        self._series = (
+            list(islice(series_of(scene.node, gpu), MAX_GRAPHS)) if gpu else host_series(scene.node)
+        )
         self._title = f"GPU {gpu.row.index}" if gpu else "host"
         self._interval_s = scene.node.interval_s
 

@@ -50,19 +50,11 @@ class GpusPane(Pane):
         self._node = node = scene.node
         layout, rows = node.gpus.layout, gpu_rows(node)
         self.empty = None if rows else layout.note or "Waiting for the first sample."
-        measured, busy = (
-            node.gpus.last(gauge, RECENT_TICKS) / 100 for gauge in ("sm_active_pct", "busy_pct")
-        )
-        recent = measured if any(row.sm_active_source in ("gpm", "dcgm") for row in rows) else busy
+        measured = any(row.sm_active_source in ("gpm", "dcgm") for row in rows)
+        recent = (node.gpus.last("sm_active_pct" if measured else "busy_pct", RECENT_TICKS) / 100).T.tolist()
         flagged = _flagged(scene.findings, node.name)
         self._gpus = [
-            Shown(
-                index,
-                info,
-                row,
-                recent[:, index].tolist(),
-                flagged.get(row.index),
-            )
+            Shown(index, info, row, recent[index], flagged.get(row.index))
             for index, (info, row) in enumerate(zip(layout.gpus, rows, strict=True))
         ]
         self._table.columns = columns_for(self._gpus)
@@ -98,7 +90,7 @@ class GpusPane(Pane):
     def _chosen(self, gpu: Shown, width: int, height: int) -> list[Line]:
         """Draws a rule with the GPU's name, its graphs, and as many details as leave room for those."""
         details = self._details(gpu, width)
-        series = series_of(self._node, gpu)
+        series = list(series_of(self._node, gpu))
         room = max(height - 1 - LOWEST * bool(series), 0)
         heading = f"GPU {gpu.row.index} · {short_name(gpu.row.name)}"
         more = " enter: all details " if len(details) > room else ""

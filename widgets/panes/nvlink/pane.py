@@ -66,7 +66,7 @@ class NvlinkPane(Pane):
         self._marked_s: dict[str, float] = {}  # by node
         self._raw_marked_s: dict[str, float] = {}  # when the raw counts of a node's mark were read
         self._gpu = self._column = 0
-        self._view = Viewport()  # of the GPUs
+        self._view = Viewport(self._move_with_wheel)  # of the GPUs
         self._form = Form(1, 1)
         self._lines_per_gpu = 1
         self._shown = 0
@@ -171,10 +171,10 @@ class NvlinkPane(Pane):
         states = set(self._states[span])
         if "idle" in states and "active" not in states:
             return fit([(idle_for(links, np.fmax.reduce(links.active_s[span])), "warning")], width)
-        wired = (state != "unused" for state in self._states[span])
+        wired = [state != "unused" for state in self._states[span]]
         capacity = known(sum(compress(self._capacities[span], wired)))
         full = capacity or known(np.fmax.reduce(rates, axis=None)) or 1
-        return sparkline([moved / full for moved in rates[:, gpu].tolist()], width)
+        return sparkline((rates[:, gpu] / full).tolist(), width)
 
     def wanted_height(self, width: int) -> int:
         return len(self._links.layout.gpus) + 1 + len(self._notes(width)[:1])
@@ -223,9 +223,9 @@ class NvlinkPane(Pane):
         spare = spare if spare >= HISTORY_WIDTH else 0
         self._shown = min(max(height - 1, 1) // len(groups), len(gpus))
         self._view.resize(self._shown, len(gpus))
+        if self.zoomed:
+            self._view.reveal(self._gpu)
         top = self._view.top
-        if self.zoomed:  # the cursor stays on a GPU that shows
-            self._gpu = max(min(self._gpu, top + self._shown - 1), top)
 
         titles = "".join(title.rjust(SUM_WIDTH) for title in ("tx", "rx", *buses))
         if spare:
@@ -233,19 +233,19 @@ class NvlinkPane(Pane):
         lines: list[Line] = [
             [("GPU", "heading"), *link_grid.heading(self._ids, self._form), (titles, "heading")]
         ]
-        history = self._links.gpu_rates.last(spare).max(axis=2)
+        history = self._links.gpu_rates.last(spare).max(axis=2) if spare else None
         shown = [self._figures(group) for group in groups]
         sums = (self._sums / self._scale).tolist()
         warned = {gpu for finding in self._avoiding if finding.severity != "info" for gpu in finding.gpus}
         for gpu in range(top, top + self._shown):
             rows = [self._row(gpu, *each) for each in shown]
             figures = [
-                "".join(figure(value, 5).rjust(SUM_WIDTH) for value in values)
+                "".join([figure(value, 5).rjust(SUM_WIDTH) for value in values])
                 for values in (sums[gpu], [bus[gpu] for bus in buses.values()])
             ]
             line: Line = [(f"{gpus[gpu].index:3}", "critical" if gpus[gpu].error else "strong"), *rows[0]]
             line += [(figures[0], "plain"), (figures[1], "warning" if gpus[gpu].index in warned else "dim")]
-            if spare:
+            if history is not None:
                 line += [("  ", "dim"), *self._history(gpu, history, spare)]
             lines.append(line)
             lines += [[(" rx", "dim"), *received] for received in rows[1:]]
@@ -314,8 +314,10 @@ class NvlinkPane(Pane):
 
     def _move(self, gpus: int, columns: int) -> None:
         self._gpu = (self._gpu + gpus) % len(self._links.layout.gpus)
-        self._view.reveal(self._gpu)
         self._column = (self._column + columns) % len(self._ids)
+
+    def _move_with_wheel(self, gpus: int) -> None:
+        self._gpu = max(min(self._gpu + gpus, self._view.length - 1), 0)
 
     def viewport(self) -> Viewport | None:
         return None if self._topology else self._view
