@@ -81,12 +81,13 @@ def places(
     heights = [rows + border for rows in _shared(wanted, weights, height - border * len(bands))]
     spare = height - sum(heights)
     more = iter(extras)
-    while spare >= MIN_EXTRA_ROWS and (extra := next(more, None)):
+    while spare >= MIN_ROWS + border and (extra := next(more, None)):
         if extra.empty:
             silent, spare = [*silent, extra], spare - 1
-        else:
-            rows = min(_wanted(extra, inner_width(width, padded)) + border, spare)
-            bands, heights, spare = [*bands, [extra]], [*heights, rows], spare - rows
+        elif (
+            rows := _wanted(extra, inner_width(width, padded)) + border
+        ) <= spare or spare >= MIN_EXTRA_ROWS:
+            bands, heights, spare = [*bands, [extra]], [*heights, min(rows, spare)], max(spare - rows, 0)
     if not bands:  # the reason is all there is to show, so it may have the room to be read in full
         bands, heights, silent = [silent[:1]], [1], silent[1:]
     heights[-1] += spare

@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from rich.segment import Segment
 from textual import events
@@ -20,12 +20,10 @@ from nvtop_py.core.settings import CHOICES, Theme, save_setting, settings_path
 from nvtop_py.core.wording import capitalised
 from nvtop_py.tui.driver import Driver
 from nvtop_py.tui.first_frame import ENDING_SIGNALS, AlternateScreen
+from nvtop_py.tui.prompt import PromptInput
 from nvtop_py.tui.viewer import Viewer
 from nvtop_py.widgets.base.board import Board
 from nvtop_py.widgets.base.palette import in_ascii
-
-if TYPE_CHECKING:
-    from nvtop_py.tui.prompt import PromptInput
 
 _TEXTUALS_KEYS = ("ctrl+c", "ctrl+z", "ctrl+p", "ctrl+q")
 # The samples of many nodes arrive all the time: they are taken in batches, and drawn once an interval.
@@ -111,8 +109,6 @@ class MonitorApp(App[None]):
         uncovered = self.alternate.showing and len(self.screen_stack) == 1 and not self._prompt
         self._board.show(self._viewer.lines(*self.size), self.write_to_terminal if uncovered else None)
         if (prompt := self._viewer.footer.prompt) and not self._prompt:
-            from nvtop_py.tui.prompt import PromptInput
-
             self._prompt = PromptInput(prompt, self._board.ground, self._answer)
             self._prompt.open(self.screen)
 

@@ -44,8 +44,6 @@ def show(
         from nvtop_py.tui.viewer import Viewer
 
     viewer = Viewer(player, Controls(stream, settings.readonly), job_output, trouble)
-    # Textual holds a change back until its next frame, and its timer runs only while there is one to show.
-    os.environ.setdefault("TEXTUAL_FPS", "500")
     collect_less_often(len(player.session.statuses))
     with AlternateScreen() as alternate:
         if not job_output:  # under `run` the screen must not show before it has the keys, Ctrl-C among them

@@ -1,6 +1,7 @@
 """Lines of styled text. A role says what text means; the palette decides how that looks."""
 
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -90,8 +91,6 @@ def wrapped(text: str, width: int, role: Role = "plain", indent: str = "", hang:
     """Later lines are indented by `hang` more. A number stays with its unit, and no line starts with "·"."""
     if text.isprintable() and 0 < len(text) <= width - len(indent):
         return [[(indent + text, role)]]
-    import textwrap
-
     return [
         [(piece.replace("\0", " "), role)]
         for paragraph in text.split("\n")
@@ -142,6 +141,8 @@ def sparkline(shares: Sequence[float], width: int, role: Role = "accent") -> Lin
 
 def graph(shares: Floats, width: int, height: int, role: Role = "accent") -> list[Line]:
     """Draws a sparkline several lines tall. A floor shows the extent that history has not yet filled."""
+    if width < 1:
+        return [[]] * height
     shown, most = shares[max(len(shares) - width, 0) :], height * len(LEVELS)
     eighths = np.zeros(width, int)
     eighths[width - len(shown) :] = np.where(np.isnan(shown), 0, np.clip(shown * most + 1, 1, most))

@@ -6,7 +6,7 @@ from functools import cached_property
 from nvtop_py.budget.hot import hot_places
 from nvtop_py.budget.losses import HOT_COLUMNS, LOOKS, budget_bar, largest_loss, shown_parts
 from nvtop_py.budget.times import JobTime, job_times
-from nvtop_py.core.columns import Column, figure, telling
+from nvtop_py.core.columns import Column, figure, telling, text_of
 from nvtop_py.core.finding import Finding
 from nvtop_py.core.table import WINDOW_S
 from nvtop_py.core.wording import DASH, duration, number, percent, plural
@@ -52,8 +52,7 @@ class JobLine:
         role: Role = "warning" if (pace_pct or 100) < SLOW_PCT else "accent"
         # Half of the usual speed is the floor, so that a drop of a tenth shows.
         shares = [float("nan") if pct is None else max(pct / 50 - 1, 0) for pct in self.pace.past_pct]
-        past = sparkline(shares, min(width - 5, len(shares)), role)
-        return [(f"{percent(pace_pct):>4} ", role), *past]
+        return [(f"{percent(pace_pct):>4} {text_of(sparkline(shares, width - 5)).lstrip()}", role)]
 
 
 def _tflops(value: float | None) -> str:
@@ -152,7 +151,7 @@ class JobsPane(Pane):
             [(look.glyph, look.role), (f" {text}", "plain")] for look, text in shown_parts(job.budget)
         ]
         lines += [
-            joined(legend[first : first + width // 20], "   ") for first in range(0, len(legend), width // 20)
+            joined(legend[first : first + width // 18], "   ") for first in range(0, len(legend), width // 18)
         ]
         for finding in row.findings:
             if base_job(finding.job or "") == job.id and len(lines) < height // 2:

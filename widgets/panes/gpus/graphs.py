@@ -28,7 +28,7 @@ class Graph(NamedTuple):
 
 
 def series_of(node: Node, gpu: Shown) -> Iterator[Graph]:
-    """Yields the graphs of which anything is known, what matters most first. The overview takes only a few."""
+    """Yields the graphs of which anything is known, what matters most first. Each costs a look-up."""
     return (series for series in _gpu_series(node, gpu) if _any_known(series.values))
 
 
