@@ -4,11 +4,15 @@ import argparse
 import sys
 from pathlib import Path
 
+from screenshots.picture import picture, save
 from screenshots.shoot import shoot
+from tests.support.commands import NVTOP_PY
 from tests.support.gpu_jobs import kernels_program
 from tests.support.mpi_installs import MPICH_4
+from tests.support.terminal import Terminal
 
 PROGRAMS = "tests/support/gpu_programs"
+RESNET = "tests/unit/pace/recordings/gpu-resnet-loader.jsonl.zst"
 
 
 def demos(folder):
@@ -19,6 +23,18 @@ def demos(folder):
     shoot(["demo", "h100"], (120, 36), 27, {folder / "demo_h100.png": []})
     light = ["demo", "failed-link", "--theme", "light"]
     shoot(light, (120, 36), 45, {folder / "demo_failed_link.png": ["1", "down", "right", "right"]})
+    real_model(folder)
+
+
+def real_model(folder):
+    """Replays a ResNet on an H100, which waits for its DataLoader."""
+    with Terminal([*NVTOP_PY, "replay", RESNET], (120, 26)) as terminal:
+        terminal.wait_for("watched 00:00:16", timeout_s=60)
+        terminal.press("space")
+        for name, keys in (("h100_resnet", []), ("h100_resnet_job", ["J"])):
+            terminal.press(*keys)
+            terminal.pump(0.6)
+            save(picture(terminal.screen), folder / f"{name}.png")
 
 
 def real_cause(folder):

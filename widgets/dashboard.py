@@ -190,7 +190,7 @@ class Dashboard:
     def _place_at(self, x: int, y: int) -> Place | None:
         return next((place for place in self._places if place.holds(x, y)), None)
 
-    def mouse_down(self, x: int, y: int) -> None:
+    def click(self, x: int, y: int) -> None:
         """Takes hold of a scrollbar, zooms the pane that is there, or hands the click to the zoomed one."""
         place, self._dragged = self._place_at(x, y), None
         if place is None:

@@ -8,7 +8,7 @@ from nvtop_py.core.snapshot import Node
 from nvtop_py.core.wording import clock, duration, plural
 from nvtop_py.processes.jobs import running_jobs
 from nvtop_py.widgets.base.pane import Scene
-from nvtop_py.widgets.base.text import Line, beside, joined
+from nvtop_py.widgets.base.text import Line, beside, joined, whole_parts, width_of
 
 WATCHED_FROM_WIDTH = 100
 
@@ -61,4 +61,5 @@ def header(scene: Scene, width: int, playback: str) -> Line:
         times.append(f"watched {clock(node.watched_s)}")
     state: Line = [(f"{' · '.join(times)}  ", "dim")]
     state += [(f"○ {playback}", "warning")] if playback else _state(scene, width >= WATCHED_FROM_WIDTH)
-    return beside(about, [("  ", "plain"), *state, (" ", "plain")], width)
+    right: Line = [("  ", "plain"), *state, (" ", "plain")]
+    return beside(whole_parts(about, max(width - width_of(right), 0)), right, width)

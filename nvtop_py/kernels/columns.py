@@ -1,10 +1,11 @@
 """The columns of a table of kernels, for the pane, `status` and reports."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from nvtop_py.core.columns import Cell, Column, Line, Role, bar_of, figure
+from nvtop_py.core.columns import Cell, Column, Line, Role, bar_of, figure, text_of
 from nvtop_py.core.wording import DASH, count, duration, memory, number, percent
 from nvtop_py.kernels.rows import KernelRow
 from nvtop_py.model.kernels import Triple
@@ -63,9 +64,10 @@ def waves_text(waves: float | None) -> str:
 
 
 def _name(row: KernelRow, width: int) -> Line:
-    if row.in_graph:
-        return [("graph: ", "dim"), (row.name, "plain")]
-    return [("▶ ", "accent"), (row.name, "plain")] if row.running_s else [(row.name, "plain")]
+    mark: Line = [("graph: ", "dim")] if row.in_graph else [("▶ ", "accent")] if row.running_s else []
+    # All of NCCL's names begin alike, and the collective comes after that.
+    too_long = len(text_of(mark) + row.name) > width
+    return [*mark, (re.sub(r"^nccl(Dev)?Kernel_", "nccl…", row.name) if too_long else row.name, "plain")]
 
 
 def _sms(row: KernelRow, width: int) -> Line:

@@ -70,8 +70,9 @@ def _now(row: RankRow, width: int) -> Cell:
         return row.call
     age, whom = f" {duration(row.call_s)}", "" if row.waits_for is None else f" for {row.waits_for}"
     room = width - len(age)
-    call = row.call if len(row.call) <= room else row.call[: room - 1] + "…"
-    return [(call, "plain"), (age, "warning"), (whom if len(row.call + whom) <= room else "", "dim")]
+    if len(row.call) > room:  # the name is the answer, and its colour still tells that it takes long
+        return [(row.call, "warning")]
+    return [(row.call, "plain"), (age, "warning"), (whom if len(row.call + whom) <= room else "", "dim")]
 
 
 def _outside(row: RankRow, width: int) -> Cell:

@@ -158,7 +158,7 @@ class MonitorApp(App[None]):
 
     def on_mouse_down(self, event: events.MouseDown) -> None:
         if event.button == 1:
-            self._point(event, self._viewer.dashboard.mouse_down)
+            self._point(event, self._viewer.dashboard.click)
 
     def on_mouse_move(self, event: events.MouseMove) -> None:
         if event.button == 1:

@@ -1,5 +1,6 @@
 """The border around a pane, with its title and caption."""
 
+import re
 from functools import lru_cache
 from typing import Literal
 
@@ -36,14 +37,20 @@ def _edge(corners: str, title: tuple[Span, ...], caption: tuple[Span, ...], widt
     return [(corners[0] + "─", "border"), *left, (rule, "border"), *right, ("─" + corners[1], "border")]
 
 
+def _reason_line(pane: Pane, label: str, width: int) -> Line:
+    """A reason that is too long loses whole clauses, and names the key that shows it all."""
+    name: Line = [(f"   {pane.hotkey} ", "key"), (pane.name, "heading")]
+    start, reason = joined([name, [(label, "simulated")] if label else ""]), f" · {pane.empty}"
+    room, more = width - width_of(start), f" (press {pane.hotkey})"
+    if len(reason) > room and (clauses := re.match(r".*(?=[.;] )", reason[: room - len(more) + 2])):
+        reason = clauses[0] + more
+    return fit([*start, (reason, "dim")], width)
+
+
 def boxed(pane: Pane, width: int, height: int, padded: bool, shape: Shape, label: str) -> list[Line]:
     """`label` is the word that marks the pane's data as simulated or stale, if it is."""
-    name: Line = [(f"{pane.hotkey} " if pane.hotkey else "", "key"), (pane.name, "strong")]
     if shape == "line":
-        start: Line = [("   ", "plain"), name[0], (pane.name, "heading")]
-        return [
-            fit(joined([start, [(label, "simulated")] if label else "", [(pane.empty or "", "dim")]]), width)
-        ]
+        return [_reason_line(pane, label, width)]
     left, right = ("", " ") if shape == "bare" else ("│ ", " │") if padded else ("│", "│")
     inner, rows = width - len(left + right), len(inner_rows(height, shape))
     lines = pane.inside(inner, rows)[:rows]
@@ -56,6 +63,7 @@ def boxed(pane: Pane, width: int, height: int, padded: bool, shape: Shape, label
     ]
     if shape == "bare":
         return body
+    name: Line = [(f"{pane.hotkey} " if pane.hotkey else "", "key"), (pane.name, "strong")]
     about, remark = ("", "") if pane.empty else (pane.title(), pane.caption())
     title = tuple(
         joined([name, [(label, "simulated")] if label else "", about and line_of(about, "heading")])

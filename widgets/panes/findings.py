@@ -22,7 +22,7 @@ _MARKS: dict[Severity, tuple[str, Role]] = {
 def _heading(finding: Finding, when: str, width: int, many_nodes: bool) -> list[Line]:
     mark, role = _MARKS[finding.severity]
     title: list[Line] = [[(f"{mark} {finding.severity}", role)], [(finding.id, "heading")]]
-    if finding.lost_pct is not None:
+    if (finding.lost_pct or 0) >= 0.5:
         title.append([(f"costs {percent(finding.lost_pct)}", "plain")])
     where = f"on {finding.host}" if many_nodes and finding.host else ""
     facts = ", ".join(filter(None, (when, where, owner_text(finding))))

@@ -86,7 +86,7 @@ COLUMNS: tuple[Column[JobLine], ...] = (
         left=True,
         grow=14,
     ),
-    Column("loses most to", "its largest loss", 20, lambda row, _: row.loss or DASH, left=True, grow=20),
+    Column("loses most to", "its largest loss", 25, lambda row, _: row.loss or DASH, left=True, grow=15),
 )
 
 

@@ -88,8 +88,9 @@ def test_functions_come_with_time_calls_and_sizes(straggling):
 def test_the_traffic_matrix_gives_the_share_that_stays_inside_a_node():
     # On two nodes of 8, of the 80 % to the next rank 1 in 8 crosses, and of the 20 % four ranks away half.
     lines = drawn(RanksPane, simulate(Scenario("", nodes=2), 2), 198, 30, keys="t").splitlines()
-    assert "80% inside a node" in lines[2]
-    cells = re.findall(r"·|[\d.]+ [MG]B", lines[4])
+    assert re.match(r"[\d.]+ GB in collectives, most in Allreduce", lines[2])
+    assert "80% inside a node" in lines[3]
+    cells = re.findall(r"·|[\d.]+ [MG]B", lines[5])
     assert [peer for peer, cell in enumerate(cells) if cell != "·"] == [1, 4, 12, 15]
 
 

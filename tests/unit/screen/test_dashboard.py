@@ -1,4 +1,5 @@
 import random
+import re
 import weakref
 
 import pytest
@@ -36,7 +37,7 @@ def test_any_keys_and_clicks_at_any_size_give_a_full_screen_of_plain_text(name):
         if chance.random() < 0.15:
             x, y = chance.choice([width - 1, chance.randint(0, width)]), chance.randint(0, height)
             viewer.dashboard.wheel(x, y, chance.choice([-1, 1]))
-            viewer.dashboard.mouse_down(x, y)
+            viewer.dashboard.click(x, y)
             viewer.dashboard.drag(chance.randint(0, height))
         else:
             own = viewer.dashboard.offered()[: -len(viewer.dashboard.keys)]
@@ -96,6 +97,13 @@ def test_a_pane_with_nothing_to_show_takes_one_line_below_the_others(size):
     assert "2 GPUs" in rows[1]
     names = [row.split(" · ")[0].strip() for row in rows[-7:-2]]
     assert names == ["1 NVLink", "3 Kernels", "4 Ranks", "o Output", "p Processes"]
+    assert "…" not in "".join(rows)
+
+
+@pytest.mark.parametrize("width", [80, 120])
+def test_the_name_of_a_collective_is_never_cut(width):
+    text = text_of(viewer_of("nccl-hang", 12).lines(width, 40))
+    assert re.findall(r"AllR[a-z]*…", text) == [] and text.count("AllReduce") > 2
 
 
 def test_sixteen_gpus_in_a_small_box_are_numbers_in_two_bands():

@@ -68,6 +68,7 @@ def process_details(usage: ProcessUsage, followed: bool) -> str:
         "user": process.user,
         "state": state_name(usage),
         "parents": " < ".join(f"{name} {pid}" for pid, name in process.ancestors),
+        "job": f"{process.job or DASH}{rank}" if followed else None,
         "threads": number(usage.threads),
         "CPU time": age(usage.cpu_s),
         "resident": f"{memory(usage.resident_bytes)}, at most {memory(usage.peak_resident_bytes)}",
@@ -75,7 +76,6 @@ def process_details(usage: ProcessUsage, followed: bool) -> str:
     if not followed:
         return "\n".join(_fact_lines(facts))
     facts |= {
-        "job": f"{process.job or DASH}{rank}",
         "container": process.container,
         "pid inside": str(process.inner_pid or ""),
         "cgroup": process.cgroup,

@@ -27,7 +27,7 @@ from nvtop_py.widgets.panes.processes.detail import (
 from nvtop_py.widgets.panes.signal_prompt import ask_signal
 
 MIN_DETAIL_LINES = 6
-NO_PROCESS = "No process holds a GPU or is a rank of a job. A lists all of this machine's."
+NO_PROCESS = "None holds a GPU or is a rank. Press A to list the others."
 
 
 class _ProcessTable(ScrolledTable[ProcessRow]):
