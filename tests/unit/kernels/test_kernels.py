@@ -302,7 +302,7 @@ def test_a_busy_gpu_whose_kernel_was_not_seen_is_not_called_idle():
 
 def test_a_running_kernel_is_marked():
     text = drawn(KernelsPane, simulate("hang", 14), 118, 20)
-    assert ("▶ ncclDevKernel" in text, "running for 9.0 s" in text) == (True, True)
+    assert ("▶ nccl…AllReduce" in text, "running for 9.0 s" in text) == (True, True)
 
 
 @pytest.mark.parametrize("gpus", [0, 1, 16])
