@@ -1,6 +1,6 @@
-"""The real viewer, in a 160x50 terminal, watching simulated nodes of 8 GPUs, 144 links and 32 ranks at 1 s.
+"""The real viewer, in a 160x50 terminal, watching simulated nodes of 8 GPUs, 144 links and 32 ranks.
 
-    python -m benchmarks.cluster [--nodes 128 1280] [--seconds 10] [--soak MINUTES]
+    python -m benchmarks.cluster [--nodes 128 1024 4096] [--seconds 15] [--interval S] [--soak MINUTES]
 
 The peer is decoding the same messages and doing nothing with them. `benchmarks.scaling` compares the same
 work with another checkout's.
@@ -14,12 +14,15 @@ import random
 import resource
 import select
 import statistics
+import tempfile
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from benchmarks.simulated_nodes import RANKS_PER_NODE, SimulatedNodes
+from nvtop_py.core.intervals import interval_for
 from nvtop_py.model.encoding import decode
 from tests.support.commands import NVTOP_PY
 from tests.support.terminal import Terminal
@@ -27,7 +30,7 @@ from tests.support.terminal import Terminal
 # Keys that each bring up another view, which is the most that a key can ask for, and a word of its title.
 VIEWS = {"4": b"Ranks", "1": b"NVLink", "n": b"Nodes"}
 KEY_PRESSES = 60
-SETTLE_S = 12  # every rule is judging by then
+SETTLE_S = 30  # every rule is judging by then, and the start's backlog is gone
 START_TIMEOUT_S = 120
 
 
@@ -37,6 +40,7 @@ class Figures(NamedTuple):
     key_ms: list[float]
     resident_mib: list[float]  # after each minute of the soak, or once
     states: str  # the title of the nodes view at the end, which tells whether the viewer kept up
+    alerts: str  # the nodes are healthy, so there should be none
 
 
 def _drain(terminal: Terminal, seconds: float, until: bytes | None = None) -> None:
@@ -72,22 +76,26 @@ def _key_ms(terminal: Terminal) -> list[float]:
 
 def _decoding_pct(lines: list[bytes], nodes: int) -> float:
     began_s = time.process_time()
-    for line in lines:
+    for line in filter(None, lines):
         decode(line)
     return 100 * nodes * (time.process_time() - began_s) / len(lines)
 
 
-def measure(nodes: int, seconds: float, soak_minutes: int) -> Figures:
-    ticks = int(START_TIMEOUT_S + SETTLE_S + 3 * seconds + 5 * KEY_PRESSES + 60 * soak_minutes)
+def measure(nodes: int, seconds: float, soak_minutes: int, interval_s: int | None) -> Figures:
+    ticks = int(START_TIMEOUT_S + SETTLE_S + 3 * seconds + KEY_PRESSES + 60 * soak_minutes)
     with contextlib.ExitStack() as stack:
-        simulated = SimulatedNodes(nodes, ticks)
+        simulated = SimulatedNodes(
+            nodes, ticks, int(interval_s or interval_for(nodes)) if interval_for(nodes) > 1 else 1
+        )
         feeder = multiprocessing.get_context("fork").Process(target=simulated.feed)
         feeder.start()
         stack.callback(feeder.kill)
         simulated.close()  # the feeder has its own copies, and select() takes only low descriptors
-        terminal = stack.enter_context(
-            Terminal([*NVTOP_PY, "--connect", ",".join(simulated.addresses)], (160, 50))
-        )
+        told = Path(stack.enter_context(tempfile.TemporaryDirectory()), "told")
+        told.touch()
+        flags = ["--connect", ",".join(simulated.addresses), "--on-finding", f"cat >> {told}"]
+        flags += ["--interval", str(interval_s)] if interval_s else []
+        terminal = stack.enter_context(Terminal([*NVTOP_PY, *flags], (160, 50)))
         terminal.wait_for(f"{nodes:,} simulated", START_TIMEOUT_S)
         _drain(terminal, SETTLE_S)
         cpu_pct = {}
@@ -104,34 +112,36 @@ def measure(nodes: int, seconds: float, soak_minutes: int) -> Figures:
         terminal.screen.reset()  # it still holds the start-up's title
         terminal.press("n")
         states = next(line for line in terminal.wait_for(" Nodes ").splitlines() if " Nodes " in line)
-        return Figures(
-            cpu_pct, _decoding_pct(simulated.series[0], nodes), key_ms, resident_mib, states.strip("╭─╮ ")
-        )
+        decoding_pct = _decoding_pct(simulated.series[0], nodes)
+        return Figures(cpu_pct, decoding_pct, key_ms, resident_mib, states.strip("╭─╮ "), told.read_text())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--nodes", type=int, nargs="+", default=[128, 1280])
-    parser.add_argument("--seconds", type=float, default=10, help="for the CPU time of each view")
+    parser.add_argument("--nodes", type=int, nargs="+", default=[128, 1024, 4096])
+    parser.add_argument("--seconds", type=float, default=15, help="for the CPU time of each view")
     parser.add_argument(
         "--soak", type=int, default=0, metavar="MINUTES", help="then follow memory for so long"
     )
+    parser.add_argument("--interval", type=int, metavar="S", help="for the viewer; 1 overloads it at 4,096")
     args = parser.parse_args()
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    print("targets: a key in 50 ms at the 95th percentile at 128 nodes, and in 100 ms at 1,280")
+    print("targets: half a core, no alert, and a key in 100 ms at the 95th percentile (50 ms at 128 nodes)")
     for nodes in args.nodes:
-        figures = measure(nodes, args.seconds, args.soak)
+        figures = measure(nodes, args.seconds, args.soak, args.interval)
         worst_pct = max(figures.cpu_pct.values())
         views = ", ".join(f"{view} {pct:.1f} %" for view, pct in figures.cpu_pct.items())
         median_ms, high_ms = statistics.median(figures.key_ms), statistics.quantiles(figures.key_ms, n=20)[-1]
+        most_ms = max(figures.key_ms)
         print(f"{nodes:,} nodes, {8 * nodes:,} GPUs, {RANKS_PER_NODE * nodes:,} ranks")
         print(f"  CPU     {views}")
         print(f"          at worst {10 * worst_pct / nodes:.2f} ms per node and second, "
               f"{worst_pct / figures.decoding_pct:.0f} times decoding alone")  # fmt: skip
-        print(f"  key     median {median_ms:.0f} ms, 95th percentile {high_ms:.0f} ms")
+        print(f"  key     median {median_ms:.0f} ms, 95th percentile {high_ms:.0f}, longest {most_ms:.0f}")
+        print(f"  alerts  {figures.alerts[:300] or 'none'}")
         print(f"  at last {figures.states}")
         print(f"  memory  {', '.join(f'{mib:.0f}' for mib in figures.resident_mib)} MiB", flush=True)
 

@@ -12,10 +12,10 @@ from nvtop_py import __version__
 from nvtop_py.collectors.host_name import this_host
 from nvtop_py.collectors.mark_reader import MarkReader
 from nvtop_py.collectors.source import Moment, Reading, Source, Worker
+from nvtop_py.core.intervals import tables_every_s
 from nvtop_py.model.messages import FORMAT, Event, Hello, Layout, Message, Sample
 from nvtop_py.model.requests import Request, SampleNow, request_name
 
-TABLES_EVERY_S = 5.0
 # How long a tick waits for a source. The first reading starts the driver, which can take seconds.
 READ_TIMEOUT_S = 1.0
 FIRST_READ_TIMEOUT_S = 6.0
@@ -94,7 +94,7 @@ class Collector:
         asked = any(isinstance(request, SampleNow) for request in requests)
         tables = last or asked or self._ticks < 2 or mono_s >= self._tables_due_s
         if tables:
-            self._tables_due_s = mono_s + TABLES_EVERY_S - self.hello.interval_s / 2
+            self._tables_due_s = mono_s + tables_every_s(self.hello.interval_s) - self.hello.interval_s / 2
         changed: dict[str, Any] = {}
         samples: dict[str, Any] = {}
         events = self._marks.read() if self._marks else []

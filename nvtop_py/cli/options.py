@@ -6,10 +6,13 @@
 import argparse
 import os
 import pwd
+import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nvtop_py.collectors.options import MAX_INTERVAL_S, MIN_INTERVAL_S, Options
 from nvtop_py.core.errors import UserError
+from nvtop_py.core.intervals import interval_for
 from nvtop_py.core.settings import (
     CHOICES,
     FindingSettings,
@@ -22,6 +25,7 @@ from nvtop_py.core.settings import (
 )
 
 if TYPE_CHECKING:
+    from nvtop_py.transport.channel import Route
     from nvtop_py.transport.live import LiveStream
     from nvtop_py.transport.nodes import NodeChoice
 
@@ -53,9 +57,8 @@ def add_collector_arguments(parser: argparse.ArgumentParser) -> None:
         "--interval",
         dest="interval_s",
         type=lambda text: seconds(text, most=MAX_INTERVAL_S),
-        default=1.0,
         metavar="SECONDS",
-        help=f"time between samples, from {MIN_INTERVAL_S} (default: 1)",
+        help=f"time between samples, from {MIN_INTERVAL_S} (default: 1, and up to 4 for over 1,024 nodes)",
     )
     group.add_argument("--gpus", type=gpu_choice, metavar="LIST", help="only these GPUs, as 0,2-3 or UUIDs")
     group.add_argument(
@@ -134,7 +137,7 @@ def add_simulation_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--real-ranks", action="store_true", help="with --simulate, read real ranks")
 
 
-def collector_options(args: argparse.Namespace) -> Options:
+def collector_options(args: argparse.Namespace, routes: "Sequence[Route]" = ()) -> Options:
     if users := chosen_users(args):
         _check_users(args, users)
     elsewhere = any(getattr(args, name, None) for name in ("hosts", "hostfiles", "job"))
@@ -145,6 +148,12 @@ def collector_options(args: argparse.Namespace) -> Options:
             "--all-users is for a collector that runs as root; with --connect, give it to 'serve'", 2
         )
     given = {name: getattr(args, name) for name in Options._fields if hasattr(args, name)}
+    if given.get("interval_s") is None:
+        nodes = sum(len(route.nodes) for route in routes)
+        given["interval_s"] = interval_s = interval_for(nodes)
+        if interval_s > 1:
+            note = f"to keep up with {nodes:,} nodes, each is sampled every {interval_s:g} s; see --interval"
+            print(f"nvtop-py: {note}", file=sys.stderr)
     return Options(**given, users=users)
 
 
@@ -184,9 +193,11 @@ def node_choice(args: argparse.Namespace) -> "NodeChoice":
 
 
 def open_chosen_stream(args: argparse.Namespace, fork: bool = False) -> "LiveStream":
-    from nvtop_py.transport.nodes import open_stream
+    from nvtop_py.transport.live import LiveStream
+    from nvtop_py.transport.nodes import routes_to
 
-    return open_stream(node_choice(args), collector_options(args), fork)
+    routes = routes_to(node_choice(args), fork)
+    return LiveStream(routes, collector_options(args, routes))
 
 
 def add_overwrite_argument(parser: "argparse._ActionsContainer") -> None:

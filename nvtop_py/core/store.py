@@ -29,6 +29,7 @@ class Store:
         self, histories: Iterable[HistoryRow], names: Iterable[str], now_s: float, min_ticks: int
     ) -> None:
         self.now_s = now_s
+        self.excused_s = 0.0  # all the time in which we stood still or were behind
         self.nodes = {name: NodeStatus(name, index, now_s) for index, name in enumerate(dict.fromkeys(names))}
         self.troubles: dict[str, None] = {}  # what has kept data from arriving, in words
         self._histories = [(row, row.history(min_ticks)) for row in histories]
@@ -61,9 +62,14 @@ class Store:
 
     def resume_at(self, now_s: float) -> None:
         """Moves the clock on over a time in which nobody listened. It counts towards no node's silence."""
-        for node in self.nodes.values():
-            node.excused_s += max(now_s - self.now_s, 0)
+        self._excuse(now_s - self.now_s)
         self.now_s = now_s
+
+    def _excuse(self, seconds: float) -> None:
+        if seconds > 0:
+            self.excused_s += seconds
+            for node in self.nodes.values():
+                node.excused_s += seconds
 
     def state_of(self, node: NodeStatus) -> NodeState:
         """Returns the node's state now, given how long it has been silent."""
@@ -119,6 +125,8 @@ class Store:
         elif event.kind == "lost":
             recent = node.samples and self._late_s(node) - node.excused_s <= UNREACHABLE_AFTER_S
             node.state, node.problem = "stale" if recent else "unreachable", event.text
+        elif event.kind == "behind":
+            self._excuse(min(event.code or 0, 2**31) / 1000)
         elif event.kind == "findings":
             node.served = event
         elif event.kind == "mark":  # among the node's events, they would push the Xids out

@@ -8,8 +8,8 @@ from msgspec import structs
 
 from nvtop_py.core.arrays import Ints
 from nvtop_py.core.finding import Finding, Rule, Severity
+from nvtop_py.core.intervals import tables_every_s
 from nvtop_py.core.snapshot import Snapshot
-from nvtop_py.core.table import WINDOW_S
 from nvtop_py.core.wording import duration, plural
 from nvtop_py.jobs.nccl_rules import held_up_on_gpu
 from nvtop_py.model.stacks import MIN_PROFILE_S
@@ -44,7 +44,7 @@ STALL_SYMPTOMS = (
 
 def _tables_s(job: JobRow) -> float:
     """Gives the time that the last two tables cover, with one tick's jitter."""
-    return 2.2 * max(WINDOW_S, job.node_of(0).interval_s)
+    return 2.2 * tables_every_s(job.node_of(0).interval_s)
 
 
 def _hangs(snapshot: Snapshot) -> Iterator[tuple[JobRow, Hang]]:

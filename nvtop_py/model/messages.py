@@ -67,10 +67,13 @@ class Event(Struct, frozen=True, omit_defaults=True, tag="event"):
     `mark`: the process `code` called `nvtop_py.mark(text)`.
     `findings`: those that hold on a `serve`, as JSON in `text`.
     `fault`: the collector's source of `part` failed, or a recording has a gap.
+    `behind`: the viewer has fallen another `code` ms behind its nodes, which is no silence of theirs.
     `lost`, `ended`: the stream broke, or reached its end.
     """
 
-    kind: Literal["xid", "start", "signal", "exit", "output", "mark", "findings", "fault", "lost", "ended"]
+    kind: Literal[
+        "xid", "start", "signal", "exit", "output", "mark", "findings", "fault", "behind", "lost", "ended"
+    ]
     wall_s: Seconds
     text: str = ""
     gpu: str | None = None  # a UUID

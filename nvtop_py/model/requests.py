@@ -33,7 +33,14 @@ class Attach(_Request, frozen=True, tag="attach"):
     confirmed: bool = False  # without it the collector only checks, and replies with the question to ask
 
 
-Request = SampleNow | TakeStacks | Attach
+class SendEvery(_Request, frozen=True, tag="send-every"):
+    """Send this viewer only one sample in so many. It is the one request that a `serve` takes."""
+
+    nth: int
+
+
+MAX_NTH = 20
+Request = SampleNow | TakeStacks | Attach | SendEvery
 
 _decoder: msgspec.json.Decoder[Request] = msgspec.json.Decoder(Request)
 

@@ -24,7 +24,7 @@ BUSY_PCT = 80.0
 # A job that talks in bursts is given this many times its longest earlier pause.
 PAUSES_ALLOWED = 2.0
 # One broadcast of the weights may straddle two ticks. A job that talks for longer is expected to go on.
-MIN_TALK_S = 2.5
+MIN_TALK_TICKS = 2.5
 # How far a GPU must stand from the middle one to differ: in points, and as a share of the power.
 ODD_POINTS, ODD_POWER_SHARE = 30.0, 0.3
 
@@ -44,7 +44,9 @@ def _silent_gpus(node: Node, pids: dict[int, int]) -> _Gpus | None:
         return None
     held_s = min(links.held_since_s.get((links.layout.gpus[gpu].uuid, pids[gpu]), 0.0) for gpu in indices)
     moved_s = np.fmax.reduce(links.gpu_moved_s[indices])
-    if not moved_s - np.fmin.reduce(links.gpu_first_moved_s[indices]) >= MIN_TALK_S:
+    if not moved_s - np.fmin.reduce(links.gpu_first_moved_s[indices]) >= MIN_TALK_TICKS * max(
+        node.interval_s, 1
+    ):
         return None
     silent_s = max(running_s(node, pid, links.now_s - moved_s) for pid in pids.values())
     return _Gpus(node, indices, silent_s) if moved_s > held_s else None

@@ -48,6 +48,11 @@ class Session:
         return self._store.now_s
 
     @property
+    def listened_s(self) -> float:
+        """This clock stops while we stand still or fall behind."""
+        return self._store.now_s - self._store.excused_s
+
+    @property
     def statuses(self) -> dict[str, NodeStatus]:
         """Tells how far each node has come, for callers that need no snapshot. They must not change it."""
         return self._store.nodes

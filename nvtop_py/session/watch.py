@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from nvtop_py.core.errors import UserError
+from nvtop_py.core.intervals import interval_for
 from nvtop_py.core.node import NodeStatus
 from nvtop_py.core.table import MIN_TICKS
 from nvtop_py.model.messages import Event
@@ -27,6 +28,7 @@ LAST_SAMPLE_TIMEOUT_S = 2.0
 MARGIN_S = 0.03
 POLL_S = 0.5
 # The rules run when a sample comes this long after their last run, and at twice that without one.
+# On a large cluster it grows as the interval does.
 RULES_EVERY_S = 0.9
 # A longer gap between two turns means that we were stopped, or busy with something else.
 LONGEST_TURN_S = 2.0
@@ -63,6 +65,7 @@ class Watch:
             StackRequester(stream.request, settings.pause, settings.run) if settings.stacks else None
         )
         self._polled_s, self._judged_s = stream.now_s(), -math.inf
+        self._rules_every_s = RULES_EVERY_S * interval_for(len(stream.expected))
         self._mourned: set[int] = set()  # the numbers of the jobs in which a death has been told
 
     def until(self, done: Callable[[], object], timeout_s: float = math.inf) -> bool:
@@ -80,7 +83,15 @@ class Watch:
     def await_nodes(self, samples: int = 1) -> bool:
         """Runs until each node has sent so many samples or has failed, unless that takes too long."""
         nodes = self.session.statuses.values()
-        return self.until(lambda: all(n.samples >= samples or _failed(n) for n in nodes), CONNECT_TIMEOUT_S)
+        return self.await_answers(lambda: all(n.samples >= samples or _failed(n) for n in nodes))
+
+    def await_answers(self, done: Callable[[], object]) -> bool:
+        """Gives the nodes their time to connect. The time in which we are behind with them does not count."""
+        due_s = self.session.listened_s + CONNECT_TIMEOUT_S
+        while not self.until(done, due_s - self.session.listened_s):
+            if self.session.listened_s >= due_s - MARGIN_S:
+                return False
+        return True
 
     def turn(self, timeout_s: float = 0.0) -> list[Arrival]:
         """Goes round the loop once, and returns what arrived."""
@@ -94,7 +105,7 @@ class Watch:
             return
         try:
             self._ingest(arrivals)
-            due_s = self._judged_s + RULES_EVERY_S * (1 if has_sample(arrivals) else 2)
+            due_s = self._judged_s + self._rules_every_s * (1 if has_sample(arrivals) else 2)
             if last or self.session.now_s >= due_s:
                 for _ in self.acting():
                     pass
@@ -169,7 +180,7 @@ def look(stream: LiveStream, window_s: float, settings: WatchSettings) -> Sessio
                     due_s = max(due_s, node.last_seen_s - watched_s + window_s + MARGIN_S)
             return not awaited
 
-        watch.until(all_answered, CONNECT_TIMEOUT_S)
+        watch.await_answers(all_answered)
         watch.run_to(due_s)
         all_answered()
         watch.finish(stream.finish(0.5 if awaited else LAST_SAMPLE_TIMEOUT_S))

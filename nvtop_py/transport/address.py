@@ -14,7 +14,7 @@ PROMETHEUS_PORT = 9841
 TOKEN_VARIABLE = "NVTOP_PY_TOKEN"
 MIN_TOKEN_LENGTH = 16
 MAX_TOKEN_LENGTH = 512
-# A viewer says one line, this and its token, and nothing after it. A server that refuses says why.
+# A viewer's first line is this and its token. A server that refuses says why.
 GREETING = b"nvtop-py "
 REFUSAL = b"refused: "
 _MAKE_A_TOKEN = "make one with: (umask 077; openssl rand -hex 32 > token)"

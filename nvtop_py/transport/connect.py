@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from nvtop_py.collectors.options import Options
 from nvtop_py.core.errors import UserError
-from nvtop_py.model.requests import Request
+from nvtop_py.model.requests import Request, SendEvery, encode_request
 from nvtop_py.transport.address import (
     GREETING,
     REFUSAL,
@@ -121,13 +121,20 @@ class SocketChannel:
         if self._dialling:
             self._take_over()
             return []
+        data = b""
         try:
-            # TLS hands over one whole record at a time, and the rest keeps the descriptor readable.
-            data = self._socket.recv(READ_BYTES)
+            # TLS hands over one record at a time, and a sample may be several.
+            while (
+                not data.endswith(b"\n")
+                and len(data) < READ_BYTES
+                and (more := self._socket.recv(READ_BYTES))
+            ):
+                data += more
         except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
-            return []
+            if not data:
+                return []
         except OSError:
-            data = b""
+            pass
         if len(self._start) < 200:
             self._start += data[:200]
         if not data:
@@ -162,7 +169,11 @@ class SocketChannel:
         return {self._node: self._outcome} if self._outcome else {}
 
     def request(self, node: str, request: Request) -> bool:
-        return False  # a server takes none from its clients
+        line = encode_request(request)
+        try:
+            return isinstance(request, SendEvery) and self._socket.send(line) == len(line)
+        except OSError:
+            return False
 
     def finish(self) -> None:
         self._finishing = True

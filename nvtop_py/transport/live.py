@@ -5,10 +5,14 @@ import select
 import time
 from collections.abc import Iterable, Sequence
 
+from msgspec import structs
+
 from nvtop_py.collectors.options import Options
 from nvtop_py.core.errors import UserError
+from nvtop_py.core.intervals import interval_for
+from nvtop_py.core.polling import readable
 from nvtop_py.model.messages import Event, Hello, Sample
-from nvtop_py.model.requests import Request, request_name
+from nvtop_py.model.requests import MAX_NTH, Request, SendEvery, request_name
 from nvtop_py.transport.allowance import Allowance, flood_reason
 from nvtop_py.transport.channel import Channel, Outcome, Route
 from nvtop_py.transport.child import reap
@@ -24,8 +28,11 @@ GIVE_UP_AFTER_S = 30.0
 NAMING_TIMEOUT_S = 1.0
 # Starting a process takes a millisecond or two, and keys must be answered in between.
 OPENING_BUDGET_S = 0.03
-# Likewise for reading. The kernel takes the waiting descriptors in turn.
-MAX_READS_PER_POLL = 160
+# Likewise for reading. The kernel takes the waiting descriptors in turn, so many at a time.
+READING_BUDGET_S = 0.015
+READS_AT_ONCE = 64
+# Lag up to this is within what a node may be late by. More is told as a `behind` event.
+MAX_LAG_S = 1.0
 _MAINTAIN_EVERY_S = 0.25
 # If the upkeep comes this much too late, the viewer itself has stood still.
 _STOOD_STILL_S = 2.0
@@ -71,7 +78,8 @@ class LiveStream:
         self._failing: set[_Attempt] = set()
         self._arrivals: list[Arrival] = []
         self._finishing = False
-        self._caught_up = True
+        self._opening = False  # some nodes are due to be connected to, and have had to wait
+        self._polled_s, self._lag_s = self.now_s(), 0.0
         self._maintain_at_s = 0.0
         self._maintain()
         self._learn_names()
@@ -94,11 +102,7 @@ class LiveStream:
         while True:
             wait_s = 0.0 if self._arrivals else min(deadline_s, self._maintain_at_s) - self.now_s()
             wait_s = min(wait_s, _FAILING_POLL_S) if self._failing else wait_s
-            ready = self._epoll.poll(max(wait_s, 0), MAX_READS_PER_POLL)
-            self._caught_up = len(ready) < MAX_READS_PER_POLL
-            for descriptor, attempt in [(number, self._attempts[number]) for number, _ in ready]:
-                if self._attempts.get(descriptor) is attempt:  # it may have been closed in this very round
-                    self._receive(attempt, descriptor)
+            self._read(max(wait_s, 0))
             self._drop_failed()
             if self.now_s() >= self._maintain_at_s:
                 self._maintain()
@@ -123,6 +127,8 @@ class LiveStream:
     def finish(self, timeout_s: float = 5.0) -> list[Arrival]:
         """Ask every collector to end; returns all that was still to come, their last samples included."""
         self._finishing = True
+        for name in self._peers:
+            self.request(name, SendEvery(1))
         for attempt in set(self._attempts.values()):
             attempt.channel.finish()
         deadline_s = self.now_s() + timeout_s
@@ -157,7 +163,38 @@ class LiveStream:
             arrival._replace(node=shown.get(arrival.node, arrival.node)) for arrival in early
         ]
 
-    def _receive(self, attempt: _Attempt, descriptor: int) -> None:
+    def _read(self, wait_s: float) -> None:
+        """Reads until nothing is left or the time is up, and keeps count of how far behind that leaves us.
+
+        A sample of every node makes up for one interval. So however slow we are, a sound node is heard once
+        in each interval that counts, and a silent one is still noticed.
+        """
+        ready = self._epoll.poll(wait_s, READS_AT_ONCE)
+        due_s, heard = self.now_s() + READING_BUDGET_S, set[_Peer]()
+        while ready:
+            for descriptor, attempt in [(number, self._attempts[number]) for number, _ in ready]:
+                if self._attempts.get(descriptor) is attempt:  # it may have been closed in this very round
+                    self._receive(attempt, descriptor, heard)
+            if self.now_s() >= due_s:
+                break
+            ready = self._epoll.poll(0, READS_AT_ONCE)
+        spent_s, self._polled_s = min(self.now_s() - self._polled_s, _STOOD_STILL_S), self.now_s()
+        made_up_s = 0 if self._opening else sum(peer.interval_s for peer in heard) / max(len(self._peers), 1)
+        # Asking epoll itself would send a descriptor to the back of its queue.
+        behind = self._opening or (ready and readable([self.fileno()], 0))
+        self._lag_s = max(self._lag_s + spent_s - made_up_s, 0) if behind else 0.0
+        if self._lag_s > MAX_LAG_S:
+            self._excuse(self._lag_s)
+            event, self._lag_s = Event("behind", time.time(), code=round(1000 * self._lag_s)), 0.0
+            self._arrivals.append(Arrival(self.expected[0], event, self._polled_s))
+
+    def _excuse(self, seconds: float) -> None:
+        """That time is no node's silence."""
+        now_s = self.now_s()
+        for peer in self._peers.values():
+            peer.last_seen_s = min(peer.last_seen_s + seconds, now_s)
+
+    def _receive(self, attempt: _Attempt, descriptor: int, heard: set[_Peer]) -> None:
         now_s = self.now_s()
         for name, data in attempt.channel.receive(descriptor):
             if (peer := attempt.peers.get(name)) is None:
@@ -168,11 +205,12 @@ class LiveStream:
                     break
                 if isinstance(message, Sample):
                     peer.last_seen_s = now_s
+                    heard.add(peer)
                 elif isinstance(message, Hello):
-                    peer.interval_s, peer.requests = message.interval_s, message.requests
-                elif isinstance(message, Event) and message.kind == "ended":
-                    # A collector also says this when its node shuts down. Only the channel can tell.
-                    if self._finishing:
+                    message = self._greeted(peer, message)
+                elif isinstance(message, Event) and message.kind in ("ended", "behind"):
+                    # A collector also says "ended" when its node shuts down. Only the channel can tell.
+                    if self._finishing and message.kind == "ended":
                         self._drop(peer, Outcome("", ended=True))
                         break
                     continue
@@ -181,6 +219,15 @@ class LiveStream:
                 self._drop(peer, Outcome(peer.decoder.fault))
         if attempt.peers and attempt.channel.failing:
             self._failing.add(attempt)
+
+    def _greeted(self, peer: _Peer, hello: Hello) -> Hello:
+        """A server has an interval of its own. One of very many is asked to leave samples out."""
+        peer.requests = hello.requests
+        nth = min(int(self.options.interval_s / hello.interval_s + 1e-9), MAX_NTH)
+        if nth > 1 and interval_for(len(self._peers)) > 1 and self.request(peer.name, SendEvery(nth)):
+            hello = structs.replace(hello, interval_s=round(nth * hello.interval_s, 6))
+        peer.interval_s = hello.interval_s
+        return hello
 
     def _drop_failed(self) -> None:
         for attempt in list(self._failing):
@@ -195,16 +242,17 @@ class LiveStream:
         now_s = self.now_s()
         late_s, self._maintain_at_s = now_s - self._maintain_at_s, now_s + _MAINTAIN_EVERY_S
         reap()
+        if late_s > _STOOD_STILL_S:
+            self._excuse(late_s)
+        self._opening = False
         for peer in self._peers.values():
             if peer.attempt:
-                if late_s > _STOOD_STILL_S:  # that time is not the node's silence
-                    peer.last_seen_s = min(peer.last_seen_s + late_s, now_s)
-                if self._caught_up and now_s - peer.last_seen_s > peer.interval_s + GIVE_UP_AFTER_S:
+                if now_s - peer.last_seen_s > peer.interval_s + GIVE_UP_AFTER_S:
                     noise = f"; its last words were {peer.decoder.noise!r}" if peer.decoder.noise else ""
                     self._drop(peer, Outcome(f"stopped answering{noise}"))
             elif peer.retry_s is not None and peer.retry_s <= now_s and not self._finishing:
                 if self.now_s() - now_s > OPENING_BUDGET_S:
-                    self._maintain_at_s = now_s
+                    self._maintain_at_s, self._opening = now_s, True
                     return
                 self._open(peer)
 

@@ -31,9 +31,9 @@ class NodeChoice(NamedTuple):
         return not self.names_nodes and self.via is None
 
 
-def open_stream(choice: NodeChoice, options: Options, fork: bool = False) -> LiveStream:
+def open_stream(choice: NodeChoice, options: Options) -> LiveStream:
     """Starts the collectors at once, so call it before importing anything heavy."""
-    return LiveStream(routes_to(choice, fork), options)
+    return LiveStream(routes_to(choice), options)
 
 
 def routes_to(choice: NodeChoice, fork: bool = False) -> list[Route]:

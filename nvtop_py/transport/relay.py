@@ -8,9 +8,11 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from nvtop_py.model.encoding import encode
+from nvtop_py.model.encoding import LineSplitter, encode
 from nvtop_py.model.messages import Event, Hello, Layout, Message, Sample
+from nvtop_py.model.requests import MAX_NTH, SendEvery, decode_request, request_name
 from nvtop_py.transport.address import GREETING, REFUSAL
+from nvtop_py.transport.thinning import Thinner
 
 # How long a client has for its token, and how much it may ever send.
 GREETING_TIMEOUT_S = 5.0
@@ -24,6 +26,7 @@ class Relay:
     def __init__(self, token: bytes | None) -> None:
         self._token = token
         self._viewers: dict[asyncio.StreamWriter, float] = {}  # when each last had nothing unread
+        self._thinners: dict[asyncio.StreamWriter, Thinner] = {}  # of those that want fewer samples
         self._hello: Hello | None = None
         self._layout = Layout()
         self._sample = b""  # the latest, while it fits the layout
@@ -32,8 +35,9 @@ class Relay:
         self._findings = b""
 
     def send(self, messages: Sequence[Message]) -> None:
-        # The collector takes requests from us, but we take none from viewers.
-        messages = [structs.replace(m, requests=()) if isinstance(m, Hello) else m for m in messages]
+        # The collector takes requests from us, but none of a viewer's reaches it.
+        taken = (request_name(SendEvery),)
+        messages = [structs.replace(m, requests=taken) if isinstance(m, Hello) else m for m in messages]
         lines = [encode(message) for message in messages]
         now_s = time.monotonic()
         for message, line in zip(messages, lines, strict=True):
@@ -55,11 +59,11 @@ class Relay:
                 or backlog > MAX_BACKLOG_BYTES
                 or (backlog and now_s - caught_up_s > MAX_BEHIND_S)
             ):
-                del self._viewers[viewer]
-                viewer.transport.abort()
+                self._drop(viewer)
             else:
                 self._viewers[viewer] = caught_up_s if backlog else now_s
-                viewer.write(data)
+                thinner = self._thinners.get(viewer)
+                viewer.write(b"".join(map(encode, thinner.thinned(messages))) if thinner else data)
 
     def _first_messages(self) -> bytes:
         """Returns what a new viewer needs to follow the stream from here."""
@@ -80,13 +84,21 @@ class Relay:
                     return
             writer.write(self._first_messages())
             self._viewers[writer] = time.monotonic()
-            received_bytes = 0
+            received_bytes, lines = 0, LineSplitter()
             while received_bytes <= MAX_CLIENT_BYTES:
                 if not (data := await reader.read(MAX_CLIENT_BYTES)):
                     return  # it may have closed only its own side; a write that fails will tell
                 received_bytes += len(data)
-        self._viewers.pop(writer, None)
-        writer.transport.abort()
+                for request in map(decode_request, lines.feed(data)):
+                    if isinstance(request, SendEvery) and self._hello and writer in self._viewers:
+                        thinner = self._thinners.setdefault(writer, Thinner(self._hello.interval_s))
+                        thinner.nth = min(max(request.nth, 1), MAX_NTH)
+        self._drop(writer)
+
+    def _drop(self, viewer: asyncio.StreamWriter) -> None:
+        self._viewers.pop(viewer, None)
+        self._thinners.pop(viewer, None)
+        viewer.transport.abort()
 
     def close(self) -> None:
         for viewer in self._viewers:

@@ -16,6 +16,7 @@ from textual.color import Color
 from textual.filter import LineFilter
 from textual.screen import Screen
 
+from nvtop_py.core.intervals import interval_for
 from nvtop_py.core.settings import CHOICES, Theme, save_setting, settings_path
 from nvtop_py.core.wording import capitalised
 from nvtop_py.tui.driver import Driver
@@ -27,7 +28,8 @@ from nvtop_py.widgets.base.palette import in_ascii
 
 _TEXTUALS_KEYS = ("ctrl+c", "ctrl+z", "ctrl+p", "ctrl+q")
 # The samples of many nodes arrive all the time: they are taken in batches, and drawn once an interval.
-BATCH_S = 0.05
+BATCH_S = 0.04
+KEY_S = 0.001  # time enough for a waiting key to get through
 # Live, a sample wakes the app. The timer is then only there to notice that one is late.
 LATE_S = 1.25
 
@@ -82,25 +84,29 @@ class MonitorApp(App[None]):
         descriptor = None if many else player.fileno()
         if descriptor is not None:
             loop.add_reader(descriptor, self._woken.set)
-        began_s = updated_s = time.monotonic()
+        began_s = updated_s = polled_s = time.monotonic()
+        every_s = interval_for(len(player.session.statuses)) if many else 1.0
         try:
             while True:
-                wait_s = BATCH_S if many else LATE_S if player.following else player.wake_in_s()
+                if many:  # a batch that took long has left more waiting, and only keys come before that
+                    wait_s = max(polled_s + BATCH_S - time.monotonic(), KEY_S)
+                else:
+                    wait_s = LATE_S if player.following else player.wake_in_s()
                 timer = loop.call_later(wait_s, self._woken.set)
                 await self._woken.wait()
                 timer.cancel()
-                fresh, now_s = player.poll(), time.monotonic()
+                polled_s, fresh, now_s = time.monotonic(), player.poll(), time.monotonic()
                 self._woken.clear()
                 # In the first seconds nodes are still connecting, and the screen should keep up with them.
-                interval_s = min(viewer.node.interval_s, 1.0, (now_s - began_s) / 4)
+                interval_s = min(viewer.node.interval_s, every_s, (now_s - began_s) / 4)
                 if (fresh and not many) or now_s - updated_s >= interval_s:
                     updated_s = now_s
                     for _ in viewer.updating():
                         if many:
-                            await asyncio.sleep(0.001)  # time enough for a waiting key to get through
+                            await asyncio.sleep(KEY_S)
                     self._draw()
                     # With a thousand nodes this takes much of a second, and taking samples must get its turn.
-                    updated_s = max(updated_s, time.monotonic() - 2 * BATCH_S)
+                    updated_s = max(updated_s, time.monotonic() - every_s / 10)
         finally:
             if descriptor is not None:
                 loop.remove_reader(descriptor)

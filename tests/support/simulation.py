@@ -20,13 +20,13 @@ START_S = 1000.0
 WALL_S = 1_800_000_000.0
 
 
-def arrivals(scenario, seconds):
+def arrivals(scenario, seconds, interval_s=1):
     """What a scenario, or its name, sends from each of its nodes."""
     scenario = SCENARIOS[scenario] if isinstance(scenario, str) else scenario
     nodes = [structs.replace(scenario, node=node) for node in range(scenario.nodes)]
-    collectors = [simulated_collector(node, Options()) for node in nodes]
+    collectors = [simulated_collector(node, Options(interval_s)) for node in nodes]
     try:
-        for tick in range(seconds + 1):
+        for tick in range(0, seconds + 1, interval_s):
             for collector in collectors:
                 for message in collector.tick(START_S + tick, WALL_S + tick):
                     yield Arrival(collector.hello.host, decode(encode(message)), START_S + tick)

@@ -90,7 +90,7 @@ def run(args: argparse.Namespace) -> int:
             command,
             run_id,
             routes,
-            collector_options(args),
+            collector_options(args, routes),
             args.stall_s,
             file,
             args.keep_output,

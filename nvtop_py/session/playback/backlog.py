@@ -1,12 +1,11 @@
 """What a viewer that has fallen behind can pass over without any total suffering."""
 
-from itertools import chain
-
 from msgspec import structs
 
 from nvtop_py.model.messages import Sample
 from nvtop_py.model.ranks import RankSample
 from nvtop_py.transport.stream import Arrival
+from nvtop_py.transport.thinning import has_tables, with_all_waiting
 
 # Far more than a viewer that keeps up gets at once. Taking them all would make the next batch larger still.
 BEHIND_MESSAGES = 300
@@ -27,7 +26,7 @@ def without_backlog(arrivals: list[Arrival]) -> list[Arrival]:
             interrupted.add(node)
         elif node in interrupted:
             interrupted.remove(node)
-        elif _has_tables(message):
+        elif has_tables(message):
             passed_over.update((plain.pop(node, -1), tables.get(node, -1)))
             tables[node] = index
         else:
@@ -46,28 +45,10 @@ def _without(arrivals: list[Arrival], passed_over: set[int]) -> list[Arrival]:
             if index in passed_over:
                 carried.setdefault(node, []).append(message.ranks)
             elif node in carried:
-                ranks = _joined([*carried.pop(node), message.ranks])
+                ranks = with_all_waiting([*carried.pop(node), message.ranks])
                 arrival = arrival._replace(message=structs.replace(message, ranks=ranks))
         else:
             carried.pop(node, None)  # a new layout may number the teams differently
         if index not in passed_over:
             kept.append(arrival)
     return kept
-
-
-def _joined(samples: list[RankSample]) -> RankSample:
-    ranges: dict[int, tuple[int, int]] = {}
-    for covered in (sample.covered for sample in samples):
-        for team, after, through in zip(covered[::3], covered[1::3], covered[2::3], strict=False):
-            began, reached = ranges.get(team, (after, after))
-            ranges[team] = began if reached == after else after, through
-    return structs.replace(
-        samples[-1],
-        covered=tuple(value for team, ends in ranges.items() for value in (team, *ends)),
-        instances=tuple(chain.from_iterable(sample.instances for sample in samples)),
-        paces=tuple(chain.from_iterable(sample.paces for sample in samples)),
-    )
-
-
-def _has_tables(sample: Sample) -> bool:
-    return bool((sample.gpus and sample.gpus.counters) or (sample.ranks and sample.ranks.functions))

@@ -3,9 +3,11 @@ import contextlib
 import socket
 import stat
 import subprocess
+from itertools import pairwise
 
 import pytest
 
+from nvtop_py.core import intervals
 from nvtop_py.model.messages import Event, Sample
 from nvtop_py.model.requests import SampleNow, encode_request
 from nvtop_py.transport import relay
@@ -56,6 +58,23 @@ def test_a_server_takes_no_request_from_a_client():
                 client.sendall(encode_request(SampleNow()))
                 viewer.take(viewer.stream.poll(0.2))
         assert len(sample_times(viewer)) <= 2  # the two that every collector starts with
+
+
+def test_a_viewer_of_very_many_servers_gets_fewer_samples_and_the_others_get_all(monkeypatch):
+    with (
+        serving("--listen", "0", "--interval=0.25") as (_, address),
+        StreamWatch("--connect", address) as usual,
+    ):
+        usual.until_samples()
+        monkeypatch.setattr(intervals, "SAMPLES_PER_S", 0.5)
+        with StreamWatch("--connect", address, "--interval=1") as large:
+            large.until(lambda: len(sample_times(large)) > 6)
+            assert large.nodes["sim-01"].interval_s == 1
+            assert large.stream.finish(60)[-1].message.kind == "ended"
+        kept_s = sorted(sample_times(large))
+        usual.until(lambda: kept_s[-1] in sample_times(usual))
+    places = [sorted(sample_times(usual)).index(at_s) for at_s in kept_s[-5:]]
+    assert max(after - before for before, after in pairwise(places)) == 4
 
 
 def test_a_unix_socket_is_private_and_goes_with_its_server_and_collector(tmp_path):
