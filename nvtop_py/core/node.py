@@ -1,7 +1,6 @@
 """A node's connection and clocks, and the times that its samples are given."""
 
 from collections.abc import Sequence
-from copy import copy
 from itertools import compress
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
@@ -80,8 +79,8 @@ class Batch(Generic[Part]):
         parts = [getattr(sample, part) for sample in self.samples]
         if not all(parts):
             return Batch(list(compress(self.times, parts)), list(filter(None, parts))) if any(parts) else None
-        batch = copy(self)
-        batch.samples = parts
+        batch: Batch[Any] = object.__new__(Batch)  # `copy` takes ten times as long
+        vars(batch).update(vars(self), samples=parts)
         return batch
 
     def having(self, table: str) -> tuple[list[int], list[Any]]:

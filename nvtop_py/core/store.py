@@ -15,7 +15,7 @@ UNREACHABLE_AFTER_S = 15.0
 MAX_EVENTS = 100  # for each node
 MAX_TROUBLES = 50
 # Enough to spread numpy's cost for each call thinly, and few enough to hold up no key.
-BATCH_SAMPLES = 64
+BATCH_SAMPLES = 128
 
 
 class HistoryRow(NamedTuple):

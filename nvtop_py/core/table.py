@@ -113,9 +113,13 @@ class Table:
         What a counter gained while it was unknown goes to its total, but to no increase.
         """
         values, totals, missed = (self._arrays[name + suffix] for suffix in ("", "_total", "_missed"))
-        old, unknown = values[nodes], new < 0
+        old = values[nodes]
         gained = new - old
-        counted = (old >= 0) & (gained >= 0)
+        if (old | new | gained).min(initial=0) >= 0 and not missed[nodes].any():  # as it nearly always is
+            totals[nodes] += gained
+            values[nodes] = new
+            return gained.astype(np.float64)
+        counted, unknown = (old >= 0) & (gained >= 0), new < 0
         totals[nodes] += gained * counted
         increase = np.where(counted & ~missed[nodes], gained, np.nan)
         values[nodes], missed[nodes] = np.where(unknown, old, new), unknown

@@ -132,8 +132,9 @@ def _has_driver_fault(node: Node) -> bool:
 
 def gpu_errors(snapshot: Snapshot) -> Iterator[Finding]:
     gpus = snapshot.gpus
-    worn = gpus.counter("rows_remapped") >= MAX_RETIRED_PAGES
-    counted = gpus.with_errors | worn | (gpus.gained("pcie_replays") > 0)
+    if (counted := gpus.has_counted_faults).any():
+        worn = gpus.counter("rows_remapped") >= MAX_RETIRED_PAGES
+        counted = gpus.with_errors | worn | (gpus.gained("pcie_replays") > 0)
     reported = np.array([bool(node.events) or _has_driver_fault(node) for node in snapshot.ordered], np.bool_)
     for node in reporting(snapshot, counted.any(1) | reported):
         for index, gpu in enumerate(node.gpus.layout.gpus):
@@ -233,8 +234,10 @@ def _slow_clock(node: Node, index: int, twin: int, clocks_mhz: Floats) -> Findin
 def gpu_slow_clock(snapshot: Snapshot) -> Iterator[Finding]:
     """An idle GPU lowers its clock, so only GPUs that were busy at every tick are compared."""
     gpus = snapshot.gpus
-    loaded = np.fmin.reduce(gpus.window("busy_pct", SUSTAINED_S), 1, initial=np.nan) >= UNDER_LOAD_PCT
     highest_mhz = np.fmax.reduce(gpus.window("sm_clock_mhz", SUSTAINED_S), 1, initial=np.nan)
+    if not (highest_mhz < SLOW_CLOCK_SHARE * np.fmax.reduce(highest_mhz, 1, keepdims=True, initial=0)).any():
+        return
+    loaded = np.fmin.reduce(gpus.window("busy_pct", SUSTAINED_S), 1, initial=np.nan) >= UNDER_LOAD_PCT
     usual_mhz = np.where(loaded & ~gpus.lost, gpus.mean("sm_clock_mhz", SUSTAINED_S), np.nan)
     fastest_mhz = np.fmax.reduce(usual_mhz, 1, keepdims=True, initial=np.nan)
     suspect = loaded & ~gpus.lost & (highest_mhz < SLOW_CLOCK_SHARE * fastest_mhz)

@@ -86,13 +86,13 @@ class GpuHistory:
         table, nodes, gauges = self._table, batch.nodes, []
         table.reserve(nodes.max() + 1)
         for time, sample in zip(batch.times, batch.samples, strict=True):
-            own = self._nodes.setdefault(time.node, _NO_GPUS)
-            gauges.append(_by_name(sample.gauges, own.layout.gauges, GAUGES, None))
+            layout, uses, mig = self._nodes.get(time.node, _NO_GPUS)
+            gauges.append(_by_name(sample.gauges, layout.gauges, GAUGES, None))
             if sample.user_memory_bytes is not None:
-                own = own._replace(uses=(own.layout, sample.user_memory_bytes, sample.user_busy_pct))
+                uses = layout, sample.user_memory_bytes, sample.user_busy_pct
             if sample.mig_used_bytes is not None:
-                own = own._replace(mig_used_bytes=(own.layout, sample.mig_used_bytes))
-            self._nodes[time.node] = own
+                mig = layout, sample.mig_used_bytes
+            self._nodes[time.node] = _NodeGpus(layout, uses, mig)
         rows = float_rows(gauges, table.columns, len(GAUGES))
         read_s = float_rows([sample.mono_s for sample in batch.samples], table.columns)
         rows[read_s == table["read_s"][nodes]] = np.nan  # the GPU has not answered since
@@ -189,6 +189,13 @@ class _GpuFigures:
         """Returns the GPUs whose memory errors rose, or wait for repair."""
         rose = (self._table["counters_total"][..., _MEMORY_ERRORS] > 0).any(-1)
         found: Flags = rose | (self.counter("remap_pending") > 0) | (self.counter("remap_failed") > 0)
+        return found
+
+    @property
+    def has_counted_faults(self) -> Flags:
+        """Returns the GPUs on which any counter but that of energy is above zero, or has risen."""
+        counts = np.maximum(self._table["counters"], self._table["counters_total"])
+        found: Flags = (counts[..., _COUNTER["energy_j"] + 1 :] > 0).any(-1)
         return found
 
     def latest(self, gauge: str) -> Floats:

@@ -256,6 +256,8 @@ def _has_direct_links(node: Node) -> bool:
 
 def bypassed(snapshot: Snapshot) -> Iterator[Finding]:
     sent = np.fmax.reduce(snapshot.gpus.mean("pcie_tx_bytes_per_s", HOLDS_FOR_S), 1, initial=0)
+    if not (sent >= MUCH_BYTES_PER_S).any():
+        return
     # A ring over several nodes has to leave the links, and then the network carries what PCIe does.
     to_network = [snapshot.host.mean(f"{k}_tx_bytes_per_s", HOLDS_FOR_S) for k in ("infiniband", "ethernet")]
     suspect = (sent >= MUCH_BYTES_PER_S) & ~(np.fmax(*to_network) >= sent / 2)

@@ -145,7 +145,7 @@ class LinkHistory:
         links, gpus, nodes = self._links, self._gpus, batch.nodes
         for time, sample in zip(batch.times, batch.samples, strict=True):
             layout, _, held_since_s, errors, _, raw_read_s = self._nodes.get(time.node, _NO_LINKS)
-            errors = tuple(rise for rise in errors if rise[0] >= time.watched_s - ERRORS_RECENT_S)
+            errors = errors and tuple(rise for rise in errors if rise[0] >= time.watched_s - ERRORS_RECENT_S)
             raw_read_s = time.watched_s if sample.link_raw_bytes else raw_read_s
             self._nodes[time.node] = _NodeLinks(
                 layout, sample.link_states, held_since_s, errors, time.watched_s, raw_read_s
@@ -183,7 +183,8 @@ class LinkHistory:
         self._ingest_tables(batch, read_s)
 
     def _rates(self, name: str, nodes: Ints, readings: list[tuple[int, ...]], gpu_spans_s: Floats) -> Floats:
-        spans_s = gpu_spans_s[np.arange(len(nodes))[:, None], self._links["gpu"][nodes]]
+        firsts = np.arange(len(nodes))[:, None] * gpu_spans_s.shape[1]
+        spans_s = gpu_spans_s.take(firsts + self._links["gpu"][nodes])  # an unused column has no readings
         return _plausible_rates(self._links, name, nodes, int_rows(readings, self._links.columns, 2), spans_s)
 
     def _ingest_tables(self, batch: Batch[GpuSample], read_s: Floats) -> None:

@@ -18,16 +18,14 @@ from nvtop_py.model.messages import Layout, Sample
 
 Kind = TypeVar("Kind")
 # Shorter tuples are not worth a call.
-MIN_LENGTH = 24
+MIN_LENGTH = 40
 
 
 def compact(message: Kind) -> Kind:
     """In a sample, `array`s take the place of long tuples. In a layout, equal values become one object."""
     if isinstance(message, Sample):
-        parts = {
-            name: _with_arrays(part) for name in Layout.__struct_fields__ if (part := getattr(message, name))
-        }
-        return structs.replace(message, **parts)
+        parts = structs.astuple(message)[2:]
+        return Sample(message.mono_s, message.wall_s, *[part and _with_arrays(part) for part in parts])  # type: ignore[return-value]
     if isinstance(message, Layout):
         for part in filter(None, structs.astuple(message)):
             for records in structs.astuple(part):
@@ -68,13 +66,12 @@ def _converters(part: type[Struct]) -> list[tuple[str, Callable[[Any], object]]]
     return [(name, by_type[kind]) for name, kind in get_type_hints(part).items() if kind in by_type]
 
 
-def _with_arrays(part: Struct) -> Struct:
-    arrays = {
-        name: convert(values)
-        for name, convert in _converters(type(part))
-        if (values := getattr(part, name)) and len(values) >= MIN_LENGTH
-    }
-    return structs.replace(part, **arrays) if arrays else part
+def _with_arrays(part: Any) -> Any:
+    packed = part.__copy__()
+    for name, convert in _converters(type(part)):
+        if (values := getattr(part, name)) and len(values) >= MIN_LENGTH:
+            structs.force_setattr(packed, name, convert(values))
+    return packed
 
 
 def _share_equal_values(records: tuple[Struct, ...]) -> None:

@@ -34,7 +34,11 @@ class LineSplitter:
         self._partial = bytearray()
 
     def feed(self, data: bytes) -> list[bytes]:
-        *lines, rest = data.split(b"\n")
+        lines, start = [], 0
+        while (end := data.find(b"\n", start)) >= 0:  # `split` looks at one byte at a time
+            lines.append(data[start:end])
+            start = end + 1
+        rest = data[start:]
         if len(self._partial) + len(lines[0] if lines else rest) > MAX_LINE_BYTES:
             self._partial.clear()
             raise BadMessage(f"a line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB")

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
-from nvtop_py.core.arrays import Flags, Ints, memoized
+from nvtop_py.core.arrays import Flags, Floats, Ints, memoized
 from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.core.table import WINDOW_S
 from nvtop_py.core.window import Since
@@ -264,8 +264,8 @@ class JobRow:
         return process.cpu_pct if process else None
 
     @cached_property
-    def _noted_usage(self) -> dict[str, list[float]]:
-        return {measure: self.history.usage(measure).tolist() for measure in MEASURES} if self.history else {}
+    def _noted_usage(self) -> dict[str, Floats]:
+        return {measure: self.history.usage(measure) for measure in MEASURES} if self.history else {}
 
     @memoized
     def usage(self, index: int) -> Usage:

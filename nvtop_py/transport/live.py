@@ -3,6 +3,7 @@
 import resource
 import select
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from msgspec import structs
@@ -170,14 +171,16 @@ class LiveStream:
         in each interval that counts, and a silent one is still noticed.
         """
         ready = self._epoll.poll(wait_s, READS_AT_ONCE)
-        due_s, heard = self.now_s() + READING_BUDGET_S, set[_Peer]()
+        began_s, first, heard = self.now_s(), len(self._arrivals), set[_Peer]()
         while ready:
             for descriptor, attempt in [(number, self._attempts[number]) for number, _ in ready]:
                 if self._attempts.get(descriptor) is attempt:  # it may have been closed in this very round
-                    self._receive(attempt, descriptor, heard)
-            if self.now_s() >= due_s:
+                    self._receive(attempt, descriptor, began_s, heard)
+            if self.now_s() >= began_s + READING_BUDGET_S:
                 break
             ready = self._epoll.poll(0, READS_AT_ONCE)
+        if 1 < len(heard) < len(self._arrivals) - first:
+            self._arrivals[first:] = _in_turns(self._arrivals[first:])
         spent_s, self._polled_s = min(self.now_s() - self._polled_s, _STOOD_STILL_S), self.now_s()
         made_up_s = 0 if self._opening else sum(peer.interval_s for peer in heard) / max(len(self._peers), 1)
         # Asking epoll itself would send a descriptor to the back of its queue.
@@ -194,8 +197,7 @@ class LiveStream:
         for peer in self._peers.values():
             peer.last_seen_s = min(peer.last_seen_s + seconds, now_s)
 
-    def _receive(self, attempt: _Attempt, descriptor: int, heard: set[_Peer]) -> None:
-        now_s = self.now_s()
+    def _receive(self, attempt: _Attempt, descriptor: int, now_s: float, heard: set[_Peer]) -> None:
         for name, data in attempt.channel.receive(descriptor):
             if (peer := attempt.peers.get(name)) is None:
                 continue
@@ -300,6 +302,18 @@ class LiveStream:
             if not attempt.peers:
                 attempt.channel.close()
                 self._failing.discard(attempt)
+
+
+def _in_turns(arrivals: list[Arrival]) -> list[Arrival]:
+    """A backlog comes node by node. The store takes it far faster as one sample of each node at a time."""
+    samples: Counter[str] = Counter()
+
+    def turn(arrival: Arrival) -> int:
+        earlier = samples[arrival.node]
+        samples[arrival.node] += isinstance(arrival.message, Sample)
+        return earlier
+
+    return sorted(arrivals, key=turn)
 
 
 def check_descriptor_limit(channels: int) -> int:

@@ -198,8 +198,9 @@ class JobHistory:
     def begin_report(self, node: int, time: SampleTime, max_rounds: int) -> int:
         """Gives the report's number."""
         progress, self._view = self._progress, None
-        # A node that is only catching up with the others starts no round.
-        if node in progress.reported and (progress.watched_s > self.times.ended_s or not self.times.past):
+        # A node that is only catching up with the others, or sends an extra sample, starts no round.
+        lasted = progress.watched_s - self.times.ended_s > progress.interval_s / 2
+        if node in progress.reported and (lasted or not self.times.past):
             self._end_round(max_rounds)
         self._witnessed = self._witnessed or (time.span_s > 0 and node not in progress.latest)
         progress.add_report(node, time)

@@ -17,6 +17,7 @@ from nvtop_py.model.messages import FORMAT, Event, Hello, Layout, Sample
 from nvtop_py.model.ranks import RankSample
 from nvtop_py.session.session import Session
 from nvtop_py.session.watch import Watch, WatchSettings
+from nvtop_py.transport import live
 from nvtop_py.transport.channel import Route
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.stream import Arrival
@@ -166,9 +167,10 @@ def not_live(session):
 
 @pytest.mark.parametrize("interval_s", [1.0, 4.0])
 def test_a_viewer_that_is_far_behind_blames_only_the_node_that_is_silent_and_so_does_its_recording(
-    interval_s,
+    monkeypatch, interval_s,
 ):
-    with closing(SlowViewer(640, interval_s, read_s=0.02)) as stream:
+    monkeypatch.setattr(live, 'READS_AT_ONCE', 4)
+    with closing(SlowViewer(40, interval_s, read_s=0.3)) as stream:
         watch, heard, blamed = Watch(stream, WatchSettings(stacks=False)), [], set()
         while not_live(watch.session).get("n7") != "unreachable":
             assert stream.at_s < 400
@@ -183,7 +185,7 @@ def test_a_viewer_that_is_far_behind_blames_only_the_node_that_is_silent_and_so_
 
 
 def test_nodes_that_wait_their_turn_to_be_started_are_not_blamed():
-    with closing(SlowViewer(300, 1.0, read_s=0.0, open_s=0.1)) as stream:
+    with closing(SlowViewer(60, 1.0, read_s=0.0, open_s=0.5)) as stream:
         watch = Watch(stream, WatchSettings(stacks=False))
         assert watch.await_answers(
             lambda: not_live(watch.session) or all(node.samples for node in watch.session.statuses.values())
