@@ -99,6 +99,11 @@ def weighted_mean(spans_s: Floats, rows: Floats) -> Floats:
     return mean.reshape(spans_s.shape[:-1] + rows.shape[spans_s.ndim :])
 
 
+def known_values(values: Floats) -> Any:
+    """Returns an array as lists of plain floats, with None for what is unknown."""
+    return np.where(np.isfinite(values), values, np.array(None)).tolist()
+
+
 def known_mean(values: Floats) -> float | None:
     known = values[values == values]
     return float(known.mean()) if len(known) else None

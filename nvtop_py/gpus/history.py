@@ -195,7 +195,7 @@ class _GpuFigures:
     def has_counted_faults(self) -> Flags:
         """Returns the GPUs on which any counter but that of energy is above zero, or has risen."""
         counts = np.maximum(self._table["counters"], self._table["counters_total"])
-        found: Flags = (counts[..., _COUNTER["energy_j"] + 1 :] > 0).any(-1)
+        found: Flags = counts[..., _COUNTER["energy_j"] + 1 :].max(-1) > 0
         return found
 
     def latest(self, gauge: str) -> Floats:
@@ -225,9 +225,13 @@ class _GpuFigures:
         metered = self.gained("energy_j")
         return np.where(np.isnan(metered), self.run_sums("power_w")[0], metered)
 
+    @memoized
+    def counters(self) -> Floats:
+        """Gives COUNTERS as the driver last reported them, along a last axis."""
+        return with_nan(self._table["counters"])
+
     def counter(self, name: str) -> Floats:
-        """Gives a counter as the driver last reported it."""
-        return with_nan(self._table["counters"][..., _COUNTER[name]])
+        return self.counters()[..., _COUNTER[name]]
 
     def gained(self, name: str) -> Floats:
         """Tells how far a counter rose while watched."""

@@ -1,23 +1,22 @@
 """One row for each GPU, whatever the window."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
-from nvtop_py.core.arrays import Floats
+from nvtop_py.core.arrays import Floats, known_values
 from nvtop_py.core.snapshot import Node
 from nvtop_py.core.table import WINDOW_S
-from nvtop_py.core.wording import known
 from nvtop_py.kernels.rows import grid_bounds
 from nvtop_py.model.gpus import COUNTERS, GAUGES, THROTTLE_REASONS, FabricState, GpuInfo, LinkCounter
 
 SmSource = Literal["gpm", "dcgm", "bound"]
 
 # States, whose mean over a window would be a value that the GPU never had.
-_LEVELS = ("memory_used_bytes", "sm_clock_mhz", "memory_clock_mhz", "pcie_generation", "pcie_width")
-_ERRORS = COUNTERS[1:]
+_LEVELS = ("memory_used_bytes", "sm_clock_mhz", "memory_clock_mhz", "pcie_generation", "pcie_width", "throttle_bits")
 
 
 class MigRow(Struct, frozen=True):
@@ -106,8 +105,8 @@ def throttle_reasons(bits: int) -> tuple[str, ...]:
     return tuple(reason for bit, reason in THROTTLE_REASONS.items() if bits & bit)
 
 
-def whole(value: float) -> int | None:
-    return None if known(value) is None else round(value)
+def whole(value: float | None) -> int | None:
+    return round(value) if value is not None and math.isfinite(value) else None
 
 
 def _sm_activity(
@@ -123,11 +122,9 @@ def gpu_rows(node: Node, seconds: float = WINDOW_S) -> list[GpuRow]:
     """They cover the last seconds, in the layout's order. A GPU that is lost has no figures."""
     gpus, span_s = node.gpus, min(seconds, node.watched_s)
 
-    def shown(values: Floats) -> Floats:
-        return np.where(gpus.lost, np.nan, values.astype(np.float64).round(2))
-
-    means = {name: shown(values) for name, values in gpus.means(seconds).items()}
-    bound_pct, rates = shown(grid_bounds(node, seconds).sm_active_pct), node.links.gpu_mean(seconds)
+    values = np.array([*gpus.means(seconds).values(), grid_bounds(node, seconds).sm_active_pct], np.float64)
+    *gauges, bound_pct = np.where(gpus.lost, np.nan, values.round(2))
+    means, rates = dict(zip(GAUGES, gauges, strict=True)), node.links.gpu_mean(seconds)
     window = GpuWindow(means, bound_pct, means["power_w"] * (span_s or np.nan), rates, rates * span_s)
     return gpu_rows_from(node, window, [gpu.uuid for gpu in gpus.layout.gpus if gpu.users])
 
@@ -135,16 +132,16 @@ def gpu_rows(node: Node, seconds: float = WINDOW_S) -> list[GpuRow]:
 def gpu_rows_from(node: Node, window: GpuWindow, held: Collection[str]) -> list[GpuRow]:
     """`held` are the UUIDs of the GPUs that a job was seen on."""
     gpus = node.gpus
-    means = {name: values.tolist() for name, values in window.means.items()}
-    states = {name: gpus.latest(name).tolist() for name in (*_LEVELS, "throttle_bits")}
-    states |= {name: gpus.counter(name).tolist() for name in _ERRORS}
-    bounds_pct, energies_j, rates, moved = (values.tolist() for values in window[1:])
+    means = known_values(np.array([window.means[name] for name in GAUGES]).T)
+    levels = known_values(np.array([*map(gpus.latest, _LEVELS), *gpus.counters().T[1:]]).T)
+    bounds_pct, energies_j, rates, moved = map(known_values, window[1:])
     rows = []
     for column, gpu in enumerate(gpus.layout.gpus):
-        figures: dict[str, Any] = {name: known(means[name][column]) for name in GAUGES}
-        figures |= {name: None if gpu.error else whole(values[column]) for name, values in states.items()}
+        figures: dict[str, Any] = dict(zip(GAUGES, means[column], strict=True))
+        for name, level in zip((*_LEVELS, *COUNTERS[1:]), levels[column], strict=True):
+            figures[name] = None if gpu.error or level is None else round(level)
         figures["sm_active_pct"], source = _sm_activity(
-            gpu, figures["sm_active_pct"], known(bounds_pct[column])
+            gpu, figures["sm_active_pct"], bounds_pct[column]
         )
         bits = figures.pop("throttle_bits")
         rows.append(
@@ -179,11 +176,11 @@ def gpu_rows_from(node: Node, window: GpuWindow, held: Collection[str]) -> list[
                 faults=list(gpu.faults),
                 pids=tuple(user.pid for user in gpu.users),
                 in_job=gpu.uuid in held,
-                energy_j=known(energies_j[column]),
+                energy_j=energies_j[column],
                 link_counter=gpu.link_counter,
                 link_note=gpu.link_note,
-                link_tx_bytes_per_s=known(rates[column][0]),
-                link_rx_bytes_per_s=known(rates[column][1]),
+                link_tx_bytes_per_s=rates[column][0],
+                link_rx_bytes_per_s=rates[column][1],
                 tx_bytes=whole(moved[column][0]),
                 rx_bytes=whole(moved[column][1]),
                 **figures,

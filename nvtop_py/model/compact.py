@@ -57,7 +57,7 @@ def float_array(values: Sequence[float | None]) -> "array[float]":
 
 
 @cache
-def _converters(part: type[Struct]) -> list[tuple[str, Callable[[Any], object]]]:
+def _converters(part: Any) -> list[tuple[str, Callable[[Any], object]]]:
     by_type = {
         tuple[int, ...]: int_array,
         tuple[int, ...] | None: int_array,
@@ -66,8 +66,8 @@ def _converters(part: type[Struct]) -> list[tuple[str, Callable[[Any], object]]]
     return [(name, by_type[kind]) for name, kind in get_type_hints(part).items() if kind in by_type]
 
 
-def _with_arrays(part: Any) -> Any:
-    packed = part.__copy__()
+def _with_arrays(part: Struct) -> Any:
+    packed = structs.replace(part)
     for name, convert in _converters(type(part)):
         if (values := getattr(part, name)) and len(values) >= MIN_LENGTH:
             structs.force_setattr(packed, name, convert(values))
