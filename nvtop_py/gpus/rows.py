@@ -16,7 +16,14 @@ from nvtop_py.model.gpus import COUNTERS, GAUGES, THROTTLE_REASONS, FabricState,
 SmSource = Literal["gpm", "dcgm", "bound"]
 
 # States, whose mean over a window would be a value that the GPU never had.
-_LEVELS = ("memory_used_bytes", "sm_clock_mhz", "memory_clock_mhz", "pcie_generation", "pcie_width", "throttle_bits")
+_LEVELS = (
+    "memory_used_bytes",
+    "sm_clock_mhz",
+    "memory_clock_mhz",
+    "pcie_generation",
+    "pcie_width",
+    "throttle_bits",
+)
 
 
 class MigRow(Struct, frozen=True):
@@ -140,9 +147,7 @@ def gpu_rows_from(node: Node, window: GpuWindow, held: Collection[str]) -> list[
         figures: dict[str, Any] = dict(zip(GAUGES, means[column], strict=True))
         for name, level in zip((*_LEVELS, *COUNTERS[1:]), levels[column], strict=True):
             figures[name] = None if gpu.error or level is None else round(level)
-        figures["sm_active_pct"], source = _sm_activity(
-            gpu, figures["sm_active_pct"], bounds_pct[column]
-        )
+        figures["sm_active_pct"], source = _sm_activity(gpu, figures["sm_active_pct"], bounds_pct[column])
         bits = figures.pop("throttle_bits")
         rows.append(
             GpuRow(

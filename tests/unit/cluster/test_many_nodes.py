@@ -167,9 +167,10 @@ def not_live(session):
 
 @pytest.mark.parametrize("interval_s", [1.0, 4.0])
 def test_a_viewer_that_is_far_behind_blames_only_the_node_that_is_silent_and_so_does_its_recording(
-    monkeypatch, interval_s,
+    monkeypatch,
+    interval_s,
 ):
-    monkeypatch.setattr(live, 'READS_AT_ONCE', 4)
+    monkeypatch.setattr(live, "READS_AT_ONCE", 4)
     with closing(SlowViewer(40, interval_s, read_s=0.3)) as stream:
         watch, heard, blamed = Watch(stream, WatchSettings(stacks=False)), [], set()
         while not_live(watch.session).get("n7") != "unreachable":
