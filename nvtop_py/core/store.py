@@ -1,6 +1,6 @@
 """Takes the messages of every node, and hands each part to the history that keeps it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from nvtop_py.core.node import Batch, History, NodeState, NodeStatus, SampleTime
@@ -34,7 +34,7 @@ class Store:
         self.troubles: dict[str, None] = {}  # what has kept data from arriving, in words
         self._histories = [(row, row.history(min_ticks)) for row in histories]
         self._pending: dict[int, tuple[SampleTime, Sample]] = {}  # by node
-        self.freeze()  # which makes room for all of the expected nodes at once
+        list(self.freeze())  # which makes room for all of the expected nodes at once
 
     def ingest(self, name: str, message: Message, now_s: float, validated: bool = False) -> None:
         self.now_s = now_s
@@ -78,10 +78,10 @@ class Store:
             return "unreachable"
         return "stale" if node.state == "live" and late_s > STALE_AFTER_S else node.state
 
-    def freeze(self) -> dict[str, Any]:
-        """Returns a view of each history, by its name."""
+    def freeze(self) -> Iterator[tuple[str, Any]]:
+        """Gives the name and a view of each history in turn."""
         self._flush()
-        return {row.name: history.freeze(len(self.nodes)) for row, history in self._histories}
+        return ((row.name, history.freeze(len(self.nodes))) for row, history in self._histories)
 
     def tables(self) -> list[Table]:
         return [own for _, each in self._histories for own in vars(each).values() if isinstance(own, Table)]

@@ -1,7 +1,10 @@
 """The messages between collector and viewer. docs/internals/format.md describes them."""
 
+from functools import lru_cache
+
 # Stands for "not measured" in arrays of integer counters. Arrays of gauges use None.
 UNKNOWN = -1
+_SHORT_RANGE = 256
 
 
 def wrong_lengths(sample: object, **lengths: int) -> list[str]:
@@ -14,5 +17,11 @@ def wrong_lengths(sample: object, **lengths: int) -> list[str]:
 
 
 def within(values: tuple[int, ...], start: int, stop: int) -> bool:
-    distinct = set(values)  # mostly a few, and then this is quicker
-    return not distinct or (start <= min(distinct) and max(distinct) < stop)
+    if stop - start <= _SHORT_RANGE:
+        return _numbers(start, stop).issuperset(values)
+    return not values or (start <= min(values) and max(values) < stop)
+
+
+@lru_cache(maxsize=128)
+def _numbers(start: int, stop: int) -> frozenset[int]:
+    return frozenset(range(start, stop))

@@ -18,7 +18,7 @@ from nvtop_py.model.messages import Layout, Sample
 
 Kind = TypeVar("Kind")
 # Shorter tuples are not worth a call.
-MIN_LENGTH = 40
+MIN_LENGTH = 24
 
 
 def compact(message: Kind) -> Kind:

@@ -7,6 +7,7 @@ from typing import Protocol
 import msgspec
 import zstandard
 
+from nvtop_py.core.intervals import interval_for
 from nvtop_py.core.wording import duration
 from nvtop_py.model.encoding import encode
 from nvtop_py.model.messages import Event, Hello, Layout, Message, Sample
@@ -87,22 +88,22 @@ class Recorder:
             3, window_log=19 if len(self._hellos) < 4 else 22, write_checksum=True
         )
         self._frame = zstandard.ZstdCompressor(compression_params=settings).compressobj()
-        self._chunk_ends_s = self.end_s + CHUNK_S
+        self._chunk_ends_s = self.end_s + CHUNK_S * interval_for(len(self._hellos))
         self._sink.begin_chunk(self.end_s)
         restated: list[tuple[str, Message]] = [
             *self._hellos.items(),
             *self._layouts.items(),
             *self._stream_ends.items(),
         ]
-        opening_bytes = self._flush(
-            [self._line(node, encode(message), b',"again":true') for node, message in restated]
-        )
+        # The layouts of thousands of nodes are hundreds of MB, so they are not all held at once.
+        lines = (self._line(node, encode(message), b',"again":true') for node, message in restated)
+        opening_bytes = self._flush(lines)
         self._bytes_left = max(CHUNK_BYTES, 20 * opening_bytes)
 
-    def _flush(self, lines: list[bytes], mode: int = zstandard.COMPRESSOBJ_FLUSH_BLOCK) -> int:
+    def _flush(self, lines: Iterable[bytes], mode: int = zstandard.COMPRESSOBJ_FLUSH_BLOCK) -> int:
         if self._frame is None:
             return 0
-        data = self._frame.compress(b"".join(lines)) + self._frame.flush(mode)
+        data = b"".join(map(self._frame.compress, lines)) + self._frame.flush(mode)
         self._sink.append(data)
         self._bytes_left -= len(data)
         return len(data)

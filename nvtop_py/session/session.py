@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from copy import copy
+from typing import Any
 
 from msgspec import structs
 
@@ -41,6 +42,7 @@ class Session:
         self._snapshot: Snapshot | None = None
         self._findings: list[Finding] = []
         self._judged = False  # whether those are the findings of the present snapshot
+        self._ingests = 0  # a key may bring more messages between two steps of `judging`
         self._was_live: list[bool] = []  # by node, when the rules last ran
 
     @property
@@ -64,7 +66,7 @@ class Session:
 
     def ingest(self, arrivals: Iterable[Arrival], now_s: float | None = None) -> None:
         """Takes messages. The clock moves on to `now_s`, or else to the last of them."""
-        self._snapshot, self._judged = None, False
+        self._snapshot, self._judged, self._ingests = None, False, self._ingests + 1
         for arrival in arrivals:
             if arrival.viewer_s > self.now_s and self._pace_tracks.is_overdue(self.now_s):
                 _, self._snapshot = self.snapshot, None
@@ -104,18 +106,17 @@ class Session:
 
     @property
     def snapshot(self) -> Snapshot:
-        if self._snapshot is None:
-            store, frozen = self._store, self._store.freeze()
-            views, nodes = Views(**frozen), {}
-            for name, status in store.nodes.items():
-                nodes[name] = node = Node(*structs.astuple(status), views)  # type: ignore[call-arg]
-                if (state := store.state_of(status)) != status.state:
-                    nodes[name] = structs.replace(node, state=state)
-            paces: dict[str, JobPace] = {}
-            self._snapshot = Snapshot(
-                **frozen, nodes=nodes, now_s=store.now_s, stall_s=self.stall_s, paces=paces
-            )
-            paces.update(self._pace_tracks.update(self._snapshot))
+        return self._snapshot or self._take_snapshot(dict(self._store.freeze()))
+
+    def _take_snapshot(self, frozen: dict[str, Any]) -> Snapshot:
+        store, views, nodes = self._store, Views(**frozen), {}
+        for name, status in store.nodes.items():
+            nodes[name] = node = Node(*structs.astuple(status), views)  # type: ignore[call-arg]
+            if (state := store.state_of(status)) != status.state:
+                nodes[name] = structs.replace(node, state=state)
+        paces: dict[str, JobPace] = {}
+        self._snapshot = Snapshot(**frozen, nodes=nodes, now_s=store.now_s, stall_s=self.stall_s, paces=paces)
+        paces.update(self._pace_tracks.update(self._snapshot))
         return self._snapshot
 
     @property
@@ -130,10 +131,15 @@ class Session:
             pass
 
     def judging(self) -> Iterator[None]:
-        """Does the same a rule at a time, so that a caller can answer keys in between."""
+        """Does the same a history or a rule at a time, so that a caller can answer keys in between."""
         if self._judged:
             return
-        snapshot, found = self.snapshot, []
+        ingests, frozen = self._ingests, {}
+        for name, view in () if self._snapshot else self._store.freeze():
+            frozen[name] = view
+            yield
+        fresh = frozen and not self._snapshot and ingests == self._ingests
+        snapshot, found = self._take_snapshot(frozen) if fresh else self.snapshot, []
         for rule in RULES:
             yield
             found += [(rule, finding) for finding in rule.check(snapshot)]
