@@ -63,6 +63,16 @@ NCCL_SIDE = "+nccl"
 
 _ROWS = {"calls": CALL, "covered": COVERED, "instances": INSTANCE, "paces": PACE, "kernels": RUNNING_KERNEL}
 _ROWS |= {"counts": SIZE} | TABLES | NCCL_TABLES
+# For each kind of row: its width, and the columns that point into one of the layout's four lists.
+_REFERRED = ("index", "function", "group", "series")
+_ROW_REFERENCES = [
+    (
+        name,
+        len(columns),
+        [(columns.index(each), kind) for kind, each in enumerate(_REFERRED) if each in columns],
+    )
+    for name, columns in _ROWS.items()
+]
 
 # Before the id of a job that `--user` leaves out of a recording. It is never on the wire.
 HIDDEN_JOB = "\0"
@@ -226,14 +236,13 @@ class RankSample(Struct, frozen=True, omit_defaults=True):
             yield "calls"
         if not self.states.isascii():
             yield "states"
-        limits = {"index": ranks, "function": len(layout.functions), "group": len(layout.teams)}
-        limits["series"] = len(layout.series)
-        for name, columns in _ROWS.items():
+        limits = ranks, len(layout.functions), len(layout.teams), len(layout.series)
+        for name, width, references in _ROW_REFERENCES:
             if not (values := getattr(self, name)):
                 continue
-            if len(values) % len(columns):
+            if len(values) % width:
                 yield name
             first = -1 if name == "calls" else 0  # NO_CALL and NO_GROUP
-            for column in limits.keys() & columns:
-                if not within(values[columns.index(column) :: len(columns)], first, limits[column]):
+            for column, kind in references:
+                if not within(values[column::width], first, limits[kind]):
                     yield name
