@@ -185,6 +185,14 @@ def test_a_table_that_was_not_read_is_named_beside_what_was_and_in_a_refusal(exp
     assert words in explain(table)
 
 
+@pytest.mark.parametrize("order", [1, -1], ids=["after", "before"])
+@pytest.mark.parametrize("read", [nccl_table(), pastes.imb_table("PingPong"), p2p_test(lambda *_: 4.0)])
+def test_an_unknown_table_is_named_beside_a_benchmarks_table(explain, read, order):
+    unknown = "# gpu pwr gtemp mtemp sm mem enc\n" + "0 300 61 70 99 45 0\n" * 3
+    assert "no known kind" not in " ".join(explain(read + read)["notes"])
+    assert "a table of no known kind" in " ".join(explain("".join([read, unknown][::order]))["notes"])
+
+
 def test_a_kernels_log_without_errors_says_so(explain):
     report = explain(
         "[    0.000000] Linux version 6.8.0\n[    5.1] NVRM: loading NVIDIA UNIX Kernel Module\n"
