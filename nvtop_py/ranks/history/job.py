@@ -1,7 +1,7 @@
 """The ranks of one job, across its nodes: their history, and its frozen view."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -93,6 +93,12 @@ class JobView:
     def usage(self, name: str) -> Floats:
         """A column of USAGE in the model, over the whole run."""
         return self._usage[:, USAGE.index(name)].take(self.members.slots)
+
+    def less(self, times_us: Ints, functions: Ints) -> "JobView":
+        """Takes TIMES off each rank's totals, and FUNCTION rows off its tables."""
+        now_us = self._times.now_us.copy()
+        now_us[self.members.slots] -= times_us
+        return replace(self, tables=self.tables.less(functions), _times=self._times._replace(now_us=now_us))
 
 
 class RankReport(NamedTuple):

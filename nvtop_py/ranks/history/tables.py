@@ -61,6 +61,14 @@ class RankTables:
         copied._earlier = {since: dict(by_node) for since, by_node in self._earlier.items()}
         return copied
 
+    def less(self, functions: Ints) -> "RankTables":
+        """Takes the times of these FUNCTION rows off. The sums are the same whichever node holds them."""
+        copied = self.copy()
+        for node, tables in list(self._latest.items())[:1]:
+            rows = functions.reshape(-1, len(TABLES["functions"])) * [1, 1, 0, -1, 0]
+            copied._latest[node] = tables._replace(functions=np.concatenate([tables.functions, rows]))
+        return copied
+
     def add(self, node: int, tables: NodeTables) -> None:
         """A node's first tables cover all of its ranks' lives, which is recent only in a young job."""
         # Nothing asks what the other two tables gained.

@@ -8,6 +8,7 @@ from msgspec import structs
 from nvtop_py.budget.times import JobProcess, JobTime
 from nvtop_py.core.grouping import grouped
 from nvtop_py.core.window import Since
+from nvtop_py.core.wording import duration
 from nvtop_py.jobs.rows import JobFigures, Seen, job_figures, process_figures, seen_for_s
 from nvtop_py.model.ranks import base_job
 from nvtop_py.pace.tracks import pace_of
@@ -80,13 +81,17 @@ def _dated(job: JobFigures, log: RunLog) -> JobFigures:
 
 
 def _of_ranks(log: RunLog, history: JobView, processes: list[Seen], since: Since) -> SummarizedJob:
-    row = run_row(log.session.snapshot, history, since)
+    row = run_row(log.session.snapshot, log.suspended.taken_from(history), since)
     job, open_calls = job_figures(row, detailed=True), log.open_calls.get(history.number, {})
     # A rank that is killed in a call can no longer say which it was.
     ranks = [
         rank if rank.call or rank.state == "exited" else structs.replace(rank, call=open_calls.get(number))
         for number, rank in zip(row.ranks.tolist(), job.ranks, strict=True)
     ]
-    return SummarizedJob(
-        structs.replace(job, ranks=ranks, elapsed_s=job.elapsed_s or seen_for_s(processes)), row, processes
-    )
+    job = structs.replace(job, ranks=ranks, elapsed_s=job.elapsed_s or seen_for_s(processes))
+    if (stood_s := log.suspended.of(history)[:, 0].max() / 1e6) > 0:
+        note = (
+            f"ranks were suspended for up to {duration(stood_s)}, which does not count as {job.library} time"
+        )
+        job = structs.replace(job, notes=[*job.notes, note])
+    return SummarizedJob(job, row, processes)

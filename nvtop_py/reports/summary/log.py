@@ -11,6 +11,7 @@ from nvtop_py.reports.summary.budgets import BudgetLog
 from nvtop_py.reports.summary.events import EventLog
 from nvtop_py.reports.summary.job_intervals import JobIntervals
 from nvtop_py.reports.summary.job_spans import JobSpans
+from nvtop_py.reports.summary.suspended import SuspendedTime
 from nvtop_py.reports.summary.time_series import TimeSeries, reading
 from nvtop_py.session.session import Session
 from nvtop_py.session.timeline import FindingInterval, FindingLog, evaluation_gap_s
@@ -33,6 +34,7 @@ class RunLog:
         self.job_spans = JobSpans()
         self.budgets = BudgetLog()
         self.events = EventLog()
+        self.suspended = SuspendedTime()
         self.runs: set[str] = set()  # the marks of the jobs that `run` or `wrap` started
         self.starts: list[Event] = []
         self.exit: Event | None = None
@@ -103,8 +105,10 @@ class RunLog:
         for name, message, viewer_s in arrivals:
             self._origin_s = viewer_s if self._origin_s is None else self._origin_s
             self.length_s = viewer_s - self._origin_s
-            if isinstance(message, Sample) and self.session.statuses[name].samples:
+            if isinstance(message, Sample) and (node := self.session.statuses[name]).samples:
                 sampled.add(name)
+                if message.ranks and message.mono_s == node.mono_s and not node.problem:
+                    self.suspended.add(node, message)
                 self.first_wall_s = self.first_wall_s or message.wall_s - self.length_s
             elif isinstance(message, Event):
                 self._add_event(name, message)
