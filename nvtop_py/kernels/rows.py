@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -84,44 +85,50 @@ def kernel_rows(
     gpu_uuid: str | None = None,
     seconds: float | None = WINDOW_S,
     limit: int | None = None,
-    since: Since = "start",
 ) -> list[KernelRow]:
     """Returns what ran on a node, or on one of its GPUs, with the most time first.
 
-    That is in the last seconds. If they are None, it is all the time `since`, with ended processes too.
+    That is in the last seconds. If they are None, it is the whole run, with ended processes too.
     """
     if seconds is not None:
         return [_row(*found) for found in kernels.window_totals(seconds, gpu_uuid, limit)]
+    rows = [_row(*each, None) for each in run_launches(kernels) if gpu_uuid in (None, each[0].trace.gpu)]
+    return sorted(rows, key=_by_time)[:limit]
+
+
+def _by_time(row: KernelRow) -> tuple[float, str]:
+    return -(row.time_s or 0), row.full_name
+
+
+def run_launches(kernels: NodeKernels, since: Since = "start") -> list[tuple[Launch, LaunchTotals]]:
     counted = ((launch, totals.since(since)) for launch, totals in kernels.run_totals().items())
-    rows = [
-        _row(launch, totals, None)
-        for launch, totals in counted
-        if gpu_uuid in (None, launch.trace.gpu) and (totals.calls or totals.time_s)
-    ]
-    return sorted(rows, key=lambda row: (-(row.time_s or 0), row.full_name))[:limit]
+    return [(launch, totals) for launch, totals in counted if totals.calls or totals.time_s]
 
 
-def merged_rows(rows: Iterable[KernelRow]) -> list[KernelRow]:
+def merged_rows(launches: Iterable[tuple[Launch, LaunchTotals]]) -> list[KernelRow]:
     """Returns one row for each launch shape, summed over processes and GPUs, with the most time first."""
-    shapes = grouped(((row.full_name, row.grid, row.block, row.in_graph), row) for row in rows)
-    all_s = sum(row.time_s or 0 for alike in shapes.values() for row in alike)
-    return sorted((_merged(alike, all_s) for alike in shapes.values()), key=lambda row: -(row.time_s or 0))
+    shapes = grouped(
+        ((of.name, of.grid, of.block, of.kind == IN_GRAPH_KIND), (of, own)) for of, own in launches
+    )
+    rows = sorted(map(_merged, shapes.values()), key=_by_time)
+    all_s = sum(row.time_s or 0 for row in rows)
+    return [
+        structs.replace(row, time_pct=100 * row.time_s / all_s if all_s and row.time_s is not None else None)
+        for row in rows
+    ]
 
 
-def _merged(alike: list[KernelRow], all_s: float) -> KernelRow:
-    calls, time_s = sum(row.calls for row in alike), sum(row.time_s or 0 for row in alike)
-    owners = ("gpu_uuid", "pid", "rank", "program", "run")
+def _merged(alike: list[tuple[Launch, LaunchTotals]]) -> KernelRow:
+    traces, own = [launch.trace for launch, _ in alike], [totals for _, totals in alike]
+    calls, time_s = sum(round(each.calls) for each in own), sum(each.time_s for each in own)
+    mean_s, longest_s = time_s / calls if calls and time_s else None, max(each.longest_s for each in own)
+    totals = LaunchTotals(calls, time_s, mean_s, longest_s, 0, any(each.sampled for each in own))
+    owners = {"gpu_uuid": "gpu", "pid": "pid", "rank": "rank", "program": "program", "run": "run"}
     return structs.replace(
-        alike[0],
-        **{name: None for name in owners if len({getattr(row, name) for row in alike}) > 1},
-        calls=calls,
-        calls_per_s=sum(row.calls_per_s or 0 for row in alike) or None,
-        time_s=None if alike[0].in_graph else time_s,
-        time_pct=100 * time_s / all_s if all_s and not alike[0].in_graph else None,
-        mean_s=time_s / calls if calls and time_s else None,
-        longest_s=max(row.longest_s or 0 for row in alike) or None,
-        sampled=any(row.sampled for row in alike),
-        exact_calls=all(row.exact_calls for row in alike),
+        _row(alike[0][0], totals, None),
+        **{name: None for name, field in owners.items() if len(set(map(attrgetter(field), traces))) > 1},
+        calls_per_s=sum(each.calls / each.over_s for each in own if each.over_s) or None,
+        exact_calls=all(launch.trace.exact_calls or not each.sampled for launch, each in alike),
     )
 
 

@@ -1,5 +1,6 @@
 """From a recording's bytes to its messages, in bounded memory whatever the bytes are."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, get_args, get_type_hints
 
@@ -17,6 +18,8 @@ from nvtop_py.transport.stream import Arrival
 _FEED_BYTES = 1024
 _PIECE_BYTES = 2**18
 _MAX_BLANK_LINES = 10_000
+_SAMPLE = b'{"type":"sample"'
+_STAMP_BYTES = 200
 
 
 class CutOff(Exception):
@@ -85,6 +88,15 @@ class _Envelope(msgspec.Struct):
 _envelopes = msgspec.json.Decoder(_Envelope)
 
 
+def _envelope_of(line: bytes) -> _Envelope:
+    """A recorder's stamps end the line, so a sample's numbers need not be read twice."""
+    if line.startswith(_SAMPLE) and (stamps := line.rfind(b',"node":"', -_STAMP_BYTES)) > 0:
+        with contextlib.suppress(msgspec.MsgspecError):
+            if (envelope := _envelopes.decode(_SAMPLE + line[stamps:])).at_s is not None:
+                return envelope
+    return _envelopes.decode(line)
+
+
 class Record(NamedTuple):
     type: str
     node: str
@@ -102,7 +114,7 @@ def records_of(lines: Iterable[tuple[bytes, bool]]) -> Iterator[Record]:
     at_s = 0.0
     for line, whole in lines:
         try:
-            envelope = _envelopes.decode(line)
+            envelope = _envelope_of(line)
         except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
             if not whole and line.startswith(b"{") and node is not None:
                 raise CutOff from None

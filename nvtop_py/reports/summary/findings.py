@@ -31,11 +31,12 @@ def timed_findings(
 ) -> list[TimedFinding]:
     """The worst comes first. `ids` keeps only those about these jobs, or about the nodes themselves."""
     intervals = [e for e in log.findings.intervals if ids is None or e.finding.job in (None, *ids)]
-    overall = {(f.id, f.job): f for job in jobs for f in _overall(job, log)}
+    stalls = log.stalls
+    overall = {(f.id, f.job): f for job in jobs for f in _overall(job, stalls.get(job.total.id, []))}
     intervals = [
         interval
         for interval in intervals
-        if not _is_symptom(interval, log)
+        if not _is_symptom(interval, stalls.get(interval.finding.job, []))
         and ((interval.finding.id, interval.finding.job) in overall or not _is_flicker(interval))
     ]
     alike: dict[tuple[object, ...], list[FindingInterval]] = {key: [] for key in overall}
@@ -85,17 +86,16 @@ def _is_flicker(interval: FindingInterval) -> bool:
     return interval.finding.id in _OF_BALANCE and interval.end_s - interval.start_s < HOLDS_FOR_S
 
 
-def _is_symptom(interval: FindingInterval, log: RunLog) -> bool:
+def _is_symptom(interval: FindingInterval, spans: list[tuple[float, float]]) -> bool:
     """Other rules fire sooner than the one for a stall, so live they cannot know that it caused them."""
-    spans = log.stalls.get(interval.finding.job, ())
     return interval.finding.id in STALL_SYMPTOMS and any(
         start_s <= interval.start_s and interval.end_s <= end_s + HOLDS_FOR_S for start_s, end_s in spans
     )
 
 
-def _overall(job: SummarizedJob, log: RunLog) -> list[Finding]:
+def _overall(job: SummarizedJob, stalls: list[tuple[float, float]]) -> list[Finding]:
     """Judges a job's totals, unless start-up or a hang made up most of its time in MPI."""
-    stalled_s = sum(end_s - start_s for start_s, end_s in log.stalls.get(job.total.id, ()))
+    stalled_s = sum(end_s - start_s for start_s, end_s in stalls)
     if not (job.row and job.time) or job.total.mostly_start_up or stalled_s > (job.total.mpi_s or 0) / 2:
         return []
     return [finding for finding in budget_findings(job.time, job.total.budget) if finding.job == job.total.id]

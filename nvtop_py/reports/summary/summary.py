@@ -12,7 +12,7 @@ from nvtop_py.core.window import Since
 from nvtop_py.core.wording import duration, plural
 from nvtop_py.gpus.rows import GpuRow
 from nvtop_py.jobs.rows import JobFigures
-from nvtop_py.kernels.rows import KernelRow, kernel_rows, merged_rows, run_grid_bounds
+from nvtop_py.kernels.rows import KernelRow, merged_rows, run_grid_bounds, run_launches
 from nvtop_py.links.link_rows import LinkRow
 from nvtop_py.model.kernels import Trace
 from nvtop_py.model.ranks import base_job
@@ -100,17 +100,16 @@ def summarise(
     pids = {(rank.host, rank.pid) for job in found for rank in job.total.ranks}
     pids |= {(host, usage.process.pid) for job in found for host, usage in job.processes}
 
-    def own(node: Node, of: KernelRow | Trace) -> bool:
+    def own(node: Node, of: Trace) -> bool:
         return (node.name, of.pid) in pids if only_job else not log.runs or of.run in log.runs
 
     nodes = [node for node in log.session.snapshot.ordered if node.samples]
-    kernels = {
-        node: [row for row in kernel_rows(node.kernels, seconds=None, since=since) if own(node, row)]
-        for node in nodes
-    }
+    launches = [
+        each for node in nodes for each in run_launches(node.kernels, since) if own(node, each[0].trace)
+    ]
     bounds = {node: run_grid_bounds(node, partial(own, node), since) for node in nodes}
     held = {uuid for job in found for _, usage in job.processes for uuid in usage.process.gpus_held}
-    held |= {row.gpu_uuid for rows in kernels.values() for row in rows if row.gpu_uuid}
+    held |= {launch.trace.gpu for launch, _ in launches if launch.trace.gpu}
     counts = {node: log.job_intervals.during(node, ids) for node in nodes}
     start = log.starts[0] if log.starts else None
     # The recorder of `wrap` starts a moment after the job does.
@@ -121,7 +120,7 @@ def summarise(
         jobs = [structs.replace(jobs[0], elapsed_s=elapsed_s)]
     chosen = ids if only_job or log.runs else None
     findings = timed_findings(log, found, chosen)
-    shapes = merged_rows(row for rows in kernels.values() for row in rows)
+    shapes = merged_rows(launches)
     ended_by = _ended_by(log, jobs)
     return Summary(
         command=start.text or None if start else None,

@@ -4,7 +4,7 @@ import psutil
 import pytest
 from pytest import approx
 
-from nvtop_py.kernels.rows import grid_bounds, kernel_rows, merged_rows
+from nvtop_py.kernels.rows import grid_bounds, kernel_rows, merged_rows, run_launches
 from nvtop_py.model.gpus import GpuInfo, GpuLayout
 from nvtop_py.model.messages import Layout
 from nvtop_py.transport.stream import Arrival
@@ -101,7 +101,8 @@ def test_a_graph_counts_at_each_replay_and_has_the_time_and_the_widest_grid(star
     rows = watcher.run()
     assert rows["CUDA graph of 3 kernels"].mean_s == approx(3e-3, rel=0.01)
     assert watcher.history.unlisted[0, 0] == 0
-    for row in (rows["node"], *merged_rows([rows["node"]])):
+    merged = next(row for row in merged_rows(run_launches(watcher.history)) if row.name == "node")
+    for row in (rows["node"], merged):
         assert (row.time_s, row.time_pct, row.mean_s, row.longest_s) == (None, None, None, None)
 
 
