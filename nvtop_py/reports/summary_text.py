@@ -108,7 +108,7 @@ def _note_lines(summary: Summary) -> list[str]:
         lines += _labelled("Also", [f"{plural(len(others), 'more job')} (report --full): {programs}"])
     if warnings:
         more = f"({len(warnings)}, see report --full) " if len(warnings) > 1 else ""
-        lines += _labelled("Note", [more + warnings[0]])
+        lines += _labelled("Note", _wrapped(more + warnings[0], WIDTH - _LABEL))
     return lines
 
 
@@ -152,15 +152,21 @@ def job_lines(job: JobFigures) -> list[str]:
 def resource_lines(job: JobFigures) -> list[str]:
     sampled = " (as last sampled)" if job.usage_sampled and job.read_bytes is not None else ""
     moved = f"{volume(job.read_bytes)} read, {volume(job.written_bytes)} written{sampled}"
-    return [*_labelled("Hot", [hot_text(job, 2)]), *_labelled("I/O", [moved]), *_memory_lines(job)]
-
-
-def _memory_lines(job: JobFigures) -> list[str]:
-    rows = [
-        ("Memory", "peak of a node, and mean", f"peak of a {'rank' if job.ranks else 'process'}, and mean")
+    each = "rank" if job.ranks else "process"
+    threads = f"{say.span(job.threads_per_rank)} in a {each}, counting those of MPI and other libraries"
+    return [
+        *_labelled("Hot", [hot_text(job, 2)]),
+        *_labelled("I/O", [moved]),
+        *_memory_lines(job, each),
+        *_labelled("Threads", [threads] if job.threads_per_rank else []),
     ]
-    for label, footprint in ((" resident", job.resident), (" virtual", job.virtual)):
-        rows.append((label, _peak_and_mean(footprint.per_node), _peak_and_mean(footprint.per_rank)))
+
+
+def _memory_lines(job: JobFigures, each: str) -> list[str]:
+    rows = [
+        ("Memory", "peak of a node, and mean", f"peak of a {each}, and mean"),
+        (" resident", _peak_and_mean(job.resident.per_node), _peak_and_mean(job.resident.per_rank)),
+    ]
     return [cut(f"{label:{_LABEL}}{node:35} {rank}") for label, node, rank in rows]
 
 

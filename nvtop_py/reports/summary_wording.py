@@ -40,13 +40,8 @@ def part(summary: Summary) -> str:
 def placement(job: JobFigures) -> str:
     what = plural(job.processes, "rank") if job.ranks else plural(job.processes, "process", "processes")
     unseen = f" of {job.size:,}" if job.size and job.size > job.processes else ""
-    threads = "thread" if job.threads_per_rank == (1, 1) else "threads"
-    if job.processes == 1:
-        return f"{what}{unseen} with {span(job.threads_per_rank)} {threads}"
-    return (
-        f"{what}{unseen} on {plural(job.nodes, 'node')}, {span(job.ranks_per_node)} per node,"
-        f" {span(job.threads_per_rank)} {threads} each"
-    )
+    where = f" on {plural(job.nodes, 'node')}, {span(job.ranks_per_node)} per node"
+    return f"{what}{unseen}{where if job.processes > 1 else ''}"
 
 
 def when(finding: TimedFinding, summary: Summary) -> str:

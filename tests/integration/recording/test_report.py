@@ -136,9 +136,9 @@ def test_a_hang_that_is_shorter_than_the_chosen_stall_time_is_no_finding(folder)
 def test_the_text_says_all_that_aps_does_and_more_on_one_screen(folder):
     text = nvtop_py("report", folder / "hpl").stdout
     for words in (
-        "xhpl", "SIMULATED", "8 ranks on 1 node, 8 per node", "threads each", "Elapsed", "MPI time",
+        "xhpl", "SIMULATED", "8 ranks on 1 node, 8 per node", "Elapsed", "MPI time",
         "waiting", "Load balance",
-        "MPI-IO", "Allreduce", "written", "resident", "virtual", "Straggler", "SMs active ≤",
+        "MPI-IO", "Allreduce", "written", "resident", "Threads", "Straggler", "SMs active ≤",
         "energy", "all stayed idle: GPUs 0-7 links 0-11", "grid 2048×64×1", "-00:01:00 nvlink-unused",
     ):  # fmt: skip
         assert words in text

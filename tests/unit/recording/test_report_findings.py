@@ -131,3 +131,9 @@ def test_memory_that_gives_way_to_a_finding_is_in_the_full_report():
     assert (summary.findings[0].summary in screen, "resident" in screen) == (True, False)
     assert "resident" in "".join(next(full_sections(summary)))
     assert "on /scratch/model.pt." in " ".join(" ".join(timeline_lines(summary, full=False)).split())
+
+
+def test_a_long_note_is_wrapped_and_not_cut():
+    note = "no MPI library is loaded (or it is linked statically), and no NCCL kernel was seen, so use wrap"
+    lines = summary_lines(summarise(healthy_for(5).session.log, warnings=[note]))
+    assert (note in " ".join(" ".join(lines).split()), max(map(len, lines))) == (True, 80)
