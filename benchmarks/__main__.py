@@ -36,6 +36,7 @@ BENCHMARKS = {
     "cluster": [],
     "scaling": AGAINST,
     "recording": [],
+    "report": AGAINST,
     "day": [],
 }
 if unknown := [name for name in args.names if name not in BENCHMARKS]:

@@ -25,6 +25,7 @@ from nvtop_py.recording.ticks import has_sample
 from nvtop_py.reports.status_json import Status, Tick, live_ticks, recorded_ticks, status_of
 from nvtop_py.reports.summary.findings import timed_findings
 from nvtop_py.reports.summary.log import RunLog
+from nvtop_py.reports.summary.saved import log_of, summary_of
 from nvtop_py.reports.summary.summary import Summary, summarise
 from nvtop_py.reports.summary.verdict import verdict
 from nvtop_py.session.watch import POLL_S, Watch, WatchSettings, look, require_an_answer, require_chosen_gpus
@@ -111,12 +112,7 @@ def replay(path: Path, *, stall_s: float | None = None) -> Iterator[Tick]:
 def report(path: Path, *, only: str | None = None, stall_s: float | None = None) -> Report:
     """Returns what `nvtop-py report --json` prints. `only` is the id or program of one of several jobs."""
     _check_stall(stall_s)
-    recording = Recording(os.fspath(path))
-    recording.verify()
-    log = RunLog(stall_s or recording.stall_s)
-    for _ in log.play(recording.read()):
-        pass
-    summary = summarise(log, only, recording.warnings)
+    summary, _ = summary_of(Recording(os.fspath(path)), stall_s, only)
     return Report(**structs.asdict(summary), verdict=verdict(summary))
 
 
@@ -127,10 +123,9 @@ def measure(*, gpus: Gpus | None = None, interval_s: float = 1.0) -> Iterator[Me
     with _closing(_open(gpus=gpus, interval_s=interval_s)) as stream:
         first = _from_a_fresh_sample(stream)
         watch, done = Watch(stream, WatchSettings(stacks=False)), threading.Event()
-        log = RunLog(session=watch.session)
+        log = log_of(watch)
         # The totals of jobs and kernels count from their own start, so we report on a run with no process.
         log.runs.add("measure")
-        watch.on_tick = log.follow
         watch.analyse(first)
         require_chosen_gpus(watch.session, stream)
 

@@ -42,6 +42,7 @@ def record_run(settings: RunSettings, sockets: RecorderSockets) -> str:
 
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or numpy starts a thread on each of the job's cores
         from nvtop_py.reports.summary.log import RunLog
+        from nvtop_py.reports.summary.saved import report_to_save
         from nvtop_py.reports.summary.summary import summarise
         from nvtop_py.reports.summary_text import summary_lines
         from nvtop_py.session.alerts import Alerts
@@ -55,6 +56,8 @@ def record_run(settings: RunSettings, sockets: RecorderSockets) -> str:
         watch.analyse(early)
         watch.until(lambda: job.over)
         watch.finish(stream.finish())
+        if isinstance(stream, RecordedStream):
+            stream.report = report_to_save(log)
     finally:
         while not job.over:  # a fault in the analysis must cost neither the recording nor the screen
             job.poll(POLL_S)

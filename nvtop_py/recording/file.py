@@ -9,7 +9,7 @@ from collections import deque
 
 from nvtop_py.core.errors import UserError
 from nvtop_py.core.files import open_private
-from nvtop_py.recording.index import CHUNKS_PER_INDEX, Chunk, index_frame
+from nvtop_py.recording.index import CHUNKS_PER_INDEX, Chunk, index_frame, report_frame
 
 SUFFIX = ".jsonl.zst"
 # How much may wait in memory for a full disk to have room again.
@@ -67,6 +67,9 @@ class RecordingFile:
         if offset := self.size_bytes + len(self._waiting):
             self._chunks.append(Chunk(at_s, offset))
             self.append(index_frame(self._chunks))
+
+    def add_report(self, report: bytes) -> None:
+        self.append(report_frame(report, self.size_bytes + len(self._waiting)))
 
     def append(self, data: bytes) -> None:
         if self.problem:

@@ -13,7 +13,7 @@ from nvtop_py.core.errors import UserError
 from nvtop_py.core.files import decoded_blocks
 from nvtop_py.model.encoding import BadMessage
 from nvtop_py.model.messages import FORMAT
-from nvtop_py.recording.index import Chunk, indexed_chunks
+from nvtop_py.recording.index import Chunk, indexed_chunks, report_at_end
 from nvtop_py.recording.parsing import (
     CutOff,
     NewerFormat,
@@ -60,6 +60,9 @@ class FileReader:
         """From the chunk that holds `from_s`, without the samples before. Times count from `origin_s`."""
         with self._as_user_error(), contextlib.suppress(CutOff):
             yield from arrivals_of(self._records(self._chunk_at(from_s + origin_s)), from_s, origin_s)
+
+    def saved_report(self) -> bytes:
+        return report_at_end(self._read_at, self._size)
 
     def verify(self) -> None:
         """Check the frames' checksums, which come only after a minute of data that may already be wrong."""

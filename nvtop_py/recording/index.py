@@ -1,11 +1,12 @@
-"""Where each chunk of a recording starts.
+"""Where each chunk of a recording starts, and the report that may follow the last.
 
 A chunk is a zstd frame that can be read alone. Before every chunk but the first is a skippable
-frame, which zstd ignores, that lists that chunk and the hour before it. Nothing is written at the
-end, so the file of a killed recorder seeks like any other.
+frame, which zstd ignores, that lists that chunk and the hour before it. Nothing that a seek needs is
+written at the end, so the file of a killed recorder seeks like any other.
 """
 
 import struct
+import zlib
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -17,6 +18,9 @@ _HEADER = struct.Struct("<II")  # magic, length of the rest
 _SIGNATURE = b"nvtop-py index 1"
 _ENTRY = struct.Struct("<dQ")
 _SEARCH_BYTES = 2**20
+_REPORT_SIGNATURE = b"nvtop-py report 1"
+_REPORT_END = struct.Struct(f"<Q{len(_REPORT_SIGNATURE)}s")  # the offset of its frame, and the signature
+_MAX_REPORT_BYTES = 64 * 2**20
 
 ReadAt = Callable[[int, int], bytes]  # offset, length
 
@@ -27,8 +31,31 @@ class Chunk(NamedTuple):
 
 
 def index_frame(chunks: Sequence[Chunk]) -> bytes:
-    body = _SIGNATURE + b"".join(_ENTRY.pack(*chunk) for chunk in chunks)
+    return _skippable(_SIGNATURE + b"".join(_ENTRY.pack(*chunk) for chunk in chunks))
+
+
+def report_frame(report: bytes, offset: int) -> bytes:
+    return _skippable(zlib.compress(report) + _REPORT_END.pack(offset, _REPORT_SIGNATURE))
+
+
+def _skippable(body: bytes) -> bytes:
     return _HEADER.pack(_MAGIC, len(body)) + body
+
+
+def report_at_end(read_at: ReadAt, size: int) -> bytes:
+    """It is empty unless a sound one lies where it was written, and so in files that were joined."""
+    last = read_at(max(size - _REPORT_END.size, 0), _REPORT_END.size)
+    offset = _REPORT_END.unpack(last.rjust(_REPORT_END.size))[0]
+    if not (last.endswith(_REPORT_SIGNATURE) and 0 < size - offset <= _MAX_REPORT_BYTES):
+        return b""
+    frame, packed = read_at(offset, size - offset), zlib.decompressobj()
+    if frame != _skippable(body := frame[_HEADER.size :]):
+        return b""
+    try:
+        report = packed.decompress(body, _MAX_REPORT_BYTES)
+    except zlib.error:
+        return b""
+    return report if packed.eof else b""
 
 
 def indexed_chunks(read_at: ReadAt, size: int) -> list[Chunk]:

@@ -152,6 +152,7 @@ class RecordedStream:
         self._file = file
         self._recorder = FileRecorder(file, time.time() - stream.now_s(), stall_s)
         self._finished = False
+        self.report = b""  # if it is set by then, `close` leaves it at the end of the file
         # An old file is replaced only once a node answers. Until then, this holds the latest events.
         self._held: dict[tuple[str, str], Arrival] | None = {} if file.replaces_old else None
 
@@ -196,5 +197,7 @@ class RecordedStream:
         if self._held is not None:
             self._file.problem = f"no node answered, so {self._file.path} was left as it was"
         self._recorder.close()
+        if self.report:
+            self._file.add_report(self.report)
         self._file.close()
         self._stream.close()

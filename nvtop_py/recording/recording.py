@@ -81,6 +81,11 @@ class Recording:
             *(self._read(reader, from_s) for reader in self._readers), key=lambda a: a.viewer_s
         )
 
+    def saved_report(self) -> bytes:
+        """Returns what the recorder left, if that is about just what `read` gives."""
+        whole = len(self._readers) == 1 and not (self.part or self.users or self.warnings)
+        return self._readers[0].saved_report() if whole else b""
+
     def verify(self) -> None:
         for reader in self._readers:
             reader.verify()

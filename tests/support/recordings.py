@@ -46,3 +46,11 @@ def ticking(seconds, every_s=1, nodes=("a",)):
 
 def seconds_in(recording, from_s=0):
     return [a.message.mono_s for a in recording.read(from_s) if isinstance(a.message, Sample)]
+
+
+def without_report(path, copy):
+    """Copies a recording up to its saved report, whose offset stands before the last 17 bytes."""
+    data = path.read_bytes()
+    assert data.endswith(b"nvtop-py report 1")
+    copy.write_bytes(data[: int.from_bytes(data[-25:-17], "little")])
+    return copy

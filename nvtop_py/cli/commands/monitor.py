@@ -61,14 +61,20 @@ def show_or_look(stream: LiveStream, args: argparse.Namespace, window_s: float =
         alerts = Alerts(lambda line: None, command := getattr(args, "on_finding", None))
         closers.callback(alerts.close)
         player = LivePlayer(watched, args.stall_s, alerts, stacks=True, pause=may_pause(args))
+        if recorded:
+            from nvtop_py.reports.summary.saved import log_of, report_to_save
+
+            log = log_of(player.watch)
         status = show(
             player,
             screen_settings(args),
             stream,
             trouble=lambda: (file.problem if file else None) or alerts.problem,
         )
-        if command:  # otherwise nobody is left to tell, and quitting need not wait
+        if command or recorded:  # otherwise nobody is left to tell, and quitting need not wait
             player.watch.finish(watched.finish(LAST_SAMPLE_TIMEOUT_S))
+        if recorded:
+            recorded.report = report_to_save(log)
     if file and file.problem:
         raise UserError(file.problem)
     return status

@@ -54,13 +54,14 @@ def run(args: argparse.Namespace) -> int:
         say(f"recording to {args.file}; Ctrl-C ends it")
     try:
         with quick_imports():
+            from nvtop_py.reports.summary.saved import log_of, report_to_save
             from nvtop_py.session.alerts import Alerts
             from nvtop_py.session.watch import Watch, WatchSettings
 
         alerts = Alerts(say, args.on_finding)
         settings = WatchSettings(args.stall_s, args.stacks, args.pause_for_stacks, recording=True)
         watch = Watch(stream, settings, alerts)
-        watch.on_arrivals = tally.note
+        watch.on_arrivals, log = tally.note, log_of(watch)
 
         def over() -> bool:
             return bool(stop or file.problem) or tally.ended.issuperset(stream.expected)
@@ -69,6 +70,7 @@ def run(args: argparse.Namespace) -> int:
         watch.until(over, tally.first_s + args.duration - stream.now_s())
         watch.finish(stream.finish())
         alerts.close()
+        stream.report = b"" if watch.fault else report_to_save(log)
     finally:
         stream.close()
     if file.problem:

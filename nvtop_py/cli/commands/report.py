@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +19,15 @@ from nvtop_py.recording.recording import Recording
 from nvtop_py.reports.comparison_text import comparison_sections
 from nvtop_py.reports.plain_text import print_json, print_sections
 from nvtop_py.reports.summary.comparison import compare
-from nvtop_py.reports.summary.log import RunLog
-from nvtop_py.reports.summary.summary import Summary, summarise
+from nvtop_py.reports.summary.saved import summary_of
+from nvtop_py.reports.summary.summary import Summary
+from nvtop_py.reports.summary.time_series import TimeSeries
 from nvtop_py.reports.summary.verdict import verdict
 from nvtop_py.reports.summary_tables import full_sections
 from nvtop_py.reports.summary_text import summary_lines
 from nvtop_py.reports.timeline_text import is_eventful, timeline_lines
 
-_PROGRESS_EVERY_TICKS = 1000
+_PROGRESS_EVERY_S = 1.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,11 +56,7 @@ def run(args: argparse.Namespace) -> int:
     recordings = _opened(args)
     if args.html is not None:
         _check_page(Path(args.html), args.overwrite, [args.path, args.against])
-    logs = [_read(recording, args.stall_s or recording.stall_s) for recording in recordings]
-    summary, *others = (
-        summarise(log, args.only, recording.warnings, recording.part)
-        for log, recording in zip(logs, recordings, strict=True)
-    )
+    (summary, *others), series = zip(*(_read(recording, args) for recording in recordings), strict=True)
     names = [_name(recording, run) for recording, run in zip(recordings, (summary, *others), strict=True)]
     changes = compare(summary, others[0]) if others else None
     if args.json:
@@ -67,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     elif args.html is not None:
         from nvtop_py.reports.summary_html import summary_page
 
-        _write_page(Path(args.html), summary_page(summary, logs[0].series, changes, names[-1]))
+        _write_page(Path(args.html), summary_page(summary, series[0], changes, names[-1]))
     elif changes:
         print_sections(comparison_sections(changes, names, args.full))
     else:
@@ -100,16 +98,22 @@ def _name(recording: Recording, summary: Summary) -> str:
     return f"{recording.path}{part}{' (simulated)' if summary.simulated else ''}"
 
 
-def _read(recording: Recording, stall_s: float | None) -> RunLog:
-    recording.verify()
-    log, progress = RunLog(stall_s), ""
-    for number, at_s in enumerate(log.play(recording.read()), 1):
-        if number % _PROGRESS_EVERY_TICKS == 0 and sys.stderr.isatty():
-            progress = f"read {clock(at_s)} of {clock(recording.end_s)}"
-            print(progress, end="\r", file=sys.stderr, flush=True)
-    if progress:
-        print(" " * len(progress), end="\r", file=sys.stderr, flush=True)
-    return log
+def _read(recording: Recording, args: argparse.Namespace) -> tuple[Summary, TimeSeries]:
+    """On a terminal, a long reading says how far it has come."""
+    shown, due_s = "", time.monotonic() + _PROGRESS_EVERY_S
+
+    def show(at_s: float) -> None:
+        nonlocal shown, due_s
+        if time.monotonic() >= due_s and sys.stderr and sys.stderr.isatty():
+            shown = f"read {clock(at_s)} of {clock(recording.end_s)}"
+            due_s = time.monotonic() + _PROGRESS_EVERY_S
+            print(shown, end="\r", file=sys.stderr, flush=True)
+
+    try:
+        return summary_of(recording, args.stall_s, args.only, show)
+    finally:
+        if shown:
+            print(" " * len(shown), end="\r", file=sys.stderr, flush=True)
 
 
 def _as_json(summary: Summary) -> dict[str, Any]:

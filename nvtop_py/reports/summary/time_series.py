@@ -1,5 +1,7 @@
 """How a run went over time, in a bounded number of points, for charts."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from nvtop_py.budget.parts import PARTS
@@ -21,6 +23,7 @@ SERIES = (
     "pace_pct",
     *PARTS,
 )
+SavedPoint = tuple[float, float, list[float | None]]  # its end, its span, and SERIES
 
 
 def _mean(values: Floats) -> float:
@@ -60,8 +63,10 @@ def reading(snapshot: Snapshot, seconds: float, runs: set[str], first: JobTime |
 class TimeSeries:
     """A point is the mean over the span before its time. When there are too many, neighbours merge."""
 
-    def __init__(self) -> None:
-        self._points: list[tuple[float, float, Floats]] = []  # end, span, SERIES
+    def __init__(self, saved: Sequence[SavedPoint] = ()) -> None:
+        self._points: list[tuple[float, float, Floats]] = [
+            (end_s, span_s, np.array(values, np.float64)) for end_s, span_s, values in saved
+        ]
         self._shortest_s = 0.0
 
     def add(self, end_s: float, span_s: float, values: Floats) -> None:
@@ -75,6 +80,9 @@ class TimeSeries:
             self._shortest_s = 1.5 * sum(point[1] for point in points) / len(points)
             for point in points:
                 self.add(*point)
+
+    def saved(self) -> list[SavedPoint]:
+        return [(end_s, span_s, values.tolist()) for end_s, span_s, values in self._points]
 
     def points(self, name: str) -> list[tuple[float, float, float]]:
         """Returns each point's start, end and value, which is NaN for unknown."""
