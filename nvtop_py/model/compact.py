@@ -19,6 +19,7 @@ from nvtop_py.model.messages import Layout, Sample
 Kind = TypeVar("Kind")
 # Shorter tuples are not worth a call.
 MIN_LENGTH = 24
+_last_values: dict[tuple[type, str], object] = {}  # of each field of the layouts
 
 
 def compact(message: Kind) -> Kind:
@@ -28,6 +29,7 @@ def compact(message: Kind) -> Kind:
         return Sample(message.mono_s, message.wall_s, *[part and _with_arrays(part) for part in parts])  # type: ignore[return-value]
     if isinstance(message, Layout):
         for part in filter(None, structs.astuple(message)):
+            _share_equal_values((part,))
             for records in structs.astuple(part):
                 if isinstance(records, tuple) and records and isinstance(records[0], Struct):
                     _share_equal_values(records)
@@ -75,9 +77,11 @@ def _with_arrays(part: Struct) -> Any:
 
 
 def _share_equal_values(records: tuple[Struct, ...]) -> None:
-    """A node's GPUs have the same links, and its ranks the same command and environment."""
+    """A node's GPUs have the same links, and its ranks the same command. So have the nodes before it."""
     for name, first in zip(records[0].__struct_fields__, structs.astuple(records[0]), strict=True):
         if isinstance(first, str | tuple | dict):
+            key = type(records[0]), name
+            _last_values[key] = first = last if (last := _last_values.get(key)) == first else first
             for record in records:
                 if getattr(record, name) == first:
                     structs.force_setattr(record, name, first)

@@ -5,12 +5,13 @@ then one line for each arrival. The reader sends commands back. Both use the sam
 """
 
 import contextlib
+import math
 import queue
 import select
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
@@ -61,6 +62,7 @@ class StreamOwner:
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._queued_bytes = self._sent_bytes = 0
         self._missed: dict[tuple[str, object], Arrival] = {}  # the latest of each node and kind, in order
+        self._missed_from_s, self._excused_to_s = math.inf, -math.inf
         local = frozenset(filter(stream.is_local, stream.expected))
         self._queue([_Nodes(stream.expected, local, stream.options)])
         threading.Thread(target=self._send_queued, name="share the stream", daemon=True).start()
@@ -74,9 +76,18 @@ class StreamOwner:
         if self._queued_bytes - self._sent_bytes > MAX_BACKLOG_BYTES:
             for arrival in arrivals:
                 self._keep_for_later(arrival)
+                self._missed_from_s = min(self._missed_from_s, arrival.viewer_s)
         elif self._missed or arrivals:
-            self._queue([*self._missed.values(), *arrivals])
+            self._queue([*self._missed.values(), *self._excuse(arrivals), *arrivals])
             self._missed.clear()
+
+    def _excuse(self, arrivals: Sequence[Arrival]) -> Iterator[Arrival]:
+        """A node whose sample the reader has missed seems silent until its next, and is not to blame."""
+        if arrivals and self._missed_from_s < math.inf:
+            node, _, now_s = arrivals[0]
+            from_s = max(self._missed_from_s - self._stream.options.interval_s, self._excused_to_s)
+            self._missed_from_s, self._excused_to_s = math.inf, now_s
+            yield Arrival(node, Event("behind", time.time(), code=round(1000 * (now_s - from_s))), now_s)
 
     def take_commands(self) -> None:
         """Call it when the descriptor is readable."""
@@ -124,6 +135,7 @@ class SharedStream:
         self._epoll = select.epoll()  # unlike the socket, it is not readable for ever once the owner has gone
         self._epoll.register(connection, select.EPOLLIN)
         self._lines: list[bytes] = []
+        self._read_to_s: float | None = None
         self._requests: dict[str, Sequence[str]] = {}  # what each connected collector answers
         while not self._lines:
             if not self._epoll.poll(OWNER_TIMEOUT_S) or not self._receive():
@@ -135,13 +147,15 @@ class SharedStream:
         return node in self._local
 
     def now_s(self) -> float:
-        return time.monotonic()
+        """While more is waiting to be read, it is as late as what has been read."""
+        return self._read_to_s or time.monotonic()
 
     def fileno(self) -> int:
         return self._epoll.fileno()
 
     def poll(self, timeout_s: float) -> list[Arrival]:
         lost: list[Arrival] = []
+        read_to_s, self._read_to_s = self.now_s(), None
         wait_s = 0.0 if self._lines else timeout_s
         for _ in range(_MAX_READS_PER_POLL):
             if not self._epoll.poll(wait_s):
@@ -152,8 +166,12 @@ class SharedStream:
                 lost = [Arrival(node, event, self.now_s()) for node in self.expected]
                 break
             wait_s = _REST_OF_LINE_TIMEOUT_S if self._partial else 0.0
+        else:
+            self._read_to_s = read_to_s
         lines, self._lines = self._lines, []
         arrivals = [*map(_arrival_decoder.decode, lines), *lost]
+        if self._read_to_s and arrivals:
+            self._read_to_s = arrivals[-1].viewer_s
         for node, message, _ in arrivals:
             if isinstance(message, Hello):
                 self._requests[node] = message.requests

@@ -3,6 +3,7 @@
 import contextlib
 import select
 import socket
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -60,7 +61,22 @@ def test_a_reader_far_behind_misses_samples_but_no_change_of_state(sockets, monk
     while not read or not isinstance(read[-1], Sample):
         read += [arrival.message for arrival in reader.poll(0.05)]
         owner.send([Arrival("a", Sample(5000, 5000), 3)])
-    assert read[1:4] == [Layout(GpuLayout(note="999"), ranks=ranks), lost, Sample(5000, 5000)]
+    assert read[1:3] == [Layout(GpuLayout(note="999"), ranks=ranks), lost]
+    assert (read[3].kind, read[3].code) == (
+        "behind",
+        4000,
+    )  # from an interval before the first that it missed
+    assert read[4] == Sample(5000, 5000)
+
+
+def test_a_reader_with_more_to_read_keeps_the_time_of_what_it_has_read(sockets, monkeypatch):
+    monkeypatch.setattr(shared, "_MAX_READS_PER_POLL", 1)
+    owner_on(sockets[0]).send([Arrival("a", Sample(second, second), second) for second in range(20_000)])
+    reader = SharedStream(sockets[1])
+    assert reader.poll(20)[-1].viewer_s == reader.now_s() < 19_999
+    while reader.poll(0.1):
+        pass
+    assert reader.now_s() == pytest.approx(time.monotonic(), abs=60)
 
 
 def test_when_the_owner_goes_every_node_is_lost_once(sockets):
