@@ -44,9 +44,8 @@ def _silent_gpus(node: Node, pids: dict[int, int]) -> _Gpus | None:
         return None
     held_s = min(links.held_since_s.get((links.layout.gpus[gpu].uuid, pids[gpu]), 0.0) for gpu in indices)
     moved_s = np.fmax.reduce(links.gpu_moved_s[indices])
-    if not moved_s - np.fmin.reduce(links.gpu_first_moved_s[indices]) >= MIN_TALK_TICKS * max(
-        node.interval_s, 1
-    ):
+    talked_s = moved_s - np.fmin.reduce(links.gpu_first_moved_s[indices])
+    if not talked_s >= MIN_TALK_TICKS * max(node.interval_s, 1):
         return None
     silent_s = max(running_s(node, pid, links.now_s - moved_s) for pid in pids.values())
     return _Gpus(node, indices, silent_s) if moved_s > held_s else None

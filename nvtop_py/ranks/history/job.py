@@ -34,6 +34,7 @@ from nvtop_py.ranks.history.times import RankTimes, RankTimeSeries, Shares, Tota
 from nvtop_py.ranks.history.waiting import CollectivesAcrossNodes, PacesAcrossNodes
 
 ROLES_EVERY_S = 30.0
+_NEARLY_AN_INTERVAL = 0.9  # ticks jitter
 _IDLE = (NO_CALL, 0, NO_PEER, NO_GROUP, 0, 0)
 _ALIVE = (RUNNING.encode(), FINALIZED.encode())
 
@@ -205,9 +206,10 @@ class JobHistory:
         """Gives the report's number."""
         progress, self._view = self._progress, None
         # A node that is only catching up with the others, or sends an extra sample, starts no round.
-        lasted = progress.watched_s - self.times.ended_s > progress.interval_s / 2
-        if node in progress.reported and (lasted or not self.times.past):
-            self._end_round(max_rounds)
+        if (first_s := progress.reported.get(node)) is not None:
+            lasted = time.watched_s - first_s >= _NEARLY_AN_INTERVAL * time.interval_s
+            if (lasted and progress.watched_s > self.times.ended_s) or not self.times.past:
+                self._end_round(max_rounds)
         self._witnessed = self._witnessed or (time.span_s > 0 and node not in progress.latest)
         progress.add_report(node, time)
         return progress.reports

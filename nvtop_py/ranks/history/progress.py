@@ -16,7 +16,7 @@ class NodeProgress:
         # Gains a tick at most with each report, so a viewer that was suspended finds nobody late.
         self.now_s = 0.0
         self.interval_s = 0.0  # the longest of any node
-        self.reported: set[int] = set()  # in this round
+        self.reported: dict[int, float] = {}  # by node, its own time at its first report in this round
         self._expected: set[int] = set()
         self._first_viewer_s = self._viewer_s = 0.0
         self._origins_s: dict[int, float] = {}  # when watching began, on each node's clock
@@ -35,11 +35,11 @@ class NodeProgress:
         self._due_s[node] = self.now_s + time.interval_s + LATE_TIMEOUT_S
         self.interval_s = max(self.interval_s, time.interval_s)
         self.latest[node] = self.reports = self.reports + 1
-        self.reported.add(node)
+        self.reported.setdefault(node, time.watched_s)
 
     @property
     def complete(self) -> bool:
-        return len(self.reported) >= len(self._expected) and self.reported >= self._expected
+        return len(self.reported) >= len(self._expected) and self.reported.keys() >= self._expected
 
     @property
     def recent_from_s(self) -> float:
@@ -50,4 +50,4 @@ class NodeProgress:
         return {node for node, due_s in self._due_s.items() if due_s >= self.now_s}
 
     def begin_round(self) -> None:
-        self.reported, self._expected = set(), self.reporting()
+        self.reported, self._expected = {}, self.reporting()

@@ -22,6 +22,8 @@ from nvtop_py.transport.channel import Route
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.stream import Arrival
 from nvtop_py.transport.thinning import Thinner
+from tests.support.job_stories import JobStory
+from tests.support.link_stories import GB, Story
 from tests.support.simulation import START_S, arrivals
 from tests.support.staggered_nodes import Job, in_order, taken
 
@@ -58,7 +60,7 @@ SLOW_STREAMS = {
 }
 
 
-def story(stream):
+def course_of(stream):
     """It gives when each warning was first told, and what holds at the end."""
     session, first_s = Session(), {}
     for _ in session.play(stream):
@@ -70,15 +72,15 @@ def story(stream):
 
 
 @functools.cache
-def usual_story(scenario):
-    return story(arrivals(scenario, 72))
+def usual_course(scenario):
+    return course_of(arrivals(scenario, 72))
 
 
 @pytest.mark.parametrize("slowly", SLOW_STREAMS)
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_at_4_s_the_same_is_found_no_sooner_and_little_later(scenario, slowly):
-    usual_s, usual = usual_story(scenario)
-    slow_s, slow = story(SLOW_STREAMS[slowly](scenario, 72))
+    usual_s, usual = usual_course(scenario)
+    slow_s, slow = course_of(SLOW_STREAMS[slowly](scenario, 72))
     assert slow == usual
     assert slow_s.keys() <= usual_s.keys()
     assert all(-1 <= at_s - usual_s[key] <= 12 for key, at_s in slow_s.items()), (slow_s, usual_s)
@@ -93,6 +95,36 @@ def test_at_4_s_a_node_is_stale_and_unreachable_when_it_is_as_overdue_as_at_1_s(
     assert states == ["live", "stale", "stale", "unreachable"]
 
 
+class EveryFourth(Session):
+    """It takes a story that is told each second as if the nodes ticked every 4 s, out of step."""
+
+    def ingest(self, arrivals, now_s=None):
+        for node, message, at_s in arrivals:
+            if node not in self.statuses:
+                super().ingest([Arrival(node, Hello(FORMAT, "0", node, "first", 4.0), at_s)])
+            due = isinstance(message, Sample) and (at_s + self.statuses[node].index) % 4 == 0
+            if due or isinstance(message, Layout):
+                super().ingest([Arrival(node, message, at_s)])
+        super().ingest([], now_s)
+
+
+@pytest.mark.parametrize("healthy_s", range(20, 24))
+def test_at_4_s_a_hang_is_told_no_sooner_than_the_stall_time_and_within_an_interval_of_it(healthy_s):
+    story = JobStory(2, nodes=4, session=EveryFourth()).watch(healthy_s).stand(range(7), "Allreduce")
+    assert "rank-stalled" not in story.watch(29).findings
+    told = [story.watch(1).findings.get("rank-stalled") for _ in range(5)]
+    assert told[-1].severity == "warning"
+    assert {finding.ranks for finding in told if finding} == {(7,)}
+
+
+def test_at_4_s_one_broadcast_is_no_stall_but_links_that_fall_silent_after_steady_traffic_are():
+    def stalled(talk_s):
+        story = Story(session=EveryFourth()).start().watch(10).watch(talk_s, GB).watch(40)
+        return "rank-stalled" in [finding.id for finding in story.session.findings]
+
+    assert (stalled(2), stalled(20)) == (False, True)
+
+
 @pytest.mark.parametrize("call", ["Allreduce", "Sendrecv"])
 @pytest.mark.parametrize("thinned", [False, True])
 def test_at_4_s_the_waiting_between_nodes_that_tick_out_of_step_is_whole(call, thinned):
@@ -101,6 +133,17 @@ def test_at_4_s_the_waiting_between_nodes_that_tick_out_of_step_is_whole(call, t
     session = taken(in_order(*(map(as_a_server_thins_it, streams) if thinned else streams)))
     (view,) = session.snapshot.ranks.jobs
     assert view.shares().wait.tolist() == pytest.approx(job.waiting, abs=0.02)
+
+
+def test_a_node_that_sends_extra_samples_leaves_no_holes_in_the_history_of_the_others():
+    job = Job([0.5] * 4)
+    streams = [job.collector(node, 1 + 0.9 * node, 61, 4.0) for node in range(3)]
+    eager = (
+        arrival._replace(message=Hello(FORMAT, "0", "n3", "boot", 4.0)) if number == 0 else arrival
+        for number, arrival in enumerate(job.collector(3, 1, 61, 0.5))
+    )
+    (view,) = taken(in_order(*streams, eager)).snapshot.ranks.jobs
+    assert view.last_mpi(10).ravel().tolist() == pytest.approx([0.5] * 80)
 
 
 def test_thinning_keeps_the_samples_around_a_layout_and_the_one_in_which_a_rank_ends():
@@ -173,8 +216,7 @@ def test_a_viewer_that_is_far_behind_blames_only_the_node_that_is_silent_and_so_
     monkeypatch.setattr(live, "READS_AT_ONCE", 4)
     with closing(SlowViewer(40, interval_s, read_s=0.3)) as stream:
         watch, heard, blamed = Watch(stream, WatchSettings(stacks=False)), [], set()
-        while not_live(watch.session).get("n7") != "unreachable":
-            assert stream.at_s < 400
+        while stream.at_s < 100:
             heard += watch.turn()
             stream.nodes["n7"].silent = stream.at_s > 30
             blamed |= not_live(watch.session).keys()
