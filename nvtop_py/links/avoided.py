@@ -164,8 +164,10 @@ def _unused_by(work: _Work, idle: list[int]) -> Finding:
         if not facts and any({"nccl", "torch"} & {*(process.libraries or ())} for process in processes):
             fixes.append("Under `nvtop-py run --nccl-log`, NCCL says which path each pair of GPUs uses.")
     instead = f"{rate(detour.bytes_per_s)} over {detour.route}; " if detour else ""
+    # Processes that were looked into and meet nowhere, as in a sweep, send their traffic to the host.
+    strangers = job and not job.certain and all(process.libraries is not None for process in processes)
     # Where nothing measures the other ways, the ranks of one job are still expected to talk.
-    warns = turned_off or (detour.is_much if detour else job and job.certain)
+    warns = turned_off or (detour.is_much and not strangers if detour else job and job.certain)
     return Finding(
         "nvlink-unused",
         "warning" if warns else "info",

@@ -11,8 +11,8 @@ from nvtop_py.core.wording import capitalised, duration, numbered, percent, plur
 from nvtop_py.links.avoided import bypassed, live_nodes, unused
 from nvtop_py.links.history import HOLDS_FOR_S, NodeLinks
 from nvtop_py.links.rows import peer_groups, peer_name
-from nvtop_py.model.gpus import LINK_ASLEEP, LINK_DOWN, LINK_ERRORS, LINK_UNWIRED
-from nvtop_py.model.wiring import is_module
+from nvtop_py.model.gpus import LINK_ASLEEP, LINK_DOWN, LINK_ERRORS, LINK_UNWIRED, LINK_UP
+from nvtop_py.model.wiring import is_module, takes_bridges_of_four
 
 # Links to one peer share its traffic evenly, so a fraction of the busiest is far outside chance.
 UNEVEN_SHARE = 0.25
@@ -98,6 +98,15 @@ def _resting_links(node: Node, indices: list[int]) -> Finding:
     )
 
 
+def _may_lack_a_bridge(links: NodeLinks, index: int) -> bool:
+    """Tells whether the link is of a card that has only whole bridges up, and was never seen up itself."""
+    gpu = links.gpu_of[index]
+    span, info = links.span(gpu), links.layout.gpus[gpu]
+    working = sum(state in (LINK_UP, LINK_ASLEEP) for state in links.states[span])
+    seen_up = info.links[index - span.start].peer_kind
+    return takes_bridges_of_four(info) and working % 4 == 0 and not seen_up
+
+
 def down(snapshot: Snapshot) -> Iterator[Finding]:
     for node in live_nodes(snapshot, [LINK_DOWN in states for states in snapshot.links.states]):
         links = node.links
@@ -112,10 +121,11 @@ def down(snapshot: Snapshot) -> Iterator[Finding]:
             evidence.append(
                 f"{capitalised(_named(links, own))}{to}: inactive; {wired - len(own)} of {wired} are up."
             )
+        unsure = all(_may_lack_a_bridge(links, index) for index in indices)
         yield Finding(
             "nvlink-down",
-            "critical",
-            f"NVLink is down on {_named(links, indices)}.",
+            "warning" if unsure else "critical",
+            f"NVLink is down on {_named(links, indices)}{', or a bridge is not fitted' if unsure else ''}.",
             "\n".join(evidence),
             "Look for Xid 74 and SXid messages in dmesg and in Fabric Manager's log. Reset the GPUs or"
             " reboot; if it stays down, reseat the bridge or report the board.",

@@ -87,6 +87,14 @@ def is_module(gpu: GpuInfo) -> bool:
     return bool(_MODULE.search(gpu.name))
 
 
+def takes_bridges_of_four(gpu: GpuInfo) -> bool:
+    """Tells whether it is a card each of whose bridges carries four links."""
+    return bool(_CARD_WITH_BRIDGES_OF_FOUR.search(gpu.name)) and gpu.compute_capability not in (
+        (7, 0),
+        (7, 5),
+    )
+
+
 def _describe(info: GpuInfo, states: str) -> _Gpu:
     links = list(zip(info.links, states, strict=True))
     return _Gpu(
@@ -155,7 +163,7 @@ def _missing_for_its_model(gpu: _Gpu) -> set[int]:
         # A virtual machine that lacks one GPU of a board of four lacks a third of each GPU's links.
         # In a cube mesh it may lack a single link, so nothing is certain there.
         return gpu.inactive if 3 * len(gpu.inactive) < links else set()
-    if _CARD_WITH_BRIDGES_OF_FOUR.search(name) and gpu.info.compute_capability not in ((7, 0), (7, 5)):
+    if takes_bridges_of_four(gpu.info):
         step = 6 if links > 12 else 4  # Hopper's bridges take ids 0-3, 6-9 and 12-15
         bridged = {link // step for link in gpu.working_ids}
         if len(gpu.working) % 4:

@@ -121,6 +121,13 @@ def test_many_simulated_nodes_each_get_their_finding():
     assert [(f.host, f.severity) for f in found] == [(f"sim-0{n}", "warning") for n in (1, 2, 3)]
 
 
+@pytest.mark.parametrize(("libraries", "severity"), [(("torch",), "info"), (None, "warning")])
+def test_a_sweep_that_offloads_to_the_host_is_no_job_that_avoids_nvlink(libraries, severity):
+    """Processes that cannot be looked into, as in Docker, may well be the ranks of one job."""
+    story = Story().start(job_certain=False, libraries=libraries).over_pcie((9, 9)).watch(10)
+    assert verdicts(story) == [("nvlink-unused", severity)]
+
+
 def test_a_setting_is_a_warning_even_for_processes_that_may_be_unrelated():
     story = Story().start(job_certain=False, tuning={"NCCL_P2P_DISABLE": "1"}).watch(10)
     assert verdicts(story) == [("nvlink-unused", "warning")]

@@ -177,6 +177,21 @@ def test_a_link_that_is_down_shows_at_once_and_is_not_also_uneven():
     assert list(story.watch(20, 10 * GB).findings) == ["nvlink-down"]
 
 
+@pytest.mark.parametrize(
+    ("wired", "down", "severity"),
+    [
+        ("1111----", range(4, 8), "warning"),
+        ("11111111", range(4, 8), "critical"),
+        ("1111111-", [7], "critical"),
+    ],
+    ids=["a bridge that was never seen", "a bridge that went down", "part of a bridge"],
+)
+def test_a_card_that_may_only_lack_a_bridge_is_not_critical(wired, down, severity):
+    story = Story((wired, wired.replace("1", "0")), name="NVIDIA A100-PCIE-40GB")
+    story.states.update({(gpu, link): "d" for gpu in (0, 1) for link in down})
+    assert story.watch(0).findings["nvlink-down"].severity == severity
+
+
 def test_only_rising_error_counts_are_a_finding_and_it_lapses():
     story = Story()
     story.errors[2, 1] = [4000, 3, 50, 0]
