@@ -58,14 +58,10 @@ class Dashboard:
         self._footer = footer
         self.output = JobOutputPane(shell) if job_output else None
         self._panes = [*(kind(shell) for kind in PANES), *filter(None, [self.output])]
-        self._nvlink, self._gpus, self._kernels = (
-            self._pane(NvlinkPane),
-            self._pane(GpusPane),
-            self._pane(KernelsPane),
-        )
+        self._nvlink, self._gpus = self._pane(NvlinkPane), self._pane(GpusPane)
+        self._kernels, self._processes = self._pane(KernelsPane), self._pane(ProcessesPane)
         self.ranks, self.nodes = self._pane(RanksPane), self._pane(NodesPane)
         self._jobs, self._top = self._pane(JobsPane), 1  # the panes begin in that row
-        self._processes = self._pane(ProcessesPane)
         self._history = HistoryPane(self._gpus)
         self._zoomed: Pane | None = None
         self._page: Pane | None = None  # help or a text, over whatever is zoomed
@@ -79,10 +75,7 @@ class Dashboard:
         self._help = Key("? f1", "help", "this help; / searches it", self._toggle_help)
         self._all = Key("A", "all", "list every process of this machine, or only the jobs'", self._list_all)
         self._copy = Key(
-            "y",
-            "copy",
-            "copy the command line, stacks or text that shows, or else the worst finding",
-            self._copy_shown,
+            "y", "copy", "copy a command line, stacks or text, or else a finding", self._copy_shown
         )
         self.keys = [
             *(Key(pane.hotkey, "", f"zoom {pane.name}", partial(self.toggle, pane)) for pane in self._panes),
@@ -90,9 +83,7 @@ class Dashboard:
             Key("j", "", "show the ranks of the next job", self._next_job),
             self._all,
             self._copy,
-            Key(
-                "Y", "", "show the same without borders, to select with Shift and the mouse", self._show_copy
-            ),
+            Key("Y", "", "show the same without borders, to select with the mouse", self._show_copy),
             self._back,
             self._help,
             *app_keys,
@@ -153,12 +144,9 @@ class Dashboard:
             self.toggle(None)
             self.toggle(self._processes)
 
-    def _own_copy(self) -> Copy | None:
-        front = self._page or self._zoomed
-        return front.copy() if front and front in self._drawn and not front.empty else None
-
     def _to_copy(self) -> Copy:
-        copy = self._own_copy()
+        front = self._page or self._zoomed
+        copy = front.copy() if front and front in self._drawn and not front.empty else None
         if copy is None and self._scene and self._scene.findings:
             copy = finding_copy(self._scene.findings[0], self._scene.snapshot.wall_s)
         if not (copy and copy.text):
@@ -214,7 +202,7 @@ class Dashboard:
             viewport.drag(y - place.rows.start, len(place.rows))
 
     def wheel(self, x: int, y: int, notches: int) -> None:
-        """Scrolls the pane under the pointer. In one that all shows, a notch moves the cursor by a row."""
+        """Scrolls the pane under the pointer. Where all rows show, a notch moves the cursor by one."""
         if (place := self._place_at(x, y)) and (viewport := _viewport(place)):
             viewport.scroll(notches * (min(WHEEL_ROWS, viewport.page) if viewport.last_top else 1))
 

@@ -101,6 +101,7 @@ class ScrolledTable(Viewport, Generic[Row]):
         if self.sorted_by and (order := self.sorted_by.order):
             rows = sorted(rows, key=lambda row: _sort_key(order(row)))
         self.rows = rows[::-1] if self._inverted else rows
+        self.resize(self.page, len(self.rows))
         if self._followed is not None:
             indices = (index for index, row in enumerate(self.rows) if self._identity(row) == self._followed)
             self._cursor = next(indices, self._cursor)

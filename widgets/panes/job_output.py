@@ -47,7 +47,7 @@ class JobOutputPane(Page):
         """It follows the end until the user scrolls away from there. The overview cuts long lines."""
         view = self.view
         following = view.top == view.last_top
-        lines = self.lines(width) if self.zoomed else [line_of(text) for text in self._texts()]
-        view.resize(height, len(lines))
-        view.scroll(len(lines) * following)
-        return lines[view.top : view.top + height]
+        rows = self.lines(width) if self.zoomed else self._texts()
+        view.resize(height, len(rows))
+        view.scroll(len(rows) * following)
+        return [line_of(row) for row in rows[view.top : view.top + height]]
