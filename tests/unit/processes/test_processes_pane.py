@@ -70,6 +70,12 @@ def test_hostile_commands_and_looping_parents_draw_as_text_at_any_size(width, ke
     assert width < 198 or "[/data] [bold] \\x1b[2J 訓練 \\xff" in text
 
 
+def test_a_command_that_is_too_long_loses_its_folders_before_its_scripts_name():
+    session = cluster_of(ProcessInfo(3, command=("/usr/bin/python", "/home/ada/work/models/big/train.py")))
+    assert "python …/train.py" in drawn(ProcessesPane, session, 78, 3)
+    assert "python /home/ada/work/models/big/train.py" in drawn(ProcessesPane, session, 198, 3)
+
+
 def test_details_tell_no_tuning_from_tuning_that_could_not_be_read(pane):
     drawn(pane, cluster_of(ProcessInfo(3, tuning={})), 80, 5, keys=["e"])
     assert pane.shell.show.call_args.args[1].endswith("none")

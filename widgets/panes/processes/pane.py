@@ -1,5 +1,6 @@
 """The processes that hold a GPU or are ranks, or all of the machine's, with htop's keys."""
 
+import re
 from collections.abc import Callable, Sequence
 
 from nvtop_py.core.columns import Column
@@ -199,13 +200,16 @@ class ProcessesPane(Pane):
                    lambda row: " ".join(row.process.command), left=True, grow=100),
         ]  # fmt: skip
 
-    def _command(self, row: ProcessRow, _: int) -> Line:
+    def _command(self, row: ProcessRow, width: int) -> Line:
         if not row.process.resolved:
             return [(EXITED if row.process.exited else HIDDEN if row.process.hidden else UNRESOLVED, "dim")]
         program, *arguments = row.process.command or ("",)
         program = program.rpartition("/")[2] if program.startswith("/") else program
         branch = self._table.branches.get(row.process.pid, "")
-        return [(branch, "border"), (" ".join([program, *arguments]), "plain" if row.usage else "dim")]
+        text = " ".join([program, *arguments])
+        if len(branch + text) > width:  # a file's name says more than its folders
+            text = re.sub(r"(?<= )/(?:[^ /]+/)+", "…/", text)
+        return [(branch, "border"), (text, "plain" if row.usage else "dim")]
 
     def _toggle_tree(self) -> None:
         self._table.tree = not self._table.tree
