@@ -1,5 +1,7 @@
 """Every view of the screen, on four machines and a cluster, for snapshots and for pictures."""
 
+from itertools import groupby
+
 from msgspec import structs
 from rich.color import ColorSystem
 
@@ -34,6 +36,9 @@ def coloured(lines, theme):
     """Each line as a terminal gets it."""
     palette = Palette(Theme(theme))
     return [
-        "".join(style.render(text, color_system=ColorSystem.TRUECOLOR) for text, style in palette.runs(line))
+        "".join(
+            style.render("".join(text for text, _ in runs), color_system=ColorSystem.TRUECOLOR)
+            for style, runs in groupby(palette.runs(line), lambda run: run[1])
+        )
         for line in lines
     ]

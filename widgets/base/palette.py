@@ -1,6 +1,7 @@
 """How each role looks, and what stands in for each glyph where only ASCII will do."""
 
 from collections.abc import Mapping
+from typing import TypeVar
 
 from rich.cells import cell_len
 from rich.color import ColorSystem
@@ -39,7 +40,8 @@ _STYLES: dict[Role, tuple[str, str, str, str, str, str]] = {
     "heat3": ("#9ad65c", "#5c7f0c", "#d8c573", "#34497a", "yellow", ""),
     "heat4": ("#f5e04a", "#a05a00", "#fde737", "#00224e", "bold yellow", "bold"),
 }  # fmt: skip
-_MARKING = ("selected", "focus")  # these show on a space too
+Mark = TypeVar("Mark", str, Style)
+_MARKING = frozenset(("selected", "focus"))  # these show on a space too
 _ASCII = ASCII_GLYPHS | {ord(THUMB): "#"}  # unlike the border that it lies on
 _RESET = "\x1b[0m"
 _BACKGROUNDS = {"dark": "#14171c", "light": "#fbfbfc"}
@@ -69,25 +71,28 @@ class Palette:
         self._ascii = look.glyphs == "ascii"
 
     def runs(self, line: Line) -> list[tuple[str, Style]]:
-        return [(text, self.styles[role]) for text, role in zip(*self._merged(line), strict=True)]
+        runs, style = [], self.styles["plain"]
+        for piece in _marked(line, self.styles):
+            if isinstance(piece, Style):
+                style = piece
+            elif piece:
+                runs.append((in_ascii(piece) if self._ascii else piece, style))
+        return runs
 
     def escaped(self, rows: Mapping[int, Line]) -> str:
         """Returns what a terminal must be sent to show these lines, each at its row."""
-        output, escapes = [], self._escapes
-        for y, line in rows.items():
-            output.append(f"\x1b[{y + 1}H")
-            output += [escapes[role] + text for text, role in zip(*self._merged(line), strict=True)]
-        return "".join(output) + f"{_RESET}\x1b[H"
+        output = "".join(
+            [f"\x1b[{y + 1}H{''.join(_marked(line, self._escapes))}" for y, line in rows.items()]
+        )
+        return f"{in_ascii(output) if self._ascii else output}{_RESET}\x1b[H"
 
-    def _merged(self, line: Line) -> tuple[list[str], list[Role]]:
-        """Neighbours that look alike become one run, since each costs an escape sequence."""
-        texts: list[str] = []
-        roles: list[Role] = []
-        last = None
-        for text, role in line:
-            if role == last or (last and text.isspace() and role not in _MARKING and last not in _MARKING):
-                texts[-1] += text
-            elif text:
-                texts.append(text)
-                roles.append(last := role)
-        return [in_ascii(text) for text in texts] if self._ascii else texts, roles
+
+def _marked(line: Line, marks: Mapping[Role, Mark]) -> list[str | Mark]:
+    """Returns the texts, with a role's mark wherever the look changes. Spaces mostly look alike."""
+    pieces: list[str | Mark] = []
+    last = None
+    for text, role in line:
+        if role != last and text and not (last and text.isspace() and _MARKING.isdisjoint((role, last))):
+            pieces.append(marks[last := role])
+        pieces.append(text)
+    return pieces

@@ -145,7 +145,7 @@ def graph(shares: Floats, width: int, height: int, role: Role = "accent") -> lis
         return [[]] * height
     shown, most = shares[max(len(shares) - width, 0) :], height * len(LEVELS)
     eighths = np.zeros(width, int)
-    eighths[width - len(shown) :] = np.where(np.isnan(shown), 0, np.clip(shown * most + 1, 1, most))
+    eighths[width - len(shown) :] = np.fmin(np.fmax(shown * most + 1, shown == shown), most)  # unknown is 0
     below = np.arange(most - len(LEVELS), -1, -len(LEVELS))[:, None]  # the eighths under each line
     *rows, lowest = _COLUMN_GLYPHS.take(eighths - below, mode="clip").view(f"U{width}").ravel().tolist()
     lowest = lowest.lstrip()

@@ -26,10 +26,11 @@ class Form(NamedTuple):
 
     digits: int  # per value; 1 is a glyph
     values: int  # side by side
+    width: int  # with the space before it
 
-    @property
-    def width(self) -> int:
-        return self.digits * self.values + (self.values if self.digits > 1 else 1)
+
+def form_of(digits: int, values: int) -> Form:
+    return Form(digits, values, digits * values + (values if digits > 1 else 1))
 
 
 def figure(value: float, digits: int) -> str:
@@ -38,13 +39,13 @@ def figure(value: float, digits: int) -> str:
         return DASH
     if digits >= 4 and value < 10 ** (digits - 2) - 0.05:
         return "<0.1" if 0 < value < 0.05 else f"{value:.1f}"
-    return "<1" if 0 < value < 0.5 else f"{value:.0f}"
+    return "<1" if 0 < value < 0.5 else str(round(value))
 
 
 def best_form(columns: int, values: int, width: int, largest: float) -> Form:
     """Returns the form that says most and still fits."""
     digits = (4, 2) if largest < 99.5 else (4, 3)
-    forms = [*(Form(n, values) for n in digits), Form(1, values), Form(1, 1)]
+    forms = [*(form_of(n, values) for n in (*digits, 1)), form_of(1, 1)]
     return next((form for form in forms if form.width * columns <= width), forms[-1])
 
 
@@ -56,12 +57,11 @@ def heading(ids: Sequence[int], form: Form) -> Line:
 
 def cell(state: LinkState, values: Sequence[float], steps: Sequence[int], form: Form) -> Line:
     """Draws a link with the space before it. It has a value and a step for each direction that shows."""
-    width = form.width
+    digits, sides, width = form
     if state != "active":
         glyph, role = GLYPHS[state]
         return [(glyph.rjust(width), role)]
-    digits = form.digits
-    if form.values == 1:
+    if sides == 1:
         glyph, role = _LOOKS[max(steps)]
         return [((glyph if digits == 1 else figure(max(values), digits)).rjust(width), role)]
     (first, first_role), (second, second_role) = _LOOKS[steps[0]], _LOOKS[steps[1]]

@@ -19,7 +19,7 @@ from nvtop_py.widgets.base.text import Line, fit, joined, line_of, sparkline, wr
 from nvtop_py.widgets.base.viewport import Viewport
 from nvtop_py.widgets.panes.nvlink import grid as link_grid
 from nvtop_py.widgets.panes.nvlink.detail import idle_for, link_detail
-from nvtop_py.widgets.panes.nvlink.grid import GLYPHS, STEPS, Form, figure
+from nvtop_py.widgets.panes.nvlink.grid import GLYPHS, STEPS, figure
 from nvtop_py.widgets.panes.nvlink.topology import topology
 
 DIRECTIONS = {"sent/received": [0, 1], "sent": [0], "received": [1]}
@@ -67,7 +67,7 @@ class NvlinkPane(Pane):
         self._raw_marked_s: dict[str, float] = {}  # when the raw counts of a node's mark were read
         self._gpu = self._column = 0
         self._view = Viewport(self._move_with_wheel)  # of the GPUs
-        self._form = Form(1, 1)
+        self._form = link_grid.form_of(1, 1)
         self._lines_per_gpu = 1
         self._shown = 0
 
