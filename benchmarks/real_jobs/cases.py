@@ -1,6 +1,9 @@
-"""The cases: real programs, each healthy or with one everyday problem. The answers are model-labelled."""
+"""The cases: real programs, each healthy or with one everyday problem. The answers are model-labelled.
 
-import random
+Where loops nest, the step is the innermost that the program counts as its own: an iteration of the SCF and not
+the step of dynamics around it, but a time step and not the iterations of its linear solver.
+"""
+
 import re
 import sys
 import time
@@ -13,7 +16,6 @@ from benchmarks.real_jobs import simulations
 from benchmarks.real_jobs.simulations import Program, cp2k, espresso, gpaw, gromacs, lammps, nwchem, openfoam
 
 PROGRAMS = Path(__file__).parent / "programs"
-SEED = 26
 
 
 class Answer(NamedTuple):
@@ -52,6 +54,10 @@ def python(script, *words, launcher=(sys.executable,), **settings):
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
 MPICH = (str(Path(sys.executable).with_name("mpiexec")), "-n", "2", "-bind-to", "core")
 OVER_TCP = (*simulations.OPEN_MPI, "--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo")
+DEBIAN_PYTHON = (*simulations.OPEN_MPI, "/usr/bin/python3")
+heat = partial(
+    python, "heat.py", launcher=DEBIAN_PYTHON, PETSC_DIR="/usr/lib/petscdir/petsc3.18/x86_64-linux-gnu-real"
+)
 
 UNEVEN = Answer("waiting", "rank-imbalance", "more-work", rank=0)
 CROWDED = Answer("queued", None, "cpu-contention")
@@ -59,7 +65,7 @@ TOO_MANY_THREADS = Answer("queued", "cores-oversubscribed")
 NEIGHBOUR_CAME = Answer(None, "job-slowed", "cpu-contention")
 LEAKS = Answer(None, "memory-growing")
 
-CASES = (
+TUNING = (
     Case("lammps", lammps, 25),
     Case("lammps-new-solver", partial(lammps, then=simulations.LAMMPS_CHARGES), 45, phases=True),
     Case("lammps-part-empty", partial(lammps, filled=0.65), 25, UNEVEN._replace(function="PairLJCut")),
@@ -144,6 +150,30 @@ CASES = (
     Case("gpu-llama-phases", python("train.py", "phases"), 28, gpu=True, phases=True),
     Case("gpu-jax-demand-falls", python("with_jax.py", "serves"), 26, gpu=True, phases=True),
 )
-BY_NAME = {case.name: case for case in CASES}
 # No rule is tuned on these, so that their score says how the rules do on jobs that they have not met.
-SET_ASIDE = frozenset(random.Random(SEED).sample(sorted(BY_NAME), len(CASES) // 3))
+SET_ASIDE = (
+    Case("abinit", simulations.abinit, 35),
+    Case("elk", simulations.elk, 30),
+    Case("hpcc", simulations.hpcc, 30, phases=True),
+    Case("lammps-copper", simulations.lammps_copper, 25),
+    Case("gromacs-coupled", partial(gromacs, run=simulations.GROMACS_COUPLED), 25),
+    Case("meep", python("waveguide.py", "steady", launcher=DEBIAN_PYTHON), 25),
+    Case(
+        "meep-slows",
+        python("waveguide.py", "slows", launcher=DEBIAN_PYTHON),
+        58,
+        Answer(None, "job-slowed", function="trace_line"),
+    ),
+    Case("meep-leaks", python("waveguide.py", "leaks", launcher=DEBIAN_PYTHON), 35, LEAKS),
+    Case("petsc", heat("steady"), 25),
+    Case("petsc-leaks", heat("leaks"), 35, LEAKS),
+    Case("petsc-neighbour-comes", heat("steady"), 55, NEIGHBOUR_CAME, neighbour_from_s=22),
+    Case(
+        "pictures-rank-slows",
+        python("pictures.py", "slows", launcher=TORCHRUN),
+        60,
+        Answer(None, "job-slowed", function="check_batch", rank=0),
+    ),
+)
+CASES = TUNING + SET_ASIDE
+BY_NAME = {case.name: case for case in CASES}

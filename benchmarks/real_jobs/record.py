@@ -1,6 +1,7 @@
 """Records cases under `nvtop-py run`, each with what its own output says of its steps and its time.
 
-It needs two idle cores, Debian's cp2k, quantum-espresso, nwchem, gpaw, openfoam, lammps and gromacs, and
+It needs two idle cores, Debian's cp2k, quantum-espresso, nwchem, gpaw, openfoam, lammps, gromacs, abinit,
+elk-lapw, hpcc, python3-meep-openmpi and python3-petsc4py-real, and
 `pip install transformers timm lightning jax`. The cases named gpu-* need a GPU.
 """
 
@@ -70,7 +71,7 @@ def main():
     if unknown := [name for name in args.names if name not in BY_NAME]:
         parser.error(f"no case '{unknown[0]}'")
     for case in [BY_NAME[name] for name in args.names] or [case for case in CASES if case.gpu == args.gpu]:
-        folder = args.folder.resolve() / ("aside" if case.name in SET_ASIDE else "tuning")
+        folder = args.folder.resolve() / ("aside" if case in SET_ASIDE else "tuning")
         folder.mkdir(parents=True, exist_ok=True)
         record(case, folder / f"{case.name}.jsonl.zst")
 

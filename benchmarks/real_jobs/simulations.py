@@ -8,7 +8,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
-from tests.support.mpi_applications import WATER_RUN, WATER_TOPOLOGY
+from tests.support.mpi_applications import HPCC_INPUT, WATER_RUN, WATER_TOPOLOGY
 
 OPEN_MPI = ("mpirun.openmpi", "-n", "2", "--bind-to", "core")
 UNBOUND = ("mpirun.openmpi", "-n", "2", "--bind-to", "none")
@@ -74,9 +74,52 @@ def lammps(folder, seconds, cells=20, filled=1.0, then="", launcher=OPEN_MPI):
     return program if then else program._replace(work_pct=_lammps_work_pct)
 
 
-def gromacs(folder, seconds, threads=1, options=()):
+LAMMPS_COPPER = """
+units metal
+lattice fcc 3.615
+region box block 0 14 0 14 0 14
+create_box 1 box
+create_atoms 1 box
+pair_style eam
+pair_coeff 1 1 /usr/share/lammps/potentials/Cu_u3.eam
+velocity all create 1600 376847 loop geom
+neighbor 1.0 bin
+neigh_modify every 1 delay 5 check yes
+fix 1 all npt temp 1200 1200 0.1 iso 0 0 1
+timestep 0.005
+thermo_style custom step temp
+thermo_modify flush yes
+thermo 10
+timer timeout {seconds}
+run 100000000
+"""
+
+
+def lammps_copper(folder, seconds):
+    (folder / "in.eam").write_text(LAMMPS_COPPER.format(seconds=int(seconds - 3)))
+    command = (*OPEN_MPI, "lmp", "-in", "in.eam", "-log", "none")
+    return Program(command, r"^\s*(\d+)\s+[\d.]+\s*$", work_pct=_lammps_work_pct)
+
+
+GROMACS_COUPLED = """
+nsteps = 10000000
+dt = 0.002
+coulombtype = reaction-field
+tcoupl = v-rescale
+tc-grps = system
+tau-t = 0.1
+ref-t = 300
+pcoupl = c-rescale
+tau-p = 2
+ref-p = 1
+compressibility = 4.5e-5
+gen-vel = yes
+"""
+
+
+def gromacs(folder, seconds, threads=1, options=(), run=WATER_RUN):
     (folder / "topol.top").write_text(WATER_TOPOLOGY)
-    (folder / "grompp.mdp").write_text(WATER_RUN.format(steps=10**7))
+    (folder / "grompp.mdp").write_text(run.format(steps=10**7))
     # Whole copies of the water box, since a cut one has overlaps that blow up.
     _prepare(folder, "gmx solvate -cs spc216.gro -box 3.72412 -o conf.gro -p topol.top", "gmx grompp")
     command = ("gmx_mpi", "mdrun", "-v", "-notunepme", "-pin", "off", "-maxh", f"{(seconds - 4) / 3600:.5f}")
@@ -141,7 +184,6 @@ POTENTIAL GTH-PADE-q6
 
 
 def cp2k(folder, seconds, threads=1):
-    """Its step is an iteration of the SCF."""
     (folder / "water.inp").write_text(CP2K_WATER.format(atoms=_waters((2, 2, 2))))
     command = (*(OPEN_MPI if threads == 1 else UNBOUND), "cp2k.psmp", "water.inp")
     return Program(command, r"^\s+\d+ OT ", {"OMP_NUM_THREADS": str(threads)})
@@ -170,7 +212,6 @@ K_POINTS tpiba
 
 
 def espresso(folder, seconds, points=4, pools=1):
-    """Its step is an iteration of the SCF."""
     corners = ((0, 0, 0), (0, 0.5, 0.5), (0.5, 0, 0.5), (0.5, 0.5, 0))
     atoms = (f"Si {x + shift} {y + shift} {z + shift}" for x, y, z in corners for shift in (0, 0.26))
     lines = (f"{0.1 + 0.1 * point:.1f} 0.25 0.25 1" for point in range(points))
@@ -217,6 +258,62 @@ for seed in range(10000):
 def gpaw(folder, seconds):
     (folder / "silicon.py").write_text(GPAW_SILICON)
     return Program((*OPEN_MPI, "gpaw", "python", "silicon.py"), r"^iter:")
+
+
+ABINIT_SILICON = """
+acell 3*10.2 natom 8 ntypat 1 znucl 14 typat 8*1
+xred 0 0 0  0 .5 .5  .5 0 .5  .5 .5 0  .26 .25 .25  .25 .75 .75  .75 .25 .75  .75 .75 .25
+ecut 10 ngkpt 2 2 1 nshiftk 1 shiftk .5 .5 .5 nsym 1 chkprim 0 kptopt 3
+ionmov 6 dtion 50 ntime 1000 nstep 30 toldfe 1e-8 prtwf 0 prtden 0 prteig 0
+pseudos "/usr/share/abinit/psp/14si.pspnc"
+"""
+
+
+def abinit(folder, seconds):
+    (folder / "si.abi").write_text(ABINIT_SILICON)
+    return Program((*OPEN_MPI, "abinit", "si.abi"), r"^ ETOT ")
+
+
+ELK_ALUMINIUM = """
+tasks
+0
+
+sppath
+'/usr/share/elk-lapw/species/'
+
+avec
+3.83 3.83 0
+3.83 0 3.83
+0 3.83 3.83
+
+atoms
+1
+'Al.in'
+1
+0 0 0
+
+ngridk
+12 12 12
+
+epspot
+1e-30
+
+maxscl
+2000
+"""
+
+
+def elk(folder, seconds):
+    """It writes its iterations only to a file, which `tail` passes on."""
+    (folder / "elk.in").write_text(ELK_ALUMINIUM)
+    follow = 'tail -F --pid=$$ INFO.OUT 2>/dev/null & exec "$@"'
+    return Program(("sh", "-c", follow, "-", *OPEN_MPI, "elk-lapw"), r"Loop number")
+
+
+def hpcc(folder, seconds):
+    """It runs one benchmark after another, and prints no steps."""
+    (folder / "hpccinf.txt").write_text(HPCC_INPUT.format(order=4000).replace(",", "\n") + "\n")
+    return Program((*OPEN_MPI, "hpcc"), r"^step")
 
 
 FOAM_CAVITY = {
