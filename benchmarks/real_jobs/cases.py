@@ -1,7 +1,7 @@
 """The cases: real programs, each healthy or with one everyday problem. The answers are model-labelled.
 
-Where loops nest, the step is the innermost that the program counts as its own: an iteration of the SCF and not
-the step of dynamics around it, but a time step and not the iterations of its linear solver.
+Where loops nest, the step is the innermost that the program counts as its own: an iteration of the SCF and
+not the step of dynamics around it, but a time step and not the iterations of its linear solver.
 """
 
 import re
@@ -55,8 +55,9 @@ TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--np
 MPICH = (str(Path(sys.executable).with_name("mpiexec")), "-n", "2", "-bind-to", "core")
 OVER_TCP = (*simulations.OPEN_MPI, "--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo")
 DEBIAN_PYTHON = (*simulations.OPEN_MPI, "/usr/bin/python3")
+PETSC4PY = "/usr/lib/petscdir/petsc3.18/x86_64-linux-gnu-real/lib/python3/dist-packages"
 heat = partial(
-    python, "heat.py", launcher=DEBIAN_PYTHON, PETSC_DIR="/usr/lib/petscdir/petsc3.18/x86_64-linux-gnu-real"
+    python, "heat.py", launcher=(*simulations.OPEN_MPI, "-x", f"PYTHONPATH={PETSC4PY}", "/usr/bin/python3")
 )
 
 UNEVEN = Answer("waiting", "rank-imbalance", "more-work", rank=0)

@@ -37,6 +37,7 @@ def record(case, path):
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         program = case.program(Path(folder), case.seconds)
         run = ("-m", "nvtop_py", "run", "--no-ui", "--overwrite", "--record", path, "--")
+        began_s = time.time()
         if case.neighbour_from_s is not None:
             stack.callback(stack.enter_context(start_neighbour(case.neighbour_from_s)).kill)
         job = subprocess.Popen(
@@ -51,12 +52,17 @@ def record(case, path):
         limit = threading.Timer(case.seconds, job.terminate)
         limit.start()
         stack.callback(limit.cancel)
-        lines, steps = [], []
+        lines, steps, outer = [], [], []
         for line in stack.enter_context(job).stdout:
             lines.append(line)
+            if not limit.is_alive():
+                continue  # a launcher that is told to end holds the output back
             if found := re.search(program.step_line, line):
                 steps.append((round(time.time(), 4), int(found[1]) if found.groups() else len(steps)))
-    truth = {"steps": steps, "work_pct": program.work_pct("".join(lines))}
+            if program.outer_line and re.search(program.outer_line, line):
+                outer.append(round(time.time(), 4))
+    truth = {"steps": steps, "outer": outer, "work_pct": program.work_pct("".join(lines))}
+    truth["onset_s"] = case.neighbour_from_s and began_s + case.neighbour_from_s
     path.with_name(f"{case.name}.json").write_text(json.dumps(truth))
     path.with_name(f"{case.name}.log").write_text("".join(lines))
     print(f"{case.name}: {len(steps)} lines of steps, exit status {job.returncode}", flush=True)

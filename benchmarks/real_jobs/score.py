@@ -54,15 +54,25 @@ def true_step_s(steps, from_s=0, to_s=np.inf):
     return np.polyfit(inside[:, 1], inside[:, 0], 1)[0]
 
 
-def true_slowdown(steps):
-    """Returns the time at which two straight lines fit the steps best, and the pace after it."""
+def true_mean_s(times_s, numbers, path):
+    """A step varies, so the truth is taken over the stretch in which the probe counted, if it did."""
+    samples = (each.message for each in Recording(str(path)).read() if isinstance(each.message, Sample))
+    rows = [(*each.ranks.steps[3:5], each.wall_s) for each in samples if each.ranks and each.ranks.steps]
+    span_us, age_us, wall_s = max(rows, key=lambda row: (row[0], -row[1]), default=(0, 0, 0))
+    ends_s = wall_s - np.array([age_us + span_us, age_us]) / 1e6 if span_us else [0, np.inf]
+    ends_s = np.clip(ends_s, times_s[0], times_s[-1])
+    return np.ptp(ends_s) / (np.ptp(np.interp(ends_s, times_s, numbers)) or np.nan)
+
+
+def true_slowdown(steps, onset_s):
+    """Returns its onset and the pace after it. An unknown onset is where two straight lines fit best."""
 
     def misfit(at):
         return sum(
             np.polyfit(part[:, 1], part[:, 0], 1, full=True)[1].sum() for part in np.split(steps, [at])
         )
 
-    onset_s = steps[min(range(len(steps) // 5, 9 * len(steps) // 10), key=misfit), 0]
+    onset_s = onset_s or steps[min(range(len(steps) // 5, 9 * len(steps) // 10), key=misfit), 0]
     return onset_s, 100 * true_step_s(steps, to_s=onset_s) / true_step_s(steps, onset_s)
 
 
@@ -85,7 +95,7 @@ def score(path):
     told = [(at_s, finding) for at_s, findings, _ in ticks for finding in findings]
     budget = dict(msgspec.to_builtins(summary.jobs[0]).get("budget") or {})
     if answer.finding == "job-slowed":
-        onset_s, pace_pct = true_slowdown(steps)
+        onset_s, pace_pct = true_slowdown(steps, truth.get("onset_s"))
         slowed = [(at_s - onset_s, finding) for at_s, finding in told if finding.id == "job-slowed"]
         delay_s = next((delay_s for delay_s, _ in slowed if delay_s <= 30), np.nan)
         yield (
@@ -110,8 +120,13 @@ def score(path):
         and len(steps) > 10
         and any("probe" in (j.source or "") or case.gpu for j in summary.jobs)
     ):
-        ratio = (whole_run.step_s or np.nan) / true_step_s(steps)
-        yield "step within 1 %", abs(ratio - 1) <= 0.01, f"{ratio:.3f} of {true_step_s(steps):.4f} s"
+        true_s = true_mean_s(*steps.T, path) if whole_run.pace_source == "calls" else true_step_s(steps)
+        ratio = (whole_run.step_s or np.nan) / true_s
+        told_step = f"{ratio:.3f} of {true_s:.4f} s"
+        if whole_run.step_s and len(outer := truth.get("outer", ())) > 1:
+            outer_s = true_mean_s(np.array(outer), range(len(outer)), path)
+            told_step += f"; {whole_run.step_s / outer_s:.3f} of the loop around that"
+        yield "step within 1 %", abs(ratio - 1) <= 0.01, told_step
     if truth["work_pct"] is not None:
         work_pct = budget.get("work_pct", np.nan)
         yield (

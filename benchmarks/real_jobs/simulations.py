@@ -20,6 +20,7 @@ class Program(NamedTuple):
     step_line: str
     settings: Mapping[str, str] = MappingProxyType({})
     work_pct: Callable[[str], float | None] = lambda output: None  # from its own timers
+    outer_line: str | None = None  # matches the line of a loop around the steps
 
 
 def _prepare(folder, *commands, **settings):
@@ -124,7 +125,9 @@ def gromacs(folder, seconds, threads=1, options=(), run=WATER_RUN):
     _prepare(folder, "gmx solvate -cs spc216.gro -box 3.72412 -o conf.gro -p topol.top", "gmx grompp")
     command = ("gmx_mpi", "mdrun", "-v", "-notunepme", "-pin", "off", "-maxh", f"{(seconds - 4) / 3600:.5f}")
     launcher = OPEN_MPI if threads == 1 else UNBOUND
-    return Program((*launcher, *command, *options), r"step (\d+)", {"OMP_NUM_THREADS": str(threads)})
+    return Program(
+        (*launcher, *command, *options), r"^(?:imb.*|vol.*)?step (\d+)", {"OMP_NUM_THREADS": str(threads)}
+    )
 
 
 def _waters(per_side):
@@ -186,7 +189,7 @@ POTENTIAL GTH-PADE-q6
 def cp2k(folder, seconds, threads=1):
     (folder / "water.inp").write_text(CP2K_WATER.format(atoms=_waters((2, 2, 2))))
     command = (*(OPEN_MPI if threads == 1 else UNBOUND), "cp2k.psmp", "water.inp")
-    return Program(command, r"^\s+\d+ OT ", {"OMP_NUM_THREADS": str(threads)})
+    return Program(command, r"^\s+\d+ OT ", {"OMP_NUM_THREADS": str(threads)}, outer_line="Step number")
 
 
 ESPRESSO_SILICON = """
@@ -217,7 +220,9 @@ def espresso(folder, seconds, points=4, pools=1):
     lines = (f"{0.1 + 0.1 * point:.1f} 0.25 0.25 1" for point in range(points))
     text = ESPRESSO_SILICON.format(atoms="\n".join(atoms), count=points, points="\n".join(lines))
     (folder / "si.in").write_text(text)
-    return Program((*OPEN_MPI, "pw.x", "-nk", str(pools), "-in", "si.in"), r"iteration #")
+    return Program(
+        (*OPEN_MPI, "pw.x", "-nk", str(pools), "-in", "si.in"), r"iteration #", outer_line="Entering Dynamics"
+    )
 
 
 NWCHEM_WATER = """
@@ -240,7 +245,7 @@ task dft optimize
 
 def nwchem(folder, seconds):
     (folder / "water.nw").write_text(NWCHEM_WATER.format(atoms=_waters((2, 1, 1))))
-    return Program((*OPEN_MPI, "nwchem.openmpi", "water.nw"), r"d= ?0,ls=")
+    return Program((*OPEN_MPI, "nwchem.openmpi", "water.nw"), r"d= ?0,ls=", outer_line=r"^@ +\d")
 
 
 GPAW_SILICON = """
@@ -257,7 +262,7 @@ for seed in range(10000):
 
 def gpaw(folder, seconds):
     (folder / "silicon.py").write_text(GPAW_SILICON)
-    return Program((*OPEN_MPI, "gpaw", "python", "silicon.py"), r"^iter:")
+    return Program((*OPEN_MPI, "gpaw", "python", "silicon.py"), r"^iter:", outer_line="^Converged after")
 
 
 ABINIT_SILICON = """
@@ -271,7 +276,7 @@ pseudos "/usr/share/abinit/psp/14si.pspnc"
 
 def abinit(folder, seconds):
     (folder / "si.abi").write_text(ABINIT_SILICON)
-    return Program((*OPEN_MPI, "abinit", "si.abi"), r"^ ETOT ")
+    return Program((*OPEN_MPI, "abinit", "si.abi"), r"^ ETOT ", outer_line="^--- Iteration")
 
 
 ELK_ALUMINIUM = """

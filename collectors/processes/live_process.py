@@ -3,6 +3,7 @@
 import functools
 import os
 import pwd
+import re
 import time
 from itertools import chain
 from typing import TYPE_CHECKING
@@ -186,6 +187,9 @@ class LiveProcess:
             shm_device=confinement.shm_device,
             container=confinement.container,
             slurm_job=confinement.slurm_job,
+            slurm_cpus=int(cpus)
+            if re.fullmatch("[0-9]{1,6}", cpus := environment.get("SLURM_CPUS_ON_NODE", ""))
+            else None,
             program=self._parents_program(),
             settings_from=self._settings_from,
         )

@@ -16,14 +16,15 @@ MAX_THREADS, MAX_CELLS, MAX_GROUPS, MAX_RUNS, RING_INSTANCES, NAMES_BYTES = 64, 
 LOCAL, IO, BY_SIZE, MATCHED, POLLED = range(5)
 MIXED_SIZES = 255
 SAMPLED_FROM_US = 4000
-MAX_RANKS = 2**22
+MAX_RANKS, MAX_PATHS = 2**22, 8192
 
-FACTS = struct.Struct("=4qd17q16x")
+FACTS = struct.Struct("=4qd18q8x")
 CURRENT_CALL = struct.Struct("=4i3Q24x")
 CELL = struct.Struct("=HBBI4Q")
 GROUP = struct.Struct("=4Q4H")
 RUN = struct.Struct("=3i")
 INSTANCE = struct.Struct("=3Q")
+PATH = struct.Struct("=2Iq3Q")
 
 THREADS_AT = FACTS.size
 CELLS_AT = THREADS_AT + MAX_THREADS * CURRENT_CALL.size
@@ -64,6 +65,7 @@ class MpiFacts(NamedTuple):
     abort_code: int
     has_second_mpi: int
     threaded: int
+    paths: int
 
 
 class CurrentCall(NamedTuple):
@@ -85,6 +87,15 @@ class GroupCounts(NamedTuple):
     runs: int
     busy: int
     mixed: int
+
+
+class PathCounts(NamedTuple):
+    source: int
+    target: int
+    depth_bytes: int
+    calls: int
+    ticks: int
+    last: int
 
 
 class CellKind(NamedTuple):
@@ -183,6 +194,20 @@ class MpiFile:
         data = self.file.read(SENT_AT, 8 * self.size)
         sent = memoryview(data[: len(data) // 8 * 8]).cast("Q")
         return {peer: sent[peer] for peer in compress(count(), sent)}
+
+    def paths(self) -> dict[int, PathCounts]:
+        """Gives the paths that have been taken, by their slots."""
+        data = self._read(SENT_AT + 8 * self.size, MAX_PATHS * PATH.size) if self.facts.paths else b""
+        used = compress(count(), memoryview(data).cast("Q")[:: PATH.size // 8])
+        return {slot: PathCounts._make(PATH.unpack_from(data, slot * PATH.size)) for slot in used}
+
+    def path(self, slot: int) -> PathCounts:
+        return PathCounts._make(
+            PATH.unpack(self._read(SENT_AT + 8 * self.size + slot * PATH.size, PATH.size))
+        )
+
+    def us(self, ticks: int) -> int:
+        return int(ticks * self.ns_per_tick / 1e3)
 
     def new_instances(self) -> tuple[list[int], bool]:
         """Returns the INSTANCE rows since the last call, and whether older ones were overwritten unread.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from nvtop_py.collectors.probe_files import ProbeFile
 from nvtop_py.collectors.ranks.exit_watcher import ExitWatcher
 from nvtop_py.collectors.ranks.mpi_file import BY_SIZE, IO, MATCHED, POLLED, CurrentCall, MpiFile
+from nvtop_py.collectors.ranks.steps import StepCounter
 from nvtop_py.collectors.stacks.scheduling import scheduled_us
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.ranks import ANY_PEER, DIED, EXITED, FINALIZED, NO_PEER, RUNNING
@@ -43,6 +44,8 @@ class ProbedRank:
         self._awake_us = 0
         self._now_ns = 0
         self._all_threads_us = 0
+        self._steps = StepCounter(self.file) if self.file.facts.paths else None
+        self.steps: tuple[int, ...] = ()  # a STEPS row without its index
 
     @property
     def ended(self) -> bool:
@@ -66,8 +69,10 @@ class ProbedRank:
             now_ns = max(facts.ended_ns or self._now_ns, last_call_ns)
         self._now_ns = now_ns
         self._read_calls()
+        if self._steps:
+            self.steps = self._steps.read(now_ns / 1e9)
         elapsed_us = max((now_ns - facts.started_ns) // 1000, self.elapsed_us)
-        all_threads_us = self.us(sum(file.ticks)) + sum(us for _, us in self.in_progress)
+        all_threads_us = self.file.us(sum(file.ticks)) + sum(us for _, us in self.in_progress)
         # Threads that are inside MPI together add up, but not to more than the time that passed.
         max_us = elapsed_us - (self.elapsed_us - self.mpi_us if facts.threads_used > 1 else 0)
         gained_us, span_us = all_threads_us - self._all_threads_us, elapsed_us - self.elapsed_us
@@ -122,9 +127,6 @@ class ProbedRank:
     def _ns(self, ticks: int) -> int:
         return self.file.facts.zero_ns + int(ticks * self.file.ns_per_tick)
 
-    def us(self, ticks: int) -> int:
-        return int(ticks * self.file.ns_per_tick / 1e3)
-
     def peer(self, call: CurrentCall) -> int:
         return call.peer if call.peer == ANY_PEER or 0 <= call.peer < self.file.size else NO_PEER
 
@@ -132,7 +134,7 @@ class ProbedRank:
         """Calls, microseconds and bytes, with the call in progress, or the one that the rank died in."""
         file = self.file
         functions = [kind.function for kind in file.kinds]
-        cells = zip(functions, file.calls, map(self.us, file.ticks), file.moved_bytes(), strict=True)
+        cells = zip(functions, file.calls, map(file.us, file.ticks), file.moved_bytes(), strict=True)
         totals: dict[str, tuple[int, int, int]] = {}
         for function, calls, us, moved in (*cells, *((called, 1, us, 0) for called, us in self.in_progress)):
             before = totals.get(file.names[function], (0, 0, 0))
@@ -142,7 +144,7 @@ class ProbedRank:
 
     def io_us(self) -> int:
         cells = zip(self.file.kinds, self.file.ticks, strict=True)
-        return self.us(sum(ticks for kind, ticks in cells if kind.method == IO))
+        return self.file.us(sum(ticks for kind, ticks in cells if kind.method == IO))
 
     def at_exit(self) -> list[int]:
         """Returns the last columns of USAGE."""

@@ -20,10 +20,18 @@ from nvtop_py.collectors.ranks.waiting_by_size import WaitingBySize
 from nvtop_py.collectors.ranks.waiting_in_collectives import WaitingInCollectives
 from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model.programs import program_name
-from nvtop_py.model.ranks import NO_CALL, NO_GROUP, NO_PEER, RankGroup, RankInfo, RankLayout, RankSample
+from nvtop_py.model.ranks import (
+    ALL_SIZES,
+    NO_CALL,
+    NO_GROUP,
+    NO_PEER,
+    RankGroup,
+    RankInfo,
+    RankLayout,
+    RankSample,
+)
 
 PEERS_PER_RANK = 32
-MAX_COUNTS = 256
 # A finished job stays in the stream for this long, so that a viewer which missed a tick still gets its end.
 LINGER_S = 6.0
 NOT_BUILT = "the MPI probe was not built: install a C compiler, then install nvtop-py again"
@@ -223,9 +231,12 @@ def _per_tick_arrays(jobs: list[_Job], indexes: _Indexes) -> dict[str, list[int]
     instances: list[int] = []
     paces: list[int] = []
     counts: list[int] = []
+    steps: list[int] = []
     first_index = 0
     for job in jobs:
-        counts += _counts(job.ranks[0], first_index, indexes) if 0 in job.ranks else ()
+        if first := job.ranks.get(0):
+            counts += _counts(first, first_index, indexes)
+            steps += (first_index, *first.steps) if first.steps else ()
         for group_id, after, through, shortest_us, time_per_weight in job.collectives.update():
             group = indexes.groups[job, group_id]
             covered += group, after, through
@@ -241,17 +252,17 @@ def _per_tick_arrays(jobs: list[_Job], indexes: _Indexes) -> dict[str, list[int]
             calls += *_call(job, rank, indexes), sum(rank.file.calls)
         first_index += len(job.ranks)
     waiting = {"covered": covered, "instances": instances, "paces": paces}
-    return {"times": times, "calls": calls, "counts": counts, **waiting}
+    return {"times": times, "calls": calls, "counts": counts, "steps": steps, **waiting}
 
 
 def _counts(rank: ProbedRank, index: int, indexes: _Indexes) -> list[int]:
-    """Returns the rank's calls by function and size, summed over its threads."""
+    """Returns the rank's calls by function, summed over its threads and sizes."""
     file = rank.file
-    counts: Counter[tuple[int, int]] = Counter()
+    counts: Counter[int] = Counter()
     for kind, calls in zip(file.kinds, file.calls, strict=True):
         if kind.method != POLLED:
-            counts[indexes.functions[file.names[kind.function]], kind.size_class] += calls
-    return [value for key, calls in counts.most_common(MAX_COUNTS) for value in (index, *key, calls)]
+            counts[indexes.functions[file.names[kind.function]]] += calls
+    return [value for number, calls in counts.items() for value in (index, number, ALL_SIZES, calls)]
 
 
 def _call(job: _Job, rank: ProbedRank, indexes: _Indexes) -> tuple[int, int, int, int, int]:

@@ -10,6 +10,7 @@ from nvtop_py.collectors.simulated.scenarios import FIRST_PID, JOB, Scenario
 from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.ranks import (
+    ALL_SIZES,
     NO_CALL,
     NO_GROUP,
     NO_PEER,
@@ -82,7 +83,8 @@ class SimulatedRanks:
         absent = self._scenario.absent_rank
         ran_s = RAN_BEFORE_S + (self._age_s if absent is None else 0)
         hung_s = 0.0 if absent is None else HUNG_BEFORE_S + self._age_s
-        steps = int((RAN_BEFORE_S + self._scenario.worked_s(ran_s - RAN_BEFORE_S)) * STEPS_PER_S)
+        worked_s = RAN_BEFORE_S + self._scenario.worked_s(ran_s - RAN_BEFORE_S)
+        steps = int(worked_s * STEPS_PER_S)
         made = steps * sum(function.calls_per_step for function in _FUNCTIONS)
         times: list[int] = []
         calls: list[int] = []
@@ -101,10 +103,14 @@ class SimulatedRanks:
         counts = [
             value
             for index, function in enumerate(_FUNCTIONS if 0 in self._ranks else ())
-            for value in (0, index, size_class(function.message_bytes), steps * function.calls_per_step)
+            for value in (0, index, ALL_SIZES, steps * function.calls_per_step)
         ]
         sample = RankSample(RUNNING * len(self._ranks), tuple(times), tuple(calls), tuple(counts))
         tables = self._tables(ran_s, hung_s, steps) if tick.tables else {}
+        begun_s = (worked_s - steps / STEPS_PER_S) / self._scenario.pace_at(self._age_s)
+        tables["steps"] = (
+            (0, 1, steps, int((ran_s - begun_s) * 1e6), int((begun_s + hung_s) * 1e6)) if counts else ()
+        )
         return Reading(self._layout, structs.replace(sample, **tables))
 
     def _tables(self, ran_s: float, hung_s: float, steps: int) -> dict[str, tuple[int, ...]]:

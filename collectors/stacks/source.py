@@ -55,6 +55,7 @@ class _Helper:
             env={name: os.environ[name] for name in _HELPER_VARIABLES if name in os.environ},
             start_new_session=True,
         )
+        self.pid = self._process.pid
 
     @property
     def done(self) -> bool:
@@ -121,7 +122,8 @@ class StackSource:
         if listed and (
             tick.tables or changed or any(tick.wall_s - (p.started_wall_s or 0) < YOUNG_S for p in listed)
         ):
-            rows = self._scheduling.read([process.pid for process in listed], tick.mono_s)
+            helpers = [helper.pid for helper in self._helpers if isinstance(helper, _Helper)]
+            rows = self._scheduling.read([process.pid for process in listed], tick.mono_s, helpers)
             return Reading(self._layout, StackSample(rows))
         return Reading(self._layout)
 

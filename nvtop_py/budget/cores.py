@@ -24,13 +24,11 @@ _THREAD_ADVICE = (
 )
 
 
-def _on_node(job: JobTime, node: Node) -> tuple[list[ProcessInfo], set[int], float | None]:
-    """Gives the job's processes there, the cores that they may run on, and how many cores they keep busy."""
+def _on_node(job: JobTime, node: Node) -> tuple[list[ProcessInfo], set[int]]:
+    """Gives the job's processes there, and the cores that they may run on."""
     infos = node.processes.layout.processes if job.seconds else [u.process for u in node.processes.everyone()]
     own = [info for info in infos if job_id_of(node.name, info) == job.id]
-    shares = [usage.cpu_pct for info in own if (usage := node.processes.usage(info.pid))]
-    used = None if None in shares else sum(filter(None, shares)) / 100
-    return own, {core for info in own for core in info.cores}, used
+    return own, {core for info in own for core in info.cores}
 
 
 def oversubscribed(job: JobTime, budget: Budget) -> Iterator[Finding]:
@@ -40,7 +38,7 @@ def oversubscribed(job: JobTime, budget: Budget) -> Iterator[Finding]:
     queueing = [each.process.row_index for each in job.scheduled if each.thread.queued >= thread.queued / 2]
     indices = [index for index in queueing if index is not None]
     some = 0 < len(indices) < len(job.scheduled)
-    own, cores, _ = _on_node(job, process.node)
+    own, cores = _on_node(job, process.node)
     allowed = len(info.cores) if (info := process.info) else 0
     threads = ((info and info.tuning) or {}).get("OMP_NUM_THREADS", "")
     share = allowed if allowed < len(cores) else max(len(cores) // max(len(own), 1), 1)
@@ -87,17 +85,22 @@ def idle(job: JobTime, _: Budget) -> Iterator[Finding]:
     if not job.infos or not job.infos[0].slurm_job or job.on_gpus or not job.seconds:
         return
     node = job.processes[0].node
-    own, cores, used = _on_node(job, node)
-    if used and len(cores) >= MIN_ALLOCATED_CORES and len(own) / 2 <= used <= (1 - IDLE_SHARE) * len(cores):
+    # A rank's own cores say nothing: it may be bound to one of many, or free to use those of other jobs.
+    # Steps that run side by side share the allocation.
+    own = [info for info in node.processes.layout.processes if info.slurm_job == job.infos[0].slurm_job]
+    cores = max((info.slurm_cpus or 0 for info in own), default=0)
+    shares = [usage.cpu_pct for info in own if (usage := node.processes.usage(info.pid))]
+    used = None if None in shares else sum(filter(None, shares)) / 100
+    if used and cores >= MIN_ALLOCATED_CORES and len(own) / 2 <= used <= (1 - IDLE_SHARE) * cores:
         threads = (own[0].tuning or {}).get("OMP_NUM_THREADS")
         yield Finding(
             "cores-idle",
             "info",
-            f"{job.program} keeps {number(used, 1)} of its {len(cores)} cores on {node.name} busy.",
-            f"It has {plural(len(own), 'process', 'processes')} there, on {numbered('core', cores)}"
+            f"{job.program} keeps {number(used, 1)} of its {cores} cores on {node.name} busy.",
+            f"It has {plural(len(own), 'process', 'processes')} there"
             f"{f', with OMP_NUM_THREADS={threads}' if threads else ''}.",
             "Unless it needs their memory, ask for fewer cores, or use them: start it with srun or mpirun,"
             " and set OMP_NUM_THREADS to the cores of a rank.",
             job=job.id,
-            lost_pct=100 * (1 - used / len(cores)),
+            lost_pct=100 * (1 - used / cores),
         )

@@ -16,8 +16,13 @@ SPEED_UP = 4
 _IN_FP32 = re.compile(r"sgemm|scudnn|simt.*(gemm|conv)|f32f32.*_ffma")
 
 
+def may_idle(job: JobTime) -> bool:
+    """That includes GPUs whose counters do not tell."""
+    return bool(job.gpus) and not job.gauge("tensor_pct") > MAX_TENSOR_SHARE
+
+
 def findings(job: JobTime, budget: Budget) -> Iterator[Finding]:
-    if not job.gpus or budget.work_pct < MIN_MATRIX_PCT or job.gauge("tensor_pct") > MAX_TENSOR_SHARE:
+    if budget.work_pct < MIN_MATRIX_PCT or not may_idle(job):
         return
     node, index = job.gpus[0]
     gpu, fp32 = node.gpus.layout.gpus[index], job.gauge("fp32_pct")

@@ -27,13 +27,18 @@ def _waiting(job: JobTime, budget: Budget) -> Iterator[Finding]:
             yield finding
 
 
-_JUDGES: tuple[Callable[[JobTime, Budget], Iterable[Finding]], ...] = (
-    _waiting,
-    communication.findings,
-    cores.oversubscribed,
-    cores.idle,
-    tensor_cores.findings,
-)
+def _communicates(row: JobRow) -> bool:
+    return (row.mpi_pct or 0) >= communication.BOUND_PCT
+
+
+# Each judge, with a quick sign without which it finds nothing. Most jobs then need no budget at all.
+_JUDGES: dict[Callable[[JobTime, Budget], Iterable[Finding]], Callable[[JobTime], object]] = {
+    _waiting: lambda job: any(map(is_imbalanced, job.rows)),
+    communication.findings: lambda job: any(map(_communicates, job.rows)) or job.may_spin_unseen,
+    cores.oversubscribed: lambda job: 100 * job.queued >= cores.MIN_QUEUED_PCT,
+    cores.idle: lambda job: job.infos and job.infos[0].slurm_cpus and not job.on_gpus,
+    tensor_cores.findings: tensor_cores.may_idle,
+}
 
 
 def budget_findings(job: JobTime, budget: Budget | None = None) -> list[Finding]:
@@ -48,21 +53,17 @@ def _watched_s(snapshot: Snapshot, job: JobTime) -> float:
     return min(node.watched_s, (node.wall_s or 0) - (started_s or 0)) if node.state == "live" else 0.0
 
 
-def _stands_out(row: JobRow) -> bool:
-    return is_imbalanced(row) or (row.mpi_pct or 0) >= communication.BOUND_PCT
-
-
 @memoized
 def _lasting(snapshot: Snapshot) -> list[Finding]:
-    """Lists what holds now and has held for a while. A job's first tick covers no time, hence the margin."""
-    found = []
+    """Lists what has held for a while and still shows. A job's first tick covers no time, so 90 % do."""
+    found: list[Finding] = []
     for number, job in enumerate(job_times(snapshot, WINDOW_S).values()):
-        if number >= MAX_JOBS and not any(map(_stands_out, job.rows)):
+        if number >= MAX_JOBS and not any(is_imbalanced(row) or _communicates(row) for row in job.rows):
             continue
-        now = budget_findings(job) if _watched_s(snapshot, job) >= 0.9 * HOLDS_FOR_S else []
-        if holding := {(finding.id, finding.job) for finding in now}:
-            longer = budget_findings(job_times(snapshot, HOLDS_FOR_S)[job.id])
-            found += [finding for finding in longer if (finding.id, finding.job) in holding]
+        for judge, shows in _JUDGES.items() if _watched_s(snapshot, job) >= 0.9 * HOLDS_FOR_S else ():
+            if shows(job):
+                longer = job_times(snapshot, HOLDS_FOR_S)[job.id]
+                found += judge(longer, longer.budget)
     return found
 
 

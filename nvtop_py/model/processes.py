@@ -59,6 +59,7 @@ class ProcessInfo(Struct, frozen=True, omit_defaults=True):
     shm_device: str | None = None  # tells one /dev/shm from another
     container: str | None = None
     slurm_job: str | None = None
+    slurm_cpus: int | None = None  # on this node, as Slurm told the process
     exited: bool = False  # not resolved because it has ended, though the driver still lists it
     ucx_files: dict[str, dict[str, str]] = {}  # path to settings, in UCX's order of precedence
     pid_namespace: str | None = None

@@ -26,6 +26,7 @@ NO_CALL = -1
 NO_PEER = -1
 ANY_PEER = -2
 NO_GROUP = -1
+ALL_SIZES = -1
 
 # The columns of the arrays of a `RankSample`. `index` points into `RankLayout.ranks`, `function` into
 # `RankLayout.functions` and `group` into `RankLayout.teams`. `peer` is a rank in MPI_COMM_WORLD.
@@ -34,6 +35,7 @@ CALL = ("function", "age_us", "peer", "group", "sequence", "calls_made")
 COVERED = ("group", "after", "through")
 INSTANCE = ("group", "sequence", "min_us", "worth_us")
 PACE = ("index", "function", "size_class", "each_ns", "calls")
+STEPS = ("index", "loop", "steps", "span_us", "age_us")
 FUNCTION = ("index", "function", "calls", "time_us", "bytes")
 SIZE = ("index", "function", "size_class", "calls")
 PEER = ("index", "peer", "bytes")
@@ -62,7 +64,7 @@ NCCL_TABLES = {"series": SERIES_TOTAL, "sent": SENT, "launched": LAUNCH, "mismat
 NCCL_SIDE = "+nccl"
 
 _ROWS = {"calls": CALL, "covered": COVERED, "instances": INSTANCE, "paces": PACE, "kernels": RUNNING_KERNEL}
-_ROWS |= {"counts": SIZE} | TABLES | NCCL_TABLES
+_ROWS |= {"counts": SIZE, "steps": STEPS} | TABLES | NCCL_TABLES
 # For each kind of row: its width, and the columns that point into one of the layout's four lists.
 _REFERRED = ("index", "function", "group", "series")
 _ROW_REFERENCES = [
@@ -210,7 +212,8 @@ class RankSample(Struct, frozen=True, omit_defaults=True):
     # CALL per rank with the probe; those come first in the layout. A run of failed polls counts as one call.
     # `sequence` numbers a group's blocking collectives from 1.
     calls: tuple[int, ...] = ()
-    # SIZE rows, cumulative, of each job's rank 0 alone and without failed polls. The step is found in them.
+    # SIZE rows, cumulative, of each job's rank 0 alone and without failed polls. They give its pace.
+    # It needs no sizes, so a function may have one row with the class ALL_SIZES.
     counts: tuple[int, ...] = ()
     # For jobs that span nodes, since the sample before; the viewer compares them across nodes.
     covered: tuple[int, ...] = ()  # COVERED rows: the range of each group's collectives that was examined
@@ -228,6 +231,9 @@ class RankSample(Struct, frozen=True, omit_defaults=True):
     sent: tuple[int, ...] | None = None  # SENT rows: the members to which each rank sent the most bytes
     launched: tuple[int, ...] | None = None  # LAUNCH rows: each rank's last collective in each communicator
     mismatched: tuple[int, ...] | None = None  # LAUNCH rows: a collective in which this node's ranks differed
+    # A STEPS row for each job's rank 0: the rounds of its main loop, the time that they took, and the time
+    # since the last. They start afresh when `loop` changes. There are no steps while the loop is not known.
+    steps: tuple[int, ...] = ()
 
     def mismatches(self, layout: RankLayout) -> Iterator[str]:
         ranks = len(layout.ranks)

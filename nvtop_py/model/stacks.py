@@ -165,6 +165,7 @@ class Scheduling(Struct, frozen=True, array_like=True, omit_defaults=True):
     behind: tuple[str, ...] = ()  # the busiest other processes on its cores, such as "ffmpeg (pid 812)"
     throttled: bool = False  # its cgroup has run out of CPU time
     idle_since_s: Seconds | None = None  # the process has hardly used the CPU since, by the monotonic clock
+    by_monitor_us: int = 0  # the most of `queued_us` that the monitor itself can have caused
 
 
 class StackSample(Struct, frozen=True, omit_defaults=True):

@@ -8,7 +8,7 @@ from msgspec import structs
 from nvtop_py.core.node import Batch, NodeStatus
 from nvtop_py.model.kernels import KernelLayout
 from nvtop_py.model.messages import Event, Layout, Sample, mark_form
-from nvtop_py.model.ranks import SERIES_TOTAL, SIZE, RankLayout
+from nvtop_py.model.ranks import ALL_SIZES, SERIES_TOTAL, SIZE, STEPS, RankLayout
 
 PaceSource = Literal["marks", "calls", "kernels", "gpu", "links"]
 MAX_COUNTERS = 1024  # for each process and source, and of processes with marks; the oldest are forgotten
@@ -22,10 +22,30 @@ class Count(NamedTuple):
     read_s: float
 
 
-Counted = tuple[Hashable, ...]  # what is counted; for calls, the function comes first
+class LoopCount(NamedTuple):
+    """How far the main loop of an MPI program has come; `RankSample.steps` explains the fields."""
+
+    loop: int
+    steps: int
+    span_us: int
+    age_us: int
+
+
+Counted = tuple[Hashable, ...]  # what is counted; for calls, the function, the size and NCCL's communicator
 # Each has a time of its own, since a sample carries only some of them.
 Counters = dict[Counted, Count]
-NodeCounters = dict[tuple[int, PaceSource], Counters]  # by pid and source
+
+
+class NodeCounters(NamedTuple):
+    counters: dict[tuple[int, PaceSource], Counters]  # by pid and source
+    loops: dict[int, LoopCount]  # by pid
+
+
+NO_COUNTERS = NodeCounters({}, {})
+
+
+def is_of_mpi(what: Counted) -> bool:
+    return what[1] == ALL_SIZES
 
 
 def _rows(values: Sequence[int] | None, width: int) -> Iterator[tuple[int, ...]]:
@@ -65,24 +85,27 @@ class CounterHistory:
         self._layouts[node.index] = node.layout
         if all(numbers) and all(trace.rank for trace in (node.layout.kernels or KernelLayout()).traces):
             del self._layouts[node.index]
-        if layout.processes and node.index in self._nodes:
+        if layout.processes and (known := self._nodes.get(node.index)):
             pids = {process.pid for process in layout.processes.processes}
-            self._nodes[node.index] = {
-                key: own for key, own in self._nodes[node.index].items() if key[0] in pids
-            }
+            kept = {key: own for key, own in known.counters.items() if key[0] in pids}
+            self._nodes[node.index] = known._replace(counters=kept)
 
     def ingest(self, batch: Batch[Sample]) -> None:
         for time, sample in zip(batch.times, batch.samples, strict=True):
             if not (layout := self._layouts.get(time.node)):
                 continue
-            fresh: NodeCounters = {}
-            known = self._nodes.get(time.node, {})
+            fresh: dict[tuple[int, PaceSource], Counters] = {}
+            known = self._nodes.get(time.node, NO_COUNTERS).counters
             for pid, source, what, calls in _counts(layout, sample):
                 old = known.get((pid, source), {}).get(what)
                 rose_s = old.rose_s if old and old.value == calls else time.watched_s
                 fresh.setdefault((pid, source), {})[what] = Count(rose_s, calls, time.watched_s)
             if fresh:
                 self._add(time.node, fresh)
+            if fresh and layout.ranks and sample.ranks:
+                rows = _rows(sample.ranks.steps, len(STEPS))
+                loops = {layout.ranks.ranks[index].pid: LoopCount(*rest) for index, *rest in rows}
+                self._nodes[time.node] = NodeCounters(self._nodes[time.node].counters, loops)
 
     def add_mark(self, node: NodeStatus, event: Event) -> None:
         if event.code and event.count and node.wall_s:
@@ -90,13 +113,14 @@ class CounterHistory:
             count = Count(at_s, min(event.count, 2**53), at_s)
             self._add(node.index, {(event.code, "marks"): {(event.code, mark_form(event.text)): count}})
 
-    def _add(self, node: int, fresh: NodeCounters) -> None:
-        known = dict(list(self._nodes.get(node, {}).items())[-MAX_COUNTERS:])
+    def _add(self, node: int, fresh: dict[tuple[int, PaceSource], Counters]) -> None:
+        before = self._nodes.get(node, NO_COUNTERS)
+        known = dict(list(before.counters.items())[-MAX_COUNTERS:])
         for key, counters in fresh.items():
             known[key] = merged = known.get(key, {}) | counters
             if len(merged) > MAX_COUNTERS:
                 known[key] = dict(sorted(merged.items(), key=lambda item: item[1].rose_s)[-MAX_COUNTERS:])
-        self._nodes[node] = known
+        self._nodes[node] = NodeCounters(known, before.loops)
 
     def freeze(self, nodes: int) -> dict[int, NodeCounters]:
         return dict(self._nodes)

@@ -1,6 +1,7 @@
 """Follows the memory that a job holds on its GPUs, in its cgroup and on its nodes, and tells a leak."""
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -29,6 +30,7 @@ class Held(NamedTuple):
     at_s: float
     held_bytes: float
     free_bytes: float
+    peak_bytes: float = 0  # an allocator's ups and downs leave this where it is
 
 
 class Leak(NamedTuple):
@@ -71,7 +73,7 @@ def _readings(job: Job, node: Node) -> Iterator[tuple[MemoryPool, Held]]:
 
 def leak_in(place: MemoryPool, points: Sequence[Held]) -> Leak | None:
     """Takes the longest window in which the peak has risen throughout, without levelling off."""
-    (times_s, peaks, free), leak = np.array(points).T, None
+    (times_s, _, free, peaks), leak = np.array(points).T, None
     for seconds in (each for each in WINDOWS_S if each <= times_s[-1] - times_s[0]):
         rises = np.diff(np.interp(times_s[-1] - np.linspace(seconds, 0, PARTS + 1), times_s, peaks))
         if rises.min() > MIN_PART * rises.mean() > 0:
@@ -80,11 +82,21 @@ def leak_in(place: MemoryPool, points: Sequence[Held]) -> Leak | None:
     return leak
 
 
+def _followed_by(points: list[Held], held: Held) -> list[Held]:
+    return [*points, held._replace(peak_bytes=max(held.held_bytes, points[-1].peak_bytes if points else 0))]
+
+
 class MemoryTrack:
     """The past of one job's memory."""
 
     def __init__(self) -> None:
         self._points: dict[MemoryPool, list[Held]] = {}
+
+    def keep_last(self, seconds: float) -> None:
+        """Forgets all before those seconds, and its peak too."""
+        for place, points in self._points.items():
+            recent = (point for point in points if point.at_s >= points[-1].at_s - seconds)
+            self._points[place] = reduce(_followed_by, recent, [])
 
     def update(self, snapshot: Snapshot, job: Job) -> Leak | None:
         """Returns the leak that will fill its place first."""
@@ -93,13 +105,11 @@ class MemoryTrack:
             for place, held in _readings(job, node):
                 points = self._points[place] = before.get(place, [])
                 if np.isfinite(held).all() and (not points or held.at_s > points[-1].at_s):
-                    # An allocator's ups and downs leave its peak where it is.
-                    peak = held._replace(held_bytes=max(point.held_bytes for point in (*points[-1:], held)))
-                    self._points[place] = thinned([*points, peak], WINDOWS_S[-1])
+                    self._points[place] = thinned(_followed_by(points, held), WINDOWS_S[-1])
         grown = {
             place: own
             for place, own in self._points.items()
-            if own and own[-1].held_bytes > own[0].held_bytes
+            if own and own[-1].peak_bytes > own[0].peak_bytes
         }
         leaks = (leak_in(place, points) for place, points in grown.items())
         return min(filter(None, leaks), key=lambda leak: leak.full_in_s, default=None)

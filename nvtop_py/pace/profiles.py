@@ -11,9 +11,9 @@ from nvtop_py.stacks.rows import ProcessRef
 
 MAX_PROCESSES = 3
 MIN_WATCHED_S = 4.0
-# The next profile is due once the last is as old as the job was then, within these bounds.
-MIN_PROFILE_GAP_S, MAX_GAP_S = 10.0, 500.0
-LACKING_GAP_S = 6.0  # by then a profile has been put with its phase
+# The next profile is due once the last is three times as old as the job was then, within these bounds.
+GAP_PER_AGE, MIN_PROFILE_GAP_S, MAX_GAP_S = 3, 10.0, 500.0
+LACKING_GAP_S = 10.0  # by then a profile has been put with its phase
 MIN_SLOW_SPANS = 2
 
 Occasion = Literal["slowed", "routine"]
@@ -43,5 +43,5 @@ def _occasion(snapshot: Snapshot, job: Job) -> Occasion | None:
     started_s = job.first.process.started_wall_s or 0
     if newest is None:
         return "routine" if now_s - started_s >= MIN_WATCHED_S else None
-    gap_s = min(max(newest.wall_s - started_s, MIN_PROFILE_GAP_S), MAX_GAP_S)
+    gap_s = min(max(GAP_PER_AGE * (newest.wall_s - started_s), MIN_PROFILE_GAP_S), MAX_GAP_S)
     return "routine" if now_s - newest.wall_s >= (LACKING_GAP_S if pace.lacks_profile else gap_s) else None

@@ -9,7 +9,7 @@ import numpy as np
 
 from nvtop_py.core.arrays import Floats
 from nvtop_py.core.averages import median
-from nvtop_py.pace.counters import Count, Counters, PaceSource
+from nvtop_py.pace.counters import Count, Counters, LoopCount, PaceSource
 
 # The shortest window that holds enough steps is used, so that a fast job's step follows a change soon.
 WINDOWS_S = (6.5, 13.0, 30.0, 120.0, 600.0)
@@ -106,6 +106,21 @@ def step_in(readings: Sequence[Counters], source: PaceSource) -> tuple[float, fl
         return None
     beat = fitting[rates[fitting].argmax()]
     return 1 / median((rates / whole[beat])[agrees[beat]].tolist()), float(steps[beat])
+
+
+def loop_step(counts: Sequence[LoopCount]) -> float | None:
+    """Gives the mean of the latest steps of an MPI program. The counts come oldest first."""
+    now = counts[-1]
+    if now.steps <= 0 or now.span_us <= 0 or now.age_us > 1e6 + MIN_STEPS * now.span_us / now.steps:
+        return None
+    earlier = (each for each in reversed(counts) if each.loop == now.loop)
+    enough = (
+        each
+        for each in earlier
+        if now.steps - each.steps >= FEW_STEPS and now.span_us - each.span_us >= 1e6 * WINDOWS_S[0]
+    )
+    first = next(enough, LoopCount(now.loop, 0, 0, 0))
+    return (now.span_us - first.span_us) / (now.steps - first.steps) / 1e6
 
 
 def find_step(times_s: Sequence[float], readings: Sequence[Counters], source: PaceSource) -> float | None:

@@ -1,7 +1,9 @@
 """Follows each job from one snapshot to the next, since its usual speed may lie hours back."""
 
+import math
 from collections import deque
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from msgspec import Struct, structs
@@ -12,11 +14,11 @@ from nvtop_py.core.table import WINDOW_S
 from nvtop_py.model.ranks import base_job
 from nvtop_py.pace import changes
 from nvtop_py.pace.changes import Conditions
-from nvtop_py.pace.counters import Counters, PaceSource
+from nvtop_py.pace.counters import NO_COUNTERS, Counters, LoopCount, PaceSource, is_of_mpi
 from nvtop_py.pace.gpu_rates import gpu_rates, link_rates, own_gpus, tflops_per_s
 from nvtop_py.pace.memory import Leak, MemoryTrack
 from nvtop_py.pace.phases import MIN_SPANS, Phase, Rates
-from nvtop_py.pace.step import MIN_STEPS, WINDOWS_S, find_step, rates_between, thinned
+from nvtop_py.pace.step import MIN_STEPS, WINDOWS_S, find_step, loop_step, rates_between, thinned
 from nvtop_py.processes.jobs import Job, running_jobs
 
 UPDATE_EVERY_S, OVERDUE_S = 1.9, 3.0
@@ -26,6 +28,8 @@ SPAN_WITHOUT_STEP_S = 3.5
 LASTING_S = 13.5  # a shorter drop may be a checkpoint, or a hard iteration of a solver
 SHOWN_OVER_S = 8.0  # the pace that is shown is the mean of the spans in this time
 INDEPENDENT_AFTER_S = 4.0  # what holds up one short span often holds up the next too
+# While a job keeps its speed, its step and its conditions are looked at only so often.
+STEADY_GAP_S, STEADY_WITHIN = 15.0, 0.03
 MAX_SPANS, MAX_PHASES, MAX_ENDED = 120, 6, 1024
 COUNTED: tuple[PaceSource, ...] = ("marks", "kernels", "calls")  # the best first
 
@@ -71,6 +75,7 @@ class JobPace(Struct, frozen=True):
 class _Reading(NamedTuple):
     at_s: float
     counters: dict[PaceSource, Counters]
+    loop: LoopCount | None
 
 
 class _Mean:
@@ -98,10 +103,13 @@ class _Track:
         self._spans: deque[Span] = deque(maxlen=MAX_SPANS)
         self._phases: list[Phase] = []
         self._slow: list[Span] = []  # the first span of the present slowdown, and its latest ones
-        self._conditions: deque[Conditions] = deque(maxlen=3)  # of the good spans in a row
+        self._conditions: deque[Conditions] = deque(maxlen=MIN_SPANS)  # of the good spans in a row
         self._memory = MemoryTrack()
         self._steps_s: list[float] = []  # as found over the run, the later ones more densely
         self._step_source: PaceSource | None = None
+        self._found: tuple[PaceSource | None, float | None] = None, None
+        self._searched_s = self._conditions_s = -math.inf
+        self._longest_loop = LoopCount(0, 0, 0, 0)
         self._pace, self._tflops, self._stepping = _Mean(), _Mean(), False
 
     def update(self, snapshot: Snapshot, job: Job) -> JobPace | None:
@@ -110,8 +118,18 @@ class _Track:
             return None
         seconds = node.watched_s - self._readings[-1].at_s if self._readings else 0.0
         self._readings = thinned([*self._readings, _reading(snapshot, node, job)], WINDOWS_S[-1])
-        source, step_s = self._step()
+        if loop := self._readings[-1].loop:
+            self._longest_loop = max(self._longest_loop, loop, key=lambda loop: loop.span_us)
+        lately = self._found[1] and node.watched_s - self._searched_s < WINDOWS_S[0] / 2
+        counted = loop and loop.steps and not self._found[1]
+        if counted or not (lately or self._is_steady_since(self._searched_s)):
+            self._found, self._searched_s = self._step(), node.watched_s
+        source, step_s = self._found
         if step_s:
+            if not self._steps_s and MIN_STEPS * step_s > 2 * SPAN_WITHOUT_STEP_S:
+                # The spans so far held a step or two, which is too coarse for a usual speed.
+                self._spans.clear()
+                self._phases, self._slow, self._pace = [], [], _Mean()
             self._steps_s = self._steps_s if source == self._step_source else []
             self._step_source = source
             self._steps_s = [*self._steps_s[:: 2 if len(self._steps_s) > MAX_SPANS else 1], step_s]
@@ -145,12 +163,27 @@ class _Track:
             lacks_profile=bool(phase and not self._slow and not (phase.good and phase.good.profiles)),
         )
 
+    def _is_steady_since(self, since_s: float) -> bool:
+        """Tells whether that was lately, and the job has gone at its usual speed from well before then."""
+        if self._readings[-1].at_s - since_s >= STEADY_GAP_S:
+            return False
+        spans = [*takewhile(lambda span: span.end_s > since_s - WINDOWS_S[1], reversed(self._spans))]
+        paces = [span.pace for span in spans if span.pace and span.phase is spans[0].phase]
+        if len(paces) < max(len(spans), 2):
+            return False
+        return not any(span.slow for span in spans) and abs(fmean(paces[:2]) - 1) <= STEADY_WITHIN
+
     def _step(self) -> tuple[PaceSource | None, float | None]:
+        now = self._readings[-1]
         for source in COUNTED:
-            known = [each for each in self._readings if each.counters[source]]
-            if known and known[-1] is self._readings[-1]:
+            if source == "calls" and now.loop and now.loop.steps > 0:
+                step_s = loop_step([each.loop for each in self._readings if each.loop])
+                return (source, step_s) if step_s else (None, None)
+            # The counts of MPI's functions do not show their order, and would give a wrong step.
+            if usable := {what: count for what, count in now.counters[source].items() if not is_of_mpi(what)}:
+                known = [each for each in self._readings if each.counters[source]]
                 times_s, counters = [each.at_s for each in known], [each.counters[source] for each in known]
-                if step_s := find_step(times_s, counters, source):
+                if step_s := find_step(times_s, [*counters[:-1], usable], source):
                     return source, step_s
         return None, None
 
@@ -171,15 +204,19 @@ class _Track:
         self._pace.add(pace, seconds)
         self._follow_slowdown(span)
         if phase:
-            if (pace or source) and not self._stepping:
-                self._stepping, self._memory = True, MemoryTrack()  # what it loaded before is no leak
             phase.seconds += seconds
+            if (pace or source) and not self._stepping:
+                # What it loaded before is no leak, but it has been stepping for as long as that took to see.
+                self._stepping = True
+                self._memory.keep_last(max(phase.seconds, WINDOWS_S[0]))
         if phase and not span.slow and not self._slow:
             phase.add_good(rates, speed, seconds)
             if pace is None and phase.pace_of(speed):
                 self._pace.add(1, phase.seconds)  # the spans that have just set its usual speed
             # The last good spans may already hold the start of a slowdown, so an earlier one is kept.
-            self._conditions.append(changes.conditions_of(snapshot, job))
+            if len(self._conditions) < MIN_SPANS or now.at_s - self._conditions_s >= STEADY_GAP_S / 2:
+                self._conditions.append(changes.conditions_of(snapshot, job))
+                self._conditions_s = now.at_s
             phase.good = self._conditions[0]._replace(profiles=phase.good.profiles if phase.good else {})
         else:
             self._conditions.clear()
@@ -243,23 +280,25 @@ class _Track:
         )
 
     def _keep_profiles(self, snapshot: Snapshot, job: Job) -> None:
-        """A profile is of the good times if the job went at its usual speed while it was taken."""
+        """A profile is of the good times if the job went at its usual speed then, and just afterwards."""
         node = snapshot.nodes[self.host]
         for key, profile in changes.latest_profiles(snapshot, changes.watched_members(snapshot, job)).items():
             host = snapshot.nodes[key[0]]
-            middle_s = node.watched_s + profile.wall_s - (host.wall_s or 0) - profile.seconds / 2
-            span = next(
-                (span for span in reversed(self._spans) if span.start_s <= middle_s < span.end_s), None
-            )
-            if span and not span.slow and (phase := span.phase) and phase.good:
+            end_s = node.watched_s + profile.wall_s - (host.wall_s or 0)
+            spans = [span for span in self._spans if span.end_s > end_s - profile.seconds / 2]
+            # A slowdown that begins late in a span leaves that one looking good.
+            spans = [span for span in spans if span.start_s < end_s + UPDATE_EVERY_S]
+            covered = spans and spans[0].start_s < end_s <= spans[-1].end_s - UPDATE_EVERY_S
+            if covered and not any(span.slow for span in spans) and (phase := spans[0].phase) and phase.good:
                 kept = list({**phase.good.profiles, key: profile}.items())[-changes.MAX_WATCHED :]
                 phase.good = phase.good._replace(profiles=dict(kept))
 
     def _whole_run(self, recently: PaceFigures) -> PaceFigures:
         main = max(self._phases, key=lambda phase: phase.seconds, default=None)
+        step_s, loop = median(self._steps_s) if self._steps_s else None, self._longest_loop
         return structs.replace(
             recently,
-            step_s=median(self._steps_s) if self._steps_s else None,
+            step_s=loop.span_us / loop.steps / 1e6 if loop.steps and self._step_source == "calls" else step_s,
             pace_pct=self._pace.value and 100 * self._pace.value,
             pace_source=self._step_source or (main.source if main and self._pace.value else None),
             tflops_per_s=self._tflops.value,
@@ -272,7 +311,7 @@ def _mean_pace(spans: Sequence[Span]) -> float | None:
 
 
 def _reading(snapshot: Snapshot, node: Node, job: Job) -> _Reading:
-    known = snapshot.counters.get(node.index, {})
+    known, loops = snapshot.counters.get(node.index, NO_COUNTERS)
     counters: dict[PaceSource, Counters] = {}
     for source in COUNTED:
         found = [
@@ -282,7 +321,8 @@ def _reading(snapshot: Snapshot, node: Node, job: Job) -> _Reading:
         counters[source] = (
             {k: v for own in found for k, v in own.items()} if source == "marks" else next(iter(found), {})
         )
-    return _Reading(node.watched_s, counters)
+    counted = (loops.get(member.process.pid) for member in job.by_host[node.name])
+    return _Reading(node.watched_s, counters, next(filter(None, counted), None))
 
 
 class PaceTracks:

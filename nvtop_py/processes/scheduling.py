@@ -38,4 +38,7 @@ def shares_between(before: Scheduling, after: Scheduling, seconds: float) -> Thr
         return None
     span_us = max(seconds * 1e6, on_core_us + queued_us)
     other_us = max(after.cpu_us - before.cpu_us - on_core_us, 0)
+    # Without the monitor, the thread would have spent this time on its core.
+    ours_us = min(max(after.by_monitor_us - before.by_monitor_us, 0), queued_us)
+    on_core_us, queued_us = on_core_us + ours_us, queued_us - ours_us
     return ThreadShares(on_core_us / span_us, queued_us / span_us, other_us / span_us, after)

@@ -40,7 +40,14 @@ def public_part(message: Message) -> Message:
         )
     if isinstance(message, Sample) and message.stacks:
         counts = tuple(
-            Scheduling(row.pid, row.on_core_us, row.queued_us, row.cpu_us, throttled=row.throttled)
+            Scheduling(
+                row.pid,
+                row.on_core_us,
+                row.queued_us,
+                row.cpu_us,
+                throttled=row.throttled,
+                by_monitor_us=row.by_monitor_us,
+            )
             for row in message.stacks.scheduling
         )
         return structs.replace(message, stacks=StackSample(counts))

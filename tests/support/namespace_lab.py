@@ -153,12 +153,12 @@ class Lab:
                 continue
         return found
 
-    def start_slurm(self):
+    def start_slurm(self, cpus=2):
         """Two nodes with two stand-in GPUs each, where every job has a private /dev/shm."""
         require_programs("munged", "slurmctld", "slurmd", "srun")
         (self.folder / "munge.key").write_bytes(os.urandom(128))
         (self.folder / "munge.key").chmod(0o600)
-        (self.folder / "slurm.conf").write_text(_SLURM)
+        (self.folder / "slurm.conf").write_text(_SLURM.replace("CPUs=2", f"CPUs={cpus}"))
         (self.folder / "gres.conf").write_text("Name=gpu Type=h100 File=/dev/zero,/dev/full\n")
         (self.folder / "job_container.conf").write_text("AutoBasePath=true\nBasePath=/run/containers\n")
         # A job's /tmp is private too, which would hide a checkout that lies there.

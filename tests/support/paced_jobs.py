@@ -1,5 +1,6 @@
 """A made-up job of two ranks that goes through stretches, each with its own step, calls and stacks."""
 
+import math
 import random
 from collections import Counter
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from nvtop_py.model.host import CgroupMemory, HostLayout, HostSample
 from nvtop_py.model.messages import Hello, Layout, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout, ProcessSample
-from nvtop_py.model.ranks import RankInfo, RankLayout, RankSample
+from nvtop_py.model.ranks import ALL_SIZES, RankInfo, RankLayout, RankSample
 from nvtop_py.model.stacks import Frame, ProcessStacks, Scheduling, Stack, StackLayout, StackSample
 from nvtop_py.session.session import Session
 from nvtop_py.session.stack_requester import StackRequester
@@ -46,6 +47,7 @@ class PacedJob:
         self.session, self.requests, self.told = Session(), [], []
         self._random, self._held_bytes, self._limit_bytes = random.Random(seed), held_bytes, limit_bytes
         self._counts, self._queued_us, self._next_step_s = Counter(), [0, 0], 0.0
+        self._steps, self._stepped_s, self._first_step_s = -1, 0.0, math.inf
         requester = StackRequester(
             lambda _, request: self.requests.append((self.session.now_s, request)) or True
         )
@@ -96,12 +98,15 @@ class PacedJob:
 
     def _sample(self, at_s, stretch):
         while self._next_step_s <= at_s:
-            self._counts.update(
-                {name: calls() if callable(calls) else calls for name, calls in stretch.calls.items()}
-            )
+            self._counts.update(stretch.calls)
+            if stretch.calls:
+                self._steps, self._stepped_s = self._steps + 1, self._next_step_s
+                self._first_step_s = min(self._first_step_s, self._stepped_s)
             self._next_step_s += stretch.step_s * max(self._random.gauss(1, stretch.jitter), 0.1)
         counts = [
-            value for name, calls in self._counts.items() for value in (0, FUNCTIONS.index(name), 10, calls)
+            value
+            for name, calls in self._counts.items()
+            for value in (0, FUNCTIONS.index(name), ALL_SIZES, calls)
         ]
         self._queued_us = [
             us + int(1e6 * share) for us, share in zip(self._queued_us, stretch.queued, strict=True)
@@ -115,13 +120,15 @@ class PacedJob:
         held = int(self._held_bytes(at_s))
         cgroups = tuple(CgroupMemory(pid, held, self._limit_bytes) for pid in PIDS if self._limit_bytes)
         tables = at_s % 5 == 0
+        times_s = self._stepped_s - self._first_step_s, at_s - self._stepped_s
+        steps = (0, 1, self._steps, *(round(1e6 * each) for each in times_s)) if self._steps > 3 else ()
         return Sample(
             at_s,
             WALL_S + at_s,
             processes=ProcessSample(
                 (at_s * 1000,) * 2, (1, held // 2, 0, 0, 0, 0, 0) * 2 if tables else None
             ),
-            ranks=RankSample("rr", (at_s * 10**6, at_s * 10**4, 0) * 2, counts=tuple(counts)),
+            ranks=RankSample("rr", (at_s * 10**6, at_s * 10**4, 0) * 2, counts=tuple(counts), steps=steps),
             host=HostSample(
                 memory_used_bytes=held, load=(1, 1, 1) if tables else (), cgroups=cgroups if tables else ()
             ),

@@ -13,6 +13,8 @@
 #define MAX_RUNS 1024
 #define RING_INSTANCES 1024
 #define NAMES_BYTES 4096
+#define PATH_BITS 13
+#define MAX_PATHS (1 << PATH_BITS)
 
 #define NONE (-1)
 #define ANY_PEER (-2)
@@ -73,6 +75,16 @@ struct instance {
     uint64_t weight_us; /* its duration, but at least SAMPLED_FROM_US */
 };
 
+/* The way from one place that calls MPI to the next. A place is a hash of the function, its caller, the depth of
+ * the stack and a collective's size: wrappers and Fortran bindings give all their calls the same caller. */
+struct path {
+    uint32_t source, target; /* 0 and 0 in a free slot */
+    int64_t depth_bytes;     /* of the stack at the target, below an arbitrary origin */
+    uint64_t calls;
+    uint64_t ticks; /* from the end of one call to the end of the other */
+    uint64_t last;  /* when it was last taken */
+};
+
 struct rank_facts {
     int64_t rank, size;
     int64_t spawned; /* by MPI_Comm_spawn: it shares a launcher with its parents, but not their world */
@@ -86,7 +98,8 @@ struct rank_facts {
     int64_t aborted_ns, abort_code; /* of its call of MPI_Abort, or 0 */
     int64_t has_second_mpi;         /* another MPI library is loaded, whose calls pass us by */
     int64_t threaded;               /* MPI_THREAD_MULTIPLE: while one thread waits, another may call MPI */
-    int64_t padding[2];
+    int64_t paths;                  /* the slots of its table of paths, or 0 */
+    int64_t padding;
 };
 
 struct mpi_file {
@@ -97,5 +110,5 @@ struct mpi_file {
     struct run runs[MAX_RUNS];
     struct instance instances[RING_INSTANCES];
     char names[NAMES_BYTES]; /* of the functions, each followed by a space */
-    uint64_t sent_bytes[];   /* to each rank of the world */
+    uint64_t sent_bytes[];   /* to each rank of the world; in rank 0's file, the paths follow */
 };

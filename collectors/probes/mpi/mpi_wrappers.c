@@ -203,6 +203,7 @@ static __attribute__((noinline)) int finish_repeated(enum function function, boo
         if (!UNLIKELY(error)) \
             RUN_ROW(true, what); \
         finish(thread, &call, &after, error); \
+        note_place(thread, &call, its_method); \
         if (call.method == POLLED) \
             allow_repeat(thread, F_##name, form, next); \
         return error; \

@@ -13,6 +13,7 @@ from tests.support.commands import NVTOP_PY, report
 from tests.support.mpi_installs import MPICH_5
 from tests.support.paths import PROGRAMS
 from tests.support.processes import eventually
+from tests.support.rank_watch import RankWatch
 from tests.support.requirements import require_root
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -54,6 +55,14 @@ def test_the_step_comes_from_marks_or_else_from_calls(tmp_path, story, source, s
     (job,) = log.session.snapshot.ranks.jobs
     figures = pace_of(log.session.snapshot, job.members.id).whole_run
     assert (figures.pace_source, figures.step_s) == (source, pytest.approx(step_s, rel=0.03))
+
+
+@pytest.mark.parametrize("story", ["chores", "solver"])
+def test_the_probe_tells_the_main_loop_from_those_that_share_its_calls(story):
+    with RankWatch() as watch:
+        watch.through(MPICH_5.start(1, MPICH_5.compile("nested_loops.c"), story))
+        (loop,) = watch.session.snapshot.counters[0].loops.values()
+    assert loop.span_us / loop.steps == pytest.approx(20_000, rel=0.03)
 
 
 def test_a_report_says_that_the_kernel_killed_a_rank_for_memory(tmp_path, limited):

@@ -63,6 +63,7 @@ def test_python_reads_the_layout_that_c_writes(tmp_path):
         ),
         "group": (mpi_file.GROUP, mpi_file.GroupCounts._fields),
         "run": (mpi_file.RUN, ("first", "count", "stride")),
+        "path": (mpi_file.PATH, mpi_file.PathCounts._fields),
         "instance": (mpi_file.INSTANCE, ("group", "sequence", "weight_us")),
     }
     facts = {"MPI_FILE_VERSION": mpi_file.VERSION, "ANY_PEER": ranks.ANY_PEER, "NONE": ranks.NO_PEER}
@@ -72,7 +73,16 @@ def test_python_reads_the_layout_that_c_writes(tmp_path):
             facts[f"offsetof(struct {name}, {field})"] = offset
     for part in ("threads", "cells", "groups", "runs", "instances", "names", "sent_bytes"):
         facts[f"offsetof(struct mpi_file, {part})"] = getattr(mpi_file, f"{part.split('_')[0].upper()}_AT")
-    for name in ("LOCAL", "IO", "BY_SIZE", "MATCHED", "POLLED", "MIXED_SIZES", "SAMPLED_FROM_US"):
+    for name in (
+        "LOCAL",
+        "IO",
+        "BY_SIZE",
+        "MATCHED",
+        "POLLED",
+        "MIXED_SIZES",
+        "SAMPLED_FROM_US",
+        "MAX_PATHS",
+    ):
         facts[name] = getattr(mpi_file, name)
     for name in ("MAGIC", "HEADER_VERSION", "HEADER_BYTES"):
         facts[f"PROBE_{name}"] = getattr(probe_files, name)

@@ -10,6 +10,7 @@ import pytest
 from nvtop_py.collectors.stacks.helper import take_stacks
 from nvtop_py.collectors.stacks.scheduling import SchedulingReader
 from nvtop_py.model.requests import TakeStacks
+from nvtop_py.processes.scheduling import shares_between
 from nvtop_py.stacks.causes import why_gpu_idles, why_late
 from nvtop_py.stacks.stalls import state_of
 from tests.support.commands import NVTOP_PY, nvtop_py, report, status_json
@@ -163,3 +164,22 @@ def test_a_queued_process_is_told_behind_whom_and_whether_its_cgroup_throttles_i
         for spinner in spinners:
             spinner.kill()
             spinner.wait()
+
+
+def test_time_queued_behind_the_monitor_itself_does_not_count():
+    spinner, helper = (psutil.Popen(["yes"], stdout=subprocess.DEVNULL) for _ in range(2))
+    reader = SchedulingReader(name_files=False)
+    try:
+        on_one_core([spinner.pid, helper.pid])
+        (before,) = reader.read([spinner.pid], time.monotonic(), [helper.pid])
+        helper_s = sum(helper.cpu_times()[:2])
+        eventually(lambda: sum(helper.cpu_times()[:2]) > helper_s + 0.5)
+        (after,) = reader.read([spinner.pid], time.monotonic(), [helper.pid])
+    finally:
+        for process in (spinner, helper):
+            process.kill()
+            process.wait()
+    # Other tests may hold it up too, and that time does count.
+    queued_s = (after.queued_us - before.queued_us) / 1e6
+    assert 100 * shares_between(before, after, 100).queued <= queued_s - 0.4
+    assert f"yes (pid {helper.pid})" not in after.behind

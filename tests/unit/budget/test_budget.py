@@ -95,7 +95,7 @@ def test_a_runtimes_helper_threads_are_no_warning():
 )
 def test_idle_cores_count_only_where_they_are_kept_for_the_job(slurm_job, other_threads, gauges, lost_pct):
     rank = Process(other_threads=other_threads, mpi=0.01)
-    log = watched(rank, rank, gauges=gauges, cores=tuple(range(16)), slurm_job=slurm_job)
+    log = watched(rank, rank, gauges=gauges, cores=tuple(range(64)), slurm_job=slurm_job, slurm_cpus=16)
     assert [
         f.lost_pct for f in log.session.findings if (f.id, f.severity) == ("cores-idle", "info")
     ] == lost_pct

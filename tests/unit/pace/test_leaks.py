@@ -44,3 +44,12 @@ def test_loading_before_the_first_step_is_no_warning_and_is_soon_forgotten():
         Stretch(120, calls={}), Stretch(60), held_bytes=lambda at_s: GIB * (1 + min(at_s, 120) / 3)
     )
     assert all(finding.severity == "info" and at_s < 135 for at_s, finding in job.told)
+
+
+def test_a_fast_leak_is_told_within_20_s_of_the_first_step_whatever_was_loaded_before():
+    job = PacedJob(
+        Stretch(20, calls={}),
+        Stretch(21, 0.4),
+        held_bytes=lambda at_s: GIB * (40 if at_s < 12 else 5 + max(at_s - 20, 0) / 2),
+    )
+    assert job.finding("memory-growing").severity == "warning"

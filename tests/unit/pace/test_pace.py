@@ -8,6 +8,8 @@ from msgspec import structs
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS
 from nvtop_py.model.gpus import GpuUser
 from nvtop_py.model.messages import Layout, Sample
+from nvtop_py.pace.counters import Count
+from nvtop_py.pace.step import find_step
 from nvtop_py.session.session import Session
 from tests.support.paced_jobs import SOLVER, WALL_S, PacedJob, Stretch, doing
 from tests.support.simulation import arrivals, simulate
@@ -27,10 +29,18 @@ def test_the_step_is_found_within_one_per_cent(step_s):
     )
 
 
-def test_a_call_for_logging_now_and_then_is_not_the_step():
-    steps = iter(range(10**6))
-    job = PacedJob(Stretch(60, calls=SOLVER | {"Gather": lambda: next(steps) % 20 == 0}))
-    assert job.pace.recently.step_s == pytest.approx(0.1, rel=0.01)
+def test_a_collective_for_logging_now_and_then_is_not_the_step():
+    def reading(at_s):
+        steps = {("AllReduce", 20): 10 * at_s, ("Broadcast", 3): at_s // 2}
+        steps |= {("AllGather", size): 30 * at_s for size in range(4)}
+        return {what: Count(at_s, count, at_s) for what, count in steps.items()}
+
+    times_s = range(0, 60, 2)
+    assert find_step(times_s, [*map(reading, times_s)], "calls") == pytest.approx(0.1, rel=0.01)
+
+
+def test_a_job_that_stands_still_has_no_step():
+    assert PacedJob(GOOD, Stretch(6, calls={})).pace.recently.step_s is None
 
 
 def test_where_nothing_repeats_the_pace_is_unknown():
@@ -129,6 +139,12 @@ def test_the_demo_explains_its_slowdown(take):
     assert "20% slower" in finding.summary and finding.where.function == "augment"
 
 
+@pytest.mark.parametrize("slows_after_s", [16.5, 17.5, 18.5, 19.5])
+def test_a_profile_that_holds_the_start_of_a_slowdown_is_not_of_the_good_times(slows_after_s):
+    scenario = structs.replace(SCENARIOS["slowdown"], slows_after_s=slows_after_s)
+    assert slowed(played(scenario, 42)).where.function == "augment"
+
+
 @pytest.mark.parametrize("links", [18, 12], ids=["with GPM", "without"])
 def test_without_probes_the_pace_comes_from_the_gpus(links):
     session = played(structs.replace(SCENARIOS["slowdown"], links=links, slows_after_s=60), 100, unprobed)
@@ -196,3 +212,21 @@ def test_memory_that_grows_on_a_gpu_is_told_with_the_time_left():
     assert [f.severity for f in session.findings if "30.0 GiB more" in f.summary and "GPU" in f.summary] == [
         "warning"
     ]
+
+
+def test_without_probes_and_gauges_the_pace_comes_from_the_links():
+    def links_only(message, at_s):
+        if isinstance(message, Sample):
+            moved = (int(1e10 * scenario.worked_s(at_s)),) * len(message.gpus.link_bytes)
+            gpus = structs.replace(message.gpus, link_bytes=moved)
+            message = structs.replace(message, gpus=gpus)
+        return unprobed(no_gauges(message, at_s), at_s)
+
+    idle = ("tensor_pct", "fp32_pct", "fp64_pct", "memory_bandwidth_pct", "memory_busy_pct")
+    no_gauges = with_gauges([], **dict.fromkeys(idle, 0))
+    scenario = structs.replace(SCENARIOS["slowdown"], slows_after_s=60)
+    session = played(scenario, 100, links_only)
+    (pace,) = session.snapshot.paces.values()
+    assert (pace.recently.step_s, pace.recently.pace_source) == (None, "links")
+    assert 100 * pace.slowdown.pace == pytest.approx(80, abs=3)
+    assert "the bytes on its links" in slowed(session).evidence

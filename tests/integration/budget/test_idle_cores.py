@@ -1,0 +1,32 @@
+"""A job that uses little of what a real Slurm has given it."""
+
+import shlex
+
+import pytest
+
+from tests.support.commands import NVTOP_PY, report
+from tests.support.namespace_lab import SHARED, Lab
+from tests.support.processes import eventually
+from tests.support.requirements import require_two_cores
+
+
+@pytest.mark.alone
+def test_the_cores_that_count_are_those_of_the_allocation(tmp_path):
+    require_two_cores()
+    allocated = {"wasteful": 8, "fitting": 1}
+    with Lab(tmp_path) as lab:
+        lab.start_slurm(cpus=8)
+        for name, cpus in allocated.items():
+            job = f"{shlex.join(NVTOP_PY)} run --no-ui --record {SHARED}/{name} -- bash -c"
+            job += f" 'while ((SECONDS < 17)); do :; done'; touch {SHARED}/{name}.done"
+            flags = (f"--cpus-per-task={cpus}", "--mem=500", f"--output={SHARED}/{name}.out")
+            lab.run("login", "sbatch", *flags, "--wrap", job, check=True)
+        eventually(lambda: all((lab.folder / f"{name}.done").exists() for name in allocated))
+    wasteful, fitting = (
+        [finding for finding in report(tmp_path / name)["findings"] if finding["id"] == "cores-idle"]
+        for name in allocated
+    )
+    assert [(finding["severity"], finding["lost_pct"]) for finding in wasteful] == [
+        ("info", pytest.approx(87.5, abs=3))
+    ]
+    assert "of its 8 cores" in wasteful[0]["summary"] and fitting == []
