@@ -120,7 +120,9 @@ def main_loop(paths: Sequence[CallPath]) -> tuple[int, ...]:
     # The rounds without a chore have equal counts too, but they are not all of the steps.
     for outer in dict.fromkeys((loops[0], step)):
         busy = _busy_loop(paths, outer)
-        if busy and busy.depth_bytes <= outer.depth_bytes + SAME_LEVEL_BYTES:
+        # One that is slower than the step is a chore that does much work.
+        fast_enough = busy and busy.rounds >= step.rounds - slack(step.rounds)
+        if busy and fast_enough and busy.depth_bytes <= outer.depth_bytes + SAME_LEVEL_BYTES:
             return busy.slots if busy.rounds >= MIN_ROUNDS else ()
     faster = (path for path in paths if path.calls > (MAX_STAGES + 0.5) * step.rounds)
     beside = sum(path.time_share for path in faster if path.depth_bytes < step.depth_bytes + NESTED_BYTES)

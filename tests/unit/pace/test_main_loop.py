@@ -34,6 +34,13 @@ def half_empty_box(step, chance):
     yield from calls(chance.choice(["send", "wait"]), work=4 if rebuilds else 1) + calls("forces", 2)
 
 
+def hot_metal(step, chance):
+    """Its neighbour lists come every few steps, and take a fifth of the time. Output is rarer still."""
+    yield from calls("exchange", 7, work=2) if step % 6 == 0 else calls("halo", work=0.5)
+    yield from calls("forces", 7, work=1)
+    yield from calls("output", 4) if step % 10 == 0 else ()
+
+
 def solver_inside(step, chance):
     yield from calls("assemble", 6, work=10)
     for _ in range(2):
@@ -65,7 +72,7 @@ def rounds_found(program, steps=STEPS):
 
 
 @pytest.mark.parametrize(
-    "program", [one_call, dynamics, half_empty_box, solver_inside, writes_output, runge_kutta]
+    "program", [one_call, dynamics, half_empty_box, hot_metal, solver_inside, writes_output, runge_kutta]
 )
 def test_the_step_is_found_among_chores_stages_and_a_solvers_iterations(program):
     assert rounds_found(program) == pytest.approx(STEPS, abs=1)
