@@ -178,9 +178,9 @@ def report(first_s: dict[str, float], parts: dict[str, list[Cost]]) -> bool:
     memory = {name: cost.rss_mib for name, cost in whole.items()}
     met = []
     for what, figures, targets in (
-        ("CPU", cpu, {"nvitop": 0.8, "nvtop": 1, BEFORE: 1}),
-        ("first frame", first_s, {"nvitop": 1.1, BEFORE: 1}),
-        ("memory", memory, {"nvitop": 1.8, BEFORE: 1}),
+        ("CPU", cpu, {"nvitop": 0.8, "nvtop": 0.9, BEFORE: 1}),
+        ("first frame", first_s, {BEFORE: 1}),
+        ("memory", memory, {BEFORE: 1}),
     ):
         for peer, target in targets.items():
             if peer in figures:

@@ -27,6 +27,8 @@ MAX_THREAD_READS_PER_S = 1000
 MIN_SAMPLES = 12
 # Even those cost too much beyond so many threads, and a single dump has to do.
 MAX_THREADS_SAMPLED = 600
+# To its author, a comprehension is part of the function that holds it.
+_COMPREHENSION = re.compile(r"(\.(<locals>\.)?<(genexpr|listcomp|setcomp|dictcomp)>)+$")
 MISSING = "Python frames need py-spy: pip install py-spy"
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python\d|^<frozen")
 
@@ -131,7 +133,7 @@ class PythonSampler:
             self.note = self._refusal(text_of(errors))
             return {}
         frames = [
-            Frame(f.name, f.file, f.line or None, bool(_LIBRARY.search(f.file)))
+            Frame(_COMPREHENSION.sub("", f.name), f.file, f.line or None, bool(_LIBRARY.search(f.file)))
             for f in profile.shared.frames
         ]
         # Python knows a thread by its id inside the container.

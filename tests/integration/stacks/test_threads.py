@@ -76,6 +76,14 @@ def test_of_a_thousand_threads_equal_ones_are_merged_and_the_idle_pool_is_folded
     assert (shown, group["idle_threads"]) == ([("prefetch", 1), ("keep_alive", 499)], 500)
 
 
+def test_a_comprehension_is_named_as_the_function_that_holds_it(tmp_path):
+    source = "def tally(): print(flush=True); [sum(n for n in range(10**12)) for _ in 'a']\ntally()"
+    (tmp_path / "tally.py").write_text(source)
+    with running(sys.executable, tmp_path / "tally.py") as pid:
+        (process,) = take_stacks(TakeStacks(1, (pid,), 1))
+    assert {frame.function for stack in process.python for frame in stack.frames} == {"tally", "<module>"}
+
+
 def test_openmps_workers_are_shown_and_their_process_is_not_stuck(tmp_path):
     with running(compiled(OPENMP, tmp_path)) as pid:
         (process,) = take_stacks(TakeStacks(1, (pid,), 2))
