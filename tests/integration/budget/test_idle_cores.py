@@ -1,6 +1,7 @@
 """A job that uses little of what a real Slurm has given it."""
 
 import shlex
+import sys
 
 import pytest
 
@@ -8,6 +9,8 @@ from tests.support.commands import NVTOP_PY, report
 from tests.support.namespace_lab import SHARED, Lab
 from tests.support.processes import eventually
 from tests.support.requirements import require_two_cores
+
+ONE_BUSY_CORE = (sys.executable, "-c", "import time\nwhile time.process_time() < 17: pass")
 
 
 @pytest.mark.alone
@@ -17,8 +20,8 @@ def test_the_cores_that_count_are_those_of_the_allocation(tmp_path):
     with Lab(tmp_path) as lab:
         lab.start_slurm(cpus=8)
         for name, cpus in allocated.items():
-            job = f"{shlex.join(NVTOP_PY)} run --no-ui --record {SHARED}/{name} -- bash -c"
-            job += f" 'while ((SECONDS < 17)); do :; done'; touch {SHARED}/{name}.done"
+            run = (*NVTOP_PY, "run", "--no-ui", "--record", f"{SHARED}/{name}", "--", *ONE_BUSY_CORE)
+            job = f"{shlex.join(run)}; touch {SHARED}/{name}.done"
             flags = (f"--cpus-per-task={cpus}", "--mem=500", f"--output={SHARED}/{name}.out")
             lab.run("login", "sbatch", *flags, "--wrap", job, check=True)
         eventually(lambda: all((lab.folder / f"{name}.done").exists() for name in allocated))
