@@ -12,7 +12,7 @@ from nvtop_py.stacks.rows import ProcessRef
 MAX_PROCESSES = 3
 MIN_WATCHED_S = 4.0
 # The next profile is due once the last is three times as old as the job was then, within these bounds.
-GAP_PER_AGE, MIN_PROFILE_GAP_S, MAX_GAP_S = 3, 10.0, 500.0
+GAP_PER_AGE, MIN_PROFILE_GAP_S, MAX_GAP_S = 3, 10.0, 1000.0
 LACKING_GAP_S = 10.0  # by then a profile has been put with its phase
 MIN_SLOW_SPANS = 2
 

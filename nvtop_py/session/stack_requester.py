@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.jobs.rules import is_imbalanced
 from nvtop_py.model.requests import Request, TakeStacks
-from nvtop_py.pace.profiles import MAX_GAP_S, MIN_PROFILE_GAP_S, wanted_profiles
+from nvtop_py.pace.profiles import wanted_profiles
 from nvtop_py.ranks.rows import JobRow, job_rows
 from nvtop_py.stacks import job_stacks, job_stalls
 from nvtop_py.stacks.rows import ProcessRef
@@ -84,7 +84,7 @@ class StackRequester:
             if job_id not in suspicions or (
                 occasion != "routine" and suspicions[job_id].gaps_s == EXPLAINING_GAPS_S
             ):
-                suspicions[job_id] = _Suspicion(occasion, processes.copy, (MIN_PROFILE_GAP_S, MAX_GAP_S))
+                suspicions[job_id] = _Suspicion(occasion, processes.copy, ROUTINE_GAPS_S)
         self._asked = {
             job: asked for job, asked in self._asked.items() if now_s - asked.at_s < ROUTINE_GAPS_S[1] * 2
         }

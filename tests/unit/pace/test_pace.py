@@ -110,8 +110,8 @@ def test_a_server_whose_demand_falls_has_not_slowed():
 
 
 def test_a_healthy_job_is_profiled_ever_more_rarely():
-    times_s = [at_s for at_s, _ in PacedJob(Stretch(1700)).requests]
-    assert times_s[0] <= 6 and len(times_s) <= 9 and times_s[-1] - times_s[-2] >= 500
+    times_s = [at_s for at_s, _ in PacedJob(Stretch(2800)).requests]
+    assert times_s[0] <= 6 and len(times_s) <= 9 and times_s[-1] - times_s[-2] >= 1000
 
 
 def played(scenario, seconds, change=lambda message, at_s: message):
