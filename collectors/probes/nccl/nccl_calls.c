@@ -51,8 +51,10 @@ struct context {
 
 /* Spans cost one more event, so a series does without them once NCCL has told of its launch, until it fails to. */
 static enum { NO_LAUNCH_YET, LAUNCHES_ARE_TOLD, NEEDS_SPANS } launch_kinds[MAX_SERIES];
-/* Where another thread launches, a span holds no kernel. A program sets up all its communicators alike. */
-static bool is_nonblocking;
+/* Where another thread launches, a span holds no kernel. So spans count only once NCCL has set up a communicator or
+ * launched in a thread that makes calls. A program sets up all its communicators alike. */
+static enum { MAY_BE_NONBLOCKING, BLOCKING, NONBLOCKING } communicator_kind;
+static __thread bool has_set_up_a_communicator;
 static __thread struct context *group; /* the first of the communicators in this thread's group */
 static __thread bool group_is_the_programs;
 static uint32_t group_handle;
@@ -145,6 +147,11 @@ static void count_gathered(struct context *context) {
     context->call = call;
 }
 
+static void note_work_in_callers_thread(void) {
+    if (LOAD(communicator_kind) == MAY_BE_NONBLOCKING)
+        STORE(communicator_kind, BLOCKING);
+}
+
 static void show_host_call(struct context *context) {
     struct call call = gathered_call(context);
     STORE(context->shown->host_since_ns, probe_monotonic_ns());
@@ -163,7 +170,9 @@ static void end_group(struct context *context) {
     count_gathered(context);
     const struct series *series = context->call.series;
     context->awaits_launch = series != NULL;
-    if (series && launch_kinds[series - file->series] != LAUNCHES_ARE_TOLD && !LOAD(is_nonblocking))
+    if (has_set_up_a_communicator)
+        note_work_in_callers_thread();
+    if (series && launch_kinds[series - file->series] != LAUNCHES_ARE_TOLD && LOAD(communicator_kind) == BLOCKING)
         context->span_is_open = start_launch(context->launches, &context->call, context->gathered.stream);
 }
 
@@ -182,7 +191,7 @@ static void stop_group(struct context *context) {
     STORE(context->shown->host_function, NO_FUNCTION);
     if (pthread_mutex_trylock(&context->span_lock) != 0)
         return;
-    if (context->awaits_launch && group_is_the_programs && !LOAD(is_nonblocking) && is_simulated()) {
+    if (context->awaits_launch && group_is_the_programs && LOAD(communicator_kind) != NONBLOCKING && is_simulated()) {
         take_back_call(context->counts, &context->call);
         context->call.series = NULL;
     } else if (context->span_is_open) {
@@ -201,8 +210,10 @@ static void drop_span(struct context *context) {
 /* A group that is too large for one kernel has several launches, which all belong to the same call. */
 static bool begin_launch(struct context *context, void *stream) {
     drop_span(context);
-    if (!pthread_equal(context->caller, pthread_self()))
-        STORE(is_nonblocking, true);
+    if (pthread_equal(context->caller, pthread_self()))
+        note_work_in_callers_thread();
+    else
+        STORE(communicator_kind, NONBLOCKING);
     if (context->gathered.plan)
         count_gathered(context);
     const struct series *series = context->call.series;
@@ -277,6 +288,7 @@ static int init(void **handle, uint64_t id, int *events, const char *name, int n
     if (!probe_file_is_mine())
         return 0;
     start_counting(events);
+    has_set_up_a_communicator = true;
     if (size < 2 || !is_counting())
         return 0;
     struct context *context = calloc(1, sizeof *context);

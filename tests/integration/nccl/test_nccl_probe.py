@@ -171,8 +171,11 @@ def test_a_call_that_could_not_be_followed_leaves_the_later_ones_right(tmp_path)
     assert totals("wait_us") == approx([25_000, 0], abs=10)
 
 
-def test_times_are_unknown_where_most_calls_cannot_be_followed(tmp_path):
-    with started(steps(20, verb="symmetric", plan=steps(1)), tmp_path, **NONBLOCKING) as job:
+@pytest.mark.parametrize("ordinary", [0, 1])
+def test_times_are_unknown_where_most_calls_cannot_be_followed(tmp_path, ordinary):
+    with started(
+        steps(21 - ordinary, verb="symmetric", plan=steps(ordinary)), tmp_path, **NONBLOCKING
+    ) as job:
         job.played()
         layout, sample = collected()
     assert set(sample.times[1::3]) == {UNKNOWN} and "cannot follow" in notes(layout)[0]

@@ -49,7 +49,8 @@ extern atomic_long standin_events_alive, standin_capture_faults;
 
 static struct communicator {
     void *context, *stream, *graph;
-    int rank;
+    uint64_t id;
+    int size, rank;
     /* The group that has yet to be launched. */
     char verb[20], functions[TASKS][20], datatypes[TASKS][20];
     long start_us, stop_us;
@@ -201,12 +202,20 @@ static void capture(struct communicator *it, const char *words) {
     cuGraphInstantiateWithFlags(&it->graph, graph, 0);
 }
 
+static void *set_up(void *communicator) {
+    struct communicator *it = communicator;
+    profiler->init(&it->context, it->id, &events, NULL, 1, it->size, it->rank, NULL);
+    return NULL;
+}
+
 static void init(struct communicator *it, const char *words) {
-    uint64_t id;
-    int size;
-    sscanf(words, "%lu %d %d", &id, &size, &it->rank);
+    pthread_t own;
+    sscanf(words, "%lu %d %d", &it->id, &it->size, &it->rank);
     cuStreamCreate(&it->stream, 0);
-    profiler->init(&it->context, id, &events, NULL, 1, size, it->rank, NULL);
+    if (!getenv("STANDIN_NCCL_NONBLOCKING"))
+        set_up(it);
+    else if (pthread_create(&own, NULL, set_up, it) == 0)
+        pthread_join(own, NULL);
 }
 
 static void finalize(struct communicator *it) {
