@@ -1,6 +1,7 @@
 """Kernels as they are shown: each shape's time, beside what its grid allows."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import NamedTuple
@@ -30,6 +31,7 @@ from nvtop_py.model.kernels import (
     GRAPH_KIND,
     IN_GRAPH_KIND,
     TRACE_BLIND,
+    TRACE_ENDED,
     TRACE_COUNTERS,
     TRACE_ENDED,
     TRACE_FULL,
@@ -210,7 +212,9 @@ def unseen_remark(node: Node) -> str:
         return ""
     gpus = zip(node.gpus.layout.gpus, node.gpus.latest("busy_pct"), strict=True)
     busy = [gpu for gpu, busy_pct in gpus if busy_pct >= UNSEEN_BUSY_PCT and gpu.uuid not in working]
-    if untimed := [gpu.index for gpu in busy if gpu.uuid in blind]:
+    # A process without the probe may be what keeps the GPU busy. In a container, pids cannot be compared.
+    probes = Counter(trace.gpu for trace, state, _ in traces if state != TRACE_ENDED)
+    if untimed := [gpu.index for gpu in busy if gpu.uuid in blind and len(gpu.users) <= probes[gpu.uuid]]:
         return f"{numbered('GPU', untimed)}: busy with a kernel whose launch was not timed"
     unseen = [gpu.index for gpu in busy if gpu.users and {user.pid for user in gpu.users} <= quiet_pids]
     if not unseen:

@@ -300,6 +300,12 @@ def test_a_busy_gpu_whose_kernel_was_not_seen_is_not_called_idle():
     assert "narrow<float>" in drawn(KernelsPane, watched(stuck, busy_pct=0.0), 200, 8, keys=["t"])
 
 
+def test_an_untimed_launch_is_not_blamed_for_a_gpu_that_a_process_without_the_probe_uses_too():
+    stuck = {second: structs.replace(sample_at(1), states="b") for second in range(1, 9)}
+    shared = structs.replace(GPU, users=(GpuUser(7), GpuUser(8)))
+    assert status_json(watched(stuck, gpu=shared).snapshot, [])["nodes"][0]["kernel_note"] is None
+
+
 def test_a_running_kernel_is_marked():
     text = drawn(KernelsPane, simulate("hang", 14), 118, 20)
     assert ("▶ nccl…AllReduce" in text, "running for 9.0 s" in text) == (True, True)
