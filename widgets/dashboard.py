@@ -233,9 +233,9 @@ class Dashboard:
         *app_keys, quit_key = self._app_keys
         if front := self._page or self._zoomed:
             listing = self._all._replace(label="jobs only" if self._processes.lists_all else "all")
-            keys = [*[listing] * (front is self._processes), *front.keys()]
-            copying = [self._copy] * (front.copies and not front.empty)
-            return self._footer.lines([*keys, *copying], [self._back, self._help, quit_key], width)
+            own = [] if front.empty else [*front.keys(), *[self._copy] * front.copies]
+            keys = [*[listing] * (front is self._processes), *own]
+            return self._footer.lines(keys, [self._back, self._help, quit_key], width)
         named = [pane for pane in self._panes if not pane.hotkey.isdigit()]
         if self._scene and len(self._scene.snapshot.nodes) == 1:
             named.remove(self.nodes)

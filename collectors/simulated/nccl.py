@@ -53,7 +53,7 @@ class SimulatedNccl:
         self._size = scenario.nodes * scenario.ranks
         self._job = NcclJob(JOB)
         self._began_s: float | None = None
-        self._steps = 0
+        self._steps = 0.0
         for n in range(scenario.ranks):
             rank = scenario.node * scenario.ranks + n
             info = RankInfo(JOB, rank, self._size, FIRST_PID + n, 100_000 + n, scenario.program[-1], "nccl")
@@ -65,7 +65,8 @@ class SimulatedNccl:
             self._began_s = tick.mono_s
         age_s = tick.mono_s - self._began_s
         hangs = self._scenario.absent_rank is not None
-        steps = int((RAN_BEFORE_S if hangs else RAN_BEFORE_S + age_s) * STEPS_PER_S)
+        # Part of a step counts too, since the second tick comes sooner than a step ends.
+        steps = (RAN_BEFORE_S if hangs else RAN_BEFORE_S + age_s) * STEPS_PER_S
         now_s = RAN_BEFORE_S + age_s + (HUNG_BEFORE_S if hangs else 0)
         for rank in self._job.ranks.values():
             rank.ingest(self._counts(rank, steps, age_s), int(now_s * 1e9), alive=True)
@@ -89,17 +90,17 @@ class SimulatedNccl:
             return None
         return _CALLS[0] if late in self._members(rank, TENSOR) else _CALLS[1]
 
-    def _counts(self, rank: NcclRank, steps: int, age_s: float) -> Counts:
+    def _counts(self, rank: NcclRank, steps: float, age_s: float) -> Counts:
         """All new calls of a series make one sampled instance, which gives the same sums."""
         number, new_steps = rank.info.rank, steps - self._steps
-        communicators = {row: self._communicator(number, row, steps) for row in (TENSOR, DATA)}
+        communicators = {row: self._communicator(number, row, int(steps)) for row in (TENSOR, DATA)}
         wait_s = new_steps / STEPS_PER_S * STRAGGLER_SHARE * (1 + 0.15 * math.sin(age_s * 0.4))
         series, instances = {}, []
         for row, call in enumerate(_CALLS):
             new_s = new_steps * call.per_step * call.transfer_s
             if call is self._waiting_call(number, self._scenario.slow_rank):
                 new_s += wait_s
-            calls, before = steps * call.per_step, rank.counts.series.get(row)
+            calls, before = int(steps * call.per_step), rank.counts.series.get(row)
             series[row] = SeriesCounts(
                 id=(communicators[call.communicator].id >> 12) + row + 1,
                 communicator=call.communicator,
@@ -112,7 +113,7 @@ class SimulatedNccl:
                 time_ns=(before.time_ns if before else 0) + int(new_s * 1e9),
                 shortest_ns=int(call.transfer_s * 1e9),
             )
-            if new_steps and series[row].function < SEND:
+            if calls > (before.calls if before else 0) and series[row].function < SEND:
                 instances.append((row, calls, int(new_s * 1e6)))
         ring = communicators[TENSOR]
         sent = Peer(TENSOR, (ring.rank + 1) % ring.size, series[len(_CALLS) - 1].bytes)

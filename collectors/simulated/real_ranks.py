@@ -48,4 +48,6 @@ class RankStacks(StackSource):
         return super().read(tick._replace(layout=Layout()))
 
     def _refusal(self, pid: int, request: TakeStacks) -> str | None:
-        return super()._refusal(pid, request) if pid in self._real_pids else "this process is simulated"
+        return (
+            super()._refusal(pid, request) if pid in self._real_pids else "a simulated process has no stack"
+        )

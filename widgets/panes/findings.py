@@ -91,7 +91,7 @@ class FindingsPane(Page):
             self._chosen = None
         self._unjudged = _unjudged(scene)
         waiting = too_early(scene.snapshot)
-        self._remarks = [f"Too early to judge: {', '.join(waiting)}."] if waiting else []
+        self._remarks = [f"It is too early to look for {', '.join(waiting)}."] if waiting else []
         self._remarks += [
             f"The collector on {node.name}: {event.text}"
             for node in scene.snapshot.nodes.values()

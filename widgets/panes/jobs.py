@@ -52,7 +52,7 @@ class JobLine:
         role: Role = "warning" if (pace_pct or 100) < SLOW_PCT else "accent"
         # Half of the usual speed is the floor, so that a drop of a tenth shows.
         shares = [float("nan") if pct is None else max(pct / 50 - 1, 0) for pct in self.pace.past_pct]
-        return [(f"{percent(pace_pct):>4} {text_of(sparkline(shares, width - 5)).lstrip()}", role)]
+        return [(f"{percent(pace_pct):>4} ", role), (text_of(sparkline(shares, width - 5)).lstrip(), role)]
 
 
 def _tflops(value: float | None) -> str:
@@ -60,7 +60,7 @@ def _tflops(value: float | None) -> str:
 
 
 COLUMNS: tuple[Column[JobLine], ...] = (
-    Column("job", "its program", 10, lambda row, _: row.job.program, lambda row: row.job.program, True, 8),
+    Column("job", "its program", 10, lambda row, _: row.job.program, lambda row: row.job.program, True, 30),
     Column("user", "who owns it", 6, lambda row, _: row.user, lambda row: row.user, True, optional=2),
     figure("ranks", "how many it has", 5, lambda row: row.job.size if row.job.rows else None, number, 4),
     figure("GPUs", "how many it holds", 4, lambda row: row.job.gpu_count or None, number, optional=3),
@@ -86,7 +86,7 @@ COLUMNS: tuple[Column[JobLine], ...] = (
         left=True,
         grow=14,
     ),
-    Column("loses most to", "its largest loss", 25, lambda row, _: row.loss or DASH, left=True, grow=15),
+    Column("loses most to", "its largest loss", 25, lambda row, _: row.loss or DASH, left=True, grow=6),
 )
 
 

@@ -204,7 +204,7 @@ class NodesPane(Pane):
         """Draws in full the remarks that their column cuts. Where room is short, each gets a line."""
         layout = row.node.gpus.layout
         facts = [
-            f"{len(layout.gpus)}× {layout.gpus[0].name}" if layout.gpus else layout.note or "",
+            f"{len(layout.gpus)}× {layout.gpus[0].name}" if layout.gpus else (layout.note or "").rstrip("."),
             f"driver {layout.driver}" if layout.driver else "",
             f"nvtop-py {row.node.hello.version}" if row.node.hello else "",
         ]

@@ -108,7 +108,7 @@ class StacksPane(Page):
         lines: list[Line] = []
         for job, own in groupby(merge(self._sampled), key=lambda group: group.members[0].job):
             groups = list(own)
-            lines += wrapped(f"{groups[-1].program} ({job})", width, "heading")
+            lines += wrapped(f"{groups[-1].program or 'A job'} ({job})", width, "heading")
             for group in groups:
                 lines += _group_lines(group, width, odd=len(group.members) < len(groups[-1].members))
             lines.append([])

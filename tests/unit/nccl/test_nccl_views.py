@@ -6,8 +6,11 @@ import pytest
 from msgspec import structs
 from pytest import approx
 
+from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS
+from nvtop_py.collectors.sources import simulated_collector
 from nvtop_py.model import UNKNOWN
+from nvtop_py.model.encoding import decode, encode
 from nvtop_py.model.kernels import TRACE_COUNTERS
 from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.nccl.collectives import bus_factor
@@ -23,8 +26,9 @@ from nvtop_py.reports.summary_html import summary_page
 from nvtop_py.reports.summary_tables import full_sections
 from nvtop_py.reports.summary_text import summary_lines
 from nvtop_py.session.session import Session
+from nvtop_py.transport.stream import Arrival
 from nvtop_py.widgets.panes.ranks.pane import RanksPane
-from tests.support.simulation import arrivals, drawn, simulate
+from tests.support.simulation import START_S, WALL_S, arrivals, drawn, simulate
 
 NCCL = SCENARIOS["nccl"]
 HEALTHY = structs.replace(NCCL, slow_rank=None)
@@ -189,3 +193,13 @@ def test_prometheus_has_the_collectives_and_paths():
     )
     assert list(map(float, rates)) == approx([ALL_REDUCE_BYTES_PER_S] * 2, rel=0.01)
     assert 'nvtop_py_nccl_transport_info{job_id="slurm:4417.0",peer="1",rank="0",via="p2p"} 1.0' in text
+
+
+def test_the_early_second_tick_has_its_share_of_nccl():
+    """A collector's second tick comes after 0.15 s, which is less than one of the job's steps."""
+    collector, session = simulated_collector(NCCL, Options()), Session()
+    for age_s in (0, 0.15, 1.15, 2.15):
+        messages = collector.tick(START_S + age_s, WALL_S + age_s)
+        session.ingest(Arrival("sim-01", decode(encode(each)), START_S + age_s) for each in messages)
+    shares = job_rows(session.snapshot)[0].timing.past_shares(10)
+    assert shares[:, 0] == approx([0.35] * 3, abs=0.04)

@@ -77,12 +77,14 @@ def _any_known(values: Floats) -> bool:
     return bool(len(values) and (values[-1] == values[-1] or not np.isnan(values).all()))
 
 
-def _drawn(series: Graph, width: int, height: int, interval_s: float) -> list[Line]:
+def _drawn(series: Graph, width: int, height: int, interval_s: float | None) -> list[Line]:
+    """All graphs span the same time, so only the first gets `interval_s` and names it."""
     values = series.values[-width:]
     top = series.top or float(np.nanmax(values, initial=1e6))
     title: Line = [(f"{series.title} ", "heading"), (series.worded(float(values[-1])), "strong")]
-    axis, span = f"0-{series.worded(top)}", duration(width * interval_s)
-    scales = (f" scale {axis} · last {span}", f" scale {axis}", f" {axis}")
+    axis = f"0-{series.worded(top)}"
+    span = f" · last {duration(width * interval_s)}" if interval_s else ""
+    scales = (f" scale {axis}{span}", f" {axis}{span}", f" {axis}")
     scale = next((text for text in scales if len(text) <= width - width_of(title)), "")
     lines = graph(values / top, width, height - 1, series.role)
     return [beside(title, [(scale, "dim")], width), *lines]
@@ -102,7 +104,8 @@ def graphs(every: list[Graph], page: int, width: int, height: int, interval_s: f
     lines: list[Line] = []
     for start in range(first, min(first + across * down, len(every)), across):
         cells = [
-            _drawn(series, cell_width, cell_height, interval_s) for series in every[start : start + across]
+            _drawn(series, cell_width, cell_height, interval_s if series is every[first] else None)
+            for series in every[start : start + across]
         ]
         if apart and start > first:
             lines.append([])

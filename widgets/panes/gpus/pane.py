@@ -34,6 +34,7 @@ class GpusPane(Pane):
     name = "GPUs"
     hotkey = "2"
     part = "gpus"
+    weight = 3
 
     def __init__(self, shell: Shell) -> None:
         super().__init__(shell)

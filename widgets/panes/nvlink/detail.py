@@ -27,7 +27,7 @@ def _graphs(links: NodeLinks, index: int, width: int, height: int) -> list[Line]
     history = links.rates.last(cells)[:, index]
     full = known(links.capacities[index]) or max(known(links.peaks[index].max()) or 1, 1)
     halves = [
-        [fit([(f"{name}, up to {rate(full)}", "dim")], cells), *graph(shares, cells, height - 1)]
+        [fit([(f"{name} · scale 0-{rate(full)}", "dim")], cells), *graph(shares, cells, height - 1)]
         for name, shares in (("sent", history[:, 0] / full), ("received", history[:, 1] / full))
     ]
     return [[*left, ("  ", "plain"), *right] for left, right in zip(*halves, strict=True)]

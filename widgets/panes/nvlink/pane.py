@@ -56,7 +56,7 @@ class NvlinkPane(Pane):
     name = "NVLink"
     hotkey = "1"
     part = "gpus"
-    weight = 6
+    weight = 8
 
     def __init__(self, shell: Shell) -> None:
         super().__init__(shell)
@@ -268,7 +268,7 @@ class NvlinkPane(Pane):
                 " at the next reading" if waiting else f" in the {duration(self._span_s())} since the {since}"
             )
         elif capacity := known(np.fmax.reduce(links.capacities)):
-            what += f", of {capacity / 1e9:.3g}"
+            what += f" (limit {capacity / 1e9:.3g})"
         networks = [
             f"{label} {rate(host.mean(f'{kind}_tx_bytes_per_s') + host.mean(f'{kind}_rx_bytes_per_s'))}"
             for kind, label in NETWORKS.items()

@@ -27,7 +27,7 @@ from nvtop_py.widgets.panes.processes.detail import (
 )
 from nvtop_py.widgets.panes.signal_prompt import ask_signal
 
-MIN_DETAIL_LINES = 6
+MIN_DETAIL_LINES = 4
 NO_PROCESS = "None holds a GPU or is a rank. Press A to list the others."
 
 

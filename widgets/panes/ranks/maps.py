@@ -83,9 +83,9 @@ def heat_map(
     high = max(np.ceil(values.max(initial=0) * 10) / 10, MIN_SPAN)
     low = min(np.floor(values.min(initial=high) * 10) / 10, high - MIN_SPAN)
     levels = _levels((shown - low) / (high - low))
-    what = f"outside {job.library}"
+    what = f"time outside {job.library}"
     if len(starts) < len(job.ranks):
-        what = f"{'busiest' if busiest else 'idlest'} rank {what}"
+        what = f"{'most' if busiest else 'least'} {what}"
     scale = _scale(f"{what} {percent(100 * low)}", percent(100 * high))
     span: Line = [(f"last {duration(len(shown) * interval_s)}", "dim")]
     lines: list[Line] = [[("rank".rjust(left) + "  ", "heading"), *beside(scale, span, room)]]
