@@ -31,7 +31,6 @@ from nvtop_py.model.kernels import (
     GRAPH_KIND,
     IN_GRAPH_KIND,
     TRACE_BLIND,
-    TRACE_ENDED,
     TRACE_COUNTERS,
     TRACE_ENDED,
     TRACE_FULL,
