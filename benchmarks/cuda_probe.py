@@ -2,7 +2,7 @@
 
 A job that is bound by launches wanders by 20 % from second to second. So it is judged by the cost of a
 launch at its own pace, with the probe's thread, times its rate of launches. Each job also takes turns on the
-same cores with a bare copy, and with a second bare twin that shows the noise.
+same cores with a bare copy, a bare twin that shows the noise, and a copy under --trace-kernels.
 """
 
 import argparse
@@ -92,15 +92,15 @@ def whole_job(work: str, jobs: list[Conversation], rounds: int) -> bool:
             os.sched_setaffinity(thread.id, CORES)
     turns_s = []
     for number in range(rounds):
-        order = [(number + place) % 3 for place in range(3)]
+        order = [(number + place) % len(jobs) for place in range(len(jobs))]
         turns_s.append({place: jobs[place].ask(TURN_S) for place in order})
-    twin_pct, probed_pct = ([100 * (it[place] / it[0] - 1) for it in turns_s] for place in (1, 2))
+    twin_pct, probed_pct, traced_pct = ([100 * (it[n] / it[0] - 1) for it in turns_s] for n in (1, 2, 3))
     step_s = statistics.median(it[0] for it in turns_s)
     met, launches = accuracy(work, jobs[2])
     for job in jobs:
         job.end()
     text = f"{work}: a step of {step_s * 1e3:.1f} ms, {with_interval(probed_pct, 2)} %"
-    text += f" (the bare twin {with_interval(twin_pct, 2)} %)"
+    text += f" (the bare twin {with_interval(twin_pct, 2)} %, traced {with_interval(traced_pct, 2)} %)"
     if work not in BOUND_BY_LAUNCHES:
         return verdict(text, statistics.mean(probed_pct), TARGETS_PCT[work]) and met
     # Only every second launch of this program passes the probe, and each takes about 5 µs.
@@ -127,7 +127,7 @@ def main() -> int:
         return 0
     train = sys.executable, PROGRAMS / "train.py"
     jobs = {
-        work: [Conversation(*train, work, probed=probed) for probed in (False, False, True)]
+        work: [Conversation(*train, work, probed=n >= 2, traced=n == 3) for n in range(4)]
         for work in args.only
         if work != "launch"
     }

@@ -1,8 +1,10 @@
 """Kernels on a real GPU that nothing else is using. Run these one at a time."""
 
+import contextlib
 import importlib.util
 import itertools
 import json
+import sqlite3
 import subprocess
 import sys
 
@@ -83,19 +85,69 @@ def test_tracing_gives_the_kernels_of_a_graph_their_durations(kernels):
     assert (named["large"]["time_pct"], named["large"]["sampled"]) == (approx(72, abs=5), False)
 
 
-@pytest.mark.parametrize("flags", [(), ("-cudart=shared", "-default-stream=per-thread")], ids=str)
-def test_captures_resets_forks_and_what_is_destroyed_go_as_bare_and_every_launch_counts(flags):
+def wrapped(*command):
+    """Runs it to its end. Gives the process, and the rows of its kernels by their grids."""
+    watcher = KernelWatch()
+    done = subprocess.run([*NVTOP_PY, "wrap", "--", *command], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    watcher.tick()
+    return done, {row.grid[0]: row for row in kernel_rows(watcher.history, seconds=None) if not row.is_graph}
+
+
+def numbers_by_grid(done):
+    return dict(map(int, line.split()) for line in done.stdout.splitlines())
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [(), ("-cudart=shared", "-default-stream=per-thread"), ("-Xcompiler=-fsanitize=address",)],
+    ids=str,
+)
+def test_captures_resets_forks_and_what_is_destroyed_go_as_bare_and_every_launch_counts(flags, monkeypatch):
     program("nvcc")
+    monkeypatch.setenv("ASAN_OPTIONS", "protect_shadow_gap=0:detect_leaks=0")  # as CUDA needs it
     command = [kernels_program(*flags), "awkward"]
     bare = subprocess.run(command, capture_output=True, text=True, check=True)
-    watcher = KernelWatch()
-    probed = subprocess.run([*NVTOP_PY, "wrap", "--", *command], capture_output=True, text=True, check=True)
-    watcher.tick()
+    probed, rows = wrapped(*command)
     assert probed.stderr == bare.stderr
-    rows = {row.grid[0]: row for row in kernel_rows(watcher.history, seconds=None) if not row.is_graph}
-    launched = dict(map(int, line.split()) for line in probed.stdout.splitlines())
-    assert {grid: row.calls for grid, row in rows.items()} == launched
+    assert {grid: row.calls for grid, row in rows.items()} == numbers_by_grid(probed)
     assert rows[4].mean_s >= 0.009  # timed, though its stream is gone; beside others it takes longer
+
+
+def test_a_graph_that_changes_counts_what_each_replay_runs(kernels):
+    done, rows = wrapped(kernels, "updates")
+    assert {grid: row.calls for grid, row in rows.items()} == numbers_by_grid(done)
+
+
+def test_a_gpu_that_is_busy_with_launches_past_the_hooks_says_so(kernels):
+    with running(kernels, "unseen") as job:
+        status = job.status(when=lambda status: status.gpu["busy_pct"] > 95)
+    assert (status.kernels, "sees no launch" in status.node["kernel_note"]) == ([], True)
+
+
+def test_nsight_systems_gets_every_kernel_and_so_do_we(kernels, tmp_path):
+    report = tmp_path / "report"
+    _, rows = wrapped(
+        program("nsys"), "profile", "--trace=cuda", "--export=sqlite", "-o", report, kernels, "shapes"
+    )
+    with contextlib.closing(sqlite3.connect(report.with_suffix(".sqlite"))) as tables:
+        grids = [grid for (grid,) in tables.execute("select gridX from CUPTI_ACTIVITY_KIND_KERNEL")]
+    assert sorted(grids) == [*range(1, 49)]
+    assert {grid: row.calls for grid, row in rows.items()} == dict.fromkeys(grids, 1)
+
+
+@pytest.mark.parametrize(
+    ("tool", "said", "times"),
+    [
+        ("ncu --clock-control=none --metrics=launch__grid_size", "launch__grid_size", 48),
+        ("compute-sanitizer", "0 errors", 1),
+    ],
+)
+def test_nvidias_other_tools_work_beside_us(kernels, tool, said, times):
+    name, *flags = tool.split()
+    done, rows = wrapped(program(name), *flags, kernels, "shapes")
+    assert done.stdout.count(said) == times
+    assert {grid: row.calls for grid, row in rows.items()} == dict.fromkeys(range(1, 49), 1)
 
 
 def test_occupancy_agrees_with_the_driver_for_48_shapes(kernels):

@@ -1,6 +1,6 @@
 // Kernels whose shape and duration are known. Build: nvcc -O2 -arch=native kernels.cu -lcuda
 // Usage: kernels spin [BLOCKS] | long | streams | graph QUEUED | shapes | repeat | awkward
-//                | time-launch GAP_US
+//                | updates | unseen | time-launch GAP_US
 #include <cuda.h>
 #include <dlfcn.h>
 #include <poll.h>
@@ -127,14 +127,60 @@ static double probe_cpu_s() {
     return spent.tv_sec + spent.tv_nsec / 1e9;
 }
 
+using Launch = decltype(&cuLaunchKernel);
+
+// The driver's own function, past any hook.
+static Launch plain_launch() {
+    auto plain_dlsym = (decltype(&dlsym))dlsym(dlopen("libc.so.6", RTLD_NOW), "dlsym");
+    return (Launch)plain_dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuLaunchKernel");
+}
+
+static void spin_unseen() {
+    CUfunction function;
+    check(cudaGetFuncBySymbol(&function, (void *)spin));
+    long long span_ns = 50'000'000;
+    void *arguments[] = {&span_ns};
+    repeat([&, launch = plain_launch()] { check(launch(function, 8, 1, 1, 32, 1, 1, 0, stream, arguments, nullptr)); });
+}
+
+// Changes a graph in each way between its replays. Prints how often each grid has run.
+static void updates() {
+    long long span_ns = 1000;
+    void *arguments[] = {&span_ns};
+    auto with_grid = [&](unsigned grid) { return cudaKernelNodeParams{(void *)small, grid, 32, 0, arguments}; };
+    auto graph_with = [&](unsigned grid, cudaGraphNode_t *node) {
+        cudaGraph_t graph;
+        auto kernel = with_grid(grid);
+        check(cudaGraphCreate(&graph, 0));
+        check(cudaGraphAddKernelNode(node, graph, nullptr, 0, &kernel));
+        return graph;
+    };
+    cudaGraphNode_t node, other;
+    cudaGraphExec_t ready;
+    cudaGraphExecUpdateResultInfo result;
+    check(cudaGraphInstantiateWithFlags(&ready, graph_with(1, &node), 0));
+    launch(ready, 3);
+    auto wider = with_grid(2);
+    check(cudaGraphExecKernelNodeSetParams(ready, node, &wider));
+    launch(ready, 5);
+    check(cudaGraphNodeSetEnabled(ready, node, 0));
+    launch(ready, 100);
+    check(cudaGraphNodeSetEnabled(ready, node, 1));
+    check(cudaGraphExecUpdate(ready, graph_with(3, &other), &result));
+    launch(ready, 7);
+    cudaGraph_t parent = graph_with(4, &node);
+    check(cudaGraphAddChildGraphNode(&other, parent, &node, 1, graph_with(5, &other)));
+    check(cudaGraphInstantiateWithFlags(&ready, parent, 0));
+    launch(ready, 11);
+    check(cudaDeviceSynchronize());
+    puts("1 3\n2 5\n3 7\n4 11\n5 11");
+}
+
 // Launches by turns through whatever answers dlsym, and straight into the driver. Between two launches it writes to
 // memory for `gap_us`, as a real job would. Each line of input is a number of seconds, and is answered with the
 // seconds of a launch either way, the CPU seconds of the probe's thread for each, and the launches made each way.
 static void time_launches(int gap_us) {
-    using Launch = decltype(&cuLaunchKernel);
-    void *driver = dlopen("libcuda.so.1", RTLD_NOW), *libc = dlopen("libc.so.6", RTLD_NOW);
-    auto plain_dlsym = (decltype(&dlsym))dlsym(libc, "dlsym");
-    Launch ways[] = {(Launch)plain_dlsym(driver, "cuLaunchKernel"), (Launch)dlsym(driver, "cuLaunchKernel")};
+    Launch ways[] = {plain_launch(), (Launch)dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuLaunchKernel")};
     CUfunction function;
     check(cudaGetFuncBySymbol(&function, (void *)empty));
     static volatile char memory[8 << 20];
@@ -248,6 +294,8 @@ int main(int count, char **words) {
         {"shapes", shapes},
         {"repeat", repeat_sum},
         {"awkward", awkward},
+        {"updates", updates},
+        {"unseen", spin_unseen},
         {"time-launch", [&] { time_launches(number); }},
     };
     auto mode = modes.find(count > 1 ? words[1] : "");
