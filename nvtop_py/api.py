@@ -14,9 +14,10 @@ import msgspec
 from msgspec import structs
 
 from nvtop_py import __version__
-from nvtop_py.cli.options import gpu_choice
+from nvtop_py.cli.options import gpu_choice, known_finding_ids
 from nvtop_py.collectors.options import MAX_INTERVAL_S, MIN_INTERVAL_S, Options
 from nvtop_py.core.errors import UserError
+from nvtop_py.core.settings import FindingSettings, judging_here_by, warn_at_pct
 from nvtop_py.core.wording import plural, volume
 from nvtop_py.model.messages import Event, Layout, Sample
 from nvtop_py.model.requests import SampleNow
@@ -38,10 +39,12 @@ if TYPE_CHECKING:
 
 MAX_WINDOW_S = 200.0
 MIN_STALL_S = 1.0
+_WARN_AT = FindingSettings().warn_at_pct
 _READ_EVERY_S = 0.2  # how often `measure` takes in the collector's samples
 
 Path = str | os.PathLike[str]
 Gpus = str | Iterable[int | str]
+Ids = str | Iterable[str]  # of findings
 
 
 class Sources(TypedDict, total=False):
@@ -79,59 +82,84 @@ class Measurement:
         return self._report
 
 
-def status(*, window_s: float = 1.0, stall_s: float | None = None, **sources: "Unpack[Sources]") -> Status:
+def status(
+    *,
+    window_s: float = 1.0,
+    stall_s: float | None = None,
+    warn_at: float = _WARN_AT,
+    mute: Ids = (),
+    **sources: "Unpack[Sources]",
+) -> Status:
     """Watches for `window_s`, and returns what `nvtop-py status --json` prints.
 
     Findings about a job need a window of 10 s. Raises `UserError` if no node answers.
     """
     _check_seconds("window_s", window_s, MAX_WINDOW_S)
     _check_stall(stall_s)
-    stream = _open(**sources)
-    session = look(stream, window_s, WatchSettings(stall_s))
-    require_an_answer(session)
-    require_chosen_gpus(session, stream)
-    return status_of(session.snapshot, session.findings, window_s + 2 * stream.options.interval_s)
+    with judging_here_by(_settings(warn_at, mute)):
+        stream = _open(**sources)
+        session = look(stream, window_s, WatchSettings(stall_s))
+        require_an_answer(session)
+        require_chosen_gpus(session, stream)
+        return status_of(session.snapshot, session.findings, window_s + 2 * stream.options.interval_s)
 
 
-def watch(*, stall_s: float | None = None, **sources: "Unpack[Sources]") -> Generator[Tick, None, None]:
+def watch(
+    *, stall_s: float | None = None, warn_at: float = _WARN_AT, mute: Ids = (), **sources: "Unpack[Sources]"
+) -> Generator[Tick, None, None]:
     """Yields the status at each tick. Leaving the loop, or closing the generator, ends the collectors."""
     _check_stall(stall_s)
+    settings = _settings(warn_at, mute)
     with _closing(_open(**sources)) as stream:
-        yield from live_ticks(stream, stall_s)
+        yield from _judged(live_ticks(stream, stall_s), settings)
 
 
-def replay(path: Path, *, stall_s: float | None = None) -> Iterator[Tick]:
+def replay(
+    path: Path, *, stall_s: float | None = None, warn_at: float = _WARN_AT, mute: Ids = ()
+) -> Iterator[Tick]:
     """Yields the status at each tick of a recording, as fast as it can be read."""
     _check_stall(stall_s)
     recording = Recording(os.fspath(path))
     for warning in recording.warnings:
         warnings.warn(warning, stacklevel=2)
-    return recorded_ticks(recording, stall_s)
+    return _judged(recorded_ticks(recording, stall_s), _settings(warn_at, mute))
 
 
-def report(path: Path, *, only: str | None = None, stall_s: float | None = None) -> Report:
+def report(
+    path: Path,
+    *,
+    only: str | None = None,
+    stall_s: float | None = None,
+    warn_at: float = _WARN_AT,
+    mute: Ids = (),
+) -> Report:
     """Returns what `nvtop-py report --json` prints. `only` is the id or program of one of several jobs."""
     _check_stall(stall_s)
-    summary, _ = summary_of(Recording(os.fspath(path)), stall_s, only)
+    with judging_here_by(_settings(warn_at, mute)):
+        summary, _ = summary_of(Recording(os.fspath(path)), stall_s, only)
     return Report(**structs.asdict(summary), verdict=verdict(summary))
 
 
 @contextmanager
-def measure(*, gpus: Gpus | None = None, interval_s: float = 1.0) -> Iterator[Measurement]:
+def measure(
+    *, gpus: Gpus | None = None, interval_s: float = 1.0, warn_at: float = _WARN_AT, mute: Ids = ()
+) -> Iterator[Measurement]:
     """Measures this node's GPUs and NVLinks over a `with` block, reading the counters on entry and exit."""
-    measurement, pid = Measurement(), os.getpid()
+    measurement, pid, settings = Measurement(), os.getpid(), _settings(warn_at, mute)
     with _closing(_open(gpus=gpus, interval_s=interval_s)) as stream:
         first = _from_a_fresh_sample(stream)
         watch, done = Watch(stream, WatchSettings(stacks=False)), threading.Event()
         log = log_of(watch)
         # The totals of jobs and kernels count from their own start, so we report on a run with no process.
         log.runs.add("measure")
-        watch.analyse(first)
+        with judging_here_by(settings):
+            watch.analyse(first)
         require_chosen_gpus(watch.session, stream)
 
         def read_samples() -> None:
-            while not done.wait(_READ_EVERY_S):
-                watch.turn()
+            with judging_here_by(settings):
+                while not done.wait(_READ_EVERY_S):
+                    watch.turn()
 
         reader = threading.Thread(target=read_samples, name="nvtop-py measure", daemon=True)
         reader.start()
@@ -141,13 +169,32 @@ def measure(*, gpus: Gpus | None = None, interval_s: float = 1.0) -> Iterator[Me
             if os.getpid() == pid:
                 done.set()
                 reader.join()
-                watch.finish(last := stream.finish())
-                measurement._report = _block_report(log, answered=has_sample(last))
+                with judging_here_by(settings):
+                    watch.finish(last := stream.finish())
+                    measurement._report = _block_report(log, answered=has_sample(last))
 
 
 def to_builtins(value: object) -> Any:
     """Turns any result, or list of rows, into the dictionaries and lists that `json` and pandas take."""
     return msgspec.to_builtins(value)
+
+
+def _settings(warn_at: float, mute: Ids) -> FindingSettings:
+    try:
+        pct = warn_at_pct(str(warn_at))
+    except ValueError as error:
+        raise UserError(f"warn_at: {error}") from None
+    return FindingSettings(pct, known_finding_ids(",".join(_words("mute", mute or None)), "mute"))
+
+
+def _judged(ticks: Iterator[Tick], settings: FindingSettings) -> Iterator[Tick]:
+    """The settings must not hold in the caller's loop, which may go through other ticks as well."""
+    while True:
+        with judging_here_by(settings):
+            tick = next(ticks, None)
+        if tick is None:
+            return
+        yield tick
 
 
 @contextmanager

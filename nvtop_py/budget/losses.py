@@ -42,7 +42,7 @@ _BY_CAUSE: dict[Cause | None, tuple[Part, str]] = {
     "garbage-collection": ("host", "garbage collection"),
 }
 # These losses look like work, so they are no part of the budget.
-_WITHIN_WORK = {
+WITHIN_WORK = {
     "job-slowed": "a slowdown",
     "launcher-mismatch": "running as separate copies",
     "tensor-cores-unused": "matrices in FP32",
@@ -69,10 +69,8 @@ def largest_loss(
     for finding in reversed(findings):
         if base_job(finding.job or "") != base_job(job_id) or finding.lost_pct is None:
             continue
-        if finding.id in _WITHIN_WORK:
-            # What happens on a GPU cannot cost more than the time for which the GPUs work.
-            pct = min(finding.lost_pct, budget.work_pct or 100) if finding.gpus else finding.lost_pct
-            losses[finding.id] = Loss(_WITHIN_WORK[finding.id], pct * held_share(finding))
+        if finding.id in WITHIN_WORK:
+            losses[finding.id] = Loss(WITHIN_WORK[finding.id], finding.lost_pct * held_share(finding))
         elif finding.id == "rank-imbalance":
             whom = f"node {finding.host}" if finding.ranks[1:] else ranks_named(finding.ranks)
             pct = finding.lost_pct if held_share(finding) == 1 else losses["waiting"].pct
@@ -90,7 +88,7 @@ def budget_bar(budget: Budget) -> Bar:
 
 def shown_parts(budget: Budget) -> list[tuple[Look, str]]:
     """Gives a text such as 'work 62%' for each part that is large enough to see."""
-    return [(LOOKS[part], f"{part} {percent(pct)}") for part, pct in budget.by_part.items() if pct >= 0.5]
+    return [(LOOKS[part], f"{part} {percent(pct)}") for part, pct in budget.shown.items()]
 
 
 def place_text(place: HotPlace) -> str:

@@ -26,10 +26,32 @@ class Budget(Struct, frozen=True):
     def by_part(self) -> dict[Part, float]:
         return dict(zip(PARTS, structs.astuple(self), strict=True))
 
+    @property
+    def shown(self) -> dict[Part, int]:
+        """Gives the parts in whole per cent, without those that are too small to see."""
+        return {
+            part: pct
+            for part, pct in zip(PARTS, _apportioned(structs.astuple(self), 100), strict=True)
+            if pct
+        }
+
     def price_pct(self, part: Part) -> float:
         """Says how much sooner the job would end without that part. Queueing stretches all others alike."""
         running = 1 if part == "queued" else max(1 - self.queued_pct / 100, 0.01)
         return min(self.by_part[part] / running, 100.0)
+
+
+def _apportioned(shares: Iterable[float], total: int) -> list[int]:
+    """Rounds down, and gives what is then missing from the total to the largest remainders."""
+    weights = [*map(float, shares)]
+    exact = [total * weight / sum(weights) for weight in weights]
+    raised = sorted(range(len(exact)), key=lambda at: -(exact[at] % 1))[: total - sum(map(int, exact))]
+    return [int(value) + (at in raised) for at, value in enumerate(exact)]
+
+
+def budget_from(shares: Iterable[float]) -> Budget:
+    """Takes an amount for each of `PARTS`, in any unit, and keeps three decimals."""
+    return Budget(*(thousandths / 1000 for thousandths in _apportioned(shares, 100_000)))
 
 
 class Claim(NamedTuple):
@@ -46,4 +68,4 @@ def budget_of(claims: Iterable[Claim]) -> Budget:
         granted = min(share, left) if share > 0 else 0.0  # NaN claims nothing
         shares[part], left = shares[part] + granted, left - granted
     shares["unknown"] += left
-    return Budget(*(round(100 * float(share), 3) for share in shares.values()))
+    return budget_from(shares.values())

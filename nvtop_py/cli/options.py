@@ -227,7 +227,7 @@ def add_stall_argument(parser: "argparse._ActionsContainer") -> None:
 
 
 def chosen_finding_settings(args: argparse.Namespace, saved: bool = True) -> FindingSettings:
-    """Flags beat the settings file. A mistyped id would hide nothing, so it is refused."""
+    """Flags beat the settings file."""
     path = settings_path()
     in_file = saved_settings(path) if saved else {}
     given = in_file.get("warn-at") if args.warn_at is None else args.warn_at
@@ -235,14 +235,19 @@ def chosen_finding_settings(args: argparse.Namespace, saved: bool = True) -> Fin
         warn_at = warn_at_pct(given) if given is not None else FindingSettings().warn_at_pct
     except ValueError as error:
         raise UserError(f"--warn-at: {error}", 2) from None
-    if muted := finding_ids(",".join(args.mute or [in_file.get("mute", "")])):
+    muted = ",".join(args.mute or [in_file.get("mute", "")])
+    return FindingSettings(warn_at, known_finding_ids(muted, "--mute" if args.mute else str(path)))
+
+
+def known_finding_ids(text: str, where: str) -> tuple[str, ...]:
+    """A mistyped id would hide nothing, so it is refused."""
+    if muted := finding_ids(text):
         from nvtop_py.session.rules import RULE_BY_ID
 
         ids = sorted({*RULE_BY_ID, "rank-died"})
         if unknown := [name for name in muted if name not in ids]:
-            where = "--mute" if args.mute else path
             raise UserError(f"{where}: there is no finding '{unknown[0]}'; choose from {', '.join(ids)}", 2)
-    return FindingSettings(warn_at, muted)
+    return muted
 
 
 def add_alert_argument(parser: argparse.ArgumentParser) -> None:

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from msgspec import structs
 
+from nvtop_py.budget.losses import WITHIN_WORK
 from nvtop_py.budget.times import job_times
 from nvtop_py.core.finding import Finding, severity_order, worst_first
 from nvtop_py.core.settings import finding_settings
@@ -21,9 +22,13 @@ def priced(snapshot: Snapshot, findings: Sequence[Finding]) -> list[Finding]:
 
 
 def _with_price(snapshot: Snapshot, finding: Finding) -> Finding:
-    part = RULE_BY_ID[finding.id].costs
-    job = job_times(snapshot, WINDOW_S).get(base_job(finding.job)) if part and finding.job else None
-    return structs.replace(finding, lost_pct=job.price_if_known(part)) if job and part else finding
+    part, own_pct = RULE_BY_ID[finding.id].costs, finding.lost_pct
+    on_gpus = own_pct and finding.gpus and finding.id in WITHIN_WORK
+    if not ((part or on_gpus) and (job := job_times(snapshot, WINDOW_S).get(base_job(finding.job or "")))):
+        return finding
+    # What happens on some of its GPUs cannot cost a job more than the time for which they all work.
+    lost_pct = job.price_if_known(part) if part else min(own_pct or 0, job.budget.work_pct or 100)
+    return structs.replace(finding, lost_pct=lost_pct)
 
 
 def graded(findings: Sequence[AnyFinding]) -> list[AnyFinding]:

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import structs
 
 from nvtop_py.budget.hot import HotPlace, hot_places
-from nvtop_py.budget.parts import PARTS, Budget
+from nvtop_py.budget.parts import PARTS, Budget, budget_from
 from nvtop_py.budget.times import JobTime, job_times
 from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.core.table import WINDOW_S
@@ -51,7 +51,7 @@ class JobPast:
         """It is None without a GPU, since the totals of the ranks are then exact."""
         sums = self._sums if self._sums.sum() >= 100 * WARM_UP_S else self._warming + self._sums
         sums = sums if sums.any() else self._pending
-        return Budget(*(100 * sums / sums.sum()).round(3).tolist()) if sums.any() else None
+        return budget_from(sums) if sums.any() else None
 
     @property
     def profiles(self) -> list[ProcessStacks]:

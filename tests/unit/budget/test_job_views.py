@@ -5,6 +5,8 @@ import re
 import pytest
 from msgspec import to_builtins
 
+from nvtop_py.budget.losses import shown_parts
+from nvtop_py.budget.parts import Claim, budget_of
 from nvtop_py.reports.status_json import status_json
 from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.summary import summarise
@@ -97,3 +99,25 @@ def test_kernel_times_that_are_alike_leave_waiting_unknown():
     (job,) = status_json(session.snapshot, [])["jobs"]
     assert job["mpi_pct"] > 5 and job["imbalance_pct"] is None
     assert "kernel times cannot show waiting for ranks that take turns" in job["notes"]
+
+
+def test_the_pane_and_the_finding_give_one_price_for_an_underfilled_gpu():
+    session = simulate("underfilled", 15)
+    (finding,) = (each for each in session.findings if each.id == "gpu-underfilled")
+    (job,) = status_json(session.snapshot, [])["jobs"]
+    assert finding.lost_pct == pytest.approx(job["budget"]["work_pct"], abs=0.01)
+    assert f"small kernels ({finding.lost_pct:.0f}%)" in drawn(JobsPane, session, 150, 24)
+
+
+@pytest.mark.parametrize(
+    ("shares", "texts"),
+    [
+        ((0.336, 0.337, 0.327), ["work 33%", "communication 34%", "waiting 33%"]),
+        ((1 / 3, 1 / 3, 1 / 3), ["work 34%", "communication 33%", "waiting 33%"]),
+        ((0.992, 0.0045, 0.0035), ["work 99%", "communication 1%"]),
+    ],
+)
+def test_rounded_parts_add_up_to_100(shares, texts):
+    budget = budget_of(map(Claim, ("work", "communication", "waiting"), shares))
+    assert [text for _, text in shown_parts(budget)] == texts
+    assert sum(to_builtins(budget).values()) == pytest.approx(100, abs=1e-9)

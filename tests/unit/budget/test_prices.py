@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+import nvtop_py
 from nvtop_py.cli.main import main
 from nvtop_py.core.finding import Finding
 from nvtop_py.core.settings import (
@@ -104,3 +105,28 @@ def test_a_mistyped_flag_is_refused(report, flags, named):
 def test_a_mistake_in_the_settings_file_is_named_with_its_line(report):
     save_setting(settings_path(), "warn-at", "-3")
     assert "settings.conf:1: warn-at: '-3' is not a percentage" in report(status=1)
+
+
+def test_the_api_takes_both_settings_for_one_call_alone(tmp_path):
+    write_recording(path := tmp_path / "r", arrivals("underfilled", 15))
+
+    def told(result):
+        return {each.id: each.severity for each in result.findings}
+
+    usual, chosen = {"gpu-underfilled": "warning", "rank-imbalance": "warning"}, {"rank-imbalance": "info"}
+    assert told(nvtop_py.report(path, warn_at=90, mute=["gpu-underfilled"])) == chosen
+    assert told(nvtop_py.report(path)) == usual
+    ticks = nvtop_py.replay(path, warn_at=90, mute="gpu-underfilled, mpi-bound"), nvtop_py.replay(path)
+    assert [*map(told, [*zip(*ticks, strict=True)][-1])] == [chosen, usual]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "named"),
+    [({"mute": ["mpi-bond"]}, "mute: there is no finding 'mpi-bond'"), ({"warn_at": 101}, "warn_at: '101'")],
+)
+def test_the_api_refuses_a_mistyped_setting_before_it_starts_a_collector(keywords, named):
+    for call in (nvtop_py.status, lambda **given: next(nvtop_py.watch(**given))):
+        with pytest.raises(nvtop_py.UserError, match=named):
+            call(**keywords)
+    with pytest.raises(nvtop_py.UserError, match=named), nvtop_py.measure(**keywords):
+        pass
