@@ -30,6 +30,8 @@ SHOWN_OVER_S = 8.0  # the pace that is shown is the mean of the spans in this ti
 INDEPENDENT_AFTER_S = 4.0  # what holds up one short span often holds up the next too
 # While a job keeps its speed, its step and its conditions are looked at only so often.
 STEADY_GAP_S, STEADY_WITHIN = 15.0, 0.03
+# So many of a node's samples are missing after a seek or a lost connection, or where a report skims.
+GAP_TICKS = 20
 MAX_SPANS, MAX_PHASES, MAX_ENDED = 120, 6, 1024
 COUNTED: tuple[PaceSource, ...] = ("marks", "kernels", "calls")  # the best first
 
@@ -108,7 +110,8 @@ class _Track:
         self._steps_s: list[float] = []  # as found over the run, the later ones more densely
         self._step_source: PaceSource | None = None
         self._found: tuple[PaceSource | None, float | None] = None, None
-        self._searched_s = self._conditions_s = -math.inf
+        self._searched_s = self._conditions_s = self._gap_s = -math.inf
+        self._samples = 0
         self._longest_loop = LoopCount(0, 0, 0, 0)
         self._pace, self._tflops, self._stepping = _Mean(), _Mean(), False
 
@@ -117,12 +120,17 @@ class _Track:
         if self._readings and node.watched_s <= self._readings[-1].at_s:
             return None
         seconds = node.watched_s - self._readings[-1].at_s if self._readings else 0.0
+        if seconds / node.interval_s - (node.samples - self._samples) >= GAP_TICKS:
+            self._gap_s = node.watched_s
+        self._samples = node.samples
         self._readings = thinned([*self._readings, _reading(snapshot, node, job)], WINDOWS_S[-1])
         if loop := self._readings[-1].loop:
             self._longest_loop = max(self._longest_loop, loop, key=lambda loop: loop.span_us)
         lately = self._found[1] and node.watched_s - self._searched_s < WINDOWS_S[0] / 2
         counted = loop and loop.steps and not self._found[1]
-        if counted or not (lately or self._is_steady_since(self._searched_s)):
+        # Almost any step fits the few readings around a gap.
+        sparse = node.watched_s - self._gap_s < WINDOWS_S[1]
+        if counted or not (lately or sparse or self._is_steady_since(self._searched_s)):
             self._found, self._searched_s = self._step(), node.watched_s
         source, step_s = self._found
         if step_s:
@@ -210,7 +218,8 @@ class _Track:
                 self._stepping = True
                 self._memory.keep_last(max(phase.seconds, WINDOWS_S[0]))
         if phase and not span.slow and not self._slow:
-            phase.add_good(rates, speed, seconds)
+            if self._gap_s < now.at_s:  # a long span would make the job seem to waver less than it does
+                phase.add_good(rates, speed, seconds)
             if pace is None and phase.pace_of(speed):
                 self._pace.add(1, phase.seconds)  # the spans that have just set its usual speed
             # The last good spans may already hold the start of a slowdown, so an earlier one is kept.

@@ -33,8 +33,8 @@ class Recording:
         self.part: tuple[float, float] | None = None  # of the whole, once it has been cut
         self.users: tuple[str, ...] = ()  # if any are named, other users' jobs are left out
         self._earlier_starts: list[Arrival] = []
-        self._nodes: set[str] = set()
-        self._readers = self._folder() if self.path.is_dir() else [FileReader(self.path, self._nodes)]
+        self.nodes: set[str] = set()  # those read so far, which opening makes all of them
+        self._readers = self._folder() if self.path.is_dir() else [FileReader(self.path, self.nodes)]
         self._names = self._distinct_names()
         ahead_s = self._clocks_ahead_s()
         self.wall_s = min(reader.start_s - ahead_s[reader] for reader in self._readers)  # at time 0
@@ -104,7 +104,7 @@ class Recording:
         readers = []
         for path in paths:
             try:
-                readers.append(FileReader(path, self._nodes))
+                readers.append(FileReader(path, self.nodes))
             except NoRecording as error:
                 if path.name.endswith(SUFFIX):
                     self.warnings.append(f"left out: {error}")

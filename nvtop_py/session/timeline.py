@@ -9,6 +9,7 @@ from nvtop_py.core.finding import Finding, severity_order
 # A finding is over once it has been gone for this long. One that returns sooner never really went away.
 JOINING_GAP_S = 12.0
 MAX_INTERVALS = 1000
+EVERY_TICK_FOR_S = 600.0  # after this much of a recording, the rules run less often
 
 
 class FindingInterval(Struct):
@@ -61,7 +62,7 @@ def past_findings(position: Position, wall_s: float, current: Iterable[Finding])
 
 def evaluation_gap_s(elapsed_s: float) -> float:
     """Says how often the rules run over a recording. They look at 5 s or more, so nothing is missed."""
-    return 0.9 if elapsed_s < 600 else 4.5
+    return 0.9 if elapsed_s < EVERY_TICK_FOR_S else 4.5
 
 
 class FindingLog:

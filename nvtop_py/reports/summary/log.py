@@ -1,7 +1,7 @@
 """A session over a whole run, live or recorded, with what its summary needs beyond the last snapshot."""
 
 import signal
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from nvtop_py.core.finding import Finding
 from nvtop_py.model.messages import Event, Layout, Sample
@@ -14,7 +14,7 @@ from nvtop_py.reports.summary.job_spans import JobSpans
 from nvtop_py.reports.summary.suspended import SuspendedTime
 from nvtop_py.reports.summary.time_series import TimeSeries, reading
 from nvtop_py.session.session import Session
-from nvtop_py.session.timeline import FindingInterval, FindingLog, evaluation_gap_s
+from nvtop_py.session.timeline import FindingInterval, FindingLog, evaluation_gap_s, subject
 from nvtop_py.transport.stream import Arrival
 
 _LONG_CALL_S = 0.5
@@ -43,6 +43,8 @@ class RunLog:
         self.first_wall_s: float | None = None
         self.length_s = 0.0
         self.open_calls: dict[int, OpenCalls] = {}  # by `JobView.number`
+        self.changes = 0  # how often a finding has come or gone, or has changed in more than its figures
+        self._holding: Collection[object] = set()
         self._origin_s: float | None = None
         self._evaluated_s = 0.0
 
@@ -138,7 +140,8 @@ class RunLog:
 
     def _evaluate(self) -> None:
         span_s, self._evaluated_s = self.length_s - self._evaluated_s, self.length_s
-        self.session.judge()
+        holding = {(subject(f), f.severity, f.cause, f.ranks) for f in self.session.findings}
+        self.changes, self._holding = self.changes + (holding != self._holding), holding
         snapshot = self.session.snapshot
         first = self.budgets.add(snapshot, span_s, self.runs)
         self.series.add(self.length_s, span_s, reading(snapshot, span_s, self.runs, first))

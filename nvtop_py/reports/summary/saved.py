@@ -10,8 +10,10 @@ from nvtop_py import __version__
 from nvtop_py.core.settings import FindingSettings, finding_settings
 from nvtop_py.recording.recording import Recording
 from nvtop_py.reports.summary.log import RunLog
+from nvtop_py.reports.summary.skimming import skimmed
 from nvtop_py.reports.summary.summary import Summary, summarise
 from nvtop_py.reports.summary.time_series import SavedPoint, TimeSeries
+from nvtop_py.session.timeline import EVERY_TICK_FOR_S
 
 if TYPE_CHECKING:
     from nvtop_py.session.watch import Watch
@@ -60,6 +62,9 @@ def summary_of(
         saved = msgspec.json.decode(recording.saved_report(), type=SavedReport)
         if saved.judged_by == _judged_by(log) and not only_job:
             return saved.summary, TimeSeries(saved.series)
-    for at_s in log.play(recording.read()):
-        on_progress(at_s)
+    if len(recording.nodes) == 1 and recording.end_s > EVERY_TICK_FOR_S:
+        log = skimmed(log, recording.read(), on_progress)
+    else:
+        for at_s in log.play(recording.read()):
+            on_progress(at_s)
     return summarise(log, only_job, recording.warnings, recording.part), log.series
