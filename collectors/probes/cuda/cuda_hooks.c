@@ -32,15 +32,38 @@ static int on_init(const struct call *call) {
     return result;
 }
 
+/* Asking the driver for a stream's context is nearly half of what a launch costs us. So a few streams of the first
+ * context are remembered, in one cache line. */
+#define KNOWN_STREAMS 7
+static _Alignas(64) struct {
+    void *_Atomic context, *_Atomic streams[KNOWN_STREAMS];
+} first;
+
+static inline void *_Atomic *place_of(void *stream) {
+    return &first.streams[((uintptr_t)stream * GOLDEN_RATIO >> 32) * KNOWN_STREAMS >> 32];
+}
+
+/* NULL if the launch will fail. */
+static inline void *context_of(void *stream) {
+    void *context = NULL;
+    if (stream <= PER_THREAD_STREAM)
+        return driver.current_context(&context) ? NULL : context;
+    if (*place_of(stream) == stream)
+        return first.context;
+    if (driver.stream_context(stream, &context))
+        return NULL;
+    if (!first.context)
+        atomic_compare_exchange_strong(&first.context, &(void *){NULL}, context);
+    if (first.context == context)
+        *place_of(stream) = stream;
+    return context;
+}
+
 /* The usual launch ends here, with no call but the driver's. */
 __attribute__((always_inline)) static inline int launch(const struct call *call, uintptr_t function,
                                                         struct dimensions dimensions, uintptr_t given) {
-    void *stream = stream_of(call, given), *context = NULL;
-    if (!function || !will_run(stream))
-        return pass_on(call);
-    /* For the default streams both tell the same, and the first is faster. */
-    int failure = stream <= PER_THREAD_STREAM ? driver.current_context(&context) : driver.stream_context(stream, &context);
-    if (failure || !context)
+    void *stream = stream_of(call, given), *context = function && will_run(stream) ? context_of(stream) : NULL;
+    if (!context)
         return pass_on(call);
     struct launch_key key = {(void *)function, context, dimensions, function_generation};
     struct launches *shape = find_shape(&key);
@@ -96,7 +119,15 @@ static int on_unload(const struct call *call) {
     return result;
 }
 
+/* Its address may come back as a stream of another context. */
+static int on_destroy_stream(const struct call *call) {
+    *place_of((void *)call->arguments[0]) = NULL;
+    return pass_on(call);
+}
+
 static int on_context_end(const struct call *call) {
+    for (size_t i = 0; i < KNOWN_STREAMS; i++)
+        first.streams[i] = NULL;
     release_timers();
     return on_unload(call);
 }
@@ -116,6 +147,7 @@ static const struct hook {
     {"cuStreamBeginCapture", on_begin_capture},
     {"cuStreamBeginCaptureToGraph", on_begin_capture},
     {"cuStreamEndCapture", on_end_capture},
+    {"cuStreamDestroy", on_destroy_stream},
     {"cuGraphLaunch", on_graph_launch},
     {"cuGraphInstantiate", on_instantiate},
     {"cuGraphInstantiateWithFlags", on_instantiate},

@@ -191,6 +191,18 @@ threads = [threading.Thread(target=work, args=[device]) for device in range(4)]
     }
 
 
+def test_a_stream_at_the_address_of_a_destroyed_one_counts_on_its_own_gpu(start, watcher):
+    job = start()
+    job.do("""
+[launch('each', 0) for i in range(100)], synchronize()
+stream = stream_of(0, 0)
+driver.cuStreamDestroy_v2(stream), stream_of(1, 0), driver.standin_reuse_stream(stream)
+[launch('each', 0) for i in range(70)]""")
+    watcher.after(job)
+    rows = kernel_rows(watcher.history, seconds=None)
+    assert {row.gpu_uuid: row.calls for row in rows} == {gpu_uuid(0): 100, gpu_uuid(1): 70}
+
+
 def test_memory_and_events_stay_bounded_under_200000_shapes_and_every_launch_counts(start, watcher):
     job = start()
     job.do("for i in range(50_000): launch('varied', 0, i + 1)\ntime.sleep(0.3)")

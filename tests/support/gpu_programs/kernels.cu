@@ -185,6 +185,7 @@ static void time_launches(int gap_us) {
     check(cudaGetFuncBySymbol(&function, (void *)empty));
     static volatile char memory[8 << 20];
     size_t place = 0;
+    cudaStream_t stream = gap_us ? nullptr : ::stream;  // PyTorch uses the default stream
     puts("ready");
     for (double for_s; scanf("%lf", &for_s) == 1;) {
         double spent_s[2] = {}, thread_s = -probe_cpu_s();

@@ -211,6 +211,11 @@ int cuStreamDestroy_v2(struct stream *stream) {
     return 0;
 }
 
+/* Makes a stream of the current context at the address of one that was destroyed. */
+void standin_reuse_stream(struct stream *stream) {
+    *stream = (struct stream){current(), ++last_id};
+}
+
 int cuStreamGetCtx(struct stream *stream, struct context **context) {
     *context = resolved(stream)->context;
     return 0;
