@@ -23,7 +23,7 @@ JOBS = {
     "traced": (2, ["graph_and_calls"]),
     "nonblocking": (2, ["rotating", "missing_with_full_queue"]),
 }
-# Ranks take turns on the one GPU in slices of 2 ms, beside the 100 ms that are planted in each step.
+# Ranks take turns on the GPU in slices of 2 ms, so a call starts up to 6 ms late, of 100 that are planted.
 SLICES = 0.06
 
 
@@ -38,7 +38,8 @@ class Run:
             "NCCL_CASES_LOCK": folder.parent / "lock",
             "TORCH_NCCL_USE_COMM_NONBLOCKING": str(int(folder.name == "nonblocking")),
         }
-        flags = ["--no-ui", "--nccl-log", "--stall", 2, "--record", folder / "run.zst"]
+        # Stacks would rightly take the wait for a turn on the GPU for a stall.
+        flags = ["--no-ui", "--no-stacks", "--nccl-log", "--stall", 2, "--record", folder / "run.zst"]
         flags += ["--trace-kernels"] if folder.name == "traced" else []
         done = nvtop_py("run", *flags, "--", *command, env=os.environ | variables)
         print(done.stderr[-2500:])
@@ -88,7 +89,8 @@ def runs(tmp_path_factory):
 def test_waiting_is_as_planted(runs, job, case, function, kib):
     found_s, planted_s = runs[job].wait_s(function, kib, kib), runs[job].planted_s[case]
     print(job, case, found_s, planted_s)
-    assert found_s == approx(planted_s, rel=SLICES)
+    calls_in_a_step = 2 if case == "groups" else 1
+    assert found_s == approx(planted_s, rel=SLICES * calls_in_a_step)
 
 
 def test_ddps_buckets_hold_its_late_ranks_waiting(runs):
