@@ -47,6 +47,12 @@ class JobStory:
             self.habits[rank] = {}
         return self.waits(ranks, 1, 1)
 
+    def go_on(self):
+        for rank in self._stuck:
+            self.habits[rank] = {"Allreduce": 100}
+        stuck, self._stuck = self._stuck, {}
+        return self.waits(stuck, 0.05, 0.01)
+
     def watch(self, seconds):
         for _ in range(seconds):
             self.now_s += 1

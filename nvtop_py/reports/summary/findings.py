@@ -42,7 +42,7 @@ def timed_findings(
     alike: dict[tuple[object, ...], list[FindingInterval]] = {key: [] for key in overall}
     for interval in intervals:
         key = (interval.finding.id, interval.finding.job)
-        alike.setdefault(key if key in overall else subject(interval.finding), []).append(interval)
+        alike.setdefault(key if key in overall else _told_as_one(interval.finding), []).append(interval)
     findings = []
     for about, own in alike.items():
         whole = next((finding for key, finding in overall.items() if key == about), None)
@@ -61,6 +61,12 @@ def timed_findings(
             TimedFinding(**words, start_s=start_s, end_s=end_s, spans_s=spans_s, overall=bool(whole))
         )
     return graded(sorted(findings, key=lambda finding: finding.start_s))
+
+
+def _told_as_one(finding: Finding) -> tuple[object, ...]:
+    """A job's stalls are different events, unless the same ranks hold it up in the same place."""
+    event = (finding.ranks, finding.cause, finding.where) if finding.id == "rank-stalled" else ()
+    return *subject(finding), *event
 
 
 def _with_cause(overall: Finding, intervals: Sequence[FindingInterval]) -> Finding:

@@ -30,11 +30,10 @@ def verdict(summary: Summary) -> str:
 
 
 def headline_finding(summary: Summary) -> TimedFinding | None:
-    """Returns a hang or a critical fault, which the verdict quotes."""
-    for finding in summary.findings:
-        if finding.severity == "critical" or (finding.id, finding.severity) == ("rank-stalled", "warning"):
-            return finding
-    return None
+    """Returns a critical fault or else the last hang, which the verdict quotes."""
+    critical = [finding for finding in summary.findings if finding.severity == "critical"]
+    hangs = [each for each in summary.findings if (each.id, each.severity) == ("rank-stalled", "warning")]
+    return critical[0] if critical else max(hangs, key=lambda hang: hang.end_s, default=None)
 
 
 def ended_early(summary: Summary) -> str | None:

@@ -56,6 +56,14 @@ def test_an_imbalance_from_long_before_a_hang_is_still_listed():
     assert listed(story) == {"rank-imbalance", "rank-stalled"}
 
 
+def test_a_long_stall_that_passed_does_not_hide_the_hang_in_which_the_job_ended():
+    story = healthy_for(60).stand([0, 1, 2], "Allreduce").watch(90)
+    story = story.go_on().watch(60).stand([0, 1, 3], "Allreduce").watch(40)
+    summary = summarise(story.session.log)
+    assert [finding.ranks for finding in summary.findings] == [(3,), (2,)]
+    assert verdict(summary).startswith("3 ranks in Allreduce for 40 s; rank 2 has not arrived.")
+
+
 def test_a_fabric_that_was_down_is_listed_though_no_job_ran():
     assert listed(Story(session=Logged(), fabric="not started").watch(3)) == {"fabric-down"}
 
