@@ -23,6 +23,8 @@ _AVOIDABLE = ("data-loader", "synchronizing", "launch-bound")
 _EXCUSED = ("communication", "transfer", "gpu")
 # A framework needs some 10 to 40 µs for each launch, so at this rate launching is what it does.
 MIN_LAUNCHES_PER_S = 10_000
+# Imports, loading weights and compiling leave a GPU nearly idle, for minutes in a large job.
+LONGEST_START_UP_S = 600
 
 _DOES: dict[Cause | None, str] = {
     "more-work": "computes on the CPU",
@@ -58,7 +60,13 @@ def _has_short_kernels(node: Node, pid: int) -> bool | None:
     return launches >= MIN_LAUNCHES_PER_S if rows else None
 
 
-def _finding(idle: IdleGpus, process: ProcessStacks | None) -> Finding | None:
+def _may_be_starting(snapshot: Snapshot, idle: IdleGpus) -> bool:
+    pace, started_s = snapshot.paces.get(idle.job.id), idle.job.first.process.started_wall_s
+    is_young = started_s is not None and (idle.node.wall_s or 0) - started_s < LONGEST_START_UP_S
+    return is_young and not (pace and pace.stepping)
+
+
+def _finding(idle: IdleGpus, process: ProcessStacks | None, may_be_starting: bool) -> Finding | None:
     node, program = idle.node, idle.job.program
     idle_share = 1 - float(node.gpus.mean("busy_pct", STARVED_WINDOWS_S[0])[list(idle.feeders)].mean()) / 100
     why, pid = Reason(), process.pid if process else next(iter(idle.feeders.values()))
@@ -91,12 +99,14 @@ def _finding(idle: IdleGpus, process: ProcessStacks | None) -> Finding | None:
             f"That took {percent(100 * why.share)} of the {duration(process.seconds)} for which"
             f" pid {process.pid} was sampled."
         )
+    if excused := may_be_starting and not loading:
+        evidence.append("The job has shown no steady pace yet, so it may still be starting up.")
     evidence += map(sentence, process.notes if process else filter(None, [node.stacks.note]))
     pids = {idle.feeders[gpu] for gpu in starved}
     ranks = (member.process.rank for member in idle.job.by_host[node.name] if member.process.pid in pids)
     return Finding(
         "gpu-starved",
-        "info" if why.cause in (None, "launch-bound") else "warning",
+        "info" if excused or why.cause in (None, "launch-bound") else "warning",
         f"{numbered('GPU', numbers)} {'is' if len(numbers) == 1 else 'are'} idle "
         f"{percent(100 - busy_pct[starved].mean())} of the time{reason}.",
         "\n".join(evidence),
@@ -123,7 +133,9 @@ def gpu_starved(snapshot: Snapshot) -> Iterator[Finding]:
         process = next(
             (p for p in sampled if job_stacks.is_recent(idle.node, p, job_stacks.EXPLAINS_FOR_S)), None
         )
-        if (process or stacks.note) and (finding := _finding(idle, process)):
+        if (process or stacks.note) and (
+            finding := _finding(idle, process, _may_be_starting(snapshot, idle))
+        ):
             yield finding
 
 

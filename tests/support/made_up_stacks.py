@@ -59,7 +59,7 @@ class Rank(NamedTuple):
 class FakeNode:
     """A node with one job, which answers the session's requests. With `busy_pct`, rank 0 holds a GPU."""
 
-    def __init__(self, *ranks, busy_pct=None, pause=False, driver_pid=100):
+    def __init__(self, *ranks, busy_pct=None, pause=False, driver_pid=100, **process):
         self.ranks, self.requests, self.now_s = list(ranks), [], 0
         self.session = Session(["node"])
         self._requester = StackRequester(self.request, pause)
@@ -71,7 +71,7 @@ class FakeNode:
         size, source = len(ranks), None if ranks[0].mpi is None else "sampled"
         gpus = (GpuInfo(0, "GPU-0", "H100", users=(GpuUser(driver_pid),)),) if busy_pct else ()
         processes = [
-            ProcessInfo(100 + n, command=("app",), job="job", rank=n, libraries=("cuda",))
+            ProcessInfo(100 + n, command=("app",), job="job", rank=n, libraries=("cuda",), **process)
             for n in range(size)
         ]
         if driver_pid != 100:  # as inside a container

@@ -164,6 +164,13 @@ def test_a_gpu_behind_a_slow_data_loader_is_starved(driver_pid):
     )
 
 
+@pytest.mark.parametrize(("started_wall_s", "severity"), [(0, "info"), (-3600, "warning")])
+def test_a_gpu_that_idles_while_a_young_job_loads_its_weights_is_no_warning(started_wall_s, severity):
+    reads = Rank(sampled(("read < load_shard:4", 1, "file-io")), None)
+    node = FakeNode(reads, busy_pct=lambda _: 4, started_wall_s=started_wall_s)
+    assert only(node.run(20), "gpu-starved").severity == severity
+
+
 @pytest.mark.parametrize(
     ("process", "busy_pct"),
     [
