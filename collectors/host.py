@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 
 from nvtop_py.collectors.processes import proc_files
 from nvtop_py.collectors.processes.confinement import parse_cgroups
-from nvtop_py.collectors.source import Moment, Reading
+from nvtop_py.collectors.source import Moment, Reading, Source
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.host import Adapter, CgroupMemory, HostLayout, HostSample
 from nvtop_py.model.processes import ProcessLayout
@@ -61,13 +61,18 @@ def cgroup_memory(pids: Sequence[int], node_bytes: int) -> tuple[CgroupMemory, .
     )
 
 
+def cgroup_folders(membership: bytes, controller: str) -> list[Path]:
+    """Lists the folders of a process's cgroup and of those above, since any of them may hold a limit."""
+    cgroups = parse_cgroups(proc_files.text_of(membership))
+    top = system_root() / "sys/fs/cgroup" / (controller if controller in cgroups else "")
+    path = PurePath(cgroups.get(controller, cgroups.get("", "")).lstrip("/"))
+    return [top / folder for folder in (path, *path.parents)]
+
+
 def _tightest(membership: bytes, node_bytes: int) -> tuple[int, int] | None:
     """Returns the bytes held and the limit, of the cgroup with the least room: its own, or one above."""
-    cgroups = parse_cgroups(proc_files.text_of(membership))
-    first_version = "memory" in cgroups
-    top = system_root() / "sys/fs/cgroup" / ("memory" if first_version else "")
-    path = PurePath(cgroups.get("memory", cgroups.get("", "")).lstrip("/"))
-    readings = (_reading(top / folder, first_version, node_bytes) for folder in (path, *path.parents))
+    first_version = "memory" in parse_cgroups(proc_files.text_of(membership))
+    readings = (_reading(each, first_version, node_bytes) for each in cgroup_folders(membership, "memory"))
     return min(filter(None, readings), key=lambda reading: reading[1] - reading[0], default=None)
 
 
@@ -128,7 +133,7 @@ def _counter_files() -> dict[Adapter, tuple[str, str, int]]:
     return files
 
 
-class HostSource:
+class HostSource(Source):
     def __init__(self) -> None:
         self._layout = HostLayout()
         self._files: dict[Adapter, tuple[str, str, int]] = {}
@@ -161,6 +166,3 @@ class HostSource:
         before, self._core_ticks = self._core_ticks, _core_ticks()
         cores = range(max(self._core_ticks, default=-1) + 1)
         return "".join(_tenth(before.get(core), self._core_ticks.get(core)) for core in cores)
-
-    def close(self) -> None:
-        pass

@@ -32,7 +32,8 @@ class Reading(NamedTuple):
 class Source(Protocol):
     def read(self, tick: Moment) -> Reading: ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        return None  # a source that holds nothing inherits this
 
 
 class Worker(Generic[Question, Answer]):

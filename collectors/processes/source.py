@@ -16,7 +16,7 @@ from nvtop_py.collectors.processes.live_process import LiveProcess
 from nvtop_py.collectors.processes.rank_choice import RankChoice
 from nvtop_py.collectors.processes.scan import ProcessScan
 from nvtop_py.collectors.processes.self_report import SelfReports
-from nvtop_py.collectors.source import Moment, Reading
+from nvtop_py.collectors.source import Moment, Reading, Source
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.gpus import GpuLayout
 from nvtop_py.model.processes import USAGE, ProcessInfo, ProcessLayout, ProcessSample
@@ -31,7 +31,7 @@ class _Holding(NamedTuple):
     mps: bool = False
 
 
-class ProcessSource:
+class ProcessSource(Source):
     def __init__(self) -> None:
         self._host = this_host()
         self._in_container = proc_files.read_namespace("self", "pid") != _FIRST_PID_NAMESPACE
@@ -79,9 +79,6 @@ class ProcessSource:
         usage = (*(value for process in self._shown for value in process.usage), *unknown * len(USAGE))
         states = "".join(process.stat.state for process in self._shown) + "?" * len(unknown)
         return Reading(self._layout, ProcessSample(cpu_ms, usage, states))
-
-    def close(self) -> None:
-        pass
 
     def _update_tracked(self, tick: Moment) -> bool:
         """Track new processes and drop ended ones. True if there were any."""

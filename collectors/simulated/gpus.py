@@ -1,10 +1,10 @@
 """The GPUs and NVLinks of a simulated DGX node."""
 
 import math
-import random
 from typing import NamedTuple
 
 from nvtop_py.collectors.simulated.scenarios import FIRST_PID, Scenario
+from nvtop_py.collectors.simulated.source import SimulatedSource
 from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model.gpus import (
     COUNTERS,
@@ -75,10 +75,9 @@ def _gpu(scenario: Scenario, index: int) -> GpuInfo:
     )
 
 
-class SimulatedGpus:
+class SimulatedGpus(SimulatedSource):
     def __init__(self, scenario: Scenario) -> None:
-        self._scenario = scenario
-        self._random = random.Random(f"gpus {scenario.node}")
+        super().__init__(scenario, f"gpus {scenario.node}")
         gpus = tuple(_gpu(scenario, index) for index in range(scenario.gpus))
         note = None if gpus else "This simulated node has no GPU."
         self._layout = GpuLayout(gpus, GAUGES, COUNTERS, "580.65.06", "13.0", note)
@@ -95,17 +94,12 @@ class SimulatedGpus:
         ]
         self._moved_bytes = [0.0] * len(gpus)
         self._energy_j = [0.0] * len(gpus)
-        self._start_s: float | None = None
-        self._age_s = 0.0
 
     def read(self, tick: Moment) -> Reading:
-        if self._start_s is None:
-            self._start_s = tick.mono_s
-        before_s, self._age_s = self._age_s, tick.mono_s - self._start_s
+        span_s = moving_s = self._advance(tick)
         scenario, gpus = self._scenario, self._layout.gpus
-        moving_s = self._age_s - before_s
         if scenario.absent_rank is not None:
-            moving_s = max(min(self._age_s, HANG_AFTER_S) - before_s, 0)
+            moving_s = max(span_s - max(self._age_s - HANG_AFTER_S, 0), 0)
         # The steps of a job rise and fall together on all of its GPUs.
         swing = 0.6 * math.sin(self._age_s * 0.9) + 0.4 * math.sin(self._age_s * 0.23)
         linked = min(scenario.ranks, scenario.gpus) > 1
@@ -113,7 +107,7 @@ class SimulatedGpus:
         for gpu in gpus:
             values = self._gauges(gpu, swing)
             gauges += map(values.get, GAUGES)
-            self._energy_j[gpu.index] += values["power_w"] * (self._age_s - before_s)
+            self._energy_j[gpu.index] += values["power_w"] * span_s
             if linked and gpu.users and not self._avoids_links(gpu):
                 share = (0.58 + 0.16 * swing) * self._random.uniform(0.97, 1.03)
                 self._moved_bytes[gpu.index] += LINK_BYTES_PER_S * share * moving_s
@@ -196,6 +190,3 @@ class SimulatedGpus:
             values["fp32_pct"] = round(load.sm_active_pct * scale / 8, 1)
             values["memory_bandwidth_pct"] = round(load.memory_bandwidth_pct * scale, 1)
         return values
-
-    def close(self) -> None:
-        pass

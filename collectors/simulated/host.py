@@ -1,9 +1,8 @@
 """The CPUs, memory and network of a simulated node."""
 
-import random
-
 from nvtop_py.collectors.simulated.gpus import HANG_AFTER_S
 from nvtop_py.collectors.simulated.scenarios import Scenario
+from nvtop_py.collectors.simulated.source import SimulatedSource
 from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model.host import Adapter, HostLayout, HostSample
 
@@ -11,22 +10,17 @@ CORES = 112
 TICKS_PER_S = 100
 
 
-class SimulatedHost:
+class SimulatedHost(SimulatedSource):
     def __init__(self, scenario: Scenario) -> None:
-        self._scenario = scenario
-        self._random = random.Random(f"host {scenario.node}")
+        super().__init__(scenario, f"host {scenario.node}")
         adapters = (Adapter("mlx5_0:1", "infiniband"), Adapter("eth0", "ethernet"))
         self._layout = HostLayout(CORES, 2 * 2**40, adapters)
         self._counts = [0.0] * 6
-        self._start_s: float | None = None
-        self._last_s = 0.0
 
     def read(self, tick: Moment) -> Reading:
-        if self._start_s is None:
-            self._start_s = self._last_s = tick.mono_s
-        span_s, self._last_s = tick.mono_s - self._last_s, tick.mono_s
+        span_s = self._advance(tick)
         scenario, around = self._scenario, self._random.uniform
-        hung = scenario.absent_rank is not None and tick.mono_s - self._start_s > HANG_AFTER_S
+        hung = scenario.absent_rank is not None and self._age_s > HANG_AFTER_S
         fabric = 38e9 * around(0.9, 1.1) if scenario.nodes > 1 and not hung else 0
         busy_cores = min(scenario.processes * (1 if hung else around(2.6, 3.2)) + 0.4, CORES)
         input_rate = 2e4 if hung else 180e6 * around(0.6, 1.4)
@@ -40,6 +34,3 @@ class SimulatedHost:
         tenths = (("9000" if hung else "9864") * scenario.processes)[:CORES].ljust(CORES, "0")
         load = (round(busy_cores, 2),) * 3
         return Reading(self._layout, HostSample(*totals, core_tenths=tenths, load=load))
-
-    def close(self) -> None:
-        pass

@@ -1,12 +1,12 @@
 """The kernels of a simulated node's job."""
 
-import random
 from typing import NamedTuple
 
 from msgspec import structs
 
 from nvtop_py.collectors.simulated.gpus import HANG_AFTER_S
 from nvtop_py.collectors.simulated.scenarios import FIRST_PID, Scenario
+from nvtop_py.collectors.simulated.source import SimulatedSource
 from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model.kernels import TRACE_FULL, Entry, KernelLayout, KernelSample, Shape, Trace, Triple
 from nvtop_py.model.programs import program_name
@@ -85,11 +85,9 @@ def _kernels(scenario: Scenario, rank: int) -> tuple[_Kernel, ...]:
     )
 
 
-class SimulatedKernels:
+class SimulatedKernels(SimulatedSource):
     def __init__(self, scenario: Scenario) -> None:
-        self._scenario = scenario
-        self._random = random.Random(scenario.node)
-        self._started_s: float | None = None
+        super().__init__(scenario, scenario.node)
         self._sm_count = 108 if scenario.links == 12 else 132
         ranks = range(scenario.processes if scenario.gpus else 0)
         self._kernels = [_kernels(scenario, rank) for rank in ranks]
@@ -120,9 +118,8 @@ class SimulatedKernels:
         )
 
     def read(self, tick: Moment) -> Reading:
-        if self._started_s is None:
-            self._started_s = tick.mono_s
-        scenario, clock_s = self._scenario, tick.mono_s - self._started_s
+        self._advance(tick)
+        scenario, clock_s = self._scenario, self._age_s
         working_s = clock_s if scenario.absent_rank is None else min(clock_s, HANG_AFTER_S)
         # The ranks of one GPU share its time. The noise is too small to make a counter decrease.
         each_s = max(scenario.worked_s(working_s) - self._random.random() * 0.02 * (working_s == clock_s), 0)
@@ -159,6 +156,3 @@ class SimulatedKernels:
             (0, 0) * traces if tick.tables else None,
         )
         return Reading(self._layout, sample)
-
-    def close(self) -> None:
-        pass

@@ -21,6 +21,7 @@ from nvtop_py.collectors.nccl.messages import NcclMessages
 from nvtop_py.collectors.nccl.rank import NcclRank
 from nvtop_py.collectors.simulated.ranks import HUNG_BEFORE_S, RAN_BEFORE_S, STRAGGLER_SHARE
 from nvtop_py.collectors.simulated.scenarios import FIRST_PID, JOB, Scenario
+from nvtop_py.collectors.simulated.source import SimulatedSource
 from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model.ranks import NcclLog, RankInfo, RankLayout, RankSample, Transport, Via, size_class
 
@@ -47,12 +48,11 @@ _CALLS = (
 )
 
 
-class SimulatedNccl:
+class SimulatedNccl(SimulatedSource):
     def __init__(self, scenario: Scenario) -> None:
-        self._scenario = scenario
+        super().__init__(scenario)
         self._size = scenario.nodes * scenario.ranks
         self._job = NcclJob(JOB)
-        self._began_s: float | None = None
         self._steps = 0.0
         for n in range(scenario.ranks):
             rank = scenario.node * scenario.ranks + n
@@ -61,23 +61,19 @@ class SimulatedNccl:
         self._logs = tuple(self._log(rank.info) for rank in self._job.ranks.values())
 
     def read(self, tick: Moment) -> Reading:
-        if self._began_s is None:
-            self._began_s = tick.mono_s
-        age_s = tick.mono_s - self._began_s
+        self._advance(tick)
+        age_s = self._age_s
         hangs = self._scenario.absent_rank is not None
         # Part of a step counts too, since the second tick comes sooner than a step ends.
         steps = (RAN_BEFORE_S if hangs else RAN_BEFORE_S + age_s) * STEPS_PER_S
         now_s = RAN_BEFORE_S + age_s + (HUNG_BEFORE_S if hangs else 0)
         for rank in self._job.ranks.values():
-            rank.ingest(self._counts(rank, steps, age_s), int(now_s * 1e9), alive=True)
+            rank.ingest(self._counts(rank, steps), int(now_s * 1e9), alive=True)
         self._steps = steps
         self._job.update()
         messages = NcclMessages(RankLayout(), [self._job])
         layout = structs.replace(messages.layout, nccl_logs=self._logs)
         return Reading(layout, messages.sample(RankSample(), tick.tables))
-
-    def close(self) -> None:
-        pass
 
     def _members(self, rank: int, communicator: int) -> range:
         if communicator == DATA:
@@ -90,11 +86,11 @@ class SimulatedNccl:
             return None
         return _CALLS[0] if late in self._members(rank, TENSOR) else _CALLS[1]
 
-    def _counts(self, rank: NcclRank, steps: float, age_s: float) -> Counts:
+    def _counts(self, rank: NcclRank, steps: float) -> Counts:
         """All new calls of a series make one sampled instance, which gives the same sums."""
         number, new_steps = rank.info.rank, steps - self._steps
         communicators = {row: self._communicator(number, row, int(steps)) for row in (TENSOR, DATA)}
-        wait_s = new_steps / STEPS_PER_S * STRAGGLER_SHARE * (1 + 0.15 * math.sin(age_s * 0.4))
+        wait_s = new_steps / STEPS_PER_S * STRAGGLER_SHARE * (1 + 0.15 * math.sin(self._age_s * 0.4))
         series, instances = {}, []
         for row, call in enumerate(_CALLS):
             new_s = new_steps * call.per_step * call.transfer_s

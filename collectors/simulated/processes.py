@@ -3,6 +3,7 @@
 from msgspec import structs
 
 from nvtop_py.collectors.simulated.scenarios import FIRST_PID, HPL_TUNING, JOB, Scenario
+from nvtop_py.collectors.simulated.source import SimulatedSource
 from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout, ProcessSample
 
@@ -12,30 +13,26 @@ _GIB = 2**30
 _MPI_LIBRARIES = ("mpi", "uct_cuda", "cuda")
 
 
-class SimulatedProcesses:
+class SimulatedProcesses(SimulatedSource):
     def __init__(self, scenario: Scenario, as_ranks: bool = True) -> None:
         """`as_ranks` is False when real ranks are shown too, so that these are not counted as ranks."""
-        self._scenario = scenario
+        super().__init__(scenario)
         self._as_ranks = as_ranks
         self._layout: ProcessLayout | None = None
-        self._began_s = 0.0
 
     def read(self, tick: Moment) -> Reading:
         indices = range(self._scenario.processes)
         first = self._layout is None
         if self._layout is None:
-            self._began_s = tick.mono_s
             self._layout = ProcessLayout(
                 tuple(self._process(n, round(tick.wall_s) - _AGE_S) for n in indices)
             )
-        age_s = _AGE_S + tick.mono_s - self._began_s
+        self._advance(tick)
+        age_s = _AGE_S + self._age_s
         # Waiting ranks spin, so every rank keeps a core busy in every scenario.
         cpu_ms = tuple(int(age_s * (1000 + 7 * (n % 5))) for n in indices)
         usage = tuple(value for n in indices for value in _usage(n, age_s)) if tick.tables or first else None
         return Reading(self._layout, ProcessSample(cpu_ms, usage, "R" * len(indices) if usage else ""))
-
-    def close(self) -> None:
-        pass
 
     def _process(self, index: int, started_wall_s: float) -> ProcessInfo:
         scenario = self._scenario

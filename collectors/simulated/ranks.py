@@ -1,12 +1,12 @@
 """The ranks of a simulated node's job, as the probe would report them."""
 
 import math
-import random
 from typing import NamedTuple
 
 from msgspec import structs
 
 from nvtop_py.collectors.simulated.scenarios import FIRST_PID, JOB, Scenario
+from nvtop_py.collectors.simulated.source import SimulatedSource
 from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.ranks import (
@@ -50,10 +50,9 @@ _ISEND = _FUNCTIONS[2]
 _NEIGHBOURS = ((1, 0.4), (-1, 0.4), (4, 0.1), (-4, 0.1))
 
 
-class SimulatedRanks:
+class SimulatedRanks(SimulatedSource):
     def __init__(self, scenario: Scenario) -> None:
-        self._scenario = scenario
-        self._random = random.Random(f"ranks {scenario.node}")
+        super().__init__(scenario, f"ranks {scenario.node}")
         self._size = scenario.nodes * scenario.ranks
         self._ranks = range(scenario.node * scenario.ranks, (scenario.node + 1) * scenario.ranks)
         self._layout = RankLayout(
@@ -64,8 +63,6 @@ class SimulatedRanks:
             tuple(function.name for function in _FUNCTIONS),
             (RankGroup(JOB, 1, (0, self._size, 1)),),
         )
-        self._began_s: float | None = None
-        self._age_s = 0.0
         self._waited_s = [RAN_BEFORE_S * self._wait_share(rank) for rank in self._ranks]
 
     def _wait_share(self, rank: int) -> float:
@@ -77,9 +74,7 @@ class SimulatedRanks:
         return behind + JITTER_SHARE * self._random.uniform(0.5, 1.5)
 
     def read(self, tick: Moment) -> Reading:
-        if self._began_s is None:
-            self._began_s = tick.mono_s
-        span_s, self._age_s = tick.mono_s - self._began_s - self._age_s, tick.mono_s - self._began_s
+        span_s = self._advance(tick)
         absent = self._scenario.absent_rank
         ran_s = RAN_BEFORE_S + (self._age_s if absent is None else 0)
         hung_s = 0.0 if absent is None else HUNG_BEFORE_S + self._age_s
@@ -146,6 +141,3 @@ class SimulatedRanks:
         ]
         tables = {"functions": functions, "sizes": sizes, "peers": peers, "entered": entered, "usage": usage}
         return {name: tuple(values) for name, values in tables.items()}
-
-    def close(self) -> None:
-        pass

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from nvtop_py.collectors.simulated.ranks import STRAGGLER_SHARE
 from nvtop_py.collectors.simulated.scenarios import FIRST_PID, Scenario
+from nvtop_py.collectors.simulated.source import SimulatedSource
 from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model.stacks import Frame, ProcessStacks, Stack, StackLayout
 
@@ -27,15 +28,14 @@ _AUGMENT = Stack((Frame("augment", "data.py", 61), _MAIN), 0.0)
 _ENDLESS_LOOP = Stack((Frame("find_loss_scale", "train.py", 97), _MAIN), 1.0)
 
 
-class SimulatedStacks:
+class SimulatedStacks(SimulatedSource):
     def __init__(self, scenario: Scenario) -> None:
-        self._scenario = scenario
+        super().__init__(scenario)
         self._layout = StackLayout()
         self._due_s = float("-inf")
-        self._began_s: float | None = None
 
     def read(self, tick: Moment) -> Reading:
-        self._began_s = tick.mono_s if self._began_s is None else self._began_s
+        self._advance(tick)
         if tick.mono_s >= self._due_s:
             self._due_s = tick.mono_s + EVERY_S
             self._layout = StackLayout(tuple(self._sampled(n, tick) for n in range(self._scenario.ranks)))
@@ -46,8 +46,8 @@ class SimulatedStacks:
         rank = scenario.node * scenario.ranks + index
         slow = rank == scenario.slow_rank
         stacks: tuple[Stack, ...] = (_STEP, _CHECKPOINT if slow else _WAIT)
-        if scenario.slow_rank is None and self._began_s is not None:
-            pace = scenario.pace_at(tick.mono_s - self._began_s)
+        if scenario.slow_rank is None:
+            pace = scenario.pace_at(self._age_s)
             stacks = (replace(_STEP, share=pace), *([replace(_AUGMENT, share=1 - pace)] if pace < 1 else []))
         if scenario.absent_rank is not None:
             stacks = (_ENDLESS_LOOP if rank == scenario.absent_rank else replace(_WAIT, share=1.0),)
@@ -64,6 +64,3 @@ class SimulatedStacks:
             },
             native=stacks,
         )
-
-    def close(self) -> None:
-        pass

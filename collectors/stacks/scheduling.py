@@ -4,13 +4,11 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import PurePath
 
 from msgspec.structs import replace
 
-from nvtop_py.collectors.host import read_text, system_root
+from nvtop_py.collectors.host import cgroup_folders, read_text
 from nvtop_py.collectors.processes import proc_files
-from nvtop_py.collectors.processes.confinement import parse_cgroups
 from nvtop_py.collectors.processes.proc_files import Stat
 from nvtop_py.collectors.stacks.system_calls import sleeping_call
 from nvtop_py.model.stacks import BUSY_THREAD_SHARE, Scheduling
@@ -37,11 +35,8 @@ def is_own(pid: int) -> bool:
 
 
 def _times_throttled(pid: int) -> int:
-    """Summed over its cgroup and those above, since any of them may hold the limit."""
-    cgroups = parse_cgroups(proc_files.text_of(proc_files.read(pid, "cgroup") or b""))
-    top = system_root() / "sys/fs/cgroup" / ("cpu" if "cpu" in cgroups else "")
-    path = PurePath(cgroups.get("cpu", cgroups.get("", "")).lstrip("/"))
-    texts = (read_text(top / folder / "cpu.stat") for folder in (path, *path.parents))
+    folders = cgroup_folders(proc_files.read(pid, "cgroup") or b"", "cpu")
+    texts = (read_text(folder / "cpu.stat") for folder in folders)
     return sum(int(text.partition("nr_throttled ")[2].partition("\n")[0] or 0) for text in texts)
 
 

@@ -25,6 +25,7 @@ from nvtop_py.core.settings import (
 )
 
 if TYPE_CHECKING:
+    from nvtop_py.launch.environment import Probed
     from nvtop_py.transport.channel import Route
     from nvtop_py.transport.live import LiveStream
     from nvtop_py.transport.nodes import NodeChoice
@@ -304,6 +305,14 @@ def add_probe_arguments(parser: argparse.ArgumentParser, nccl_log: bool = True) 
             action="store_true",
             help="have NCCL log which path each pair of GPUs uses, and its warnings",
         )
+
+
+def chosen_probes(args: argparse.Namespace) -> "Probed":
+    from nvtop_py.launch.environment import probe_environment
+
+    return lambda environment: probe_environment(
+        environment, args.mpi_probe, args.cuda_probe, args.nccl_probe, args.trace_kernels
+    )
 
 
 def add_command_argument(parser: argparse.ArgumentParser, name: str) -> None:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 
 from nvtop_py.launch.command_words import CONTAINER_RUNTIMES, index_of
-from nvtop_py.launch.environment import callers_environment, probe_environment
+from nvtop_py.launch.environment import Probed, callers_environment, probe_environment
 from nvtop_py.launch.program import exec_program, find_program, ignored_by_caller
 
 TYPE_CHECKING = False  # importing `typing` takes milliseconds
@@ -17,16 +16,10 @@ if TYPE_CHECKING:
 def wrap(
     command: list[str],
     record: str | None = None,
-    mpi: bool = True,
-    cuda: bool = True,
-    nccl: bool = True,
-    trace_kernels: bool = False,
+    probed: Probed = probe_environment,
     nccl_log: bool = False,
     stacks: bool = True,
 ) -> NoReturn:
-    def probed(environment: Mapping[str, str]) -> dict[str, str]:
-        return probe_environment(environment, mpi, cuda, nccl, trace_kernels)
-
     find_program(command[0], os.environ)
     if record:
         from nvtop_py.launch.recorder_election import join_node_recorder

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from nvtop_py.core.columns import text_of
-from nvtop_py.widgets.base.pane import Copy, Key, Pane, Scene, Shell
+from nvtop_py.widgets.base.pane import Copy, Key, Pane, Scene, Shell, scrolling_keys
 from nvtop_py.widgets.base.text import Line, fit, wrapped
 from nvtop_py.widgets.base.viewport import Viewport
 
@@ -27,9 +27,6 @@ class Page(Pane):
     def update(self, scene: Scene) -> None:
         pass
 
-    def wanted_height(self, width: int) -> int:
-        return len(self.lines(width))
-
     def draw(self, width: int, height: int) -> list[Line]:
         lines = self.lines(width)
         self.view.resize(height, len(lines))
@@ -45,15 +42,7 @@ class Page(Pane):
         return f"{self.view.extent()} lines" if self.zoomed and self.view.last_top else ""
 
     def keys(self) -> Sequence[Key]:
-        view = self.view
-        return (
-            Key("up", "", "a line up", lambda: view.scroll(-1)),
-            Key("down", "", "a line down", lambda: view.scroll(1)),
-            Key("pageup", "", "a page up", lambda: view.scroll(-view.page)),
-            Key("pagedown", "", "a page down", lambda: view.scroll(view.page)),
-            Key("home", "", "the top", lambda: view.scroll(-view.length)),
-            Key("end", "", "the end", lambda: view.scroll(view.length)),
-        )
+        return scrolling_keys(self.view, self.view.scroll)
 
 
 class TextPage(Page):

@@ -29,6 +29,17 @@ class Key(NamedTuple):
     action: Callable[[], object]
 
 
+def scrolling_keys(view: Viewport, move: Callable[[int], object]) -> list[Key]:
+    return [
+        Key("up", "", "a line up", lambda: move(-1)),
+        Key("down", "", "a line down", lambda: move(1)),
+        Key("pageup", "", "a page up", lambda: move(-view.page)),
+        Key("pagedown", "", "a page down", lambda: move(view.page)),
+        Key("home", "", "the top", lambda: move(-view.length)),
+        Key("end", "", "the end", lambda: move(view.length)),
+    ]
+
+
 class Copy(NamedTuple):
     """Text for the clipboard."""
 

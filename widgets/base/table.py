@@ -7,7 +7,7 @@ from typing import Any, Generic
 
 from nvtop_py.core.columns import GAP, Bar, Cell, Column, Row
 from nvtop_py.core.wording import known
-from nvtop_py.widgets.base.pane import Key, Shell
+from nvtop_py.widgets.base.pane import Key, Shell, scrolling_keys
 from nvtop_py.widgets.base.text import Line, bar, fit, is_narrow, joined, selected_row
 from nvtop_py.widgets.base.viewport import Viewport
 
@@ -130,14 +130,7 @@ class ScrolledTable(Viewport, Generic[Row]):
         return [(column.title, column.help) for column in self.columns if column.title]
 
     def keys(self) -> list[Key]:
-        keys = [
-            Key("up", "", "the row above", lambda: self.move(-1)),
-            Key("down", "", "the row below", lambda: self.move(1)),
-            Key("pageup", "", "a page up", lambda: self.move(-self.page)),
-            Key("pagedown", "", "a page down", lambda: self.move(self.page)),
-            Key("home", "", "the first row", lambda: self.move(-len(self.rows))),
-            Key("end", "", "the last row", lambda: self.move(len(self.rows))),
-        ]
+        keys = scrolling_keys(self, self.move)
         if any(column.order for column in self.columns):
             keys += [
                 Key("> f6", "sort", "sort by the next column", lambda: self._sort_next(1)),

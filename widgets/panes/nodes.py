@@ -1,6 +1,5 @@
 """Every node at a glance, worst first: a row each, or a cell each."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -90,23 +89,14 @@ def _figure_column(name: str, title: str, meaning: str, width: int, optional: in
     return Column(title, meaning, width, cell, lambda row: row.figures[name], optional=optional)
 
 
-def _host_column(
-    title: str,
-    meaning: str,
-    width: int,
-    value: Callable[[RankedNode], float],
-    worded: Callable[[float | None], str],
-    optional: int,
-) -> Column[RankedNode]:
-    return figure(
-        title, meaning, width, lambda r: value(r) if r.node.state == "live" else None, worded, optional
-    )
+def _cpu_pct(row: RankedNode) -> float | None:
+    return row.node.host.mean("cpu_pct") if row.node.state == "live" else None
 
 
-def _network_bytes_per_s(row: RankedNode) -> float:
+def _network_bytes_per_s(row: RankedNode) -> float | None:
     host = row.node.host
     rates = [host.mean(f"{network}_tx_bytes_per_s") for network in get_args(Network) if host.has(network)]
-    return sum(rates) if rates else math.nan
+    return sum(rates) if rates and row.node.state == "live" else None
 
 
 def _count_column(
@@ -128,11 +118,9 @@ _COLUMNS: tuple[Column[RankedNode], ...] = (
     _figure_column("busy_pct", "busy", "the share of time in which a kernel ran; the mean of its GPUs", 5),
     _figure_column("sm_active_pct", "SMs", "SMs active, where measured; the mean of its GPUs", 5, 2),
     _figure_column("link_bytes_per_s", "NVLink", "sent by all of its GPUs", 10, 1),
-    _host_column("network", "sent over InfiniBand and Ethernet", 9, _network_bytes_per_s, rate, 6),
+    figure("network", "sent over InfiniBand and Ethernet", 9, _network_bytes_per_s, rate, 6),
     _figure_column("temperature_c", "temp", "of its hottest GPU", 6, 5),
-    _host_column(
-        "CPU", "the share of its cores' time in use", 4, lambda row: row.node.host.mean("cpu_pct"), percent, 8
-    ),
+    figure("CPU", "the share of its cores' time in use", 4, _cpu_pct, percent, 8),
     _count_column("ranks", "how many ranks run on it", lambda row: row.ranks, 7),
     _figure_column("mpi_pct", "MPI", "its ranks' time in MPI; a slow node has the least", 5, 1),
     _figure_column("wait_pct", "waiting", "its ranks' time waiting for others", 7, 3),
@@ -190,12 +178,9 @@ class NodesPane(Pane):
         self._table.columns = (self._name, *(column for column in _COLUMNS if column.title not in absent))
         self._table.fill(self._rows)
 
-    def wanted_height(self, width: int) -> int:
-        return len(self._rows) + 1
-
     def draw(self, width: int, height: int) -> list[Line]:
-        room = height - _MIN_DETAIL_LINES - 1 if self.zoomed and height >= 10 else height
-        lines = self._draw_cells(width, room) if self._cells else self._table.draw(width, room, self.zoomed)
+        room = height - _MIN_DETAIL_LINES - 1 if height >= 10 else height
+        lines = self._draw_cells(width, room) if self._cells else self._table.draw(width, room, True)
         if room == height or (row := self._table.current) is None:
             return lines
         return [*lines, [("─" * width, "border")], *self._detail(row, width, height - len(lines) - 1)]
@@ -235,7 +220,7 @@ class NodesPane(Pane):
             if self._cell_width == named:
                 cell += fit(f" {row.node.name}", named - 3)
             gap: Span = (" " * min(self._cell_width - 1, 2), "plain")
-            cells.append([*(selected(cell) if self.zoomed and row is current else cell), gap])
+            cells.append([*(selected(cell) if row is current else cell), gap])
         return [
             [span for cell in cells[first : first + self._across] for span in cell]
             for first in range(0, len(cells), self._across)

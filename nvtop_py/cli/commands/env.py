@@ -6,9 +6,9 @@ import shlex
 import sys
 from collections.abc import Mapping
 
-from nvtop_py.cli.options import add_probe_arguments
+from nvtop_py.cli.options import add_probe_arguments, chosen_probes
 from nvtop_py.core.errors import UserError
-from nvtop_py.launch.environment import probe_environment, without_probes
+from nvtop_py.launch.environment import Probed, without_probes
 from nvtop_py.launch.launchers import export_to_ranks
 
 
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     bare = without_probes(os.environ)
-    wanted = bare if args.unset else _with_probes(bare, args)
+    wanted = bare if args.unset else _with_probes(bare, chosen_probes(args))
     # What is set already is printed too, so that the output can be kept in a file.
     for name in sorted({*_differing(bare, wanted), *_differing(os.environ, wanted)}):
         line = f"export {name}={shlex.quote(wanted[name])};" if name in wanted else f"unset {name};"
@@ -28,12 +28,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _with_probes(bare: Mapping[str, str], args: argparse.Namespace) -> dict[str, str]:
-    def probed(environment: Mapping[str, str]) -> dict[str, str]:
-        return probe_environment(
-            environment, args.mpi_probe, args.cuda_probe, args.nccl_probe, args.trace_kernels
-        )
-
+def _with_probes(bare: Mapping[str, str], probed: Probed) -> dict[str, str]:
     environment = probed(bare)
     if not (names := sorted(_differing(bare, environment))):
         raise UserError("no probe is both chosen and built; 'nvtop-py doctor' says which are built")

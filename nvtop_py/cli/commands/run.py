@@ -16,6 +16,7 @@ from nvtop_py.cli.options import (
     add_probe_arguments,
     add_record_arguments,
     add_screen_arguments,
+    chosen_probes,
     collector_options,
     command_of,
     may_pause,
@@ -29,7 +30,7 @@ from nvtop_py.core.errors import UserError
 from nvtop_py.launch.children import PASSED_ON, CallerSignals, say, unblock_signals
 from nvtop_py.launch.command_words import index_of
 from nvtop_py.launch.containers import into_container
-from nvtop_py.launch.environment import callers_environment, probe_environment
+from nvtop_py.launch.environment import callers_environment
 from nvtop_py.launch.launchers import export_to_ranks
 from nvtop_py.launch.nccl_log import log_variables
 from nvtop_py.launch.output_tail import MAX_LINES, exec_with_tee
@@ -140,13 +141,7 @@ def _nodes(command: Sequence[str], given: NodeChoice) -> tuple[NodeChoice, list[
 def _under_probes(
     command: Sequence[str], plain: Mapping[str, str], choice: NodeChoice, args: argparse.Namespace
 ) -> tuple[list[str], dict[str, str]]:
-    probed = functools.partial(
-        probe_environment,
-        mpi=args.mpi_probe,
-        cuda=args.cuda_probe,
-        nccl=args.nccl_probe,
-        trace_kernels=args.trace_kernels,
-    )
+    probed = chosen_probes(args)
     if (args.mpi_probe or args.cuda_probe) and not (probe_path("mpi") or probe_path("cuda")):
         say("the probes are not built, so kernels and MPI calls go unseen; reinstall with a C compiler")
     other_nodes = not choice.is_default or index_of(command, ("srun", "salloc")) is not None

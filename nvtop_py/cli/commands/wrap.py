@@ -3,7 +3,13 @@
 import argparse
 from typing import NoReturn
 
-from nvtop_py.cli.options import add_command_argument, add_probe_arguments, add_stacks_argument, command_of
+from nvtop_py.cli.options import (
+    add_command_argument,
+    add_probe_arguments,
+    add_stacks_argument,
+    chosen_probes,
+    command_of,
+)
 from nvtop_py.launch.wrap import wrap
 
 
@@ -18,13 +24,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> NoReturn:
     command = command_of(args, "mpirun -n 4 nvtop-py wrap -- ./app")
-    wrap(
-        command,
-        args.record,
-        mpi=args.mpi_probe,
-        cuda=args.cuda_probe,
-        nccl=args.nccl_probe,
-        trace_kernels=args.trace_kernels,
-        nccl_log=args.nccl_log,
-        stacks=args.stacks,
-    )
+    wrap(command, args.record, chosen_probes(args), args.nccl_log, args.stacks)

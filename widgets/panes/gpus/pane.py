@@ -115,11 +115,9 @@ class GpusPane(Pane):
         return [[span for part in lines[row::down] for span in fit(part, cells)] for row in range(down)]
 
     def title(self) -> str | Line:
-        return "" if self.empty else host_facts(self._node, self.zoomed)
+        return host_facts(self._node, self.zoomed)
 
     def caption(self) -> str | Line:
-        if self.empty:
-            return ""
         hidden = self._node.gpus.layout.hidden
         sources = {gpu.row.sm_active_source for gpu in self._gpus if not gpu.row.error}
         lacking = sources == {None} and any("sm_active_pct" in gpu.info.missing for gpu in self._gpus)

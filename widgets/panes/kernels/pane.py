@@ -39,14 +39,13 @@ class KernelsPane(Pane):
         self._table = ScrolledTable(
             shell, (gpu_column(self._indices), *LIVE_COLUMNS), _identity, self._searchable
         )
-        self._node: Node | None = None
         self._live = False
         self._rows: list[KernelRow] = []
         self._whole_run = False
         self._seconds = WINDOW_S
 
     def release(self) -> None:
-        self._node = None
+        del self._node
 
     def update(self, scene: Scene) -> None:
         self._node, self._live = scene.node, scene.live
@@ -55,8 +54,6 @@ class KernelsPane(Pane):
         self._refill()
 
     def _refill(self) -> None:
-        if self._node is None:
-            return
         history = self._node.kernels
         # Earlier versions estimated the calls too, which takes longer to settle.
         is_rough = TRACE_SAMPLED in history.states and not all(it.exact_calls for it in history.layout.traces)
@@ -81,7 +78,7 @@ class KernelsPane(Pane):
 
     def draw(self, width: int, height: int) -> list[Line]:
         row = self._table.current
-        if not self.zoomed or height < DETAIL_FROM_HEIGHT or self._node is None:
+        if not self.zoomed or height < DETAIL_FROM_HEIGHT:
             return self._table.draw(width, height, self.zoomed)
         note = self._node.kernels.layout.note
         below = wrapped(note, width, "warning")[:2] if note else []
@@ -120,8 +117,6 @@ class KernelsPane(Pane):
         return joined([span, sampled])
 
     def caption(self) -> str | Line:
-        if self._node is None:
-            return ""
         history = self._node.kernels
         dropped = ""
         if launches := int(history.unlisted[:, 0].sum()):
@@ -176,7 +171,7 @@ class KernelsPane(Pane):
         self._refill()
 
     def _process(self, row: KernelRow) -> ProcessInfo | None:
-        usage = self._node.processes.usage(row.pid or 0) if self._node else None
+        usage = self._node.processes.usage(row.pid or 0)
         return usage.process if usage else None
 
     def copy(self) -> Copy | None:
