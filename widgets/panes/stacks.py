@@ -37,6 +37,7 @@ def _everyone(snapshot: Snapshot) -> list[ProcessRef]:
     others = [
         ProcessRef(node.name, process.pid, None, job_id_of(node.name, process))
         for node in snapshot.ordered
+        if "processes" not in node.simulated
         for process in node.processes.layout.processes
         if process.resolved and process.job not in ranked
     ]

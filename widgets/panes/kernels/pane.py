@@ -15,7 +15,7 @@ from nvtop_py.widgets.base.pane import Copy, Key, Pane, Scene, Shell
 from nvtop_py.widgets.base.table import ScrolledTable
 from nvtop_py.widgets.base.text import Line, joined, sentence, wrapped
 from nvtop_py.widgets.base.viewport import Viewport
-from nvtop_py.widgets.panes.kernels.columns import describe
+from nvtop_py.widgets.panes.kernels.detail import describe
 from nvtop_py.widgets.panes.kernels.profiler_commands import ncu_command, nsys_command
 
 OVERVIEW_ROWS = 12

@@ -15,7 +15,7 @@ from nvtop_py.ranks import columns as of_rank
 from nvtop_py.ranks.rows import JobRow, RankRow
 from nvtop_py.ranks.time_split import MIN_NAMED_SHARE
 from nvtop_py.widgets.base.table import arrange
-from nvtop_py.widgets.base.text import joined, wrapped
+from nvtop_py.widgets.base.text import SEPARATOR, joined, wrapped
 
 
 class RankRef(Struct, frozen=True):
@@ -132,11 +132,16 @@ def held_up(row: RankRef, width: int) -> list[Line]:
 
 
 def left_out(row: RankRef, columns: Sequence[Column[RankRef]], width: int) -> list[Line]:
-    """Returns one rank's cells of the columns that do not fit."""
-    shown = [column for column, _ in arrange(tuple(columns), width)]
-    facts = [
-        f"{column.title} {text_of(column.cell(row, column.width + column.grow))}"
-        for column in columns
-        if column not in shown
+    """Returns one rank's cells of the columns that do not fit. A figure stays on the line of its title."""
+    told = [
+        *(column for column, _ in arrange(tuple(columns), width)),
+        *(SPLIT if row.figures.held_up else ()),
     ]
-    return wrapped(f"rank {row.rank}: {' · '.join(facts)}", width, "dim") if facts else []
+    lines: list[str] = []
+    for column in (column for column in columns if column not in told):
+        fact = f"{column.title} {text_of(column.cell(row, column.width + column.grow))}"
+        if lines and len(longer := lines[-1] + SEPARATOR + fact) <= width - 2:
+            lines[-1] = longer
+        else:
+            lines.append(fact if lines else f"rank {row.rank}: {fact}")
+    return [[(line + " ·" * (number < len(lines)), "dim")] for number, line in enumerate(lines, 1)]
