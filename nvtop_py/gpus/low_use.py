@@ -40,7 +40,7 @@ def _may_wait_in_nccl(job: Job) -> bool:
 def gpu_underfilled(snapshot: Snapshot) -> Iterator[Finding]:
     cluster = snapshot.gpus
     suspect = (cluster.latest("busy_pct") >= BUSY_PCT / 2) & ~(cluster.latest("sm_active_pct") >= 50)
-    suspect &= snapshot.watched_s[:, None] >= UNDERFILLED_FOR_S
+    suspect &= (snapshot.live & (snapshot.watched_s >= UNDERFILLED_FOR_S))[:, None]
     if not suspect.any():
         return
     bounds = cluster_grid_bounds(snapshot, UNDERFILLED_FOR_S)
@@ -114,7 +114,7 @@ def _explained(kernel: KernelRow | None, sm_pct: float, unsure: bool) -> tuple[s
 
 def gpu_held_idle(snapshot: Snapshot) -> Iterator[Finding]:
     """A server that waits for requests looks just the same, so it is a warning only beside busy peers."""
-    for node in reporting(snapshot, snapshot.gpus.held_idle_s >= IDLE_FOR_S):
+    for node in reporting(snapshot, (snapshot.gpus.held_idle_s >= IDLE_FOR_S) & snapshot.live[:, None]):
         history, gpus = node.gpus, node.gpus.layout.gpus
         idle = history.held_idle_s >= IDLE_FOR_S
         used_bytes, busy_pct = history.latest("memory_used_bytes"), history.mean("busy_pct", IDLE_FOR_S)
