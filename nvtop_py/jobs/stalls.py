@@ -207,7 +207,7 @@ def _evidence(job: JobRow, hang: Hang) -> Iterator[str]:
     if len(hang.unseen):
         yield sentence(_unseen(job, hang))
     if any(wait.call == PRESUMED for wait in hang.waits):
-        yield "Those ranks stopped launching between two trace windows, and their GPUs are still busy."
+        yield "Those ranks have stopped launching, and their GPUs are still busy."
     yield f"The job is {job.program} ({job.id}), of {plural(job.size, 'rank')}."
 
 

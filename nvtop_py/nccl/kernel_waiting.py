@@ -56,7 +56,7 @@ def nccl_ranks(
     traces = nccl_traces(kernels, nodes, pids)
     if not (traced := traces >= 0).any():
         return None
-    # A few short trace windows say little, so estimates are taken over a longer time.
+    # A few timed launches say little, so estimates are taken over a longer time.
     if kernels.sampled(seconds)[np.unique(nodes)].any():
         seconds = max(seconds, SAMPLED_WINDOW_S)
     share = np.where(traced, kernels.shares(seconds)[nodes, traces, NCCL], np.nan).astype(np.float64)
@@ -79,7 +79,7 @@ def nccl_ranks(
 
 
 def _keeps_gpu_busy(node: Node, pid: int, trace: int) -> bool:
-    """A kernel that starts between two trace windows is not seen, but it keeps its GPU busy."""
+    """A launch that is not timed is not seen to run, but it keeps its GPU busy."""
     uuids = [gpu.uuid for gpu in node.gpus.layout.gpus]
     if (uuid := node.kernels.layout.traces[trace].gpu) not in uuids:
         return False

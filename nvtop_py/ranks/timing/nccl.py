@@ -38,7 +38,7 @@ class _NcclTiming(JobTiming):
 
     @cached_property
     def current(self) -> Current:
-        """Between its windows the NCCL probe sees only some hangs, and the CUDA probe may see more."""
+        """The NCCL probe does not see a hang in a call that it cannot follow, but the CUDA probe may."""
         if history := self._counted:
             calls, sizes = nccl_calls(history, self.exact)
             if self.exact or calls.age_s.max() >= LONG_CALL_S or not self._kernels:

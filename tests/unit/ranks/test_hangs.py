@@ -151,7 +151,7 @@ def test_an_nccl_kernel_counts_as_waiting_until_it_is_seen_to_end():
     assert finding.summary == f"7 ranks in NCCL AllReduce for 31 s; {RANK_6_IS_ABSENT}"
 
 
-def test_a_wait_that_began_between_trace_windows_is_told_by_the_busy_gpu():
+def test_a_wait_in_a_launch_that_was_not_timed_is_told_by_the_busy_gpu():
     def blind(message):
         if not isinstance(message, Sample) or not message.kernels.running:
             return message
