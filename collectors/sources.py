@@ -1,7 +1,4 @@
-"""The table of sources, and collectors that are built from it."""
-
-from collections.abc import Callable
-from typing import NamedTuple
+"""Builds the collector of a real or a simulated node from its sources."""
 
 from msgspec import structs
 
@@ -14,58 +11,47 @@ from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.processes.own_pids import WithLocalPids
 from nvtop_py.collectors.processes.source import ProcessSource
 from nvtop_py.collectors.ranks.source import RankSource
-from nvtop_py.collectors.simulated.gpus import SimulatedGpus
-from nvtop_py.collectors.simulated.host import SimulatedHost
-from nvtop_py.collectors.simulated.kernels import SimulatedKernels
-from nvtop_py.collectors.simulated.nccl import SimulatedNccl
-from nvtop_py.collectors.simulated.processes import SimulatedProcesses
-from nvtop_py.collectors.simulated.ranks import SimulatedRanks
-from nvtop_py.collectors.simulated.real_ranks import MixedProcesses, RankStacks
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS, Scenario
-from nvtop_py.collectors.simulated.stacks import SimulatedStacks
 from nvtop_py.collectors.source import Source
 from nvtop_py.collectors.stacks.source import StackSource
 from nvtop_py.model.requests import Attach, TakeStacks
-
-
-class SourceRow(NamedTuple):
-    part: str  # its field in `Layout` and in `Sample`
-    real: Callable[[Options], Source]
-    simulated: Callable[[Scenario], Source] | None
-
-
-# They are read in this order, and each sees the layouts of those above it.
-SOURCES = (
-    SourceRow("gpus", lambda options: WithLocalPids(GpuSource(options)), SimulatedGpus),
-    SourceRow("processes", lambda _: ProcessSource(), SimulatedProcesses),
-    SourceRow("ranks", RankSource, lambda each: SimulatedNccl(each) if each.nccl else SimulatedRanks(each)),
-    SourceRow(
-        "kernels", lambda options: KernelSource(LINGER_S + round(options.interval_s)), SimulatedKernels
-    ),
-    SourceRow("host", lambda _: HostSource(), SimulatedHost),
-    SourceRow("stacks", StackSource, None),
-)
 
 
 def build_collector(options: Options) -> Collector:
     if options.simulate:
         return simulated_collector(SCENARIOS[options.simulate], options)
     hello = local_hello(options.interval_s, requests=[Attach, TakeStacks] if options.stacks else [Attach])
-    return Collector(
-        structs.replace(hello, users=options.users),
-        {row.part: row.real(options) for row in SOURCES},
-        MarkReader(),
-    )
+    # They are read in this order, and each sees the layouts of those above it.
+    sources: dict[str, Source] = {
+        "gpus": WithLocalPids(GpuSource(options)),
+        "processes": ProcessSource(),
+        "ranks": RankSource(options),
+        "kernels": KernelSource(LINGER_S + round(options.interval_s)),
+        "host": HostSource(),
+        "stacks": StackSource(options),
+    }
+    return Collector(structs.replace(hello, users=options.users), sources, MarkReader())
 
 
 def simulated_collector(scenario: Scenario, options: Options) -> Collector:
-    sources = {row.part: row.simulated(scenario) for row in SOURCES if row.simulated}
+    from nvtop_py.collectors.simulated import gpus, host, kernels, nccl, processes, ranks, real_ranks, stacks
+
+    sources: dict[str, Source] = {
+        "gpus": gpus.SimulatedGpus(scenario),
+        "processes": processes.SimulatedProcesses(scenario),
+        "ranks": nccl.SimulatedNccl(scenario) if scenario.nccl else ranks.SimulatedRanks(scenario),
+        "kernels": kernels.SimulatedKernels(scenario),
+        "host": host.SimulatedHost(scenario),
+    }
     real: dict[str, Source] = {}
     if options.real_ranks:
-        sources["processes"] = MixedProcesses(scenario)
-        real = {"ranks": RankSource(options._replace(sampling=False)), "stacks": RankStacks(options)}
+        sources["processes"] = real_ranks.MixedProcesses(scenario)
+        real = {
+            "ranks": RankSource(options._replace(sampling=False)),
+            "stacks": real_ranks.RankStacks(options),
+        }
     elif scenario.stacks:
-        sources["stacks"] = SimulatedStacks(scenario)
+        sources["stacks"] = stacks.SimulatedStacks(scenario)
     simulated = tuple(part for part in sources if part not in real)
     hello = local_hello(options.interval_s, simulated, [TakeStacks] if real and options.stacks else [])
     return Collector(structs.replace(hello, host=f"sim-{scenario.node + 1:02}"), sources | real)

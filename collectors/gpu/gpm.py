@@ -1,6 +1,7 @@
 """GPU Performance Monitoring, on Hopper and later: means over the time between two samples."""
 
 import math
+import struct
 import time
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from nvtop_py.collectors.gpu.device import Device
 
 MIB = 2**20
 MIN_SPAN_S = 0.101  # the driver refuses samples that are closer
+_METRIC = struct.Struct("4xId24x")  # its status and its value, which pynvml's fields are slow to give
 
 _PERCENTAGES = {
     "sm_active_pct": 2,
@@ -49,9 +51,9 @@ class Gpm:
 
     def count_links(self, links: Sequence[int]) -> None:
         ids = [*self._metrics.values(), *(metric for link in links for metric in _link_metrics(link))]
-        self._entries = self._request.metrics[: len(ids)]
+        self._metrics_bytes = memoryview(self._request.metrics).cast("B")[: len(ids) * _METRIC.size]
         self._request.numMetrics = len(ids)
-        for entry, metric in zip(self._entries, ids, strict=True):
+        for entry, metric in zip(self._request.metrics, ids, strict=False):
             entry.metricId = metric
         self.link_bytes = [None] * (2 * len(links))
 
@@ -73,7 +75,8 @@ class Gpm:
             self.problem = f"GPM gives no figures: {device.reason}"
             return {}
         self.problem = None
-        values = [e.value if not e.nvmlReturn and 0 <= e.value < math.inf else None for e in self._entries]
+        metrics = _METRIC.iter_unpack(self._metrics_bytes)
+        values = [value if not status and 0 <= value < math.inf else None for status, value in metrics]
         self.link_bytes = [rate and rate * MIB * (now_s - before_s) for rate in values[len(self.gauges) :]]
         return {
             gauge: value and (round(min(value, 100), 2) if gauge in _PERCENTAGES else _bytes_per_s(value))
@@ -83,4 +86,5 @@ class Gpm:
 
 def _bytes_per_s(mib_per_s: float) -> int:
     """Rounds to four digits, since the rest is noise that a recording could not compress."""
-    return int(float(f"{mib_per_s * MIB:.4g}"))
+    rate = round(mib_per_s * MIB)
+    return round(rate, 4 - len(str(rate)))

@@ -1,6 +1,5 @@
 """The settings of a process that are safe to send: tuning variables, without secrets."""
 
-import configparser
 import contextlib
 import os
 import re
@@ -135,6 +134,8 @@ def _nccl_settings(text: str) -> dict[str, str]:
 
 def _ucx_settings(text: str) -> dict[str, str]:
     """An INI file, in which the last value counts. Sections for certain machines only are left out."""
+    import configparser  # few nodes have such a file
+
     parser = configparser.RawConfigParser(strict=False, allow_no_value=True, inline_comment_prefixes=";")
     parser.optionxform = str  # type: ignore[assignment, method-assign]  # keep the names' case
     with contextlib.suppress(configparser.Error):  # like UCX, keep the lines that made sense

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import suppress
 
@@ -39,6 +38,8 @@ class _Helper:
         """`account` is the uid and gid that it is to run as, or empty."""
         self.request = request
         self._deadline_s = time.monotonic() + HELPER_TIMEOUT_S + len(request.pids)
+        import tempfile  # a collector that takes no stacks is smaller without it
+
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (`end` closes it)
         self._process = subprocess.Popen(
             [

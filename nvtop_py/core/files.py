@@ -3,7 +3,6 @@
 import codecs
 import contextlib
 import itertools
-import json
 import os
 import stat
 from collections.abc import Iterable, Iterator
@@ -11,6 +10,8 @@ from collections.abc import Iterable, Iterator
 
 def decoded_blocks(blocks: Iterable[bytes]) -> Iterator[str]:
     """Decodes a file piece by piece. It is UTF-8 or, as Windows saves files, UTF-16."""
+    import json  # the monitor starts sooner without it
+
     rest = iter(blocks)
     first = next(rest, b"")
     return codecs.iterdecode(itertools.chain([first], rest), json.detect_encoding(first), "replace")

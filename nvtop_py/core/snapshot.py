@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from functools import cached_property, wraps
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+from msgspec import Struct
 
 from nvtop_py.core.arrays import Flags, Floats
 from nvtop_py.core.node import NodeStatus
@@ -29,8 +29,7 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Views:
+class Views(Struct, frozen=True, dict=True, eq=False, weakref=True):
     """Holds a view of each of `subjects.HISTORIES`. The first axis of their arrays is `Node.index`."""
 
     gpus: ClusterGpus
@@ -93,8 +92,7 @@ def per_layout(function: Callable[[Node], Result]) -> Callable[[Node], Result]:
     return remembered
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Snapshot(Views):
+class Snapshot(Views, frozen=True):
     nodes: Mapping[str, Node]  # by name, in the order of their indices
     now_s: float  # the viewer's clock
     stall_s: float  # how long ranks may stand still before that counts as a hang
@@ -130,4 +128,5 @@ class Snapshot(Views):
     def where(self, mask: Flags | Iterable[bool]) -> list[Node]:
         """Lists the nodes that a mask chooses. A mask of [node, gpu] chooses those with any such GPU."""
         flags = np.asarray(mask, np.bool_)
-        return [self.ordered[index] for index in np.flatnonzero(flags.any(tuple(range(1, flags.ndim))))]
+        chosen = np.flatnonzero(flags.reshape(len(flags), -1).any(1)) if np.count_nonzero(flags) else ()
+        return [self.ordered[index] for index in chosen]

@@ -6,6 +6,7 @@ ring, because nodes tick out of step.
 """
 
 import math
+from bisect import bisect_left
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +54,7 @@ class Table:
         self._counts: Ints = np.zeros(0, np.int64)  # how many rows each node has added
         self._ring_is_shared = False
         self._frozen: dict[str, Array] = {}
+        self._view: TableView | None = None
 
     def __getitem__(self, name: str) -> Array:
         return self._arrays[name]
@@ -127,6 +129,8 @@ class Table:
 
     def freeze(self, nodes: int) -> "TableView":
         self.reserve(nodes)
+        if self._view and not self.columns and len(self._view.end_s) == nodes:
+            return self._view  # with all that has been worked out from it, as where no GPU has links
         self._ring_is_shared = True
         ring, counts = _Ring(*(array[:nodes] for array in self._ring)), self._counts[:nodes].copy()
         ends_s = ring.ends_s[np.arange(nodes), (counts - 1) % ring.ends_s.shape[1]]
@@ -135,7 +139,9 @@ class Table:
             if not name.endswith("_missed") and not _same_bytes(self._frozen.get(name), array[:nodes]):
                 self._frozen[name] = array[:nodes].copy()
                 self._frozen[name].flags.writeable = False
-        return TableView(dict(self._frozen), ring, counts, ends_s)
+        view = TableView(dict(self._frozen), ring, counts, ends_s)
+        self._view = None if self.columns else view
+        return view
 
 
 def _same_bytes(frozen: Array | None, array: Array) -> bool:
@@ -158,12 +164,15 @@ class TableView:
         self._arrays, self._ring, self._cells = arrays, ring, cells
         self._counts, self._ends_s = counts, ends_s
         self._nodes: Any = slice(None) if cells is ... else 0
+        self._whole: TableView | None = None  # the cluster's view, if this is of its only node
         self.max_ticks = int(ring.ends_s.shape[1]) - SPARE_TICKS
 
     def of(self, node: int, columns: int) -> "TableView":
         own = slice(node, node + 1)
         ring = _Ring(self._ring.rows[own, :, :columns], self._ring.ends_s[own], self._ring.spans_s[own])
-        return TableView(self._arrays, ring, self._counts[own], self._ends_s[own], (node, slice(columns)))
+        view = TableView(self._arrays, ring, self._counts[own], self._ends_s[own], (node, slice(columns)))
+        view._whole = self if len(self._counts) == 1 else None
+        return view
 
     def __getitem__(self, name: str) -> Array:
         values: Array = self._arrays[name][self._cells]
@@ -182,18 +191,20 @@ class TableView:
         ages = np.arange(min(filled.max(initial=0), ticks, self.max_ticks), 0, -1)
         return (self._counts[:, None] - ages) % ages_s.shape[1], ages <= filled
 
-    @memoized
-    def _own_slots(self, seconds: float, ticks: int) -> Ints:
-        """Does what `_slots` does, for a view of one node."""
-        ages_s, count = self._ends_s[0] - self._ring.ends_s[0], int(self._counts[0])
-        filled = int(np.count_nonzero((ages_s >= 0) & (ages_s < seconds * NEARLY_ALL)))
-        return np.arange(count - min(filled, ticks, self.max_ticks), count) % len(ages_s)
+    def _own_ticks(self, seconds: float, ticks: int, values: Any) -> tuple[Floats, Floats]:
+        """Serves a view of one node, which the screen asks many times a tick, and which needs no mask."""
+        (rows, ends_s, spans_s), count, end_s = self._ring, self._counts.item(), self._ends_s.item()
+
+        def is_outside(age: int) -> bool:
+            return not 0 <= end_s - ends_s.item((count - 1 - age) % ends_s.size) < seconds * NEARLY_ALL
+
+        own = np.arange(count - bisect_left(range(min(ticks, self.max_ticks)), True, key=is_outside), count)
+        spans_s, rows = spans_s.take(own, 1, mode="wrap"), rows.take(own, 1, mode="wrap")
+        return spans_s[self._nodes], rows[self._nodes, ..., values]
 
     def _ticks(self, seconds: float, ticks: int, values: Any) -> tuple[Floats, Floats]:
-        if len(self._counts) == 1:  # the screen asks this of its node many times a tick, and it needs no mask
-            own = self._own_slots(seconds, ticks)
-            spans_s, rows = self._ring.spans_s[0, own], self._ring.rows[0, own, :, values]
-            return spans_s[None][self._nodes], rows[None][self._nodes]
+        if len(self._counts) == 1:
+            return self._own_ticks(seconds, ticks, values)
         slots, filled = self._slots(seconds, ticks)
         nodes = np.arange(len(slots))[:, None]
         rows = self._ring.rows[nodes, slots, :, values]
@@ -209,7 +220,15 @@ class TableView:
         return self._ticks(math.inf, ticks, values)[1]
 
     def mean(self, seconds: float = WINDOW_S, values: Any = slice(None)) -> Floats:
-        return weighted_mean(*self.window(seconds, values))
+        """One node has so few values that all are averaged at once, for the rules and the panes alike."""
+        if len(self._counts) > 1:
+            return weighted_mean(*self.window(seconds, values))
+        means = self._whole._means(seconds)[self._cells] if self._whole else self._means(seconds)
+        return means[..., values].copy()
+
+    @memoized
+    def _means(self, seconds: float) -> Floats:
+        return weighted_mean(*self.window(seconds))
 
     @memoized
     def latest(self) -> Floats:

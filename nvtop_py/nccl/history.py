@@ -1,11 +1,10 @@
 """What only the NCCL probe tells of a job: its series of calls, its launches and its running kernels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from msgspec import structs
+from msgspec import Struct, structs
 
 from nvtop_py.core.arrays import Floats, Ints, memoized, with_nan
 from nvtop_py.core.table import NEARLY_ALL, WINDOW_S
@@ -52,8 +51,7 @@ class Rates(NamedTuple):
     span_s: float
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class NcclView:
+class NcclView(Struct, frozen=True, dict=True, eq=False):
     series: Sequence[Series]
     _tables: Sequence[Sequence[NcclTables]]  # for each node: its first, and then its last few
     _kernels: Sequence[Ints]

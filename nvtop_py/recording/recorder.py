@@ -84,8 +84,9 @@ class Recorder:
 
     def _begin_chunk(self) -> None:
         # The window must reach back to the same node's last tables. A folder's reader holds one per file.
+        level, window_log = (1, 19) if len(self._hellos) < 4 else (3, 22)
         settings = zstandard.ZstdCompressionParameters.from_level(
-            3, window_log=19 if len(self._hellos) < 4 else 22, write_checksum=True
+            level, window_log=window_log, write_checksum=True
         )
         self._frame = zstandard.ZstdCompressor(compression_params=settings).compressobj()
         self._chunk_ends_s = self.end_s + CHUNK_S * interval_for(len(self._hellos))

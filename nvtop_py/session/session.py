@@ -1,12 +1,13 @@
 """A session keeps the messages that it is given, and offers a snapshot of them with its findings."""
 
+import math
 from collections.abc import Iterable, Iterator
 from copy import copy
 from typing import Any
 
 from msgspec import structs
 
-from nvtop_py.core.finding import Finding
+from nvtop_py.core.finding import Finding, Rule
 from nvtop_py.core.node import NodeStatus
 from nvtop_py.core.snapshot import Node, Snapshot, Views
 from nvtop_py.core.store import STALE_AFTER_S, Store
@@ -44,6 +45,10 @@ class Session:
         self._judged = False  # whether those are the findings of the present snapshot
         self._ingests = 0  # a key may bring more messages between two steps of `judging`
         self._was_live: list[bool] = []  # by node, when the rules last ran
+        # Rules that look back over many seconds may run only so often. Their findings stand meanwhile.
+        self.slow_rules_every_s = 0.0
+        self._slow_rules_s = -math.inf
+        self._found: list[tuple[Rule, Finding]] = []
 
     @property
     def now_s(self) -> float:
@@ -140,10 +145,15 @@ class Session:
             yield
         fresh = frozen and not self._snapshot and ingests == self._ingests
         snapshot, found = self._take_snapshot(frozen) if fresh else self.snapshot, []
+        slow_too = abs(snapshot.now_s - self._slow_rules_s) >= self.slow_rules_every_s
         for rule in RULES:
-            yield
-            found += [(rule, finding) for finding in rule.check(snapshot)]
+            if slow_too or not rule.needs_s:
+                yield
+                found += [(rule, finding) for finding in rule.check(snapshot)]
+            else:
+                found += [earlier for earlier in self._found if earlier[0] is rule]
         if snapshot is self._snapshot and not self._judged:
+            self._found, self._slow_rules_s = found, snapshot.now_s if slow_too else self._slow_rules_s
             findings = with_owners(snapshot, with_served(snapshot, ranked(found)), self._findings)
             findings = priced(snapshot, findings)
             was_live = self._was_live if snapshot.now_s - self.log.at_s <= JOINING_GAP_S else []

@@ -137,7 +137,7 @@ class Watch:
 
     def finish(self, last: list[Arrival]) -> None:
         """Judges what a stream's `finish` has returned. Its nodes stay as they were at their last samples."""
-        self._stacks = None
+        self._stacks, self.session.slow_rules_every_s = None, 0.0
         self.analyse([arrival for arrival in last if not has_kind(arrival, "lost", "ended")], last=True)
 
     def _poll(self, timeout_s: float) -> list[Arrival]:

@@ -129,12 +129,15 @@ class IdleGpus(NamedTuple):
 
 @memoized
 def idle_gpus(snapshot: Snapshot) -> list[IdleGpus]:
+    if not running_jobs(snapshot):
+        return []
     short, long = (snapshot.gpus.mean("busy_pct", seconds / 2) for seconds in STARVED_WINDOWS_S)
     idle = (short <= STARVED_BUSY_PCT) & ((short > 0) | ((long > 0) & (long <= STARVED_BUSY_PCT)))
     suspects = {node.name: node for node in snapshot.where(idle & snapshot.live[:, None])}
     return [
         IdleGpus(job, suspects[host], feeders)
-        for job in (running_jobs(snapshot) if suspects else ())
+        for job in running_jobs(snapshot)
+        if suspects
         for host in job.by_host
         if host in suspects
         and (feeders := {g: pid for g, pid in _feeders(job, suspects[host]) if idle[suspects[host].index, g]})

@@ -1,11 +1,12 @@
 """The ranks of one job, across its nodes: their history, and its frozen view."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from nvtop_py.core.arrays import Floats, Ints, ints, reset, with_nan
 from nvtop_py.core.node import SampleTime
@@ -50,8 +51,7 @@ class Calls(NamedTuple):
     calls_made: Floats  # while it was watched
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class JobView:
+class JobView(Struct, frozen=True, dict=True, eq=False, weakref=True):
     """Arrays run over the ranks that have been seen, in rank order."""
 
     number: int  # tells apart jobs that had the same id

@@ -11,6 +11,9 @@ from nvtop_py.session.timeline import FindingInterval
 from nvtop_py.session.watch import Watch, WatchSettings
 from nvtop_py.transport.stream import ShownStream
 
+# They look at 10 s or more, and running them at each tick would be a fifth of the screen's work.
+SLOW_RULES_EVERY_S = 2.8
+
 
 class LivePlayer(Player):
     """Its watch goes on, with alerts and requests, whatever moment the picture shows."""
@@ -27,6 +30,7 @@ class LivePlayer(Player):
     ) -> None:
         self._stream = stream
         self.watch = Watch(stream, WatchSettings(stall_s, stacks, pause), alerts)
+        self.watch.session.slow_rules_every_s = SLOW_RULES_EVERY_S
         self._scrollback = Scrollback(stream.now_s())
         super().__init__(self.watch.session, self._scrollback, time.time() - stream.now_s(), stream.now_s)
         self._recorder = Recorder(self._scrollback)

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from nvtop_py.recording.parsing import CutOff, arrivals_of, decompressed, lines_of, records_of
 from nvtop_py.transport.stream import Arrival
 
 MAX_CHUNKS = 61
@@ -35,6 +34,8 @@ class Scrollback:
 
     def read(self, from_s: float) -> Iterator[Arrival]:
         """Reads from the chunk that holds `from_s` to the newest block, or to where memory was given up."""
+        from nvtop_py.recording.parsing import CutOff, arrivals_of, decompressed, lines_of, records_of
+
         entries = records_of(lines_of(decompressed(self._blocks(from_s))))
         with contextlib.suppress(CutOff):  # the newest frame is always open
             yield from arrivals_of(entries, from_s)
