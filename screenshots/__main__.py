@@ -17,7 +17,7 @@ RESNET = "tests/unit/pace/recordings/gpu-resnet-loader.jsonl.zst"
 
 def demos(folder):
     tour = {"demo": [], "demo_gpus": ["2"]}
-    shoot(["demo"], (120, 44), 45, {folder / f"{name}.png": keys for name, keys in tour.items()})
+    shoot(["demo"], (120, 40), 45, {folder / f"{name}.png": keys for name, keys in tour.items()})
     shoot(["demo", "hpl"], (80, 24), 14, {folder / "demo_hpl_why.png": ["f"]})
     shoot(["demo", "nccl"], (120, 44), 14, {folder / "demo_nccl.png": ["4"]})
     shoot(["demo", "h100"], (120, 36), 27, {folder / "demo_h100.png": []})
