@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.real_jobs import other_simulations as others
 from benchmarks.real_jobs import simulations
 from benchmarks.real_jobs.simulations import Program, cp2k, espresso, gpaw, gromacs, lammps, nwchem, openfoam
 
@@ -150,9 +151,6 @@ TUNING = (
     ),
     Case("gpu-llama-phases", python("train.py", "phases"), 28, gpu=True, phases=True),
     Case("gpu-jax-demand-falls", python("with_jax.py", "serves"), 26, gpu=True, phases=True),
-)
-# No rule is tuned on these, so that their score says how the rules do on jobs that they have not met.
-SET_ASIDE = (
     Case("abinit", simulations.abinit, 35),
     Case("elk", simulations.elk, 30),
     Case("hpcc", simulations.hpcc, 30, phases=True),
@@ -175,6 +173,21 @@ SET_ASIDE = (
         60,
         Answer(None, "job-slowed", function="check_batch", rank=0),
     ),
+)
+# No rule is tuned on these, so that their score says how the rules do on jobs that they have not met.
+SET_ASIDE = (
+    Case("liggghts", others.liggghts, 25),
+    Case("lammps-minimum", others.lammps_minimum, 25),
+    Case("mrbayes", others.mrbayes, 25),
+    Case("freefem", others.freefem, 25),
+    Case("gerris", others.gerris, 25),
+    Case("fenics", python("diffusion.py", launcher=DEBIAN_PYTHON), 30),
+    Case("car-parrinello", others.car_parrinello, 25),
+    Case("cp2k-classical", others.cp2k_classical, 25),
+    Case("openfoam-multigrid", others.openfoam_multigrid, 25),
+    Case("gpaw-dynamics", others.gpaw_dynamics, 35),
+    Case("gerris-crowded", others.gerris, 25, CROWDED, neighbour_from_s=0),
+    Case("freefem-neighbour-comes", others.freefem, 50, NEIGHBOUR_CAME, neighbour_from_s=22),
 )
 CASES = TUNING + SET_ASIDE
 BY_NAME = {case.name: case for case in CASES}

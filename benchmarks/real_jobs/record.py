@@ -1,8 +1,9 @@
 """Records cases under `nvtop-py run`, each with what its own output says of its steps and its time.
 
 It needs two idle cores, Debian's cp2k, quantum-espresso, nwchem, gpaw, openfoam, lammps, gromacs, abinit,
-elk-lapw, hpcc, python3-meep-openmpi and python3-petsc4py-real, and
-`pip install transformers timm lightning jax`. The cases named gpu-* need a GPU.
+elk-lapw, hpcc, python3-meep-openmpi, python3-petsc4py-real, liggghts, mrbayes-mpi, freefem++, gerris,
+libgfs-dev and python3-dolfin, and `pip install transformers timm lightning jax`.
+The cases named gpu-* need a GPU.
 """
 
 import argparse
@@ -47,7 +48,7 @@ def record(case, path):
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            text=True,
+            errors="replace",
         )
         limit = threading.Timer(case.seconds, job.terminate)
         limit.start()

@@ -130,7 +130,7 @@ def gromacs(folder, seconds, threads=1, options=(), run=WATER_RUN):
     )
 
 
-def _waters(per_side):
+def waters(per_side):
     """Returns lines of an element and its place, in Ångström, for molecules on a grid."""
     atoms = (("O", 0, 0), ("H", 0.76, 0.59), ("H", -0.76, 0.59))
     return "\n".join(
@@ -187,7 +187,7 @@ POTENTIAL GTH-PADE-q6
 
 
 def cp2k(folder, seconds, threads=1):
-    (folder / "water.inp").write_text(CP2K_WATER.format(atoms=_waters((2, 2, 2))))
+    (folder / "water.inp").write_text(CP2K_WATER.format(atoms=waters((2, 2, 2))))
     command = (*(OPEN_MPI if threads == 1 else UNBOUND), "cp2k.psmp", "water.inp")
     return Program(command, r"^\s+\d+ OT ", {"OMP_NUM_THREADS": str(threads)}, outer_line="Step number")
 
@@ -244,7 +244,7 @@ task dft optimize
 
 
 def nwchem(folder, seconds):
-    (folder / "water.nw").write_text(NWCHEM_WATER.format(atoms=_waters((2, 1, 1))))
+    (folder / "water.nw").write_text(NWCHEM_WATER.format(atoms=waters((2, 1, 1))))
     return Program((*OPEN_MPI, "nwchem.openmpi", "water.nw"), r"d= ?0,ls=", outer_line=r"^@ +\d")
 
 
@@ -357,14 +357,14 @@ FOAM_CAVITY = {
 _FOAM_CLASSES = {"0/U": "volVectorField", "0/p": "volScalarField", "constant/owners": "labelList"}
 
 
-def openfoam(folder, seconds, first_share=0.5):
-    """Rank 0 gets `first_share` of the cells."""
+def openfoam(folder, seconds, first_share=0.5, solver="icoFoam", changes=()):
+    """Rank 0 gets `first_share` of the cells. `changes` has files that replace those of the cavity."""
     owners = " ".join(str(int(cell >= first_share * 100**2)) for cell in range(100**2))
-    for name, text in (FOAM_CAVITY | {"constant/owners": f"{100**2} ({owners})"}).items():
+    for name, text in (FOAM_CAVITY | dict(changes) | {"constant/owners": f"{100**2} ({owners})"}).items():
         kind = _FOAM_CLASSES.get(name, "dictionary")
         (folder / name).parent.mkdir(exist_ok=True)
         header = f"FoamFile {{version 2.0; format ascii; class {kind}; object {Path(name).name};}}\n"
         (folder / name).write_text(header + text)
     settings = {"WM_PROJECT_DIR": "/usr/share/openfoam"}
     _prepare(folder, "blockMesh", "decomposePar", **settings)
-    return Program((*OPEN_MPI, "icoFoam", "-parallel"), r"^Time = ", settings)
+    return Program((*OPEN_MPI, solver, "-parallel"), r"^Time = ", settings)
