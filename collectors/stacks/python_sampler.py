@@ -5,6 +5,7 @@ import math
 import os
 import random
 import re
+import resource
 import shutil
 import subprocess
 import sysconfig
@@ -172,15 +173,20 @@ def share_collecting_garbage(pid: int) -> float:
     Each reading takes some 20 ms, so there are only a few unless one of those finds it collecting.
     """
     from pystack.engine import get_process_threads
-    from pystack.errors import PystackError
 
     readings: list[bool] = []
     while len(readings) < (MAX_GC_READINGS if any(readings) else MIN_GC_READINGS):
-        try:
-            threads = get_process_threads(pid, stop_process=False)
-        except (PystackError, OSError, RuntimeError, ValueError):  # it changed while it was read
-            threads = []
-        readings.append(any(thread.is_gc_collecting == 1 for thread in threads))
+        # pystack may crash on a process that changes while it is read, and that must not cost the stacks.
+        if not (reader := os.fork()):
+            collecting = False
+            try:
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                collecting = any(
+                    t.is_gc_collecting == 1 for t in get_process_threads(pid, stop_process=False)
+                )
+            finally:
+                os._exit(collecting)
+        readings.append(os.waitstatus_to_exitcode(os.waitpid(reader, 0)[1]) == 1)
         time.sleep(random.uniform(0, 0.04))
     return sum(readings) / len(readings)
 

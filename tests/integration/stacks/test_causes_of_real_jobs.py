@@ -1,6 +1,7 @@
 """Real jobs that nobody prepared, watched as a user would."""
 
 import os
+import signal
 import subprocess
 import time
 
@@ -8,6 +9,7 @@ import psutil
 import pytest
 
 from nvtop_py.collectors.stacks.helper import take_stacks
+from nvtop_py.collectors.stacks.python_sampler import share_collecting_garbage
 from nvtop_py.collectors.stacks.scheduling import SchedulingReader
 from nvtop_py.model.requests import TakeStacks
 from nvtop_py.processes.scheduling import shares_between
@@ -56,6 +58,14 @@ def test_garbage_collection_is_found_in_a_python_without_symbols():
     finally:
         terminate_tree(python)
     assert process.activity == "garbage-collection"
+
+
+def test_a_crash_while_asking_for_garbage_collection_costs_only_that_reading(monkeypatch):
+    """pystack now and then crashes on a running Python 3.12."""
+    monkeypatch.setattr(
+        "pystack.engine.get_process_threads", lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+    )
+    assert share_collecting_garbage(os.getpid()) == 0
 
 
 def test_a_rank_that_keeps_writing_is_moving(tmp_path):
