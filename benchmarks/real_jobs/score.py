@@ -54,14 +54,36 @@ def true_step_s(steps, from_s=0, to_s=np.inf):
     return np.polyfit(inside[:, 1], inside[:, 0], 1)[0]
 
 
-def true_mean_s(times_s, numbers, path):
-    """A step varies, so the truth is taken over the stretch in which the probe counted, if it did."""
+def true_mean_s(times_s, numbers, path, loop, told_s):
+    """A step varies, so the truth is taken over the stretch in which the probe counted that loop."""
     samples = (each.message for each in Recording(str(path)).read() if isinstance(each.message, Sample))
-    rows = [(*each.ranks.steps[3:5], each.wall_s) for each in samples if each.ranks and each.ranks.steps]
-    span_us, age_us, wall_s = max(rows, key=lambda row: (row[0], -row[1]), default=(0, 0, 0))
-    ends_s = wall_s - np.array([age_us + span_us, age_us]) / 1e6 if span_us else [0, np.inf]
-    ends_s = np.clip(ends_s, times_s[0], times_s[-1])
+    counts = ((each, getattr(each.ranks, loop)) for each in samples if each.ranks)
+    # The first sample with the count that the report used is the one whose `age_us` is most exact.
+    told = [(each, row) for each, row in counts if row and row[2] > 0 and row[3] / row[2] / 1e6 == told_s]
+    sample, (*_, span_us, age_us) = told[0]
+    ends_s = np.clip(sample.wall_s - np.array([age_us + span_us, age_us]) / 1e6, times_s[0], times_s[-1])
     return np.ptp(ends_s) / (np.ptp(np.interp(ends_s, times_s, numbers)) or np.nan)
+
+
+def score_step(figures, steps, outer, path):
+    """Tells whether the labelled loop is told within 1 %, or gives None if nothing false is told instead.
+
+    If the program prints a loop around that one, the step may be the outer and its iteration the inner.
+    """
+    if not figures.step_s:
+        return None, "no step"
+    counted = figures.pace_source == "calls"
+    ratio = figures.step_s / (
+        true_mean_s(*steps.T, path, "steps", figures.step_s) if counted else true_step_s(steps)
+    )
+    if abs(ratio - 1) <= 0.01 or not (counted and outer):
+        return abs(ratio - 1) <= 0.01, f"step {ratio:.3f} of the truth"
+    around = figures.step_s / true_mean_s(np.array(outer), range(len(outer)), path, "steps", figures.step_s)
+    told = f"step {ratio:.3f} of the truth and {around:.3f} of the loop around that"
+    if not figures.iteration_s:
+        return None if abs(around - 1) <= 0.01 else False, f"{told}; no iteration"
+    inner = figures.iteration_s / true_mean_s(*steps.T, path, "iterations", figures.iteration_s)
+    return abs(around - 1) <= 0.01 >= abs(inner - 1), f"{told}; iteration {inner:.3f} of the truth"
 
 
 def true_slowdown(steps, onset_s):
@@ -120,13 +142,7 @@ def score(path):
         and len(steps) > 10
         and any("probe" in (j.source or "") or case.gpu for j in summary.jobs)
     ):
-        true_s = true_mean_s(*steps.T, path) if whole_run.pace_source == "calls" else true_step_s(steps)
-        ratio = (whole_run.step_s or np.nan) / true_s
-        told_step = f"{ratio:.3f} of {true_s:.4f} s"
-        if whole_run.step_s and len(outer := truth.get("outer", ())) > 1:
-            outer_s = true_mean_s(np.array(outer), range(len(outer)), path)
-            told_step += f"; {whole_run.step_s / outer_s:.3f} of the loop around that"
-        yield "step within 1 %", abs(ratio - 1) <= 0.01, told_step
+        yield "step within 1 %", *score_step(whole_run, steps, truth.get("outer"), path)
     if truth["work_pct"] is not None:
         work_pct = budget.get("work_pct", np.nan)
         yield (
@@ -155,13 +171,14 @@ def main():
     for path in sorted(args.folder.glob("*.jsonl.zst")):
         name = path.name.partition(".")[0]
         for target, right, told in score(path) if name in (args.names or BY_NAME) else ():
-            met[target].append(bool(right))
-            print(f"{'ok' if right else 'WRONG':6}{name:26}{target:37}{told}", flush=True)
+            met[target].append("unknown" if right is None else "right" if right else "WRONG")
+            print(f"{met[target][-1]:8}{name:26}{target:37}{told}", flush=True)
     if not any(met.values()):
         parser.error(f"{args.folder} has no such recordings")
     for target, share in TARGETS.items():
-        print(f"{target}: {sum(met[target])} of {len(met[target])}. Target: {share:.0%}.")
-    return int(any(sum(met[target]) < share * len(met[target]) for target, share in TARGETS.items()))
+        right, unknown, wrong = map(met[target].count, ("right", "unknown", "WRONG"))
+        print(f"{target}: {right} right, {unknown} unknown, {wrong} wrong. Target: {share:.0%}.")
+    return int(any(met[each].count("right") < share * len(met[each]) for each, share in TARGETS.items()))
 
 
 if __name__ == "__main__":

@@ -1,39 +1,56 @@
 """Finds a program's main loop in how often it goes from one call of MPI to the next.
 
-What is done once in each round of a loop has the same count, so a loop shows as many paths with equal counts.
-The step is the outermost such loop. Periodic chores, such as output or a new neighbour list, look like a loop
-around the step, but their calls are no higher up the stack than the step's own.
+The calls' stacks form a tree. A function holds a loop if it goes round its sites, the places from which it
+calls on, more often than it is entered. The step is the outermost loop on the way to most of the work.
 """
 
-from bisect import bisect_left, bisect_right
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-MIN_ROUNDS = 4
-MIN_SIZE_OF_LARGEST = 1 / 3  # fewer paths with one count may be a branch, or chance
+MIN_ROUNDS = 3
 # What comes up to so many times in each round is a stage of it, as of a Runge-Kutta scheme.
 MAX_STAGES = 4
-HOLDS_TIME, HEAVY_PATH = 0.6, 0.1  # shares of the time
-# Functions that are called from the same loop differ by about one frame.
-SAME_LEVEL_BYTES, NESTED_BYTES = 256, 512
+# So many sites that keep in step are the body of a loop. Fewer may be a chore, such as output.
+BODY_SITES = 4
+# People ask for a chore at round numbers of steps, while a solver takes any number of iterations.
+CHORE_PERIODS = (5, *(first * 10**power for power in range(5) for first in (10, 20, 25, 40, 50, 80)))
+MANY_ROUNDS = 20  # of an inner loop, in each round of the outer
+NEARLY_ALL_WORK, MOST_WORK, SOME_WORK = 0.9, 0.6, 0.25  # shares of the time outside MPI
 
 
 class CallPath(NamedTuple):
-    """The way from one place that calls MPI to the next, over some stretch of time."""
+    """The way from one call of MPI to the next, over some stretch of time."""
 
-    slot: int  # in the probe's table
-    target: int
-    depth_bytes: int  # of the stack at the target
+    number: int  # in the probe's table
+    stack: tuple[int, ...]  # the sites of the second call, the outermost first, and then the call's kind
+    shared: int  # how many of those the first call had too
     calls: int
-    time_share: float
+    work_share: float
+    hollow_calls: int  # with next to none of the path's usual work
+
+
+class Beat(NamedTuple):
+    """How to count a loop's rounds. It has no paths if the loop is in doubt."""
+
+    numbers: tuple[int, ...] = ()  # of the paths whose counts are added up
+    per_round: int = 1
+
+
+class _Function(NamedTuple):
+    level: int  # its place in the stacks
+    paths: Sequence[CallPath]  # those that end in it, or in what it calls
+    entered: int
+    visits: Counter[int]  # by site
+    work: dict[int, float]  # by site: what is done in it, and on the way to it
 
 
 class _Loop(NamedTuple):
+    function: _Function
+    site: int  # it is visited once in each round
     rounds: int
-    size: int  # its number of paths
-    depth_bytes: int  # of its highest call
-    slots: tuple[int, ...]  # the paths whose counts add up to its rounds
+    size: int  # the number of such sites
+    work_share: float  # of those sites
 
 
 def slack(count: int) -> int:
@@ -41,90 +58,123 @@ def slack(count: int) -> int:
     return 1 + count // 1000
 
 
-def _is_multiple(count: int, rounds: int) -> bool:
-    times = max(round(count / rounds), 1)
+def _is_equal(count: int, rounds: int, times: int = 1) -> bool:
     return abs(count - times * rounds) <= times * slack(rounds)
 
 
-def _loops(paths: Sequence[CallPath]) -> list[_Loop]:
-    """Gives the large groups of paths with equal counts, the slowest first."""
-    ordered = sorted(paths, key=lambda path: path.calls)
-    counts = [path.calls for path in ordered]
-    spans = [range(bisect_left(counts, n), bisect_right(counts, n + slack(n))) for n in dict.fromkeys(counts)]
-    spans.sort(key=len, reverse=True)
-    loops, taken = [], set[int]()
-    for span in spans:
-        if len(span) >= MIN_SIZE_OF_LARGEST * len(spans[0]) and taken.isdisjoint(span):
-            taken.update(span)
-            highest = min(ordered[span.start : span.stop], key=lambda path: path.depth_bytes)
-            loops.append(_Loop(highest.calls, len(span), highest.depth_bytes, (highest.slot,)))
-    return sorted(loops)
+def _is_chore(chores: int, sites: int, steps: int) -> bool:
+    periods = (period for period in CHORE_PERIODS if sites < BODY_SITES or period >= MANY_ROUNDS)
+    return any(_is_equal(steps, chores, period) for period in periods)
 
 
-def _busy_loop(paths: Sequence[CallPath], outer: _Loop) -> _Loop | None:
-    """Gives the loop inside `outer` that does most of the work, if its rounds can be counted."""
-    heavy = [
-        path
-        for path in paths
-        if path.time_share >= HEAVY_PATH
-        and path.calls > 1.5 * outer.rounds
-        and not _is_stage(path.calls, outer)
-    ]
-    for work in sorted(heavy, key=lambda path: path.calls)[: round(1 / HEAVY_PATH)]:
-        # A round that does a chore comes to the end of its work by a rarer path.
-        rarer = (path for path in paths if path.calls < work.calls - slack(work.calls))
-        loop = _loop_of([work, *(path for path in rarer if path.target == work.target)], paths)
-        # The work may also end now in one call and now in another, unless those are two parts of each round.
-        as_long = (path for path in paths if 2 * path.time_share / path.calls >= work.time_share / work.calls)
-        wider = _loop_of([path for path in as_long if path.time_share >= HEAVY_PATH / 4], paths)
-        if loop and (not wider or _is_multiple(wider.rounds, loop.rounds)):
-            return loop
-        if wider:
-            return wider
-    return None
+def _is_branch(part: _Loop, whole: _Loop) -> bool:
+    """Tells whether the other rounds go to one other site instead."""
+    others = (count for count in whole.function.visits.values() if not _is_equal(count, part.rounds))
+    return any(abs(whole.rounds - part.rounds - other) <= 2 * slack(whole.rounds) < other for other in others)
 
 
-def _loop_of(entries: Sequence[CallPath], paths: Sequence[CallPath]) -> _Loop | None:
-    """Gives the loop in each round of which one of those paths is taken, if it holds most of the time."""
-    rounds = sum(path.calls for path in entries)
-    inside = {*entries, *(path for path in paths if 0.7 <= path.calls / rounds <= 2 * MAX_STAGES)}
-    if sum(path.time_share for path in inside) < HOLDS_TIME or not _is_confirmed(rounds, entries, paths):
-        return None
-    size = sum(abs(path.calls - rounds) <= slack(rounds) for path in inside)
-    return _Loop(rounds, size, min(path.depth_bytes for path in inside), tuple(path.slot for path in entries))
+def _is_around(outer: _Loop, inner: _Loop) -> bool:
+    """Judges two loops of one function."""
+    if 1.5 * outer.rounds >= inner.rounds or _is_branch(outer, inner):
+        return False
+    if any(_is_equal(inner.rounds, outer.rounds, stages) for stages in range(2, MAX_STAGES + 1)):
+        return 3 * outer.size >= min(inner.size, 3 * BODY_SITES)
+    return outer.size >= BODY_SITES and not _is_chore(outer.rounds, outer.size, inner.rounds)
 
 
-def _is_confirmed(rounds: int, entries: Sequence[CallPath], paths: Sequence[CallPath]) -> bool:
-    """Tells whether another path is taken once in each round, or another place a whole number of times."""
-    visits = Counter[int]()
-    for path in paths:
-        visits[path.target] += path.calls
-    twin = any(abs(path.calls - rounds) <= slack(rounds) for path in paths if path not in entries)
-    return twin or sum(_is_multiple(calls, rounds) for calls in visits.values()) >= min(2, len(visits))
+def _way_to_the_work(paths: Sequence[CallPath]) -> Iterator[_Function]:
+    """Gives the outermost function, then the one in it that does most of the work, and so on."""
+    level = 0
+    while paths := [path for path in paths if len(path.stack) > level]:
+        visits, work, within = Counter[int](), defaultdict[int, float](float), defaultdict[int, float](float)
+        for _, stack, shared, calls, work_share, _ in paths:
+            visits[stack[level]] += calls if shared <= level else 0
+            work[stack[level]] += work_share if shared >= level else 0
+            within[stack[level]] += work_share if shared > level else 0
+        yield _Function(level, paths, sum(path.calls for path in paths if path.shared < level), +visits, work)
+        site = max(within, key=within.__getitem__)
+        paths = [path for path in paths if path.stack[level] == site] if within[site] >= SOME_WORK else []
+        level += 1
 
 
-def _is_stage(count: int, loop: _Loop) -> bool:
-    return count < (MAX_STAGES + 0.5) * loop.rounds and _is_multiple(count, loop.rounds)
+def _loops_in(function: _Function) -> list[_Loop]:
+    """Gives the loop that does the function's work, after those around it in the same function."""
+    alike: list[list[int]] = []  # sites with equal counts, the rarest first
+    for site, count in sorted(function.visits.items(), key=lambda item: item[1]):
+        if alike and _is_equal(count, function.visits[alike[-1][0]]):
+            alike[-1].append(site)
+        elif count >= MIN_ROUNDS + 1.5 * function.entered:
+            alike.append([site])
+    loops = []
+    for sites in alike:
+        site, share = max(sites, key=function.work.__getitem__), sum(function.work[each] for each in sites)
+        loops.append(_Loop(function, site, function.visits[site], len(sites), share))
+    if sum(loop.work_share for loop in loops) <= sum(function.work.values()) / 2:
+        return []
+    main = max(loops, key=lambda loop: loop.work_share)
+    # The rounds without a chore, or those with a costly one, are not all of the rounds.
+    for loop in loops:
+        left_early = _is_equal(loop.rounds, main.rounds + function.entered)
+        if main.rounds < loop.rounds < 1.9 * main.rounds and (left_early or _is_branch(main, loop)):
+            main = loop
+        elif loop.rounds > 8 * main.rounds and loop.work_share >= SOME_WORK:
+            main = loop if _is_chore(main.rounds, main.size, loop.rounds) else main
+    return [*(loop for loop in loops if _is_around(loop, main)), main]
 
 
-def main_loop(paths: Sequence[CallPath]) -> tuple[int, ...]:
-    """Gives the slots of the paths whose counts add up to the steps, or none if that is in doubt."""
-    if not paths:
-        return ()
-    loops = _loops(paths)
-    step = loops[0]
-    for inner in loops:
-        same_level = inner.depth_bytes <= step.depth_bytes + SAME_LEVEL_BYTES
-        if inner.rounds > (MAX_STAGES + 0.5) * step.rounds and (same_level or inner.size >= step.size):
-            step = inner
-    # The rounds without a chore have equal counts too, but they are not all of the steps.
-    for outer in dict.fromkeys((loops[0], step)):
-        busy = _busy_loop(paths, outer)
-        # One that is slower than the step is a chore that does much work.
-        fast_enough = busy and busy.rounds >= step.rounds - slack(step.rounds)
-        if busy and fast_enough and busy.depth_bytes <= outer.depth_bytes + SAME_LEVEL_BYTES:
-            return busy.slots if busy.rounds >= MIN_ROUNDS else ()
-    faster = (path for path in paths if path.calls > (MAX_STAGES + 0.5) * step.rounds)
-    beside = sum(path.time_share for path in faster if path.depth_bytes < step.depth_bytes + NESTED_BYTES)
-    in_doubt = beside >= HOLDS_TIME / 2 or (busy and 2 * busy.size > step.size)
-    return () if in_doubt or step.rounds < MIN_ROUNDS else step.slots
+def _are_chores(outer: Sequence[_Loop], inner: _Loop, way: Sequence[_Function]) -> bool:
+    """A function that makes all the calls of a step seems to loop by itself, and to return only for chores.
+
+    A solver differs in that it also calls MPI before or after its iterations.
+    """
+    function = outer[0].function
+    for between in way[function.level + 1 : inner.function.level + 1]:
+        counts = between.visits.values()
+        if len(counts) > 1 and any(_is_equal(count, between.entered) for count in counts):
+            return False
+    on_the_way = inner.function.paths[0].stack[function.level]
+    chores = max((count for site, count in function.visits.items() if site != on_the_way), default=1)
+    return _is_chore(
+        chores, max(loop.size for loop in outer), inner.rounds // _beat(inner, way[0].paths).per_round
+    )
+
+
+def _is_countable(loop: _Loop) -> bool:
+    """A loop that is left in the middle has one round more by one site than by another."""
+    others = (count for count in loop.function.visits.values() if not _is_equal(count, loop.rounds))
+    fewer = loop.rounds - loop.function.entered
+    matters = loop.rounds < MANY_ROUNDS * loop.function.entered
+    return not (matters and any(abs(count - fewer) <= 2 * slack(loop.rounds) for count in others))
+
+
+def _beat(loop: _Loop, paths: Sequence[CallPath]) -> Beat:
+    level, own, *_ = loop.function
+    inside = [(path, level) for path in own]
+    if sum(loop.function.work.values()) < NEARLY_ALL_WORK:  # its function may have other callers
+        tail = max((path.calls, path.stack[level:]) for path in own if path.stack[level] == loop.site)[1]
+        callers = {path.stack[: -len(tail)] for path in paths if path.stack[-len(tail) :] == tail}
+        levels = {len(caller) for caller in callers}
+        inside = [(path, at) for at in levels for path in paths if path.stack[:at] in callers]
+    if sum(path.work_share for path, at in inside if path.shared >= at) < MOST_WORK or not _is_countable(
+        loop
+    ):
+        return Beat()
+    ways = [path for path, at in inside if path.shared <= at and loop.site in path.stack[at : at + 1]]
+    # A site that is visited several times in a row, as for each neighbour, has work before only one visit.
+    visits = sum(path.calls for path in ways)
+    in_a_row = visits / max(visits - sum(path.hollow_calls for path in ways), 1)
+    if in_a_row < 1.7 or sum(path.work_share for path in ways) < MOST_WORK:
+        in_a_row = 1
+    whole = abs(in_a_row - round(in_a_row)) <= 0.2
+    return Beat(tuple(path.number for path in ways), round(in_a_row)) if whole else Beat()
+
+
+def main_loops(paths: Sequence[CallPath]) -> tuple[Beat, Beat]:
+    """Gives the steps, and the iterations of a loop in them that does most of the work."""
+    way = list(_way_to_the_work(paths))
+    nested = [*filter(None, map(_loops_in, way))]
+    while len(nested) > 1 and _are_chores(nested[0], nested[1][0], way):
+        del nested[0]
+    loops = [loop for each in nested for loop in each]
+    steps, iterations, *_ = *(_beat(loop, paths) for loop in loops[:2]), Beat(), Beat()
+    return steps, iterations if steps.numbers else Beat()

@@ -5,6 +5,8 @@ probes/mpi/mpi_file.h defines the layout and explains each field.
 
 import re
 import struct
+from array import array
+from collections.abc import Sequence
 from itertools import compress, count
 from typing import NamedTuple
 
@@ -16,15 +18,15 @@ MAX_THREADS, MAX_CELLS, MAX_GROUPS, MAX_RUNS, RING_INSTANCES, NAMES_BYTES = 64, 
 LOCAL, IO, BY_SIZE, MATCHED, POLLED = range(5)
 MIXED_SIZES = 255
 SAMPLED_FROM_US = 4000
-MAX_RANKS, MAX_PATHS = 2**22, 8192
+MAX_RANKS, MAX_PATHS, MAX_SITES, MAX_FRAMES = 2**22, 32768, 131072, 256
 
-FACTS = struct.Struct("=4qd18q8x")
+FACTS = struct.Struct("=4qd19q")
 CURRENT_CALL = struct.Struct("=4i3Q24x")
 CELL = struct.Struct("=HBBI4Q")
 GROUP = struct.Struct("=4Q4H")
 RUN = struct.Struct("=3i")
 INSTANCE = struct.Struct("=3Q")
-PATH = struct.Struct("=2Iq3Q")
+PATH = struct.Struct("=I2H4Q")
 
 THREADS_AT = FACTS.size
 CELLS_AT = THREADS_AT + MAX_THREADS * CURRENT_CALL.size
@@ -65,7 +67,8 @@ class MpiFacts(NamedTuple):
     abort_code: int
     has_second_mpi: int
     threaded: int
-    paths: int
+    sites_used: int
+    paths_used: int
 
 
 class CurrentCall(NamedTuple):
@@ -90,12 +93,22 @@ class GroupCounts(NamedTuple):
 
 
 class PathCounts(NamedTuple):
-    source: int
-    target: int
-    depth_bytes: int
+    previous: int
+    shared: int
+    own: int
     calls: int
-    ticks: int
+    work_ticks: int
+    hollow_calls: int
     last: int
+
+
+class PathTotals(NamedTuple):
+    """Each has one item for each path."""
+
+    calls: Sequence[int]
+    work_ticks: Sequence[int]
+    hollow_calls: Sequence[int]
+    last: Sequence[int]
 
 
 class CellKind(NamedTuple):
@@ -128,6 +141,9 @@ class MpiFile:
         self.calls: list[int] = []
         self.ticks: list[int] = []
         self.shortest: list[int] = []
+        # For each path that `paths` has met: the sites of its second call, and how many the first one shares.
+        self.stacks: list[tuple[tuple[int, ...], int]] = []
+        self._paths_at, self._sites_read = SENT_AT + 8 * self.size, 0
         self._cells = memoryview(b"").cast("Q")
         self._instances_read = 0
 
@@ -195,16 +211,23 @@ class MpiFile:
         sent = memoryview(data[: len(data) // 8 * 8]).cast("Q")
         return {peer: sent[peer] for peer in compress(count(), sent)}
 
-    def paths(self) -> dict[int, PathCounts]:
-        """Gives the paths that have been taken, by their slots."""
-        data = self._read(SENT_AT + 8 * self.size, MAX_PATHS * PATH.size) if self.facts.paths else b""
-        used = compress(count(), memoryview(data).cast("Q")[:: PATH.size // 8])
-        return {slot: PathCounts._make(PATH.unpack_from(data, slot * PATH.size)) for slot in used}
+    def paths(self) -> PathTotals:
+        """Only rank 0 has any."""
+        if not len(self.stacks) <= self.facts.paths_used <= MAX_PATHS:
+            raise BadFile
+        data = self._read(self._paths_at, self.facts.paths_used * PATH.size)
+        for previous, shared, own, *_ in PATH.iter_unpack(data[len(self.stacks) * PATH.size :]):
+            above = self.stacks[previous][0][:shared] if previous < len(self.stacks) else ()
+            if len(above) != shared or not shared < shared + own <= MAX_FRAMES:
+                raise BadFile
+            sites = self._read(self._paths_at + MAX_PATHS * PATH.size + 4 * self._sites_read, 4 * own)
+            self.stacks.append(((*above, *array("I", sites)), shared))
+            self._sites_read += own
+        words = array("Q", data)
+        return PathTotals(*(words[column :: PATH.size // 8] for column in (1, 2, 3, 4)))
 
-    def path(self, slot: int) -> PathCounts:
-        return PathCounts._make(
-            PATH.unpack(self._read(SENT_AT + 8 * self.size + slot * PATH.size, PATH.size))
-        )
+    def path(self, number: int) -> PathCounts:
+        return PathCounts._make(PATH.unpack(self._read(self._paths_at + number * PATH.size, PATH.size)))
 
     def us(self, ticks: int) -> int:
         return int(ticks * self.ns_per_tick / 1e3)

@@ -44,8 +44,9 @@ class ProbedRank:
         self._awake_us = 0
         self._now_ns = 0
         self._all_threads_us = 0
-        self._steps = StepCounter(self.file) if self.file.facts.paths else None
+        self._steps = StepCounter(self.file) if self.file.rank == 0 else None
         self.steps: tuple[int, ...] = ()  # a STEPS row without its index
+        self.iterations: tuple[int, ...] = ()  # another
 
     @property
     def ended(self) -> bool:
@@ -70,7 +71,7 @@ class ProbedRank:
         self._now_ns = now_ns
         self._read_calls()
         if self._steps:
-            self.steps = self._steps.read(now_ns / 1e9)
+            self.steps, self.iterations = self._steps.read(now_ns / 1e9)
         elapsed_us = max((now_ns - facts.started_ns) // 1000, self.elapsed_us)
         all_threads_us = self.file.us(sum(file.ticks)) + sum(us for _, us in self.in_progress)
         # Threads that are inside MPI together add up, but not to more than the time that passed.

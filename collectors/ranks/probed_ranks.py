@@ -232,11 +232,13 @@ def _per_tick_arrays(jobs: list[_Job], indexes: _Indexes) -> dict[str, list[int]
     paces: list[int] = []
     counts: list[int] = []
     steps: list[int] = []
+    iterations: list[int] = []
     first_index = 0
     for job in jobs:
         if first := job.ranks.get(0):
             counts += _counts(first, first_index, indexes)
             steps += (first_index, *first.steps) if first.steps else ()
+            iterations += (first_index, *first.iterations) if first.iterations else ()
         for group_id, after, through, shortest_us, time_per_weight in job.collectives.update():
             group = indexes.groups[job, group_id]
             covered += group, after, through
@@ -252,7 +254,14 @@ def _per_tick_arrays(jobs: list[_Job], indexes: _Indexes) -> dict[str, list[int]
             calls += *_call(job, rank, indexes), sum(rank.file.calls)
         first_index += len(job.ranks)
     waiting = {"covered": covered, "instances": instances, "paces": paces}
-    return {"times": times, "calls": calls, "counts": counts, "steps": steps, **waiting}
+    return {
+        "times": times,
+        "calls": calls,
+        "counts": counts,
+        "steps": steps,
+        "iterations": iterations,
+        **waiting,
+    }
 
 
 def _counts(rank: ProbedRank, index: int, indexes: _Indexes) -> list[int]:

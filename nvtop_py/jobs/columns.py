@@ -127,6 +127,7 @@ def time_phrases(job: JobFigures) -> list[str]:
     return [
         *parts,
         *([f"step {duration(job.step_s)}"] if job.step_s else []),
+        *([f"iteration {duration(job.iteration_s)}"] if job.iteration_s else []),
         *([f"pace {percent(job.pace_pct)}"] if job.pace_pct else []),
         *([f"~{number(job.tflops_per_s)} TFLOP/s"] if (job.tflops_per_s or 0) >= 1 else []),
     ]

@@ -63,6 +63,7 @@ class JobFigures(Struct, frozen=True, kw_only=True):
     straggler: int | None = None
     slow_node: str | None = None
     step_s: float | None = None
+    iteration_s: float | None = None  # of a solver inside the step
     pace_pct: float | None = None  # 100 at its usual speed
     pace_source: PaceSource | None = None
     tflops_per_s: float | None = None  # an estimate, over all of its GPUs

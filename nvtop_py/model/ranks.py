@@ -64,7 +64,7 @@ NCCL_TABLES = {"series": SERIES_TOTAL, "sent": SENT, "launched": LAUNCH, "mismat
 NCCL_SIDE = "+nccl"
 
 _ROWS = {"calls": CALL, "covered": COVERED, "instances": INSTANCE, "paces": PACE, "kernels": RUNNING_KERNEL}
-_ROWS |= {"counts": SIZE, "steps": STEPS} | TABLES | NCCL_TABLES
+_ROWS |= {"counts": SIZE, "steps": STEPS, "iterations": STEPS} | TABLES | NCCL_TABLES
 # For each kind of row: its width, and the columns that point into one of the layout's four lists.
 _REFERRED = ("index", "function", "group", "series")
 _ROW_REFERENCES = [
@@ -234,6 +234,7 @@ class RankSample(Struct, frozen=True, omit_defaults=True):
     # A STEPS row for each job's rank 0: the rounds of its main loop, the time that they took, and the time
     # since the last. They start afresh when `loop` changes. There are no steps while the loop is not known.
     steps: tuple[int, ...] = ()
+    iterations: tuple[int, ...] = ()  # the same for a solver inside the step, if that does most of the work
 
     def mismatches(self, layout: RankLayout) -> Iterator[str]:
         ranks = len(layout.ranks)

@@ -8,7 +8,7 @@ from msgspec import structs
 from nvtop_py.core.node import Batch, NodeStatus
 from nvtop_py.model.kernels import KernelLayout
 from nvtop_py.model.messages import Event, Layout, Sample, mark_form
-from nvtop_py.model.ranks import ALL_SIZES, SERIES_TOTAL, SIZE, STEPS, RankLayout
+from nvtop_py.model.ranks import ALL_SIZES, SERIES_TOTAL, SIZE, STEPS, RankLayout, RankSample
 
 PaceSource = Literal["marks", "calls", "kernels", "gpu", "links"]
 MAX_COUNTERS = 1024  # for each process and source, and of processes with marks; the oldest are forgotten
@@ -30,6 +30,15 @@ class LoopCount(NamedTuple):
     span_us: int
     age_us: int
 
+    @property
+    def mean_s(self) -> float | None:
+        return self.span_us / self.steps / 1e6 if self.steps > 0 < self.span_us else None
+
+
+class Loops(NamedTuple):
+    steps: LoopCount = LoopCount(0, 0, 0, 0)
+    iterations: LoopCount = LoopCount(0, 0, 0, 0)  # of a solver inside the step
+
 
 Counted = tuple[Hashable, ...]  # what is counted; for calls, the function, the size and NCCL's communicator
 # Each has a time of its own, since a sample carries only some of them.
@@ -38,7 +47,7 @@ Counters = dict[Counted, Count]
 
 class NodeCounters(NamedTuple):
     counters: dict[tuple[int, PaceSource], Counters]  # by pid and source
-    loops: dict[int, LoopCount]  # by pid
+    loops: dict[int, Loops]  # by pid
 
 
 NO_COUNTERS = NodeCounters({}, {})
@@ -73,6 +82,15 @@ def _counts(layout: Layout, sample: Sample) -> Iterator[tuple[int, PaceSource, C
                 yield trace.pid, "kernels", what, calls
 
 
+def _loops(layout: RankLayout, sample: RankSample) -> dict[int, Loops]:
+    loops: dict[int, Loops] = {}
+    for name, rows in (("steps", sample.steps), ("iterations", sample.iterations)):
+        for index, *rest in _rows(rows, len(STEPS)):
+            pid = layout.ranks[index].pid
+            loops[pid] = loops.get(pid, Loops())._replace(**{name: LoopCount(*rest)})
+    return loops
+
+
 class CounterHistory:
     """Takes whole samples. Its dictionaries are replaced and never changed, so a view stays as it was."""
 
@@ -103,8 +121,7 @@ class CounterHistory:
             if fresh:
                 self._add(time.node, fresh)
             if fresh and layout.ranks and sample.ranks:
-                rows = _rows(sample.ranks.steps, len(STEPS))
-                loops = {layout.ranks.ranks[index].pid: LoopCount(*rest) for index, *rest in rows}
+                loops = _loops(layout.ranks, sample.ranks)
                 self._nodes[time.node] = NodeCounters(self._nodes[time.node].counters, loops)
 
     def add_mark(self, node: NodeStatus, event: Event) -> None:

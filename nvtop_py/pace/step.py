@@ -109,7 +109,7 @@ def step_in(readings: Sequence[Counters], source: PaceSource) -> tuple[float, fl
 
 
 def loop_step(counts: Sequence[LoopCount]) -> float | None:
-    """Gives the mean of the latest steps of an MPI program. The counts come oldest first."""
+    """Gives the mean of the latest rounds of an MPI program's loop. The counts come oldest first."""
     now = counts[-1]
     if now.steps <= 0 or now.span_us <= 0 or now.age_us > 1e6 + MIN_STEPS * now.span_us / now.steps:
         return None

@@ -14,7 +14,7 @@ from nvtop_py.core.table import WINDOW_S
 from nvtop_py.model.ranks import base_job
 from nvtop_py.pace import changes
 from nvtop_py.pace.changes import Conditions
-from nvtop_py.pace.counters import NO_COUNTERS, Counters, LoopCount, PaceSource, is_of_mpi
+from nvtop_py.pace.counters import NO_COUNTERS, Counters, Loops, PaceSource, is_of_mpi
 from nvtop_py.pace.gpu_rates import gpu_rates, link_rates, own_gpus, tflops_per_s
 from nvtop_py.pace.memory import Leak, MemoryTrack
 from nvtop_py.pace.phases import MIN_SPANS, Phase, Rates
@@ -58,6 +58,7 @@ class PaceFigures(Struct, frozen=True):
     """These are keys of a job's JSON."""
 
     step_s: float | None = None
+    iteration_s: float | None = None  # of a solver inside the step
     pace_pct: float | None = None  # 100 at its usual speed
     pace_source: PaceSource | None = None
     tflops_per_s: float | None = None  # an estimate, over all of its GPUs
@@ -77,7 +78,7 @@ class JobPace(Struct, frozen=True):
 class _Reading(NamedTuple):
     at_s: float
     counters: dict[PaceSource, Counters]
-    loop: LoopCount | None
+    loops: Loops
 
 
 class _Mean:
@@ -110,9 +111,9 @@ class _Track:
         self._steps_s: list[float] = []  # as found over the run, the later ones more densely
         self._step_source: PaceSource | None = None
         self._found: tuple[PaceSource | None, float | None] = None, None
-        self._searched_s = self._conditions_s = self._gap_s = -math.inf
+        self._searched_s = self._conditions_s = self._gap_s = self._stepped_s = -math.inf
         self._samples = 0
-        self._longest_loop = LoopCount(0, 0, 0, 0)
+        self._longest = Loops()
         self._pace, self._tflops, self._stepping = _Mean(), _Mean(), False
 
     def update(self, snapshot: Snapshot, job: Job) -> JobPace | None:
@@ -124,23 +125,18 @@ class _Track:
             self._gap_s = node.watched_s
         self._samples = node.samples
         self._readings = thinned([*self._readings, _reading(snapshot, node, job)], WINDOWS_S[-1])
-        if loop := self._readings[-1].loop:
-            self._longest_loop = max(self._longest_loop, loop, key=lambda loop: loop.span_us)
+        loops = self._readings[-1].loops
+        if loops.steps.span_us >= self._longest.steps.span_us / 2:  # a later one may be the loop around it
+            self._longest = loops
         lately = self._found[1] and node.watched_s - self._searched_s < WINDOWS_S[0] / 2
-        counted = loop and loop.steps and not self._found[1]
+        counted = loops.steps.steps and not self._found[1]
         # Almost any step fits the few readings around a gap.
         sparse = node.watched_s - self._gap_s < WINDOWS_S[1]
         if counted or not (lately or sparse or self._is_steady_since(self._searched_s)):
             self._found, self._searched_s = self._step(), node.watched_s
         source, step_s = self._found
-        if step_s:
-            if not self._steps_s and MIN_STEPS * step_s > 2 * SPAN_WITHOUT_STEP_S:
-                # The spans so far held a step or two, which is too coarse for a usual speed.
-                self._spans.clear()
-                self._phases, self._slow, self._pace = [], [], _Mean()
-            self._steps_s = self._steps_s if source == self._step_source else []
-            self._step_source = source
-            self._steps_s = [*self._steps_s[:: 2 if len(self._steps_s) > MAX_SPANS else 1], step_s]
+        if source and step_s:
+            self._keep_step(source, step_s, node.watched_s)
         self._end_span(snapshot, job, source, step_s)
         phase = self._spans[-1].phase if self._spans else None
         self._keep_profiles(snapshot, job)
@@ -156,6 +152,7 @@ class _Track:
         )
         recently = PaceFigures(
             step_s,
+            loop_step([each.loops.iterations for each in self._readings]) if source == "calls" else None,
             100 * pace if phase and pace else None,
             source or (phase.source if phase and pace else None),
             tflops,
@@ -171,6 +168,24 @@ class _Track:
             lacks_profile=bool(phase and not self._slow and not (phase.good and phase.good.profiles)),
         )
 
+    def _keep_step(self, source: PaceSource, step_s: float, now_s: float) -> None:
+        if not self._steps_s and MIN_STEPS * step_s > 2 * SPAN_WITHOUT_STEP_S:
+            # The spans so far held a step or two, which is too coarse for a usual speed.
+            self._spans.clear()
+            self._phases, self._slow, self._pace = [], [], _Mean()
+        self._begin_stepping(0)
+        if self._step_source in COUNTED[: COUNTED.index(source)] and now_s - self._stepped_s < WINDOWS_S[2]:
+            return  # a better source has failed for a moment, which must not cost the run its steps
+        kept = self._steps_s if source == self._step_source else []
+        self._steps_s = [*kept[:: 2 if len(kept) > MAX_SPANS else 1], step_s]
+        self._step_source, self._stepped_s = source, now_s
+
+    def _begin_stepping(self, for_s: float) -> None:
+        """What it loaded before is no leak, but it has been stepping for as long as that took to see."""
+        if not self._stepping:
+            self._stepping = True
+            self._memory.keep_last(max(for_s, WINDOWS_S[0]))
+
     def _is_steady_since(self, since_s: float) -> bool:
         """Tells whether that was lately, and the job has gone at its usual speed from well before then."""
         if self._readings[-1].at_s - since_s >= STEADY_GAP_S:
@@ -184,8 +199,8 @@ class _Track:
     def _step(self) -> tuple[PaceSource | None, float | None]:
         now = self._readings[-1]
         for source in COUNTED:
-            if source == "calls" and now.loop and now.loop.steps > 0:
-                step_s = loop_step([each.loop for each in self._readings if each.loop])
+            if source == "calls" and now.loops.steps.steps > 0:
+                step_s = loop_step([each.loops.steps for each in self._readings])
                 return (source, step_s) if step_s else (None, None)
             # The counts of MPI's functions do not show their order, and would give a wrong step.
             if usable := {what: count for what, count in now.counters[source].items() if not is_of_mpi(what)}:
@@ -213,10 +228,8 @@ class _Track:
         self._follow_slowdown(span)
         if phase:
             phase.seconds += seconds
-            if (pace or source) and not self._stepping:
-                # What it loaded before is no leak, but it has been stepping for as long as that took to see.
-                self._stepping = True
-                self._memory.keep_last(max(phase.seconds, WINDOWS_S[0]))
+            if pace or source:
+                self._begin_stepping(phase.seconds)
         if phase and not span.slow and not self._slow:
             if self._gap_s < now.at_s:  # a long span would make the job seem to waver less than it does
                 phase.add_good(rates, speed, seconds)
@@ -304,10 +317,11 @@ class _Track:
 
     def _whole_run(self, recently: PaceFigures) -> PaceFigures:
         main = max(self._phases, key=lambda phase: phase.seconds, default=None)
-        step_s, loop = median(self._steps_s) if self._steps_s else None, self._longest_loop
+        steps, iterations = self._longest if self._step_source == "calls" else Loops()
         return structs.replace(
             recently,
-            step_s=loop.span_us / loop.steps / 1e6 if loop.steps and self._step_source == "calls" else step_s,
+            step_s=steps.mean_s or (median(self._steps_s) if self._steps_s else None),
+            iteration_s=iterations.mean_s,
             pace_pct=self._pace.value and 100 * self._pace.value,
             pace_source=self._step_source or (main.source if main and self._pace.value else None),
             tflops_per_s=self._tflops.value,
@@ -331,7 +345,7 @@ def _reading(snapshot: Snapshot, node: Node, job: Job) -> _Reading:
             {k: v for own in found for k, v in own.items()} if source == "marks" else next(iter(found), {})
         )
     counted = (loops.get(member.process.pid) for member in job.by_host[node.name])
-    return _Reading(node.watched_s, counters, next(filter(None, counted), None))
+    return _Reading(node.watched_s, counters, next(filter(None, counted), Loops()))
 
 
 class PaceTracks:

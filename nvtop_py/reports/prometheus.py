@@ -59,6 +59,7 @@ _NCCL_GAUGES = {
 # The same, of `JobFigures`.
 _JOB_GAUGES = {
     "step_seconds": ("step_s", 1, "The time after which the job repeats itself."),
+    "iteration_seconds": ("iteration_s", 1, "The time of one round of a loop inside that step."),
     "pace_ratio": ("pace_pct", 0.01, "Its speed, where 1 is its usual."),
     "flops_per_second": ("tflops_per_s", 1e12, "An estimate from the counters of its GPUs."),
     "memory_full_in_seconds": ("memory_full_in_s", 1, "The time left, while its memory keeps growing."),

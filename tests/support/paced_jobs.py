@@ -6,7 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from nvtop_py.model.host import CgroupMemory, HostLayout, HostSample
-from nvtop_py.model.messages import Hello, Layout, Sample
+from nvtop_py.model.messages import Event, Hello, Layout, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout, ProcessSample
 from nvtop_py.model.ranks import ALL_SIZES, RankInfo, RankLayout, RankSample
 from nvtop_py.model.stacks import Frame, ProcessStacks, Scheduling, Stack, StackLayout, StackSample
@@ -38,6 +38,7 @@ class Stretch(NamedTuple):
     stacks: tuple = (doing(solve=1),) * 2  # of each rank
     queued: tuple = (0, 0)
     jitter: float = 0.02  # the deviation of each step
+    marks: bool = False  # it leaves a mark in each step
 
 
 class PacedJob:
@@ -68,6 +69,10 @@ class PacedJob:
         self.session.ingest(Arrival("n", message, 0) for message in (Hello(1, "0", "n", "boot"), layout))
         for at_s, stretch in enumerate(each for each in stretches for _ in range(each.seconds)):
             messages = [*self._answers(at_s, stretch), self._sample(at_s, stretch)]
+            if stretch.marks:
+                messages.append(
+                    Event("mark", WALL_S + self._stepped_s, "step", code=PIDS[0], count=self._steps)
+                )
             self.session.ingest(Arrival("n", message, at_s) for message in messages)
             self.told += [(at_s, finding) for finding in self.session.findings]
             requester.update(self.session.snapshot)

@@ -144,7 +144,12 @@ class JobsPane(Pane):
 
     def _details(self, row: JobLine, width: int, height: int) -> list[Line]:
         job, full_in_s = row.job, row.pace.recently.memory_full_in_s
-        about = [job.id, f"memory full in {duration(full_in_s)}" if full_in_s else ""]
+        iteration_s = row.pace.recently.iteration_s
+        about = [
+            job.id,
+            f"iteration {duration(iteration_s)}" if iteration_s else "",
+            f"memory full in {duration(full_in_s)}" if full_in_s else "",
+        ]
         lines = [joined([[(job.program, "strong")], *about])]
         lines += [fit(drawn(budget_bar(job.budget), width), width), []]
         legend: list[Line] = [

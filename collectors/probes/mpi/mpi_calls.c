@@ -8,8 +8,6 @@
 #define POLL_GAP_NS 2000
 #define CPU_READING_NS 100000
 #define ANCHOR_NS 1000000000
-#define PATH_TRIES 8
-#define SPREAD 0x9e3779b97f4a7c15u /* 2^64 over the golden ratio, which mixes all bits into the top ones */
 #define OWN_CELLS (MAX_CELLS - 2 * FUNCTIONS) /* the rest are shared by threads and sizes */
 
 _Static_assert(OWN_CELLS >= 2048, "raise MAX_CELLS");
@@ -20,7 +18,6 @@ bool recording, threaded;
 uint64_t poll_gap_ticks, cpu_reading_ticks;
 
 static uint64_t sampled_from_ticks;
-static uintptr_t stack_origin;
 static pthread_mutex_t growing = PTHREAD_MUTEX_INITIALIZER; /* never held across an MPI call */
 static pthread_key_t thread_end;
 static struct thread *free_threads;
@@ -47,7 +44,6 @@ static void retire_thread(void *ended) {
 }
 
 bool begin_calls(void) {
-    stack_origin = (uintptr_t)__builtin_dwarf_cfa();
     poll_gap_ticks = ticks_in(POLL_GAP_NS);
     cpu_reading_ticks = ticks_in(CPU_READING_NS);
     sampled_from_ticks = ticks_in(SAMPLED_FROM_US * 1000);
@@ -101,26 +97,6 @@ void count_in_shared_cell(struct cell *cell, uint64_t ticks, uint64_t bytes) {
     __atomic_fetch_add(&cell->ticks, ticks, __ATOMIC_RELAXED);
     __atomic_fetch_add(&cell->bytes, bytes, __ATOMIC_RELAXED);
     __atomic_fetch_add(&cell->calls, 1, __ATOMIC_RELAXED);
-}
-
-/* A path that finds no free slot goes uncounted, and the collector sees that its time is missing. */
-void count_path(struct thread *thread, uintptr_t stack, uintptr_t kind) {
-    uint64_t now = thread->current->counted_to, ticks = now - thread->left_place_at;
-    uint32_t source = (uint32_t)thread->last_place, target = (uint32_t)(((stack << 16) + kind) * SPREAD >> 32) | 1;
-    thread->last_place = target;
-    thread->left_place_at = now;
-    uint32_t slot = (source * 5 + target) >> (32 - PATH_BITS);
-    for (int tries = 0; tries < PATH_TRIES; tries++, slot = (slot + 1) % MAX_PATHS) {
-        struct path *path = &thread->paths[slot];
-        if (UNLIKELY(!path->target))
-            *path = (struct path){.source = source, .target = target, .depth_bytes = (int64_t)(stack_origin - stack)};
-        if (!UNLIKELY(path->source != source || path->target != target)) {
-            path->calls++;
-            path->ticks += ticks;
-            path->last = now;
-            return;
-        }
-    }
 }
 
 void leave_group(struct group *group, uint64_t sequence, uint64_t ticks) {

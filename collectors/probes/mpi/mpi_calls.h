@@ -22,8 +22,8 @@ struct thread {
     uint64_t failed_polls; /* back to back */
     uint64_t untimed_polls;
     uint64_t cpu_read_at, cpu_ns;
-    struct path *paths; /* only in the thread of rank 0 that started MPI */
-    uint64_t last_place, left_place_at;
+    struct path_table *paths; /* only in the thread of rank 0 that started MPI */
+    uint64_t left_place_at;
     struct comm_cache comms;
     struct handle_table types;
     struct thread *next_free;
@@ -66,7 +66,7 @@ COLD struct thread *adopt_thread(void);
 COLD void anchor_clock(struct thread *thread);
 COLD struct cell *add_cell(struct thread *thread, enum function function, enum method method, unsigned size_class);
 void count_in_shared_cell(struct cell *cell, uint64_t ticks, uint64_t bytes);
-void count_path(struct thread *thread, uintptr_t stack, uintptr_t kind);
+void count_path(struct thread *thread, uintptr_t stack, uint32_t kind, uint64_t start);
 void leave_group(struct group *group, uint64_t sequence, uint64_t ticks);
 uint64_t resume_after_gap(struct thread *thread, uint64_t now);
 void read_cpu_time(struct thread *thread, uint64_t now);
@@ -172,9 +172,8 @@ ALWAYS_INLINE void end_call(struct thread *thread, struct call *call) {
 ALWAYS_INLINE void note_place(struct thread *thread, const struct call *call, enum method method) {
     if (method == LOCAL || method == POLLED || !thread->paths)
         return;
-    uintptr_t size_class = method == MATCHED ? (uintptr_t)__builtin_clzll(call->bytes | 1) : 0;
-    uintptr_t kind = (uintptr_t)__builtin_return_address(0) + ((size_class * FUNCTIONS + call->function) << 40);
-    count_path(thread, (uintptr_t)__builtin_dwarf_cfa(), kind);
+    uint32_t size_class = method == MATCHED ? (uint32_t)__builtin_clzll(call->bytes | 1) : 0;
+    count_path(thread, (uintptr_t)__builtin_dwarf_cfa(), size_class * FUNCTIONS + call->function, call->start);
 }
 
 ALWAYS_INLINE void allow_repeat(struct thread *thread, enum function function, enum form form, void *next) {

@@ -13,8 +13,8 @@
 #define MAX_RUNS 1024
 #define RING_INSTANCES 1024
 #define NAMES_BYTES 4096
-#define PATH_BITS 13
-#define MAX_PATHS (1 << PATH_BITS)
+#define MAX_PATHS 32768
+#define MAX_SITES 131072
 
 #define NONE (-1)
 #define ANY_PEER (-2)
@@ -75,14 +75,20 @@ struct instance {
     uint64_t weight_us; /* its duration, but at least SAMPLED_FROM_US */
 };
 
-/* The way from one place that calls MPI to the next. A place is a hash of the function, its caller, the depth of
- * the stack and a collective's size: wrappers and Fortran bindings give all their calls the same caller. */
+/* The way from one call of MPI to the next. A call is known by its sites: the return addresses on its stack, the
+ * outermost first, and then a number for the function and a collective's size. */
 struct path {
-    uint32_t source, target; /* 0 and 0 in a free slot */
-    int64_t depth_bytes;     /* of the stack at the target, below an arbitrary origin */
+    uint32_t previous;    /* an earlier path that ends where this one starts */
+    uint16_t shared, own; /* how many of its sites are that path's first ones, and how many follow */
     uint64_t calls;
-    uint64_t ticks; /* from the end of one call to the end of the other */
-    uint64_t last;  /* when it was last taken */
+    uint64_t work_ticks;   /* from the end of one call to the start of the other */
+    uint64_t hollow_calls; /* those with under a sixteenth of its mean work */
+    uint64_t last;         /* when it was last taken */
+};
+
+struct path_table {
+    struct path paths[MAX_PATHS];
+    uint32_t sites[MAX_SITES]; /* each path's own, in the order of the paths */
 };
 
 struct rank_facts {
@@ -98,8 +104,7 @@ struct rank_facts {
     int64_t aborted_ns, abort_code; /* of its call of MPI_Abort, or 0 */
     int64_t has_second_mpi;         /* another MPI library is loaded, whose calls pass us by */
     int64_t threaded;               /* MPI_THREAD_MULTIPLE: while one thread waits, another may call MPI */
-    int64_t paths;                  /* the slots of its table of paths, or 0 */
-    int64_t padding;
+    int64_t sites_used, paths_used; /* of the table of paths */
 };
 
 struct mpi_file {
@@ -110,5 +115,5 @@ struct mpi_file {
     struct run runs[MAX_RUNS];
     struct instance instances[RING_INSTANCES];
     char names[NAMES_BYTES]; /* of the functions, each followed by a space */
-    uint64_t sent_bytes[];   /* to each rank of the world; in rank 0's file, the paths follow */
+    uint64_t sent_bytes[];   /* to each rank of the world; in rank 0's file, a path_table follows */
 };

@@ -43,7 +43,7 @@ static void start_recording(enum function init, struct moment entered) {
     if (mpi.Comm_rank(mpi.world, &rank) || mpi.Comm_size(mpi.world, &size) ||
         mpi.Query_thread(&level) || mpi.Comm_get_parent(&parent))
         return;
-    size_t tail_bytes = (size_t)size * sizeof *file->sent_bytes + (rank ? 0 : MAX_PATHS * sizeof(struct path));
+    size_t tail_bytes = (size_t)size * sizeof *file->sent_bytes + (rank ? 0 : sizeof(struct path_table));
     file = probe_file_create("mpi", MPI_FILE_VERSION, sizeof *file + tail_bytes);
     if (!file)
         return;
@@ -60,8 +60,7 @@ static void start_recording(enum function init, struct moment entered) {
     anchor_clock(caller.thread);
     end_call(caller.thread, &(struct call){.function = init, .method = LOCAL, .start = entered.ticks});
     caller.thread->left_place_at = caller.thread->current->counted_to;
-    caller.thread->paths = rank ? NULL : (struct path *)&file->sent_bytes[size];
-    file->facts.paths = rank ? 0 : MAX_PATHS;
+    caller.thread->paths = rank ? NULL : (struct path_table *)&file->sent_bytes[size];
     file->facts.joined_ns = (int64_t)probe_monotonic_ns();
     probe_file_publish();
     recording = true;

@@ -57,12 +57,21 @@ def test_the_step_comes_from_marks_or_else_from_calls(tmp_path, story, source, s
     assert (figures.pace_source, figures.step_s) == (source, pytest.approx(step_s, rel=0.03))
 
 
-@pytest.mark.parametrize("story", ["chores", "solver"])
-def test_the_probe_tells_the_main_loop_from_those_that_share_its_calls(story):
+@pytest.mark.parametrize(
+    ("story", "iteration_s"),
+    [("chores", None), ("neighbours", None), ("twins", None), ("solver", 0.02 / 8.5)],
+)
+def test_the_probe_tells_the_main_loop_from_those_that_share_its_calls(story, iteration_s):
     with RankWatch() as watch:
         watch.through(MPICH_5.start(1, MPICH_5.compile("nested_loops.c"), story))
-        (loop,) = watch.session.snapshot.counters[0].loops.values()
-    assert loop.span_us / loop.steps == pytest.approx(20_000, rel=0.03)
+        (loops,) = watch.session.snapshot.counters[0].loops.values()
+    assert loops.steps.mean_s == pytest.approx(0.02, rel=0.03)
+    assert loops.iterations.mean_s == (iteration_s and pytest.approx(iteration_s, rel=0.05))
+
+
+def test_reading_a_stack_leaves_no_library_loaded_and_errno_as_it_was():
+    program = MPICH_5.compile("nested_loops.c")
+    assert MPICH_5.run(1, program, "traces") == MPICH_5.run(1, program, "traces", probed=False) == "0 77\n"
 
 
 def test_a_report_says_that_the_kernel_killed_a_rank_for_memory(tmp_path, limited):

@@ -82,6 +82,7 @@ def test_python_reads_the_layout_that_c_writes(tmp_path):
         "MIXED_SIZES",
         "SAMPLED_FROM_US",
         "MAX_PATHS",
+        "MAX_SITES",
     ):
         facts[name] = getattr(mpi_file, name)
     for name in ("MAGIC", "HEADER_VERSION", "HEADER_BYTES"):

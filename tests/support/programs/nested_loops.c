@@ -1,5 +1,8 @@
-/* Steps of 20 ms for 6 s, all through one wrapper of MPI. usage: nested_loops chores|solver */
+/* Steps of 20 ms for 6 s, all through one wrapper of MPI. usage: nested_loops chores|neighbours|twins|solver|traces */
+#include <dlfcn.h>
+#include <errno.h>
 #include <mpi.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -23,6 +26,7 @@ static void work_until(double steps) {
 FUNCTION solve(int step) {
     volatile char workspace[2000];
     int iterations = 6 + rand() % 6;
+    sum(3);
     for (int i = 1; i <= iterations; i++) {
         work_until(step + (double)i / iterations);
         sum(1);
@@ -32,11 +36,27 @@ FUNCTION solve(int step) {
 
 int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
+    if (!strcmp(argv[1], "traces")) {
+        errno = 77;
+        sum(1);
+        int error = errno;
+        printf("%d %d\n", dlopen("libgcc_s.so.1", RTLD_LAZY | RTLD_NOLOAD) != NULL, error);
+        return MPI_Finalize();
+    }
     began_s = MPI_Wtime();
     for (int step = 0; step < 300; step++) {
         if (!strcmp(argv[1], "solver")) {
-            sum(2), sum(4), sum(8), sum(16);
+            sum(2);
             solve(step);
+        } else if (!strcmp(argv[1], "neighbours")) {
+            work_until(step + 1);
+            for (volatile int side = 0; side < 6; side++)
+                sum(2);
+        } else if (!strcmp(argv[1], "twins")) { /* only the return addresses tell these two calls apart */
+            work_until(step + 0.5);
+            sum(2);
+            work_until(step + 1);
+            sum(2);
         } else {
             if (rand() % 10)
                 sum(2);

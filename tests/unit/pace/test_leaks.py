@@ -53,3 +53,12 @@ def test_a_fast_leak_is_told_within_20_s_of_the_first_step_whatever_was_loaded_b
         held_bytes=lambda at_s: GIB * (40 if at_s < 12 else 5 + max(at_s - 20, 0) / 2),
     )
     assert job.finding("memory-growing").severity == "warning"
+
+
+def test_what_was_loaded_is_forgotten_as_soon_as_a_long_step_is_known():
+    def told_after(seconds):
+        loading, stepping = Stretch(40, calls={}), Stretch(seconds, 1.4)
+        job = PacedJob(loading, stepping, held_bytes=lambda at_s: GIB * (1 + min(at_s, 44) / 6))
+        return job.pace.recently.step_s, job.finding("memory-growing")
+
+    assert not any(step_s and finding for step_s, finding in map(told_after, range(4, 14)))

@@ -1,19 +1,25 @@
 """Which of a program's loops is taken for its step. Each program yields its calls of one step."""
 
 import random
-from collections import Counter
+from collections import defaultdict
 from itertools import pairwise
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from nvtop_py.collectors.ranks.main_loop import CallPath, main_loop
+from nvtop_py.collectors.ranks.main_loop import CallPath, main_loops
 
 STEPS = 200
 
 
-def calls(name, how_many=1, depth=0, work=0.0):
-    """Gives calls from different places in one function, with the work before the first."""
-    return [((name, number), depth, 0 if number else work) for number in range(how_many)]
+def calls(stack, how_many=1, work=0.0):
+    """Gives calls from different places in the last function of "a/b/c", with the work before the first."""
+    functions = "main", *filter(None, stack.split("/"))
+    return [
+        ((*functions, f"{functions[-1]} {number}", "MPI"), 0 if number else work)
+        for number in range(how_many)
+    ]
 
 
 def one_call(step, chance):
@@ -23,67 +29,128 @@ def one_call(step, chance):
 def dynamics(step, chance):
     """Now and then a new neighbour list takes the place of the halo. Each exchange goes in six directions."""
     rebuilds = chance.random() < 0.1
-    yield from calls("exchange", 8, 100) if rebuilds else calls("halo", 2) * 6
+    for name in ("wrap", "exchange", "borders", "build") if rebuilds else ["halo"]:
+        yield from calls(name, 2) * 6
     yield from calls("forces", 2, work=4 if rebuilds else 1) + calls("forces", 2) * 5
 
 
-def half_empty_box(step, chance):
-    """It sends nothing where no atoms are near, so its work ends in one call or in another."""
-    rebuilds = chance.random() < 0.1
-    yield from calls("exchange", 8, 100) if rebuilds else calls("halo", 2)
-    yield from calls(chance.choice(["send", "wait"]), work=4 if rebuilds else 1) + calls("forces", 2)
+def work_before_the_halo(step, chance):
+    yield from calls("exchange" if chance.random() < 0.1 else "halo", 2, work=1) + calls("decide")
 
 
-def hot_metal(step, chance):
-    """Its neighbour lists come every few steps, and take a fifth of the time. Output is rarer still."""
-    yield from calls("exchange", 7, work=2) if step % 6 == 0 else calls("halo", work=0.5)
-    yield from calls("forces", 7, work=1)
-    yield from calls("output", 4) if step % 10 == 0 else ()
+def one_function_makes_all_calls(step, chance):
+    yield from calls("partition", 9) if step % 10 == 0 else calls("force/positions", 2)
+    yield from calls("force/mesh", 4, work=1) + calls("force/forces", 2, work=1)
+    yield from calls("energies") if step % 20 == 0 else ()
 
 
-def solver_inside(step, chance):
-    yield from calls("assemble", 6, work=10)
-    for _ in range(2):
-        yield from calls("correct", 12, 100)
-        yield from calls("iterate", 3, 1000, work=1) * chance.randint(30, 60)
+def only_a_halo(step, chance):
+    yield from calls("halo", 2, work=1) + calls("halo", 2) * 2
+    yield from calls("residual") if step % 10 == 0 else ()
 
 
-def writes_output(step, chance):
-    yield from solver_inside(step, chance)
-    yield from calls("write", 20, 200, work=50) if step % 25 == 0 else ()
+def many_sums_for_output(step, chance):
+    yield from calls("halo") + calls("choose_dt", work=1)
+    yield from calls("", 6) if step % 25 == 0 else ()
+
+
+def costly_output(step, chance):
+    yield from calls("halo") + calls("choose_dt", work=1)
+    yield from calls("write", 3, work=40) if step % 20 == 0 else ()
 
 
 def runge_kutta(step, chance):
-    yield from calls("stage", 4, work=1) * 4 + calls("choose_dt", 3)
+    yield from (calls("halo", work=1) + calls("fluxes", work=1)) * 4 + calls("choose_dt", 3)
 
 
-def rounds_found(program, steps=STEPS):
+def solve(caller, iterations):
+    iteration = calls(f"{caller}/solve/multiply", work=1) + calls(f"{caller}/solve/dot", work=1)
+    return calls(f"{caller}/solve/norm") + iteration * iterations
+
+
+def solver_inside(step, chance):
+    yield from calls("assemble", work=2) + solve("pressure", 20)
+
+
+def solver_with_two_callers(step, chance):
+    yield from calls("move") + solve("gradient", 7) + solve("search/line", 6)
+
+
+def loop_left_in_the_middle(step, chance):
+    diagonalise, mix = calls("scf/diagonalise", work=1), calls("scf/mix")
+    yield from calls("move") + calls("scf/start") + (diagonalise + mix) * chance.randint(4, 6) + diagonalise
+
+
+def found(program, steps=STEPS):
+    """Gives the steps and the iterations that are counted, or None."""
     chance = random.Random(0)
-    made = [call for step in range(steps) for call in program(step, chance)]
-    counts, times = Counter(), Counter()
-    for (source, *_), (target, depth, work) in pairwise(made):
-        counts[source, target, depth] += 1
-        times[source, target, depth] += work
+    works = defaultdict(list)
+    for (source, _), (target, work) in pairwise(
+        call for step in range(steps) for call in program(step, chance)
+    ):
+        works[source, target].append(work)
+    total = sum(map(sum, works.values()))
     paths = [
-        CallPath(slot, hash(key[1]), key[2], count, times[key] / times.total())
-        for slot, (key, count) in enumerate(counts.items())
+        CallPath(
+            number,
+            tuple(map(hash, target)),
+            max(length for length in range(len(target)) if source[:length] == target[:length]),
+            len(own),
+            sum(own) / total,
+            own.count(0) if any(own) else 0,
+        )
+        for number, ((source, target), own) in enumerate(works.items())
     ]
-    return sum(paths[slot].calls for slot in main_loop(paths)) or None
+    return [sum(paths[n].calls for n in beat.numbers) / beat.per_round or None for beat in main_loops(paths)]
 
 
 @pytest.mark.parametrize(
-    "program", [one_call, dynamics, half_empty_box, hot_metal, solver_inside, writes_output, runge_kutta]
+    "program",
+    [
+        one_call,
+        dynamics,
+        work_before_the_halo,
+        one_function_makes_all_calls,
+        only_a_halo,
+        many_sums_for_output,
+        costly_output,
+    ],
 )
-def test_the_step_is_found_among_chores_stages_and_a_solvers_iterations(program):
-    assert rounds_found(program) == pytest.approx(STEPS, abs=1)
+def test_the_step_is_found_among_chores_and_neighbours(program):
+    assert found(program) == [pytest.approx(STEPS, abs=1), None]
 
 
-def test_an_inner_loop_is_not_the_step_while_the_outer_one_has_hardly_come_round():
-    assert rounds_found(solver_inside, steps=3) is None
+@pytest.mark.parametrize(
+    ("program", "in_a_step"), [(runge_kutta, 4), (solver_inside, 20), (solver_with_two_callers, 13)]
+)
+def test_a_loop_inside_the_step_is_told_as_its_iterations(program, in_a_step):
+    assert found(program) == [pytest.approx(STEPS, abs=1), pytest.approx(in_a_step * STEPS, abs=1)]
 
 
-def test_a_loop_that_may_be_either_the_step_or_a_solver_leaves_it_unknown():
+def test_iterations_are_unknown_where_two_sites_count_them_differently():
+    assert found(loop_left_in_the_middle) == [pytest.approx(STEPS, abs=1), None]
+
+
+def test_a_solver_that_has_run_only_once_is_the_step():
+    assert found(solver_inside, steps=1) == [20, None]
+
+
+def test_the_step_is_unknown_if_the_number_of_calls_in_a_row_varies():
     def program(step, chance):
-        yield from calls("outer", 5) + calls("inner", 3, 400, work=1) * chance.randint(10, 20)
+        yield from calls("receive", work=1) + calls("receive") * chance.randint(1, 2)
 
-    assert rounds_found(program) is None
+    assert found(program) == [None, None]
+
+
+STACKS = st.lists(st.integers(0, 2), min_size=1, max_size=4).map(tuple)
+COUNTS = st.integers(1, 400)
+
+
+@given(st.lists(st.tuples(STACKS, st.integers(0, 3), COUNTS, st.floats(0, 1), COUNTS), max_size=12))
+def test_counts_that_no_program_could_give_still_get_a_usable_answer(rows):
+    """The probe's file is not trusted."""
+    paths = [
+        CallPath(n, stack, min(shared, len(stack) - 1), *rest)
+        for n, (stack, shared, *rest) in enumerate(rows)
+    ]
+    assert all(beat.per_round >= 1 and {*beat.numbers} <= {*range(len(paths))} for beat in main_loops(paths))

@@ -39,6 +39,12 @@ def test_a_collective_for_logging_now_and_then_is_not_the_step():
     assert find_step(times_s, [*map(reading, times_s)], "calls") == pytest.approx(0.1, rel=0.01)
 
 
+@pytest.mark.parametrize(("unmarked_s", "source"), [(25, "marks"), (90, "calls")])
+def test_a_report_keeps_the_step_of_the_marks_unless_they_have_long_stopped(unmarked_s, source):
+    pace = PacedJob(Stretch(40, marks=True), Stretch(unmarked_s)).pace
+    assert (pace.recently.pace_source, pace.whole_run.pace_source) == ("calls", source)
+
+
 def test_a_job_that_stands_still_has_no_step():
     assert PacedJob(GOOD, Stretch(6, calls={})).pace.recently.step_s is None
 
