@@ -70,7 +70,7 @@ def lammps_minimum(folder, seconds):
 
 
 def mrbayes(folder, seconds):
-    """Four Markov chains search for the tree of some related sequences."""
+    """Four Markov chains search for the tree of some related sequences. Debian 12 builds it without MPI."""
     chance = random.Random(0)
     sequences = [chance.choices("ACGT", k=2000)]
     while len(sequences) < 24:

@@ -140,11 +140,11 @@ def _are_chores(outer: Sequence[_Loop], inner: _Loop, way: Sequence[_Function]) 
 
 
 def _is_countable(loop: _Loop) -> bool:
-    """A loop that is left in the middle has one round more by one site than by another."""
-    others = (count for count in loop.function.visits.values() if not _is_equal(count, loop.rounds))
-    fewer = loop.rounds - loop.function.entered
-    matters = loop.rounds < MANY_ROUNDS * loop.function.entered
-    return not (matters and any(abs(count - fewer) <= 2 * slack(loop.rounds) for count in others))
+    """A loop that is left in the middle, or that repeats a part once, has two counts of its rounds."""
+    rounds, entered, margin = loop.rounds, loop.function.entered, slack(loop.rounds)
+    missed = (rounds - count for count in loop.function.visits.values())
+    in_doubt = entered and any(margin < each <= entered + 2 * margin for each in missed)
+    return rounds >= MANY_ROUNDS * entered or not in_doubt
 
 
 def _beat(loop: _Loop, paths: Sequence[CallPath]) -> Beat:
@@ -155,9 +155,7 @@ def _beat(loop: _Loop, paths: Sequence[CallPath]) -> Beat:
         callers = {path.stack[: -len(tail)] for path in paths if path.stack[-len(tail) :] == tail}
         levels = {len(caller) for caller in callers}
         inside = [(path, at) for at in levels for path in paths if path.stack[:at] in callers]
-    if sum(path.work_share for path, at in inside if path.shared >= at) < MOST_WORK or not _is_countable(
-        loop
-    ):
+    if sum(path.work_share for path, at in inside if path.shared >= at) < MOST_WORK:
         return Beat()
     ways = [path for path, at in inside if path.shared <= at and loop.site in path.stack[at : at + 1]]
     # A site that is visited several times in a row, as for each neighbour, has work before only one visit.
@@ -173,8 +171,11 @@ def main_loops(paths: Sequence[CallPath]) -> tuple[Beat, Beat]:
     """Gives the steps, and the iterations of a loop in them that does most of the work."""
     way = list(_way_to_the_work(paths))
     nested = [*filter(None, map(_loops_in, way))]
+    had_chores = False
     while len(nested) > 1 and _are_chores(nested[0], nested[1][0], way):
-        del nested[0]
+        nested, had_chores = nested[1:], True
     loops = [loop for each in nested for loop in each]
-    steps, iterations, *_ = *(_beat(loop, paths) for loop in loops[:2]), Beat(), Beat()
-    return steps, iterations if steps.numbers else Beat()
+    # A chore may replace a part of the step, which leaves no doubt about the number of steps.
+    steps = _beat(loops[0], paths) if loops and (had_chores or _is_countable(loops[0])) else Beat()
+    solves = steps.numbers and len(loops) > 1 and _is_countable(loops[1])
+    return steps, _beat(loops[1], paths) if solves else Beat()

@@ -44,6 +44,11 @@ def one_function_makes_all_calls(step, chance):
     yield from calls("energies") if step % 20 == 0 else ()
 
 
+def one_chore_replaces_a_part(step, chance):
+    yield from calls("partition", 9) if step % 10 == 0 else calls("force/positions", 2)
+    yield from calls("force/mesh", 4, work=1) + calls("force/forces", 2, work=1)
+
+
 def only_a_halo(step, chance):
     yield from calls("halo", 2, work=1) + calls("halo", 2) * 2
     yield from calls("residual") if step % 10 == 0 else ()
@@ -81,6 +86,12 @@ def loop_left_in_the_middle(step, chance):
     yield from calls("move") + calls("scf/start") + (diagonalise + mix) * chance.randint(4, 6) + diagonalise
 
 
+def loop_that_repeats_a_part(step, chance):
+    diagonalise = calls("scf/diagonalise", work=1) + calls("scf/check")
+    again = diagonalise if chance.random() < 0.7 else []
+    yield from calls("move") + calls("scf/start") + again + (diagonalise + calls("scf/mix")) * 3
+
+
 def found(program, steps=STEPS):
     """Gives the steps and the iterations that are counted, or None."""
     chance = random.Random(0)
@@ -111,6 +122,7 @@ def found(program, steps=STEPS):
         dynamics,
         work_before_the_halo,
         one_function_makes_all_calls,
+        one_chore_replaces_a_part,
         only_a_halo,
         many_sums_for_output,
         costly_output,
@@ -127,8 +139,9 @@ def test_a_loop_inside_the_step_is_told_as_its_iterations(program, in_a_step):
     assert found(program) == [pytest.approx(STEPS, abs=1), pytest.approx(in_a_step * STEPS, abs=1)]
 
 
-def test_iterations_are_unknown_where_two_sites_count_them_differently():
-    assert found(loop_left_in_the_middle) == [pytest.approx(STEPS, abs=1), None]
+@pytest.mark.parametrize("program", [loop_left_in_the_middle, loop_that_repeats_a_part])
+def test_iterations_are_unknown_where_two_sites_count_them_differently(program):
+    assert found(program) == [pytest.approx(STEPS, abs=1), None]
 
 
 def test_a_solver_that_has_run_only_once_is_the_step():
