@@ -4,7 +4,8 @@ Launch shapes stay with their node because one node may have thousands, and the 
 """
 
 import heapq
-from functools import cached_property
+from collections.abc import Iterable, Iterator
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -113,17 +114,25 @@ def _renumbered(step: Floats, moved_to: Ints) -> Floats:
     return kept
 
 
-def _run_totals(own: _NodeKernels, counters: Ints, index: int) -> LaunchTotals:
-    """`counters` has the last and the first reading of each of the node's traces."""
-    calls, time_us, longest_ns, first_calls, first_us = np.maximum(own.counts[index], 0).tolist()
-    mean_s = max(time_us / 1e6 - own.running_s.get(index, 0), 0) / calls if calls else None
-    if mean_s and longest_ns:  # the time includes a call that has not ended, and so is not yet counted
-        mean_s = min(mean_s, longest_ns / 1e9)
-    trace, first = np.maximum(counters[own.layout.entries[index].trace], 0).tolist()
-    unwatched = first_calls, first_us / 1e6, first[CLOCK] / 1e6
-    return LaunchTotals(
-        calls, time_us / 1e6, mean_s, longest_ns / 1e9, trace[CLOCK] / 1e6, trace[SAMPLED] > 0, unwatched
-    )
+def _run_totals(own: _NodeKernels, counters: Ints, indices: list[int]) -> Iterator[LaunchTotals]:
+    """Gives those of these entries. `counters` has the last and the first reading of each trace."""
+    traces = np.maximum(counters, 0).tolist()
+    for index, counts in zip(indices, np.maximum(own.counts[indices], 0).tolist(), strict=True):
+        calls, time_us, longest_ns, first_calls, first_us = counts
+        mean_s = max(time_us / 1e6 - own.running_s.get(index, 0), 0) / calls if calls else None
+        if mean_s and longest_ns:  # the time includes a call that has not ended, and so is not yet counted
+            mean_s = min(mean_s, longest_ns / 1e9)
+        trace, first = traces[own.layout.entries[index].trace]
+        unwatched = first_calls, first_us / 1e6, first[CLOCK] / 1e6
+        yield LaunchTotals(
+            calls, time_us / 1e6, mean_s, longest_ns / 1e9, trace[CLOCK] / 1e6, trace[SAMPLED] > 0, unwatched
+        )
+
+
+def _counted(own: _NodeKernels, counters: Ints, indices: Iterable[int]) -> dict[Launch, LaunchTotals]:
+    """Returns the totals of those of these entries that have been read."""
+    read = [index for index in indices if own.counts[index, 0] >= 0]
+    return dict(zip(map(partial(_launch, own.layout), read), _run_totals(own, counters, read), strict=True))
 
 
 def shares_of(gained: Floats) -> Floats:
@@ -187,11 +196,8 @@ class KernelHistory:
         own: _NodeKernels, counters: Ints, launches: list[Launch], kept: set[Launch], kept_traces: set[Trace]
     ) -> _NodeKernels:
         """Keeps the totals of what is leaving the layout."""
-        ended = own.ended_launches | {
-            launch: _run_totals(own, counters, index)
-            for index, launch in enumerate(launches)
-            if launch not in kept and own.counts[index, 0] >= 0
-        }
+        leaving = (index for index, launch in enumerate(launches) if launch not in kept)
+        ended = own.ended_launches | _counted(own, counters, leaving)
         if len(ended) > MAX_ENDED:
             ended = dict(heapq.nlargest(MAX_ENDED, ended.items(), key=lambda item: item[1].time_s))
         traces = own.ended_traces | {
@@ -347,11 +353,10 @@ class NodeKernels(_TraceFigures):
         traces = {index: self.layout.entries[index].trace for index in order[ran[order]].tolist()}
         chosen = [
             index for index, trace in traces.items() if gpu_uuid in (None, self.layout.traces[trace].gpu)
-        ]
+        ][:limit]
         found = []
-        for index in chosen[:limit]:
+        for index, run in zip(chosen, _run_totals(own, self._counters, chosen), strict=True):
             (calls, time_us), trace = gained[index].tolist(), traced[traces[index]].tolist()
-            run = _run_totals(own, self._counters, index)
             # The window's edges cut calls in two. Unless that is negligible, the whole run's mean is truer.
             mean_s = time_us / 1e6 / calls if calls and run.longest_s * 1e6 < time_us / 200 else run.mean_s
             totals = LaunchTotals(
@@ -362,10 +367,7 @@ class NodeKernels(_TraceFigures):
 
     def run_totals(self) -> dict[Launch, LaunchTotals]:
         """Returns every launch since its process started, those of ended processes too."""
-        return self._own.ended_launches | {
-            _launch(self.layout, index): _run_totals(self._own, self._counters, index)
-            for index in np.flatnonzero(self._own.counts[:, 0] >= 0).tolist()
-        }
+        return self._own.ended_launches | _counted(self._own, self._counters, range(len(self._own.counts)))
 
     def run_traces(self, since: Since = "start") -> dict[Trace, Floats]:
         """Does what `totals_s` does, for ended processes too."""

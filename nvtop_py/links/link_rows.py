@@ -13,7 +13,7 @@ from nvtop_py.links.rows import LinkState, link_states, peer_name
 from nvtop_py.model.gpus import GpuInfo, LinkInfo
 
 
-class LinkRow(Struct, frozen=True):
+class LinkRow(Struct, frozen=True, gc=False):
     """One link over a window: the last seconds, a part of a recording, or a whole run."""
 
     host: str

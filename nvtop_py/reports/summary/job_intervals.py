@@ -8,13 +8,14 @@ import numpy as np
 
 from nvtop_py.core.arrays import Floats, old_indices, reordered
 from nvtop_py.core.snapshot import Node, Snapshot, per_layout
+from nvtop_py.core.table import MIN_TICKS
 from nvtop_py.gpus.history import ClusterGpus, NodeGpus
 from nvtop_py.links.history import ClusterLinks, NodeLinks, link_keys
 from nvtop_py.model.gpus import GpuLayout
 
 MAX_INTERVALS = 256  # for each node
 # A process is noticed some seconds after it starts, so the readings of those seconds are kept.
-_RECENT_READINGS = 32
+_RECENT_READINGS, _RECENT_MIB = 32, 16  # on a large cluster the memory allows fewer
 _START_MARGIN_S = 1.0  # the boot time, from which a process's start is counted, is known to a second
 
 
@@ -70,10 +71,10 @@ class JobInterval(NamedTuple):
 
 
 class _NodeIntervals:
-    def __init__(self) -> None:
+    def __init__(self, readings: int) -> None:
         self.by_job: dict[str, JobInterval] = {}
         self._present: Collection[str] = ()
-        self._recent: deque[GpuCounts] = deque(maxlen=_RECENT_READINGS)
+        self._recent: deque[GpuCounts] = deque(maxlen=readings)
 
     def add(self, now: GpuCounts, starts_s: dict[str, float]) -> None:
         if starts_s is not self._present:
@@ -92,7 +93,7 @@ class _NodeIntervals:
         earlier = [counts for counts in self._recent if counts.wall_s <= start_wall_s - _START_MARGIN_S]
         if earlier:
             return earlier[-1].copy()
-        return self._recent[0].copy() if len(self._recent) == _RECENT_READINGS else None
+        return self._recent[0].copy() if len(self._recent) == self._recent.maxlen else None
 
 
 class JobIntervals:
@@ -103,10 +104,11 @@ class JobIntervals:
 
     def add(self, snapshot: Snapshot, sampled: Collection[str]) -> None:
         gpus, link_bytes = _gpu_counts(snapshot.gpus, snapshot.links, metered=False), snapshot.links.totals()
+        affordable = _RECENT_MIB * 2**20 // max(gpus.nbytes + link_bytes.nbytes, 1)
         for node in map(snapshot.nodes.__getitem__, sampled):
             if node.layout.gpus and node.layout.gpus.gpus:
                 if node.name not in self._nodes:
-                    self._nodes[node.name] = _NodeIntervals()
+                    self._nodes[node.name] = _NodeIntervals(min(max(affordable, MIN_TICKS), _RECENT_READINGS))
                 self._nodes[node.name].add(
                     _counts(node, gpus[node.index], link_bytes[node.index]), _job_starts_s(node)
                 )

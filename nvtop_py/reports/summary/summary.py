@@ -1,7 +1,7 @@
 """A whole run in one struct, from which the text, the JSON and the HTML page are all made."""
 
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from msgspec import Struct, structs
@@ -95,8 +95,7 @@ def summarise(
 ) -> Summary:
     """It is about the job that `run` or `wrap` started, or `only_job`, or else all that the nodes did."""
     since: Since = "watching" if part_s and part_s[0] else "start"
-    found = _chosen(every_job(log, () if only_job else log.runs, since), only_job)
-    ids = {job.total.id for job in found}
+    found = _chosen(every_job(log, (), since), only_job) if only_job else []
     pids = {(rank.host, rank.pid) for job in found for rank in job.total.ranks}
     pids |= {(host, usage.process.pid) for job in found for host, usage in job.processes}
 
@@ -104,12 +103,11 @@ def summarise(
         return (node.name, of.pid) in pids if only_job else not log.runs or of.run in log.runs
 
     nodes = [node for node in log.session.snapshot.ordered if node.samples]
-    launches = [
-        each for node in nodes for each in run_launches(node.kernels, since) if own(node, each[0].trace)
-    ]
+    shapes, held = _kernels(nodes, own, since)  # first, so that the ranks' rows can take the memory it frees
+    found = found or every_job(log, log.runs, since)
+    ids = {job.total.id for job in found}
     bounds = {node: run_grid_bounds(node, partial(own, node), since) for node in nodes}
-    held = {uuid for job in found for _, usage in job.processes for uuid in usage.process.gpus_held}
-    held |= {launch.trace.gpu for launch, _ in launches if launch.trace.gpu}
+    held |= {uuid for job in found for _, usage in job.processes for uuid in usage.process.gpus_held}
     counts = {node: log.job_intervals.during(node, ids) for node in nodes}
     start = log.starts[0] if log.starts else None
     # The recorder of `wrap` starts a moment after the job does.
@@ -120,7 +118,6 @@ def summarise(
         jobs = [structs.replace(jobs[0], elapsed_s=elapsed_s)]
     chosen = ids if only_job or log.runs else None
     findings = timed_findings(log, found, chosen)
-    shapes = merged_rows(launches)
     ended_by = _ended_by(log, jobs)
     return Summary(
         command=start.text or None if start else None,
@@ -149,6 +146,16 @@ def summarise(
         nccl_warnings=_nccl_warnings(log, ids),
         output=log.output,
     )
+
+
+def _kernels(
+    nodes: Sequence[Node], own: Callable[[Node, Trace], bool], since: Since
+) -> tuple[list[KernelRow], set[str]]:
+    """Returns the launch shapes, and the UUIDs of the GPUs that they ran on."""
+    launches = [
+        each for node in nodes for each in run_launches(node.kernels, since) if own(node, each[0].trace)
+    ]
+    return merged_rows(launches), {launch.trace.gpu for launch, _ in launches if launch.trace.gpu}
 
 
 def _dropped(log: RunLog, shapes: int) -> Iterator[str]:
