@@ -50,14 +50,15 @@ class _Stretch:
 
     def stride(self, layout: Layout) -> list[Arrival]:
         """Of its samples, it keeps the last, and the last with tables."""
-        last_tables = [sample for sample in _samples(self.arrivals) if has_tables(sample)][-1]
+        samples = _samples(self.arrivals)
+        last_tables = next(filter(has_tables, reversed(samples)))
         kept, passed = [], _samples(self._before)[-1:]
         for arrival in self.arrivals:
             if not isinstance(sample := arrival.message, Sample):
                 kept.append(arrival)
                 continue
             passed.append(sample)
-            if sample is last_tables or arrival is self.arrivals[-1]:
+            if sample is last_tables or sample is samples[-1]:
                 kept.append(arrival._replace(message=merged(layout, passed)))
                 passed = [sample]
         return kept

@@ -32,6 +32,7 @@ _MEMORY = Leeway(0.01, 0)
 _COUNT = Leeway(0.1, 0)
 _LINK_TRAFFIC = Leeway(0.5, 0)
 _OTHER_TRAFFIC = Leeway(0.5, 1e7)
+_ABSURD = 1e100  # sums of larger numbers could overflow
 _STATE = None  # it must stay between its earlier extremes
 # A mean of these would be a value that the GPU never had.
 _STATE_GAUGES = ("throttle_bits", "pcie_generation", "pcie_width")
@@ -70,7 +71,7 @@ def _states(sample: Sample) -> tuple[object, ...]:
 
 
 def _floats(rows: Iterable[Sequence[float | None] | None]) -> Floats:
-    return np.array([row or () for row in rows], np.float64)
+    return np.array([row or () for row in rows], np.float64).clip(-_ABSURD, _ABSURD)
 
 
 def _gauges(layout: GpuLayout, samples: Sequence[Sample]) -> Floats:
@@ -144,8 +145,9 @@ def _of_tables(
 def _launches(layout: KernelLayout, samples: Sequence[Sample]) -> Floats:
     """Gives each trace's count of launches. A single rare kernel would never look steady."""
     trace_of = np.array([entry.trace for entry in layout.entries], np.int64)
+    traces = len(layout.traces)
     counts = (sample.kernels.counts if sample.kernels else () for sample in samples)
-    return np.array([np.bincount(trace_of[[*own[::4]]], own[1::4], len(layout.traces)) for own in counts])
+    return np.array([np.bincount(trace_of[[*own[::4]]], _floats([own[1::4]])[0], traces) for own in counts])
 
 
 class Habit:

@@ -171,6 +171,19 @@ def test_an_event_during_a_long_pause_is_not_missed(heard):
     assert list(player.session.snapshot.nodes["sim-01"].events) == [xid.message]
 
 
+def test_the_monitor_shows_a_fault_at_once_and_a_lasting_loss_within_three_seconds_without_a_flicker():
+    xid = Event("xid", WALL_S + 20, gpu=SCENARIOS["straggler"].gpu_uuid(0), code=79)
+    told = [*arrivals("straggler", 30), Arrival("sim-01", xid, START_S + 20)]
+    stream = Playback(sorted(told, key=lambda arrival: arrival.viewer_s))
+    player, seconds = LivePlayer(stream), {"gpu-errors": [], "rank-imbalance": []}
+    for second in range(1, 31):
+        let_pass(player, stream.now_s, 1)
+        for found in player.session.findings:
+            seconds[found.id].append(second)
+    assert seconds["gpu-errors"] == list(range(20, 31))
+    assert seconds["rank-imbalance"] in [list(range(first, 31)) for first in (9, 10, 11)]
+
+
 def test_the_monitor_scrolls_back_steps_plays_on_and_rejoins_the_present(live):
     player, clock = live
     present = player.session

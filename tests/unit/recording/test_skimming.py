@@ -1,5 +1,7 @@
 """A report that passes over the steady stretches of a recording, against one that plays every tick."""
 
+import random
+
 import msgspec
 import pytest
 from msgspec import structs
@@ -14,6 +16,7 @@ from nvtop_py.reports.summary.log import RunLog
 from nvtop_py.reports.summary.saved import summary_of
 from nvtop_py.reports.summary.summary import summarise
 from nvtop_py.session import timeline
+from nvtop_py.transport.stream import Arrival
 from tests.support.recordings import write_recording
 from tests.support.simulation import START_S, WALL_S, arrivals
 
@@ -111,6 +114,26 @@ def stacks_as_rarely_as_real_ones(monkeypatch):
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_each_scenario_gives_the_same_totals_and_findings(name):
     the_same(arrivals(name, 450))
+
+
+def test_so_does_a_node_without_gpus():
+    told = arrivals(structs.replace(SCENARIOS["straggler"], gpus=0), 450)
+    assert the_same(told) == {"rank-imbalance"}
+
+
+def test_so_does_a_node_whose_samples_come_unevenly():
+    """A gauge counts for the time since the sample before."""
+    chance, told = random.Random(1), []
+    for arrival in arrivals("underfilled", 450):
+        if isinstance(sample := arrival.message, Sample):
+            late_s = chance.uniform(0, 0.05)
+            arrival = Arrival(
+                arrival.node,
+                structs.replace(sample, mono_s=sample.mono_s + late_s),
+                arrival.viewer_s + late_s,
+            )
+        told.append(arrival)
+    assert the_same(told) == {"rank-imbalance", "gpu-underfilled"}
 
 
 @pytest.mark.parametrize(
