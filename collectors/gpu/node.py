@@ -1,8 +1,12 @@
-"""All GPUs of the node, each on its own thread, so that a stuck one costs only its own readings."""
+"""All GPUs of the node. One that is slow or stuck keeps its thread, and the others go on with another."""
 
 import time
+from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain
+from queue import SimpleQueue
+from threading import Lock
 from typing import TYPE_CHECKING
 
 from msgspec import structs
@@ -58,11 +62,12 @@ def _unread(gpu: GpuInfo, mono_s: float) -> LinkReading:
 
 
 class _Gpu:
-    """A reader, its thread, and its latest reading."""
+    """A reader, and its latest reading."""
 
     def __init__(self, reader: GpuReader) -> None:
         self.reader = reader
-        self.worker = Worker(f"gpu{reader.info.index}", reader.read)
+        self.being_read = Lock()
+        self._answers: SimpleQueue[GpuReading | Exception] = SimpleQueue()
         self.reading = GpuReading(reader.info)
         self.xids: list[Xid] = []
 
@@ -73,19 +78,37 @@ class _Gpu:
         usable = not (info.mig or info.fabric_is_down or info.link_bandwidth_mode == "off")
         return usable and links is not None and bool({LINK_UP, LINK_ASLEEP} & set(links.states))
 
-    def ask(self, tables: bool) -> None:
-        self.reader.device.called_s = time.monotonic()  # or a thread that is late to wake would seem stuck
-        self.worker.ask(tables)
+    @property
+    def owes_answer(self) -> bool:
+        return self.being_read.locked() or not self._answers.empty()
 
-    def collect(self, timeout_s: float) -> None:
-        if not self.worker.busy:
-            return
-        if reading := self.worker.answer(timeout_s):
+    def read(self, tables: bool) -> None:
+        """It runs on a worker's thread."""
+        self.reader.device.called_s = time.monotonic()  # or the last tick's call would seem stuck
+        with self.being_read:
+            try:
+                self._answers.put(self.reader.read(tables))
+            except Exception as error:
+                self._answers.put(error)
+
+    def collect(self) -> None:
+        while not self._answers.empty():
+            if isinstance(reading := self._answers.get(), Exception):
+                raise reading
             self.reading = reading
             self.xids += reading.xids
-        elif time.monotonic() - self.reader.device.called_s >= STUCK_AFTER_S:
+        if self.being_read.locked() and time.monotonic() - self.reader.device.called_s >= STUCK_AFTER_S:
             error = f"does not answer: a driver call has taken over {STUCK_AFTER_S:g} s"
             self.reading = GpuReading(structs.replace(self.reader.info, error=error))
+
+
+def _read_in_turn(task: tuple[deque[_Gpu], bool]) -> bool:
+    """Waking a thread for each GPU would cost a quarter of the collector's time."""
+    waiting, tables = task
+    with suppress(IndexError):  # none is left
+        while True:
+            waiting.popleft().read(tables)
+    return True
 
 
 class NodeReader:
@@ -100,13 +123,14 @@ class NodeReader:
         self._driver, self._cuda, self._present, self._options = driver, cuda, present, options
         self._gpus = [_Gpu(GpuReader(i, driver or "", options.gpm, self._chosen)) for i in range(count)]
         self._polled = self._gpus
+        self._workers = [Worker(f"gpus{number}", _read_in_turn) for number in range(count)]
         self._timeout_s = FIRST_TIMEOUT_S
         self._dcgm: Dcgm | None = None
         self._layout = GpuLayout()
         self._layout_inputs: object = None
         self._shown: list[_Gpu | None] = []  # in the layout's order; None for one that NVML does not list
         self._link_states = ""
-        # Asking about a pair needs both GPUs to answer, so it is done on neither's thread.
+        # Asking about a pair needs both GPUs to answer, so it is done on a thread of its own.
         self._peer_worker = Worker("peers", without_peer_access)
         self._peers_asked: list[_Gpu] = []
         self._cut_off: set[str] = set()
@@ -118,13 +142,9 @@ class NodeReader:
         deadline_s, self._timeout_s = time.monotonic() + self._timeout_s, TIMEOUT_S
         for gpu in self._polled:
             gpu.xids = []
-            gpu.collect(0)  # an answer that came too late for the last tick
-        asked = [gpu for gpu in self._polled if not gpu.worker.busy]
-        for gpu in asked:
-            gpu.ask(tick.tables)
-            gpu.collect(HEAD_START_S)
-        for gpu in asked:
-            gpu.collect(deadline_s - time.monotonic())
+        self._read_gpus(tick.tables, deadline_s)
+        for gpu in self._polled:
+            gpu.collect()
         if tick.tables:
             self._check_peer_access()
         infos = [self._with_peer_fault(self._with_dcgm(gpu)) for gpu in self._gpus]
@@ -136,6 +156,21 @@ class NodeReader:
                 infos, [own or LINK_UNREAD * len(info.links) for own, info in zip(states, infos, strict=True)]
             )
         return Reading(self._layout, self._sample(tick, self._layout is not before), self._events(tick))
+
+    def _read_gpus(self, tables: bool, deadline_s: float) -> None:
+        """Another worker joins in whenever those before it have not got to a further GPU in a moment."""
+        waiting, asked = deque(gpu for gpu in self._polled if not gpu.being_read.locked()), []
+        for worker in self._workers:
+            if waiting and (not worker.busy or worker.answer(0)):
+                asked.append(worker)
+                left = len(waiting) - 1  # once it has taken its first
+                worker.ask((waiting, tables))
+                while not worker.answer(HEAD_START_S) and len(waiting) < left:
+                    left = len(waiting)
+        for worker in asked:
+            if worker.busy:
+                worker.answer(deadline_s - time.monotonic())
+        waiting.clear()
 
     def _check_peer_access(self) -> None:
         """Ask when the linked GPUs change, and for as long as one of them is cut off."""
@@ -215,7 +250,7 @@ class NodeReader:
             known = numbered("GPU", (info.index for _, info, _ in shown))
             note = f"--gpus {self._options.gpus} matches no GPU; this node has {known}."
         self._shown = [gpu for gpu, _, _ in chosen]
-        self._polled = [gpu for gpu in self._gpus if gpu in self._shown or gpu.worker.busy]
+        self._polled = [gpu for gpu in self._gpus if gpu in self._shown or gpu.owes_answer]
         self._link_states = "".join(own for _, _, own in chosen)
         gpus = tuple(info for _, info, _ in chosen)
         layout = GpuLayout(gpus, GAUGES, COUNTERS, self._driver, self._cuda, note, hidden=hidden)
@@ -262,8 +297,8 @@ class NodeReader:
         )
 
     def close(self) -> None:
-        for gpu in self._gpus:
-            gpu.worker.close()
+        for worker in self._workers:
+            worker.close()
         self._peer_worker.close()
         if self._dcgm:
             self._dcgm.close()

@@ -1,4 +1,4 @@
-"""Everything that NVML says about one GPU. It runs on that GPU's own thread."""
+"""Everything that NVML says about one GPU. One thread at a time runs it."""
 
 import ctypes
 import re
