@@ -106,7 +106,7 @@ def known_values(values: Floats) -> Any:
 
 def known_mean(values: Floats) -> float | None:
     known = values[values == values]
-    return float(known.mean()) if len(known) else None
+    return float(known.sum() / len(known)) if len(known) else None
 
 
 def known_sum(values: Floats, axis: int) -> Floats:

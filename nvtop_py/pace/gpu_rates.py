@@ -34,11 +34,12 @@ def own_gpus(job: Job, node: Node) -> list[int]:
 def gpu_rates(node: Node, gpus: Sequence[int], seconds: float) -> dict[Hashable, float]:
     """Each rate grows in proportion to the job's speed. Their units differ, and do not matter."""
     for clocks in (_CLOCKS, _CLOCKS_WITHOUT_GPM) if gpus else ():
-        means = {name: values[list(gpus)] for name, values in node.gpus.means(seconds).items()}
-        if not np.isnan([means[gauge] for gauge in clocks]).all():
-            active = (gauge for gauge in clocks if means[gauge].mean() >= MIN_ACTIVE_PCT)
-            rates = {gauge: float((means[gauge] * means[clocks[gauge]]).mean()) for gauge in active}
-            return {gauge: rate for gauge, rate in rates.items() if rate > 0}
+        means = node.gpus.means(seconds)
+        shares_pct = np.array([means[gauge] for gauge in clocks]).take(gpus, 1)
+        clocks_mhz = np.array([means[clock] for clock in clocks.values()]).take(gpus, 1)
+        if not np.isnan(shares_pct).all():
+            rates = (shares_pct * clocks_mhz).mean(1) * (shares_pct.mean(1) >= MIN_ACTIVE_PCT)
+            return {gauge: rate for gauge, rate in zip(clocks, rates.tolist(), strict=True) if rate > 0}
     return {}
 
 

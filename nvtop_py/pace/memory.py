@@ -1,5 +1,6 @@
 """Follows the memory that a job holds on its GPUs, in its cgroup and on its nodes, and tells a leak."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Literal, NamedTuple
@@ -46,6 +47,8 @@ class Leak(NamedTuple):
 
 def _fullest_nodes(snapshot: Snapshot, job: Job) -> list[Node]:
     """A leak on one node soon makes that the fullest, and a leak on all shows on the first."""
+    if len(job.by_host) == 1:
+        return [node] if (node := snapshot.nodes[job.first.host]).state == "live" else []
     indices = np.array([snapshot.nodes[host].index for host in job.by_host])
     chosen = [snapshot.nodes[job.first.host].index]
     on_gpus = np.fmax.reduce(snapshot.gpus.latest("memory_used_bytes")[indices], -1, initial=0)
@@ -104,7 +107,7 @@ class MemoryTrack:
         for node in _fullest_nodes(snapshot, job):
             for place, held in _readings(job, node):
                 points = self._points[place] = before.get(place, [])
-                if np.isfinite(held).all() and (not points or held.at_s > points[-1].at_s):
+                if math.isfinite(sum(held)) and (not points or held.at_s > points[-1].at_s):
                     self._points[place] = thinned(_followed_by(points, held), WINDOWS_S[-1])
         grown = {
             place: own

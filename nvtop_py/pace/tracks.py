@@ -139,7 +139,8 @@ class _Track:
             self._keep_step(source, step_s, node.watched_s)
         self._end_span(snapshot, job, source, step_s)
         phase = self._spans[-1].phase if self._spans else None
-        self._keep_profiles(snapshot, job)
+        if any(stacks.latest for stacks in snapshot.stacks):
+            self._keep_profiles(snapshot, job)
         gpus = own_gpus(job, node)
         tflops = tflops_per_s(node, gpus, WINDOW_S) if gpus else None
         # Its other nodes are taken to be like the first.
