@@ -61,8 +61,10 @@ static _Unwind_Reason_Code note_frame(struct _Unwind_Context *context, void *sta
 static bool unwind(struct unwinding *found) {
     static char *full_name; /* which spares later calls the search */
     void *library = dlopen(full_name ? full_name : "libgcc_s.so.1", RTLD_LAZY);
-    if (!library)
+    if (!library) {
+        dlerror(); /* the miss is not the program's to find */
         return false;
+    }
     __typeof__(_Unwind_Backtrace) *backtrace = dlsym(library, "_Unwind_Backtrace");
     found->address_of = dlsym(library, "_Unwind_GetIPInfo");
     found->stack_of = dlsym(library, "_Unwind_GetCFA");
