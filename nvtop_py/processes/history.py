@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct, structs
 
-from nvtop_py.core.arrays import Floats, ints, old_indices, reordered, with_nan
+from nvtop_py.core.arrays import Floats, ints, memoized, old_indices, reordered, with_nan
 from nvtop_py.core.node import Batch, NodeStatus, SampleTime
 from nvtop_py.core.table import NEARLY_ALL, WINDOW_S
 from nvtop_py.model import UNKNOWN
@@ -68,7 +68,7 @@ class ProcessHistory:
         return [self._nodes.get(node, _NO_PROCESSES) for node in range(nodes)]
 
 
-class NodeProcesses(Struct, frozen=True):
+class NodeProcesses(Struct, frozen=True, dict=True):
     layout: ProcessLayout = ProcessLayout()
     by_pid: dict[int, ProcessInfo] = {}
     indices: dict[_Identity, int] = {}
@@ -121,6 +121,7 @@ class NodeProcesses(Struct, frozen=True):
             rates=(table - self.latest) / max(now_s - self.table_s, 1e-3),
         )
 
+    @memoized
     def usage(self, pid: int) -> ProcessUsage | None:
         """Of the running process with this pid, or else of the last that had it."""
         if pid in self.by_pid:
@@ -133,7 +134,7 @@ class NodeProcesses(Struct, frozen=True):
 
     def everyone(self) -> list[ProcessUsage]:
         """Returns those that have ended, as last seen, and then those that run."""
-        return [*self.ended.values(), *(self._usage(p, running=True) for p in self.layout.processes)]
+        return [*self.ended.values(), *filter(None, map(self.usage, self.by_pid))]
 
     def _usage(self, process: ProcessInfo, running: bool) -> ProcessUsage:
         identity = _identity(process)
