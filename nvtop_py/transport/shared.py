@@ -170,7 +170,7 @@ class SharedStream:
             self._read_to_s = read_to_s
         lines, self._lines = self._lines, []
         arrivals = [*map(_arrival_decoder.decode, lines), *lost]
-        if self._read_to_s and arrivals:
+        if (self._read_to_s or self._partial) and arrivals and not lost:
             self._read_to_s = arrivals[-1].viewer_s
         for node, message, _ in arrivals:
             if isinstance(message, Hello):

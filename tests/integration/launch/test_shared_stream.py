@@ -6,6 +6,7 @@ import socket
 import time
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from nvtop_py.collectors.options import Options
@@ -71,12 +72,20 @@ def test_a_reader_far_behind_misses_samples_but_no_change_of_state(sockets, monk
 
 def test_a_reader_with_more_to_read_keeps_the_time_of_what_it_has_read(sockets, monkeypatch):
     monkeypatch.setattr(shared, "_MAX_READS_PER_POLL", 1)
-    owner_on(sockets[0]).send([Arrival("a", Sample(second, second), second) for second in range(20_000)])
-    reader = SharedStream(sockets[1])
+    owner, reader = owner_on(sockets[0]), SharedStream(sockets[1])
+    owner.send([Arrival("a", Sample(second, second), second) for second in range(20_000)])
     assert reader.poll(20)[-1].viewer_s == reader.now_s() < 19_999
-    while reader.poll(0.1):
+    while reader.poll(20)[-1].viewer_s < 19_999:
         pass
-    assert reader.now_s() == pytest.approx(time.monotonic(), abs=60)
+    assert (reader.poll(0), reader.now_s()) == ([], pytest.approx(time.monotonic(), abs=60))
+
+
+def test_half_a_line_holds_the_readers_clock_only_while_lines_come(sockets):
+    owner_on(sockets[0])
+    reader, line = SharedStream(sockets[1]), msgspec.json.encode(Arrival("a", Sample(7, 7), 7))
+    sockets[0].sendall(line + b"\n" + line[:10])
+    assert (len(reader.poll(20)), reader.now_s()) == (1, 7)
+    assert (reader.poll(0), reader.now_s()) == ([], pytest.approx(time.monotonic(), abs=60))
 
 
 def test_when_the_owner_goes_every_node_is_lost_once(sockets):
