@@ -8,11 +8,11 @@
 #include <string.h>
 #include <unwind.h>
 
+#include "../shared/collective_sampling.h"
 #include "mpi_calls.h"
 
 #define MAX_FRAMES 256
 #define BUCKET_BITS 14
-#define SPREAD 0x9e3779b97f4a7c15u /* 2^64 over the golden ratio, which mixes all bits into the top ones */
 
 struct frame {
     int32_t offset; /* of its return address, in bytes from the stack pointer at the call of MPI */
@@ -96,7 +96,7 @@ static COLD struct known_path *add_path(struct path_table *table, uintptr_t stac
     while (shared < path->depth && shared < previous->depth && site_at(path, shared) == site_at(previous, shared))
         shared++;
     for (unsigned level = 0; level <= path->depth; level++) {
-        path->place = (uint32_t)((((uint64_t)path->place << 32) + site_at(path, level)) * SPREAD >> 32);
+        path->place = (uint32_t)((((uint64_t)path->place << 32) + site_at(path, level)) * GOLDEN_RATIO >> 32);
         if (level >= shared)
             table->sites[file->facts.sites_used++] = site_at(path, level);
     }
@@ -119,7 +119,7 @@ static bool is_taken(const struct known_path *path, uintptr_t stack, uint32_t ki
 /* A count with gaps would give a wrong step, so the first path that cannot be kept ends the counting. */
 void count_path(struct thread *thread, uintptr_t stack, uint32_t kind, uint64_t start) {
     uint64_t key = (stack << 16) + ((uint64_t)previous->place << 24) + kind;
-    struct known_path **bucket = &buckets[key * SPREAD >> (64 - BUCKET_BITS)], *path = *bucket;
+    struct known_path **bucket = &buckets[key * GOLDEN_RATIO >> (64 - BUCKET_BITS)], *path = *bucket;
     while (path && !is_taken(path, stack, kind))
         path = path->next;
     if (UNLIKELY(!path)) {

@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 #define SAMPLED_FROM_US 4000
-#define GOLDEN_RATIO 0x9e3779b97f4a7c15
+#define GOLDEN_RATIO 0x9e3779b97f4a7c15 /* 2^64 over it, which mixes all bits of a factor into the top ones */
 
 /* Every member draws the same bar, between 0 and SAMPLED_FROM_US, and keeps the collective if it took
  * longer. So all keep it exactly when the shortest time passes the bar, and a rank keeps at most 250 a
