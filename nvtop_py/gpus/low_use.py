@@ -8,7 +8,6 @@ from nvtop_py.core.arrays import memoized
 from nvtop_py.core.finding import Finding, Rule, Severity
 from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.core.wording import duration, memory, number, numbered, plural
-from nvtop_py.gpus.faults import reporting
 from nvtop_py.kernels.rows import KernelRow, cluster_grid_bounds, kernel_rows
 from nvtop_py.processes.jobs import Job, running_jobs
 
@@ -51,7 +50,7 @@ def gpu_underfilled(snapshot: Snapshot) -> Iterator[Finding]:
     )
     # NCCL's kernels are small on purpose, and spin while they wait.
     underfilled = suspect & (busy >= BUSY_PCT) & (active < FEW_SMS_PCT) & ~(bounds.nccl_pct >= MUCH_NCCL_PCT)
-    for node in reporting(snapshot, underfilled):
+    for node in snapshot.where(underfilled):
         gpus, low = node.gpus.layout.gpus, underfilled[node.index]
         busy_pct, measured_pct, sm_pct = busy[node.index], measured[node.index], active[node.index]
         columns = [
@@ -114,7 +113,7 @@ def _explained(kernel: KernelRow | None, sm_pct: float, unsure: bool) -> tuple[s
 
 def gpu_held_idle(snapshot: Snapshot) -> Iterator[Finding]:
     """A server that waits for requests looks just the same, so it is a warning only beside busy peers."""
-    for node in reporting(snapshot, (snapshot.gpus.held_idle_s >= IDLE_FOR_S) & snapshot.live[:, None]):
+    for node in snapshot.where((snapshot.gpus.held_idle_s >= IDLE_FOR_S) & snapshot.live[:, None]):
         history, gpus = node.gpus, node.gpus.layout.gpus
         idle = history.held_idle_s >= IDLE_FOR_S
         used_bytes, busy_pct = history.latest("memory_used_bytes"), history.mean("busy_pct", IDLE_FOR_S)
