@@ -93,10 +93,13 @@ class Dashboard:
     def _pane(self, kind: type[Kind]) -> Kind:
         return next(pane for pane in self._panes if isinstance(pane, kind))
 
-    def update(self, scene: Scene) -> None:
-        self._scene = scene
-        self._updated.clear()
-        for pane in self._drawn - {self._page, self._zoomed, *(place.pane for place in self._places)}:
+    def update(self, scene: Scene, calm: bool = False) -> None:
+        """At a `calm` tick the overview keeps its lines about jobs, and its reasons for empty panes."""
+        self._scene, front = scene, self._page or self._zoomed
+        slow = {self._jobs, *(pane for pane in self._panes if pane.empty and pane is not self.output)}
+        self._updated &= slow if calm and not front else set()
+        showing = {self._page, self._zoomed, self._jobs if not front else None}
+        for pane in self._drawn - showing - {place.pane for place in self._places}:
             self._drawn.remove(pane)
             pane.release()
 

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 
 from nvtop_py.core.intervals import is_lengthened
-from nvtop_py.core.snapshot import Node
+from nvtop_py.core.snapshot import Node, per_layout
 from nvtop_py.core.wording import clock, duration, plural
 from nvtop_py.processes.jobs import running_jobs
 from nvtop_py.widgets.base.pane import Scene
@@ -13,6 +13,7 @@ from nvtop_py.widgets.base.text import Line, beside, joined, whole_parts, width_
 WATCHED_FROM_WIDTH = 100
 
 
+@per_layout
 def _hardware(node: Node) -> str:
     layout = node.gpus.layout
     models = Counter(gpu.name.removeprefix("NVIDIA ") for gpu in layout.gpus)

@@ -8,7 +8,7 @@ import pynvml
 
 from nvtop_py.collectors.gpu.device import Device
 
-METER_EVERY_S = 30.0
+METER_EVERY_S = 120.0
 
 
 class Query(NamedTuple):

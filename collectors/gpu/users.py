@@ -3,6 +3,7 @@
 import ctypes
 import struct
 import time
+from collections import deque
 from typing import NamedTuple
 
 import pynvml
@@ -38,6 +39,8 @@ class Users:
         self._entry_bytes = process_entry_bytes(driver)
         self._buffer = ctypes.create_string_buffer(128 * _SAMPLE.size)
         self._devices = [device]
+        self._reading = UserReading()
+        self._used_bytes: deque[int | None] = deque([None], maxlen=3)  # the GPU's, at the last ticks
         self._computing: list[int] = []
         self._others: dict[str, dict[int, tuple[int, int]]] = {}
         self._busy_pct: dict[int, int | None] = {}
@@ -62,6 +65,13 @@ class Users:
         self._devices = parts or [device]
 
     def read(self, tables: bool, busy_pct: int | None, used_bytes: int | None) -> UserReading:
+        """Listing them is slow, and one that comes or goes changes the memory in use at about that time."""
+        self._used_bytes.append(used_bytes)
+        if tables or self.instances or used_bytes is None or len(set(self._used_bytes)) > 1:
+            self._reading = self._list(tables, busy_pct, used_bytes)
+        return self._reading
+
+    def _list(self, tables: bool, busy_pct: int | None, used_bytes: int | None) -> UserReading:
         computing = self._processes("Compute")
         if tables or list(computing) != self._computing:
             self._computing = list(computing)

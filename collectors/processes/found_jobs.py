@@ -31,17 +31,21 @@ class FoundJobs:
         """`loose` processes hold a GPU or have a communication library, and are none of the known `ranks`."""
         loose = set(loose)
         self.members = {process: found for process, found in self.members.items() if process in loose}
+        known = [rank for rank in ranks if rank.belongs.job.startswith("torch:")]
         # A DataLoader's forked worker has its rank's libraries, sockets and memory, at the same addresses.
         images = {process.pid: process.stat.image for process in (*ranks, *self.members)}
-        strangers = {
-            process: (socket_inodes(process.pid), process.stat.threads, process.pid in on_gpu)
+        strangers = [
+            process
             for process in loose - self.members.keys()
             if process.pid in on_gpu
             or not (images.get(process.stat.parent) == process.stat.image or is_launcher(process.command))
-        }
-        unchanged, self._strangers = strangers.items() <= self._strangers.items(), strangers
-        known = [rank for rank in ranks if rank.belongs.job.startswith("torch:")]
-        if not unchanged and len(candidates := [*strangers, *self.members, *known]) > 1:
+        ]
+        if len(candidates := [*strangers, *self.members, *known]) < 2:
+            self._strangers = {}
+            return
+        seen = {each: (socket_inodes(each.pid), each.stat.threads, each.pid in on_gpu) for each in strangers}
+        unchanged, self._strangers = seen.items() <= self._strangers.items(), seen
+        if not unchanged:
             for team in find_teams(candidates, on_gpu):
                 self._add(team._replace(members=_without_forks(team.members, on_gpu)), known)
 

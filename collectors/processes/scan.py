@@ -19,6 +19,7 @@ _LOADING_MS = 30
 class ProcessScan:
     def __init__(self) -> None:
         self._listed: set[int] = set()
+        self._kernel_threads: set[int] = set()  # most of a large node's pids
         self._listing_credit = 0
         self._checks_left: dict[int, int] = {}
         self._recheck_queue: list[int] = []
@@ -29,11 +30,9 @@ class ProcessScan:
         """Gives the processes that have loaded a communication library since they were last looked at."""
         found = []
         self._inspected = {pid: seen for pid, seen in self._inspected.items() if pid in self._listed}
-        for pid in self._listed:
-            cpu_ms, (before_ms, before_kib) = (
-                proc_files.read_cpu_ms(pid) or 0,
-                self._inspected.get(pid, (0, 0)),
-            )
+        for pid in self._listed - self._kernel_threads:
+            cpu_ms = proc_files.read_cpu_ms(pid) or 0
+            before_ms, before_kib = self._inspected.get(pid, (0, 0))
             if abs(cpu_ms - before_ms) >= _LOADING_MS:
                 status = proc_files.read_status(pid)
                 self._inspected[pid] = cpu_ms, (kib := status.library_kib if status else 0)
@@ -53,26 +52,37 @@ class ProcessScan:
             due = {pid for pid in range(before + 1, self._newest + 1) if _is_process(pid)}
             self._checks_left.update(dict.fromkeys(due, _CHECKS_OF_NEW))
             self._listed |= due
+            self._kernel_threads -= due  # one that has ended may have left its pid to a process
         else:
             listed = set(proc_files.list_pids())
             due = listed - self._listed
+            self._kernel_threads &= listed
+            if len(due) > _MAX_PROBED_PIDS:
+                self._kernel_threads = _kernel_threads()
             self._checks_left.update(
                 dict.fromkeys(due if self._listed else sorted(due)[-50:], _CHECKS_OF_NEW)
             )
             self._listed, self._listing_credit = listed, 0
         if thorough:
-            self._recheck_queue = self._recheck_queue or list(self._listed)
+            self._recheck_queue = self._recheck_queue or list(self._listed - self._kernel_threads)
             due.update(self._recheck_queue[-_OLD_PER_TABLES:])
             del self._recheck_queue[-_OLD_PER_TABLES:]
         due.update(self._checks_left)
         self._checks_left = {pid: left - 1 for pid, left in self._checks_left.items() if left > 1}
-        return [pid for pid in due if _has_job_variables(pid)]
+        return [pid for pid in due - self._kernel_threads if _has_job_variables(pid)]
 
 
 def _newest_pid() -> int:
     """0 if the kernel does not say."""
     last = (proc_files.read(".", "loadavg") or b"").rpartition(b" ")[2].strip()
     return int(last) if last.isdigit() else 0
+
+
+def _kernel_threads() -> set[int]:
+    """They are the children of pid 2, which in a container is an ordinary process."""
+    stat = proc_files.read_stat(2, even_if_ended=True)
+    children = proc_files.read(2, "task/2/children") if stat and stat.name == "kthreadd" else None
+    return set(map(int, (children or b"").split()))
 
 
 def _is_process(pid: int) -> bool:

@@ -44,7 +44,8 @@ class Budget(Struct, frozen=True):
 def _apportioned(shares: Iterable[float], total: int) -> list[int]:
     """Rounds down, and gives what is then missing from the total to the largest remainders."""
     weights = [*map(float, shares)]
-    exact = [total * weight / sum(weights) for weight in weights]
+    whole = sum(weights)
+    exact = [total * weight / whole for weight in weights]
     raised = sorted(range(len(exact)), key=lambda at: -(exact[at] % 1))[: total - sum(map(int, exact))]
     return [int(value) + (at in raised) for at, value in enumerate(exact)]
 

@@ -1,5 +1,6 @@
 """Gathers what is measured of one job, and puts its claims on the job's time in order."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -145,11 +146,10 @@ class JobTime:
 
     def gauge(self, name: str) -> float:
         """Gives the mean of a gauge over its GPUs as a share, or NaN if that is unknown."""
-        values = [
-            node.views.gpus.mean(name, self.seconds or WINDOW_S)[node.index, gpu] for node, gpu in self.gpus
-        ]
-        mean = known_mean(np.array(values))
-        return np.nan if mean is None else mean / 100
+        return _mean_share([self._gauge_pct(name, node, gpu) for node, gpu in self.gpus])
+
+    def _gauge_pct(self, name: str, node: Node, gpu: int) -> float:
+        return float(node.views.gpus.mean(name, self.seconds or WINDOW_S).item(node.index, gpu))
 
     @cached_property
     def budget(self) -> Budget:
@@ -179,14 +179,13 @@ class JobTime:
             infos = filter(None, map(node.processes.by_pid.get, pids[1:] and pids))
             own = {info.pid: job_id_of(node.name, info) == self.id for info in infos}
             if all(own.values()):
-                shares.append(node.views.gpus.mean("busy_pct", self.seconds or WINDOW_S)[node.index, gpu])
+                shares.append(self._gauge_pct("busy_pct", node, gpu))
             else:
                 uses = (node.gpus.uses.get((gpu, pid)) for pid in own if own[pid])
                 shares.append(
                     sum(np.nan if not use or use.busy_pct is None else use.busy_pct for use in uses)
                 )
-        mean = known_mean(np.array(shares, np.float64))
-        return np.nan if mean is None else mean / 100
+        return _mean_share(shares)
 
     def _in_timed_kernels(self) -> float:
         """The driver's "busy" is a brief look, and counts the gaps between short kernels.
@@ -195,7 +194,7 @@ class JobTime:
         This is NaN unless the job has one GPU to itself.
         """
         node, gpu = self.gpus[0]
-        if self.gpus[1:] or len(node.gpus.layout.gpus[gpu].users) > self.size:
+        if self.gpus[1:] or not node.kernels.layout.traces or len(node.gpus.layout.gpus[gpu].users) > self.size:
             return np.nan
         seconds = self.seconds or WINDOW_S
         timed_pct = grid_bounds(node, seconds).kernel_pct[gpu]
@@ -211,12 +210,12 @@ class JobTime:
             work = busy - (nccl.mpi_pct or 0) / 100 if computing is None else float(np.fmin(computing, busy))
         elif self.may_spin_unseen:
             work = float(np.minimum(self.gauge("sm_active_pct"), busy))  # NCCL's kernels take few SMs
-        elif self.gpus and not np.isnan(timed := self._in_timed_kernels()):
+        elif self.gpus and not math.isnan(timed := self._in_timed_kernels()):
             work = timed
         yield Claim("work", work)
         for row in sorted(self._timed, key=lambda row: row is not nccl):
             yield from _in_library(row)
-        if np.isnan(busy):
+        if math.isnan(busy):
             return
         if nccl or self.may_spin_unseen:
             yield Claim("unknown", busy - np.fmax(work, 0) - (nccl.mpi_pct or 0 if nccl else 0) / 100)
@@ -258,6 +257,11 @@ class JobTime:
             inside = [own.get("communication", 0) + own.get("transfer", 0) for own in activities]
             yield from (Claim("waiting", fmean(inside) - min(inside)), Claim("communication", min(inside)))
         yield Claim("input", self._mean_input())
+
+
+def _mean_share(values_pct: Sequence[float]) -> float:
+    known_pct = [value for value in values_pct if not math.isnan(value)]
+    return fmean(known_pct) / 100 if known_pct else math.nan
 
 
 def _in_library(row: JobRow, of_queueing: float = 0.0) -> Iterator[Claim]:

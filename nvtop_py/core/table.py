@@ -54,9 +54,12 @@ class Table:
         self._counts: Ints = np.zeros(0, np.int64)  # how many rows each node has added
         self._ring_is_shared = False
         self._frozen: dict[str, Array] = {}
-        self._view: TableView | None = None
+        self._frozen_nodes = 0
+        self._touched = set(blanks)  # the arrays that may have changed since they were frozen
+        self._view: TableView | None = None  # the last, unless a tick has been added since
 
     def __getitem__(self, name: str) -> Array:
+        self._touched.add(name)
         return self._arrays[name]
 
     @property
@@ -81,7 +84,8 @@ class Table:
             ring.rows[own, ticks % slots, :old_columns] = self._ring.rows[own, ticks % old_slots]
             for new, old in zip(ring[1:], self._ring[1:], strict=True):
                 new[own, ticks % slots] = old[own, ticks % old_slots]
-        self._ring, self._ring_is_shared = ring, False
+        self._ring, self._ring_is_shared, self._view = ring, False, None
+        self._touched.update(self._arrays)
         self._counts = np.pad(self._counts, (0, nodes - old_nodes))
 
     def reorder(self, node: int, indices: Ints) -> None:
@@ -89,10 +93,11 @@ class Table:
         self.reserve(node + 1, len(indices))
         indices = np.concatenate([indices, np.full(self.columns - len(indices), -1)])
         for name, blank in self._blanks.items():
-            self._arrays[name][node] = reordered(self._arrays[name][node], indices, blank)
+            self[name][node] = reordered(self[name][node], indices, blank)
         if self._counts[node]:
             self.unshare()
             self._ring.rows[node] = reordered(self._ring.rows[node], indices, np.nan, axis=1)
+            self._view = None
 
     def unshare(self) -> None:
         """Leaves the ring to the views that have it, and goes on with a copy."""
@@ -108,13 +113,14 @@ class Table:
         for array, values in zip(self._ring, (rows, ends_s, spans_s), strict=True):
             array[nodes, slots] = values
         self._counts[nodes] += 1
+        self._view = None if self.columns else self._view
 
     def step(self, name: str, nodes: Ints, new: Ints) -> Floats:
         """Takes a counter's readings, and gives its increase: NaN for a first, unknown or lower reading.
 
         What a counter gained while it was unknown goes to its total, but to no increase.
         """
-        values, totals, missed = (self._arrays[name + suffix] for suffix in ("", "_total", "_missed"))
+        values, totals, missed = (self[name + suffix] for suffix in ("", "_total", "_missed"))
         old = values[nodes]
         gained = new - old
         if (old | new | gained).min(initial=0) >= 0 and not missed[nodes].any():  # as it nearly always is
@@ -129,19 +135,21 @@ class Table:
 
     def freeze(self, nodes: int) -> "TableView":
         self.reserve(nodes)
-        if self._view and not self.columns and len(self._view.end_s) == nodes:
+        if nodes != self._frozen_nodes:
+            self._frozen_nodes, self._view, self._touched = nodes, None, set(self._arrays)
+        if self._view and not (self._touched and self.columns):
             return self._view  # with all that has been worked out from it, as where no GPU has links
         self._ring_is_shared = True
         ring, counts = _Ring(*(array[:nodes] for array in self._ring)), self._counts[:nodes].copy()
         ends_s = ring.ends_s[np.arange(nodes), (counts - 1) % ring.ends_s.shape[1]]
-        for name, array in self._arrays.items():
+        while self._touched:
+            array = self._arrays[name := self._touched.pop()][:nodes]
             # Many arrays seldom change, and then one copy serves every snapshot.
-            if not name.endswith("_missed") and not _same_bytes(self._frozen.get(name), array[:nodes]):
-                self._frozen[name] = array[:nodes].copy()
+            if not name.endswith("_missed") and not _same_bytes(self._frozen.get(name), array):
+                self._frozen[name] = array.copy()
                 self._frozen[name].flags.writeable = False
-        view = TableView(dict(self._frozen), ring, counts, ends_s)
-        self._view = None if self.columns else view
-        return view
+        self._view = TableView(dict(self._frozen), ring, counts, ends_s)
+        return self._view
 
 
 def _same_bytes(frozen: Array | None, array: Array) -> bool:

@@ -1,9 +1,11 @@
 """What a job's GPUs get done each second, by counters that need no probe."""
 
+import math
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from nvtop_py.core.averages import fmean
 from nvtop_py.core.snapshot import Node
 from nvtop_py.core.wording import known
 from nvtop_py.processes.jobs import Job
@@ -35,16 +37,20 @@ def gpu_rates(node: Node, gpus: Sequence[int], seconds: float) -> dict[Hashable,
     """Each rate grows in proportion to the job's speed. Their units differ, and do not matter."""
     for clocks in (_CLOCKS, _CLOCKS_WITHOUT_GPM) if gpus else ():
         means = node.gpus.means(seconds)
-        shares_pct = np.array([means[gauge] for gauge in clocks]).take(gpus, 1)
-        clocks_mhz = np.array([means[clock] for clock in clocks.values()]).take(gpus, 1)
-        if not np.isnan(shares_pct).all():
-            rates = (shares_pct * clocks_mhz).mean(1) * (shares_pct.mean(1) >= MIN_ACTIVE_PCT)
-            return {gauge: rate for gauge, rate in zip(clocks, rates.tolist(), strict=True) if rate > 0}
+        shares_pct = {gauge: [means[gauge].item(gpu) for gpu in gpus] for gauge in clocks}
+        if not all(math.isnan(share) for own in shares_pct.values() for share in own):
+            rates = {
+                gauge: fmean(means[gauge].item(gpu) * means[clock].item(gpu) for gpu in gpus)
+                for gauge, clock in clocks.items()
+                if fmean(shares_pct[gauge]) >= MIN_ACTIVE_PCT
+            }
+            return {gauge: rate for gauge, rate in rates.items() if rate > 0}
     return {}
 
 
 def link_rates(node: Node, gpus: Sequence[int], seconds: float) -> dict[Hashable, float]:
-    rate = float(np.nansum(node.links.gpu_mean(seconds)[list(gpus)])) if gpus else 0.0
+    linked = [gpu for gpu in gpus if node.gpus.layout.gpus[gpu].links]
+    rate = float(np.nansum(node.links.gpu_mean(seconds)[linked])) if linked else 0.0
     return {"link bytes": rate} if rate >= MIN_LINK_BYTES_PER_S else {}
 
 
@@ -53,11 +59,11 @@ def tflops_per_s(node: Node, gpus: Sequence[int], seconds: float) -> float | Non
     means, estimates = node.gpus.means(seconds), []
     for index in gpus:
         gpu = node.gpus.layout.gpus[index]
-        tensor, fp32, fp64 = (means[gauge][index] for gauge in ("tensor_pct", "fp32_pct", "fp64_pct"))
+        tensor, fp32, fp64 = (means[gauge].item(index) for gauge in ("tensor_pct", "fp32_pct", "fp64_pct"))
         flops = _FLOPS_PER_CYCLE.get(gpu.compute_capability or (0, 0))
         # Tensor cores are 16 times slower in FP64, and the counter does not tell which they do.
         if not flops or not gpu.sm_count or (fp64 > _MAX_FP64_PCT and tensor > 0):
             return None
         per_cycle = (tensor * flops[0] + fp32 * flops[1] + fp64 * flops[1] / 2) / 100
-        estimates.append(per_cycle * gpu.sm_count * means["sm_clock_mhz"][index] / 1e6)
-    return known(float(np.mean(estimates))) if estimates else None
+        estimates.append(per_cycle * gpu.sm_count * means["sm_clock_mhz"].item(index) / 1e6)
+    return known(fmean(estimates)) if estimates else None

@@ -76,6 +76,9 @@ def _readings(job: Job, node: Node) -> Iterator[tuple[MemoryPool, Held]]:
 
 def leak_in(place: MemoryPool, points: Sequence[Held]) -> Leak | None:
     """Takes the longest window in which the peak has risen throughout, without levelling off."""
+    grown_bytes = points[-1].peak_bytes - points[0].peak_bytes
+    if not grown_bytes or grown_bytes * MAX_WINDOWS_AHEAD < points[-1].free_bytes:
+        return None  # even if all of it fell into one window
     (times_s, _, free, peaks), leak = np.array(points).T, None
     for seconds in (each for each in WINDOWS_S if each <= times_s[-1] - times_s[0]):
         rises = np.diff(np.interp(times_s[-1] - np.linspace(seconds, 0, PARTS + 1), times_s, peaks))
@@ -109,10 +112,5 @@ class MemoryTrack:
                 points = self._points[place] = before.get(place, [])
                 if math.isfinite(sum(held)) and (not points or held.at_s > points[-1].at_s):
                     self._points[place] = thinned(_followed_by(points, held), WINDOWS_S[-1])
-        grown = {
-            place: own
-            for place, own in self._points.items()
-            if own and own[-1].peak_bytes > own[0].peak_bytes
-        }
-        leaks = (leak_in(place, points) for place, points in grown.items())
+        leaks = (leak_in(place, points) for place, points in self._points.items() if points)
         return min(filter(None, leaks), key=lambda leak: leak.full_in_s, default=None)

@@ -3,6 +3,7 @@
 Processes are only ever looked at one node at a time, so each node has arrays of its own.
 """
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -130,7 +131,8 @@ class NodeProcesses(Struct, frozen=True, dict=True):
 
     def resident_bytes(self, processes: Iterable[ProcessInfo]) -> int:
         """Adds up what is known of these running processes."""
-        return int(np.nansum(self.latest[[self.indices[_identity(each)] for each in processes], _RESIDENT]))
+        each = (self.latest.item(self.indices[_identity(process)], _RESIDENT) for process in processes)
+        return int(sum(filter(math.isfinite, each)))
 
     def everyone(self) -> list[ProcessUsage]:
         """Returns those that have ended, as last seen, and then those that run."""

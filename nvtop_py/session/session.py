@@ -13,7 +13,7 @@ from nvtop_py.core.snapshot import Node, Snapshot, Views
 from nvtop_py.core.store import STALE_AFTER_S, Store
 from nvtop_py.core.table import MIN_TICKS
 from nvtop_py.model.compact import compact
-from nvtop_py.model.messages import Event
+from nvtop_py.model.messages import Event, Sample
 from nvtop_py.pace.tracks import JobPace, PaceTracks
 from nvtop_py.recording.ticks import ticks_of
 from nvtop_py.session.owners import probable_start, with_owners
@@ -49,6 +49,9 @@ class Session:
         self.slow_rules_every_s = 0.0
         self._slow_rules_s = -math.inf
         self._found: list[tuple[Rule, Finding]] = []
+        self._has_news = False
+        # In between, no rule runs at all while nothing is found and the nodes send nothing but samples.
+        self.calm = False
 
     @property
     def now_s(self) -> float:
@@ -75,6 +78,7 @@ class Session:
         for arrival in arrivals:
             if arrival.viewer_s > self.now_s and self._pace_tracks.is_overdue(self.now_s):
                 _, self._snapshot = self.snapshot, None
+            self._has_news |= not isinstance(arrival.message, Sample)
             self._store.ingest(*arrival, validated=isinstance(arrival, Received))
         if now_s is not None:
             self._store.now_s = now_s
@@ -146,7 +150,8 @@ class Session:
         fresh = frozen and not self._snapshot and ingests == self._ingests
         snapshot, found = self._take_snapshot(frozen) if fresh else self.snapshot, []
         slow_too = abs(snapshot.now_s - self._slow_rules_s) >= self.slow_rules_every_s
-        for rule in RULES:
+        calm = not (slow_too or self._found or self._has_news) and all(snapshot.live)
+        for rule in () if calm else RULES:
             if slow_too or not rule.needs_s:
                 yield
                 found += [(rule, finding) for finding in rule.check(snapshot)]
@@ -161,6 +166,7 @@ class Session:
                 snapshot.now_s, findings, snapshot.wall_s, lambda new: probable_start(snapshot, new, was_live)
             )
             self._judged, self._was_live = True, snapshot.live.tolist()
+            self._has_news, self.calm = False, calm
 
 
 def _compacted(arrival: Arrival) -> Arrival:

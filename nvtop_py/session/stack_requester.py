@@ -19,6 +19,7 @@ from nvtop_py.stacks.rows import ProcessRef
 
 SAMPLING_S = 4.0
 CHECK_EVERY_S = 1.0
+CHECK_WITHOUT_RANKS_S = 2.8  # nothing can stall then
 MIN_WATCHED_S = 4.0
 MAX_RANKS = 8
 PEERS = 2
@@ -66,13 +67,14 @@ class StackRequester:
         self._pause = pause
         self._run = run
         self._asked: dict[str, _Asked] = {}  # by job
-        self._checked_s = -CHECK_EVERY_S
+        self._due_s = 0.0
 
     def is_due(self, now_s: float) -> bool:
-        return now_s - self._checked_s >= CHECK_EVERY_S
+        return now_s >= self._due_s
 
     def update(self, snapshot: Snapshot) -> None:
-        now_s = self._checked_s = snapshot.now_s
+        now_s = snapshot.now_s
+        self._due_s = now_s + (CHECK_EVERY_S if job_rows(snapshot) else CHECK_WITHOUT_RANKS_S)
         suspicions = dict(_starved_gpus(snapshot, self._run))
         for job in job_rows(snapshot):
             if job.watched_s >= MIN_WATCHED_S and not job.simulated and self._run in (None, job.run):

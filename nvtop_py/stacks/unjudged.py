@@ -37,13 +37,13 @@ def _unmeasured(snapshot: Snapshot) -> Iterator[str]:
 
 def _ungrouped(snapshot: Snapshot) -> Iterator[str]:
     """Tells of the processes on busy GPUs that may be ranks, though no job of ranks holds them."""
-    busy = snapshot.gpus.mean("busy_pct") >= BUSY_PCT
-    judged = {job.id for job in job_rows(snapshot)}
-    for job in running_jobs(snapshot) if busy.any() else ():
+    doubts = {job: why for job in running_jobs(snapshot) if (why := _why_not(job))}
+    judged = {job.id for job in job_rows(snapshot)} if doubts else ()
+    for job, why in doubts.items():
         for host, members in job.by_host.items() if job.id not in judged else ():
-            node = snapshot.nodes[host]
-            gpus = {gpu for member in members for gpu in member.gpus if busy[node.index, gpu]}
-            if gpus and not node.simulated and (why := _why_not(job)):
+            node, busy_pct = snapshot.nodes[host], snapshot.gpus.mean("busy_pct")
+            gpus = {gpu for member in members for gpu in member.gpus if busy_pct[node.index, gpu] >= BUSY_PCT}
+            if gpus and not node.simulated:
                 where = f" of {host}" if len(snapshot.nodes) > 1 else ""
                 named = numbered("GPU", (node.gpus.layout.gpus[gpu].index for gpu in gpus))
                 yield f"on {named}{where}, {why}"

@@ -96,7 +96,6 @@ class MonitorApp(App[None]):
                 await self._woken.wait()
                 timer.cancel()
                 polled_s, fresh, now_s = time.monotonic(), player.poll(), time.monotonic()
-                self._woken.clear()
                 # In the first seconds nodes are still connecting, and the screen should keep up with them.
                 interval_s = min(viewer.node.interval_s, every_s, (now_s - began_s) / 4)
                 if (fresh and not many) or now_s - updated_s >= interval_s:
@@ -107,6 +106,8 @@ class MonitorApp(App[None]):
                     self._draw()
                     # With a thousand nodes this takes much of a second, and taking samples must get its turn.
                     updated_s = max(updated_s, time.monotonic() - every_s / 10)
+                await asyncio.sleep(0)  # the loop saw the descriptor once more before we had read from it
+                self._woken.clear()
         finally:
             if descriptor is not None:
                 loop.remove_reader(descriptor)

@@ -132,7 +132,7 @@ class Viewer:
         yield from self.player.judging()
         if session is not self.player.session:  # a key has moved the player, and has updated the screen
             return
-        self._show(session.snapshot, session.findings)
+        self._show(session.snapshot, session.findings, session.calm and self.player.following)
         if self.player.following and not self.footer.prompt:
             with self.refusals():
                 self._attaching.update(self.scene)
@@ -142,12 +142,12 @@ class Viewer:
             self._told_trouble = True
             self.notify(trouble)
 
-    def _show(self, snapshot: Snapshot, findings: Sequence[Finding]) -> None:
+    def _show(self, snapshot: Snapshot, findings: Sequence[Finding], calm: bool = False) -> None:
         node = snapshot.nodes.get(self._node_name) or snapshot.ordered[0]
         position = self.player.position
         past = past_findings(position, snapshot.wall_s or position.wall_s, findings)
         self.scene = Scene(snapshot, node, findings, past, self.player.live)
-        self.dashboard.update(self.scene)
+        self.dashboard.update(self.scene, calm)
 
     def lines(self, width: int, height: int) -> list[Line]:
         if self.player.following:
