@@ -31,7 +31,7 @@ from tests.support.standin_driver import StandIn
 from tests.support.terminal import Terminal
 
 SIZE = (160, 50)
-SETTLE_S = 3
+SETTLE_S = 12  # a monitor looks more closely at processes that have just started, such as its peers here
 # Each of them draws a power reading.
 DATA = re.compile(rb"\d ?W\b")
 ESCAPES = re.compile(rb"\x1b[\[(][0-9;?]*[A-Za-z]")
@@ -111,7 +111,7 @@ def costs(commands: dict[str, str], seconds: int, each_second: Callable[[], None
                     while each.terminal.read(0):
                         pass
 
-        watch(SETTLE_S)
+        watch(SETTLE_S if seconds else 3)
         before = {
             name: {process: cpu_s(process) for process in (each.process, *each.process.children(True))}
             for name, each in running.items()

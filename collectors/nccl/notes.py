@@ -8,6 +8,7 @@ from nvtop_py.collectors.probes import NCCL_VARIABLE, probe_file
 from nvtop_py.model.processes import ProcessInfo
 
 INTERFACE_VERSION = 5
+_OURS = probe_file("nccl")
 
 _BY_MODE = {
     Mode.OFF_FOR_SEVERAL_GPUS: "the NCCL probe does not time a process that drives several GPUs",
@@ -38,13 +39,12 @@ def note_of_file(facts: Facts) -> str:
 
 def note_of_process(process: ProcessInfo) -> str:
     """Says why a process that has loaded NCCL has no probe file."""
-    ours = probe_file("nccl")
     named = os.path.basename((process.tuning or {}).get(NCCL_VARIABLE, ""))
-    if not ours:
+    if not _OURS:
         return "the NCCL probe was not built: install a C compiler, then install nvtop-py again"
     if not named:
         return "the NCCL probe is not loaded: start the job with run or wrap, and without --no-nccl-probe"
-    if named != os.path.basename(ours):
+    if named != os.path.basename(_OURS):
         return _other_plugin(named)
     return "NCCL has not loaded the probe: it is not in use yet, is older than 2.28, or cannot reach it"
 

@@ -215,7 +215,10 @@ def _mapping_rows(pid: int | str) -> list[tuple[str, ...]]:
 
 
 def read_libraries(pid: int) -> tuple[str, ...] | None:
-    return libraries_among(paths) if (paths := read_mapped_paths(pid)) else None
+    """A library that is mapped only to be read, as by our stack sampler or a debugger, does not count."""
+    rows = _mapping_rows(pid)
+    used = {path for _, _, executable, _, _, path in rows if executable == "x" or path.startswith("/dev/")}
+    return libraries_among(used) if rows else None
 
 
 def libraries_among(paths: Iterable[str]) -> tuple[str, ...]:

@@ -194,7 +194,11 @@ class JobTime:
         This is NaN unless the job has one GPU to itself.
         """
         node, gpu = self.gpus[0]
-        if self.gpus[1:] or not node.kernels.layout.traces or len(node.gpus.layout.gpus[gpu].users) > self.size:
+        if (
+            self.gpus[1:]
+            or not node.kernels.layout.traces
+            or len(node.gpus.layout.gpus[gpu].users) > self.size
+        ):
             return np.nan
         seconds = self.seconds or WINDOW_S
         timed_pct = grid_bounds(node, seconds).kernel_pct[gpu]

@@ -111,12 +111,26 @@ def test_energy_is_power_times_time_with_or_without_a_meter(tmp_path, meter_j):
     assert used_j == pytest.approx(600 * (watch.node.watched_s - before_s), rel=0.1)
 
 
+def test_a_user_that_stays_listed_after_its_memory_is_freed_is_seen_to_go(tmp_path):
+    driver = StandIn(tmp_path, "h100x1")
+    with driver.changing() as described:
+        vars(described.gpus[0]).update(memory_used_bytes=4 * GIB, users=[User(7)])
+    with StandInWatch(driver.environment) as watch:
+        watch.tick().tick().tick(0, tables=False)
+        with driver.changing():
+            described.gpus[0].memory_used_bytes = 0
+        assert len(watch.tick(0, tables=False).gpus[0].users) == 1
+        with driver.changing():
+            described.gpus[0].users = []
+        assert watch.tick(0, tables=False).gpus[0].users == ()
+
+
 def test_users_come_and_go_with_their_kind_memory_and_use(tmp_path):
     driver = StandIn(tmp_path, "h100x1")
     with StandInWatch(driver.environment) as watch:
         watch.tick().tick()
         with driver.changing() as described:
-            described.gpus[0].busy_pct = 70
+            described.gpus[0].busy_pct, described.gpus[0].memory_used_bytes = 70, 6 * GIB
             described.gpus[0].users = [User(7, GIB, 70), User(8, None, kind=GRAPHICS), User(9, kind=MPS)]
         assert watch.tick(0, tables=False).node.gpus.uses[0, 7].memory_bytes == GIB
         (gpu,) = watch.tick(0).gpus
@@ -128,6 +142,7 @@ def test_users_come_and_go_with_their_kind_memory_and_use(tmp_path):
         assert watch.node.gpus.uses == {(0, 7): (GIB, 70), (0, 8): (None, 0), (0, 9): (4 * GIB, 0)}
         with driver.changing():
             described.gpus[0].users = [User(pid) for pid in range(1000, 1300)]
+            described.gpus[0].memory_used_bytes = 70 * GIB
         assert len(watch.tick(0, tables=False).node.gpus.uses) == 300
 
 

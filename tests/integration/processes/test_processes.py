@@ -9,7 +9,7 @@ import time
 import pytest
 
 from nvtop_py.collectors.processes.live_process import LiveProcess
-from nvtop_py.collectors.processes.proc_files import has_exited, read_stat
+from nvtop_py.collectors.processes.proc_files import has_exited, read_libraries, read_stat
 from nvtop_py.collectors.processes.scan import ProcessScan
 from nvtop_py.launch.environment import probe_environment
 from nvtop_py.model.encoding import encode
@@ -277,3 +277,14 @@ def test_a_rank_comes_and_goes_between_tables_and_its_threads_are_no_processes(w
     rank.kill()
     rank.wait()
     assert watch.look(tables=False) == []
+
+
+def test_a_process_that_only_reads_a_library_has_not_loaded_it(watch, tmp_path):
+    library = tmp_path / "libnccl.so.2"
+    subprocess.run(["cc", "-shared", "-x", "c", "-o", library, os.devnull], check=True)
+    mapping = (
+        f"import mmap\nfile = open({str(library)!r})\nheld = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)"
+    )
+    reader = python(watch, f"{mapping}\ninput('\\n')")
+    user = python(watch, f"import ctypes\nctypes.CDLL({str(library)!r})\ninput('\\n')")
+    assert (read_libraries(reader.pid), read_libraries(user.pid)) == ((), ("nccl",))

@@ -34,3 +34,14 @@ def test_a_view_of_a_full_ring_loses_only_its_oldest_ticks_and_never_shows_later
     assert history(view, 0) == list(range(89, 101))
     add_ticks(table, 0, range(101 + SPARE_TICKS, 103 + SPARE_TICKS))
     assert history(view, 0) == list(range(91, 101))
+
+
+def test_a_view_shows_what_was_written_since_the_last_and_earlier_views_do_not():
+    table = Table(values=1, max_mib=1, min_ticks=12, level=0)
+    table.reserve(3, 1)
+    views = [table.freeze(2), table.freeze(2)]
+    table["level"][1:] = 7
+    views += [table.freeze(2), table.freeze(3)]
+    table.reorder(1, np.array([-1]))
+    views.append(table.freeze(3))
+    assert [view["level"][:, 0].tolist() for view in views] == [[0, 0], [0, 0], [0, 7], [0, 7, 7], [0, 0, 7]]
