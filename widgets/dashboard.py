@@ -31,7 +31,7 @@ MIN_WIDTH, MIN_HEIGHT = 30, 10
 SIDE_BY_SIDE_FROM = 140
 WHEEL_ROWS = 3
 # Beside a row for each GPU, the overview needs so many to lead with one job, and with two.
-HEIGHTS_FOR_JOB_LINES = (18, 28)
+HEIGHTS_FOR_JOB_LINES = (16, 28)
 # The panes that a key zooms, in the order of Tab and of the help.
 PANES: tuple[type[Pane], ...] = (
     NvlinkPane,

@@ -65,7 +65,8 @@ def test_no_pane_hides_a_key_of_the_whole_screen():
 def test_eight_gpus_keep_all_their_links_and_every_pane_at_eighty_columns():
     text = text_of(viewer_of("underfilled", 12).lines(80, 24))
     assert all(name in text for name in ("1 NVLink", "2 GPUs", "3 Kernels", "4 Ranks"))
-    assert [row[1:4] for row in text.splitlines()[3:11]] == [f"{gpu:3}" for gpu in range(8)]
+    assert [row[1:4] for row in text.splitlines()[4:12]] == [f"{gpu:3}" for gpu in range(8)]
+    assert "loses most to" in text.splitlines()[1]
 
 
 def test_the_jobs_output_shows_without_its_colours_and_with_the_last_state_of_a_progress_bar():
