@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from nvtop_py.widgets.base.pane import Key
 from nvtop_py.widgets.base.text import Line, fit, width_of, wrapped
@@ -11,7 +12,7 @@ from nvtop_py.widgets.panes.help import key_name
 Hints = tuple[tuple[str, str], ...]  # the name and the label of each key
 
 
-class Prompt(NamedTuple):
+class Prompt(Struct, frozen=True):
     """A line for the user to edit. The footer draws the label, and the app puts an input field after it."""
 
     label: str

@@ -5,7 +5,9 @@ A cell says what its content means, and each of the three decides how that looks
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, TypeVar
+
+from msgspec import Struct
 
 from nvtop_py.core.wording import DASH, capitalised, duration, number, percent
 
@@ -21,7 +23,7 @@ Line = list[Span]
 GAP = 2
 
 
-class BarPart(NamedTuple):
+class BarPart(Struct, frozen=True):
     """One stretch of a bar."""
 
     share: float | None  # of the whole bar, from 0 to 1
@@ -29,7 +31,7 @@ class BarPart(NamedTuple):
     glyph: str = ""  # tells the parts of one bar apart on a screen without colours
 
 
-class Bar(NamedTuple):
+class Bar(Struct, frozen=True):
     """A cell that is a picture of shares. Plain text leaves its column out."""
 
     parts: Sequence[BarPart]

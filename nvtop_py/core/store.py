@@ -1,7 +1,9 @@
 """Takes the messages of every node, and hands each part to the history that keeps it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from nvtop_py.core.node import Batch, History, NodeState, NodeStatus, SampleTime
 from nvtop_py.core.table import Table
@@ -18,7 +20,7 @@ MAX_TROUBLES = 50
 BATCH_SAMPLES = 128
 
 
-class HistoryRow(NamedTuple):
+class HistoryRow(Struct, frozen=True):
     name: str  # of its view in the snapshot
     part: str | None  # its field in `Layout` and in `Sample`; None for a history that takes them whole
     history: Callable[[int], History]  # from the fewest ticks that it must keep

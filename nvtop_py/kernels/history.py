@@ -48,7 +48,7 @@ MAX_ENDED = 1000  # launches, and traces, for each node
 RING_MIB = 20
 
 
-class Launch(NamedTuple):
+class Launch(Struct, frozen=True):
     """A kernel with its launch shape, in one process on one GPU."""
 
     trace: Trace

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from operator import attrgetter
-from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct, structs
@@ -133,7 +132,7 @@ def _merged(alike: list[tuple[Launch, LaunchTotals]]) -> KernelRow:
     )
 
 
-class GridBounds(NamedTuple):
+class GridBounds(Struct, frozen=True):
     """Per GPU, in per cent of the time; NaN unless every process on it is being traced."""
 
     sm_active_pct: Floats  # at most: each kernel's time, weighed by the share of the SMs that it could cover

@@ -9,7 +9,8 @@ Names only add what the twins cannot show.
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from nvtop_py.model.gpus import LINK_ASLEEP, LINK_DOWN, LINK_UNREAD, LINK_UNWIRED, LINK_UP, GpuInfo, LinkInfo
 
@@ -19,7 +20,7 @@ _CARD_WITH_BRIDGES_OF_FOUR = re.compile(r"PCIE|RTX|H100 NVL|\bA[34]0$", re.IGNOR
 _EIGHT_LINKS = re.compile(r"\b[AH]800\b")  # the rest of the chip's links are fused off
 
 
-class _Gpu(NamedTuple):
+class _Gpu(Struct, frozen=True):
     info: GpuInfo
     working: list[LinkInfo]
     inactive: set[int]

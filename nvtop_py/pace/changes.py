@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from nvtop_py.core.arrays import memoized
 from nvtop_py.core.averages import median
 from nvtop_py.core.finding import Cause
@@ -40,7 +42,7 @@ class Conditions(NamedTuple):
     profiles: Profiles = {}  # noqa: RUF012 (it is never changed)
 
 
-class WhatChanged(NamedTuple):
+class WhatChanged(Struct, frozen=True):
     text: str  # a clause, such as "rank 5 now spends 40 ms of each step in augment (data.py:61)"
     cause: Cause | None = None
     where: Frame | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from nvtop_py.core.node import Batch, NodeStatus
 from nvtop_py.model.kernels import KernelLayout
@@ -22,7 +22,7 @@ class Count(NamedTuple):
     read_s: float
 
 
-class LoopCount(NamedTuple):
+class LoopCount(Struct, frozen=True):
     """How far the main loop of an MPI program has come; `RankSample.steps` explains the fields."""
 
     loop: int

@@ -6,6 +6,7 @@ from functools import reduce
 from typing import Literal, NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.pace.gpu_rates import own_gpus
@@ -21,7 +22,7 @@ MAX_WINDOWS_AHEAD = 100
 MAX_NODES = 3  # of a job's fullest, by each kind of memory
 
 
-class MemoryPool(NamedTuple):
+class MemoryPool(Struct, frozen=True):
     kind: Literal["gpu", "cgroup", "node"]
     host: str
     gpu: int | None = None  # as nvidia-smi numbers them

@@ -4,7 +4,6 @@ import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
-from typing import NamedTuple
 
 from msgspec import Struct, structs
 
@@ -36,7 +35,7 @@ MAX_SPANS, MAX_PHASES, MAX_ENDED = 120, 6, 1024
 COUNTED: tuple[PaceSource, ...] = ("marks", "kernels", "calls")  # the best first
 
 
-class Span(NamedTuple):
+class Span(Struct, frozen=True):
     """A few seconds or a few steps of a job, over which its speed was measured."""
 
     start_s: float  # as `Node.watched_s` of the job's first node
@@ -46,7 +45,7 @@ class Span(NamedTuple):
     slow: bool
 
 
-class Slowdown(NamedTuple):
+class Slowdown(Struct, frozen=True):
     since_wall_s: float
     spans: int
     lasting: bool  # it has gone on for too long, and is too deep, to be chance
@@ -75,7 +74,7 @@ class JobPace(Struct, frozen=True):
     lacks_profile: bool = False  # it goes at its usual speed, in a phase of which there is no profile yet
 
 
-class _Reading(NamedTuple):
+class _Reading(Struct, frozen=True):
     at_s: float
     counters: dict[PaceSource, Counters]
     loops: Loops

@@ -5,7 +5,6 @@ Processes are only ever looked at one node at a time, so each node has arrays of
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct, structs
@@ -46,7 +45,7 @@ class ProcessUsage(Struct, frozen=True):
 _Identity = tuple[int, int]  # pid, start_ticks
 
 
-class _CpuReading(NamedTuple):
+class _CpuReading(Struct, frozen=True):
     """Kept with the indices of its own layout, so that a tick costs no more than storing it."""
 
     watched_s: float

@@ -1,7 +1,8 @@
 """How a main thread's time divides into on a core, queued for one, and blocked."""
 
 from collections.abc import Hashable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from nvtop_py.model.stacks import Scheduling
 
@@ -9,7 +10,7 @@ from nvtop_py.model.stacks import Scheduling
 IDLE_SHARE = 0.02
 
 
-class ThreadShares(NamedTuple):
+class ThreadShares(Struct, frozen=True):
     """Shares of the time between two readings."""
 
     on_core: float

@@ -5,7 +5,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 from msgspec import Struct
@@ -151,7 +151,7 @@ class Alerts:
             self._hook.run(msgspec.json.encode(fields) + b"\n")
 
 
-class _Running(NamedTuple):
+class _Running(Struct, frozen=True):
     process: "subprocess.Popen[bytes]"
     errors: int  # the descriptor of what it has written to standard error
 

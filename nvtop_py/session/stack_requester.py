@@ -5,8 +5,8 @@ That costs the collector CPU time, so it is done for a few ranks, and ever more 
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from nvtop_py.core.snapshot import Snapshot
@@ -33,7 +33,7 @@ MIN_ASLEEP = 0.1
 Send = Callable[[str, Request], bool]
 
 
-class _Suspicion(NamedTuple):
+class _Suspicion(Struct, frozen=True):
     reason: Hashable
     processes: Callable[[], Sequence[ProcessRef]]
     gaps_s: tuple[float, float]  # the gap between requests doubles from the first to the second
@@ -42,7 +42,7 @@ class _Suspicion(NamedTuple):
     urgent: bool = False  # it does not wait for the gap after a request for another reason
 
 
-class _Asked(NamedTuple):
+class _Asked(Struct, frozen=True):
     reason: Hashable
     at_s: float
     times: int

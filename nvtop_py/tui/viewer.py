@@ -16,7 +16,6 @@ from nvtop_py.session.timeline import past_findings
 from nvtop_py.stacks.rows import ProcessRef
 from nvtop_py.tui.attaching import AttachDialog
 from nvtop_py.tui.controls import Controls
-from nvtop_py.tui.signals import send_signal
 from nvtop_py.widgets.base.pane import Copy, Key, Scene
 from nvtop_py.widgets.base.text import Line
 from nvtop_py.widgets.dashboard import Dashboard
@@ -198,6 +197,8 @@ class Viewer:
         return self._controls.take_stacks(self.scene.snapshot, processes, pause)
 
     def signal(self, node: str, pid: int, start_ticks: int, number: int) -> None:
+        from nvtop_py.tui.signals import send_signal  # with the readers of /proc, which are slow to load
+
         question = self._controls.signal_question(self.scene.snapshot.nodes[node], pid, number)
         self.confirm(question, partial(send_signal, pid, start_ticks, number))
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from msgspec import Struct
+
 from nvtop_py.core.finding import Finding
 from nvtop_py.core.snapshot import Node, Snapshot
 from nvtop_py.processes.rows import ProcessRow
@@ -12,7 +14,7 @@ from nvtop_py.widgets.base.text import Line, wrapped
 from nvtop_py.widgets.base.viewport import Viewport
 
 
-class Scene(NamedTuple):
+class Scene(Struct, frozen=True):
     """What there is to show at one tick."""
 
     snapshot: Snapshot

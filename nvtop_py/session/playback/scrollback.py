@@ -3,7 +3,8 @@
 import contextlib
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from nvtop_py.transport.stream import Arrival
 
@@ -11,7 +12,7 @@ MAX_CHUNKS = 61
 MAX_BYTES = 24 * 2**20
 
 
-class _Chunk(NamedTuple):
+class _Chunk(Struct, frozen=True):
     at_s: float
     blocks: list[bytes]
 

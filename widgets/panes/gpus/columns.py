@@ -1,7 +1,9 @@
 """The columns of the GPUs pane."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from nvtop_py.core.columns import Cell, Column, through
 from nvtop_py.core.wording import DASH, percent
@@ -15,7 +17,7 @@ GIB = 2**30
 _NOTHING = DASH, "0%"
 
 
-class Shown(NamedTuple):
+class Shown(Struct, frozen=True):
     column: int  # in the node's arrays
     info: GpuInfo
     row: GpuRow

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from nvtop_py.core.arrays import Floats
 from nvtop_py.core.snapshot import Node
@@ -19,7 +19,7 @@ LOWEST = 4  # a title and three lines
 TALLEST = 20  # beyond which two rows of wider graphs say more
 
 
-class Graph(NamedTuple):
+class Graph(Struct, frozen=True):
     title: str
     values: Floats
     top: float | None  # None scales it to its own peak
