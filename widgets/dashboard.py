@@ -94,10 +94,10 @@ class Dashboard:
         return next(pane for pane in self._panes if isinstance(pane, kind))
 
     def update(self, scene: Scene, calm: bool = False) -> None:
-        """At a `calm` tick the overview keeps its lines about jobs, and its reasons for empty panes."""
+        """At a `calm` tick the overview keeps its jobs, its processes and its reasons for empty panes."""
         self._scene, front = scene, self._page or self._zoomed
-        slow = {self._jobs, *(pane for pane in self._panes if pane.empty and pane is not self.output)}
-        self._updated &= slow if calm and not front else set()
+        slow = {self._jobs, self._processes, *(pane for pane in self._panes if pane.empty)} - {self.output}
+        self._updated.intersection_update(slow if calm and not front else ())
         showing = {self._page, self._zoomed, self._jobs if not front else None}
         for pane in self._drawn - showing - {place.pane for place in self._places}:
             self._drawn.remove(pane)

@@ -28,9 +28,11 @@ _OF_USE = re.compile(rb" via |WARN|anks ")
 def log_path(process: ProcessInfo) -> str | None:
     """Returns NCCL_DEBUG_FILE with %h and %p filled in. The environment comes before NCCL's files."""
     pattern = ChainMap(process.tuning or {}, *process.nccl_files.values()).get("NCCL_DEBUG_FILE")
+    if not pattern:
+        return None
     host = (process.host_name or os.uname().nodename).partition(".")[0]
     values = {"%%": "%", "%h": host, "%p": str(process.inner_pid or process.pid)}
-    return re.sub("%[%hp]", lambda found: values[found[0]], pattern) if pattern else None
+    return re.sub("%[%hp]", lambda found: values[found[0]], pattern)
 
 
 class _Log:
