@@ -131,9 +131,9 @@ class NcclMessages:
         for counts in rank.counts.series.values() if rank.counting else ():
             calls, moved = counts.calls + counts.replayed_calls, counts.bytes + counts.replayed_bytes
             time_us = wait_us = UNKNOWN
-            if counts.ended and job.timing:
-                time_us = counts.time_ns // 1000
-                wait_us = max(int(rank.series_times[counts.id].wait_ns / 1e3), 0)
+            if job.timing and ((running_us := rank.running_us(counts)) or counts.ended):
+                time_us = counts.time_ns // 1000 + running_us
+                wait_us = max(int(rank.series_times[counts.id].wait_ns / 1e3), 0) + running_us
             rows["series"] += index, self._series[job, counts.id], calls, moved, time_us, wait_us
             before = by_function.get(counts.function, (0, 0, 0))
             by_function[counts.function] = before[0] + calls, before[1] + max(time_us, 0), before[2] + moved

@@ -2,9 +2,9 @@
 
 from itertools import chain
 
-from nvtop_py.collectors.nccl.file import FUNCTIONS, Communicator, Counts
+from nvtop_py.collectors.nccl.file import ALL_TO_ALL, FUNCTIONS, Communicator, Counts, SeriesCounts
 from nvtop_py.collectors.ranks.waiting_by_size import Waiter
-from nvtop_py.model.ranks import DIED, EXITED, RUNNING, RankInfo
+from nvtop_py.model.ranks import DIED, EXITED, RUNNING, RankInfo, size_class
 
 # With more of its calls unseen than this, a rank's times would mislead.
 MAX_UNSEEN_SHARE = 0.1
@@ -63,6 +63,12 @@ class NcclRank:
             return []
         busy = [each for each in self.counts.communicators.values() if 0 <= each.function < len(FUNCTIONS)]
         return sorted(busy, key=lambda each: each.since_ns)
+
+    def running_us(self, series: SeriesCounts) -> int:
+        """Gives the age of the series' running kernel, or 0. All sizes of an all-to-all are one series."""
+        kernel = self.counts.communicators[series.communicator]
+        is_its_size = series.function == ALL_TO_ALL or size_class(kernel.bytes) == series.size_class
+        return self.age_us(kernel.since_ns) if kernel.function == series.function and is_its_size else 0
 
     def current_call(self) -> Communicator | None:
         """Returns the oldest running kernel, or else a call that NCCL has yet to launch."""

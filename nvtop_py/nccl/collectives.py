@@ -43,13 +43,13 @@ def bus_factor(function: str, ranks: int) -> float:
 
 
 class _Figures(NamedTuple):
-    """Arrays over the series that were called. Rates and shares are means over each one's ranks."""
+    """Arrays over the series that were called or took time. Rates and shares are means over their ranks."""
 
     series: Ints
     ranks: list[Ints]
     sizes: Ints  # how many ranks each has
     calls_per_s: Floats
-    bytes_per_s: Floats
+    bytes: Floats  # of one call
     time: Floats
     wait: Floats
     quickest: Floats  # the least share of time that any of its ranks has
@@ -72,9 +72,14 @@ def _figures(job: "JobView", since: Since) -> _Figures:
     quickest = np.full(len(series), np.inf)
     np.fmin.at(quickest, of_series, by_rank[2])
     called = calls * sizes * rates.span_s >= 0.5
-    ranks = list(compress(np.split(keys & 2**32 - 1, starts[1:]), called))
-    means = (np.asarray(each, np.float64)[called] for each in (calls, moved, time, time - transfer, quickest))
-    return _Figures(series[called], ranks, sizes[called], *means)
+    call_bytes, shown = moved / np.where(called, calls, np.inf), called | (time > 0)
+    if since != "start" and (lasting := shown & ~called).any():  # one call took the whole window
+        run = _figures(job, "start")
+        run_bytes = dict(zip(run.series.tolist(), run.bytes.tolist(), strict=True))
+        call_bytes[lasting] = [run_bytes.get(number, 0) for number in series[lasting].tolist()]
+    ranks = list(compress(np.split(keys & 2**32 - 1, starts[1:]), shown))
+    means = (each[shown] for each in (calls * called, call_bytes, time, time - transfer, quickest))
+    return _Figures(series[shown], ranks, sizes[shown], *means)
 
 
 def collective_rows(job: "JobView", nodes: Sequence[Node], since: Since) -> list[CollectiveRow]:
@@ -103,9 +108,8 @@ def _row(job: "JobView", since: Since, index: int, link_bytes_per_s: float | Non
     figures = _figures(job, since)
     series = job.nccl.series[figures.series[index]]
     name, group = job.function_names[series.function], job.groups[series.group]
-    time, wait, bytes_per_s = (
-        float(each[index]) for each in (figures.time, figures.wait, figures.bytes_per_s)
-    )
+    time, wait, calls_per_s = figures.time[index], figures.wait[index], float(figures.calls_per_s[index])
+    bus_bytes_per_s = bus_factor(name, group.size) * figures.bytes[index] * calls_per_s
     transfer = time - wait
     if name not in POINT_TO_POINT:
         min_transfer_s = MIN_TRANSFER_IN_WINDOWS_S if job.members.estimated else MIN_TRANSFER_S
@@ -117,13 +121,11 @@ def _row(job: "JobView", since: Since, index: int, link_bytes_per_s: float | Non
         communicator=f"{group.id:013x}",
         ranks=figures.ranks[index].tolist(),
         algorithm=series.algorithm or None,
-        calls_per_s=float(figures.calls_per_s[index]),
-        bytes=round(bytes_per_s / figures.calls_per_s[index]),
+        calls_per_s=calls_per_s,
+        bytes=round(float(figures.bytes[index])),
         time_pct=known(100 * time),
         wait_pct=known(100 * wait),
-        bus_bytes_per_s=known(bus_factor(name, group.size) * bytes_per_s / transfer)
-        if transfer > 0
-        else None,
+        bus_bytes_per_s=known(bus_bytes_per_s / transfer) if transfer > 0 and calls_per_s else None,
         link_bytes_per_s=link_bytes_per_s,
     )
 

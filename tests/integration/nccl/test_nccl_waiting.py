@@ -212,6 +212,18 @@ def test_a_hang_names_the_collective_and_the_rank_that_has_not_entered_it(tmp_pa
     assert "collective-mismatch" not in {each.id for each in watch.session.findings}
 
 
+@pytest.mark.parametrize("earlier_calls", [0, 3])
+def test_a_call_in_progress_counts_in_the_table_of_collectives(tmp_path, earlier_calls):
+    plan = hung([f"AllReduce {MB} ncclFloat32 -1"] * 2, earlier_calls)
+    with NcclWatch(stall_s=STALL_S) as watch, started(plan, tmp_path) as job:
+        job.played()
+        watch.finding("rank-stalled")
+        run = watch.until(lambda: (run := watch.whole_run()).totals.mpi_s.min() > 2 and run)
+    (row,) = run.collectives
+    assert (row.name, row.bytes) == ("AllReduce", 4 * MB)
+    assert row.time_pct == approx(run.mpi_pct, abs=15) and row.wait_pct == approx(row.time_pct, abs=1)
+
+
 def test_a_hang_in_a_tight_loop_whose_calls_are_mostly_not_timed_is_named_too(tmp_path):
     plan = Plan(2)
     for _ in range(12_000):

@@ -103,6 +103,15 @@ def test_a_hang_starts_from_the_ranks_that_wait_for_the_absent_one():
     assert "Ranks 0-3: in ReduceScatter 961 of 800 MB for 36 s, waiting for ranks 4-7." in finding.evidence
 
 
+def test_ranks_that_spend_the_whole_window_in_one_call_show_it_among_the_collectives():
+    (job,) = job_rows(simulate("nccl-hang", 12).snapshot)
+    rows = {(row.name, row.ranks[0]): row for row in job.collectives}
+    held_up = rows.pop(("AllReduce", 4))  # three of its four members wait for rank 6
+    assert (held_up.time_pct, held_up.wait_pct) == approx((75, 75))
+    assert (held_up.calls_per_s, held_up.bytes, held_up.bus_bytes_per_s) == (0, 64_000_000, None)
+    assert set(rows) == {("ReduceScatter", rank) for rank in range(4)}
+
+
 def test_a_rank_that_has_launched_the_collective_is_held_up_on_its_gpu():
     def launched_by_all(message):
         if not (isinstance(message, Sample) and message.ranks.launched):
