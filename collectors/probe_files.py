@@ -8,14 +8,14 @@ import stat
 import struct
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from nvtop_py.collectors.host_name import this_host
 from nvtop_py.collectors.probes import FOLDER_PREFIX, FOLDER_VARIABLE, SHARED_MEMORY
 from nvtop_py.collectors.processes.job_evidence import RUN_VARIABLE, job_evidence, lone_job
 from nvtop_py.collectors.processes.live_process import account
-from nvtop_py.collectors.processes.proc_files import read_namespace, read_stat
+from nvtop_py.collectors.processes.proc_files import read, read_namespace, read_stat
 from nvtop_py.collectors.source import Moment
+from nvtop_py.model.programs import program_name
 from nvtop_py.model.secrets import without_secrets
 
 # As in probes/probe_file.h and probes/probe_file.c.
@@ -75,6 +75,7 @@ class ProbeFile:
             self.inner_pid % 2**31 if str(namespace) == read_namespace("self", "pid") else 0
         )
         self.command = without_secrets(_words(command))
+        self.program = program_name(self.command)[:80] if self.command else ""
         self.user = account(os.fstat(descriptor).st_uid)[0]
         environment = self.job_variables = dict(word.partition("=")[::2] for word in _words(variables))
         self.run = environment.get(RUN_VARIABLE)
@@ -123,9 +124,7 @@ class ProbeFiles:
         self._skipped: set[str] = set()  # released, or never to be read
         self._processes: object = None
         self._containers: list[int] = []
-        self._boot = b""
-        with contextlib.suppress(OSError):
-            self._boot = Path("/proc/sys/kernel/random/boot_id").read_bytes().strip()
+        self._boot = (read(".", "sys/kernel/random/boot_id") or b"").strip()
 
     def scan(self, tick: Moment) -> list[ProbeFile]:
         """Every file not yet released, oldest first. What is read after `alive` turned False is final."""
@@ -154,9 +153,8 @@ class ProbeFiles:
 
     def release(self, file: ProbeFile) -> None:
         """Stop listing a file, because its last reading has been sent or its body is invalid."""
-        for name in [name for name, held in self._files.items() if held is file]:
-            self._files.pop(name).close()
-            self._skipped.add(name)
+        self._files.pop(file.name).close()
+        self._skipped.add(file.name)
 
     def close(self) -> None:
         while self._files:
@@ -236,19 +234,13 @@ def _users_folders(root: str, path: str = "") -> Iterator[int]:
 @contextlib.contextmanager
 def _opened(folder: int, name: str) -> Iterator[tuple[int, os.stat_result | None]]:
     """The status is None for anything but a plain file with one name."""
-    try:
-        plain = stat.S_ISREG(os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode)
-        descriptor = os.open(name, _FILE, dir_fd=folder) if plain else None
-    except OSError:
-        descriptor = None
-    if descriptor is None:
-        yield -1, None
-        return
-    try:
-        status = os.fstat(descriptor)
-        yield descriptor, status if stat.S_ISREG(status.st_mode) and status.st_nlink == 1 else None
-    finally:
-        os.close(descriptor)
+    descriptor, status = -1, None
+    with contextlib.ExitStack() as opened:
+        with contextlib.suppress(OSError):
+            if stat.S_ISREG(os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode):
+                opened.callback(os.close, descriptor := os.open(name, _FILE, dir_fd=folder))
+                status = os.fstat(descriptor)
+        yield descriptor, status if status and stat.S_ISREG(status.st_mode) and status.st_nlink == 1 else None
 
 
 def _sweep(folder: int, name: str) -> None:

@@ -7,7 +7,6 @@ into `rt_sigreturn`: the kernel restores the thread from that frame, and it call
 Before that one call nothing that the thread uses has changed, and after it the thread no longer needs us.
 """
 
-import contextlib
 import ctypes
 import os
 import re
@@ -17,11 +16,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from nvtop_py.collectors.attach import RESTART, Refusal
-from nvtop_py.collectors.attach.target import (
-    find_dlopen,
-    find_sigreturn,
-    read_threads,
-)
+from nvtop_py.collectors.attach.target import find_dlopen, find_sigreturn, read_threads
 from nvtop_py.collectors.processes.proc_files import Mapping, read, read_mappings
 from nvtop_py.collectors.processes.ptrace import GETREGSET, ptrace, stopped
 
@@ -65,18 +60,11 @@ def inject(pid: int, library: str) -> None:
         sigreturn = find_sigreturn(memory, mappings)
         dlopen = find_dlopen(pid, mappings)
         for tid, position in sleeping_driver_threads(pid):
-            with _stopped(tid) as registers:
-                if registers and _is_in_poll(registers, position, memory):
+            with stopped(tid) as interrupted:  # or else a signal stopped it first
+                if interrupted and _is_in_poll(registers := _registers(tid), position, memory):
                     frame, path = _write_frame(tid, memory, registers, mappings, sigreturn, library)
-                    call = {
-                        "rip": dlopen,
-                        "rsp": frame,
-                        "rdi": path,
-                        "rsi": os.RTLD_NOW,
-                        "rax": 0,
-                        "orig_rax": -1,
-                    }
-                    ptrace(_SETREGS, tid, data=_REGISTERS.pack(*(registers | call).values()))
+                    registers.update(rip=dlopen, rsp=frame, rdi=path, rsi=os.RTLD_NOW, rax=0, orig_rax=-1)
+                    ptrace(_SETREGS, tid, data=_REGISTERS.pack(*registers.values()))
                     return
     raise Refusal(NO_THREAD)
 
@@ -97,14 +85,10 @@ def sleeping_driver_threads(pid: int) -> Iterator[tuple[int, tuple[int, int]]]:
         time.sleep(0.005)
 
 
-@contextlib.contextmanager
-def _stopped(tid: int) -> Iterator[dict[str, int] | None]:
-    """Yields the thread's registers, or None if a signal stopped it first."""
-    with stopped(tid) as interrupted:
-        registers = ctypes.create_string_buffer(_REGISTERS.size)
-        ptrace(_GETREGS, tid, data=registers)
-        named = dict(zip(_REGISTER_NAMES.split(), _REGISTERS.unpack(registers), strict=True))
-        yield named if interrupted else None
+def _registers(tid: int) -> dict[str, int]:
+    registers = ctypes.create_string_buffer(_REGISTERS.size)
+    ptrace(_GETREGS, tid, data=registers)
+    return dict(zip(_REGISTER_NAMES.split(), _REGISTERS.unpack(registers), strict=True))
 
 
 def _is_in_poll(registers: dict[str, int], position: tuple[int, int], memory: BinaryIO) -> bool:

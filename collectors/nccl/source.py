@@ -14,7 +14,7 @@ from nvtop_py.collectors.nccl.notes import note_of_file, note_of_process, note_o
 from nvtop_py.collectors.nccl.rank import NcclRank
 from nvtop_py.collectors.probe_files import ProbeFile, ProbeFiles
 from nvtop_py.collectors.ranks.mpi_file import BadFile
-from nvtop_py.collectors.ranks.probed_ranks import LINGER_S, program_of
+from nvtop_py.collectors.ranks.probed_ranks import LINGER_S
 from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model.ranks import NCCL_SIDE, RankInfo, RankLayout, RankSample
 
@@ -137,5 +137,5 @@ def _info(file: ProbeFile, counts: Counts, mpi: RankLayout) -> RankInfo:
     if rank is None or size is None or not rank < size or size < widest.size:
         rank, size = widest.rank, widest.size
     return RankInfo(
-        job, rank, size, file.pid, file.start_ticks, program_of(file), "nccl", run=file.run, user=file.user
+        job, rank, size, file.pid, file.start_ticks, file.program, "nccl", run=file.run, user=file.user
     )

@@ -6,8 +6,9 @@ import mmap
 import os
 import struct
 from array import array
-from pathlib import Path
 from typing import NamedTuple
+
+from nvtop_py.collectors.processes import proc_files
 
 # 99 Hz: a round rate could stay in phase with a job's own timers.
 PERIOD_NS = 10_101_010
@@ -110,10 +111,7 @@ def refusal(error: OSError, own_process: bool) -> str:
         return f"this kernel cannot sample (perf_event_open: {error.strerror})"
     if not own_process and os.geteuid() != 0:
         return "sampling another user's process is not permitted: watch as that user or as root"
-    try:
-        paranoid = int(Path("/proc/sys/kernel/perf_event_paranoid").read_text())
-    except (OSError, ValueError):
-        paranoid = 2
+    paranoid = int(proc_files.read(".", "sys/kernel/perf_event_paranoid") or 2)
     if paranoid > 2:
         return f"sampling is not permitted: kernel.perf_event_paranoid is {paranoid}, and must be 2 or lower"
     return "sampling is not permitted: a container or security policy blocks it (Docker: --cap-add PERFMON)"

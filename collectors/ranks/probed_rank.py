@@ -2,7 +2,8 @@
 
 import os
 import time
-from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from nvtop_py.collectors.probe_files import ProbeFile
 from nvtop_py.collectors.ranks.exit_watcher import ExitWatcher
@@ -10,7 +11,7 @@ from nvtop_py.collectors.ranks.mpi_file import BY_SIZE, IO, MATCHED, POLLED, Cur
 from nvtop_py.collectors.ranks.steps import StepCounter
 from nvtop_py.collectors.stacks.scheduling import scheduled_us
 from nvtop_py.model import UNKNOWN
-from nvtop_py.model.ranks import ANY_PEER, DIED, EXITED, FINALIZED, NO_PEER, RUNNING
+from nvtop_py.model.ranks import DIED, EXITED, FINALIZED, RUNNING, RankInfo
 
 # A rank whose last poll failed this recently counts as still polling: it may just be off its core.
 STILL_POLLING_NS = 100_000_000
@@ -18,22 +19,25 @@ STILL_POLLING_NS = 100_000_000
 LONG_CALL_US = 1_000_000
 # The share of the time that a main thread must spend on a core, or queued for one, to count as working.
 WORKING_SHARE = 0.02
-
-
-class Ending(NamedTuple):
-    """How a rank ended. `RankInfo` explains the fields."""
-
-    mono_s: float | None = None
-    signal: int | None = None
-    exit_code: int | None = None
-    abort_code: int | None = None
+SECOND_MPI = "a second MPI library is loaded, and its calls are not counted"
 
 
 class ProbedRank:
     def __init__(self, file: ProbeFile) -> None:
         self.file = MpiFile(file)
         self.state = RUNNING
-        self.ending = Ending()
+        self.info = RankInfo(
+            rank=self.file.rank,
+            size=self.file.size,
+            pid=file.pid,
+            start_ticks=file.start_ticks,
+            program=file.program,
+            source="probe",
+            run=file.run,
+            joined_s=round(self.file.facts.joined_ns / 1e9, 4),
+            threaded=bool(self.file.facts.threaded),
+            user=file.user,
+        )
         self.elapsed_us = 0
         self.mpi_us = 0
         self.unfinished_us = 0  # in the calls in progress, if they can wait
@@ -52,10 +56,6 @@ class ProbedRank:
     def ended(self) -> bool:
         return self.state in (EXITED, DIED)
 
-    @property
-    def listens(self) -> bool:
-        return bool(self._listeners_us)
-
     def read(self) -> None:
         file, alive = self.file, self.file.file.alive
         now_ns = time.monotonic_ns()
@@ -70,6 +70,8 @@ class ProbedRank:
             now_ns = max(facts.ended_ns or self._now_ns, last_call_ns)
         self._now_ns = now_ns
         self._read_calls()
+        note = SECOND_MPI if facts.has_second_mpi else None
+        self.info = replace(self.info, listens=bool(self._listeners_us), note=note)
         if self._steps:
             self.steps, self.iterations = self._steps.read(now_ns / 1e9)
         elapsed_us = max((now_ns - facts.started_ns) // 1000, self.elapsed_us)
@@ -77,25 +79,26 @@ class ProbedRank:
         # Threads that are inside MPI together add up, but not to more than the time that passed.
         max_us = elapsed_us - (self.elapsed_us - self.mpi_us if facts.threads_used > 1 else 0)
         gained_us, span_us = all_threads_us - self._all_threads_us, elapsed_us - self.elapsed_us
-        if self.listens and self._main_thread_works(span_us):
+        if self.info.listens and self._main_thread_works(span_us):
             gained_us = max(gained_us - sum(min(age_us, span_us) for age_us in self._listeners_us), 0)
             self.unfinished_us = max(self.unfinished_us - sum(self._listeners_us), 0)
         self.mpi_us = max(min(self.mpi_us + gained_us, max_us), 0)
         self.elapsed_us, self._all_threads_us = elapsed_us, all_threads_us
 
-    def read_ending(self, exits: ExitWatcher) -> None:
+    def read_ending(self, exits: ExitWatcher, wall_offset_s: float) -> None:
         """The kernel may have the time and the status only a tick after the rank's file shows its end."""
         mono_s, status = exits.ending(self.file.file.name)
         facts = self.file.facts
-        signal = exit_code = abort_code = None
-        if status is not None and os.WIFSIGNALED(status):
-            signal = os.WTERMSIG(status)
-        elif status is not None:
-            exit_code = os.WEXITSTATUS(status)
+        signal = os.WTERMSIG(status) if status is not None and os.WIFSIGNALED(status) else None
+        exit_code = None if status is None or signal else os.WEXITSTATUS(status)
+        abort_code = None
         # The launcher kills all ranks at an abort, and the one that called it need not go first.
         if facts.aborted_ns > 0 and -(2**31) <= facts.abort_code < 2**31:
             mono_s, abort_code = facts.aborted_ns / 1e9, facts.abort_code
-        self.ending = Ending(mono_s, signal, exit_code, abort_code)
+        ended_wall_s = None if mono_s is None else round(mono_s + wall_offset_s, 6)
+        self.info = replace(
+            self.info, ended_wall_s=ended_wall_s, signal=signal, exit_code=exit_code, abort_code=abort_code
+        )
 
     def _main_thread_works(self, span_us: int) -> bool:
         """A rank loses no time to a listener's wait while its main thread goes on."""
@@ -127,9 +130,6 @@ class ProbedRank:
 
     def _ns(self, ticks: int) -> int:
         return self.file.facts.zero_ns + int(ticks * self.file.ns_per_tick)
-
-    def peer(self, call: CurrentCall) -> int:
-        return call.peer if call.peer == ANY_PEER or 0 <= call.peer < self.file.size else NO_PEER
 
     def function_totals(self) -> dict[str, tuple[int, int, int]]:
         """Calls, microseconds and bytes, with the call in progress, or the one that the rank died in."""

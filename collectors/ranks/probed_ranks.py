@@ -1,7 +1,7 @@
 """The ranks on this node that run under the MPI probe."""
 
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from heapq import nlargest
 from itertools import count
@@ -19,12 +19,13 @@ from nvtop_py.collectors.ranks.probed_rank import ProbedRank
 from nvtop_py.collectors.ranks.waiting_by_size import WaitingBySize
 from nvtop_py.collectors.ranks.waiting_in_collectives import WaitingInCollectives
 from nvtop_py.collectors.source import Moment, Reading
-from nvtop_py.model.programs import program_name
 from nvtop_py.model.ranks import (
     ALL_SIZES,
+    ANY_PEER,
     NO_CALL,
     NO_GROUP,
     NO_PEER,
+    TABLES,
     RankGroup,
     RankInfo,
     RankLayout,
@@ -35,8 +36,9 @@ PEERS_PER_RANK = 32
 # A finished job stays in the stream for this long, so that a viewer which missed a tick still gets its end.
 LINGER_S = 6.0
 NOT_BUILT = "the MPI probe was not built: install a C compiler, then install nvtop-py again"
-SECOND_MPI = "a second MPI library is loaded, and its calls are not counted"
 _MAX_VALUE = 2**53
+
+_Rows = defaultdict[str, list[int]]  # by the fields of a `RankSample`
 
 
 class _Job:
@@ -87,21 +89,21 @@ class ProbedRanks:
         jobs = list(self._jobs.values())
         if tick.tables:
             self._exits.keep_only({file.name for file in self._known_files})
-        ranks = [
-            (rank, rank.ending, rank.listens, rank.file.facts.has_second_mpi)
-            for job in jobs
-            for rank in job.ranks.values()
-        ]
-        key = (ranks, [len(job.collectives.groups) for job in jobs], self._files.note)
+        ranks = [rank for job in jobs for rank in job.ranks.values()]
+        key = [rank.info for rank in ranks], [len(job.collectives.groups) for job in jobs], self._files.note
         if self._layout_key != (key, tick.layout.processes):
             self._layout_key = (key, tick.layout.processes)
             self._update_layout(jobs, tick)
-        rows = _per_tick_arrays(jobs, self._indexes)
-        if jobs and (tick.tables or any(changed)):
-            rows |= _tables(jobs, self._indexes)
+        tables = bool(jobs) and (tick.tables or any(changed))
+        rows: _Rows = defaultdict(list, {name: [] for name in TABLES if tables})
+        first_index = 0
+        for job in jobs:
+            _add_per_tick_rows(rows, job, first_index, self._indexes)
+            if tables:
+                _add_tables(rows, job, first_index, self._indexes)
+            first_index += len(job.ranks)
         sample: dict[str, Any] = {name: clamped(values) for name, values in rows.items()}
-        states = "".join(rank.state for job in jobs for rank in job.ranks.values())
-        return Reading(self._layout, RankSample(states, **sample))
+        return Reading(self._layout, RankSample("".join(rank.state for rank in ranks), **sample))
 
     def close(self) -> None:
         self._files.close()
@@ -118,7 +120,7 @@ class ProbedRanks:
         facts = rank.file.facts
         name = file.job
         if not file.evidence and facts.size > 1:  # a launcher that we do not know
-            name = f"mpi:{program_of(file)}:{facts.size}"
+            name = f"mpi:{file.program}:{facts.size}"
         name += "+spawned" if facts.spawned else ""
         # One Slurm step, or one port, can serve several jobs.
         for job_id in (f"{name}#{number}" if number > 1 else name for number in count(1)):
@@ -153,7 +155,7 @@ class ProbedRanks:
                     job.by_size.read(rank.file)
                     just_ended |= rank.ended
                 if rank.ended:
-                    rank.read_ending(self._exits)
+                    rank.read_ending(self._exits, job.wall_offset_s)
             except BadFile:
                 bad.append(number)
         self._release(job, bad)
@@ -186,7 +188,7 @@ class ProbedRanks:
                 known = (seen_from_outside.get((file.pid, file.start_ticks)) for file in files)
                 job.shown_id = next(filter(None, known), job.shown_id)
             for rank in job.ranks.values():
-                infos.append(_info(job, rank))
+                infos.append(structs.replace(rank.info, job=job.shown_id))
                 for name in rank.file.names:
                     self._indexes.functions.setdefault(name, len(self._indexes.functions))
             for group in job.collectives.groups.values():
@@ -197,71 +199,24 @@ class ProbedRanks:
         self._layout = self._layout if layout == self._layout else layout
 
 
-def program_of(file: ProbeFile) -> str:
-    return program_name(file.command)[:80] if file.command else ""
-
-
-def _info(job: _Job, rank: ProbedRank) -> RankInfo:
-    body, file, ending = rank.file, rank.file.file, rank.ending
-    return RankInfo(
-        job=job.shown_id,
-        rank=body.rank,
-        size=body.size,
-        pid=file.pid,
-        start_ticks=file.start_ticks,
-        program=program_of(file),
-        source="probe",
-        run=file.run,
-        joined_s=round(body.facts.joined_ns / 1e9, 4),
-        note=SECOND_MPI if body.facts.has_second_mpi else None,
-        ended_wall_s=None if ending.mono_s is None else round(ending.mono_s + job.wall_offset_s, 6),
-        signal=ending.signal,
-        exit_code=ending.exit_code,
-        abort_code=ending.abort_code,
-        threaded=bool(body.facts.threaded),
-        listens=rank.listens,
-        user=file.user,
-    )
-
-
-def _per_tick_arrays(jobs: list[_Job], indexes: _Indexes) -> dict[str, list[int]]:
-    times: list[int] = []
-    calls: list[int] = []
-    covered: list[int] = []
-    instances: list[int] = []
-    paces: list[int] = []
-    counts: list[int] = []
-    steps: list[int] = []
-    iterations: list[int] = []
-    first_index = 0
-    for job in jobs:
-        if first := job.ranks.get(0):
-            counts += _counts(first, first_index, indexes)
-            steps += (first_index, *first.steps) if first.steps else ()
-            iterations += (first_index, *first.iterations) if first.iterations else ()
-        for group_id, after, through, shortest_us, time_per_weight in job.collectives.update():
-            group = indexes.groups[job, group_id]
-            covered += group, after, through
-            for sequence, weight_us in shortest_us.items():
-                instances += group, sequence, weight_us, round(weight_us * time_per_weight)
-        spans_nodes = len(job.ranks) < next(iter(job.ranks.values())).file.size
-        for function, *pace in job.by_size.update():
-            if spans_nodes and function in indexes.functions:
-                paces += first_index, indexes.functions[function], *pace
-        for number, rank in job.ranks.items():
-            wait_us = int(job.collectives.wait_us(number) + job.by_size.wait_us(number)) + rank.unfinished_us
-            times += rank.elapsed_us, rank.mpi_us, max(wait_us, 0)
-            calls += *_call(job, rank, indexes), sum(rank.file.calls)
-        first_index += len(job.ranks)
-    waiting = {"covered": covered, "instances": instances, "paces": paces}
-    return {
-        "times": times,
-        "calls": calls,
-        "counts": counts,
-        "steps": steps,
-        "iterations": iterations,
-        **waiting,
-    }
+def _add_per_tick_rows(rows: _Rows, job: _Job, first_index: int, indexes: _Indexes) -> None:
+    if first := job.ranks.get(0):
+        rows["counts"] += _counts(first, first_index, indexes)
+        rows["steps"] += (first_index, *first.steps) if first.steps else ()
+        rows["iterations"] += (first_index, *first.iterations) if first.iterations else ()
+    for group_id, after, through, shortest_us, time_per_weight in job.collectives.update():
+        group = indexes.groups[job, group_id]
+        rows["covered"] += group, after, through
+        for sequence, weight_us in shortest_us.items():
+            rows["instances"] += group, sequence, weight_us, round(weight_us * time_per_weight)
+    spans_nodes = len(job.ranks) < next(iter(job.ranks.values())).file.size
+    for function, *pace in job.by_size.update():
+        if spans_nodes and function in indexes.functions:
+            rows["paces"] += first_index, indexes.functions[function], *pace
+    for number, rank in job.ranks.items():
+        wait_us = int(job.collectives.wait_us(number) + job.by_size.wait_us(number)) + rank.unfinished_us
+        rows["times"] += rank.elapsed_us, rank.mpi_us, max(wait_us, 0)
+        rows["calls"] += *_call(job, rank, indexes), sum(rank.file.calls)
 
 
 def _counts(rank: ProbedRank, index: int, indexes: _Indexes) -> list[int]:
@@ -278,41 +233,29 @@ def _call(job: _Job, rank: ProbedRank, indexes: _Indexes) -> tuple[int, int, int
     call, file = rank.call, rank.file
     if call is None:
         return NO_CALL, 0, NO_PEER, NO_GROUP, 0
-    group = (
-        indexes.groups[job, file.groups[call.group].id] if 0 <= call.group < len(file.groups) else NO_GROUP
-    )
-    return (
-        indexes.functions[file.names[call.function]],
-        rank.call_age_us,
-        rank.peer(call),
-        group,
-        call.sequence,
-    )
+    peer = call.peer if call.peer == ANY_PEER or 0 <= call.peer < file.size else NO_PEER
+    in_group = 0 <= call.group < len(file.groups)
+    group = indexes.groups[job, file.groups[call.group].id] if in_group else NO_GROUP
+    return indexes.functions[file.names[call.function]], rank.call_age_us, peer, group, call.sequence
 
 
-def _tables(jobs: list[_Job], indexes: _Indexes) -> dict[str, list[int]]:
-    tables: dict[str, list[int]] = {"functions": [], "sizes": [], "peers": [], "entered": [], "usage": []}
-    index = 0
-    for job in jobs:
-        sizes: Counter[tuple[int, int, int]] = Counter()
-        first_index = index
-        for rank in job.ranks.values():
-            file = rank.file
-            for name, totals in rank.function_totals().items():
-                tables["functions"] += index, indexes.functions[name], *totals
-            for kind, calls, moved in zip(file.kinds, file.calls, file.moved_bytes(), strict=True):
-                # A completion is classed by the bytes that it waits for, but moves none of its own.
-                if moved > 0 and kind.size_class != MIXED_SIZES:
-                    sizes[first_index, indexes.functions[file.names[kind.function]], kind.size_class] += calls
-            for group in file.groups:
-                if group.entered and not group.mixed:
-                    tables["entered"] += index, indexes.groups[job, group.id], group.entered
-            sent = file.sent_bytes()
-            for peer in nlargest(PEERS_PER_RANK, sent, key=sent.__getitem__):
-                tables["peers"] += index, peer, sent[peer]
-            on_node = sum(sent[peer] for peer in sent.keys() & job.ranks.keys())
-            tables["usage"] += rank.io_us(), sum(sent.values()), on_node, *rank.at_exit()
-            index += 1
-        for key, calls in sizes.items():
-            tables["sizes"] += *key, calls
-    return tables
+def _add_tables(rows: _Rows, job: _Job, first_index: int, indexes: _Indexes) -> None:
+    sizes: Counter[tuple[int, int]] = Counter()
+    for index, rank in enumerate(job.ranks.values(), first_index):
+        file = rank.file
+        for name, totals in rank.function_totals().items():
+            rows["functions"] += index, indexes.functions[name], *totals
+        for kind, calls, moved in zip(file.kinds, file.calls, file.moved_bytes(), strict=True):
+            # A completion is classed by the bytes that it waits for, but moves none of its own.
+            if moved > 0 and kind.size_class != MIXED_SIZES:
+                sizes[indexes.functions[file.names[kind.function]], kind.size_class] += calls
+        for group in file.groups:
+            if group.entered and not group.mixed:
+                rows["entered"] += index, indexes.groups[job, group.id], group.entered
+        sent = file.sent_bytes()
+        for peer in nlargest(PEERS_PER_RANK, sent, key=sent.__getitem__):
+            rows["peers"] += index, peer, sent[peer]
+        on_node = sum(sent[peer] for peer in sent.keys() & job.ranks.keys())
+        rows["usage"] += rank.io_us(), sum(sent.values()), on_node, *rank.at_exit()
+    for key, calls in sizes.items():
+        rows["sizes"] += first_index, *key, calls

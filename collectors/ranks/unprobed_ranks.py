@@ -1,6 +1,5 @@
 """The ranks that no probe reports: sampled where that works, and otherwise listed with the reason."""
 
-import os
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ from nvtop_py.collectors.processes.probe_folder_access import why_probe_cannot_w
 from nvtop_py.collectors.ranks.perf_events import refusal
 from nvtop_py.collectors.ranks.sampling import MpiSampling
 from nvtop_py.collectors.source import Moment
+from nvtop_py.collectors.stacks.scheduling import is_own
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.processes import ProcessInfo, program_of
 from nvtop_py.model.ranks import ALONE_IN_MPI, RankInfo, RankOrigin
@@ -109,7 +109,7 @@ class UnprobedRanks:
             pass  # it has ended, and leaves the list of processes with the next tick
         except OSError as error:
             if not rank.sampling:
-                rank.refused, rank.note = True, refusal(error, _is_own(process.pid))
+                rank.refused, rank.note = True, refusal(error, is_own(process.pid))
 
     def _why_not_sampled(self, process: ProcessInfo, tick: Moment) -> str | None:
         if process.libraries is None:
@@ -153,13 +153,6 @@ def _set_sampling_notes(ranks: list[_Rank]) -> None:
     for rank in ranks:
         rank.hidden_by_sleep = sleeps and not spins
         rank.note = ALL_ASLEEP if rank.hidden_by_sleep else ASLEEP if sleeps else QUEUED if queues else None
-
-
-def _is_own(pid: int) -> bool:
-    try:
-        return os.stat(f"/proc/{pid}").st_uid == os.geteuid()
-    except OSError:
-        return False
 
 
 def _stop(ranks: dict[tuple[int, int], _Rank]) -> None:

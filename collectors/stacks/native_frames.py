@@ -12,8 +12,7 @@ from nvtop_py.collectors.processes import proc_files
 from nvtop_py.collectors.ranks.code_map import MPI_LIBRARY
 from nvtop_py.collectors.ranks.perf_events import MACHINE
 from nvtop_py.collectors.stacks import libdw
-from nvtop_py.collectors.stacks.frame_pointer import Read, find_frame_pointer
-from nvtop_py.collectors.stacks.frame_records import unwind_by_records
+from nvtop_py.collectors.stacks.sleeping_frames import Read, find_frame_pointer, unwind_by_records
 from nvtop_py.model.stacks import Activity, Frame
 
 MAX_NAME_CHARACTERS = 120
@@ -155,11 +154,8 @@ class NativeCode:
             self._frame_pointers[key] = find_frame_pointer(state, read, self.is_code, its_own)
         if (frame_pointer := self._frame_pointers[key]) is None:
             return addresses
-        return max(
-            addresses,
-            self.unwind(state._replace(registers={**state.registers, _RBP: frame_pointer})),
-            key=len,
-        )
+        completed = state._replace(registers={**state.registers, _RBP: frame_pointer})
+        return max(addresses, self.unwind(completed), key=len)
 
     def _same_function(self, address: int, start: int) -> bool:
         binary = self._binary(address)

@@ -12,7 +12,7 @@ import sysconfig
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
@@ -36,8 +36,13 @@ _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python\d|^<frozen")
 
 class _Frame(msgspec.Struct):
     name: str
-    file: str
     line: int
+    file: str = ""  # a profile's key
+    filename: str = ""  # a dump's
+
+    def shown(self) -> Frame:
+        file = self.file or self.filename
+        return Frame(_COMPREHENSION.sub("", self.name), file, self.line or None, bool(_LIBRARY.search(file)))
 
 
 class _Shared(msgspec.Struct):
@@ -54,26 +59,27 @@ class _Speedscope(msgspec.Struct):
     shared: _Shared
 
 
-class _DumpedFrame(msgspec.Struct):
-    name: str
-    filename: str
-    line: int
-
-
 class _DumpedThread(msgspec.Struct):
     os_thread_id: int | None
     thread_name: str | None
-    frames: list[_DumpedFrame]  # the innermost first
+    frames: list[_Frame]  # the innermost first
 
 
-def _as_profile(dump: list[_DumpedThread]) -> _Speedscope:
-    profile = _Speedscope([], _Shared([]))
-    for thread in dump:
-        first = len(profile.shared.frames)
-        profile.shared.frames += (_Frame(f.name, f.filename, f.line) for f in reversed(thread.frames))
-        sample = tuple(range(first, len(profile.shared.frames)))
-        profile.profiles.append(_Thread(f"Thread {thread.os_thread_id} {thread.thread_name or ''}", [sample]))
-    return profile
+def _threads_in(output: _Speedscope | list[_DumpedThread]) -> Iterator[tuple[str, str, list[Stack]]]:
+    """Yields each thread's id as Python knows it, its name, and its stacks."""
+    if isinstance(output, list):
+        for dumped in output:
+            stack = Stack(_shortened([frame.shown() for frame in dumped.frames]), 1.0)
+            yield str(dumped.os_thread_id), dumped.thread_name or "", [stack]
+        return
+    frames = [frame.shown() for frame in output.shared.frames]
+    for thread in output.profiles:
+        number, _, name = thread.name.removeprefix("Thread ").partition(" ")
+        stacks = [
+            Stack(_shortened([frames[index] for index in reversed(indices)]), count / len(thread.samples))
+            for indices, count in Counter(thread.samples).items()
+        ]
+        yield number, name.strip('"'), stacks
 
 
 @functools.cache
@@ -129,33 +135,18 @@ class PythonSampler:
             output = self._output.read()
         try:
             read = msgspec.json.decode(output, type=_Speedscope | list[_DumpedThread])
-            profile = _as_profile(read) if isinstance(read, list) else read
         except msgspec.MsgspecError:
             self.note = self._refusal(text_of(errors))
             return {}
-        frames = [
-            Frame(_COMPREHENSION.sub("", f.name), f.file, f.line or None, bool(_LIBRARY.search(f.file)))
-            for f in profile.shared.frames
-        ]
         # Python knows a thread by its id inside the container.
         contained = (own := read_status(self._pid)) and own.inner_pid
         statuses = ((tid, read_status(tid)) for tid in (list_threads(self._pid) if contained else ()))
         tids = {str(status.inner_pid): tid for tid, status in statuses if status and status.inner_pid}
         found: dict[int, tuple[str, list[Stack]]] = {}
-        for thread in profile.profiles:
-            number, _, name = thread.name.removeprefix("Thread ").partition(" ")
-            tid = (
-                self._pid
-                if "MainThread" in name
-                else tids.get(number) or (number.isdecimal() and int(number))
-            )
-            counts = Counter(thread.samples)
-            stacks = [
-                Stack(_shortened([frames[index] for index in reversed(indices)]), count / counts.total())
-                for indices, count in counts.items()
-            ]
+        for number, name, stacks in _threads_in(read):
+            tid = tids.get(number) or (number.isdecimal() and int(number))
             # Without the threading module a thread has no name, and an old Python does not tell its id.
-            found[tid or -1 - len(found)] = name.strip('"'), stacks
+            found[self._pid if "MainThread" in name else tid or -1 - len(found)] = name, stacks
         if found and self._pid not in found:
             found[self._pid] = found.pop(max(found))
         return found

@@ -41,14 +41,9 @@ class _Helper:
         import tempfile  # a collector that takes no stacks is smaller without it
 
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (`end` closes it)
+        module = "nvtop_py.collectors.stacks.helper"
         self._process = subprocess.Popen(
-            [
-                sys.executable,
-                "-m",
-                "nvtop_py.collectors.stacks.helper",
-                msgspec.json.encode(request),
-                *map(str, account),
-            ],
+            [sys.executable, "-m", module, msgspec.json.encode(request), *map(str, account)],
             stdin=subprocess.DEVNULL,
             stdout=self._output,
             stderr=subprocess.DEVNULL,
@@ -62,7 +57,7 @@ class _Helper:
     def done(self) -> bool:
         return self._process.poll() is not None or time.monotonic() > self._deadline_s
 
-    def end(self) -> list[ProcessStacks]:
+    def end(self) -> bytes:
         """Its answer. Whatever it has left running is killed."""
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
@@ -70,14 +65,17 @@ class _Helper:
             self._process.wait(0.5)
         with self._output:
             self._output.seek(0)
-            output = self._output.read()
-        try:
-            return msgspec.json.decode(output, type=list[ProcessStacks])
-        except msgspec.MsgspecError:
-            return [ProcessStacks(pid, notes=(refusals.FAILED,)) for pid in self.request.pids]
+            return self._output.read()
 
 
-def _take_now(request: TakeStacks) -> list[ProcessStacks]:
+def _answer_of(helper: _Helper | AskedOfRun) -> list[ProcessStacks]:
+    try:
+        return msgspec.json.decode(helper.end(), type=list[ProcessStacks])
+    except msgspec.MsgspecError:
+        return [ProcessStacks(pid, notes=(refusals.FAILED,)) for pid in helper.request.pids]
+
+
+def _take_now(request: TakeStacks) -> bytes:
     """Waits for a helper. Another collector of our own user has made the request."""
     helper = _Helper(request, ())
     while not helper.done:
@@ -106,15 +104,15 @@ class StackSource:
         answers: list[ProcessStacks] = []
         for helper in [helper for helper in self._helpers if helper.done]:
             self._helpers.remove(helper)
-            answers += (replace(process, request=helper.request.id) for process in helper.end())
+            answers += (replace(process, request=helper.request.id) for process in _answer_of(helper))
         for request in tick.requests:
             if isinstance(request, TakeStacks) and self._enabled:
                 answers += self._start(request)
+        described = tick.layout.processes.processes if tick.layout.processes else ()
         if answers or tick.tables:
-            described = tick.layout.processes.processes if tick.layout.processes else ()
             programs = {process.pid: process.program for process in described}
             self._keep([replace(a, program=programs.get(a.pid) or a.program) for a in answers], tick.wall_s)
-        listed = [p for p in tick.layout.processes.processes if p.resolved] if tick.layout.processes else []
+        listed = [process for process in described if process.resolved]
         ranks = tick.layout.ranks.ranks if tick.layout.ranks else ()
         pids = {*(process.pid for process in listed), *(rank.pid for rank in ranks if rank.pid)}
         if (suspensions := self._suspensions.read(pids, time.monotonic())) != self._layout.suspensions:

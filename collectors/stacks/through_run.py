@@ -16,7 +16,6 @@ import msgspec
 from nvtop_py.collectors.processes import proc_files
 from nvtop_py.collectors.stacks import refusals
 from nvtop_py.model.requests import TakeStacks
-from nvtop_py.model.stacks import ProcessStacks
 
 TIMEOUT_S = 55.0
 _MAX_REQUEST_BYTES = 2**13
@@ -36,7 +35,7 @@ def _yama_allows_only_tracers() -> bool:
     return refusals.ptrace_scope() == 1 and os.geteuid() != 0
 
 
-def offer_stacks(take: Callable[[TakeStacks], list[ProcessStacks]]) -> None:
+def offer_stacks(take: Callable[[TakeStacks], bytes]) -> None:
     """If this is the collector of a `run`, it answers requests from now on, one at a time."""
     parent = proc_files.read_stat(os.getppid())
     if _yama_allows_only_tracers() and parent and parent.name == "nvtop-recorder":
@@ -44,7 +43,7 @@ def offer_stacks(take: Callable[[TakeStacks], list[ProcessStacks]]) -> None:
         threading.Thread(target=_serve, args=(address, take), name="stacks", daemon=True).start()
 
 
-def _serve(address: str, take: Callable[[TakeStacks], list[ProcessStacks]]) -> None:
+def _serve(address: str, take: Callable[[TakeStacks], bytes]) -> None:
     while True:
         with contextlib.suppress(OSError), socket.create_server(address, family=socket.AF_UNIX) as listener:
             while True:
@@ -52,7 +51,7 @@ def _serve(address: str, take: Callable[[TakeStacks], list[ProcessStacks]]) -> N
                     connection.settimeout(5)
                     if _is_own_user(connection):
                         request = msgspec.json.decode(connection.recv(_MAX_REQUEST_BYTES), type=TakeStacks)
-                        connection.sendall(msgspec.json.encode(take(request)))
+                        connection.sendall(take(request))
         time.sleep(1)  # the collector that this one replaces still holds the address
 
 
@@ -91,9 +90,6 @@ class AskedOfRun:
             pass
         return True
 
-    def end(self) -> list[ProcessStacks]:
+    def end(self) -> bytes:
         self._connection.close()
-        try:
-            return msgspec.json.decode(self._answer, type=list[ProcessStacks])
-        except msgspec.MsgspecError:
-            return [ProcessStacks(pid, notes=(refusals.FAILED,)) for pid in self.request.pids]
+        return self._answer

@@ -10,14 +10,7 @@ from collections.abc import Sequence
 from nvtop_py.collectors.options import Options
 from nvtop_py.core.errors import UserError
 from nvtop_py.model.requests import Request, SendEvery, encode_request
-from nvtop_py.transport.address import (
-    GREETING,
-    REFUSAL,
-    Address,
-    is_socket_path,
-    parse_address,
-    read_token,
-)
+from nvtop_py.transport.address import GREETING, REFUSAL, Address, is_socket_path, parse_address, read_token
 from nvtop_py.transport.channel import READ_BYTES, Channel, Outcome, Route, Watch
 from nvtop_py.transport.hosts import expand_ranges
 

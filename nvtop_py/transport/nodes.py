@@ -1,7 +1,7 @@
 """Which nodes to watch, and the live stream from them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nvtop_py.collectors.options import Options
@@ -38,12 +38,12 @@ def open_stream(choice: NodeChoice, options: Options) -> LiveStream:
 
 def routes_to(choice: NodeChoice, fork: bool = False) -> list[Route]:
     """Reads and checks all that the choice refers to, but starts no collector. Each node gets one route."""
-    _check_credentials(choice)
+    servers = _server_routes(choice)
     if choice.is_default:
         return [local_route(fork=fork)]
     routes = []
     named: set[str] = set()
-    for route in (*_job_routes(choice), *_host_routes(choice), *_server_routes(choice)):
+    for route in (*_started_routes(choice), *servers):
         routes.append(route._replace(nodes=tuple(node for node in route.nodes if node not in named)))
         named.update(route.nodes)
     check_descriptor_limit(len(routes))
@@ -66,40 +66,27 @@ def with_nodes_of(command: Sequence[str], choice: NodeChoice) -> NodeChoice:
     return choice._replace(job=job)
 
 
-def _check_credentials(choice: NodeChoice) -> None:
-    """Also without --connect, where a missing file would otherwise go unnoticed."""
-    if not choice.connect and (choice.token_file is not None or choice.tls_ca is not None):
-        from nvtop_py.transport.connect import server_routes
+def _started_routes(choice: NodeChoice) -> Iterator[Route]:
+    """Yields the routes on which we start the collectors. Only the ways that are used get imported."""
+    command = choice.remote_command or os.environ.get("NVTOP_PY_REMOTE_COMMAND") or None
+    if choice.job is not None:
+        from nvtop_py.transport.slurm import job_routes
 
-        server_routes((), choice.token_file, choice.tls_ca)
+        yield from job_routes(choice.job, command)
+    if choice.hosts or choice.hostfiles or choice.via is not None:
+        from nvtop_py.transport.hosts import chosen_hosts, is_this_host
+        from nvtop_py.transport.ssh import ssh_route, via_routes
 
-
-def _remote_command(choice: NodeChoice) -> str | None:
-    return choice.remote_command or os.environ.get("NVTOP_PY_REMOTE_COMMAND") or None
-
-
-def _job_routes(choice: NodeChoice) -> list[Route]:
-    if choice.job is None:
-        return []
-    from nvtop_py.transport.slurm import job_routes
-
-    return job_routes(choice.job, _remote_command(choice))
-
-
-def _host_routes(choice: NodeChoice) -> list[Route]:
-    if not choice.hosts and not choice.hostfiles and choice.via is None:
-        return []
-    from nvtop_py.transport.hosts import chosen_hosts, is_this_host
-    from nvtop_py.transport.ssh import ssh_route, via_routes
-
-    hosts, command = chosen_hosts(choice.hosts, choice.hostfiles), _remote_command(choice)
-    if choice.via is not None:
-        return via_routes(choice.via, hosts, command)
-    return [local_route(host) if is_this_host(host) else ssh_route(host, command) for host in hosts]
+        hosts = chosen_hosts(choice.hosts, choice.hostfiles)
+        if choice.via is not None:
+            yield from via_routes(choice.via, hosts, command)
+        else:
+            yield from (local_route(h) if is_this_host(h) else ssh_route(h, command) for h in hosts)
 
 
 def _server_routes(choice: NodeChoice) -> list[Route]:
-    if not choice.connect:
+    """The credentials are read also without --connect, where a missing file would go unnoticed."""
+    if not choice.connect and choice.token_file is None and choice.tls_ca is None:
         return []
     from nvtop_py.transport.connect import server_routes
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 
 from nvtop_py.collectors.probes import probe_path
-from nvtop_py.collectors.ranks.probed_ranks import SECOND_MPI
+from nvtop_py.collectors.ranks.probed_rank import SECOND_MPI
 from nvtop_py.launch.environment import probe_environment
 from tests.support.commands import NVTOP_PY
 from tests.support.mpi_installs import INTEL_MPI, MPI_5_ABI, MPICH_4, MPICH_5, OPEN_MPI_4, OPEN_MPI_5
