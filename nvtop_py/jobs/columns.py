@@ -9,7 +9,7 @@ from nvtop_py.budget.losses import place_text, shown_parts
 from nvtop_py.core.columns import Column, Line, figure, seconds, share, text_of
 from nvtop_py.core.wording import DASH, capitalised, duration, number, percent
 from nvtop_py.jobs.rows import JobFigures
-from nvtop_py.ranks.timing.interface import MPI, NCCL, Library
+from nvtop_py.ranks.timing import MPI, NCCL, Library
 
 
 def _roughly(text: str, estimated: bool) -> str:

@@ -23,7 +23,7 @@ from nvtop_py.processes.history import ProcessUsage
 from nvtop_py.ranks.deaths import Death, first_death
 from nvtop_py.ranks.history.tables import FunctionRow, starts_or_ends_mpi
 from nvtop_py.ranks.rows import JobRow, RankRow, job_rows
-from nvtop_py.ranks.timing.interface import REMARKS, Library, library_of
+from nvtop_py.ranks.timing import REMARKS, Library, library_of
 from nvtop_py.ranks.usage import Footprint, Usage, extremes, footprint, total, usage_of
 
 

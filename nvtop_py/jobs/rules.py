@@ -12,8 +12,7 @@ from nvtop_py.ranks import placement
 from nvtop_py.ranks.balance import mean_pct
 from nvtop_py.ranks.names import rank_located, ranks_named, sentence
 from nvtop_py.ranks.rows import JobRow
-from nvtop_py.stacks.explanations import outside_text, with_straggler_cause
-from nvtop_py.stacks.turns import with_cause_of_turns
+from nvtop_py.stacks.explanations import outside_text, with_cause_of_turns, with_straggler_cause
 
 HOLDS_FOR_S = 10.0
 IMBALANCE_PCT = 5.0

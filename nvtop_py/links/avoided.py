@@ -19,8 +19,7 @@ from nvtop_py.links.detours import (
     missing_link,
 )
 from nvtop_py.links.history import HOLDS_FOR_S, NodeLinks
-from nvtop_py.links.idle_causes import Suspect, idle_causes
-from nvtop_py.links.idle_job_causes import setting_causes
+from nvtop_py.links.idle_causes import idle_causes, setting_causes
 from nvtop_py.links.rows import peer_groups
 from nvtop_py.model.gpus import LINK_ASLEEP, LINK_DOWN, LINK_UNREAD, LINK_UP
 from nvtop_py.processes.jobs import Job, Member, running_jobs
@@ -134,7 +133,7 @@ def _unused_by(work: _Work, idle: list[int]) -> Finding:
     detour, facts = detour_of(node, idle), logged_detours(node, work.job_id)
     turned_off = any(setting_causes(processes))
     harmless = detour is not None and not detour.is_much and not turned_off
-    causes = idle_causes(Suspect(node.links, idle, processes), needs_one=not harmless)
+    causes = idle_causes(node.links, idle, processes, needs_one=not harmless)
     watched = duration(node.links.now_s - max(work.since_s[gpu] for gpu in idle))
     load = known(float(np.mean(node.gpus.mean("busy_pct", HOLDS_FOR_S)[idle])))
     floor = node.links.gpu_idle_below[idle].max()

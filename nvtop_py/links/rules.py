@@ -242,7 +242,12 @@ def saturated(snapshot: Snapshot) -> Iterator[Finding]:
             )
 
 
-RULES = (
+def _only_with_links(rule: Rule) -> Rule:
+    """Many machines have no link, and the arrays of none still take time."""
+    return rule._replace(check=lambda snapshot: rule.check(snapshot) if any(snapshot.links.states) else ())
+
+
+_RULES = (
     Rule(
         "nvlink-down",
         about="node",
@@ -296,3 +301,4 @@ RULES = (
         help="Links run at 85 % of their capacity or more; info",
     ),
 )
+RULES = tuple(map(_only_with_links, _RULES))

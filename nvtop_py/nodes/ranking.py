@@ -101,21 +101,12 @@ def _rank_figures(snapshot: Snapshot, jobs: Sequence[JobRow]) -> tuple[Ints, Int
     """Returns each node's count of ranks, its largest job that spans nodes (or -1), and its figures."""
     nodes = len(snapshot.nodes)
     job_of = np.full(nodes, -1)
-    hosts: list[Ints] = [np.zeros(0, np.int64)]
-    mpi: list[Floats] = [np.zeros(0)]
-    wait: list[Floats] = [np.zeros(0)]
     for number, job in enumerate(sorted(jobs, key=lambda job: len(job.ranks))):
-        node_of = job.node_indices
-        if node_of.min() != node_of.max():
-            job_of[node_of] = number
-        hosts.append(node_of)
-        mpi.append(job.shares.mpi)
-        wait.append(job.shares.wait)
-    node_of = np.concatenate(hosts)
-    figures = {
-        name: _mean_by_node(100 * np.concatenate(shares), node_of, nodes)
-        for name, shares in (("mpi_pct", mpi), ("wait_pct", wait))
-    }
+        if len(job.nodes) > 1:
+            job_of[job.node_indices] = number
+    node_of = np.concatenate([np.zeros(0, np.int64), *(job.node_indices for job in jobs)])
+    mpi, wait = 100 * np.hstack([np.zeros((2, 0)), *(job.shares for job in jobs)])
+    figures = {"mpi_pct": _mean_by_node(mpi, node_of, nodes), "wait_pct": _mean_by_node(wait, node_of, nodes)}
     return np.bincount(node_of, minlength=nodes), job_of, figures
 
 

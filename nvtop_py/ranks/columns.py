@@ -9,7 +9,7 @@ from nvtop_py.core.columns import Bar, BarPart, Cell, Column, Line, bar_of, figu
 from nvtop_py.core.wording import DASH, count, duration, memory, number, percent, ranges, rate, volume
 from nvtop_py.ranks.history.tables import FunctionRow
 from nvtop_py.ranks.rows import RankRow
-from nvtop_py.ranks.timing.interface import LONG_CALL_S, Library
+from nvtop_py.ranks.timing import LONG_CALL_S, Library
 
 WORK, WAIT, TRANSFER, INSIDE = "█", "░", "▒", "▓"
 QUEUED, BLOCKED = "▄", "▁"

@@ -108,8 +108,8 @@ def _findings(node: Node) -> list[Finding]:
 
 
 def crowding(snapshot: Snapshot, finding_id: str) -> Iterator[Finding]:
-    for node in snapshot.where(snapshot.live):
-        for finding in _findings(node):
+    for node in snapshot.ordered:
+        for finding in _findings(node) if node.state == "live" else ():
             if finding.id == finding_id and _settled(node, finding):
                 yield _priced(node, finding) if finding.gpus else finding
 

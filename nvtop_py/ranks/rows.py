@@ -20,7 +20,6 @@ from nvtop_py.processes.history import ProcessUsage
 from nvtop_py.processes.jobs import gpus_by_pid
 from nvtop_py.processes.scheduling import ThreadShares
 from nvtop_py.ranks.balance import Blame, Uncertainty, blame, load_balance, mean_pct
-from nvtop_py.ranks.functions import function_rows
 from nvtop_py.ranks.history.job import JobView
 from nvtop_py.ranks.history.members import JobRanks
 from nvtop_py.ranks.history.roles import Role
@@ -34,8 +33,7 @@ from nvtop_py.ranks.time_split import (
     split_time,
     thread_shares,
 )
-from nvtop_py.ranks.timing.choice import choose_timing, hardly_any
-from nvtop_py.ranks.timing.interface import Current, TimingInputs
+from nvtop_py.ranks.timing import Current, TimingInputs, choose_timing, hardly_any
 from nvtop_py.ranks.unnumbered import NO_NUMBERS, unnumbered_jobs
 from nvtop_py.ranks.usage import MEASURES, Usage, usage_of
 
@@ -109,27 +107,16 @@ class JobRow:
         self.node_indices: Ints = np.array([node.index for node in self.nodes])[members.nodes]  # of each rank
         self.stale: Flags = ~snapshot.live[self.node_indices]
         self.live: Flags = ~self.stale & (np.frombuffer(self.states.encode(), "S1") == RUNNING.encode())
-        self.since: Since = (
-            "start" if since == "watching" and history and not history.began_unwatched else since
-        )
+        if since == "watching" and history and not history.began_unwatched:
+            since = "start"
+        self.since = since
         inputs = TimingInputs(
-            members,
-            history,
-            self._cluster,
-            snapshot.kernels,
-            self.node_indices,
-            self.live,
-            self.since,
-            seconds,
+            members, history, self._cluster, snapshot.kernels, self.node_indices, self.live, since, seconds
         )
-        self.timing = choose_timing(inputs, snapshot.ranks.job(self.id + NCCL_SIDE) is not None)
-        self.seconds, self.totals, self.shares = self.timing.seconds, self.timing.totals, self.timing.shares
-        self.source, self.library, self.estimated = (
-            self.timing.source,
-            self.timing.library,
-            self.timing.estimated,
-        )
-        self.watched_s = self.timing.watched_s
+        timing = self.timing = choose_timing(inputs, snapshot.ranks.job(self.id + NCCL_SIDE) is not None)
+        self.seconds, self.totals, self.shares = timing.seconds, timing.totals, timing.shares
+        self.source, self.library, self.estimated = timing.source, timing.library, timing.estimated
+        self.watched_s = timing.watched_s
         if not history:
             self.watched_s = min(self.watched_s, *(node.watched_s for node in self.nodes))
 
@@ -303,7 +290,7 @@ class JobRow:
     def functions(self) -> list[FunctionRow]:
         """The longest comes first."""
         tables = self.history.tables if self.history and self.timing.counts_functions else None
-        return function_rows(tables, self.since, self.totals) if tables else []
+        return tables.function_rows(self.since, self.totals) if tables else []
 
     @cached_property
     def _group_of(self) -> dict[int, int]:
@@ -312,11 +299,7 @@ class JobRow:
     @memoized
     def rank_row(self, index: int) -> RankRow:
         node, pid, current = self.node_of(index), self.members.info(index).pid, self.current
-        state = (
-            "stale"
-            if self.stale[index] and self.states[index] == RUNNING
-            else _STATES.get(self.states[index], "?")
-        )
+        state = _STATES.get(self.states[index], "?")
         call = current.names[index] if current.seen[index] or self.seconds is None else None
         peer = int(current.peers[index])
         elapsed_s, mpi_s, wait_s = (known(times_s[index]) for times_s in self.totals)
@@ -327,7 +310,7 @@ class JobRow:
             rank=int(self.ranks[index]) if self.numbered else None,
             host=node.name,
             pid=pid or None,
-            state=state,
+            state="stale" if self.stale[index] and state == "running" else state,
             died=state == "died",
             group=self._group_of.get(index),
             straggler=index == self.blamed.straggler,

@@ -118,6 +118,8 @@ def _suspicion(job: Job, parts: list[_Gpus]) -> Finding | None:
 
 
 def suspected(snapshot: Snapshot, certain: bool) -> Iterator[Finding]:
+    if not any(snapshot.links.states):
+        return
     silent = snapshot.links.gpu_moved_s <= snapshot.links.now_s[:, None] - snapshot.stall_s
     if not (silent.any(1) & (snapshot.watched_s >= snapshot.stall_s)).any():
         return

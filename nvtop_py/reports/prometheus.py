@@ -13,7 +13,7 @@ from nvtop_py.core.table import WINDOW_S
 from nvtop_py.core.wording import known
 from nvtop_py.gpus.rows import gpu_rows
 from nvtop_py.jobs.rows import running_figures
-from nvtop_py.links.link_rows import link_rows
+from nvtop_py.links.rows import link_rows
 from nvtop_py.model.gpus import LINK_ERRORS, LINK_UNREAD
 from nvtop_py.model.ranks import FINALIZED, RUNNING, base_job, size_class
 from nvtop_py.ranks.rows import job_rows

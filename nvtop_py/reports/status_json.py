@@ -17,7 +17,7 @@ from nvtop_py.core.wording import known
 from nvtop_py.gpus.rows import GpuRow, gpu_rows
 from nvtop_py.jobs.rows import JobFigures, running_figures
 from nvtop_py.kernels.rows import KernelRow, kernel_rows, unseen_remark
-from nvtop_py.links.link_rows import LinkRow, link_rows
+from nvtop_py.links.rows import LinkRow, link_rows
 from nvtop_py.nodes.history import GAUGES as HOST_GAUGES
 from nvtop_py.recording.recording import Recording
 from nvtop_py.recording.ticks import has_sample

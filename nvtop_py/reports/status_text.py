@@ -16,8 +16,7 @@ from nvtop_py.jobs.columns import hot_text, phrases, time_phrases
 from nvtop_py.jobs.rows import JobFigures, running_figures
 from nvtop_py.kernels import columns as of_kernel
 from nvtop_py.kernels.rows import kernel_rows, unseen_remark
-from nvtop_py.links.link_rows import link_rows
-from nvtop_py.links.rows import gpu_remarks
+from nvtop_py.links.rows import gpu_remarks, link_rows
 from nvtop_py.ranks import columns as of_rank
 from nvtop_py.ranks.rows import JobRow, job_rows
 from nvtop_py.reports.plain_text import finding_lines, paragraphs, text_table

@@ -15,7 +15,7 @@ from nvtop_py.core.finding import owner_text
 from nvtop_py.gpus import columns as of_gpu
 from nvtop_py.jobs import columns as of_job
 from nvtop_py.kernels.columns import RUN_COLUMNS
-from nvtop_py.links.link_rows import LinkRow
+from nvtop_py.links.rows import LinkRow
 from nvtop_py.nccl.columns import COLLECTIVE_COLUMNS
 from nvtop_py.ranks import columns as of_rank
 from nvtop_py.reports import charts, summary_wording, timeline_text

@@ -8,7 +8,7 @@ from nvtop_py.core.columns import for_report
 from nvtop_py.core.finding import owner_text
 from nvtop_py.core.wording import volume
 from nvtop_py.kernels.columns import NAME, RUN_COLUMNS
-from nvtop_py.links.link_rows import LinkRow
+from nvtop_py.links.rows import LinkRow
 from nvtop_py.nccl.columns import COLLECTIVE_COLUMNS
 from nvtop_py.ranks.columns import FUNCTION_COLUMNS, run_columns
 from nvtop_py.reports import summary_wording as say

@@ -9,7 +9,7 @@ from nvtop_py.core.wording import DASH, clock, memory, number, numbered, plural,
 from nvtop_py.gpus.columns import energy as energy
 from nvtop_py.jobs.rows import JobFigures
 from nvtop_py.kernels.columns import dimensions
-from nvtop_py.links.link_rows import LinkRow
+from nvtop_py.links.rows import LinkRow
 from nvtop_py.model.programs import program_name
 from nvtop_py.reports.summary.comparison import Change, Launches, Unit
 from nvtop_py.reports.summary.findings import TimedFinding

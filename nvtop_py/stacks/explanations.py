@@ -15,7 +15,7 @@ from nvtop_py.ranks.names import members_named, sentence
 from nvtop_py.ranks.rows import JobRow
 from nvtop_py.ranks.time_split import queued_text, split_text
 from nvtop_py.stacks import job_stacks
-from nvtop_py.stacks.causes import Cause, Reason, why_late
+from nvtop_py.stacks.causes import Cause, Reason, why_in_turns, why_late
 from nvtop_py.stacks.rows import (
     Group,
     doing_text,
@@ -151,15 +151,32 @@ def with_straggler_cause(finding: Finding, job: JobRow, late: int) -> Finding:
     )
 
 
+def with_cause_of_turns(finding: Finding, job: JobRow) -> Finding:
+    """If the stacks tell what ranks do that take turns being late, the finding says so instead."""
+    sampled = next(
+        (found for found in job_stacks.profiles(job, job_stacks.EXPLAINS_FOR_S) if len(found) > 1), {}
+    )
+    why = why_in_turns(list(sampled.values()), job.lost_pct / 100) if sampled else Reason()
+    if why.cause is None:
+        return finding
+    doing = f"in {frame_text(why.where)}" if why.where else "collecting garbage"
+    return replace(
+        finding,
+        summary=f"The ranks of {job.program} take turns being late, {doing}.",
+        severity="warning",
+        advice="Have all ranks do that in the same step, or spread it evenly."
+        if why.where
+        else ADVICE[why.cause],
+        cause=why.cause,
+        where=where_of(why.where),
+    )
+
+
 def _group_lines(group: Group) -> Iterator[str]:
     yield sentence(", ".join(filter(None, (group_text(group, max_depth=3), group_state(group)))))
     for thread in group.first.threads[:MAX_THREADS]:
         if not all(frame.library for frame in thread_frames(thread)):
             yield f"There also {thread_heading(thread)}, in {stack_text(thread_frames(thread))}."
-
-
-def _with_cause(lead: str, cause: str) -> str:
-    return f"{lead}: {cause}."
 
 
 def with_stacks(
@@ -178,16 +195,14 @@ def with_stacks(
         latest = latest_suspension(job.node_of(suspended[0]), job.members.pids[suspended[0]])
         who = "it" if len(odd) == 1 else members_named(job, suspended[:1])
         how = SUSPENDED_BY[latest.by if latest else "machine"]
-        return replace(
-            finding, summary=_with_cause(lead, f"{who} is {how}"), cause="suspended", advice=RESUME
-        )
+        return replace(finding, summary=f"{lead}: {who} is {how}.", cause="suspended", advice=RESUME)
     readable = [index for index in odd if index in sampled and sampled[index].stacks]
     if not (seen := [sampled[index] for index in readable]):
         return finding
     if raised := seen[0].raised:
         return replace(
             finding,
-            summary=_with_cause(lead, f"it raised {raised.type} in {frame_text(raised.frame)}"),
+            summary=f"{lead}: it raised {raised.type} in {frame_text(raised.frame)}.",
             cause="exception",
             where=where_of(raised.frame),
             advice="End the job. Started as `python -m mpi4py SCRIPT`, it aborts when a rank raises.",
@@ -197,15 +212,14 @@ def with_stacks(
         # A probe has said so already.
         said = "Finalize" in job.current.names
         cause = f"{'it has' if len(odd) == 1 else 'they have'} left the program for Finalize"
-        return finding if said else replace(finding, summary=_with_cause(lead, cause), advice=LEFT_EARLY)
+        return finding if said else replace(finding, summary=f"{lead}: {cause}.", advice=LEFT_EARLY)
     frame = next((frame for frame in location.frames if not frame.library), None)
     alike = next(group for group in groups if job_stacks.ref_of(job, readable[0]) in group.members).members
     who = "it is" if len(odd) == 1 else f"{members_text(alike)} {'is' if len(alike) == 1 else 'are'}"
     doing = f"{who} {doing_text(location) or 'running'}" + (f", in {frame_text(frame)}" if frame else "")
-    holder = holder_text(location, seen[0].pid)
-    finding = replace(
-        finding, summary=_with_cause(lead, f"{doing}; {holder}" if holder else doing), where=where_of(frame)
-    )
+    if holder := holder_text(location, seen[0].pid):
+        doing += f"; {holder}"
+    finding = replace(finding, summary=f"{lead}: {doing}.", where=where_of(frame))
     if all(map(does_io_or_has_busy_children, seen)) and finding.severity == "warning":
         advice = "It still reads, writes or runs other programs. If such waits are normal, raise --stall."
         return replace(finding, severity="info", advice=advice)

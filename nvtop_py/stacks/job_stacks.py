@@ -129,9 +129,10 @@ class IdleGpus(NamedTuple):
 
 @memoized
 def idle_gpus(snapshot: Snapshot) -> list[IdleGpus]:
-    if not running_jobs(snapshot):
+    short_s, long_s = (seconds / 2 for seconds in STARVED_WINDOWS_S)
+    if not (running_jobs(snapshot) and (snapshot.gpus.mean("busy_pct", short_s) <= STARVED_BUSY_PCT).any()):
         return []
-    short, long = (snapshot.gpus.mean("busy_pct", seconds / 2) for seconds in STARVED_WINDOWS_S)
+    short, long = snapshot.gpus.mean("busy_pct", short_s), snapshot.gpus.mean("busy_pct", long_s)
     idle = (short <= STARVED_BUSY_PCT) & ((short > 0) | ((long > 0) & (long <= STARVED_BUSY_PCT)))
     suspects = {node.name: node for node in snapshot.where(idle & snapshot.live[:, None])}
     return [

@@ -9,7 +9,7 @@ from nvtop_py.model.stacks import BUSY_THREAD_SHARE, ProcessStacks
 from nvtop_py.processes.suspension import is_suspended, running_s
 from nvtop_py.ranks.hangs import suspended_ranks
 from nvtop_py.ranks.rows import JobRow
-from nvtop_py.ranks.timing.interface import LONG_CALL_S
+from nvtop_py.ranks.timing import LONG_CALL_S
 from nvtop_py.stacks.job_stacks import latest_stacks, may_be_stalled, ref_of
 from nvtop_py.stacks.rows import location_of
 from nvtop_py.stacks.stalls import MIN_IO_BYTES_PER_S, StackStall, stall_of, standing_s, state_of

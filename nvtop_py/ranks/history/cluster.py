@@ -110,9 +110,8 @@ class RankHistory:
         for job in older:
             job.forget_rounds()
         if (excess := len(older) + NEWEST_KEPT - FINISHED_KEPT) > 0:
-            for job in sorted(older, key=lambda job: float(np.nansum(job.freeze().totals().elapsed_s)))[
-                :excess
-            ]:
+            older.sort(key=lambda job: float(np.nansum(job.freeze().totals().elapsed_s)))
+            for job in older[:excess]:
                 self._jobs.remove(job)
                 if self._by_id.get(job.id) is job:
                     del self._by_id[job.id]

@@ -79,7 +79,7 @@ class JobView(Struct, frozen=True, dict=True, eq=False, weakref=True):
 
     def shares(self, seconds: float = WINDOW_S) -> Shares:
         """They cover the last seconds, or as many of them as history holds."""
-        return Shares.of(self._times.gained_us("recently", seconds).take(self.members.slots, axis=0))
+        return self.totals("recently", seconds).shares()
 
     def last_mpi(self, ticks: int) -> Floats:
         """Returns the MPI shares of up to so many rounds, oldest first, by the ranks."""

@@ -43,10 +43,8 @@ def roles(programs: Sequence[str], names: Sequence[str], calls: Ints) -> list[Ro
     if not telling.any():
         return []
     # Different collectives make a role, and so do different ways of both sending and receiving.
-    two_way = (uses & frequent & _kind(names, _SEND)).any(1) & (uses & frequent & _kind(names, _RECEIVE)).any(
-        1
-    )
-    if not two_way[known].all():
+    sends, receives = ((uses & frequent & _kind(names, way)).any(1) for way in (_SEND, _RECEIVE))
+    if not (sends & receives)[known].all():
         telling &= _kind(names, COLLECTIVE)
     if not telling.any():
         return []
@@ -60,8 +58,5 @@ def roles(programs: Sequence[str], names: Sequence[str], calls: Ints) -> list[Ro
 
 
 def _sorted(found: list[Role]) -> list[Role]:
-    return (
-        sorted(found, key=lambda role: (-len(role.indices), role.indices[0]))
-        if len(found) <= MAX_ROLES
-        else []
-    )
+    found.sort(key=lambda role: (-len(role.indices), role.indices[0]))
+    return found if len(found) <= MAX_ROLES else []

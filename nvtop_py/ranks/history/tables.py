@@ -4,13 +4,15 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from nvtop_py.core.arrays import Flags, Floats, Ints, memoized
+from nvtop_py.core.arrays import Flags, Floats, Ints, known_mean, memoized
 from nvtop_py.core.table import WINDOW_S
 from nvtop_py.core.window import Since
 from nvtop_py.model import UNKNOWN
 from nvtop_py.model.ranks import TABLES
+from nvtop_py.ranks.balance import mean_pct
+from nvtop_py.ranks.history.times import Totals
 
 _MAX_SIZE_CLASS = 64
 _NO_ROWS = np.zeros((0, 3), np.int64)
@@ -40,6 +42,14 @@ class FunctionRow(Struct, frozen=True):
 
 def starts_or_ends_mpi(function: str) -> bool:
     return function.startswith(("Init", "Finalize"))
+
+
+def with_shares(
+    rows: Sequence[FunctionRow], mpi_pct: float | None, mpi_s: float | None = None
+) -> list[FunctionRow]:
+    """Divides the job's share among its functions. Without `mpi_s`, their own times stand for all of it."""
+    pct_per_s = (mpi_pct or 0) / (mpi_s or sum(row.mean_s for row in rows) or 1)
+    return [structs.replace(row, time_pct=row.mean_s * pct_per_s) for row in rows]
 
 
 def _joined(nodes: Iterable[NodeTables], table: str) -> Ints:
@@ -94,13 +104,6 @@ class RankTables:
         earlier[:, TABLES[table].index("calls") :] *= -1
         return np.concatenate([rows, earlier])
 
-    def span_s(self, since: Since) -> float:
-        """The time between the two tables whose difference `functions` gives, averaged over the nodes."""
-        spans_s = [
-            self._latest[node].elapsed_s - then.elapsed_s for node, then in self._earlier[since].items()
-        ]
-        return sum(spans_s) / max(len(spans_s), 1)
-
     def cover(self, ranks: Ints, recent: bool = False) -> Flags:
         """Returns which of `ranks` the tables tell of."""
         return np.isin(ranks, _joined(self._newest("recently" if recent else "start"), "functions")[:, 0])
@@ -134,6 +137,26 @@ class RankTables:
                     )
                 )
         return found
+
+    def function_rows(self, since: Since, totals: Totals) -> list[FunctionRow]:
+        """Fits `functions` to the ranks' totals, which come each tick."""
+        mpi_s = known_mean(totals.mpi_s) if since == "start" else None
+        rows = with_shares(self.functions(since), mean_pct(totals.shares().mpi), mpi_s)
+        if since != "watching" or not (elapsed_s := known_mean(totals.elapsed_s)):
+            return rows
+        # A part of a run is longer than the time between its first and last tables.
+        spans_s = [self._latest[n].elapsed_s - then.elapsed_s for n, then in self._earlier[since].items()]
+        stretch = elapsed_s * len(spans_s) / sum(spans_s) if sum(spans_s) else 1
+        return [
+            structs.replace(
+                row,
+                mean_s=elapsed_s * (row.time_pct or 0) / 100,
+                calls=round(row.calls * stretch),
+                bytes=row.bytes and round(row.bytes * stretch),
+                sizes=[round(calls * stretch) for calls in row.sizes],
+            )
+            for row in rows
+        ]
 
     def calls_by_rank(self, ranks: Ints, recent: bool = False) -> tuple[list[str], Ints]:
         """Returns the functions that were called, and how often by each of `ranks`, which are sorted."""

@@ -19,13 +19,6 @@ class Shares(NamedTuple):
     mpi: Floats
     wait: Floats  # a part of `mpi`; known only with the probe
 
-    @classmethod
-    def of(cls, times: Floats) -> "Shares":
-        """A rank whose clock did not move, such as one on a silent node, is unknown."""
-        elapsed = np.where(times[..., _ELAPSED] > 0, times[..., _ELAPSED], np.nan)
-        mpi = np.clip(times[..., _MPI] / elapsed, 0, 1)
-        return cls(mpi, np.clip(times[..., _WAIT] / elapsed, 0, mpi))
-
     @property
     def work(self) -> Floats:
         return 1 - self.mpi
@@ -43,7 +36,10 @@ class Totals(NamedTuple):
         return cls(*np.full((len(TIMES), ranks), np.nan))
 
     def shares(self) -> Shares:
-        return Shares.of(np.array(self).T)
+        """A rank whose clock did not move, such as one on a silent node, is unknown."""
+        elapsed_s = np.where(self.elapsed_s > 0, self.elapsed_s, np.nan)
+        mpi = np.clip(self.mpi_s / elapsed_s, 0, 1)
+        return Shares(mpi, np.clip(self.wait_s / elapsed_s, 0, mpi))
 
 
 class _Round(NamedTuple):
@@ -106,10 +102,8 @@ class RankTimeSeries:
 
     def unreported_share(self, slots: Ints, times_us: Floats) -> float:
         """Returns the part of these ranks' lives that no report has covered so far."""
-        reported_us, elapsed_us = (
-            np.nansum(self._reported_us[slots, _ELAPSED]),
-            np.nansum(times_us[:, _ELAPSED]),
-        )
+        reported_us = np.nansum(self._reported_us[slots, _ELAPSED])
+        elapsed_us = np.nansum(times_us[:, _ELAPSED])
         return float(1 - reported_us / elapsed_us) if elapsed_us > reported_us else 0.0
 
     def start(self, slots: Ints) -> None:

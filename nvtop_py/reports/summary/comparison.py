@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from nvtop_py.core.wording import memory, plural
 from nvtop_py.kernels.rows import KernelRow
-from nvtop_py.links.link_rows import LinkRow
+from nvtop_py.links.rows import LinkRow
 from nvtop_py.model.kernels import Triple
 from nvtop_py.model.ranks import size_class
 from nvtop_py.reports.summary.summary import Summary

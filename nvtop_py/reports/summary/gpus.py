@@ -11,8 +11,7 @@ from nvtop_py.core.snapshot import Node
 from nvtop_py.gpus.rows import GpuRow, GpuWindow, gpu_rows_from
 from nvtop_py.kernels.rows import GridBounds
 from nvtop_py.links.history import IDLE_RAW_BYTES_PER_S, MOVED_PAYLOAD_BYTES, link_keys
-from nvtop_py.links.link_rows import LinkRow, link_rows_from
-from nvtop_py.links.rows import LinkState
+from nvtop_py.links.rows import LinkRow, LinkState, link_rows_from
 from nvtop_py.model.gpus import GAUGES, LINK_DOWN, LINK_UNWIRED
 from nvtop_py.reports.summary.job_intervals import GpuCounts
 

@@ -13,7 +13,7 @@ from nvtop_py.core.wording import duration, plural
 from nvtop_py.gpus.rows import GpuRow
 from nvtop_py.jobs.rows import JobFigures
 from nvtop_py.kernels.rows import KernelRow, merged_rows, run_grid_bounds, run_launches
-from nvtop_py.links.link_rows import LinkRow
+from nvtop_py.links.rows import LinkRow
 from nvtop_py.model.kernels import Trace
 from nvtop_py.model.ranks import base_job
 from nvtop_py.pace.memory_kills import killed_for_memory

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nvtop_py.links.idle_job_causes import isolation_causes, mpi_build_causes, setting_causes
+from nvtop_py.links.idle_causes import isolation_causes, mpi_build_causes, setting_causes
 from nvtop_py.model.processes import ProcessInfo
 
 

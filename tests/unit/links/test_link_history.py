@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from nvtop_py.links.link_rows import link_rows
-from nvtop_py.links.rows import LinkPath, link_paths
+from nvtop_py.links.rows import LinkPath, link_paths, link_rows
 from nvtop_py.nodes.ranking import node_rows
 from tests.support.link_stories import GB, Story
 

@@ -15,7 +15,7 @@ from nvtop_py.model.kernels import TRACE_COUNTERS
 from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.nccl.collectives import bus_factor
 from nvtop_py.ranks.rows import job_rows
-from nvtop_py.ranks.timing.nccl import NcclKernels
+from nvtop_py.ranks.timing import NcclKernels
 from nvtop_py.reports.comparison_text import comparison_sections
 from nvtop_py.reports.prometheus import exposition
 from nvtop_py.reports.status_json import status_json

@@ -63,8 +63,7 @@ class NvlinkPane(Pane):
         self._direction = next(iter(DIRECTIONS))
         self._raw = self._totals = self._topology = False
         self._marks: dict[tuple[str, int, bool], Floats] = {}  # by UUID, link id (-1: the GPU) and rawness
-        self._marked_s: dict[str, float] = {}  # by node
-        self._raw_marked_s: dict[str, float] = {}  # when the raw counts of a node's mark were read
+        self._marked_s: dict[tuple[str, bool], float] = {}  # when they were read, by node and rawness
         self._gpu = self._column = 0
         self._view = Viewport(self._move_with_wheel)  # of the GPUs
         self._form = link_grid.form_of(1, 1)
@@ -81,8 +80,8 @@ class NvlinkPane(Pane):
         self.empty = _why_empty(links, self._states)
         if self.empty:
             return
-        if self._marked_s.get(scene.node.name, 0) > links.now_s:  # a seek has taken us back before the mark
-            self._marks, self._marked_s, self._raw_marked_s = {}, {}, {}
+        if self._marked_s.get((scene.node.name, False), 0) > links.now_s:  # a seek went back before the mark
+            self._marks, self._marked_s = {}, {}
         self._ids = sorted({link for _, link in links.keys})
         self._gpu = min(self._gpu, len(links.layout.gpus) - 1)
         self._column = min(self._column, len(self._ids) - 1)
@@ -117,9 +116,8 @@ class NvlinkPane(Pane):
 
     def _span_s(self) -> float:
         """Returns the time that the totals cover."""
-        if self._raw:
-            return self._links.raw_read_s - self._raw_marked_s.get(self._node.name, 0)
-        return self._links.now_s - self._marked_s.get(self._node.name, 0)
+        read_s = self._links.raw_read_s if self._raw else self._links.now_s
+        return read_s - self._marked_s.get((self._node.name, self._raw), 0)
 
     def _gpu_totals(self, raw: bool) -> tuple[list[tuple[str, int]], Floats]:
         links = self._links
@@ -127,11 +125,10 @@ class NvlinkPane(Pane):
         return [(gpu.uuid, -1) for gpu in links.layout.gpus], totals
 
     def _set_mark(self) -> None:
-        for raw in (False, True):
+        for raw, read_s in ((False, self._links.now_s), (True, self._links.raw_read_s)):
+            self._marked_s[self._node.name, raw] = read_s
             for keys, totals in ((self._links.keys, self._links.totals(raw)), self._gpu_totals(raw)):
                 self._marks.update(zip(((*key, raw) for key in keys), np.nan_to_num(totals), strict=True))
-        self._marked_s[self._node.name] = self._links.now_s
-        self._raw_marked_s[self._node.name] = self._links.raw_read_s
         self._totals = True
 
     def _figures(self, sides: list[int]) -> tuple[list[list[float]], list[list[int]]]:
@@ -203,11 +200,8 @@ class NvlinkPane(Pane):
         if key not in self._links.keys:
             return [*lines, [], *self._notes(width)]
         index = self._links.keys.index(key)
-        return [
-            *lines,
-            [],
-            *link_detail(self._links, index, self._states[index], width, height - len(lines) - 1),
-        ]
+        detail = link_detail(self._links, index, self._states[index], width, height - len(lines) - 1)
+        return [*lines, [], *detail]
 
     def _grid(self, width: int, height: int) -> list[Line]:
         gpus, sides, buses = self._links.layout.gpus, DIRECTIONS[self._direction], self._other_buses()
@@ -262,11 +256,9 @@ class NvlinkPane(Pane):
         raw = self._raw or only_raw
         what = f"{'raw ' if raw else ''}{self._unit} {self._direction}"
         if self._totals:
-            since = "mark" if self._node.name in self._marked_s else "start"
-            waiting = self._raw and not self._span_s()
-            what += (
-                " at the next reading" if waiting else f" in the {duration(self._span_s())} since the {since}"
-            )
+            since = "mark" if (self._node.name, False) in self._marked_s else "start"
+            span = f" in the {duration(self._span_s())} since the {since}"
+            what += " at the next reading" if self._raw and not self._span_s() else span
         elif capacity := known(np.fmax.reduce(links.capacities)):
             what += f" (limit {capacity / 1e9:.3g})"
         networks = [

@@ -5,7 +5,7 @@ from functools import partial
 from string import ascii_uppercase
 from typing import Any
 
-from nvtop_py.core.arrays import Floats
+from nvtop_py.core.arrays import Floats, memoized
 from nvtop_py.core.columns import Column
 from nvtop_py.core.snapshot import Snapshot
 from nvtop_py.core.wording import numbered, percent, plural
@@ -14,11 +14,10 @@ from nvtop_py.jobs.rows import JobFigures, job_figures
 from nvtop_py.nccl.collectives import CollectiveRow
 from nvtop_py.nccl.columns import COLLECTIVE_COLUMNS
 from nvtop_py.ranks.columns import BLAMED, FUNCTION_COLUMNS
-from nvtop_py.ranks.functions import with_shares
 from nvtop_py.ranks.history.cluster import MAX_ROUNDS
-from nvtop_py.ranks.history.tables import FunctionRow
+from nvtop_py.ranks.history.tables import FunctionRow, with_shares
 from nvtop_py.ranks.rows import JobRow, job_rows, run_row
-from nvtop_py.ranks.timing.interface import NCCL
+from nvtop_py.ranks.timing import NCCL
 from nvtop_py.stacks.job_stacks import ref_of
 from nvtop_py.widgets.base.pane import Key, Pane, Scene, Shell
 from nvtop_py.widgets.base.table import ScrolledTable
@@ -52,6 +51,8 @@ MIN_FUNCTION_LINES = 7
 TERSE_BELOW_WIDTH = 44
 WHOLE_TITLE_FROM_WIDTH = 70
 
+_whole_run = memoized(run_row)
+
 
 class RanksPane(Pane):
     name = "Ranks"
@@ -76,7 +77,6 @@ class RanksPane(Pane):
         self._recent = False
         self._busiest = True
         self._work: Floats | None = None
-        self._collective_traffic: list[Line] | None = None
         self._functions_filled = False
         self._width = self._table_top = 0
 
@@ -117,7 +117,7 @@ class RanksPane(Pane):
         if job is not self._shown:
             self._ranks.fill(worst_first(job))
             self._job_figures: JobFigures = job_figures(job)
-            self._work, self._collective_traffic, self._functions_filled = None, None, False
+            self._work, self._functions_filled = None, False
         self.empty, self._shown = None, job
 
     def next_job(self) -> None:
@@ -172,9 +172,7 @@ class RanksPane(Pane):
         history, traffic = self._job.history, self._job.timing.traffic()
         if not (history and traffic and self._snapshot):
             return []
-        if self._collective_traffic is None:
-            self._collective_traffic = collective_traffic(run_row(self._snapshot, history).functions)
-        above = self._collective_traffic
+        above = collective_traffic(_whole_run(self._snapshot, history).functions)
         return above + traffic_matrix(history, traffic, width, height - len(above))
 
     def _draw_ranks(self, width: int, height: int) -> list[Line]:
@@ -206,7 +204,7 @@ class RanksPane(Pane):
         if not self._functions_filled:
             job = self._job
             if not self._recent and self._snapshot and job.history:
-                job = run_row(self._snapshot, job.history)
+                job = _whole_run(self._snapshot, job.history)
             # The tables lag by seconds, which is much of a young job, so the shares are made to add up.
             self._calls.fill(job.collectives if job.nccl_probe else with_shares(job.functions, job.mpi_pct))
         self._functions_filled = True

@@ -1,1 +1,0 @@
-"""What times a rank: four providers behind one interface."""
