@@ -1,6 +1,6 @@
 """The rules about the NVSwitch fabric. They need no job: CUDA cannot start on a GPU that has not joined."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from nvtop_py.core.finding import Finding, Rule
 from nvtop_py.core.snapshot import Node, Snapshot, per_layout
@@ -16,8 +16,9 @@ def _troubled_gpus(node: Node) -> list[GpuInfo]:
     return [gpu for gpu in judged if gpu.fabric_is_down or gpu.fabric_faults]
 
 
-def _troubled_nodes(snapshot: Snapshot) -> Iterator[Node]:
-    return reporting(snapshot, [bool(_troubled_gpus(node)) for node in snapshot.ordered])
+def _troubled_nodes(snapshot: Snapshot) -> Iterable[Node]:
+    troubled = [bool(_troubled_gpus(node)) for node in snapshot.ordered]
+    return reporting(snapshot, troubled) if any(troubled) else ()
 
 
 def _evidence(gpus: list[GpuInfo]) -> str:

@@ -56,10 +56,8 @@ def _crowded_gpus(node: Node, ranks: list[ProcessInfo], held: dict[int, tuple[in
 
 def _crowded_cores(node: Node, ranks: list[ProcessInfo]) -> Finding | None:
     """Two launchers on one node both bind from core 0, so ranks of all jobs count together."""
-    bound: dict[frozenset[int], list[ProcessInfo]] = {}
-    for process in ranks:
-        if 0 < len(process.cores) < (node.host.layout.cores or 0):
-            bound.setdefault(frozenset(process.cores), []).append(process)
+    all_cores = node.host.layout.cores or 0
+    bound = grouped((frozenset(p.cores), p) for p in ranks if 0 < len(p.cores) < all_cores)
     # Ranks that all have the same several cores are not bound, but kept inside a container or an allocation.
     if len(bound) == 1 and len(next(iter(bound))) > 1:
         return None

@@ -12,7 +12,7 @@ from nvtop_py.model.ranks import DIED, RankInfo, base_job
 from nvtop_py.ranks.deaths import Death, first_death
 from nvtop_py.ranks.rows import job_rows
 from nvtop_py.session.rules import explains
-from nvtop_py.stacks.job_stacks import may_be_stalled
+from nvtop_py.stacks.job_stalls import may_be_stalled
 
 _ASKED_TO_END = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 

@@ -81,16 +81,6 @@ def typical_peers(job: JobRow, late: int, most: int) -> list[int]:
     return nearest
 
 
-def may_be_stalled(job: JobRow, for_s: float) -> bool:
-    """A probe tells for how long ranks have been in their calls. Without one, the last seconds count."""
-    live = int(job.live.sum())
-    if job.timing.tells_calls:
-        return 2 * int((job.current.age_s >= for_s).sum()) >= live > 0
-    if job.timing.measures:
-        return 2 * int((job.shares.mpi >= STANDING_MPI_SHARE).sum()) >= live > 1
-    return live > 1 and any(thread.idle for thread in job.threads)
-
-
 def waiting_share(process: ProcessStacks) -> float:
     """Time queued for a core is left out: how a rank would have spent it is unknown."""
     return process.activities.get("communication", 0) / max(1 - process.queued, 0.01)

@@ -10,7 +10,7 @@ from nvtop_py.processes.suspension import is_suspended, running_s
 from nvtop_py.ranks.hangs import suspended_ranks
 from nvtop_py.ranks.rows import JobRow
 from nvtop_py.ranks.timing import LONG_CALL_S
-from nvtop_py.stacks.job_stacks import latest_stacks, may_be_stalled, ref_of
+from nvtop_py.stacks.job_stacks import STANDING_MPI_SHARE, latest_stacks
 from nvtop_py.stacks.rows import location_of
 from nvtop_py.stacks.stalls import MIN_IO_BYTES_PER_S, StackStall, stall_of, standing_s, state_of
 
@@ -20,6 +20,16 @@ WAITING_TICK_SHARE = 0.9
 MAX_HEAD_START_S = 15.0
 # Two samplings are at least this far apart, so one that ends this close to the stall time has to do.
 VOUCHES_FOR_S = 7.0
+
+
+def may_be_stalled(job: JobRow, for_s: float) -> bool:
+    """A probe tells for how long ranks have been in their calls. Without one, the last seconds count."""
+    live = int(job.live.sum())
+    if job.timing.tells_calls:
+        return 2 * int((job.current.age_s >= for_s).sum()) >= live > 0
+    if job.timing.measures:
+        return 2 * int((job.shares.mpi >= STANDING_MPI_SHARE).sum()) >= live > 1
+    return live > 1 and any(thread.idle for thread in job.threads)
 
 
 def looks_stalled(job: JobRow, for_s: float) -> bool:
@@ -90,8 +100,7 @@ def unprobed_stall(job: JobRow, stall_s: float) -> StackStall | None:
     # Where only sampling is refused, a rank that spins has no frames, though one that sleeps has.
     spins_unseen = any(not have_frames({i: p}) and p.on_core + p.queued > 0.5 for i, p in sampled.items())
     if have_frames(sampled) and not spins_unseen:
-        by_ref = {ref_of(job, index): process for index, process in sampled.items()}
-        stall = stall_of(by_ref, job.size, 0, suspended={ref_of(job, index) for index in suspended})
+        stall = stall_of(sampled, job.size, 0, suspended)
         confirmed_s, age_s = stood_s(job, sampled), _age_s(job, sampled)
     else:
         stall, age_s = _unread_stall(job, sampled), 0.0
@@ -123,7 +132,6 @@ def _unread_stall(job: JobRow, sampled: Mapping[int, ProcessStacks]) -> StackSta
         rates = (usage.read_bytes_per_s, usage.written_bytes_per_s) if usage else ()
         if job.shares.mpi[index] > 0.01 or sum(filter(None, rates)) >= MIN_IO_BYTES_PER_S:
             return None
-    refs = [[ref_of(job, index) for index in indices] for indices in (waiting, odd)]
     held = any(sampled[i].awaited or location_of(sampled[i]).file for i in odd if i in sampled)
     seconds = float(np.median([sign_s for sign_s in signs_s.values() if sign_s]))
-    return StackStall(job.timing.measures or held, seconds, refs[0], refs[1], mismatched=False)
+    return StackStall(job.timing.measures or held, seconds, waiting, odd, mismatched=False)

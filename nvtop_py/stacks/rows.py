@@ -142,34 +142,26 @@ def location_of(process: ProcessStacks) -> Location:
 
 def _threads_key(process: ProcessStacks) -> Hashable:
     """Ranks that stand at one line may still differ in what their other threads do."""
-    threads = process.threads if process.standing else ()
-    return frozenset(next((f.function for f in thread_frames(t) if not f.library), "") for t in threads) - {
-        ""
-    }
+    stacks = map(thread_frames, process.threads if process.standing else ())
+    return frozenset(next((f.function for f in frames if not f.library), "") for frames in stacks) - {""}
 
 
 def merge(processes: Mapping[ProcessRef, ProcessStacks]) -> list[Group]:
     """Job by job, and in each the smallest group first: the odd ones are what is looked for."""
-    groups: dict[Hashable, list[tuple[ProcessRef, Location]]] = {}
-    for member, process in processes.items():
-        location = location_of(process)
-        key = (
-            member.job,
-            _key(location.frames, process.standing),
-            _threads_key(process),
-            () if location.frames else process.notes,
-        )
-        groups.setdefault(key, []).append((member, location))
+    locations = {member: location_of(process) for member, process in processes.items()}
+
+    def key(member: ProcessRef) -> Hashable:
+        process, frames = processes[member], locations[member].frames
+        why_unknown = () if frames else process.notes
+        return member.job, _key(frames, process.standing), _threads_key(process), why_unknown
+
     merged = []
-    for found in groups.values():
-        members = tuple(member for member, _ in found)
+    for members in grouped((key(member), member) for member in processes).values():
+        first, location = processes[members[0]], locations[members[0]]
         notes = dict.fromkeys(note for member in members for note in processes[member].notes)
-        location = found[0][1]
-        if len({(other.file, other.awaited) for _, other in found}) > 1:
+        if len({(locations[member].file, locations[member].awaited) for member in members}) > 1:
             location = location._replace(file=None, awaited=None)
-        merged.append(
-            Group(members, processes[members[0]].program, location, tuple(notes), processes[members[0]])
-        )
+        merged.append(Group(tuple(members), first.program, location, tuple(notes), first))
     return sorted(merged, key=lambda g: (g.members[0].job or "", len(g.members), g.members[0].rank or 0))
 
 

@@ -21,15 +21,12 @@ def stalls(snapshot: Snapshot, certain: bool) -> Iterator[Finding]:
     for job in job_rows(snapshot):
         if (stall := unprobed_stall(job, snapshot.stall_s)) and stall.certain == certain:
             sampled = job_stacks.latest_stacks(job)
-            indices = {job_stacks.ref_of(job, index): index for index in sampled}
-            waiting = merge({ref: sampled[indices[ref]] for ref in stall.waiting if ref in indices})
+            waiting = merge({job_stacks.ref_of(job, i): sampled[i] for i in stall.waiting if i in sampled})
             finding, lead = _stall(job, stall, "; ".join(group_text(group) for group in waiting[:2]))
             if not have_frames(sampled):
                 finding, lead = _unread(finding, lead, next(iter(sampled.values())))
             finding = structs.replace(finding, since_s=snapshot.unix_time(snapshot.now_s - stall.seconds))
-            yield with_stacks(
-                finding, lead, job, sampled, [indices[ref] for ref in stall.odd if ref in indices]
-            )
+            yield with_stacks(finding, lead, job, sampled, [index for index in stall.odd if index in sampled])
 
 
 def _unread(finding: Finding, lead: str, process: ProcessStacks) -> tuple[Finding, str]:
@@ -40,12 +37,12 @@ def _unread(finding: Finding, lead: str, process: ProcessStacks) -> tuple[Findin
 
 def _stall(job: JobRow, stall: StackStall, places: str) -> tuple[Finding, str]:
     """Gives the finding, and its summary as a clause that a cause can follow."""
-    odd = tuple(sorted(ref.rank for ref in stall.odd if ref.rank is not None))
+    odd = tuple(sorted(job.ranks[stall.odd].tolist())) if job.numbered else ()
     stood = f"{job.program} has stood still for {duration(stall.seconds)}"
     if not stall.waiting:
         odd, summary, advice = (), f"{stood}, and no rank waits for another", "See what they all wait for."
     elif stall.odd:
-        summary = f"{stood}, waiting for {members_text(stall.odd)}"
+        summary = f"{stood}, waiting for {members_text([job_stacks.ref_of(job, i) for i in stall.odd])}"
         advice = "Run `nvtop-py doctor` on its node to see why its stack cannot be read."
     elif stall.mismatched:
         summary = f"{stood}, in calls that cannot match ({places})"
@@ -55,7 +52,7 @@ def _stall(job: JobRow, stall: StackStall, places: str) -> tuple[Finding, str]:
     else:
         summary = f"{stood} ({places})"
         advice = "One very long transfer looks the same. Under `nvtop-py run`, the probe tells them apart."
-    hosts = {ref.host for ref in stall.odd}
+    hosts = {job.hosts[index] for index in stall.odd}
     lead = summary if stall.certain else f"Suspected stall: {summary}"
     return Finding(
         "rank-stalled",
@@ -77,9 +74,9 @@ def straggler(snapshot: Snapshot) -> Iterator[Finding]:
         if len(named) < 2 or named[0] is None or named[0] != named[1]:
             continue
         late = named[0]
-        theirs = percent(100 * job_stacks.others_waiting(sampled[0], late))
-        own = percent(100 * job_stacks.waiting_share(sampled[0][late]))
-        lead = job_stacks.others_waiting(sampled[0], late) - job_stacks.waiting_share(sampled[0][late])
+        their_share = job_stacks.others_waiting(sampled[0], late)
+        own_share = job_stacks.waiting_share(sampled[0][late])
+        theirs, own = percent(100 * their_share), percent(100 * own_share)
         evidence = [
             f"{rank_located(job, late)} waited for others {own} of the time, and they waited {theirs}.",
             sentence(f"that is from the stacks of {members_named(job, sampled[0])}, sampled twice"),
@@ -94,6 +91,6 @@ def straggler(snapshot: Snapshot) -> Iterator[Finding]:
             job.hosts[late],
             job.id,
             ranks=(int(job.ranks[late]),) if job.numbered else (),
-            lost_pct=100 * lead * (job.size - 1) / job.size,
+            lost_pct=100 * (their_share - own_share) * (job.size - 1) / job.size,
         )
         yield with_straggler_cause(finding, job, late)

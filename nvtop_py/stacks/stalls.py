@@ -11,7 +11,7 @@ from nvtop_py.model.stacks import BUSY_THREAD_SHARE, ProcessStacks
 from nvtop_py.processes.scheduling import IDLE_SHARE
 from nvtop_py.ranks.hangs import FILE_COLLECTIVE
 from nvtop_py.stacks.causes import in_data_loader
-from nvtop_py.stacks.rows import ProcessRef, location_of
+from nvtop_py.stacks.rows import location_of
 
 # Event loops write a few bytes to wake themselves up.
 MIN_IO_BYTES_PER_S = 100.0
@@ -27,8 +27,8 @@ State = Literal["waiting", "waiting-for-gpu", "moving", "stuck", "computing", "u
 class StackStall(NamedTuple):
     certain: bool  # otherwise it is only suspected
     seconds: float
-    waiting: list[ProcessRef]
-    odd: list[ProcessRef]  # those that do not wait with the others
+    waiting: list[int]  # indices in the job
+    odd: list[int]  # those that do not wait with the others
     mismatched: bool  # all wait, in calls that cannot complete each other
 
 
@@ -122,12 +122,9 @@ def _waits_for_outside(process: ProcessStacks) -> bool:
 
 
 def stall_of(
-    processes: Mapping[ProcessRef, ProcessStacks],
-    size: int,
-    stall_s: float,
-    suspended: Container[ProcessRef] = (),
+    processes: Mapping[int, ProcessStacks], size: int, stall_s: float, suspended: Container[int] = ()
 ) -> StackStall | None:
-    """`processes` are some or all of the `size` ranks of one job."""
+    """`processes` are some or all of the `size` ranks of one job, by their indices."""
     states = {
         member: "stuck" if member in suspended else state_of(process) for member, process in processes.items()
     }

@@ -15,8 +15,8 @@ def job(*processes):
 
 
 def verdict(*processes, size=None):
-    stall = stall_of(job(*processes), size or len(processes), 30)
-    return stall and ("certain" if stall.certain else "suspected", [member.rank for member in stall.odd])
+    stall = stall_of(dict(enumerate(processes)), size or len(processes), 30)
+    return stall and ("certain" if stall.certain else "suspected", stall.odd)
 
 
 WAITING = standing(ALLREDUCE, "communication")
@@ -93,7 +93,7 @@ def test_nobody_is_stalled_if_nobody_waits_or_all_wait_for_their_gpus():
 )
 def test_calls_that_cannot_match_are_named_only_if_every_rank_was_seen(calls, size, expected):
     ranks = [standing(f"MPI_{call} < main:9", "communication") for call in calls.split()]
-    stall = stall_of(job(*ranks), size, 30)
+    stall = stall_of(dict(enumerate(ranks)), size, 30)
     assert (stall.certain, stall.mismatched, stall.odd) == (True, expected, [])
 
 
