@@ -1,24 +1,18 @@
 """What `report --full` adds to the one screen: every job, rank, function, kernel, link and finding."""
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterator
 
 from nvtop_py.budget.losses import HOT_COLUMNS
 from nvtop_py.core.columns import for_report
 from nvtop_py.core.finding import owner_text
 from nvtop_py.core.wording import volume
 from nvtop_py.kernels.columns import NAME, RUN_COLUMNS
-from nvtop_py.links.rows import LinkRow
 from nvtop_py.nccl.columns import COLLECTIVE_COLUMNS
 from nvtop_py.ranks.columns import FUNCTION_COLUMNS, run_columns
 from nvtop_py.reports import summary_wording as say
 from nvtop_py.reports.plain_text import finding_lines, paragraphs, text_table
 from nvtop_py.reports.summary.summary import Summary
-from nvtop_py.reports.summary_text import (
-    has_room_for_resources,
-    job_lines,
-    resource_lines,
-)
+from nvtop_py.reports.summary_text import has_room_for_resources, job_lines, resource_lines
 from nvtop_py.reports.timeline_text import is_eventful, timeline_lines
 
 _LINKS_PER_LINE = 3
@@ -39,7 +33,7 @@ def full_sections(summary: Summary) -> Iterator[list[str]]:
         yield text_table(for_report(*COLLECTIVE_COLUMNS), job.collectives)
         yield paragraphs([f"{words}: {pairs}" for words, pairs in job.paths.items()], "Paths, ")
     yield text_table(for_report(*RUN_COLUMNS[2:], NAME), summary.kernels, _UNCUT)
-    yield _link_table(summary.own_links)
+    yield _link_table(summary)
     for finding in summary.findings:
         spans = ", ".join(say.when_held(*span_s) for span_s in finding.spans_s) or "over the whole run"
         yield [
@@ -51,9 +45,9 @@ def full_sections(summary: Summary) -> Iterator[list[str]]:
     yield paragraphs(summary.warnings, "Note: ")
 
 
-def _link_table(links: Sequence[LinkRow]) -> list[str]:
+def _link_table(summary: Summary) -> list[str]:
     lines = []
-    for (host, gpu), own in groupby(links, lambda link: (link.host, link.gpu)):
+    for (host, gpu), own in summary.links_by_gpu.items():
         cells = [
             f"{link.link:>2} {volume(link.tx_bytes):>8} {volume(link.rx_bytes):>8}"
             f" {link.state if link.state in ('idle', 'down') else '':4}"

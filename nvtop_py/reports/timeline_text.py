@@ -4,8 +4,8 @@ import textwrap
 import time
 
 from nvtop_py.core.wording import duration, printable, time_of_day
+from nvtop_py.reports.summary.events import TimelineEntry
 from nvtop_py.reports.summary.summary import Summary
-from nvtop_py.reports.summary.timeline import TimelineEntry
 from nvtop_py.reports.summary_text import cut
 
 MAX_LINES = 60  # without --full

@@ -1,10 +1,14 @@
-"""The marks and Xids of a whole recording, without their repeats."""
+"""The timeline's entries for the marks and Xids of a whole recording, without their repeats."""
 
 from collections import deque
 from itertools import islice
-from typing import NamedTuple
+from typing import Literal
 
+from msgspec import Struct
+
+from nvtop_py.core.finding import Severity
 from nvtop_py.core.node import NodeStatus
+from nvtop_py.gpus.xids import xid_meaning
 from nvtop_py.model.messages import Event
 from nvtop_py.processes.jobs import job_id_of
 
@@ -15,44 +19,44 @@ SAME_XID_S = 60.0
 _COMPARED = 64
 
 
-class TimedEvent(NamedTuple):
-    at_s: float  # from the start of the recording
-    host: str
-    text: str  # of a mark, or the name of an Xid's GPU
-    code: int | None = None
+class TimelineEntry(Struct, frozen=True):
+    kind: Literal["job", "mark", "finding", "death", "xid"]
+    text: str
+    start_s: float  # from the start of the recording
+    end_s: float | None = None  # None for what takes no time
+    severity: Severity | None = None
+    host: str | None = None
     job: str | None = None
-    run: str | None = None
+    user: str | None = None
+    wall_s: float = 0.0  # the Unix time of `start_s`, which `timeline` fills in
+
+
+_Kept = deque[tuple[TimelineEntry, str | None]]  # each with the run or job of a mark, or the node of an Xid
 
 
 class EventLog:
     def __init__(self) -> None:
-        self.marks: deque[TimedEvent] = deque(maxlen=MAX_KEPT)
-        self.xids: deque[TimedEvent] = deque(maxlen=MAX_KEPT)
+        self.marks: _Kept = deque(maxlen=MAX_KEPT)
+        self.xids: _Kept = deque(maxlen=MAX_KEPT)
         self.dropped = 0
-
-    def _keep(self, events: deque[TimedEvent], event: TimedEvent) -> None:
-        self.dropped += len(events) == MAX_KEPT
-        events.append(event)
 
     def add_mark(self, node: NodeStatus, event: Event, at_s: float) -> None:
         processes = node.layout.processes.processes if node.layout.processes else ()
-        job = next(
-            (job_id_of(node.name, process) for process in processes if process.pid == event.code), None
-        )
-        mark = TimedEvent(at_s, node.name, event.text, job=job, run=event.run)
-        if not any(
-            (other.text, other.run or other.job) == (mark.text, mark.run or mark.job)
-            for other in _near(self.marks, at_s, SAME_MARK_S)
-        ):
-            self._keep(self.marks, mark)
+        job = next((job_id_of(node.name, each) for each in processes if each.pid == event.code), None)
+        mark = TimelineEntry("mark", event.text, at_s, host=node.name, job=job)
+        self._keep(self.marks, mark, event.run or job, SAME_MARK_S)
 
     def add_xid(self, node: NodeStatus, event: Event, at_s: float) -> None:
         gpus = node.layout.gpus.gpus if node.layout.gpus else ()
         gpu = next((f"GPU {gpu.index}" for gpu in gpus if gpu.uuid == event.gpu), "a GPU")
-        xid = TimedEvent(at_s, node.name, gpu, event.code)
-        if not any(other._replace(at_s=at_s) == xid for other in _near(self.xids, at_s, SAME_XID_S)):
-            self._keep(self.xids, xid)
+        severity, meaning = xid_meaning(event.code)
+        xid = TimelineEntry("xid", f"Xid {event.code} on {gpu}: {meaning}", at_s, None, severity, node.name)
+        self._keep(self.xids, xid, node.name, SAME_XID_S)
 
-
-def _near(events: deque[TimedEvent], at_s: float, seconds: float) -> list[TimedEvent]:
-    return [event for event in islice(reversed(events), _COMPARED) if abs(event.at_s - at_s) <= seconds]
+    def _keep(self, kept: _Kept, entry: TimelineEntry, origin: str | None, same_s: float) -> None:
+        if not any(
+            (other.text, its_origin) == (entry.text, origin) and abs(other.start_s - entry.start_s) <= same_s
+            for other, its_origin in islice(reversed(kept), _COMPARED)
+        ):
+            self.dropped += len(kept) == MAX_KEPT
+            kept.append((entry, origin))

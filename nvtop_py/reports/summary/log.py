@@ -18,7 +18,7 @@ from nvtop_py.session.timeline import FindingInterval, FindingLog, evaluation_ga
 from nvtop_py.transport.stream import Arrival
 
 _LONG_CALL_S = 0.5
-_SIGNAL_NUMBERS = frozenset(map(int, signal.Signals))
+SIGNAL_NAMES = {int(number): number.name for number in signal.Signals}
 _NOTICED_AFTER_S = 20.0  # without a probe, a stall is timed only from when its stacks were first taken
 
 OpenCalls = dict[int, str]  # by rank
@@ -133,7 +133,7 @@ class RunLog:
             self.starts.append(event)
         elif event.kind == "exit":
             self.exit = event
-        elif event.kind == "signal" and event.code in _SIGNAL_NUMBERS:
+        elif event.kind == "signal" and event.code in SIGNAL_NAMES:
             self.signals.setdefault(event.code, event)
         elif event.kind == "output":
             self.output = event.text.split("\n")

@@ -7,6 +7,7 @@ from functools import partial
 from msgspec import Struct, structs
 
 from nvtop_py.core.errors import UserError
+from nvtop_py.core.grouping import grouped
 from nvtop_py.core.snapshot import Node
 from nvtop_py.core.window import Since
 from nvtop_py.core.wording import duration, plural
@@ -18,11 +19,12 @@ from nvtop_py.model.kernels import Trace
 from nvtop_py.model.ranks import base_job
 from nvtop_py.pace.memory_kills import killed_for_memory
 from nvtop_py.ranks.deaths import CLOCK_ERROR_S, Death
+from nvtop_py.reports.summary.events import TimelineEntry
 from nvtop_py.reports.summary.findings import TimedFinding, timed_findings
 from nvtop_py.reports.summary.gpus import counted_gpus, counted_links
 from nvtop_py.reports.summary.jobs import SummarizedJob, every_job
 from nvtop_py.reports.summary.log import RunLog
-from nvtop_py.reports.summary.timeline import TimelineEntry, timeline
+from nvtop_py.reports.summary.timeline import timeline
 
 MAX_KERNELS = 200
 _LATE_START_S = 3.0
@@ -74,6 +76,10 @@ class Summary(Struct, frozen=True):
         whole_nodes = not self.on_gpus
         return [link for link in self.links if link.state != "unused" and (link.in_job or whole_nodes)]
 
+    @property
+    def links_by_gpu(self) -> dict[tuple[str, int], list[LinkRow]]:
+        return grouped(((link.host, link.gpu), link) for link in self.own_links)
+
     def gpu_mean(self, figure: str) -> float | None:
         values = [value for gpu in self.own_gpus if (value := getattr(gpu, figure)) is not None]
         return sum(values) / len(values) if values else None
@@ -106,9 +112,10 @@ def summarise(
     shapes, held = _kernels(nodes, own, since)  # first, so that the ranks' rows can take the memory it frees
     found = found or every_job(log, log.runs, since)
     ids = {job.total.id for job in found}
+    base_ids = set(map(base_job, ids))
     bounds = {node: run_grid_bounds(node, partial(own, node), since) for node in nodes}
     held |= {uuid for job in found for _, usage in job.processes for uuid in usage.process.gpus_held}
-    counts = {node: log.job_intervals.during(node, ids) for node in nodes}
+    counts = {node: log.job_intervals.during(node, base_ids) for node in nodes}
     start = log.starts[0] if log.starts else None
     # The recorder of `wrap` starts a moment after the job does.
     length_s = max([log.length_s, *(job.total.elapsed_s or 0 for job in found if start)])
@@ -143,7 +150,7 @@ def summarise(
             *_unwatched(found, nodes, log.length_s),
             *_dropped(log, len(shapes)),
         ],
-        nccl_warnings=_nccl_warnings(log, ids),
+        nccl_warnings=_nccl_warnings(log, base_ids),
         output=log.output,
     )
 
@@ -170,7 +177,7 @@ def _dropped(log: RunLog, shapes: int) -> Iterator[str]:
 
 def _nccl_warnings(log: RunLog, job_ids: set[str]) -> list[str]:
     writers: dict[str, list[str]] = {}
-    for job_id in sorted(set(map(base_job, job_ids))):
+    for job_id in sorted(job_ids):
         for host, nccl_log in log.session.snapshot.nccl.logs(job_id):
             who = f"pid {nccl_log.pid}" if nccl_log.rank is None else f"rank {nccl_log.rank}"
             for warning in nccl_log.warnings:
@@ -229,9 +236,9 @@ def _unwatched(found: Sequence[SummarizedJob], nodes: Sequence[Node], recorded_s
             yield f"{node.name}: {node.gpus.layout.note}"
 
 
-def _chosen(found: list[SummarizedJob], wanted: str | None) -> list[SummarizedJob]:
-    chosen = [job for job in found if wanted in (None, job.total.id, job.total.program)]
-    if wanted and not chosen:
+def _chosen(found: list[SummarizedJob], wanted: str) -> list[SummarizedJob]:
+    chosen = [job for job in found if wanted in (job.total.id, job.total.program)]
+    if not chosen:
         names = ", ".join(f"{job.total.id} ({job.total.program})" for job in found[:8])
         raise UserError(f"the recording has no job '{wanted}'; it has {names or 'none at all'}")
     return chosen

@@ -1,6 +1,5 @@
 """A run's summary in a few plain sentences, the most important first."""
 
-import signal
 from collections.abc import Iterator
 
 from nvtop_py.budget import launcher
@@ -8,21 +7,23 @@ from nvtop_py.budget.losses import largest_loss
 from nvtop_py.core.wording import duration, number, numbered
 from nvtop_py.jobs.communication import BOUND_PCT
 from nvtop_py.jobs.rows import JobFigures
-from nvtop_py.ranks.deaths import CLOCK_ERROR_S, Death
+from nvtop_py.ranks.deaths import CLOCK_ERROR_S
 from nvtop_py.reports.summary.findings import TimedFinding
+from nvtop_py.reports.summary.log import SIGNAL_NAMES
 from nvtop_py.reports.summary.summary import Summary
+from nvtop_py.reports.summary.timeline import cause_of_death
 from nvtop_py.session.rules import RULES
 
 # Ranks that die this soon after a signal to `run` are taken to have died of it.
 _STOPPING_S = 60.0
 _TITLES = {rule.id: rule.title for rule in RULES}
-_SIGNALS = {128 + number: number.name for number in signal.Signals}
 
 
 def ending(exit_status: int | None) -> str | None:
     if exit_status is None:
         return None
-    return f"killed by {_SIGNALS[exit_status]}" if exit_status in _SIGNALS else f"exit status {exit_status}"
+    name = SIGNAL_NAMES.get(exit_status - 128)
+    return f"killed by {name}" if name else f"exit status {exit_status}"
 
 
 def verdict(summary: Summary) -> str:
@@ -52,7 +53,7 @@ def ended_early(summary: Summary) -> str | None:
 
 
 def _failed(exit_status: int) -> str:
-    return f"{'was' if exit_status in _SIGNALS else 'failed with'} {ending(exit_status)}"
+    return f"{'was' if exit_status - 128 in SIGNAL_NAMES else 'failed with'} {ending(exit_status)}"
 
 
 def _how_it_ended(summary: Summary) -> Iterator[str]:
@@ -77,7 +78,7 @@ def _how_it_ended(summary: Summary) -> Iterator[str]:
         where = f" on {first.host}" if job.nodes > 1 else ""
         order = " first" if len(died) > 1 else ""
         starved = summary.out_of_memory and first.signal
-        cause = "the kernel killed it for lack of memory" if starved else _cause(first, job)
+        cause = "the kernel killed it for lack of memory" if starved else cause_of_death(first, job)
         yield f"Rank {first.rank}{where} died{order}{_after(summary, first.wall_s)}: {cause}."
     else:
         which = numbered("rank", died) if len(died) < 6 else f"{len(died)} ranks"
@@ -88,16 +89,6 @@ def _after(summary: Summary, wall_s: float | None) -> str:
     if wall_s is None or summary.started_wall_s is None or wall_s < summary.started_wall_s:
         return ""
     return f" after {duration(wall_s - summary.started_wall_s)}"
-
-
-def _cause(death: Death, job: JobFigures) -> str:
-    if death.abort_code is not None:
-        return f"it called MPI_Abort with code {death.abort_code}"
-    if death.signal is not None:
-        return f"killed by {_SIGNALS.get(128 + death.signal, f'signal {death.signal}')}"
-    if death.exit_code is not None:
-        return f"it exited with status {death.exit_code} without MPI_Finalize"
-    return f"it {job.library.abrupt_end}"
 
 
 def verdict_sentences(summary: Summary) -> list[str]:
@@ -140,12 +131,8 @@ def _about_gpus(summary: Summary) -> Iterator[str]:
         yield f"{subject} busy {_pct(busy_pct)} of the time{sms}."
 
 
-def _takes(job: JobFigures, mpi_pct: float) -> str:
-    return f"{job.library} takes {'about ' if job.estimated else ''}{_pct(mpi_pct)} of the time"
-
-
 def _time_in_mpi(job: JobFigures, mpi_pct: float) -> str:
-    takes = _takes(job, mpi_pct)
+    takes = f"{job.library} takes {'about ' if job.estimated else ''}{_pct(mpi_pct)} of the time"
     if not job.library.runs_beside_work and mpi_pct < BOUND_PCT:
         return f"Not MPI bound: {takes}."
     if job.mostly_start_up:

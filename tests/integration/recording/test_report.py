@@ -13,6 +13,7 @@ from nvtop_py.model.encoding import decode, encode
 from nvtop_py.model.gpus import GpuInfo, GpuLayout, GpuSample, LinkInfo
 from nvtop_py.model.messages import Event, Hello, Layout, Sample
 from nvtop_py.model.processes import ProcessInfo, ProcessLayout, ProcessSample
+from nvtop_py.model.ranks import NO_CALL, RankInfo, RankLayout, RankSample
 from nvtop_py.reports.summary.time_series import MAX_POINTS, SERIES, TimeSeries
 from nvtop_py.transport.stream import Arrival
 from tests.support.commands import NVTOP_PY, nvtop_py, report
@@ -168,6 +169,21 @@ def test_a_comparison_shows_changed_times_traffic_and_grids(folder, tmp_path):
     assert (changes["new_findings"], "rank-imbalance" in changes["gone_findings"]) == (["nvlink-down"], True)
     text = nvtop_py("report", path, "--against", folder / "underfilled").stdout
     assert "A: grid 264×1×1, block 128×1×1, at most 132 SMs\n  B: grid 8×1×1" in text
+
+
+def test_the_nccl_side_of_a_job_counts_links_only_while_that_job_ran(tmp_path):
+    def with_nccl_side(arrival):
+        if isinstance(layout := arrival.message, Layout) and layout.processes:
+            ranks = RankLayout((RankInfo("train+nccl", source="nccl"),))
+            return arrival._replace(message=structs.replace(layout, ranks=ranks))
+        if isinstance(sample := arrival.message, Sample):
+            ranks = RankSample("r", (sample.mono_s * 10**6, 0, 0), (NO_CALL, 0, -1, -1, 0, 0))
+            return arrival._replace(message=structs.replace(sample, ranks=ranks))
+        return arrival
+
+    heard = one_gpu(lambda second: 90, lambda second: {"train": 21} if 24 <= second < 50 else {})
+    path = write_recording(tmp_path / "r", map(with_nccl_side, heard))
+    assert report(path, "--only", "train+nccl")["links"][0]["tx_bytes"] == 30 * 10**9
 
 
 def test_a_run_against_itself_has_no_change(folder):
