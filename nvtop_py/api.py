@@ -95,8 +95,7 @@ def status(
     Findings about a job need a window of 10 s. Raises `UserError` if no node answers.
     """
     _check_seconds("window_s", window_s, MAX_WINDOW_S)
-    _check_stall(stall_s)
-    with judging_here_by(_settings(warn_at, mute)):
+    with judging_here_by(_settings(warn_at, mute, stall_s)):
         stream = _open(**sources)
         session = look(stream, window_s, WatchSettings(stall_s))
         require_an_answer(session)
@@ -108,8 +107,7 @@ def watch(
     *, stall_s: float | None = None, warn_at: float = _WARN_AT, mute: Ids = (), **sources: "Unpack[Sources]"
 ) -> Generator[Tick, None, None]:
     """Yields the status at each tick. Leaving the loop, or closing the generator, ends the collectors."""
-    _check_stall(stall_s)
-    settings = _settings(warn_at, mute)
+    settings = _settings(warn_at, mute, stall_s)
     with _closing(_open(**sources)) as stream:
         yield from _judged(live_ticks(stream, stall_s), settings)
 
@@ -118,11 +116,10 @@ def replay(
     path: Path, *, stall_s: float | None = None, warn_at: float = _WARN_AT, mute: Ids = ()
 ) -> Iterator[Tick]:
     """Yields the status at each tick of a recording, as fast as it can be read."""
-    _check_stall(stall_s)
-    recording = Recording(os.fspath(path))
+    settings, recording = _settings(warn_at, mute, stall_s), Recording(os.fspath(path))
     for warning in recording.warnings:
         warnings.warn(warning, stacklevel=2)
-    return _judged(recorded_ticks(recording, stall_s), _settings(warn_at, mute))
+    return _judged(recorded_ticks(recording, stall_s), settings)
 
 
 def report(
@@ -134,8 +131,7 @@ def report(
     mute: Ids = (),
 ) -> Report:
     """Returns what `nvtop-py report --json` prints. `only` is the id or program of one of several jobs."""
-    _check_stall(stall_s)
-    with judging_here_by(_settings(warn_at, mute)):
+    with judging_here_by(_settings(warn_at, mute, stall_s)):
         summary, _ = summary_of(Recording(os.fspath(path)), stall_s, only)
     return Report(**structs.asdict(summary), verdict=verdict(summary))
 
@@ -179,7 +175,10 @@ def to_builtins(value: object) -> Any:
     return msgspec.to_builtins(value)
 
 
-def _settings(warn_at: float, mute: Ids) -> FindingSettings:
+def _settings(warn_at: float, mute: Ids, stall_s: float | None = None) -> FindingSettings:
+    """Checks all that judging takes."""
+    if stall_s is not None:
+        _check_seconds("stall_s", stall_s, math.inf, MIN_STALL_S)
     try:
         pct = warn_at_pct(str(warn_at))
     except ValueError as error:
@@ -293,8 +292,3 @@ def _check_seconds(name: str, seconds: float, most: float, least: float = MIN_IN
     if not (isinstance(seconds, Real) and least <= seconds <= most and math.isfinite(seconds)):
         limits = f"from {least:g} to {most:g} seconds" if most < math.inf else f"at least {least:g} s"
         raise UserError(f"{name} must be {limits}, not {seconds!r}")
-
-
-def _check_stall(stall_s: float | None) -> None:
-    if stall_s is not None:
-        _check_seconds("stall_s", stall_s, math.inf, MIN_STALL_S)

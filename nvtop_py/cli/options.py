@@ -4,10 +4,11 @@
 """
 
 import argparse
+import contextlib
 import os
 import pwd
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from nvtop_py.collectors.options import MAX_INTERVAL_S, MIN_INTERVAL_S, Options
@@ -41,6 +42,16 @@ def seconds(text: str, least: float = MIN_INTERVAL_S, most: float = float("inf")
         limits = f"from {least:g} to {most:g}" if most < float("inf") else f"of at least {least:g}"
         raise argparse.ArgumentTypeError(f"'{text}' is not a number of seconds {limits}")
     return value
+
+
+def whole_number(what: str, least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        with contextlib.suppress(ValueError):
+            if least <= int(text) <= most:
+                return int(text)
+        raise argparse.ArgumentTypeError(f"'{text}' is not {what} from {least} to {most}")
+
+    return parse
 
 
 def gpu_choice(text: str) -> str:
@@ -102,10 +113,10 @@ def add_user_arguments(parser: "argparse._ActionsContainer") -> None:
 
 def chosen_users(args: argparse.Namespace) -> tuple[str, ...]:
     """Returns the names of the users to show. A uid that has no name stays a number."""
-    names = [name.strip() for names in getattr(args, "user_lists", None) or () for name in names.split(",")]
+    names = [name.strip() for names in args.user_lists or () for name in names.split(",")]
     if not all(names):
         raise UserError("--user needs a name, as in --user ada,bob", 2)
-    if getattr(args, "mine", False):
+    if args.mine:
         names.append(str(os.geteuid()))
     return tuple(dict.fromkeys(map(_user_name, names)))
 
@@ -117,18 +128,13 @@ def _user_name(given: str) -> str:
         return given
 
 
-def _check_users(args: argparse.Namespace, users: tuple[str, ...]) -> None:
-    """A mistyped name would just show nothing. Other nodes check their own users."""
-    if getattr(args, "connect", None):
-        raise UserError("a server's own flags decide what it sends; give --user to 'nvtop-py serve'", 2)
-    if any(getattr(args, name, None) for name in ("hosts", "hostfiles", "job")):
-        return
-    for name in users:
-        try:
-            pwd.getpwnam(name)
-        except KeyError:
-            if not name.isdecimal():
-                raise UserError(f"this node has no user '{name}'", 2) from None
+def _check_user(name: str) -> None:
+    """A mistyped name would just show nothing."""
+    try:
+        pwd.getpwnam(name)
+    except KeyError:
+        if not name.isdecimal():
+            raise UserError(f"this node has no user '{name}'", 2) from None
 
 
 def add_simulation_arguments(parser: argparse.ArgumentParser) -> None:
@@ -139,12 +145,13 @@ def add_simulation_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def collector_options(args: argparse.Namespace, routes: "Sequence[Route]" = ()) -> Options:
-    if users := chosen_users(args):
-        _check_users(args, users)
+    users, served = chosen_users(args), getattr(args, "connect", None)
     elsewhere = any(getattr(args, name, None) for name in ("hosts", "hostfiles", "job"))
-    if getattr(args, "all_users", False) and (
-        getattr(args, "connect", None) or (os.geteuid() and not elsewhere)
-    ):
+    if users and served:
+        raise UserError("a server's own flags decide what it sends; give --user to 'nvtop-py serve'", 2)
+    for name in () if elsewhere else users:  # other nodes check their own users
+        _check_user(name)
+    if args.all_users and (served or (os.geteuid() and not elsewhere)):
         raise UserError(
             "--all-users is for a collector that runs as root; with --connect, give it to 'serve'", 2
         )

@@ -3,11 +3,14 @@
 import contextlib
 import os
 import signal
+import socket
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from nvtop_py.core.errors import UserError
+from nvtop_py.core.polling import readable
 from nvtop_py.core.wording import printable
 from nvtop_py.launch.program import exec_program, ignored_by_caller
 
@@ -76,3 +79,30 @@ def signal_if_alive(pid: int, number: int) -> None:
     """A negative pid is a process group."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
+
+
+def within(seconds: float, condition: Callable[[], object]) -> bool:
+    """Waits for the condition, and tells whether it came in time."""
+    deadline_s = time.monotonic() + seconds
+    while not (holds := condition()) and time.monotonic() < deadline_s:
+        time.sleep(0.005)
+    return bool(holds)
+
+
+def last_words(child: socket.socket, timeout_s: float) -> bytes:
+    """Returns what a child sends until it closes the socket, or until the time is up."""
+    words, deadline_s = b"", time.monotonic() + timeout_s
+    with contextlib.suppress(OSError):
+        while readable([child.fileno()], deadline_s - time.monotonic()) and (data := child.recv(2**20)):
+            words += data
+    return words
+
+
+def read_some(descriptor: int, max_bytes: int) -> bytes | None:
+    """Returns None if nothing has come yet. A terminal ends with an error, which gives no bytes here."""
+    try:
+        return os.read(descriptor, max_bytes)
+    except BlockingIOError:
+        return None
+    except OSError:
+        return b""

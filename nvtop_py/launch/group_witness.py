@@ -3,8 +3,9 @@
 import contextlib
 import signal
 import subprocess
-import time
 from pathlib import Path
+
+from nvtop_py.launch.children import within
 
 # `timeout`, Slurm and systemd signal one process and then the others.
 _SPREAD_S = 0.1
@@ -23,11 +24,8 @@ class GroupWitness:
 
     def also_got(self, number: int) -> bool:
         bit = 1 << (number - 1)
-        deadline_s = time.monotonic() + _SPREAD_S
-        while not (self._seen | _pending(self._process)) & bit:
-            if time.monotonic() >= deadline_s:
-                return False
-            time.sleep(0.005)
+        if not within(_SPREAD_S, lambda: (self._seen | _pending(self._process)) & bit):
+            return False
         signal.sigtimedwait([number], 0)  # we may have got it both alone and as one of the group
         # Nothing clears another process's pending signal, so a new witness takes over.
         successor = _start()

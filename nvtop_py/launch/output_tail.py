@@ -11,7 +11,6 @@ import socket
 import stat
 import sys
 import termios
-import time
 import tty
 from collections.abc import Callable
 from typing import NoReturn
@@ -19,7 +18,7 @@ from typing import NoReturn
 from nvtop_py.core.errors import UserError
 from nvtop_py.core.polling import readable, ready
 from nvtop_py.core.wording import visible_line
-from nvtop_py.launch.children import fork
+from nvtop_py.launch.children import fork, last_words
 from nvtop_py.launch.standby import start_standby
 from nvtop_py.model.secrets import without_secrets
 from nvtop_py.transport.forked import close_all_but, set_process_name
@@ -60,14 +59,9 @@ def exec_with_tee(exec_job: Callable[[], NoReturn], recorder: socket.socket) -> 
 
 def last_lines(tee: socket.socket, count: int) -> list[str]:
     """For the recorder, once the job has ended. It also waits until the tee has passed all output on."""
-    tail = b""
-    deadline_s = time.monotonic() + _ANSWER_TIMEOUT_S
     with contextlib.suppress(OSError):
         tee.shutdown(socket.SHUT_WR)
-        while readable([tee.fileno()], deadline_s - time.monotonic()):
-            if not (data := tee.recv(_MAX_TAIL_BYTES)):
-                break
-            tail += data
+    tail = last_words(tee, _ANSWER_TIMEOUT_S)
     lines = tail.removesuffix(b"\n").split(b"\n") if tail else []
     lines = [line for line in lines if not line.startswith(b"nvtop-py: ")]  # ours go to the same file
     # A script under `set -x` prints its command lines.

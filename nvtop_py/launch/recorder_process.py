@@ -14,8 +14,7 @@ from typing import NamedTuple, NoReturn
 
 from nvtop_py.collectors.options import Options
 from nvtop_py.core.polling import readable
-from nvtop_py.launch.children import say, signal_if_alive, unblock_signals
-from nvtop_py.launch.environment import tracer_variable
+from nvtop_py.launch.children import last_words, say, signal_if_alive, unblock_signals
 from nvtop_py.recording.file import RecordingFile
 from nvtop_py.transport.channel import Route
 from nvtop_py.transport.forked import close_all_but, set_process_name
@@ -54,28 +53,25 @@ class RecorderProcess:
     """
 
     def __init__(self, settings: RunSettings) -> None:
-        self._pid = 0
+        self.pid = 0
         self._control, control = socket.socketpair()
         self.screen_socket, screen = socket.socketpair()  # for a `SharedStream`
         self.tee_socket, tee = socket.socketpair()  # for `exec_with_tee`
         self._alerts, alerts = socket.socketpair(type=socket.SOCK_SEQPACKET)  # a line to each packet
         self._alert_printer: threading.Thread | None = None
         with control, screen, tee, alerts, contextlib.suppress(OSError):
-            self._pid = os.fork()
-            if not self._pid:
+            self.pid = os.fork()
+            if not self.pid:
                 _be_recorder(settings, RecorderSockets(control, screen, tee, alerts))
-        if settings.file and self._pid:
+        if settings.file and self.pid:
             settings.file.close()
         elif settings.file:
             settings.file.discard()
         readable([self._control.fileno()], BASELINE_TIMEOUT_S)
 
-    def tracer_variable(self) -> dict[str, str]:
-        return tracer_variable(self._pid)
-
     def job_started(self) -> None:
         self.tee_socket.close()
-        self._tell(f"start {time.monotonic()} 0\n")
+        self._tell("start")
 
     def print_alerts(self) -> None:
         """Prints alerts from now on, on a thread, so that a blocked standard error holds up no signal.
@@ -94,19 +90,23 @@ class RecorderProcess:
             self._alert_printer = printer
 
     def got_signal(self, number: int) -> None:
-        self._tell(f"signal {time.monotonic()} {int(number)}\n")
+        self._tell("signal", number)
 
     def job_ended(self, status: int) -> None:
-        self._tell(f"exit {time.monotonic()} {status}\n")
+        self._tell("exit", status)
         with contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_WR)
-        if self._pid:
-            signal_if_alive(self._pid, signal.SIGCONT)  # in case somebody has stopped it
+        if self.pid:
+            signal_if_alive(self.pid, signal.SIGCONT)  # in case somebody has stopped it
 
     def print_summary(self) -> None:
         """Waits until the recording is whole."""
-        summary = self._answer().lstrip(b"\n") if self._pid else b""
-        if not summary.endswith(b"\0"):
+        summary = last_words(self._control, SUMMARY_TIMEOUT_S).lstrip(b"\n")
+        if self.pid:
+            signal_if_alive(self.pid, signal.SIGKILL)  # it has ended, unless it hangs
+        if summary.endswith(b"\0"):
+            os.waitpid(self.pid, 0)
+        else:
             summary = b"nvtop-py: no summary, since the process that records the job died or hangs\n"
         self._control.close()
         if self._alert_printer:
@@ -114,19 +114,8 @@ class RecorderProcess:
         with contextlib.suppress(OSError), open(2, "wb", closefd=False) as errors:
             errors.write(summary.rstrip(b"\0"))
 
-    def _answer(self) -> bytes:
-        answer = b""
-        deadline_s = time.monotonic() + SUMMARY_TIMEOUT_S
-        with contextlib.suppress(OSError):
-            while readable([self._control.fileno()], deadline_s - time.monotonic()):
-                if not (data := self._control.recv(2**16)):
-                    os.waitpid(self._pid, 0)
-                    return answer
-                answer += data
-            signal_if_alive(self._pid, signal.SIGKILL)
-        return answer
-
-    def _tell(self, line: str) -> None:
+    def _tell(self, kind: str, code: int = 0) -> None:
+        line = f"{kind} {time.monotonic()} {code:d}\n"
         with contextlib.suppress(OSError):
             self._control.send(line.encode(), socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 

@@ -141,10 +141,8 @@ class _JobStream:
 
     def _event(self, kind: str, mono_s: str, code: str) -> Event:
         wall_s = round(float(mono_s) + self._wall_offset_s, 6)
-        if kind == "signal":
-            return Event("signal", wall_s, code=int(code))
-        if kind == "exit":
-            return Event("exit", wall_s, code=int(code))
+        if kind != "start":
+            return Event("signal" if kind == "signal" else "exit", wall_s, code=int(code))
         self.started = True
         command = printable(shlex.join(without_secrets(self._settings.command)))[:_MAX_COMMAND_LENGTH]
         return Event("start", wall_s, command)

@@ -3,12 +3,11 @@
 import ctypes
 import os
 import signal
-import time
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from nvtop_py.collectors.processes.proc_files import read_stat
-from nvtop_py.launch.children import fork, signal_if_alive, unblock_signals
+from nvtop_py.launch.children import fork, signal_if_alive, unblock_signals, within
 from nvtop_py.launch.program import shell_status
 from nvtop_py.launch.spool import Spool
 from nvtop_py.launch.terminal import Terminal
@@ -48,9 +47,9 @@ class ScreenChild:
 
     def await_stop(self) -> None:
         """On Ctrl-Z it restores the terminal and stops itself; otherwise it needs the signal."""
-        if not _within(_TIMEOUT_S, lambda: (stat := read_stat(self._pid)) is None or stat.stopped):
+        if not within(_TIMEOUT_S, lambda: (stat := read_stat(self._pid)) is None or stat.stopped):
             self._signal(signal.SIGTSTP)
-            _within(_TIMEOUT_S, lambda: (stat := read_stat(self._pid)) is None or stat.stopped)
+            within(_TIMEOUT_S, lambda: (stat := read_stat(self._pid)) is None or stat.stopped)
 
     def resume(self) -> None:
         self._signal(signal.SIGCONT)
@@ -59,17 +58,10 @@ class ScreenChild:
         if gently:
             self._signal(signal.SIGTERM)
             self.resume()
-        if not gently or not _within(_TIMEOUT_S, lambda: self.status() is not None):
+        if not gently or not within(_TIMEOUT_S, lambda: self.status() is not None):
             self._signal(signal.SIGKILL)
-            _within(_TIMEOUT_S, lambda: self.status() is not None)
+            within(_TIMEOUT_S, lambda: self.status() is not None)
 
     def _signal(self, number: int) -> None:
         if self.status() is None:
             signal_if_alive(self._pid, number)
-
-
-def _within(seconds: float, condition: Callable[[], bool]) -> bool:
-    deadline_s = time.monotonic() + seconds
-    while not (holds := condition()) and time.monotonic() < deadline_s:
-        time.sleep(0.01)
-    return holds

@@ -10,7 +10,7 @@ import time
 from typing import NoReturn
 
 from nvtop_py.core.polling import readable
-from nvtop_py.launch.children import fork, signal_if_alive
+from nvtop_py.launch.children import fork, read_some, signal_if_alive
 from nvtop_py.transport.forked import close_all_but, set_process_name
 
 # Past this the screen closes: the temporary folder may be in memory, and all of it is printed in the end.
@@ -70,11 +70,9 @@ class Spool:
         close_all_but({source, self.descriptor, connection.fileno()})
         watched = [connection.fileno(), source]
         while not self.problem and connection.fileno() not in readable(watched):
-            try:
-                self._keep(os.read(source, _CHUNK_BYTES))
-            except BlockingIOError:
-                continue
-            except OSError:  # the last holder of the job's terminal has closed it
+            if data := read_some(source, _CHUNK_BYTES):
+                self._keep(data)
+            elif data is not None:  # the last holder of the job's terminal has closed it
                 watched.remove(source)
         with contextlib.suppress(OSError):
             connection.sendall(os.fsencode(self.problem or "") + b"\0" + self._overflow)

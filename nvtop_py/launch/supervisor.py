@@ -11,7 +11,7 @@ from typing import NoReturn
 from nvtop_py.core.errors import UserError
 from nvtop_py.core.polling import ready
 from nvtop_py.core.wording import memory
-from nvtop_py.launch.children import PASSED_ON, TERMINAL_SIGNALS, say, unblock_signals
+from nvtop_py.launch.children import PASSED_ON, TERMINAL_SIGNALS, read_some, say, unblock_signals
 from nvtop_py.launch.pty_job import PtyJob
 from nvtop_py.launch.recorder_process import RecorderProcess
 from nvtop_py.launch.screen_child import Screen, ScreenChild
@@ -130,14 +130,9 @@ class Supervisor:
                 self._suspend()
 
     def _take_output(self) -> None:
-        try:
-            data = os.read(self._job.master, _CHUNK_BYTES)
-        except BlockingIOError:
-            return
-        except OSError:  # the last holder of the job's terminal has closed it
-            data = b""
-        self._job_writes = bool(data)
-        self._spool.hold(data)
+        if (data := read_some(self._job.master, _CHUNK_BYTES)) is not None:
+            self._job_writes = bool(data)  # or the last holder of the job's terminal has closed it
+            self._spool.hold(data)
 
     def _take_last_output(self) -> None:
         deadline_s = time.monotonic() + _LINGER_S
@@ -154,13 +149,9 @@ class Supervisor:
             self._spool.drop(len(self._spool))
 
     def _take_keys(self) -> None:
-        try:
-            self._typed = os.read(self._terminal.descriptor, 1024)
-        except BlockingIOError:
+        if (typed := read_some(self._terminal.descriptor, 1024)) is None:
             return
-        except OSError:
-            self._typed = b""
-        self._terminal_reads = bool(self._typed)
+        self._typed, self._terminal_reads = typed, bool(typed)
         if self._terminal.modes[6][termios.VINTR] not in self._typed:
             return
         if self._job.status is None:

@@ -1,7 +1,7 @@
 """Writes arrivals as the chunks of a recording. docs/internals/format.md describes the format."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Protocol
 
 import msgspec
@@ -11,7 +11,6 @@ from nvtop_py.core.intervals import interval_for
 from nvtop_py.core.wording import duration
 from nvtop_py.model.encoding import encode
 from nvtop_py.model.messages import Event, Hello, Layout, Message, Sample
-from nvtop_py.model.requests import Request
 from nvtop_py.recording.file import RecordingFile
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.stream import Arrival, Received
@@ -149,6 +148,7 @@ class RecordedStream:
     """A live stream that records whatever is read from it."""
 
     def __init__(self, stream: LiveStream, file: RecordingFile, stall_s: float | None = None) -> None:
+        self.expected, self.now_s, self.request = stream.expected, stream.now_s, stream.request
         self._stream = stream
         self._file = file
         self._recorder = FileRecorder(file, time.time() - stream.now_s(), stall_s)
@@ -157,25 +157,11 @@ class RecordedStream:
         # An old file is replaced only once a node answers. Until then, this holds the latest events.
         self._held: dict[tuple[str, str], Arrival] | None = {} if file.replaces_old else None
 
-    @property
-    def problem(self) -> str | None:
-        return self._file.problem
-
-    @property
-    def expected(self) -> Sequence[str]:
-        return self._stream.expected
-
-    def now_s(self) -> float:
-        return self._stream.now_s()
-
-    def fileno(self) -> int:
-        return self._stream.fileno()
-
     def poll(self, timeout_s: float) -> list[Arrival]:
         return self.keep(self._stream.poll(timeout_s))
 
-    def request(self, node: str, request: Request) -> bool:
-        return self._stream.request(node, request)
+    def fileno(self) -> int:
+        return self._stream.fileno()
 
     def keep(self, arrivals: list[Arrival]) -> list[Arrival]:
         if self._held is not None:

@@ -1,7 +1,7 @@
 """A file, or a folder of them, read as one stream whose time starts at 0."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
@@ -9,12 +9,11 @@ from msgspec import structs
 
 from nvtop_py.core.errors import UserError
 from nvtop_py.core.wording import clock, duration, plural
-from nvtop_py.model.messages import Event, Hello, Sample
+from nvtop_py.model.messages import Event, Hello, Layout, Sample
 from nvtop_py.recording.chosen_users import of_users
 from nvtop_py.recording.clock_offsets import JobStart, clocks_ahead_s, job_starts_s
 from nvtop_py.recording.file import SUFFIX
 from nvtop_py.recording.file_reader import FileReader, NoRecording
-from nvtop_py.recording.part import within
 from nvtop_py.recording.time_text import span_text
 from nvtop_py.transport.stream import Arrival
 
@@ -56,7 +55,7 @@ class Recording:
     def read(self, from_s: float = 0.0) -> Iterator[Arrival]:
         """Returns the samples from `from_s` on, after whatever it takes to understand them."""
         if self.part:
-            part = within(self._read_whole(self.part[0] + from_s), *self.part)
+            part = _within(self._read_whole(self.part[0] + from_s), *self.part)
             arrivals: Iterator[Arrival] = chain(() if from_s else self._earlier_starts, part)
         else:
             arrivals = self._read_whole(from_s)
@@ -139,3 +138,21 @@ class Recording:
                 self.warnings.append(f"two files hold {reader.node} at the same time; one shows as '{name}'")
             names[reader], free_from_s[name] = name, reader.end_s
         return names
+
+
+def _within(arrivals: Iterable[Arrival], from_s: float, to_s: float) -> Iterator[Arrival]:
+    """With times that count from `from_s`. Of what came before, only each node's latest state is left."""
+    hellos: dict[str, Hello] = {}
+    layouts: dict[str, Layout] = {}
+    for node, message, viewer_s in arrivals:
+        if viewer_s > to_s:
+            break
+        if viewer_s >= from_s:
+            for earlier in (hellos.pop(node, None), layouts.pop(node, None)):
+                if earlier:
+                    yield Arrival(node, earlier, viewer_s - from_s)
+            yield Arrival(node, message, viewer_s - from_s)
+        elif isinstance(message, Hello):
+            hellos[node] = message
+        elif isinstance(message, Layout):
+            layouts[node] = layouts.get(node, Layout()).updated(message)

@@ -14,6 +14,18 @@ _AS_CLOCK = re.compile(r"([0-9]{1,2}):([0-5][0-9])(?::([0-5][0-9]))?")
 _MAX_DAYS = 400
 
 
+def chosen_part(first: str | None, last: str | None, wall_s: float, length_s: float) -> tuple[float, float]:
+    """Returns the ends that `--from` and `--to` choose, in seconds from the start of the recording."""
+    from_s = 0.0 if first is None else offset_of(first, wall_s, length_s)
+    to_s = length_s if last is None else offset_of(last, wall_s, length_s, after_s=max(from_s, 0) + 60)
+    from_s, to_s = max(from_s, 0.0), min(to_s, length_s)
+    if from_s >= to_s:
+        raise UserError(
+            f"--from and --to leave nothing of a recording that runs {span_text(wall_s, length_s)}", 2
+        )
+    return from_s, to_s
+
+
 def offset_of(text: str, start_wall_s: float, length_s: float, after_s: float = 0.0) -> float:
     """Seconds from the start, which may lie outside the recording.
 

@@ -3,6 +3,7 @@
 import argparse
 import sys
 import textwrap
+from contextlib import closing
 from typing import NamedTuple
 
 from nvtop_py.cli.commands.monitor import show_or_look
@@ -63,18 +64,13 @@ def run(args: argparse.Namespace) -> int:
         args.hosts = [target.node for target in args.targets if target.node]
         if args.hosts and len(args.hosts) < len(args.targets):
             raise UserError("give every process as NODE:PID, or none")
-    stream = open_chosen_stream(args)
-    try:
+    with closing(open_chosen_stream(args)) as stream:
         _attach_all(stream, [_with_node(target, stream) for target in dict.fromkeys(args.targets)], args)
-    except BaseException:
-        stream.close()
-        raise
-    if why_no_screen():
-        stream.close()
-        print(f"The probe pauses when nobody has watched for {LINGER_S} s; 'status' and 'record' count.")
-        return 0
-    stream.restart(stream.options)  # the screen needs each stream from its hello on
-    return show_or_look(stream, args)
+        if not why_no_screen():
+            stream.restart(stream.options)  # the screen needs each stream from its hello on
+            return show_or_look(stream, args)
+    print(f"The probe pauses when nobody has watched for {LINGER_S} s; 'status' and 'record' count.")
+    return 0
 
 
 def _with_node(target: Target, stream: LiveStream) -> Target:

@@ -9,8 +9,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
 
 import nvtop_py
 from nvtop_py.cli.commands.monitor import show_or_look
@@ -19,6 +17,7 @@ from nvtop_py.collectors.options import Options
 from nvtop_py.collectors.probes import FOLDER_VARIABLE, probe_path
 from nvtop_py.collectors.simulated.scenarios import SCENARIOS
 from nvtop_py.core.errors import UserError
+from nvtop_py.launch.children import within
 from nvtop_py.launch.environment import probe_environment, tracer_variable
 from nvtop_py.transport.live import LiveStream
 from nvtop_py.transport.local import local_route, own_command
@@ -57,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         real_ranks = False
         if args.scenario == "tour":
             os.environ[FOLDER_VARIABLE] = stack.enter_context(tempfile.TemporaryDirectory(prefix="nvtop-py-"))
-            if obstacle := stack.enter_context(_mpi_job()):
+            if obstacle := _start_mpi_job(stack):
                 print(f"nvtop-py: the ranks are simulated too: {obstacle}", file=sys.stderr)
             real_ranks = not obstacle
         options = Options(simulate=args.scenario, real_ranks=real_ranks)
@@ -75,21 +74,18 @@ def _replay(path: str, args: argparse.Namespace) -> int:
         parser = argparse.ArgumentParser()
         report.add_arguments(parser)
         return report.run(parser.parse_args([path]))
-    return replay.show_recording(replay.open_recording(path), args)
+    return replay.show_recording(replay.open_part(path, (), None, None), args)
 
 
-@contextlib.contextmanager
-def _mpi_job() -> Iterator[str | None]:
-    """Keeps the real job running, or gives the reason why it cannot run."""
+def _start_mpi_job(stack: contextlib.ExitStack) -> str | None:
+    """Returns why the real job cannot run, if it cannot. It runs until the stack closes."""
     # The launcher that pip installed beside this Python is the one that goes with its MPI library.
     folders = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
     launcher = shutil.which("mpiexec", path=folders)
     if not launcher or not importlib.util.find_spec("mpi4py"):
-        yield "for a real job, install mpi4py and an MPI (pip install mpi4py mpich)"
-        return
+        return "for a real job, install mpi4py and an MPI (pip install mpi4py mpich)"
     if not probe_path("mpi"):
-        yield "the MPI probe was not built; install again with a C compiler"
-        return
+        return "the MPI probe was not built; install again with a C compiler"
     (*python, _), folder = own_command()
     job = subprocess.Popen(
         [launcher, "-n", str(RANKS), *python, "nvtop_py.demo.job", str(os.getpid())],
@@ -101,24 +97,13 @@ def _mpi_job() -> Iterator[str | None]:
         stderr=subprocess.DEVNULL,
         start_new_session=True,
     )
-    try:
-        started = _started(job)
-        if not started:
-            _stop(job)
-        yield (
-            None if started else f"'{launcher} -n {RANKS}' did not start an mpi4py job; see 'nvtop-py doctor'"
-        )
-    finally:
-        _stop(job)
-
-
-def _started(job: "subprocess.Popen[bytes]") -> bool:
-    deadline_s = time.monotonic() + START_TIMEOUT_S
-    while job.poll() is None and time.monotonic() < deadline_s:
-        if len(os.listdir(os.environ[FOLDER_VARIABLE])) >= RANKS:
-            return True
-        time.sleep(0.02)
-    return False
+    stack.callback(_stop, job)
+    files = os.environ[FOLDER_VARIABLE]
+    in_time = within(START_TIMEOUT_S, lambda: job.poll() is not None or len(os.listdir(files)) >= RANKS)
+    if in_time and job.poll() is None:
+        return None
+    _stop(job)
+    return f"'{launcher} -n {RANKS}' did not start an mpi4py job; see 'nvtop-py doctor'"
 
 
 def _stop(job: "subprocess.Popen[bytes]") -> None:

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 
+from nvtop_py.cli.options import whole_number
 from nvtop_py.core.errors import UserError
 from nvtop_py.core.garbage import no_garbage
 from nvtop_py.kernels.occupancy import LIMITS
@@ -17,14 +18,9 @@ from nvtop_py.triage.explain.pasted import read_paste
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="*", metavar="FILE", help="earliest first (default: standard input)")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument("--sms", type=_sm_count, metavar="N", help="the SM count of a trace's GPU")
+    sm_count = whole_number("a number of SMs", 1, 9999)
+    parser.add_argument("--sms", type=sm_count, metavar="N", help="the SM count of a trace's GPU")
     parser.add_argument("--cc", type=_capability, metavar="X.Y", help="its compute capability, such as 8.0")
-
-
-def _sm_count(text: str) -> int:
-    if not re.fullmatch(r"[1-9]\d{0,3}", text.strip()):
-        raise argparse.ArgumentTypeError(f"'{text}' is no number of SMs; an A100 has 108")
-    return int(text)
 
 
 def _capability(text: str) -> tuple[int, int]:

@@ -50,7 +50,6 @@ def show_or_look(stream: LiveStream, args: argparse.Namespace, window_s: float =
 
             file = RecordingFile(args.record, args.overwrite)
             recorded = RecordedStream(stream, file, args.stall_s)
-            closers.pop_all()
             closers.callback(recorded.close)
         watched = recorded or stream
         with quick_imports():

@@ -4,6 +4,7 @@ import argparse
 import math
 import signal
 import sys
+from contextlib import ExitStack, closing
 
 from nvtop_py.cli.options import (
     add_alert_argument,
@@ -43,16 +44,12 @@ def run(args: argparse.Namespace) -> int:
     for number in ending_signals():
         signal.signal(number, lambda number, _: stop.append(number))
     # The nodes come first, so that a mistake in them leaves no file, and overwrites none.
-    live = open_chosen_stream(args)
-    try:
-        file = RecordingFile(args.file, args.overwrite)
-    except UserError:
-        live.close()
-        raise
-    stream, tally = RecordedStream(live, file, args.stall_s), NodeTally()
-    if args.duration == math.inf and sys.stderr.isatty():
-        say(f"recording to {args.file}; Ctrl-C ends it")
-    try:
+    with ExitStack() as closers:
+        live = closers.enter_context(closing(open_chosen_stream(args)))
+        file, tally = RecordingFile(args.file, args.overwrite), NodeTally()
+        stream = closers.enter_context(closing(RecordedStream(live, file, args.stall_s)))
+        if args.duration == math.inf and sys.stderr.isatty():
+            say(f"recording to {args.file}; Ctrl-C ends it")
         with quick_imports():
             from nvtop_py.reports.summary.saved import log_of, report_to_save
             from nvtop_py.session.alerts import Alerts
@@ -71,8 +68,6 @@ def run(args: argparse.Namespace) -> int:
         watch.finish(stream.finish())
         alerts.close()
         stream.report = b"" if watch.fault else report_to_save(log)
-    finally:
-        stream.close()
     if file.problem:
         raise UserError(file.problem)
     if not tally.samples:

@@ -2,15 +2,13 @@
 
 import argparse
 import contextlib
-import sys
 
 from nvtop_py.cli.options import add_screen_arguments, add_user_arguments, chosen_users, screen_settings
+from nvtop_py.cli.unattended import say
 from nvtop_py.core.errors import UserError
 from nvtop_py.core.garbage import quick_imports
-from nvtop_py.core.wording import printable
-from nvtop_py.recording.part import chosen_part
 from nvtop_py.recording.recording import Recording
-from nvtop_py.recording.time_text import EXAMPLES
+from nvtop_py.recording.time_text import EXAMPLES, chosen_part
 from nvtop_py.tui.screen import show, why_no_screen
 
 
@@ -30,22 +28,18 @@ def add_part_arguments(parser: argparse.ArgumentParser) -> None:
     add_user_arguments(group)
 
 
-def cut_as_asked(recording: Recording, args: argparse.Namespace) -> None:
-    recording.users = chosen_users(args)
-    if args.first is not None or args.last is not None:
-        recording.cut(*chosen_part(args.first, args.last, recording.wall_s, recording.end_s))
-
-
-def open_recording(path: str) -> Recording:
+def open_part(path: str, users: tuple[str, ...], first: str | None, last: str | None) -> Recording:
     recording = Recording(path)
     for warning in recording.warnings:
-        print(f"nvtop-py: warning: {printable(warning)}", file=sys.stderr)
+        say(f"warning: {warning}")
+    recording.users = users
+    if first is not None or last is not None:
+        recording.cut(*chosen_part(first, last, recording.wall_s, recording.end_s))
     return recording
 
 
 def run(args: argparse.Namespace) -> int:
-    recording = open_recording(args.path)
-    cut_as_asked(recording, args)
+    recording = open_part(args.path, chosen_users(args), args.first, args.last)
     if args.json:
         from nvtop_py.reports.status_json import print_ticks, recorded_ticks
 

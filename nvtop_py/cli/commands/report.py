@@ -8,13 +8,12 @@ from typing import Any
 
 import msgspec
 
-from nvtop_py.cli.commands.replay import add_part_arguments, cut_as_asked, open_recording
-from nvtop_py.cli.options import add_overwrite_argument, add_stall_argument
+from nvtop_py.cli.commands.replay import add_part_arguments, open_part
+from nvtop_py.cli.options import add_overwrite_argument, add_stall_argument, chosen_users
 from nvtop_py.core.errors import UserError
 from nvtop_py.core.files import open_private
 from nvtop_py.core.garbage import collect_less_often
 from nvtop_py.core.wording import clock
-from nvtop_py.recording.part import chosen_part
 from nvtop_py.recording.recording import Recording
 from nvtop_py.reports.comparison_text import comparison_sections
 from nvtop_py.reports.plain_text import print_json, print_sections
@@ -53,7 +52,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     collect_less_often(nodes=1000)  # how many there are is not known before the reading
-    recordings = _opened(args)
+    recordings = [open_part(args.path, users := chosen_users(args), args.first, args.last)]
+    if (args.against, args.against_from, args.against_to) != (None, None, None):
+        other = args.path if args.against is None else args.against
+        recordings.append(open_part(other, users, args.against_from, args.against_to))
     if args.html is not None:
         _check_page(Path(args.html), args.overwrite, [args.path, args.against])
     (summary, *others), series = zip(*(_read(recording, args) for recording in recordings), strict=True)
@@ -77,20 +79,6 @@ def run(args: argparse.Namespace) -> int:
             [opening, summary_lines(summary), *(full_sections(summary) if args.full else ()), output]
         )
     return 0
-
-
-def _opened(args: argparse.Namespace) -> list[Recording]:
-    """The recording, and the one that it is set against if there is one, each cut as asked."""
-    recording = open_recording(args.path)
-    cut_as_asked(recording, args)
-    ends = args.against_from, args.against_to
-    if args.against is None and ends == (None, None):
-        return [recording]
-    other = open_recording(args.path if args.against is None else args.against)
-    other.users = recording.users
-    if ends != (None, None):
-        other.cut(*chosen_part(*ends, other.wall_s, other.end_s))
-    return [recording, other]
 
 
 def _name(recording: Recording, summary: Summary) -> str:

@@ -22,6 +22,7 @@ from nvtop_py.cli.options import (
     may_pause,
     node_choice,
     screen_settings,
+    whole_number,
 )
 from nvtop_py.collectors.probes import FOLDER_VARIABLE, make_probe_folder, probe_path
 from nvtop_py.collectors.processes.job_evidence import RUN_VARIABLE
@@ -30,7 +31,7 @@ from nvtop_py.core.errors import UserError
 from nvtop_py.launch.children import PASSED_ON, CallerSignals, say, unblock_signals
 from nvtop_py.launch.command_words import index_of
 from nvtop_py.launch.containers import into_container
-from nvtop_py.launch.environment import callers_environment
+from nvtop_py.launch.environment import callers_environment, tracer_variable
 from nvtop_py.launch.launchers import export_to_ranks
 from nvtop_py.launch.nccl_log import log_variables
 from nvtop_py.launch.output_tail import MAX_LINES, exec_with_tee
@@ -50,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-ui", action="store_true", help="no screen; the job inherits the terminal")
     parser.add_argument(
         "--keep-output",
-        type=_line_count,
+        type=whole_number("a number of lines", 0, MAX_LINES),
         default=0,
         metavar="N",
         help="with --record, keep the job's last N lines",
@@ -62,12 +63,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_alert_argument(parser)
     add_pause_argument(parser)
     add_command_argument(parser, "CMD")
-
-
-def _line_count(text: str) -> int:
-    if not (text.isascii() and text.isdecimal() and len(text) < 10 and int(text) <= MAX_LINES):
-        raise argparse.ArgumentTypeError(f"'{text}' is not a number of lines from 0 to {MAX_LINES}")
-    return int(text)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -100,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
         )
     )
     if args.stacks:
-        environment |= recorder.tracer_variable()
+        environment |= tracer_variable(recorder.pid)
     command, environment = _under_probes(command, environment, choice, args)
     supervisor = None if args.no_ui else _supervisor(recorder)
     exec_job: Callable[[], NoReturn] = functools.partial(caller_signals.exec_job, command, environment)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import groupby
 
-from nvtop_py.cli.options import add_node_arguments, collector_options, node_choice, seconds
+from nvtop_py.cli.options import add_node_arguments, collector_options, node_choice, seconds, whole_number
 from nvtop_py.collectors.options import MIN_INTERVAL_S
 from nvtop_py.core.errors import UserError
 from nvtop_py.core.wording import plural
@@ -16,15 +16,10 @@ from nvtop_py.stacks.rows import Group, group_heading, group_lines, merge, threa
 from nvtop_py.transport.nodes import open_stream
 
 
-def _pid(text: str) -> int:
-    if not (text.isdecimal() and 0 < int(text) <= 2**22):
-        raise argparse.ArgumentTypeError(f"'{text}' is not a process id")
-    return int(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pid = whole_number("a process id", 1, 2**22)
     parser.add_argument(
-        "pids", nargs="*", type=_pid, metavar="PID", help="default: all ranks and GPU processes"
+        "pids", nargs="*", type=pid, metavar="PID", help="default: all ranks and GPU processes"
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument(
