@@ -43,7 +43,7 @@ def main() -> int:
 
     ours_us, theirs_us, floors_us = defaultdict(list), defaultdict(list), []
     for _ in range(args.rounds):
-        (table,), _ = benchmark_sweeps(Paste("IMB-MPI1", clean_lines(launch("IMB-MPI1", "PingPong"))))
+        table, *_ = benchmark_sweeps(Paste("IMB-MPI1", clean_lines(launch("IMB-MPI1", "PingPong"))))
         for size, time_us in table.timed:
             theirs_us[size].append(time_us)
         report = json.loads(launch(sys.executable, "-m", "nvtop_py", "bench", "mpi", "PingPong", "--json"))

@@ -233,7 +233,8 @@ def _smi_readings(command: list[str]) -> list[PastedCounters]:
 def _comparison(ours: list[LinkCount], readings: list[PastedCounters]) -> tuple[LinkComparison, ...]:
     if not readings:
         raise UserError("it printed no counters" if shutil.which("nvidia-smi") else "it is not on the PATH")
-    theirs = {(link.gpu, link.link): (link.tx_bytes, link.rx_bytes) for link in link_traffic(readings)[0]}
+    links = (each for each in link_traffic(readings) if not isinstance(each, str))
+    theirs = {(link.gpu, link.link): (link.tx_bytes, link.rx_bytes) for link in links}
     rows = (
         LinkComparison(
             own.gpu, own.link, own.tx_bytes, own.rx_bytes, *theirs.get((own.gpu, own.link), (None, None))

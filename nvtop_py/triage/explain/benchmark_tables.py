@@ -1,6 +1,7 @@
 """Reads the tables of the Intel MPI Benchmarks and the OSU Micro-Benchmarks."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from nvtop_py.core.errors import UserError
@@ -43,10 +44,10 @@ class _Table:
     check_failure: str | None = None
 
 
-def benchmark_sweeps(paste: Paste) -> tuple[list[Sweep], list[str]]:
-    """Returns every table that has rows, and notes on what could not be read."""
+def benchmark_sweeps(paste: Paste) -> Iterator[Sweep | str]:
+    """Yields every table that has rows, and notes on what could not be read."""
     if not any("repetitions" in line or "Size" in line or "Latency" in line for line in paste.lines):
-        return [], []
+        return
     tables = [_Table(0)]
     unread: list[int] = []
     wrapped: list[str] = []  # the start of a row that a mailer may have broken in two
@@ -83,15 +84,16 @@ def benchmark_sweeps(paste: Paste) -> tuple[list[Sweep], list[str]]:
             elif _looks_like_row(words, table):
                 unread.append(number)
                 wrapped = words
-    sweeps = [_sweep(table, paste) for table in tables if table.rows]
     empty = [table for table in tables if not table.rows and (table.columns or table.benchmark)]
-    if not sweeps and any(table.columns for table in empty):
-        return [], [
+    if sweeps := [_sweep(table, paste) for table in tables if table.rows]:
+        yield from sweeps
+        yield from (f"{paste.name}, line {t.line}: {t.benchmark or 'a table'} has no rows." for t in empty)
+        yield from incomplete_rows(paste, unread)
+    elif any(table.columns for table in empty):
+        yield (
             f"{paste.name} has the header of {empty[0].benchmark or 'a benchmark'} but no rows of results; "
             "paste the lines of sizes and times too, or see why the run ended before them"
-        ]
-    notes = [f"{paste.name}, line {t.line}: {t.benchmark or 'a table'} has no rows." for t in empty]
-    return sweeps, notes + incomplete_rows(paste, unread) if sweeps else []
+        )
 
 
 def _columns(text: str) -> list[str]:

@@ -1,17 +1,22 @@
-"""Runs every reader over the pasted texts, and collects the results and findings."""
+"""Runs every reader over the pasted texts, and then the rules over what they have read.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+Readers and rules alike yield what they find, and a string for each note to the user.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from typing import TypeVar
 
 from msgspec import Struct
 
 from nvtop_py.core.errors import UserError
 from nvtop_py.core.finding import Finding, severity_order
+from nvtop_py.core.grouping import grouped
 from nvtop_py.model.nccl_log import LogLine
 from nvtop_py.triage.explain.benchmark_tables import benchmark_sweeps
-from nvtop_py.triage.explain.gpu_trace import TracedLaunch, traced_launches
+from nvtop_py.triage.explain.gpu_trace import TracedCalls, traced_launches
 from nvtop_py.triage.explain.hardware_readers import gpu_listings, topologies
-from nvtop_py.triage.explain.kernel_log import KernelError, is_kernel_log, kernel_errors
+from nvtop_py.triage.explain.kernel_log import KernelError, KernelLog, kernel_errors
 from nvtop_py.triage.explain.link_bandwidth import against_links
 from nvtop_py.triage.explain.link_readings import (
     LinkTraffic,
@@ -23,9 +28,9 @@ from nvtop_py.triage.explain.link_readings import (
 from nvtop_py.triage.explain.nccl_tests import nccl_test_sweeps
 from nvtop_py.triage.explain.nccl_transports import LoggedTransport, explain_nccl_log, split_nccl_log
 from nvtop_py.triage.explain.node_check import NodeSummary, check_node
-from nvtop_py.triage.explain.p2p_test import PeerCopy, peer_copies, peer_findings
+from nvtop_py.triage.explain.p2p_test import PeerCopy, PeerRun, peer_findings, peer_runs
 from nvtop_py.triage.explain.pasted import Paste
-from nvtop_py.triage.explain.pasted_nodes import Record, join_nodes, node_of
+from nvtop_py.triage.explain.pasted_nodes import PastedNode, Record, join_nodes, node_of
 from nvtop_py.triage.explain.prefixes import split_by_source
 from nvtop_py.triage.explain.sweep import Sweep, sweep_findings
 from nvtop_py.triage.explain.traced_kernels import TracedKernel, summarize_kernel
@@ -51,118 +56,75 @@ class Explanation(Struct, frozen=True):
     notes: list[str]
 
 
-@dataclass
-class _Parsed:
-    """What the readers found in all pastes."""
-
-    readings: list[PastedCounters] = field(default_factory=list)
-    sweeps: list[Sweep] = field(default_factory=list)
-    launches: dict[TracedLaunch, list[float | None]] = field(default_factory=dict)
-    hardware: list[Record] = field(default_factory=list)
-    nccl_log: list[LogLine] = field(default_factory=list)
-    watchdog: list[WatchdogLine] = field(default_factory=list)
-    p2p_runs: list[list[PeerCopy]] = field(default_factory=list)
-    has_kernel_log: bool = False
-    has_more_than_readings: bool = False
-    unread: list[str] = field(default_factory=list)  # the notes on tables that no reader took
-    notes: list[str] = field(default_factory=list)
-
-    def read(self, paste: Paste) -> bool:
-        """Adds one source's part of a paste, and returns whether it held any known output."""
-        log, paste = split_nccl_log(paste)
-        readings = link_readings(paste)
-        launches, trace_notes = traced_launches(paste)
-        mpi_sweeps, mpi_notes = benchmark_sweeps(paste)
-        nccl_sweeps, nccl_notes = nccl_test_sweeps(paste)
-        listings, listing_notes = gpu_listings(paste)
-        matrices, matrix_notes = topologies(paste)
-        errors, xid_notes = kernel_errors(paste)
-        watchdog, kernel_log = watchdog_lines(paste), not xid_notes and is_kernel_log(paste)
-        p2p_runs, p2p_notes = peer_copies(paste)
-        hardware: list[Record] = [*listings, *matrices, *errors]
-        self.nccl_log += log
-        self.readings += readings
-        self.sweeps += mpi_sweeps + nccl_sweeps
-        self.hardware += hardware
-        self.watchdog += watchdog
-        self.p2p_runs += p2p_runs
-        self.has_kernel_log |= kernel_log
-        others = log, launches, mpi_sweeps, nccl_sweeps, hardware, p2p_runs
-        self.has_more_than_readings |= any((*others, watchdog))
-        for launch, calls_s in launches.items():
-            self.launches.setdefault(launch, []).extend(calls_s)
-        self.notes += trace_notes + mpi_notes + nccl_notes + listing_notes + matrix_notes + xid_notes
-        self.notes += p2p_notes
-        tables = {
-            "nccl-tests": nccl_sweeps or nccl_notes,
-            "IMB or OSU": mpi_sweeps or mpi_notes,
-            "p2pBandwidthLatencyTest": p2p_runs or p2p_notes,
-            "nvidia-smi topo": matrices or matrix_notes,
-            "nsys": launches or trace_notes,
-        }
-        self.unread += unread_tables(paste, [kind for kind, taken in tables.items() if taken])
-        return any((*others, readings, kernel_log, *(line.call for line in watchdog)))
+# Those for tables are named as in `unread_tables`.
+_READERS: dict[str, Callable[[Paste], Iterable[object]]] = {
+    "link counters": link_readings,
+    "nsys": traced_launches,
+    "IMB or OSU": benchmark_sweeps,
+    "nccl-tests": nccl_test_sweeps,
+    "link states": gpu_listings,
+    "nvidia-smi topo": topologies,
+    "kernel log": kernel_errors,
+    "watchdog": watchdog_lines,
+    "p2pBandwidthLatencyTest": peer_runs,
+}
+Kind = TypeVar("Kind")
 
 
-def _parse(pastes: Sequence[Paste]) -> _Parsed:
-    parsed = _Parsed()
-    for paste in pastes:
-        earlier_notes, earlier_unread = len(parsed.notes), len(parsed.unread)
-        known = [parsed.read(part) for part in split_by_source(paste)]
-        if not any(known):
-            unknown = "is no output that explain knows" if any(paste.lines) else "is empty"
-            seen = [*parsed.unread[earlier_unread:], f"{paste.name} {unknown}"][0].removesuffix(".")
-            reasons = [*parsed.notes[earlier_notes:], f"{seen}; {EXPECTED}"]
-            raise UserError(reasons[0].removesuffix("."))
-    return parsed
+def _of(kind: type[Kind], found: Iterable[object]) -> list[Kind]:
+    return [each for each in found if isinstance(each, kind)]
+
+
+def _read(paste: Paste) -> tuple[list[LogLine], list[object]]:
+    """Returns the lines of NCCL's log, and all else. Refuses a text with no known output."""
+    log: list[LogLine] = []
+    found: list[object] = []
+    unread: list[str] = []
+    for part in split_by_source(paste):
+        lines, part = split_nccl_log(part)
+        by_reader = {kind: list(reader(part)) for kind, reader in _READERS.items()}
+        log += lines
+        found += chain(*by_reader.values())
+        unread += unread_tables(part, [kind for kind, own in by_reader.items() if own])
+    if not log and found == (notes := _of(str, found)):
+        unknown = "is no output that explain knows" if any(paste.lines) else "is empty"
+        seen = [*unread, f"{paste.name} {unknown}"][0].removesuffix(".")
+        raise UserError([*notes, f"{seen}; {EXPECTED}"][0].removesuffix("."))
+    return log, found + unread
 
 
 def explain(
     pastes: Sequence[Paste], sm_count: int | None = None, capability: tuple[int, int] | None = None
 ) -> Explanation:
-    """Refuses a text with no known output. An unusable part becomes a note if other parts are usable."""
-    parsed = _parse(pastes)
-    links: list[LinkTraffic] = []
+    """An unusable part becomes a note if other parts are usable."""
+    log, found = (list(chain(*parts)) for parts in zip(*map(_read, pastes), strict=True))
     try:
-        links, notes = link_traffic(parsed.readings) if parsed.readings else ([], [])
+        found = [*link_traffic(_of(PastedCounters, found)), *found]
     except UserError as error:
-        if not parsed.has_more_than_readings:
+        if not log and all(isinstance(each, PastedCounters | str) for each in found):
             raise
-        notes = [f"NVLink traffic is left out: {error}."]
-    notes += parsed.notes + parsed.unread
-    if parsed.has_kernel_log and not any(isinstance(record, KernelError) for record in parsed.hardware):
-        notes.append("The kernel's log shows no Xid and no lost GPU, as far back as it goes.")
-
-    kernels = []
-    for launch, calls_s in parsed.launches.items():
-        kernel, kernel_notes = summarize_kernel(launch, calls_s, sm_count, capability)
-        kernels.append(kernel)
-        notes += kernel_notes
-    kernels.sort(key=lambda kernel: -(kernel.time_s or 0))
-
-    nodes, joining_notes = join_nodes(parsed.hardware)
-    notes += joining_notes
-    summaries, findings = [], []
-    for summary, node_findings, node_notes in map(check_node, nodes):
-        summaries.append(summary)
-        findings += node_findings
-        notes += node_notes
-    transports, nccl_findings, nccl_notes = explain_nccl_log(parsed.nccl_log, nodes)
-    findings += [*nccl_findings, *unused_links(links), *sweep_findings(parsed.sweeps)]
-    findings += watchdog_findings(parsed.watchdog, parsed.nccl_log)
-    for copies in parsed.p2p_runs:
-        findings += peer_findings(copies, node_of(copies[0].host, nodes))
-    for sweep in parsed.sweeps:
-        link_findings, link_notes = against_links(sweep, nodes)
-        findings += link_findings
-        notes += link_notes
+        found.insert(0, f"NVLink traffic is left out: {error}.")
+    if _of(KernelLog, found) and not _of(KernelError, found):
+        found.append("The kernel's log shows no Xid and no lost GPU, as far back as it goes.")
+    for launch, parts in grouped(_of(TracedCalls, found)).items():
+        found += summarize_kernel(launch, list(chain(*parts)), sm_count, capability)
+    found += join_nodes([each for each in found if isinstance(each, Record)])
+    nodes, sweeps, links = _of(PastedNode, found), _of(Sweep, found), _of(LinkTraffic, found)
+    for node in nodes:
+        found += check_node(node)
+    found += [*explain_nccl_log(log, nodes), *unused_links(links), *sweep_findings(sweeps)]
+    found += watchdog_findings(_of(WatchdogLine, found), log)
+    for (copies,) in (runs := _of(PeerRun, found)):
+        found += peer_findings(copies, node_of(copies[0].host, nodes))
+    for sweep in sweeps:
+        found += against_links(sweep, nodes)
     return Explanation(
         links=links,
-        kernels=kernels,
-        benchmarks=parsed.sweeps,
-        nodes=summaries,
-        transports=transports,
-        peer_copies=[copy for copies in parsed.p2p_runs for copy in copies],
-        findings=sorted(findings, key=severity_order),
-        notes=list(dict.fromkeys(notes + nccl_notes)),
+        kernels=sorted(_of(TracedKernel, found), key=lambda kernel: -(kernel.time_s or 0)),
+        benchmarks=sweeps,
+        nodes=_of(NodeSummary, found),
+        transports=_of(LoggedTransport, found),
+        peer_copies=[copy for run in runs for copy in run.copies],
+        findings=sorted(_of(Finding, found), key=severity_order),
+        notes=list(dict.fromkeys(_of(str, found))),
     )

@@ -3,7 +3,7 @@
 import csv
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -33,11 +33,16 @@ class TracedLaunch(NamedTuple):
     shared_error_bytes: int  # the largest rounding error: nsys rounds to 0.001 MB by default
 
 
+class TracedCalls(NamedTuple):
+    launch: TracedLaunch
+    calls_s: list[float | None]
+
+
 Cells = dict[str, str]
 
 
-def traced_launches(paste: Paste) -> tuple[dict[TracedLaunch, list[float | None]], list[str]]:
-    """The seconds of every call of each kernel and shape, and notes on what could not be read."""
+def traced_launches(paste: Paste) -> Iterator[TracedCalls | str]:
+    """Yields the calls of each kernel and shape, and notes on what could not be read."""
     launches: dict[TracedLaunch, list[float | None]] = {}
     seen: dict[tuple[str | None, ...], TracedLaunch] = {}  # a trace repeats a few shapes a million times
     cells_of: Callable[[str], Cells | None] | None = None
@@ -59,12 +64,13 @@ def traced_launches(paste: Paste) -> tuple[dict[TracedLaunch, list[float | None]
         except (ValueError, KeyError, csv.Error):
             unread += 1
     if has_header and not launches:
-        return {}, [
+        yield (
             f"{paste.name} has the header of an Nsight Systems GPU trace but no whole row of a kernel; "
             "paste rows with GrdX to BlkZ filled in, each on one line"
-        ]
-    left_out = f"{paste.name}: incomplete rows of the trace are left out ({unread})."
-    return launches, [left_out] if unread else []
+        )
+    elif unread:
+        yield f"{paste.name}: incomplete rows of the trace are left out ({unread})."
+    yield from map(TracedCalls._make, launches.items())
 
 
 def _parse_header(header: str) -> tuple[Cells, Callable[[str], Cells | None]]:

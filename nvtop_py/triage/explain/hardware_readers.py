@@ -1,6 +1,7 @@
 """Reads `nvidia-smi nvlink -s`, `nvlink -e` and `topo -m`."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
@@ -60,13 +61,12 @@ class Topology(NamedTuple):
     nvlinks: dict[int, dict[int, int]]  # by GPU and other GPU; a pair that the paste lacks is missing
 
 
-def gpu_listings(paste: Paste) -> tuple[list[GpuListing], list[str]]:
-    """Returns the GPUs with something to say about their links, and a note if links stand under no GPU."""
+def gpu_listings(paste: Paste) -> Iterator[GpuListing | str]:
+    """Yields the GPUs with something to say about their links, and a note if links stand under no GPU."""
     if not any("Link" in line or "links are" in line for line in paste.lines):
-        return [], []
+        return
     listings: list[GpuListing] = []
     gpu: GpuListing | None = None
-    notes = []
     for item in _LINK_ITEM.finditer("\n".join(line for _, line in paste.numbered())):
         if item["gpu"]:
             gpu = GpuListing(paste.host, int(item["gpu"]), item["name"].strip(), item["uuid"] or "")
@@ -76,7 +76,7 @@ def gpu_listings(paste: Paste) -> tuple[list[GpuListing], list[str]]:
         if gpu and ((link, counter) in gpu.errors if counter else link in gpu.speeds_bytes_per_s):
             gpu = None  # the links start again, so they are another GPU's
         if not gpu:
-            notes = [f"{paste.name} lists links with no 'GPU N:' line above them; put those lines back."]
+            yield f"{paste.name} lists links with no 'GPU N:' line above them; put those lines back."
         elif item["all_inactive"]:
             gpu.all_inactive = True
         elif counter:
@@ -84,13 +84,13 @@ def gpu_listings(paste: Paste) -> tuple[list[GpuListing], list[str]]:
         else:
             speed = item["speed"]
             gpu.speeds_bytes_per_s[link] = round(float(speed.replace(",", ".")) * 1e9) if speed else None
-    return [gpu for gpu in listings if gpu.speeds_bytes_per_s or gpu.all_inactive or gpu.errors], notes
+    yield from (gpu for gpu in listings if gpu.speeds_bytes_per_s or gpu.all_inactive or gpu.errors)
 
 
-def topologies(paste: Paste) -> tuple[list[Topology], list[str]]:
+def topologies(paste: Paste) -> Iterator[Topology | str]:
     """The GPUs' columns come first and in order, so the matrix can be read without its header."""
     if not any(line.startswith("GPU") for line in paste.lines):
-        return [], []
+        return
     matrices: list[dict[int, list[str]]] = []
     unread = []
     for number, line in paste.numbered():
@@ -104,7 +104,8 @@ def topologies(paste: Paste) -> tuple[list[Topology], list[str]]:
             matrices[-1][gpu] = cells
         else:
             matrices.append({gpu: cells})
-    return [Topology(paste.host, _nvlinks(rows)) for rows in matrices], incomplete_rows(paste, unread)
+    yield from (Topology(paste.host, _nvlinks(rows)) for rows in matrices)
+    yield from incomplete_rows(paste, unread)
 
 
 def _nvlinks(rows: dict[int, list[str]]) -> dict[int, dict[int, int]]:

@@ -28,13 +28,13 @@ class KernelError(NamedTuple):
     from_switch: bool = False  # an SXid, of an NVSwitch
 
 
-def is_kernel_log(paste: Paste) -> bool:
-    return any(map(_KERNEL_LINE.match, paste.lines))
+class KernelLog:
+    """A paste is from the kernel's log, with errors or without."""
 
 
-def kernel_errors(paste: Paste) -> tuple[list[KernelError], list[str]]:
-    """Returns the errors, and a note on cut lines. Before a GPU's first Xid, the driver logs its UUID."""
-    found, unread = [], []
+def kernel_errors(paste: Paste) -> Iterator[KernelError | KernelLog | str]:
+    """Yields the errors, and a note on cut lines. Before a GPU's first Xid, the driver logs its UUID."""
+    unread = []
     uuids: dict[str, str] = {}
     for number, line in paste.numbered():
         if "xid" not in line.lower() and "GPU " not in line:
@@ -44,10 +44,12 @@ def kernel_errors(paste: Paste) -> tuple[list[KernelError], list[str]]:
         elif error := _XID.search(line) or _LOST.search(line):
             pci, code = error["pci"].lower(), int(error["code"]) if error.re is _XID else None
             from_switch = error.re is _XID and bool(error["switch"])
-            found.append(KernelError(paste.host, pci, uuids.get(pci), code, error[0], from_switch))
+            yield KernelError(paste.host, pci, uuids.get(pci), code, error[0], from_switch)
         elif "NVRM: Xid" in line:
             unread.append(number)
-    return found, incomplete_rows(paste, unread)
+    yield from incomplete_rows(paste, unread)
+    if not unread and any(map(_KERNEL_LINE.match, paste.lines)):
+        yield KernelLog()
 
 
 def kernel_findings(errors: Sequence[KernelError], uuids: dict[int, str]) -> Iterator[Finding]:

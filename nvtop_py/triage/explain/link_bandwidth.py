@@ -1,7 +1,7 @@
 """Holds the bandwidth of nccl-tests against what the links of a pasted topology should give."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from nvtop_py.core.finding import Finding
 from nvtop_py.core.wording import numbered, percent, rate
@@ -18,39 +18,39 @@ _USES_ALL_LINKS = re.compile("all_reduce|all_gather|reduce_scatter")
 NUMBERING = "CUDA's device numbers are taken for nvidia-smi's, which CUDA_VISIBLE_DEVICES can make wrong."
 
 
-def against_links(sweep: Sweep, nodes: Sequence[PastedNode]) -> tuple[list[Finding], list[str]]:
-    """Returns a finding or a note for a table of one node whose topology is known, and else neither."""
+def against_links(sweep: Sweep, nodes: Sequence[PastedNode]) -> Iterator[Finding | str]:
+    """Yields a finding or a note for a table of one node whose topology is known, and else neither."""
     hosts, gpus = {host for host, _ in sweep.devices}, sorted({gpu for _, gpu in sweep.devices})
     if len(hosts) != 1 or len(gpus) < 2:
-        return [], []
+        return
     node = node_of(hosts.pop(), nodes, sweep.host)
     top = max((row.bus_bytes_per_s or 0 for row in sweep.timings), default=0)
     of_node = linked_sets(node.nvlinks, node.links_between)
     if not top or not set(gpus) <= set(node.nvlinks) or len(of_node[0]) < 2:
-        return [], []
+        return
     sets, got = linked_sets(gpus, node.links_between), f"{sweep.title} reaches {rate(top)} (bus)"
     if len(sets) > 1:
         if top > _MAX_PCIE_BYTES_PER_S:
-            return [], [f"{got}, more than PCIe could, so its GPUs are not those of the topology's numbers."]
+            yield f"{got}, more than PCIe could, so its GPUs are not those of the topology's numbers."
+            return
         summary = f"{got}: {missing_link(sets)}, so the ring crosses PCIe."
         could = f"The links of {numbered('GPU', of_node[0])} could carry {rate(_capacity(node, of_node[0]))}."
         advice = how_to_stay_on_nvlink(len(gpus), of_node)
     elif sweep.timings[-1].size_bytes < LARGE_BYTES:
-        return [], []
+        return
     else:
         full = _capacity(node, gpus, bool(_USES_ALL_LINKS.match(sweep.benchmark)))
         summary = f"{got}, {percent(100 * top / full)} of the {rate(full)} that its NVLinks could carry."
         if top >= MIN_SHARE_OF_LINKS * full:
-            return [], [summary]
+            yield summary
+            return
         could = "Healthy links give large messages half of their capacity or more."
         advice = (
             "Run it with NCCL_DEBUG=INFO and give that log too: it names the path. Look for NCCL_P2P_DISABLE,"
             " also in /etc/nccl.conf, and for links that are down."
         )
     evidence = f"{could}\n{NUMBERING}\nThe table is at {sweep.origin}."
-    return [
-        Finding("nvlink-bypassed", "warning", summary, evidence, advice, sweep.host, gpus=tuple(gpus))
-    ], []
+    yield Finding("nvlink-bypassed", "warning", summary, evidence, advice, sweep.host, gpus=tuple(gpus))
 
 
 def _capacity(node: PastedNode, gpus: Sequence[int], all_links: bool = True) -> float:

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -80,49 +79,45 @@ def link_readings(paste: Paste) -> list[PastedCounters]:
     return readings
 
 
-def link_traffic(readings: Sequence[PastedCounters]) -> tuple[list[LinkTraffic], list[str]]:
-    """Returns what each link moved from its GPU's first reading to its last, and notes on the rest."""
+def link_traffic(readings: Sequence[PastedCounters]) -> Iterator[LinkTraffic | str]:
+    """Yields what each link moved from its GPU's first reading to its last, and notes on the rest."""
     series = _by_gpu(readings)
     paired = [group for group in series if len(group) > 1]
-    if not paired:
+    if readings and not paired:
         raise UserError(_why_unpaired(readings))
-    traffic: list[LinkTraffic] = []
-    notes: list[str] = []
     changes: list[int] = []
+    in_common = False
     for group in paired:
         first, last = group[0], group[-1]
         links = [{link for link, _ in reading.counts_bytes} for reading in (first, last)]
-        fell = set()
-        for link in sorted(links[0] & links[1]):
-            moved: list[int | None] = []
-            for way in ("Tx", "Rx"):
-                before, after = first.counts_bytes.get((link, way)), last.counts_bytes.get((link, way))
-                if before is None or after is None:
-                    moved.append(None)
-                    continue
+        moved, fell = {}, set()
+        for key, before in first.counts_bytes.items():
+            if before is not None and (after := last.counts_bytes.get(key)) is not None:
                 changes.append(after - before)
-                counts = [count for r in group if (count := r.counts_bytes.get((link, way))) is not None]
-                rose = all(earlier <= later for earlier, later in pairwise(counts))
-                moved.append(after - before if rose else None)
-                if not rose:
-                    fell.add(link)
-            traffic.append(LinkTraffic(last.gpu, link, moved[0], moved[1], last.counter, last.host))
+                counts = [count for each in group if (count := each.counts_bytes.get(key)) is not None]
+                if counts == sorted(counts):
+                    moved[key] = after - before
+                else:
+                    fell.add(key[0])
+        for link in sorted(links[0] & links[1]):
+            in_common, both = True, (moved.get((link, "Tx")), moved.get((link, "Rx")))
+            yield LinkTraffic(last.gpu, link, *both, last.counter, last.host)
         if single := links[0] ^ links[1]:
-            notes.append(f"{_name(last.host, last.gpu, single)}: in only one reading, so left out.")
+            yield f"{_name(last.host, last.gpu, single)}: in only one reading, so left out."
         if fell:
-            notes.append(f"{_name(last.host, last.gpu, fell)}: a counter went down, as after a reset.")
-    if not changes:
+            yield f"{_name(last.host, last.gpu, fell)}: a counter went down, as after a reset."
+    if paired and not changes:
         raise UserError(
-            "the readings have no link in common; paste the same links in both"
-            if not traffic
-            else "every counter reads N/A: this GPU or driver keeps no byte counts per link, as on a V100"
+            "every counter reads N/A: this GPU or driver keeps no byte counts per link, as on a V100"
+            if in_common
+            else "the readings have no link in common; paste the same links in both"
         )
-    if max(changes) <= 0 and min(changes) < 0:
+    if changes and max(changes) <= 0 and min(changes) < 0:
         raise UserError(
             "the NVLink counters went down: give the earlier reading first, "
             "or take both again if the GPU was reset between them"
         )
-    return traffic, notes + _pairing_notes(series)
+    yield from _pairing_notes(series)
 
 
 def _name(host: str | None, gpu: int | None, links: Iterable[int]) -> str:
@@ -182,23 +177,20 @@ def _why_unpaired(readings: Sequence[PastedCounters]) -> str:
     )
 
 
-def _pairing_notes(series: list[list[PastedCounters]]) -> list[str]:
+def _pairing_notes(series: list[list[PastedCounters]]) -> Iterator[str]:
     firsts = (first for first, *later in series if not later)
     single = grouped(((first.host, first.counter), first.gpu) for first in firsts if first.gpu is not None)
-    notes = [
-        f"{numbered('GPU', gpus)}{of_host(host)}: only one {counter} reading, so left out."
-        for (host, counter), gpus in single.items()
-    ]
+    for (host, counter), gpus in single.items():
+        yield f"{numbered('GPU', gpus)}{of_host(host)}: only one {counter} reading, so left out."
     if any(len(group) > 2 for group in series):
-        notes.append("Of more than two readings of a GPU, the first and the last are compared.")
+        yield "Of more than two readings of a GPU, the first and the last are compared."
     if any(group[0].gpu is None for group in series):
-        notes.append("No line names the GPU; the readings are taken to be of the same one.")
+        yield "No line names the GPU; the readings are taken to be of the same one."
     if any(len(group) > 1 and group[0].counter == "raw" for group in series):
-        notes.append(
+        yield (
             "Raw counters include protocol overhead: an idle link still counts about 1 MiB a second. "
             "Use -gt d to see payload alone."
         )
-    return notes
 
 
 def unused_links(traffic: Sequence[LinkTraffic]) -> Iterator[Finding]:

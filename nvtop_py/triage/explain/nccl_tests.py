@@ -1,6 +1,7 @@
 """Reads the tables of nccl-tests, such as all_reduce_perf."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 
@@ -35,10 +36,10 @@ class _Run:
     check_failure: str | None = None
 
 
-def nccl_test_sweeps(paste: Paste) -> tuple[list[Sweep], list[str]]:
-    """Returns every table that has rows, and notes on what could not be read."""
+def nccl_test_sweeps(paste: Paste) -> Iterator[Sweep | str]:
+    """Yields every table that has rows, and notes on what could not be read."""
     if not any("busbw" in line for line in paste.lines):
-        return [], []
+        return
     runs = [_Run()]
     unread: list[int] = []
     # A row is printed piece by piece, so NCCL's log can push its end onto later lines.
@@ -71,14 +72,11 @@ def nccl_test_sweeps(paste: Paste) -> tuple[list[Sweep], list[str]]:
             if row and len(figures) >= len(run.columns):
                 _add_row(run, unread.pop(), row, figures)
                 row = None
-    sweeps = [sweep for run in runs for sweep in _sweeps(run, paste)]
-    notes = incomplete_rows(paste, unread)
-    if any(run.columns and not run.tables for run in runs):
-        notes.insert(
-            0,
-            f"{paste.name} has the header of nccl-tests but no rows; NCCL_DEBUG=INFO logs why it stopped.",
-        )
-    return sweeps, notes
+    for run in runs:
+        yield from _sweeps(run, paste)
+        if run.columns and not run.tables:
+            yield f"{paste.name} has the header of nccl-tests but no rows; NCCL_DEBUG=INFO logs why."
+    yield from incomplete_rows(paste, unread)
 
 
 def _cells(text: str) -> list[str]:
@@ -114,12 +112,12 @@ def _add_row(run: _Run, number: int, row: re.Match[str], figures: list[str]) -> 
     run.tables.append((number, kind, [timing]))
 
 
-def _sweeps(run: _Run, paste: Paste) -> list[Sweep]:
+def _sweeps(run: _Run, paste: Paste) -> Iterator[Sweep]:
     # The verdict is printed once for the whole run. It goes to a table with a wrong row, or else the last.
     blamed = [line for line, _, timings in run.tables if any(row.correct is False for row in timings)]
     blamed = blamed or [line for line, _, _ in run.tables[-1:]]
-    return [
-        Sweep(
+    for line, kind, timings in run.tables:
+        yield Sweep(
             f"{run.program or 'nccl-tests'} ({kind})",
             "the faster of out-of-place and in-place",
             tuple(timings),
@@ -129,5 +127,3 @@ def _sweeps(run: _Run, paste: Paste) -> list[Sweep]:
             check_failure=run.check_failure if line in blamed else None,
             devices=tuple(run.devices),
         )
-        for line, kind, timings in run.tables
-    ]

@@ -75,27 +75,19 @@ def split_nccl_log(paste: Paste) -> tuple[list[LogLine], Paste]:
     return logs, paste._replace(lines=rest)
 
 
-def explain_nccl_log(
-    log: Sequence[LogLine], nodes: Sequence[PastedNode]
-) -> tuple[list[LoggedTransport], list[Finding], list[str]]:
-    """Returns the connections, the findings, and notes on the questions that stay open."""
-    by_host = grouped((line.host, line) for line in log)
-    transports: list[LoggedTransport] = []
-    findings: list[Finding] = []
-    notes: list[str] = []
-    for host, lines in by_host.items():
+def explain_nccl_log(log: Sequence[LogLine], nodes: Sequence[PastedNode]) -> Iterator[object]:
+    """Yields the connections, the findings, and notes on the questions that stay open."""
+    connected = False
+    for host, lines in grouped((line.host, line) for line in log).items():
         connections = filter(None, map(parse_connection, dict.fromkeys(lines)))
         own = list(dict.fromkeys(LoggedTransport(host, *connection[2:]) for connection in connections))
-        node = node_of(host, nodes)
-        transports += own
-        findings += [*_warnings(host, lines), *_bypassed_links(own, lines, node)]
-        notes += _questions(own, node)
-    if log and not transports:
-        notes.append(
+        node, connected = node_of(host, nodes), connected or bool(own)
+        yield from (*own, *_warnings(host, lines), *_bypassed_links(own, lines, node), *_questions(own, node))
+    if log and not connected:
+        yield (
             "The NCCL log names no transport. Run with NCCL_DEBUG=INFO, and paste up to the first "
             "collective: the lines 'Channel 00 : 0[0] -> 1[1] via ...' say how the GPUs talk."
         )
-    return transports, findings, notes
 
 
 def _links(transport: LoggedTransport, node: PastedNode) -> int | None:

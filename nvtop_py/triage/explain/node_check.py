@@ -47,24 +47,20 @@ class NodeSummary(Struct, frozen=True):
     gpus: list[GpuSummary]
 
 
-def check_node(node: PastedNode) -> tuple[NodeSummary, list[Finding], list[str]]:
-    """Returns the node's summary, its findings, and notes on the questions that stay open."""
+def check_node(node: PastedNode) -> Iterator[NodeSummary | Finding | str]:
+    """Yields the node's summary, its findings, and notes on the questions that stay open."""
     listed = {gpu: _link_states(node, gpu) for gpu in node.gpus}
     gpus = [_gpu_info(node, gpu, listed[gpu]) for gpu in listed]
     classified = classify_links(gpus, ["".join(links.values()) for links in listed.values()])
     states = {gpu: settled for gpu, (settled, _) in zip(listed, classified, strict=True)}
     found = _evaluate(_messages(node, gpus, "".join(states.values())))
-    findings = [
-        structs.replace(_without_link_ids(finding, node, states), host=node.host)
-        for finding in (*found, *kernel_findings(node.errors, node.uuids))
-    ]
+    for finding in (*found, *kernel_findings(node.errors, node.uuids)):
+        yield structs.replace(_without_link_ids(finding, node, states), host=node.host)
     summaries = [_gpu_summary(node, gpu, states[gpu]) for gpu in node.gpus]
-    notes = [
-        *_link_questions(node, states),
-        *_error_questions(node),
-        *kernel_questions(node.errors, node.host),
-    ]
-    return NodeSummary(node.host, node.switched if node.nvlinks else None, summaries), findings, notes
+    yield NodeSummary(node.host, node.switched if node.nvlinks else None, summaries)
+    yield from _link_questions(node, states)
+    yield from _error_questions(node)
+    yield from kernel_questions(node.errors, node.host)
 
 
 def _evaluate(messages: list[Message]) -> list[Finding]:

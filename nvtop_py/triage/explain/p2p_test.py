@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -47,6 +47,10 @@ class PeerCopy(Struct, frozen=True):
         return self.off_bytes_per_s, self.on_bytes_per_s
 
 
+class PeerRun(NamedTuple):
+    copies: list[PeerCopy]
+
+
 def _field(title: re.Match[str]) -> tuple[str, float]:
     """Returns the field of `PeerCopy` that a matrix fills, and the unit of its cells."""
     if not title["access"]:
@@ -57,11 +61,11 @@ def _field(title: re.Match[str]) -> tuple[str, float]:
     return f"{'both_ways_' * (title['ways'] == 'Bi')}{state}_bytes_per_s", 1e9
 
 
-def peer_copies(paste: Paste) -> tuple[list[list[PeerCopy]], list[str]]:
-    """Returns the pairs of each run of the test, and notes on what could not be read."""
+def peer_runs(paste: Paste) -> Iterator[PeerRun | str]:
+    """Yields each run of the test, and notes on what could not be read."""
     if not any("P2P" in line and "Matrix" in line for line in paste.lines):
-        return [], []
-    runs: list[dict[tuple[int, int], dict[str, float]]] = [{}]
+        return
+    runs: list[dict[tuple[int, int], dict[str, Any]]] = [{}]
     field, unit, columns = "", 1.0, list[int]()
     unread = []
     for number, line in paste.numbered():
@@ -80,15 +84,12 @@ def peer_copies(paste: Paste) -> tuple[list[list[PeerCopy]], list[str]]:
                 continue
             for peer, cell in zip(columns, cells, strict=True):
                 if peer != int(gpu):
-                    runs[-1].setdefault((int(gpu), peer), {})[field] = float(cell) * unit
+                    value = float(cell) * unit if field != "has_access" else bool(float(cell))
+                    runs[-1].setdefault((int(gpu), peer), {})[field] = value
             columns = [] if int(gpu) == columns[-1] else columns
-
-    def copy(pair: tuple[int, int], cells: dict[str, Any]) -> PeerCopy:
-        access = cells.pop("has_access", None)
-        return PeerCopy(paste.host, pair[0], pair[1], None if access is None else bool(access), **cells)
-
-    copies = [[copy(pair, cells) for pair, cells in run.items()] for run in runs if run]
-    return copies, incomplete_rows(paste, unread)
+    for run in filter(None, runs):
+        yield PeerRun([PeerCopy(paste.host, *pair, **cells) for pair, cells in run.items()])
+    yield from incomplete_rows(paste, unread)
 
 
 def _gpus(copies: Sequence[PeerCopy]) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """Joins what several pastes say about one node."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from nvtop_py.model.wiring import payload_capacity
@@ -81,7 +81,7 @@ class PastedNode:
                 self.uuids[record.index] = record.uuid
 
 
-def join_nodes(records: Sequence[Record]) -> tuple[list[PastedNode], list[str]]:
+def join_nodes(records: Sequence[Record]) -> Iterator[PastedNode | str]:
     """Output with no host goes to the first node that it fits: the only named one, or an unnamed one."""
     named: dict[str, PastedNode] = {}
     for record in records:
@@ -89,7 +89,6 @@ def join_nodes(records: Sequence[Record]) -> tuple[list[PastedNode], list[str]]:
             named.setdefault(record.host, PastedNode(record.host)).add(record)
     candidates = list(named.values()) if len(named) == 1 else []
     unnamed: list[PastedNode] = []
-    notes = []
     for record in records:
         if record.host:
             continue
@@ -97,12 +96,12 @@ def join_nodes(records: Sequence[Record]) -> tuple[list[PastedNode], list[str]]:
         if not node:
             unnamed.append(node := PastedNode(None))
         elif node.host:
-            notes = [f"The output that names no host is taken to be from {node.host}."]
+            yield f"The output that names no host is taken to be from {node.host}."
         node.add(record)
     if len(unnamed) > 1:
         for number, node in enumerate(unnamed, 1):
             node.host = unnamed_node(number)
-        notes.append(
+        yield (
             "The output is of several nodes and does not name them, so they are numbered in its order. "
             "Take it with pdsh or clush, or give the files of one node at a time."
         )
@@ -111,7 +110,7 @@ def join_nodes(records: Sequence[Record]) -> tuple[list[PastedNode], list[str]]:
     for node in candidates:
         for listings in node.listings.values():
             listings.sort(key=lambda listing: order[id(listing)])
-    return [*named.values(), *unnamed], notes
+    yield from (*named.values(), *unnamed)
 
 
 def node_of(host: str | None, nodes: Sequence[PastedNode], label: str | None = None) -> PastedNode:

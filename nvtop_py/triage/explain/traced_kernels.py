@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 
 from msgspec import Struct
 
@@ -95,31 +96,31 @@ def summarize_kernel(
     calls_s: list[float | None],
     sm_count: int | None,
     capability: tuple[int, int] | None,
-) -> tuple[TracedKernel, list[str]]:
+) -> Iterator[TracedKernel | str]:
     named_sms, named_capability = gpu_model(launch.device)
     sm_count, capability = sm_count or named_sms, capability or named_capability
     blocks, threads = math.prod(launch.grid), math.prod(launch.block)
-    notes, fit = [], None
+    fit = None
     if missing := [flag for flag, value in (("--sms", sm_count), ("--cc", capability)) if not value]:
         gpu = f"The limits of '{launch.device}' are not known" if launch.device else "No GPU is named"
-        notes.append(f"{gpu}; give {' and '.join(missing)}.")
+        yield f"{gpu}; give {' and '.join(missing)}."
     if launch.registers is None or launch.shared_bytes is None:
-        notes.append("Waves and occupancy need the columns Reg/Trd, StcSMem and DymSMem, with their units.")
+        yield "Waves and occupancy need the columns Reg/Trd, StcSMem and DymSMem, with their units."
     else:
         lowest, fit, highest = (
             occupancy(capability, threads, launch.registers, launch.shared_bytes + error_bytes)
             for error_bytes in (launch.shared_error_bytes, 0, -launch.shared_error_bytes)
         )
         if fit and not fit.blocks_per_sm:
-            notes.append("A block that would not fit this compute capability has no waves; check --cc.")
+            yield "A block that would not fit this compute capability has no waves; check --cc."
             fit = None
         elif lowest and highest and lowest.blocks_per_sm != highest.blocks_per_sm:
-            notes.append(
+            yield (
                 "The trace rounds shared memory, and the nearest whole KiB is assumed. "
                 "For some kernels here, a few bytes more or less would change waves and occupancy."
             )
     timed_s = [call_s for call_s in calls_s if call_s is not None]
-    kernel = TracedKernel(
+    yield TracedKernel(
         name=launch.name,
         device=launch.device or None,
         grid=launch.grid,
@@ -135,4 +136,3 @@ def summarize_kernel(
         occupancy_pct=fit.occupancy_pct if fit else None,
         limiter=fit.limiter if fit else None,
     )
-    return kernel, notes

@@ -53,8 +53,7 @@ class WatchdogLine(NamedTuple):
     last_enqueued: int | None = None
 
 
-def watchdog_lines(paste: Paste) -> list[WatchdogLine]:
-    found = []
+def watchdog_lines(paste: Paste) -> Iterator[WatchdogLine]:
     for line in (" ".join(line.split()) for line in paste.lines if "Rank" in line):
         if not (match := _TIMEOUT.search(line) or _PROGRESS.search(line)):
             continue
@@ -63,14 +62,13 @@ def watchdog_lines(paste: Paste) -> list[WatchdogLine]:
             name = match["name"] and match["name"].strip("_")
             size = int(match["size"]) if match["size"] and name in _SAME_SIZE_EVERYWHERE else None
             call = _Call(int(match["sequence"]) if match["sequence"] else None, name, size)
-            found.append(WatchdogLine(*ranks, call, int(match["ms"]) / 1e3 if match["ms"] else None))
+            yield WatchdogLine(*ranks, call, int(match["ms"]) / 1e3 if match["ms"] else None)
         else:
             group = (match["guid"] or match["id"]).partition("(")[0]
-            found.append(WatchdogLine(*ranks, group=group, last_enqueued=int(match["enqueued"])))
-    return found
+            yield WatchdogLine(*ranks, group=group, last_enqueued=int(match["enqueued"]))
 
 
-def watchdog_findings(lines: Sequence[WatchdogLine], log: Sequence[LogLine]) -> Iterator[Finding]:
+def watchdog_findings(lines: Sequence[WatchdogLine], log: Sequence[LogLine]) -> Iterator[Finding | str]:
     """Yields a finding for each process group that timed out. NCCL's log may give the job's size."""
     timeouts: dict[str, dict[int, WatchdogLine]] = defaultdict(dict)
     enqueued: dict[str, dict[int, int]] = defaultdict(dict)
@@ -88,6 +86,8 @@ def watchdog_findings(lines: Sequence[WatchdogLine], log: Sequence[LogLine]) -> 
     for group, own in timeouts.items():
         size = max(sizes) if sizes and group == _DEFAULT_GROUP else None
         yield _finding(group, own, enqueued[group], size)
+    if lines and not timeouts:
+        yield "The watchdog's lines name no call that timed out; give the output of all ranks."
 
 
 def _finding(

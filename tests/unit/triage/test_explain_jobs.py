@@ -43,6 +43,8 @@ def test_a_rank_that_says_how_far_it_got_is_blamed_before_those_that_say_nothing
         " a dump signal from rank 0. Last enqueued NCCL work: 811, last completed NCCL work: 811.\n"
     )
     assert found(explain(timeouts(0, 5) + dump), "ranks") == [("rank-stalled", [2])]
+    assert found(explain(timeouts(0), dump, timeouts(5)), "ranks") == [("rank-stalled", [2])]  # a file each
+    assert "give the output of all ranks" in explain(dump)["notes"][0]
 
 
 @pytest.mark.parametrize(
