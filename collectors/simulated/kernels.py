@@ -1,8 +1,7 @@
 """The kernels of a simulated node's job."""
 
+import math
 from typing import NamedTuple
-
-from msgspec import structs
 
 from nvtop_py.collectors.simulated.gpus import HANG_AFTER_S
 from nvtop_py.collectors.simulated.scenarios import FIRST_PID, Scenario
@@ -91,14 +90,7 @@ class SimulatedKernels(SimulatedSource):
         self._sm_count = 108 if scenario.links == 12 else 132
         ranks = range(scenario.processes if scenario.gpus else 0)
         self._kernels = [_kernels(scenario, rank) for rank in ranks]
-        shapes = {
-            kernel[:5]: Shape(
-                0, kernel.grid, (kernel.threads, 1, 1), kernel.registers, 0, kernel.shared_bytes
-            )
-            for kernels in self._kernels
-            for kernel in kernels
-        }
-        indices = {key: index for index, key in enumerate(shapes)}
+        kinds = list(dict.fromkeys(kernel._replace(share=0) for own in self._kernels for kernel in own))
         self._layout = KernelLayout(
             tuple(
                 Trace(
@@ -111,9 +103,12 @@ class SimulatedKernels(SimulatedSource):
                 )
                 for rank in ranks
             ),
-            tuple(key[0] for key in shapes),
-            tuple(structs.replace(shape, name=index) for index, shape in enumerate(shapes.values())),
-            tuple(Entry(rank, indices[kernel[:5]]) for rank in ranks for kernel in self._kernels[rank]),
+            tuple(kind.name for kind in kinds),
+            tuple(
+                Shape(name, kind.grid, (kind.threads, 1, 1), kind.registers, 0, kind.shared_bytes)
+                for name, kind in enumerate(kinds)
+            ),
+            tuple(Entry(r, kinds.index(each._replace(share=0))) for r in ranks for each in self._kernels[r]),
             None if ranks else "this node has no GPU",
         )
 
@@ -140,7 +135,7 @@ class SimulatedKernels(SimulatedSource):
                     nccl_us = time_us = time_us + int(stuck_s * 1e6)
                     running += (index, int(stuck_s * 1e3)) if stuck_s else ()
                 kernel_us += time_us
-                sm_us += time_us * min(kernel.grid[0] * kernel.grid[1] * kernel.grid[2], self._sm_count)
+                sm_us += time_us * min(math.prod(kernel.grid), self._sm_count)
                 if tick.tables or (order < SENT_EVERY_TICK and rank < scenario.gpus):
                     counts += (index, calls, time_us, int(kernel.mean_s * 1.4e9))
                 index += 1

@@ -118,13 +118,8 @@ class SimulatedRanks(SimulatedSource):
             waited_s = self._waited_s[local] + (0 if rank == self._scenario.absent_rank else hung_s)
             for index, (_, per_step, message_bytes, part) in enumerate(_FUNCTIONS):
                 time_s = ran_s * TRANSFER_SHARE * part + (0 if index else waited_s)
-                functions += (
-                    local,
-                    index,
-                    steps * per_step,
-                    int(time_s * 1e6),
-                    steps * per_step * message_bytes,
-                )
+                calls = steps * per_step
+                functions += (local, index, calls, int(time_s * 1e6), calls * message_bytes)
             sent: dict[int, int] = {}
             for away, part in _NEIGHBOURS:
                 peer = (rank + away) % self._size

@@ -9,7 +9,7 @@ from nvtop_py.model.ranks import DIED, NO_CALL, RUNNING
 from nvtop_py.ranks.history.job import JobView
 from nvtop_py.reports.summary.budgets import BudgetLog
 from nvtop_py.reports.summary.events import EventLog
-from nvtop_py.reports.summary.job_intervals import JobIntervals
+from nvtop_py.reports.summary.gpus import JobIntervals
 from nvtop_py.reports.summary.job_spans import JobSpans
 from nvtop_py.reports.summary.suspended import SuspendedTime
 from nvtop_py.reports.summary.time_series import TimeSeries, reading

@@ -28,6 +28,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuMemcpyDtoH_v2": (c_void_p, _Address, c_size_t),
     "cuMemcpyPeer": (_Address, _Context, _Address, _Context, c_size_t),
 }
+CHECKED_BYTES = 1024  # at each end of a copy
 _PORTABLE = 1  # pinned for every context, not only the current one
 _FIXES = {
     2: "try a smaller --size",
@@ -101,11 +102,11 @@ class GpuBuffer:
     def fill(self, byte: int) -> None:
         self._do("cuMemsetD8_v2", self._address, byte, self._size_bytes)
 
-    def ends(self, length: int) -> bytes:
+    def ends(self) -> bytes:
         """Reads the first and the last bytes, which are too few to show in any counter."""
-        found, both = ctypes.create_string_buffer(length), b""
-        for offset in (0, self._size_bytes - length):
-            self._do("cuMemcpyDtoH_v2", found, self._address + offset, length)
+        found, both = ctypes.create_string_buffer(CHECKED_BYTES), b""
+        for offset in (0, self._size_bytes - CHECKED_BYTES):
+            self._do("cuMemcpyDtoH_v2", found, self._address + offset, CHECKED_BYTES)
             both += found.raw
         return both
 
@@ -117,10 +118,7 @@ class GpuBuffer:
 
     def copy_to(self, peer: "GpuBuffer") -> None:
         self._do("cuMemcpyPeer", peer._address, peer._context, self._address, self._context, self._size_bytes)
-        peer.wait()  # a copy through the host ends on the receiving GPU
-
-    def wait(self) -> None:
-        self._do("cuCtxSynchronize")
+        peer._do("cuCtxSynchronize")  # a copy through the host ends on the receiving GPU
 
     def can_access(self, peer: "GpuBuffer") -> bool:
         return bool(self._cuda.query(c_int, "cuDeviceCanAccessPeer", self._device, peer._device))

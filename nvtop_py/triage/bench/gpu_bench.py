@@ -14,14 +14,13 @@ from nvtop_py.core.grouping import grouped
 from nvtop_py.core.wording import known, numbered
 from nvtop_py.links.rows import link_paths
 from nvtop_py.model.gpus import GpuInfo
-from nvtop_py.triage.bench.cuda_driver import Cuda, GpuBuffer
+from nvtop_py.triage.bench.cuda_driver import CHECKED_BYTES, Cuda, GpuBuffer
 from nvtop_py.triage.bench.gpu_results import Copy, GpuResults, LinkComparison, LinkCount
 from nvtop_py.triage.doctor.gpu_watch import GpuWatch
 from nvtop_py.triage.doctor.programs import output_of
 from nvtop_py.triage.explain.link_readings import PastedCounters, link_readings, link_traffic
 from nvtop_py.triage.explain.pasted import Paste, clean_lines
 
-CHECKED_BYTES = 1024  # at each end of a copy
 BUSY_PCT = 5
 # NVML averages its utilization over up to a second, so a program that has just ended still shows.
 BUSY_READINGS = 10
@@ -129,9 +128,7 @@ class _Experiment:
         buffer, last = self._buffers[index], self._host + self._size_bytes - CHECKED_BYTES
         ctypes.memset(self._host, _SENT, self._size_bytes)
         buffer.fill(_UNTOUCHED)
-        up = self._measure(
-            None, index, partial(buffer.copy_from_host, self._host), partial(buffer.ends, CHECKED_BYTES)
-        )
+        up = self._measure(None, index, partial(buffer.copy_from_host, self._host), buffer.ends)
         ctypes.memset(self._host, _UNTOUCHED, self._size_bytes)
         buffer.fill(_SENT)
 
@@ -149,11 +146,7 @@ class _Experiment:
         for a, b, source, target in ways:
             source.fill(_SENT)
             target.fill(_UNTOUCHED)
-            copies.append(
-                self._measure(
-                    a, b, partial(source.copy_to, target), partial(target.ends, CHECKED_BYTES), direct
-                )
-            )
+            copies.append(self._measure(a, b, partial(source.copy_to, target), target.ends, direct))
         for _, _, source, target in ways if direct else ():
             source.disable_peer_access(target)
         return copies
@@ -166,18 +159,14 @@ class _Experiment:
         arrived: Callable[[], bytes],
         peer_access: bool | None = None,
     ) -> Copy:
-        links, totals, pcie = self._link_bytes(), self._gpu_bytes("nvlink"), self._gpu_bytes("pcie")
+        links, before = self._link_bytes(), self._gpu_bytes()
         copy()  # counted, but not timed: the first sets the path up
         timed, start_s = 0, time.perf_counter()
         while (spent_s := time.perf_counter() - start_s) < self._seconds or not timed:
             copy()
             timed += 1
         self._watch.read()
-
-        def counted(path: str, before: dict[tuple[int, int], float], gpu: int | None, way: int) -> int | None:
-            key = gpu or 0, way
-            return None if gpu is None else _whole(self._gpu_bytes(path).get(key, np.nan) - before[key])
-
+        counted = {key: _whole(now - before.get(key, np.nan)) for key, now in self._gpu_bytes().items()}
         return Copy(
             source=source,
             target=target,
@@ -187,27 +176,22 @@ class _Experiment:
             peer_access=peer_access,
             wired_links=0 if source is None or target is None else self._routes.get((source, target), 0),
             raw=any(self._gpus[gpu].link_counter == "raw" for gpu in (source, target) if gpu is not None),
-            nvlink_tx_bytes=counted("nvlink", totals, source, 0),
-            nvlink_rx_bytes=counted("nvlink", totals, target, 1),
-            pcie_tx_bytes=counted("pcie", pcie, source, 0),
-            pcie_rx_bytes=counted("pcie", pcie, target, 1),
+            nvlink_tx_bytes=counted.get((source, "nvlink_tx")),
+            nvlink_rx_bytes=counted.get((target, "nvlink_rx")),
+            pcie_tx_bytes=counted.get((source, "pcie_tx")),
+            pcie_rx_bytes=counted.get((target, "pcie_rx")),
             links=tuple(link for link in self._links_since(links) if link.gpu in (source, target)),
         )
 
-    def _gpu_bytes(self, path: str) -> dict[tuple[int, int], float]:
-        """Returns bytes by GPU, and by 0 for sent or 1 for received. Before Hopper, PCIe is only sampled."""
-        node = self._watch.node
-        if path == "nvlink":
-            counts = node.links.gpu_totals().tolist()
-        else:
-            counts = np.transpose(
-                [node.gpus.run_sums(f"pcie_{way}_bytes_per_s")[0] for way in ("tx", "rx")]
-            ).tolist()
-        return {
-            (gpu.index, way): np.nan if path == "pcie" and gpu.pcie_sampled else both[way]
-            for gpu, both in zip(self._watch.layout.gpus, counts, strict=True)
-            for way in (0, 1)
-        }
+    def _gpu_bytes(self) -> dict[tuple[int | None, str], float]:
+        """Returns the bytes so far, by GPU and way. Before Hopper, PCIe is only sampled."""
+        node, counts = self._watch.node, dict[tuple[int | None, str], float]()
+        for way, over_links in zip(("tx", "rx"), node.links.gpu_totals().T, strict=True):
+            over_pcie = node.gpus.run_sums(f"pcie_{way}_bytes_per_s")[0]
+            for gpu, nvlink, pcie in zip(self._watch.layout.gpus, over_links, over_pcie, strict=True):
+                counts[gpu.index, f"nvlink_{way}"] = nvlink
+                counts[gpu.index, f"pcie_{way}"] = np.nan if gpu.pcie_sampled else pcie
+        return counts
 
     def _link_bytes(self) -> dict[tuple[int, int], list[float]]:
         keys = [(gpu.index, link.id) for gpu in self._watch.layout.gpus for link in gpu.links]

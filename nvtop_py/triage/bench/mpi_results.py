@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from nvtop_py.core.wording import number, plural, rate
+from nvtop_py.reports.plain_text import aligned
 from nvtop_py.triage.explain.curves import curve
 from nvtop_py.triage.explain.sweep import Sweep
 
@@ -39,13 +40,11 @@ def mpi_lines(results: MpiResults) -> list[str]:
                     "half a round trip"
                 )
         lines.append(f"minimum, mean and maximum over {sweep.spread}")
-        heading = f"{'bytes':>10}{'min µs':>12}{'mean µs':>12}{'max µs':>12}"
-        lines.append(heading + (f"{'mean rate':>15}" if sweep.placement else ""))
+        rows = [["bytes", "min µs", "mean µs", "max µs", "mean rate" if sweep.placement else ""]]
         for row in sweep.timings:
-            times = "".join(f"{number(time_us, 2):>12}" for time_us in (row.min_us, row.mean_us, row.max_us))
-            lines.append(
-                f"{row.size_bytes:>10}{times}{rate(row.bytes_per_s) if sweep.placement else '':>15}".rstrip()
-            )
+            times = (number(time_us, 2) for time_us in (row.min_us, row.mean_us, row.max_us))
+            rows.append([str(row.size_bytes), *times, rate(row.bytes_per_s) if sweep.placement else ""])
+        lines += aligned(rows, ">>>>>")
         if drawn := curve(sweep):
             lines += ["", f"{sweep.title}: {sweep.basis}", *drawn]
     return lines

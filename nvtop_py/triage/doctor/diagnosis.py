@@ -29,26 +29,18 @@ class Diagnosis(Struct, frozen=True):
 def diagnose() -> Diagnosis:
     with ThreadPoolExecutor() as pool:
         found = pool.submit(find_profilers)
-        mpi_probe, cuda_probe = pool.submit(probes.mpi_probe_checks), pool.submit(probes.cuda_probe_checks)
-        nccl_probe = pool.submit(probes.nccl_probe_checks)
+        cuda, mpi_probe, nccl = (pool.submit(probes.probe_checks, kind) for kind in ("cuda", "mpi", "nccl"))
         with closing(GpuWatch(Options())) as watch:
             layout = watch.layout
-        cupti = pool.submit(probes.cupti_checks, layout.cuda)
+        cupti = pool.submit(probes.cupti_check, layout.cuda)
         libraries = pool.submit(mpi.mpi_checks, bool(layout.gpus))
+        container, folder = system.container_checks(layout), system.shared_memory_check()
         checks = {
-            "GPUs": driver.driver_checks(layout)
-            + driver.link_checks(layout)
-            + driver.activity_checks(layout),
-            "Probes": cuda_probe.result()
-            + cupti.result()
-            + mpi_probe.result()
-            + nccl_probe.result()
-            + system.shared_memory_checks(),
+            "GPUs": driver.gpu_checks(layout),
+            "Probes": [*cuda.result(), cupti.result(), *mpi_probe.result(), *nccl.result(), folder],
             "MPI": libraries.result(),
             "Stacks": stacks.stack_checks(),
-            "Permissions": system.container_checks(layout)
-            + system.sampling_checks()
-            + system.profiling_checks(),
+            "Permissions": [*container, system.sampling_check(), system.profiling_check()],
             "Profilers": profiler_checks(found.result()),
         }
     lacking = {
@@ -64,10 +56,7 @@ def _platform() -> dict[str, str | None]:
         "Python": platform.python_version(),
     }
     for package in _PACKAGES:
-        try:
-            versions[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            versions[package] = None
+        versions[package] = next((found.version for found in metadata.distributions(name=package)), None)
     return versions
 
 

@@ -36,7 +36,14 @@ def _library_version() -> str | None:
     return found[1] if found else None
 
 
-def driver_checks(layout: GpuLayout) -> list[Check]:
+def gpu_checks(layout: GpuLayout) -> list[Check]:
+    working = [gpu for gpu in layout.gpus if not gpu.error]
+    activity = list(_activity(working))
+    dcgm = _dcgm(needed=any(check.state == "limited" for check in activity))
+    return [*_driver(layout), *_links(working), *activity, dcgm]
+
+
+def _driver(layout: GpuLayout) -> Iterator[Check]:
     versions = {
         "kernel module": kernel_driver_version() or layout.driver,
         "libnvidia-ml": _library_version(),
@@ -45,77 +52,60 @@ def driver_checks(layout: GpuLayout) -> list[Check]:
     found = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
     if not layout.gpus:
         reason, _, fix = (layout.note or "NVML gave no answer. See dmesg and nvidia-smi.").partition(". ")
-        return [Check("driver", "missing", f"{reason}{f' ({found})' if found else ''}", fix or None)]
-    checks = [Check("driver", "ok", found)]
+        yield Check("driver", "missing", f"{reason}{f' ({found})' if found else ''}", fix or None)
+    else:
+        yield Check("driver", "ok", found)
     for name, gpu in _grouped_by(layout.gpus, lambda gpu: (gpu.name, gpu.error, gpu.mig)):
         if gpu.error:
             fix = "'nvtop-py status --check' and dmesg say more; a lost GPU usually needs a reboot."
-            checks.append(Check("GPUs", "limited", f"{name}: {gpu.error}", fix))
+            yield Check("GPUs", "limited", f"{name}: {gpu.error}", fix)
             continue
         capability = gpu.compute_capability and "compute capability {}.{}".format(*gpu.compute_capability)
         facts = (gpu.name, gpu.sm_count and f"{gpu.sm_count} SMs", capability, gpu.mig and "in MIG mode")
-        checks.append(Check("GPUs", "ok", f"{name}: {', '.join(str(fact) for fact in facts if fact)}"))
-    return checks
+        yield Check("GPUs", "ok", f"{name}: {', '.join(str(fact) for fact in facts if fact)}")
 
 
-def link_checks(layout: GpuLayout) -> list[Check]:
-    working = [gpu for gpu in layout.gpus if not gpu.error]
-    checks = []
+def _links(working: list[GpuInfo]) -> Iterator[Check]:
     for name, gpu in _grouped_by(working, lambda gpu: (len(gpu.links), gpu.link_counter, gpu.link_note)):
         if not gpu.links:
-            checks.append(Check("links", "note", f"{name}: {gpu.link_note or 'no NVLink'}"))
+            yield Check("links", "note", f"{name}: {gpu.link_note or 'no NVLink'}")
             continue
         detail = f"{name}: {plural(len(gpu.links), 'link')}; {gpu.link_note or _COUNTERS[gpu.link_counter]}"
         if gpu.link_counter in ("payload", "raw"):
-            checks.append(Check("links", "ok", detail))
+            yield Check("links", "ok", detail)
         else:
             fix = "No setting adds them; 'nvtop-py bench gpu' shows by bandwidth whether links work."
-            checks.append(Check("links", "limited", detail, fix))
+            yield Check("links", "limited", detail, fix)
     for name, gpu in _grouped_by(working, lambda gpu: gpu.fabric):
         if gpu.fabric_is_down:
             fix = "As root: systemctl start nvidia-fabricmanager, in the version of the driver."
-            checks.append(
-                Check("fabric", "limited", f"{name}: joining the NVSwitch fabric: {gpu.fabric}", fix)
-            )
-    return checks
+            yield Check("fabric", "limited", f"{name}: joining the NVSwitch fabric: {gpu.fabric}", fix)
 
 
-def activity_checks(layout: GpuLayout) -> list[Check]:
-    working = [gpu for gpu in layout.gpus if not gpu.error]
-    checks = []
+def _activity(working: list[GpuInfo]) -> Iterator[Check]:
     for name, gpu in _grouped_by(working, lambda gpu: (gpu.sm_source, gpu.missing.get("sm_active_pct"))):
         reason = gpu.missing.get("sm_active_pct")
         if gpu.sm_source == "gpm" and not reason:
-            checks.append(Check("GPM", "ok", f"{name}: SM activity, occupancy and pipes are measured"))
+            yield Check("GPM", "ok", f"{name}: SM activity, occupancy and pipes are measured")
         else:
             fix = "Start the job with 'nvtop-py run' for a bound from its grids, or watch with --dcgm."
-            checks.append(Check("GPM", "limited", f"{name}: {reason or 'it needs Hopper or later'}", fix))
-    needed = any(check.state != "ok" for check in checks)
+            yield Check("GPM", "limited", f"{name}: {reason or 'it needs Hopper or later'}", fix)
     if not working:
-        checks.append(Check("GPM", "note", "no GPU to ask; it needs Hopper or later"))
-    return [*checks, _dcgm(needed)]
+        yield Check("GPM", "note", "no GPU to ask; it needs Hopper or later")
 
 
 def _dcgm(needed: bool) -> Check:
     """Only looks for DCGM: reading a metric would lock out Nsight."""
-    spare = "" if needed else "; only GPUs without GPM need it"
-    program = shutil.which("dcgmi")
-    if not program:
-        fix = "As root: install NVIDIA's datacenter-gpu-manager, then systemctl enable --now nvidia-dcgm."
-        return Check(
-            "DCGM",
-            "missing" if needed else "note",
-            f"dcgmi is not on the PATH{spare}",
-            fix if needed else None,
-        )
-    version = re.search(r"\d+\.\d+\.\d+", output_of([os.path.abspath(program), "--version"]).text)
-    found = f"{program}, version {version[0] if version else 'unknown'}"
-    if any(process.info["name"] == "nv-hostengine" for process in psutil.process_iter(["name"])):
-        return Check("DCGM", "ok", f"{found}, and nv-hostengine runs; --dcgm uses it, and locks out Nsight")
-    detail = f"{found}, but no nv-hostengine is seen running{spare}"
-    return Check(
-        "DCGM",
-        "limited" if needed else "note",
-        detail,
-        "As root: systemctl start nvidia-dcgm." if needed else None,
-    )
+    fix = "As root: install NVIDIA's datacenter-gpu-manager, then systemctl enable --now nvidia-dcgm."
+    detail = "dcgmi is not on the PATH"
+    if program := shutil.which("dcgmi"):
+        version = re.search(r"\d+\.\d+\.\d+", output_of([os.path.abspath(program), "--version"]).text)
+        found = f"{program}, version {version[0] if version else 'unknown'}"
+        if any(process.info["name"] == "nv-hostengine" for process in psutil.process_iter(["name"])):
+            detail = f"{found}, and nv-hostengine runs; --dcgm uses it, and locks out Nsight"
+            return Check("DCGM", "ok", detail)
+        detail = f"{found}, but no nv-hostengine is seen running"
+        fix = "As root: systemctl start nvidia-dcgm."
+    if not needed:
+        return Check("DCGM", "note", f"{detail}; only GPUs without GPM need it")
+    return Check("DCGM", "limited" if program else "missing", detail, fix)

@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 import shutil
-import stat
+from functools import partial
 
 from nvtop_py.collectors.host import read_text, system_root
 from nvtop_py.collectors.probes import FOLDER_VARIABLE, probe_folder
@@ -20,36 +20,23 @@ MIN_BYTES_FOR_JOBS = 512 * 2**20
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel gives the first one this number
 
 
-def shared_memory_checks() -> list[Check]:
-    name, folder = "/dev/shm", probe_folder()
+def shared_memory_check() -> Check:
+    check, folder = partial(Check, "/dev/shm"), probe_folder()
     elsewhere = f"set {FOLDER_VARIABLE} to a local folder of your own, for the job and the monitor alike"
     nearest = folder if os.path.lexists(folder) else folder.parent
     if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)):
-        return [
-            Check(
-                name,
-                "missing",
-                f"the probes cannot write to {nearest}",
-                f"Mount a tmpfs there, or {elsewhere}.",
-            )
-        ]
-    status = nearest.lstat()
-    if nearest == folder and (stat.S_ISLNK(status.st_mode) or os.geteuid() not in (0, status.st_uid)):
+        fix = f"Mount a tmpfs there, or {elsewhere}."
+        return check("missing", f"the probes cannot write to {nearest}", fix)
+    if nearest == folder and (folder.is_symlink() or os.geteuid() not in (0, folder.stat().st_uid)):
         fix = f"Have it removed (rm -r {shlex.quote(str(folder))}), or {elsewhere}."
-        return [Check(name, "missing", f"{folder} is a link, or belongs to another user", fix)]
+        return check("missing", f"{folder} is a link, or belongs to another user", fix)
     usage = shutil.disk_usage(nearest)
     detail = f"the probes write to {folder}, where {memory(usage.free)} of {memory(usage.total)} are free"
     if usage.free < MIN_FREE_BYTES:
-        return [
-            Check(name, "missing", f"{detail}: they stay off without room", f"Free some, or {elsewhere}.")
-        ]
+        return check("missing", f"{detail}: they stay off without room", f"Free some, or {elsewhere}.")
     if usage.total < MIN_BYTES_FOR_JOBS:
-        return [
-            Check(
-                name, "note", f"{detail}: little for NCCL or MPI", "docker run --ipc=host, or --shm-size=8g"
-            )
-        ]
-    return [Check(name, "ok", detail)]
+        return check("note", f"{detail}: little for NCCL or MPI", "docker run --ipc=host, or --shm-size=8g")
+    return check("ok", detail)
 
 
 def container_checks(layout: GpuLayout) -> list[Check]:
@@ -87,9 +74,8 @@ def _cgroup_limits(cgroup: str) -> list[str]:
     top = system_root() / "sys/fs/cgroup"
     parts = cgroup.strip("/").split("/")
     folders = [top.joinpath(*parts[:depth]) for depth in range(len(parts) + 1)]
-    memories = [read_text(folder / "memory.max") for folder in folders] + [
-        read_text(top / "memory/memory.limit_in_bytes")
-    ]
+    memories = [read_text(folder / "memory.max") for folder in folders]
+    memories.append(read_text(top / "memory/memory.limit_in_bytes"))
     quotas = [read_text(folder / "cpu.max") for folder in folders]
     quotas.append(f"{read_text(top / 'cpu/cpu.cfs_quota_us')} {read_text(top / 'cpu/cpu.cfs_period_us')}")
     limits_bytes = [int(text) for text in memories if text.isdecimal() and int(text) < 2**60]
@@ -102,7 +88,7 @@ def _cgroup_limits(cgroup: str) -> list[str]:
     ]
 
 
-def sampling_checks() -> list[Check]:
+def sampling_check() -> Check:
     name = "perf_event_paranoid"
     level = read_text("/proc/sys/kernel/perf_event_paranoid") or "not set"
     try:
@@ -111,10 +97,8 @@ def sampling_checks() -> list[Check]:
         strict = level.isdecimal() and int(level) > 2
         fix = "As root: sysctl kernel.perf_event_paranoid=2. Or start" if strict else "Start"
         detail = f"{level}; {refusal(error, own_process=True)}"
-        return [
-            Check(name, "limited", detail, f"{fix} the job with 'nvtop-py run', which needs no sampling.")
-        ]
-    return [Check(name, "ok", f"{level}; a job that runs without the probe can be sampled")]
+        return Check(name, "limited", detail, f"{fix} the job with 'nvtop-py run', which needs no sampling.")
+    return Check(name, "ok", f"{level}; a job that runs without the probe can be sampled")
 
 
 def counters_need_root() -> bool | None:
@@ -124,18 +108,16 @@ def counters_need_root() -> bool | None:
     return found[1] != "0" if found else None
 
 
-def profiling_checks() -> list[Check]:
+def profiling_check() -> Check:
     name, restricted = "RmProfilingAdminOnly", counters_need_root()
     if restricted is None:
-        return [Check(name, "note", "unknown: /proc/driver/nvidia/params does not give it")]
+        return Check(name, "note", "unknown: /proc/driver/nvidia/params does not give it")
     if not restricted:
-        return [Check(name, "ok", "0; any user may read the GPU's performance counters")]
-    return [
-        Check(
-            name,
-            "limited" if os.geteuid() else "note",
-            "1; ncu, nvvp's metrics and nsys's GPU metrics need root (ERR_NVGPUCTRPERM). nvtop-py does not",
-            "As root, put 'options nvidia NVreg_RestrictProfilingToAdminUsers=0' in "
-            "/etc/modprobe.d/nvidia-profiling.conf, rebuild the initramfs and reboot.",
-        )
-    ]
+        return Check(name, "ok", "0; any user may read the GPU's performance counters")
+    return Check(
+        name,
+        "limited" if os.geteuid() else "note",
+        "1; ncu, nvvp's metrics and nsys's GPU metrics need root (ERR_NVGPUCTRPERM). nvtop-py does not",
+        "As root, put 'options nvidia NVreg_RestrictProfilingToAdminUsers=0' in "
+        "/etc/modprobe.d/nvidia-profiling.conf, rebuild the initramfs and reboot.",
+    )

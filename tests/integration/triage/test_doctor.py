@@ -73,22 +73,20 @@ def test_it_changes_nothing(tmp_path):
     assert "2024.1.1" in text and sorted(tmp_path.rglob("*")) == before
 
 
-@pytest.mark.parametrize(
-    "checks", [probes.mpi_probe_checks, probes.cuda_probe_checks, probes.nccl_probe_checks]
-)
-def test_a_probe_that_is_there_but_does_not_load_is_missing(tmp_path, monkeypatch, checks):
+@pytest.mark.parametrize("kind", ["mpi", "cuda", "nccl"])
+def test_a_probe_that_is_there_but_does_not_load_is_missing(tmp_path, monkeypatch, kind):
     (damaged := tmp_path / "libnvtop_py_probe.so").write_text("no library" * 100)
     monkeypatch.setattr(probes, "probe_path", lambda kind: damaged)
     monkeypatch.setattr("nvtop_py.launch.environment.probe_file", lambda kind: str(damaged))
-    (check,) = checks()
+    (check,) = probes.probe_checks(kind)
     assert check.state == "missing" and "invalid ELF header" in check.detail
 
 
 def test_another_injected_tool_keeps_the_cuda_probe_off(monkeypatch):
     monkeypatch.setenv("CUDA_INJECTION64_PATH", "/opt/other/libtool.so")
-    assert probes.cuda_probe_checks()[0].fix == "unset CUDA_INJECTION64_PATH"
+    assert probes.probe_checks("cuda")[0].fix == "unset CUDA_INJECTION64_PATH"
     monkeypatch.setenv("NCCL_PROFILER_PLUGIN", "/opt/other/libinspector.so")
-    assert probes.nccl_probe_checks()[0].fix == "unset NCCL_PROFILER_PLUGIN"
+    assert probes.probe_checks("nccl")[0].fix == "unset NCCL_PROFILER_PLUGIN"
 
 
 def test_another_injected_tool_leaves_the_kernels_measurable(tmp_path):
@@ -103,8 +101,8 @@ def test_cupti_is_loaded_and_must_not_be_newer_than_the_driver(tmp_path, monkeyp
     library = tmp_path / "libcupti.so.13"
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source.encode(), check=True)
     monkeypatch.setenv("NVTOP_PY_CUPTI", str(library))
-    assert probes.cupti_checks("13.0")[0].detail == f"{library}, API version 130042"
-    assert probes.cupti_checks("11.8")[0].fix == "pip install nvidia-cuda-cupti-cu11"
+    assert probes.cupti_check("13.0").detail == f"{library}, API version 130042"
+    assert probes.cupti_check("11.8").fix == "pip install nvidia-cuda-cupti-cu11"
 
 
 def test_a_cupti_that_answers_with_an_error_is_not_called_ok(tmp_path, monkeypatch):
@@ -113,7 +111,7 @@ def test_a_cupti_that_answers_with_an_error_is_not_called_ok(tmp_path, monkeypat
     library = tmp_path / "libcupti.so.13"
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source.encode(), check=True)
     monkeypatch.setenv("NVTOP_PY_CUPTI", str(library))
-    [without_driver], [with_driver] = probes.cupti_checks(None), probes.cupti_checks("13.0")
+    without_driver, with_driver = probes.cupti_check(None), probes.cupti_check("13.0")
     assert (without_driver.state, with_driver.state) == ("note", "limited")
     assert f"{library} loads, but answers with error 999" in with_driver.detail
     assert "nvidia-cuda-cupti==13.0.*" in with_driver.fix
@@ -168,9 +166,7 @@ def test_the_driver_decides_whether_ncu_needs_root(root, value, said):
     write_files(root, {"proc/driver/nvidia/params": f"ResmanDebugLevel: 0\nRmProfilingAdminOnly: {value}"})
     script(root / "usr/local/bin/ncu", "echo Version 2024.3.2.0")
     assert said in [check.detail for check in profiler_checks(find_profilers())]
-    assert ("NVreg_RestrictProfilingToAdminUsers=0" in (system.profiling_checks()[0].fix or "")) == bool(
-        value
-    )
+    assert ("NVreg_RestrictProfilingToAdminUsers=0" in (system.profiling_check().fix or "")) == bool(value)
 
 
 def test_a_container_s_limits_are_named(root):
@@ -183,7 +179,7 @@ def test_a_container_s_limits_are_named(root):
 
 def test_a_probe_folder_that_cannot_be_made_is_missing(monkeypatch, tmp_path):
     monkeypatch.setenv("NVTOP_PY_PROBE_DIR", str(tmp_path / "absent" / "probes"))
-    assert system.shared_memory_checks()[0].state == "missing"
+    assert system.shared_memory_check().state == "missing"
 
 
 @pytest.mark.parametrize(("built", "state"), [("true", "ok"), ("false", "limited")])
