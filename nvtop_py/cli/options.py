@@ -218,7 +218,7 @@ def add_record_arguments(parser: argparse.ArgumentParser) -> None:
     add_overwrite_argument(group)
 
 
-def add_stall_argument(parser: "argparse._ActionsContainer") -> None:
+def add_finding_arguments(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument(
         "--stall",
         dest="stall_s",
@@ -287,7 +287,7 @@ def add_screen_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--readonly", action="store_true", help="send no signals, pause nothing, and leave DCGM as it is"
     )
-    add_stall_argument(group)
+    add_finding_arguments(group)
 
 
 def screen_settings(args: argparse.Namespace, saved: bool = True) -> ScreenSettings:

@@ -30,3 +30,12 @@ def name_of(word: str) -> str:
 def index_of(command: Sequence[str], names: Container[str]) -> int | None:
     searched = command if name_of(command[0]) in (*_PREFIXES, *MPI_LAUNCHERS) else command[:1]
     return next((index for index, word in enumerate(searched) if name_of(word) in names), None)
+
+
+def leading_options(words: Sequence[str]) -> list[tuple[str, str]]:
+    """Pairs each word with the one before it, up to the first that can be neither a flag nor a value."""
+    pairs = list(zip(["", *words], words, strict=False))
+    for index, (before, word) in enumerate(pairs):
+        if not word.startswith("-") and not (before.startswith("-") and "=" not in before):
+            return pairs[:index]
+    return pairs

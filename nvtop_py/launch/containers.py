@@ -11,7 +11,7 @@ from typing import NamedTuple
 from nvtop_py.collectors.probes import FOLDER_VARIABLE, make_probe_folder, probe_folder, probe_path
 from nvtop_py.collectors.probes.cupti_extra import CUPTI_VARIABLE
 from nvtop_py.collectors.processes.job_evidence import RUN_VARIABLE
-from nvtop_py.launch.command_words import CONTAINER_RUNTIMES, index_of, name_of
+from nvtop_py.launch.command_words import CONTAINER_RUNTIMES, index_of, leading_options, name_of
 from nvtop_py.launch.container_advice import locked_out_advice, script_advice
 from nvtop_py.launch.docker_client import docker_target
 from nvtop_py.launch.environment import ASAN_OPTIONS, PRELOAD, PROBE_VARIABLES, Probed
@@ -64,7 +64,9 @@ def into_container(
         return Contained(words, warning=cure and f"to get the probes into the job's container, {cure}")
     runtime = _RUNTIMES[name_of(words[index])]
     verb = next((at for at in range(index + 1, len(words)) if words[at] in runtime.verbs), None)
-    if verb is None or not _only_options(words[index + 1 : verb]):
+    between = [word for word in words[index + 1 : verb] if word != "container"]
+    # `docker --context x run` starts a container; `docker compose run` is something else.
+    if verb is None or len(leading_options(between)) < len(between):
         return Contained(words)
     start = shlex.join(words[index : verb + 1])
     if any(":" in folder or "," in folder for folder in folders):
@@ -137,18 +139,6 @@ def _mounts_already(words: Sequence[str], folder: str) -> bool:
     return any(f"{folder}:" in word for word in words)
 
 
-def _only_options(words: Sequence[str]) -> bool:
-    """`docker --context x run` starts a container; `docker compose run` is something else."""
-    return all(
-        word.startswith("-") or word == "container" or _may_take_a_value(before)
-        for before, word in zip(["", *words], words, strict=False)
-    )
-
-
-def _may_take_a_value(word: str) -> bool:
-    return word.startswith("-") and "=" not in word
-
-
 def _target(folder: str) -> str:
     """Returns the same path inside, unless LD_PRELOAD could not name it or only root could reach it."""
     plain = " " not in folder and not folder.startswith("/root/")
@@ -176,9 +166,7 @@ def _with_settings(
 ) -> list[str]:
     """The user's own --env comes after ours and wins, so it must hold the probe as well."""
     changed = list(options)
-    for index, (before, word) in enumerate(zip(["", *options], options, strict=False)):
-        if not word.startswith("-") and not _may_take_a_value(before):
-            break  # the image or the program: the rest is not the runtime's
+    for index, (before, word) in enumerate(leading_options(options)):
         flag = next((flag for flag in ("--env=", "-e=", "-e") if word.startswith(flag)), "")
         name, equals, value = word.removeprefix(flag).partition("=")
         if name in PROBE_VARIABLES and (flag or before in ("-e", "--env")):

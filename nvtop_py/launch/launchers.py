@@ -1,10 +1,11 @@
 """Makes a launcher pass our variables on to the ranks that it starts on other nodes."""
 
 import os
+import shutil
 from collections.abc import Mapping, Sequence
 
 from nvtop_py.core.errors import UserError
-from nvtop_py.launch.command_words import MPI_LAUNCHERS, index_of, name_of
+from nvtop_py.launch.command_words import MPI_LAUNCHERS, index_of, leading_options, name_of
 from nvtop_py.launch.environment import PROBE_VARIABLES, Probed
 from nvtop_py.launch.program import find_program
 
@@ -122,14 +123,12 @@ def _for_hydra(words: list[str], values: Mapping[str, str], probed: Probed) -> l
 def _for_slurm(words: list[str], names: Sequence[str], probed: Probed) -> list[str]:
     """It passes on everything, unless --export says otherwise."""
     changed = list(words)
-    for index, word in enumerate(words):
-        if not word.startswith("-") and (
-            not index or not words[index - 1].startswith("-") or "=" in words[index - 1]
-        ):
-            break  # the program, whose own --export is not srun's
+    for index, (before, word) in enumerate(leading_options(words)):
+        if before not in ("-J", "--job-name") and shutil.which(word):
+            break  # the program after a switch such as --overlap, whose own --export is not srun's
         if word.startswith("--export=") and (exported := _exported(word[len("--export=") :], names, probed)):
             changed[index] = f"--export={exported}"
-        elif index and words[index - 1] == "--export":
+        elif before == "--export":
             changed[index] = _exported(word, names, probed) or word
     return changed
 

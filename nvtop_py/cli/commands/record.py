@@ -8,10 +8,10 @@ from contextlib import ExitStack, closing
 
 from nvtop_py.cli.options import (
     add_alert_argument,
+    add_finding_arguments,
     add_node_arguments,
     add_overwrite_argument,
     add_pause_argument,
-    add_stall_argument,
     open_chosen_stream,
     seconds,
 )
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: until Ctrl-C or SIGTERM",
     )
     add_overwrite_argument(parser)
-    add_stall_argument(parser)
+    add_finding_arguments(parser)
     add_alert_argument(parser)
     add_pause_argument(parser)
     add_node_arguments(parser)

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from nvtop_py.cli.commands.replay import add_part_arguments, open_part
-from nvtop_py.cli.options import add_overwrite_argument, add_stall_argument, chosen_users
+from nvtop_py.cli.options import add_finding_arguments, add_overwrite_argument, chosen_users
 from nvtop_py.core.errors import UserError
 from nvtop_py.core.files import open_private
 from nvtop_py.core.garbage import collect_less_often
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="TIME",
             help=f"compare with a part of the same or the other recording: leave out what came {meaning}",
         )
-    add_stall_argument(parser)
+    add_finding_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:

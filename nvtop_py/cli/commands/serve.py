@@ -10,8 +10,8 @@ import ssl
 from nvtop_py.cli.options import (
     add_alert_argument,
     add_collector_arguments,
+    add_finding_arguments,
     add_simulation_arguments,
-    add_stall_argument,
     collector_options,
 )
 from nvtop_py.cli.unattended import NodeTally, ending_signals, say
@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     guard.add_argument("--tls-cert", metavar="FILE", help="this node's certificate, in PEM form")
     guard.add_argument("--tls-key", metavar="FILE", help="its key, unless that is in the same file")
-    add_stall_argument(parser)
+    add_finding_arguments(parser)
     add_alert_argument(parser)
     add_collector_arguments(parser)
     add_simulation_arguments(parser)

@@ -5,9 +5,9 @@ from contextlib import closing
 from typing import TYPE_CHECKING
 
 from nvtop_py.cli.options import (
+    add_finding_arguments,
     add_node_arguments,
     add_pause_argument,
-    add_stall_argument,
     open_chosen_stream,
     seconds,
 )
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("warning", "critical"),
         help="with --check: 'critical' exits with 0 for anything less, as a Slurm prolog needs",
     )
-    add_stall_argument(parser)
+    add_finding_arguments(parser)
     add_pause_argument(parser)
     add_node_arguments(parser)
 

@@ -48,14 +48,14 @@ def _load(kind: str) -> Check:
     name, path, symbol = f"{kind.upper()} probe", probe_path(kind), _SYMBOLS[kind]
     if path is None:
         return Check(name, "missing", "it was not built: the install found no C compiler", _REBUILD)
-    if not (alone := _python(_FIND_SYMBOL, str(path), symbol)).succeeded:
-        return Check(name, "missing", f"it does not load: {alone.last_line}", _REBUILD)
     # Preloaded as `run` does it. The loader only warns if that fails, so look for the symbol.
     variables = probe_environment({**os.environ, PRELOAD: ""}, mpi=kind == "mpi", cuda=kind == "cuda")
-    if kind != "nccl" and not _python(_FIND_SYMBOL, "", symbol, **variables).succeeded:
+    if _python(_FIND_SYMBOL, str(path) if kind == "nccl" else "", symbol, **variables).succeeded:
+        return Check(name, "ok", f"{path} loads")
+    if (alone := _python(_FIND_SYMBOL, str(path), symbol)).succeeded:
         detail = f"{path} loads, but {PRELOAD} cannot name it"
         return Check(name, "missing", detail, "Install nvtop-py under a path without a colon.")
-    return Check(name, "ok", f"{path} loads")
+    return Check(name, "missing", f"it does not load: {alone.last_line}", _REBUILD)
 
 
 def cupti_check(driver_cuda: str | None) -> Check:

@@ -100,7 +100,13 @@ def test_slurm_carries_the_probes_to_another_node_whatever_is_exported(lab):
 
 @pytest.mark.parametrize(
     "line",
-    ["echo mpirun -n 2", "python mpirun.py", "srun -n 2 ./app --export=csv", "srun --export=ALL,A=1 app"],
+    [
+        "echo mpirun -n 2",
+        "python mpirun.py",
+        "srun -n 2 ./app --export=csv",
+        "srun --export=ALL,A=1 app",
+        "srun --overlap /bin/true --export=csv",
+    ],
 )
 def test_a_command_that_needs_nothing_stays_as_it_is(line, tmp_path):
     (tmp_path / "srun").symlink_to("/bin/true")
