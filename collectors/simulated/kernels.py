@@ -30,7 +30,7 @@ _ALLREDUCE = _Kernel(
     640,
     96,
     82_240,
-    1.9e-3,
+    0,  # it follows from the step
     0.08,
 )
 _TRAINING = (
@@ -71,7 +71,17 @@ _LINPACK = (
 )
 
 
-def _kernels(scenario: Scenario, rank: int) -> tuple[_Kernel, ...]:
+def _kernels(scenario: Scenario, rank: int) -> list[_Kernel]:
+    """The AllReduce comes once in each step, and lasts longer in a rank that waits."""
+    return [
+        kernel._replace(mean_s=kernel.share / scenario.steps_per_s)
+        if kernel.name == _ALLREDUCE.name
+        else kernel
+        for kernel in _workload(scenario, rank)
+    ]
+
+
+def _workload(scenario: Scenario, rank: int) -> tuple[_Kernel, ...]:
     if rank % scenario.gpus == scenario.underfilled_gpu:
         return _UNDERFILLED
     if scenario.program[0] == "xhpl" or rank >= scenario.ranks:

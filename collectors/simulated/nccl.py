@@ -25,7 +25,6 @@ from nvtop_py.collectors.simulated.source import SimulatedSource
 from nvtop_py.collectors.source import Moment, Reading
 from nvtop_py.model.ranks import NcclLog, RankInfo, RankLayout, RankSample, Transport, Via, size_class
 
-STEPS_PER_S = 4
 TENSOR_PARALLEL = 4  # neighbouring ranks that share a model; ranks with the same part of it are data-parallel
 TENSOR, DATA = 0, 1  # a rank's two communicators
 
@@ -65,7 +64,7 @@ class SimulatedNccl(SimulatedSource):
         age_s = self._age_s
         hangs = self._scenario.absent_rank is not None
         # Part of a step counts too, since the second tick comes sooner than a step ends.
-        steps = (RAN_BEFORE_S if hangs else RAN_BEFORE_S + age_s) * STEPS_PER_S
+        steps = (RAN_BEFORE_S if hangs else RAN_BEFORE_S + age_s) * self._scenario.steps_per_s
         now_s = RAN_BEFORE_S + age_s + (HUNG_BEFORE_S if hangs else 0)
         for rank in self._job.ranks.values():
             rank.ingest(self._counts(rank, steps), int(now_s * 1e9), alive=True)
@@ -90,7 +89,12 @@ class SimulatedNccl(SimulatedSource):
         """All new calls of a series make one sampled instance, which gives the same sums."""
         number, new_steps = rank.info.rank, steps - self._steps
         communicators = {row: self._communicator(number, row, int(steps)) for row in (TENSOR, DATA)}
-        wait_s = new_steps / STEPS_PER_S * STRAGGLER_SHARE * (1 + 0.15 * math.sin(self._age_s * 0.4))
+        wait_s = (
+            new_steps
+            / self._scenario.steps_per_s
+            * STRAGGLER_SHARE
+            * (1 + 0.15 * math.sin(self._age_s * 0.4))
+        )
         series, instances = {}, []
         for row, call in enumerate(_CALLS):
             new_s = new_steps * call.per_step * call.transfer_s
@@ -122,7 +126,7 @@ class SimulatedNccl(SimulatedSource):
         is_stuck = stuck is not None and stuck.communicator == row
         last = collectives[0] if is_stuck else collectives[-1]
         entered = steps * sum(call.per_step for call in collectives) + is_stuck
-        function, since_ns = FUNCTIONS.index(last.function), int(steps / STEPS_PER_S * 1e9)
+        function, since_ns = FUNCTIONS.index(last.function), int(steps / self._scenario.steps_per_s * 1e9)
         word = last.message_bytes << 20 | entered % 2**16 << 4 | function
         return Communicator(
             id=(2 * members[0] + row + 1) * 0x9E3779B97F4A7C15 % 2**63,

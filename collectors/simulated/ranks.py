@@ -22,7 +22,6 @@ from nvtop_py.model.ranks import (
     size_class,
 )
 
-STEPS_PER_S = 12
 TRANSFER_SHARE = 0.05
 JITTER_SHARE = 0.02
 STRAGGLER_SHARE = 0.28  # what a slow rank costs each of the others
@@ -79,7 +78,7 @@ class SimulatedRanks(SimulatedSource):
         ran_s = RAN_BEFORE_S + (self._age_s if absent is None else 0)
         hung_s = 0.0 if absent is None else HUNG_BEFORE_S + self._age_s
         worked_s = RAN_BEFORE_S + self._scenario.worked_s(ran_s - RAN_BEFORE_S)
-        steps = int(worked_s * STEPS_PER_S)
+        steps = int(worked_s * self._scenario.steps_per_s)
         made = steps * sum(function.calls_per_step for function in _FUNCTIONS)
         times: list[int] = []
         calls: list[int] = []
@@ -90,7 +89,7 @@ class SimulatedRanks(SimulatedSource):
             wait_us = int((self._waited_s[local] + stuck_s) * 1e6)
             times += (int((ran_s + hung_s) * 1e6), wait_us + int(ran_s * TRANSFER_SHARE * 1e6), wait_us)
             # The ranks are all seen at one moment of a step, and wait at its end.
-            inside_s = stuck_s or (share - self._age_s * 0.37 % 0.5) / STEPS_PER_S
+            inside_s = stuck_s or (share - self._age_s * 0.37 % 0.5) / self._scenario.steps_per_s
             if inside_s > 0:
                 calls += (0, int(inside_s * 1e6), NO_PEER, 0, 2 * steps + 1, made)
             else:
@@ -102,7 +101,7 @@ class SimulatedRanks(SimulatedSource):
         ]
         sample = RankSample(RUNNING * len(self._ranks), tuple(times), tuple(calls), tuple(counts))
         tables = self._tables(ran_s, hung_s, steps) if tick.tables else {}
-        begun_s = (worked_s - steps / STEPS_PER_S) / self._scenario.pace_at(self._age_s)
+        begun_s = (worked_s - steps / self._scenario.steps_per_s) / self._scenario.pace_at(self._age_s)
         tables["steps"] = (
             (0, 1, steps, int((ran_s - begun_s) * 1e6), int((begun_s + hung_s) * 1e6)) if counts else ()
         )

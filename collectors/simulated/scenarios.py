@@ -30,6 +30,10 @@ class Scenario(Struct, frozen=True):
     hpl_gpus: int = 0  # so many GPUs after the ranks' run HPL as a second job, whose links are idle
     slows_after_s: float = math.inf  # from then on, each step of every rank has more to do on the host
 
+    @property
+    def steps_per_s(self) -> int:
+        return 4 if self.nccl else 12
+
     def pace_at(self, age_s: float) -> float:
         return SLOW_PACE if age_s > self.slows_after_s else 1.0
 

@@ -61,6 +61,7 @@ def _table(titles: list[str], rows: list[tuple[str | None, list[str]]], sides: s
     """Each row comes with its host, which gets a column if any is known."""
     if not any(host for host, _ in rows):
         return aligned([titles, *(cells for _, cells in rows)], sides) if rows else []
+    rows = sorted(rows, key=lambda row: (len(row[0] or ""), row[0] or ""))  # pdsh prints them as they answer
     return aligned([["host", *titles], *([host or DASH, *cells] for host, cells in rows)], f"<{sides}")
 
 
