@@ -17,7 +17,7 @@ from nvtop_py import __version__
 from nvtop_py.cli.options import gpu_choice, known_finding_ids
 from nvtop_py.collectors.options import MAX_INTERVAL_S, MIN_INTERVAL_S, Options
 from nvtop_py.core.errors import UserError
-from nvtop_py.core.settings import FindingSettings, judging_here_by, warn_at_pct
+from nvtop_py.core.settings import FindingSettings, judging_by, warn_at_pct
 from nvtop_py.core.wording import plural, volume
 from nvtop_py.model.messages import Event, Layout, Sample
 from nvtop_py.model.requests import SampleNow
@@ -95,7 +95,7 @@ def status(
     Findings about a job need a window of 10 s. Raises `UserError` if no node answers.
     """
     _check_seconds("window_s", window_s, MAX_WINDOW_S)
-    with judging_here_by(_settings(warn_at, mute, stall_s)):
+    with judging_by(_settings(warn_at, mute, stall_s)):
         stream = _open(**sources)
         session = look(stream, window_s, WatchSettings(stall_s))
         require_an_answer(session)
@@ -131,7 +131,7 @@ def report(
     mute: Ids = (),
 ) -> Report:
     """Returns what `nvtop-py report --json` prints. `only` is the id or program of one of several jobs."""
-    with judging_here_by(_settings(warn_at, mute, stall_s)):
+    with judging_by(_settings(warn_at, mute, stall_s)):
         summary, _ = summary_of(Recording(os.fspath(path)), stall_s, only)
     return Report(**structs.asdict(summary), verdict=verdict(summary))
 
@@ -148,12 +148,12 @@ def measure(
         log = log_of(watch)
         # The totals of jobs and kernels count from their own start, so we report on a run with no process.
         log.runs.add("measure")
-        with judging_here_by(settings):
+        with judging_by(settings):
             watch.analyse(first)
         require_chosen_gpus(watch.session, stream)
 
         def read_samples() -> None:
-            with judging_here_by(settings):
+            with judging_by(settings):
                 while not done.wait(_READ_EVERY_S):
                     watch.turn()
 
@@ -165,7 +165,7 @@ def measure(
             if os.getpid() == pid:
                 done.set()
                 reader.join()
-                with judging_here_by(settings):
+                with judging_by(settings):
                     watch.finish(last := stream.finish())
                     measurement._report = _block_report(log, answered=has_sample(last))
 
@@ -189,7 +189,7 @@ def _settings(warn_at: float, mute: Ids, stall_s: float | None = None) -> Findin
 def _judged(ticks: Iterator[Tick], settings: FindingSettings) -> Iterator[Tick]:
     """The settings must not hold in the caller's loop, which may go through other ticks as well."""
     while True:
-        with judging_here_by(settings):
+        with judging_by(settings):
             tick = next(ticks, None)
         if tick is None:
             return

@@ -4,10 +4,10 @@ A cell says what its content means, and each of the three decides how that looks
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from nvtop_py.core.wording import DASH, capitalised, duration, number, percent
 
@@ -40,8 +40,7 @@ class Bar(Struct, frozen=True):
 Cell = str | Line | Bar
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Column(Generic[Row]):
+class Column(Struct, Generic[Row], frozen=True, eq=False):
     title: str
     help: str
     width: int

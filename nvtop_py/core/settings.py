@@ -48,32 +48,21 @@ def finding_ids(text: str) -> tuple[str, ...]:
 
 
 _PARSERS: dict[str, Callable[[str], object]] = {"warn-at": warn_at_pct, "mute": finding_ids}
-_in_force = [FindingSettings()]
-_of_caller: ContextVar[FindingSettings | None] = ContextVar("finding settings", default=None)
+_in_force = ContextVar("finding settings", default=FindingSettings())  # noqa: B039
 
 
 def finding_settings() -> FindingSettings:
-    return _of_caller.get() or _in_force[-1]
+    return _in_force.get()
 
 
 @contextlib.contextmanager
 def judging_by(settings: FindingSettings) -> Iterator[None]:
-    """They hold for the whole process, since one command may have many sessions that must all agree."""
-    _in_force.append(settings)
+    """They hold for all sessions of this thread. A script's other threads may call the API with their own."""
+    token = _in_force.set(settings)
     try:
         yield
     finally:
-        _in_force.pop()
-
-
-@contextlib.contextmanager
-def judging_here_by(settings: FindingSettings) -> Iterator[None]:
-    """They hold for this thread alone, since a script's other threads may call the API with their own."""
-    token = _of_caller.set(settings)
-    try:
-        yield
-    finally:
-        _of_caller.reset(token)
+        _in_force.reset(token)
 
 
 def settings_path() -> Path:

@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from nvtop_py.core.columns import Cell, Column, Line, Role, bar_of, figure, text_of
 from nvtop_py.core.wording import DASH, count, duration, memory, number, percent

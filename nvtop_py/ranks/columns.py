@@ -1,9 +1,10 @@
 """The columns of a job's ranks, and of its MPI functions."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from operator import attrgetter
 from string import ascii_uppercase
+
+from msgspec.structs import replace
 
 from nvtop_py.core.columns import Bar, BarPart, Cell, Column, Line, bar_of, figure
 from nvtop_py.core.wording import DASH, count, duration, memory, number, percent, ranges, rate, volume

@@ -1,6 +1,7 @@
 """Pause, step, speed and seek, in a recording and in the live monitor's scroll-back."""
 
 import contextlib
+from functools import partial
 
 import numpy as np
 import pytest
@@ -124,11 +125,13 @@ def test_a_replay_pauses_at_its_end_and_space_starts_it_again(replay):
 def test_findings_reach_the_timeline_unplayed_and_a_leap_lands_on_one(replay):
     player, _ = replay
 
-    def surveyed():
+    def gone_beyond(before_s):
         player.poll()
-        return player.position.surveyed_s >= 700
+        return player.position.surveyed_s > before_s
 
-    eventually(surveyed, 120)
+    # The survey gives way to all else, so on crowded cores it takes minutes. It must only not stand still.
+    while (reached_s := player.position.surveyed_s) < 700:
+        eventually(partial(gone_beyond, reached_s))
     (episode,) = player.position.intervals
     assert (episode.finding.id, episode.end_s) == ("gpu-underfilled", pytest.approx(700, abs=5))
     player.leap(1)

@@ -1,9 +1,9 @@
 """The columns of the GPUs pane."""
 
-from dataclasses import replace
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from nvtop_py.core.columns import Cell, Column, through
 from nvtop_py.core.wording import DASH, percent
