@@ -7,6 +7,8 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include "give_way.h"
+
 static pthread_mutex_t first = PTHREAD_MUTEX_INITIALIZER, second = PTHREAD_MUTEX_INITIALIZER;
 static pthread_barrier_t both_hold;
 static volatile int ready;
@@ -54,6 +56,8 @@ int main(int argc, char **argv)
     MPI_File file;
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    if (rank == 0 || !strcmp(story, "wrong-tag"))
+        give_way();
     if (!strcmp(story, "skips-write")) {
         MPI_File_open(MPI_COMM_WORLD, "slabs", MPI_MODE_CREATE | MPI_MODE_WRONLY, MPI_INFO_NULL, &file);
         if (rank == 0)

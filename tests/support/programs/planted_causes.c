@@ -9,6 +9,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "give_way.h"
+
 #define WORLD MPI_COMM_WORLD
 #define STEP 4000000
 #define SPIN(count) for (long turn = 0; turn < (count); turn++) sum = sum * 0.5 + 1
@@ -67,6 +69,8 @@ int main(int argc, char **argv) {
             write_checkpoint("pipe");
         while (last && is("long-checkpoint"))
             write_checkpoint("checkpoint");
+        if (is("stuck"))
+            give_way();
         if (is("deadlock"))
             MPI_Recv(&word, 1, MPI_INT, (rank + 1) % size, 0, WORLD, MPI_STATUS_IGNORE);
         MPI_Allreduce(&word, &total, 1, MPI_INT, MPI_SUM, WORLD);

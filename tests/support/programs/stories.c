@@ -5,6 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "give_way.h"
+
 static int rank, size, value, sum;
 
 static void allreduce(MPI_Comm comm) { MPI_Allreduce(&value, &sum, 1, MPI_INT, MPI_SUM, comm); }
@@ -40,6 +42,8 @@ int main(int argc, char **argv)
     MPI_Comm_split(MPI_COMM_WORLD, rank % 2, rank, &half);
     for (int step = 0; step < 3; step++)
         allreduce(MPI_COMM_WORLD);
+    if (!strstr(story, "work") && strcmp(story, "main-is-listener") && strcmp(story, "exchange"))
+        give_way();
 
     if (!strcmp(story, "absent") && rank != 1)
         allreduce(MPI_COMM_WORLD);
@@ -82,6 +86,7 @@ int main(int argc, char **argv)
                          MPI_COMM_WORLD, MPI_STATUS_IGNORE);
             value = !access(argv[2], F_OK);
         }
+        give_way();
         receive_from_next(NULL);
     }
     stay_away();

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "give_way.h"
+
 __attribute__((noinline)) static void fetch_input(const char *path) {
     while (access(path, F_OK) != 0)
         usleep(300000);
@@ -21,6 +23,8 @@ int main(int count, char **words) {
             puts("waiting");
             fflush(stdout);
             fetch_input(words[1]);
+        } else {
+            give_way();
         }
         MPI_Bcast(&count, 1, MPI_INT, 1, MPI_COMM_WORLD);
     }
