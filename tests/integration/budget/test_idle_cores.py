@@ -10,7 +10,8 @@ from tests.support.namespace_lab import SHARED, Lab
 from tests.support.processes import eventually
 from tests.support.requirements import require_two_cores
 
-ONE_BUSY_CORE = (sys.executable, "-c", "import time\nwhile time.process_time() < 17: pass")
+# The rule judges a job once it has seen 10 s of it.
+ONE_BUSY_CORE = (sys.executable, "-c", "import time\nwhile time.process_time() < 13: pass")
 
 
 @pytest.mark.alone

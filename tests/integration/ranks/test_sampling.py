@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from nvtop_py.collectors.processes import proc_files
-from nvtop_py.collectors.ranks import perf_events
+from nvtop_py.collectors.ranks import perf_events, sampling
 from nvtop_py.collectors.ranks.code_map import CodeMap
 from nvtop_py.collectors.ranks.perf_events import ADDRESS_WORD, RING_SAMPLES, SAMPLE_WORDS, ThreadSampler
 from nvtop_py.widgets.panes.ranks.pane import RanksPane
@@ -70,31 +70,36 @@ def shown(watch, width=300):
 
 @pytest.mark.alone  # on crowded cores a tick holds few samples, which weigh as much as a full tick's
 @pytest.mark.parametrize(
-    ("mpi", "privileged"),
+    ("mpi", "privileged", "speed"),
     [
-        (MPICH_5, True),
-        (MPICH_5, False),
-        (OPEN_MPI_5, False),
-        (OPEN_MPI_4, False),
-        (MPICH_4, False),
-        (INTEL_MPI, False),
+        (MPICH_5, True, 4),
+        (MPICH_5, False, 1),
+        (OPEN_MPI_5, False, 4),
+        (OPEN_MPI_4, False, 4),
+        (MPICH_4, False, 4),
+        (INTEL_MPI, False, 4),
     ],
     ids=str,
 )
 def test_sampled_shares_are_within_five_points_of_the_ranks_own_timers(
-    mpi, privileged, permitted, tmp_path, monkeypatch
+    mpi, privileged, speed, permitted, tmp_path, monkeypatch
 ):
-    """Samples are taken only while a rank is on a core, so the truth is each tick's share of CPU time."""
+    """Samples are taken only while a rank is on a core, so the truth is each tick's share of CPU time.
+
+    At a higher `speed` the sampler and the ticks go faster, so as many samples take less time.
+    """
+    monkeypatch.setattr(sampling, "PERIOD_NS", perf_events.PERIOD_NS // speed)
+    monkeypatch.setattr(JobWatch, "PAUSE_S", JobWatch.PAUSE_S / speed)
     if not privileged:
         refuse(monkeypatch, lambda excluded: not excluded)
-    with JobWatch() as watch:
+    with JobWatch(interval_s=1 / speed) as watch:
         timers_s = start_steady(watch, mpi, tmp_path, 13, 37)
         watch.until(lambda: watch.jobs()[0].source == "sampled" and watch.jobs()[0].live.sum() == 2)
         readings = [(time.monotonic(), *timers_s())]
 
         def long_enough():
             readings.append((time.monotonic(), *timers_s()))
-            return (readings[-1][2] - readings[0][2]).sum() >= WINDOW_CPU_S
+            return (readings[-1][2] - readings[0][2]).sum() >= WINDOW_CPU_S / speed
 
         watch.until(long_enough, timeout_s=240)
         span_s, mpi_s, cpu_s = (np.diff(column, axis=0) for column in zip(*readings, strict=True))
