@@ -74,18 +74,19 @@ def test_reading_a_stack_leaves_no_library_loaded_and_errno_as_it_was():
     assert MPICH_5.run(1, program, "traces") == MPICH_5.run(1, program, "traces", probed=False) == "0 77\n"
 
 
+@pytest.mark.alone  # the kernel has one count of its kills, so other tests would take this one for theirs
 def test_a_report_says_that_the_kernel_killed_a_rank_for_memory(tmp_path, limited):
     summary = report(recorded(tmp_path, "leaks", 400, limited))
     assert summary["out_of_memory"]
     assert "Rank 1 died first" in summary["verdict"] and "killed it for lack of memory" in summary["verdict"]
 
 
+@pytest.mark.alone  # for the same reason
 def test_without_the_probe_it_still_tells_of_the_kill(tmp_path, limited):
     summary = report(recorded(tmp_path, "leaks", 400, limited, ["--no-mpi-probe"]))
     assert "the kernel killed a process for lack of memory" in summary["verdict"]
 
 
-@pytest.mark.alone  # the kernel counts the kills of all tests together
 def test_another_sigkill_is_not_put_down_to_memory(tmp_path):
     summary = report(recorded(tmp_path, "is-killed", 400))
     assert not summary["out_of_memory"] and "killed by SIGKILL" in summary["verdict"]
