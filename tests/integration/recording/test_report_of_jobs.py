@@ -1,6 +1,7 @@
 """The summary of real jobs, against what they know of themselves."""
 
 import json
+import re
 import statistics
 import sys
 
@@ -38,7 +39,8 @@ def test_a_planted_jobs_times_are_within_3_per_cent_of_its_own_timers(tmp_path):
     assert job["imbalance_s"] == pytest.approx(waiting_s, abs=0.03 * waiting_s + unclear_s)
     assert "rank-imbalance: Rank 1 is the straggler" in text
     alerts, heading, rest = text.partition("── nvtop-py")
-    assert all(" started: " in line or " ended at " in line for line in alerts.splitlines())
+    # On a busy machine the job lasts until its stacks are in, and the alert is then updated with the cause.
+    assert all(re.search(" started: | updated: | ended at ", line) for line in alerts.splitlines()), alerts
     assert heading + rest == nvtop_py("report", tmp_path / "r").stdout
 
 
