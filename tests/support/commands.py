@@ -1,8 +1,12 @@
 """Runs `nvtop-py` as a process. For one that needs a screen, see terminal.py."""
 
+import io
 import json
 import subprocess
 import sys
+from contextlib import redirect_stdout
+
+from nvtop_py.cli.main import main
 
 NVTOP_PY = [sys.executable, "-m", "nvtop_py"]
 
@@ -27,4 +31,7 @@ def status_json(*flags, inside=(), **options):
 
 
 def report(path, *flags):
-    return json.loads(nvtop_py("report", path, "--json", *flags).stdout)
+    """The command's JSON, made in this process: its imports would cost ten times what a short report does."""
+    with redirect_stdout(io.StringIO()) as output:
+        assert main(["report", str(path), "--json", *map(str, flags)]) == 0
+    return json.loads(output.getvalue())
