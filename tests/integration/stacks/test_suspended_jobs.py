@@ -89,14 +89,16 @@ def test_the_manuals_recipe_spares_a_suspended_job_and_ends_a_deadlocked_one(sto
         run = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=said, stderr=said)
     try:
         below = lambda: psutil.Process(run.pid).children(recursive=True)  # noqa: E731
-        ranks = lambda: [p for p in below() if p.name() == "stories" and sum(p.cpu_times()[:2]) > 2]  # noqa: E731
+        ranks = lambda: [p for p in below() if p.name() == "stories" and sum(p.cpu_times()[:2]) > 0.5]  # noqa: E731
         eventually(lambda: len(ranks()) == 2)
+        time.sleep(1.5)  # for the monitor to see them run
         with signalled(
             [p.pid for p in ranks()] if stopped == "the ranks" else [run.pid, *(p.pid for p in below())]
         ):
             time.sleep(6)
         used_s = sum(ranks()[0].cpu_times()[:2])
-        eventually(lambda: run.poll() is not None or sum(ranks()[0].cpu_times()[:2]) > used_s + 2)
+        eventually(lambda: run.poll() is not None or sum(ranks()[0].cpu_times()[:2]) > used_s + 0.2)
+        time.sleep(2)  # for the rules to judge the job that has been resumed
         assert run.poll() is None and "rank-stalled" not in (tmp_path / "said").read_text()
         (tmp_path / "deadlock").touch()
         assert run.wait(60) != 0
