@@ -55,6 +55,13 @@ WAYS = {
         ],
     ),
 }
+UNNUMBERED = ("spawn", "file", "ray")
+SHOWN_NAMES = {
+    "vllm": "VLLM::Worker",
+    "sglang": "sglang::scheduler",
+    "renamed": "trainer",
+    "ray": "ray::RayTrainWorker",
+}
 OFFLINE = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
@@ -63,7 +70,6 @@ OFFLINE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps Ray to the loopback address
     "DS_ACCELERATOR": "cpu",
-    "PYTHONPATH": str(JOB.parent),
 }
 
 
@@ -76,7 +82,8 @@ def launched(way, folder, under=(), **variables):
     if not find_spec(package):
         pytest.skip(f"needs: pip install {package}")
     alone = ["unshare", "--net", "sh", "-c", f'{program("ip")} link set lo up && exec "$@"', "-"]
-    words = [*under, *alone, sys.executable, *launcher, JOB, way, folder, PORT]
+    python = ["env", f"PYTHONPATH={JOB.parent}", sys.executable]
+    words = [*under, *alone, *python, *launcher, JOB, way, folder, PORT]
     # Ray's sockets need a short path.
     with tempfile.TemporaryDirectory(dir="/tmp") as short, (folder / "output").open("w") as output:
         environment = os.environ | OFFLINE | {"RAY_TMPDIR": short, "HOME": str(folder)} | variables
@@ -97,3 +104,12 @@ def launched(way, folder, under=(), **variables):
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             job.wait()
+
+
+def one_job(live, pids, way):
+    job = live.until(lambda: (job := live.job_of(pids[0])) and len(job.ranks) > 1 and job)
+    listed = live.session.snapshot.ordered[0].processes.layout.processes
+    assert sorted(process.pid for process in listed if process.job == job.id) == sorted(pids)
+    assert (job.size, job.program, job.numbered) == (2, SHOWN_NAMES.get(way, "job.py"), way not in UNNUMBERED)
+    assert job.members.pids == (sorted(pids) if way in UNNUMBERED else pids)
+    return job
