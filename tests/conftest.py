@@ -1,4 +1,6 @@
+import gc
 import os
+import tempfile
 import time
 
 import pytest
@@ -6,26 +8,47 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.requirements import skip_summary
 
+pytest.register_assert_rewrite("tests.support.launched_jobs")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 # The tests start the program hundreds of times, and each start would compile it again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# As in the program itself. Every worker imports all the tests, and that makes little garbage.
+gc.set_threshold(50_000)
 # Screens and reports show local times.
 os.environ["TZ"] = "UTC"
 time.tzset()
+# Each worker takes a whole file at a time, so one of these that started late would end long after the rest.
+LONGEST_FILES = (
+    "test_launched_jobs.py",
+    "test_launched_jobs_in_company.py",
+    "test_causes_of_real_jobs.py",
+    "test_named_hangs.py",
+    "test_skimming.py",
+)
 
 
 def pytest_addoption(parser):
     parser.addoption("--update-screens", action="store_true", help="rewrite the snapshots of the screen")
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
+
+
+@pytest.fixture(scope="session")
+def private_root(tmp_path_factory):
+    """pytest lists all of its folders to number a new one, so thousands of them are kept apart."""
+    return tmp_path_factory.mktemp("private")
+
+
 @pytest.fixture(autouse=True)
-def private_folders(tmp_path_factory, monkeypatch):
+def private_folders(private_root, monkeypatch):
     """No test sees the user's settings or probe files, or another test's."""
-    monkeypatch.setenv("NVTOP_PY_PROBE_DIR", str(tmp_path_factory.mktemp("probes")))
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+    monkeypatch.setenv("NVTOP_PY_PROBE_DIR", tempfile.mkdtemp(prefix="probes", dir=private_root))
+    monkeypatch.setenv("XDG_CONFIG_HOME", tempfile.mkdtemp(prefix="config", dir=private_root))
 
 
 def pytest_runtest_setup(item):
