@@ -236,3 +236,10 @@ def test_without_probes_and_gauges_the_pace_comes_from_the_links():
     assert (pace.recently.step_s, pace.recently.pace_source) == (None, "links")
     assert 100 * pace.slowdown.pace == pytest.approx(80, abs=3)
     assert "the bytes on its links" in slowed(session).evidence
+
+
+@pytest.mark.parametrize("name", ["healthy", "straggler", "nccl"])
+def test_the_kernels_of_a_simulated_job_show_the_step_of_its_calls(name):
+    (pace,) = played(name, 20).snapshot.paces.values()
+    assert pace.recently.pace_source == "kernels"
+    assert pace.recently.step_s == pytest.approx(1 / SCENARIOS[name].steps_per_s, rel=0.03)

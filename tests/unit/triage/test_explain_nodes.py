@@ -186,3 +186,8 @@ def test_output_without_a_host_joins_the_only_named_node(explain):
 def test_a_lone_v100_with_five_links_is_an_open_question(explain):
     report = explain(link_status(["uunuuu"], "Tesla V100-SXM2-32GB"))
     assert (report["findings"], "part of a board" in report["notes"][0]) == ([], True)
+
+
+def test_hosts_are_listed_in_order_however_they_answered(explain):
+    text = explain("".join(on(f"node{n}", link_status([ALL_UP])) for n in (10, 2, 1)), flags=())
+    assert [line.split()[0] for line in text.splitlines()[1:4]] == ["node1", "node2", "node10"]
