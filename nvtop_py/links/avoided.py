@@ -1,9 +1,9 @@
 """`nvlink-unused` and `nvlink-bypassed`, the rules about traffic that avoids NVLink."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from nvtop_py.core.arrays import Flags, Floats
 from nvtop_py.core.finding import Finding
@@ -34,7 +34,7 @@ _LITTLE_TO_GAIN = (
 )
 
 
-class _Work(NamedTuple):
+class _Work(Struct, frozen=True):
     """A job's share of one node, or the busy GPUs of a node whose processes cannot be seen."""
 
     node: Node

@@ -1,9 +1,9 @@
 """The traffic that goes round NVLink, and the choices of GPUs that would keep it on the links."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from nvtop_py.core.snapshot import Node
 from nvtop_py.core.wording import known, numbered, plural, ranges, rate
@@ -18,7 +18,7 @@ MUCH_BYTES_PER_S = 2.5e9
 _NCCL_PATHS = {"shm": "host memory", "net": "the network"}
 
 
-class Detour(NamedTuple):
+class Detour(Struct, frozen=True):
     """What the busiest of some GPUs exchanges by other ways than NVLink, in one direction."""
 
     bytes_per_s: float

@@ -5,7 +5,8 @@ A setting counts only if a library that reads it is loaded, and its value is rea
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from nvtop_py.core.wording import numbered, plural
 from nvtop_py.links.detours import how_to_stay_on_nvlink, linked_gpus
@@ -24,7 +25,7 @@ _GPU_SWITCHES = ("MV2_USE_CUDA", "MPIR_CVAR_ENABLE_GPU", "I_MPI_OFFLOAD")
 _C_INTEGER = re.compile(r"\s*([+-]?)(?:0[xX]([0-9a-fA-F]+)|(0[0-7]*)|([0-9]+))")
 
 
-class IdleCause(NamedTuple):
+class IdleCause(Struct, frozen=True):
     brief: str
     seen: str
     fix: str
@@ -68,7 +69,7 @@ def _loads_mpi(family: str) -> Callable[[ProcessInfo], bool]:
     return lambda process: _loads({"mpi"})(process) and not _loads(others)(process)
 
 
-class _Setting(NamedTuple):
+class _Setting(Struct, frozen=True):
     name: str
     is_read_by: Callable[[ProcessInfo], bool]
     turns_off: Callable[[str], bool]

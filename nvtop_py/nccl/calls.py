@@ -1,9 +1,10 @@
 """The NCCL call that each rank is in, and whether the members of a communicator agree on their calls."""
 
 from copy import deepcopy
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
+from msgspec import Struct
 
 from nvtop_py.core.arrays import Ints, memoized
 from nvtop_py.model.ranks import NO_CALL
@@ -18,7 +19,7 @@ NEEDS_EVERYONE = ("AllReduce", "AllGather", "ReduceScatter")
 SETTLED_S = 1.0
 
 
-class Mismatch(NamedTuple):
+class Mismatch(Struct, frozen=True):
     group: int
     sequence: int
     ranks: dict[tuple[str, int], list[int]]  # by function and bytes, the commonest call first

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import compress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec import Struct
@@ -42,7 +42,7 @@ def bus_factor(function: str, ranks: int) -> float:
     return parts * (ranks - 1) / ranks if parts and ranks else 1.0
 
 
-class _Figures(NamedTuple):
+class _Figures(Struct, frozen=True):
     """Arrays over the series that were called or took time. Rates and shares are means over their ranks."""
 
     series: Ints

@@ -1,7 +1,7 @@
 """What only the NCCL probe tells of a job: its series of calls, its launches and its running kernels."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec import Struct, structs
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _MAX_TABLES_KEPT = 4
 
 
-class NcclTables(NamedTuple):
+class NcclTables(Struct, frozen=True):
     """One node's rows for one job, with rank numbers for indices, and the history's other numbers."""
 
     series: Ints
@@ -38,7 +38,7 @@ class NcclTables(NamedTuple):
     across_us: Floats  # `CollectivesAcrossNodes.totals_us` as of then
 
 
-class Rates(NamedTuple):
+class Rates(Struct, frozen=True):
     """What was gained per second. A rank's series may have two rows, which add up."""
 
     ranks: Ints

@@ -4,9 +4,9 @@ A collective's kernel runs until its last rank arrives, so the rank with the lea
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from nvtop_py.core.arrays import Array, Floats, Ints, memoized
 from nvtop_py.core.snapshot import Node
@@ -20,7 +20,7 @@ PRESUMED = "NCCL (presumed)"
 BUSY_PCT = 50.0
 
 
-class NcclKernelShares(NamedTuple):
+class NcclKernelShares(Struct, frozen=True):
     """Arrays over a job's ranks."""
 
     share: Floats  # NaN for a rank without the CUDA probe or without NCCL

@@ -1,7 +1,8 @@
 """What nodes say of each job's NCCL: its logs, and why the probe does not time it. It outlasts the job."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from nvtop_py.core.node import Batch, NodeStatus
 from nvtop_py.model.ranks import NcclLog, RankLayout, RankSample, base_job
@@ -9,12 +10,12 @@ from nvtop_py.model.ranks import NcclLog, RankLayout, RankSample, base_job
 MAX_JOBS = 200
 
 
-class _Remarks(NamedTuple):
+class _Remarks(Struct, frozen=True):
     logs: tuple[NcclLog, ...]
     note: str | None
 
 
-class NcclRemarks(NamedTuple):
+class NcclRemarks(Struct, frozen=True):
     by_job: Mapping[str, Mapping[str, _Remarks]]  # then by node
 
     def logs(self, job_id: str) -> list[tuple[str, NcclLog]]:

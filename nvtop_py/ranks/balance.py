@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from nvtop_py.core.arrays import Floats, Ints, known_mean
 from nvtop_py.ranks.history.times import Shares
@@ -51,7 +52,7 @@ class Blame(NamedTuple):
         return self.straggler if self.slow_node is None else self.slow_node
 
 
-class Uncertainty(NamedTuple):
+class Uncertainty(Struct, frozen=True):
     """Why shares may differ though the ranks do not."""
 
     samples: float | None  # how many stand behind each share, if it is an estimate

@@ -1,9 +1,9 @@
 """Which ranks of a job stand still, in which call, and for whom they wait."""
 
 import re
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from nvtop_py.core.arrays import Flags, Floats, Ints, memoized
 from nvtop_py.core.grouping import grouped
@@ -24,7 +24,7 @@ WORKING_SHARE = 0.05
 FILE_COLLECTIVE = re.compile(r"file_(open|close|sync|set_|preallocate|\w+_(all|ordered)$)", re.IGNORECASE)
 
 
-class Wait(NamedTuple):
+class Wait(Struct, frozen=True):
     """The ranks that stand in one function."""
 
     call: str
@@ -34,7 +34,7 @@ class Wait(NamedTuple):
     any_source: bool
 
 
-class Hang(NamedTuple):
+class Hang(Struct, frozen=True):
     waits: list[Wait]  # the largest first; for NCCL, before those, the ones that wait only for absent ranks
     absent: Ints  # the indices of the awaited ranks that stand in no call themselves
     ended: Ints  # the indices of the awaited ranks that have finalized or exited
@@ -54,7 +54,7 @@ class Hang(NamedTuple):
         return sum(len(wait.indices) for wait in self.waits)
 
 
-class _Edges(NamedTuple):
+class _Edges(Struct, frozen=True):
     """For each index, the rank that it waits for, or the ranks that its collective lacks."""
 
     peers: dict[int, int]

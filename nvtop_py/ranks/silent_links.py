@@ -4,10 +4,9 @@ A collective's kernel spins while it waits, so a hung job looks fully busy.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
-from msgspec import structs
+from msgspec import Struct, structs
 
 from nvtop_py.core.arrays import Floats
 from nvtop_py.core.finding import Finding
@@ -29,7 +28,7 @@ MIN_TALK_TICKS = 2.5
 ODD_POINTS, ODD_POWER_SHARE = 30.0, 0.3
 
 
-class _Gpus(NamedTuple):
+class _Gpus(Struct, frozen=True):
     """One job's GPUs on one node."""
 
     node: Node

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from nvtop_py.core.arrays import Array, Flags, Floats, Ints
 from nvtop_py.core.snapshot import Node
@@ -28,7 +29,7 @@ NCCL_OVER_MPI = 4
 BLIND_SHARE = 0.05
 
 
-class Library(NamedTuple):
+class Library(Struct, frozen=True):
     """What a job communicates through, and how sentences about the job differ with it."""
 
     name: str
@@ -58,7 +59,7 @@ def library_of(source: RankOrigin) -> Library:
     return NCCL if source == "nccl" else MPI
 
 
-class Current(NamedTuple):
+class Current(Struct, frozen=True):
     """What each rank is in now."""
 
     names: Array  # of str, or None

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import takewhile
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from nvtop_py.core.averages import fmean, median
@@ -33,7 +33,7 @@ _DATA_LOADER = "utils/data/dataloader.py"
 _ON_A_CORE: tuple[Cause, ...] = ("more-work", "garbage-collection")
 
 
-class Reason(NamedTuple):
+class Reason(Struct, frozen=True):
     cause: Cause | None = None
     share: float = 0.0  # of the time that goes to the cause, beyond the peers' if there are any
     where: Frame | None = None

@@ -1,7 +1,5 @@
 """Each node's latest stacks, and the scheduler's counts of its processes."""
 
-from typing import NamedTuple
-
 from msgspec import Struct, structs
 
 from nvtop_py.core.node import Batch, NodeStatus
@@ -11,12 +9,12 @@ MIN_SPAN_S, KEPT_S = 4.0, 9.0
 MAX_ENDED = 1024  # for each node; the oldest are forgotten
 
 
-class Counted(NamedTuple):
+class Counted(Struct, frozen=True):
     watched_s: float
     counts: Scheduling
 
 
-class _Table(NamedTuple):
+class _Table(Struct, frozen=True):
     watched_s: float
     rows: dict[int, Scheduling]
 

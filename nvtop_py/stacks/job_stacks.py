@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from nvtop_py.core.arrays import memoized
 from nvtop_py.core.snapshot import Node, Snapshot
@@ -109,7 +109,7 @@ def others_waiting(sampled: dict[int, ProcessStacks], late: int) -> float:
     return float(np.median([waiting_share(process) for index, process in sampled.items() if index != late]))
 
 
-class IdleGpus(NamedTuple):
+class IdleGpus(Struct, frozen=True):
     """GPUs of one job on one node that get work, but little."""
 
     job: Job

@@ -5,6 +5,8 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice, zip_longest
 from typing import NamedTuple, TypeVar
 
+from msgspec import Struct
+
 from nvtop_py.core.grouping import grouped
 from nvtop_py.core.wording import numbered, percent, plural
 from nvtop_py.model.stacks import Activity, Awaited, Frame, OtherThread, ProcessStacks, Stack
@@ -46,7 +48,7 @@ class Location(NamedTuple):
     awaited: Awaited | None = None
 
 
-class Group(NamedTuple):
+class Group(Struct, frozen=True):
     """Processes of one job with the same stack. The location is that of the first."""
 
     members: tuple[ProcessRef, ...]

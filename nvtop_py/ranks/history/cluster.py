@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from nvtop_py.core.arrays import Ints, ints, with_nan
 from nvtop_py.core.grouping import grouped
@@ -50,7 +51,7 @@ def _chosen(values: tuple[int, ...], columns: tuple[str, ...], rows: list[int]) 
     return tuple(value for row in rows for value in values[row * len(columns) : (row + 1) * len(columns)])
 
 
-class ClusterRanks(NamedTuple):
+class ClusterRanks(Struct, frozen=True):
     jobs: Sequence[JobView]  # finished ones too, oldest first
     forgotten: int  # how many finished jobs have made way for others
 

@@ -40,7 +40,7 @@ _IDLE = (NO_CALL, 0, NO_PEER, NO_GROUP, 0, 0)
 _ALIVE = (RUNNING.encode(), FINALIZED.encode())
 
 
-class Calls(NamedTuple):
+class Calls(Struct, frozen=True):
     """What each rank is in now; see CALL in the model."""
 
     function: Ints  # into `JobView.function_names`, or NO_CALL

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from nvtop_py.core.arrays import Flags, Ints, reset
 from nvtop_py.model.ranks import RankInfo, RankOrigin
@@ -12,7 +12,7 @@ from nvtop_py.model.ranks import RankInfo, RankOrigin
 _SOURCES: tuple[RankOrigin, ...] = ("probe", "nccl", "sampled")
 
 
-class _Kind(NamedTuple):
+class _Kind(Struct, frozen=True):
     """What most ranks of a job have in common."""
 
     program: str

@@ -1,13 +1,12 @@
 """A node numbers ranks, functions, groups and series by its layout, and a job's history has its own."""
 
-from typing import NamedTuple
-
 import numpy as np
+from msgspec import Struct
 
 from nvtop_py.core.arrays import Flags, Ints, ints
 
 
-class Numbering(NamedTuple):
+class Numbering(Struct, frozen=True):
     """Translates one node's rows for one of its jobs. Both mappings go by a column's name in the model."""
 
     numbers: dict[str, Ints]  # the job's number for each of the node's
