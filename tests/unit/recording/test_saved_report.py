@@ -96,7 +96,8 @@ def test_every_kind_of_row_and_the_charts_are_kept(scenario, report, tmp_path, m
     node = next(arrivals(scenario, 0)).node
     new = hurried_record(tmp_path / "new", arrivals(SCENARIOS[scenario], 45), [node])
     old = without_report(new, tmp_path / "old")
-    assert (report(new), report(old)[1]) == ((report(old)[0], False), True)
+    played, was_played = report(old)
+    assert (report(new), was_played) == ((played, False), True)
     for path in (new, old):
         assert main(["report", str(path), "--html", f"{path}.html"]) == 0
     assert (tmp_path / "new.html").read_text() == (tmp_path / "old.html").read_text()
