@@ -9,15 +9,18 @@ from tests.support.mpi_installs import MPICH_4, MPICH_5, OPEN_MPI_4
 from tests.support.requirements import require_two_cores
 
 BOUND = (*MPICH_5.launcher, "-bind-to", "core", "-n", 2)
-# The ranks' stacks are in after 11 s. The monitor takes no more of them for another 10.
-LONG_ENOUGH_S = 14
-COLLECTS_IN_TURNS = f"""
-import gc, time
+# The jobs end early once a file of this name exists. The monitor has the cause after about 11 s.
+UNTIL_EXPLAINED = (
+    "--on-finding",
+    """grep '"id":"rank-imbalance"' | grep -q '"cause":"' && touch enough; true""",
+)
+COLLECTS_IN_TURNS = """
+import gc, os, time
 from mpi4py import MPI
 world, heap, began = MPI.COMM_WORLD, [[] for _ in range(1_000_000)], time.time()
 gc.disable()
 step = 0
-while world.allreduce(time.time() - began < {LONG_ENOUGH_S}, MPI.LAND):
+while world.allreduce(time.time() - began < 17 and not os.path.exists("enough"), MPI.LAND):
     sum(range(10**6))
     if (step := step + 1) % 2 == world.rank:
         gc.collect()
@@ -29,7 +32,7 @@ def run(tmp_path):
     def report_of(*command, status=0, flags=()):
         require_two_cores()
         words = ("run", *flags, "--record", tmp_path / "r", "--", *command)
-        done = nvtop_py(*words, status=status, env=os.environ | OPEN_MPI_4.settings)
+        done = nvtop_py(*words, status=status, cwd=tmp_path, env=os.environ | OPEN_MPI_4.settings)
         summary = report(tmp_path / "r")
         return done.stdout, summary, {finding["id"]: finding for finding in summary["findings"]}
 
@@ -42,7 +45,7 @@ def everyday(mpi=MPICH_5):
 
 @pytest.mark.alone
 def test_ranks_that_take_turns_get_their_function_and_a_budget_that_their_timers_confirm(run):
-    output, summary, findings = run(*BOUND, everyday(), "turns", LONG_ENOUGH_S)
+    output, summary, findings = run(*BOUND, everyday(), "turns", 17, flags=UNTIL_EXPLAINED)
     (job,), late = summary["jobs"], findings["rank-imbalance"]
     assert (late["severity"], late["ranks"], late["where"]["function"]) == ("warning", [], "chemistry")
     assert job["budget"]["work_pct"] == pytest.approx(float(output), abs=5)
@@ -51,20 +54,20 @@ def test_ranks_that_take_turns_get_their_function_and_a_budget_that_their_timers
 
 @pytest.mark.alone
 def test_ranks_that_collect_garbage_in_turns_get_that_cause(run):
-    _, _, findings = run(*BOUND, MPICH_5.python, "-c", COLLECTS_IN_TURNS)
+    _, _, findings = run(*BOUND, MPICH_5.python, "-c", COLLECTS_IN_TURNS, flags=UNTIL_EXPLAINED)
     assert findings["rank-imbalance"]["cause"] == "garbage-collection"
 
 
 @pytest.mark.alone
 def test_a_straggler_is_found_in_its_worker_thread(run):
-    late = run(*BOUND, everyday(), "worker", LONG_ENOUGH_S)[2]["rank-imbalance"]
+    late = run(*BOUND, everyday(), "worker", 16, flags=UNTIL_EXPLAINED)[2]["rank-imbalance"]
     assert (late["ranks"], late["where"]["function"]) == ([1], "chemistry")
 
 
 @pytest.mark.alone
 def test_a_stragglers_time_in_vector_maths_is_its_callers(run):
     program = OPEN_MPI_4.compile("vector_maths.f90", "-O3", "-g")
-    _, summary, findings = run(*OPEN_MPI_4.command(2, program, LONG_ENOUGH_S))
+    _, summary, findings = run(*OPEN_MPI_4.command(2, program), flags=UNTIL_EXPLAINED)
     assert findings["rank-imbalance"]["where"]["function"] == "radiation"
     assert summary["jobs"][0]["hot"][0]["function"] == "radiation"
 

@@ -1,4 +1,5 @@
 // An MPI job with one everyday problem. usage: everyday none|turns|threads|worker SECONDS
+// It ends sooner once a file named "enough" exists.
 // Rank 0 prints the mean share of the time that the ranks ran outside MPI, by their own timers.
 #include <mpi.h>
 #include <omp.h>
@@ -6,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 static volatile double sink;
 
@@ -44,7 +46,7 @@ int main(int argc, char **argv) {
         }
         if (!strcmp(problem, "turns") && rank == step / 5 % size) chemistry(40);
         outside += on_core() - step_began;
-        stop = MPI_Wtime() - began > atof(argv[2]);
+        stop = MPI_Wtime() - began > atof(argv[2]) || !access("enough", F_OK);
         MPI_Allreduce(MPI_IN_PLACE, &stop, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
     }
     outside /= (MPI_Wtime() - began) * size;
