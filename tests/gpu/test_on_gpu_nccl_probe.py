@@ -128,7 +128,12 @@ def test_only_the_job_with_different_sizes_has_a_mismatch(runs):
         name: summaries for name, run in runs.items() if (summaries := run.summaries("collective-mismatch"))
     }
     assert list(found) == ["two"]
-    assert found["two"][0].endswith("rank 0 AllReduce of 8.2 kB, rank 1 AllReduce of 4.1 kB.")
+    assert found["two"][0].endswith("rank 0 AllReduce of 8.2 kB, rank 1 AllReduce of 65.5 kB.")
+
+
+def test_a_call_that_never_ends_counts_as_waiting(runs):
+    """The job sleeps for 3 s in it, and was last seen up to a second before its end."""
+    assert 1.8 < runs["two"].wait_s("AllReduce", 64, 64) < 3.3
 
 
 def test_a_graphs_collectives_are_counted_and_its_waiting_is_unknown(runs):

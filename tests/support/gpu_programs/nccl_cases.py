@@ -204,7 +204,7 @@ def aborted():
 
 def mismatch():
     """It ends the job, since NCCL cannot go on."""
-    dist.all_reduce(floats(4 if rank else 8))
+    dist.all_reduce(floats(64 if rank else 8))
     time.sleep(3)
     os._exit(0)
 
