@@ -2,7 +2,7 @@
 
 import json
 import re
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 from msgspec import structs
@@ -19,8 +19,8 @@ from tests.support.recordings import text_of, without_report
 from tests.support.simulation import SCENARIOS, WALL_S, arrivals
 
 
-def eventful_night():
-    """All of it comes after ten quiet minutes, from when a recording's rules run only every 5 s."""
+def eventful_night(quiet_s=613):
+    """By default it all comes after ten quiet minutes, when a recording's rules run only every 5 s."""
     told = Mock()
     told.snapshot.nodes = {"node": Mock(samples=1, problem=None)}
     story = Story(session=told)
@@ -28,7 +28,7 @@ def eventful_night():
     def event(kind, **fields):
         told.ingest([Arrival("node", Event(kind, story.now_s, **fields), story.now_s)])
 
-    story.watch(613).start(range(4), "first", user="ada", gpus_held=("GPU-0",)).watch(22, rate=GB)
+    story.watch(quiet_s).start(range(4), "first", user="ada", gpus_held=("GPU-0",)).watch(22, rate=GB)
     event("mark", text="epoch 3", code=100)
     story.states[1, 2] = "d"
     story.watch(6, rate=GB).states[1, 2] = "u"
@@ -48,6 +48,13 @@ def eventful_night():
 @pytest.fixture(scope="module")
 def night(tmp_path_factory):
     return hurried_record(tmp_path_factory.mktemp("saved") / "night", eventful_night(), ["node"])
+
+
+@pytest.fixture(scope="module")
+def short_night(tmp_path_factory):
+    """It has a saved report too, and plays in a quarter of the time."""
+    with patch.object(saved, "MIN_SAVED_S", 0):
+        return hurried_record(tmp_path_factory.mktemp("saved") / "short", eventful_night(3), ["node"])
 
 
 @pytest.fixture
@@ -106,14 +113,20 @@ def test_every_kind_of_row_and_the_charts_are_kept(scenario, report, tmp_path, m
 @pytest.mark.parametrize(
     "flags", ["--only=second", "--from=-2m", "--user=root", "--stall=5", "--mute=nvlink-down", "--warn-at=1"]
 )
-def test_another_question_is_answered_by_playing(night, report, flags):
-    assert report(night, flags)[1]
+def test_another_question_is_answered_by_playing(short_night, report, flags):
+    assert (report(short_night)[1], report(short_night, flags)[1]) == (False, True)
 
 
 @pytest.mark.parametrize("change", ["damaged", "unpacked", "joined", "upgraded"])
-def test_a_report_that_may_not_be_this_files_is_passed_over(night, report, change, tmp_path, monkeypatch):
-    data = night.read_bytes()
-    changed = {"damaged": data[:-40] + b"x" * 8 + data[-32:], "unpacked": text_of(night), "joined": data * 2}
+def test_a_report_that_may_not_be_this_files_is_passed_over(
+    short_night, report, change, tmp_path, monkeypatch
+):
+    data = short_night.read_bytes()
+    changed = {
+        "damaged": data[:-40] + b"x" * 8 + data[-32:],
+        "unpacked": text_of(short_night),
+        "joined": data * 2,
+    }
     (tmp_path / "x").write_bytes(changed.get(change, data))
     if change == "upgraded":
         monkeypatch.setattr(saved, "__version__", "99")
