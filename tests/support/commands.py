@@ -30,8 +30,12 @@ def status_json(*flags, inside=(), **options):
     return json.loads(result.stdout)
 
 
-def report(path, *flags):
-    """The command's JSON, made in this process: its imports would cost ten times what a short report does."""
+def report_text(path, *flags):
+    """The command's output, made in this process: its imports cost ten times what a short report does."""
     with redirect_stdout(io.StringIO()) as output:
-        assert main(["report", str(path), "--json", *map(str, flags)]) == 0
-    return json.loads(output.getvalue())
+        assert main(["report", str(path), *map(str, flags)]) == 0
+    return output.getvalue()
+
+
+def report(path, *flags):
+    return json.loads(report_text(path, "--json", *flags))

@@ -29,6 +29,8 @@ OPEN_MPI_SETTINGS = {
     "OMPI_MCA_btl": "^tcp,openib,ofi,uct,usnic",
 }
 OPEN_MPI_OPTIONS = ("--oversubscribe", "--bind-to", "none")
+# What programs/give_way.h does, as a line of Python. It is only for MPICH's ranks, which each have a session.
+GIVE_WAY = "import ctypes; c = ctypes.CDLL(None); c.write(c.open(b'/proc/self/autogroup', 1), b'7', 1)"
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.job_json import job_json
 from tests.support.job_watch import JobWatch
-from tests.support.mpi_installs import MPICH_5, OPEN_MPI_5
+from tests.support.mpi_installs import GIVE_WAY, MPICH_5, OPEN_MPI_5
 
 BOTH = pytest.mark.parametrize("mpi", [MPICH_5, OPEN_MPI_5], ids=str)
 SECONDS = r"[\d.]+ s"
@@ -48,7 +48,7 @@ def test_a_cycle_of_receives_is_a_deadlock(mpi):
 
 def test_a_rank_that_is_stopped_inside_an_exchange_is_no_deadlock(tmp_path):
     program = (
-        "from mpi4py import MPI; import os, time; world = MPI.COMM_WORLD\n"
+        f"from mpi4py import MPI; import os, time; world = MPI.COMM_WORLD; {GIVE_WAY}\n"
         f"while world.rank and not os.path.exists('{tmp_path}/go'): time.sleep(0.1)\n"
         "world.Sendrecv(b'x', 1 - world.rank, 0, bytearray(1), 1 - world.rank)\n"
         "world.Sendrecv(b'x', 1 - world.rank, 0, bytearray(1), 1 - world.rank)"

@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from tests.support.commands import NVTOP_PY, nvtop_py, report
-from tests.support.mpi_installs import MPICH_5
+from tests.support.commands import NVTOP_PY, nvtop_py, report, report_text
+from tests.support.mpi_installs import GIVE_WAY, MPICH_5
 from tests.support.processes import terminate_tree
 
 # Rank 0 is the slow one, so that it is the obvious wrong answer.
@@ -35,7 +35,7 @@ def run_and_then(path, act):
             terminate_tree(run)
             raise
     summary = errors[errors.index("── nvtop-py") :]
-    assert nvtop_py("report", path).stdout == summary
+    assert report_text(path) == summary
     return " ".join(summary.split())
 
 
@@ -68,20 +68,20 @@ def test_a_sigterm_to_run_is_named_and_no_rank_is_blamed(tmp_path):
 def test_a_comparison_says_first_that_one_run_was_killed(killed, tmp_path):
     path, whole = killed[0], tmp_path / "whole"
     nvtop_py("run", "--record", whole, "--", "true")
-    assert nvtop_py("report", path, "--against", whole).stdout.startswith("A failed with exit status 9, so")
-    assert nvtop_py("report", whole, "--against", path).stdout.startswith("B failed with exit status 9, so")
-    assert nvtop_py("report", whole, "--against", whole).stdout.startswith("A: ")
+    assert report_text(path, "--against", whole).startswith("A failed with exit status 9, so")
+    assert report_text(whole, "--against", path).startswith("B failed with exit status 9, so")
+    assert report_text(whole, "--against", whole).startswith("A: ")
     nvtop_py("report", whole, "--against", path, "--html", tmp_path / "page")
     assert f"{path} failed with exit status 9, so" in (tmp_path / "page").read_text()
 
 
 def test_a_recording_keeps_the_stall_limit_of_its_run(tmp_path):
-    program = "from mpi4py import MPI; import time\n"
+    program = f"from mpi4py import MPI; import time; {GIVE_WAY}\n"
     program += "MPI.COMM_WORLD.Barrier(); time.sleep(4 * MPI.COMM_WORLD.rank); MPI.COMM_WORLD.Barrier()"
     job, path = MPICH_5.command(2, MPICH_5.python, "-c", program), tmp_path / "r"
     errors = nvtop_py("run", "--stall", 1, "--record", path, "--", *job).stderr
     summary = errors[errors.index("── nvtop-py") :]
     assert "rank-stalled" in summary
-    assert nvtop_py("report", path).stdout == summary
+    assert report_text(path) == summary
     assert "rank-stalled" in nvtop_py("replay", path, "--json").stdout
-    assert "rank-stalled" not in nvtop_py("report", path, "--stall", 30).stdout
+    assert "rank-stalled" not in report_text(path, "--stall", 30)

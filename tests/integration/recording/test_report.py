@@ -16,7 +16,7 @@ from nvtop_py.model.processes import ProcessInfo, ProcessLayout, ProcessSample
 from nvtop_py.model.ranks import NO_CALL, RankInfo, RankLayout, RankSample
 from nvtop_py.reports.summary.time_series import MAX_POINTS, SERIES, TimeSeries
 from nvtop_py.transport.stream import Arrival
-from tests.support.commands import NVTOP_PY, nvtop_py, report
+from tests.support.commands import NVTOP_PY, nvtop_py, report, report_text
 from tests.support.recordings import simulated_recording, write_recording
 from tests.support.requirements import program
 from tests.support.simulation import SCENARIOS, START_S, WALL_S, arrivals
@@ -135,7 +135,7 @@ def test_a_hang_that_is_shorter_than_the_chosen_stall_time_is_no_finding(folder)
 
 
 def test_the_text_says_all_that_aps_does_and_more_on_one_screen(folder):
-    text = nvtop_py("report", folder / "hpl").stdout
+    text = report_text(folder / "hpl")
     for words in (
         "xhpl", "SIMULATED", "8 ranks on 1 node, 8 per node", "Elapsed", "MPI time",
         "waiting", "Load balance",
@@ -146,11 +146,11 @@ def test_the_text_says_all_that_aps_does_and_more_on_one_screen(folder):
 
 
 def test_the_worst_of_runs_still_fits_80_by_24_and_its_names_stay_text(everything_wrong):
-    lines = nvtop_py("report", everything_wrong).stdout.splitlines()
+    lines = report_text(everything_wrong).splitlines()
     assert len(lines) <= 23
     assert max(map(cell_len, lines)) <= 80
     assert "killed by SIGKILL" in lines[0]
-    full = nvtop_py("report", everything_wrong, "--full").stdout
+    full = report_text(everything_wrong, "--full")
     assert ("\x1b" in full, r"\x1b[2J" in full, full.count("NVLink, sent, received")) == (False, True, 24)
 
 
@@ -167,7 +167,7 @@ def test_a_comparison_shows_changed_times_traffic_and_grids(folder, tmp_path):
     assert mpi["change_pct"] < -50
     assert (changes["links"][0]["name"], changes["links"][0]["change_pct"]) == ("GPU 1 link 3", -100)
     assert (changes["new_findings"], "rank-imbalance" in changes["gone_findings"]) == (["nvlink-down"], True)
-    text = nvtop_py("report", path, "--against", folder / "underfilled").stdout
+    text = report_text(path, "--against", folder / "underfilled")
     assert "A: grid 264×1×1, block 128×1×1, at most 132 SMs\n  B: grid 8×1×1" in text
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from screenshots.gromacs_report import record_gromacs
 from tests.support.commands import nvtop_py, report
-from tests.support.mpi_installs import MPICH_5
+from tests.support.mpi_installs import GIVE_WAY, MPICH_5
 from tests.support.paths import PROGRAMS
 from tests.support.requirements import require_programs
 from tests.support.standin_driver import StandIn
@@ -87,7 +87,7 @@ def test_a_job_that_hangs_until_it_is_killed_shows_the_call_that_never_returned(
 
 def test_a_deadlock_that_is_killed_counts_each_call_once_and_is_not_called_mpi_bound(tmp_path):
     program = (
-        "from mpi4py import MPI; import signal; world = MPI.COMM_WORLD\n"
+        f"from mpi4py import MPI; import signal; world = MPI.COMM_WORLD; {GIVE_WAY}\n"
         "world.Barrier(); signal.alarm(6); world.Recv(bytearray(1), 1 - world.rank)"
     )
     job = MPICH_5.command(2, MPICH_5.python, "-c", program)

@@ -19,7 +19,7 @@ from nvtop_py.stacks.rows import ProcessRef, group_state, merge
 from nvtop_py.stacks.stalls import stall_of
 from tests.support.commands import nvtop_py
 from tests.support.live_findings import live_findings
-from tests.support.mpi_installs import MPICH_4, MPICH_5
+from tests.support.mpi_installs import GIVE_WAY, MPICH_4, MPICH_5
 from tests.support.processes import terminate_tree
 from tests.support.requirements import require_root, require_torch
 
@@ -91,7 +91,7 @@ def test_a_rank_that_skips_a_collective_write_is_named(tmp_path):
 
 def test_a_rank_that_raised_is_named_with_its_exception_but_not_its_message(tmp_path):
     (tmp_path / "solver.py").write_text(
-        "from mpi4py import MPI\nif MPI.COMM_WORLD.rank: raise KeyError('hunter' + '2')\n"
+        f"from mpi4py import MPI; {GIVE_WAY}\nif MPI.COMM_WORLD.rank: raise KeyError('hunter' + '2')\n"
         "MPI.COMM_WORLD.Barrier()"
     )
     with hanging(tmp_path, MPICH_5.python, "solver.py", probed=True), live_findings() as live:
