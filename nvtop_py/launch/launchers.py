@@ -1,7 +1,7 @@
 """Makes a launcher pass our variables on to the ranks that it starts on other nodes."""
 
 import os
-import shutil
+import re
 from collections.abc import Mapping, Sequence
 
 from nvtop_py.core.errors import UserError
@@ -12,6 +12,12 @@ from nvtop_py.launch.program import find_program
 _ENV_LIST = "mca_base_env_list"
 _HYDRA_RESTRICTIONS = ("genvnone", "envnone", "genvlist", "envlist")
 _OPEN_MPI_FILES = ("~/.openmpi/mca-params.conf", "/etc/openmpi/openmpi-mca-params.conf")
+# The options of srun that take no value.
+_SRUN_SWITCH = (
+    "-[EHIkKlOQsuvXZ]+|--(contiguous|disable-status|exact|exclusive|hold|immediate|kill-on-bad-exit|label"
+    "|multi-prog|no-allocate|no-kill|overcommit|overlap|oversubscribe|preserve-env|pty|quiet|spread-job"
+    "|unbuffered|verbose)"
+)
 
 
 def export_to_ranks(
@@ -124,8 +130,8 @@ def _for_slurm(words: list[str], names: Sequence[str], probed: Probed) -> list[s
     """It passes on everything, unless --export says otherwise."""
     changed = list(words)
     for index, (before, word) in enumerate(leading_options(words)):
-        if before not in ("-J", "--job-name") and shutil.which(word):
-            break  # the program after a switch such as --overlap, whose own --export is not srun's
+        if re.fullmatch(_SRUN_SWITCH, before) and not word.startswith("-"):
+            break  # the program, whose own --export is not srun's
         if word.startswith("--export=") and (exported := _exported(word[len("--export=") :], names, probed)):
             changed[index] = f"--export={exported}"
         elif before == "--export":

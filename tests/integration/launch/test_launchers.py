@@ -105,7 +105,8 @@ def test_slurm_carries_the_probes_to_another_node_whatever_is_exported(lab):
         "python mpirun.py",
         "srun -n 2 ./app --export=csv",
         "srun --export=ALL,A=1 app",
-        "srun --overlap /bin/true --export=csv",
+        "srun --overlap ./app --export=csv",
+        "srun -lu app --export=csv",
     ],
 )
 def test_a_command_that_needs_nothing_stays_as_it_is(line, tmp_path):
@@ -130,3 +131,12 @@ def test_an_unclear_line_in_the_launchers_host_file_is_named_and_the_job_still_r
     result = nvtop_py("run", "--", "./mpirun", "--hostfile", "hosts", cwd=tmp_path)
     assert result.stdout == "--hostfile hosts\n"
     assert "watching this node only: hosts, line 1: cannot tell" in result.stderr
+
+
+@pytest.mark.parametrize("flags", ["-p test", "--partition test -l", "--task-prolog /bin/true"])
+def test_an_option_whose_value_is_also_a_program_does_not_end_sruns_options(flags, tmp_path):
+    (tmp_path / "srun").symlink_to("/bin/true")
+    environment = probe_environment({"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    command = ["srun", *flags.split(), "--export=NONE", "./app"]
+    words, _ = export_to_ranks(command, environment, ["LD_PRELOAD"], probe_environment)
+    assert "LD_PRELOAD" in words[-2]
