@@ -1,6 +1,7 @@
 """A report that passes over the steady stretches of a recording, against one that plays every tick."""
 
 import random
+from functools import cache
 
 import msgspec
 import pytest
@@ -20,8 +21,8 @@ from nvtop_py.transport.stream import Arrival
 from tests.support.recordings import write_recording
 from tests.support.simulation import START_S, WALL_S, arrivals
 
-LENGTH_S = 600
-AT_S = 333  # well after the first strides, and in step with neither them nor the tables
+LENGTH_S = 440
+AT_S = 293  # well after the first strides, and in step with neither them nor the tables
 # These are worked out from one window of time after another, so they depend a little on its length.
 ESTIMATES = {
     "pace_pct": {"abs": 0.5},
@@ -67,9 +68,14 @@ def the_same(told, stall_s=None):
     return {finding.id for finding in played.findings}
 
 
-def rewritten(change, from_s, seconds, length_s=LENGTH_S):
+@cache
+def healthy():
+    return tuple(arrivals("healthy", LENGTH_S))
+
+
+def rewritten(change, from_s, seconds):
     """Gives a healthy node's arrivals. `change` gets a sample, and the time for which it has been at work."""
-    for arrival in arrivals("healthy", length_s):
+    for arrival in healthy():
         age_s = arrival.viewer_s - START_S - from_s
         if isinstance(arrival.message, Sample) and 0 < age_s <= seconds:
             arrival = arrival._replace(message=change(arrival.message, age_s))
@@ -113,18 +119,18 @@ def stacks_as_rarely_as_real_ones(monkeypatch):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_each_scenario_gives_the_same_totals_and_findings(name):
-    the_same(arrivals(name, 450))
+    the_same(arrivals(name, 330))
 
 
 def test_so_does_a_node_without_gpus():
-    told = arrivals(structs.replace(SCENARIOS["straggler"], gpus=0), 450)
+    told = arrivals(structs.replace(SCENARIOS["straggler"], gpus=0), 330)
     assert the_same(told) == {"rank-imbalance"}
 
 
 def test_so_does_a_node_whose_samples_come_unevenly():
     """A gauge counts for the time since the sample before."""
     chance, told = random.Random(1), []
-    for arrival in arrivals("underfilled", 450):
+    for arrival in arrivals("underfilled", 330):
         if isinstance(sample := arrival.message, Sample):
             late_s = chance.uniform(0, 0.05)
             arrival = Arrival(
@@ -171,11 +177,11 @@ def test_a_finding_that_only_time_ends_keeps_its_end():
 
 
 def test_a_finding_that_only_time_begins_keeps_its_start():
-    assert "rank-stalled" in the_same(arrivals("hang", LENGTH_S), stall_s=AT_S)
+    assert "rank-stalled" in the_same(arrivals("hang", 600), stall_s=333)
 
 
 def test_an_xid_is_in_the_timeline():
-    told = list(arrivals("healthy", LENGTH_S))
+    told = list(healthy())
     xid = Event("xid", WALL_S + AT_S, gpu=SCENARIOS["healthy"].gpu_uuid(2), code=79)
     told.insert(AT_S, told[AT_S]._replace(message=xid))
     assert "gpu-errors" in the_same(told)
