@@ -40,7 +40,7 @@ class SuspensionReader:
         if before_s and now_s - before_s > self._interval_s + LATE_S:
             self._add(Suspension(WHOLE_NODE, "machine", round(before_s, 3), round(now_s, 3)))
         earlier, self._seen = self._seen, {}
-        _is_frozen.cache_clear()
+        frozen = cache(_is_frozen)
         for pid in pids:
             cpu_ns, before = proc_files.read_cpu_ns(pid) or 0, earlier.get(pid)
             last = self._by_pid[pid][-1] if pid in self._by_pid else None
@@ -54,7 +54,7 @@ class SuspensionReader:
                     continue
             stat = proc_files.read_stat(pid)
             by = stat and _stopped_by(stat.state)
-            if stat and not by and stat.state != "R" and _is_frozen(proc_files.read(pid, "cgroup") or b""):
+            if stat and not by and stat.state != "R" and frozen(proc_files.read(pid, "cgroup") or b""):
                 by = "freezer"
             if by and not lasting:
                 self._add(Suspension(pid, by, round(before.running_s, 3) if before else 0.0))
@@ -77,7 +77,6 @@ def _stopped_by(state: str) -> SuspendedBy | None:
     return "signal" if state == "T" else "debugger" if state == "t" else None
 
 
-@cache  # for one tick
 def _is_frozen(cgroup_file: bytes) -> bool:
     """A frozen process looks asleep, so only its cgroup tells. Both versions count a frozen parent too."""
     cgroups, top = parse_cgroups(proc_files.text_of(cgroup_file)), system_root() / "sys/fs/cgroup"
