@@ -23,6 +23,11 @@ class _Kernel(NamedTuple):
     mean_s: float
     share: float
 
+    @property
+    def kind(self) -> "_Kernel":
+        """This is what all ranks have alike: its name and its shape."""
+        return self._replace(mean_s=0, share=0)
+
 
 _ALLREDUCE = _Kernel(
     "ncclDevKernel_AllReduce_Sum_bf16_RING_LL(ncclDevKernelArgsStorage<4096ul>)",
@@ -100,7 +105,7 @@ class SimulatedKernels(SimulatedSource):
         self._sm_count = 108 if scenario.links == 12 else 132
         ranks = range(scenario.processes if scenario.gpus else 0)
         self._kernels = [_kernels(scenario, rank) for rank in ranks]
-        kinds = list(dict.fromkeys(kernel._replace(share=0) for own in self._kernels for kernel in own))
+        kinds = list(dict.fromkeys(kernel.kind for own in self._kernels for kernel in own))
         self._layout = KernelLayout(
             tuple(
                 Trace(
@@ -118,7 +123,7 @@ class SimulatedKernels(SimulatedSource):
                 Shape(name, kind.grid, (kind.threads, 1, 1), kind.registers, 0, kind.shared_bytes)
                 for name, kind in enumerate(kinds)
             ),
-            tuple(Entry(r, kinds.index(each._replace(share=0))) for r in ranks for each in self._kernels[r]),
+            tuple(Entry(r, kinds.index(each.kind)) for r in ranks for each in self._kernels[r]),
             None if ranks else "this node has no GPU",
         )
 
