@@ -57,7 +57,7 @@ class ProcessScan:
             listed = set(proc_files.list_pids())
             due = listed - self._listed
             self._kernel_threads &= listed
-            if len(due) > _MAX_PROBED_PIDS:
+            if len(due) > _MAX_PROBED_PIDS:  # as at the start; a few new ones are not worth the list
                 self._kernel_threads = _kernel_threads()
             self._checks_left.update(
                 dict.fromkeys(due if self._listed else sorted(due)[-50:], _CHECKS_OF_NEW)

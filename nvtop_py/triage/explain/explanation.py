@@ -114,8 +114,9 @@ def explain(
         found += check_node(node)
     found += [*explain_nccl_log(log, nodes), *unused_links(links), *sweep_findings(sweeps)]
     found += watchdog_findings(_of(WatchdogLine, found), log)
-    for (copies,) in (runs := _of(PeerRun, found)):
-        found += peer_findings(copies, node_of(copies[0].host, nodes))
+    runs = _of(PeerRun, found)
+    for run in runs:
+        found += peer_findings(run.copies, node_of(run.copies[0].host, nodes))
     for sweep in sweeps:
         found += against_links(sweep, nodes)
     return Explanation(
