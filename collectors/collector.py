@@ -97,7 +97,8 @@ class Collector:
             self._tables_due_s = mono_s + tables_every_s(self.hello.interval_s) - self.hello.interval_s / 2
         changed: dict[str, Any] = {}
         samples: dict[str, Any] = {}
-        events = self._marks.read() if self._marks else []
+        processes = self._layout.processes.processes if self._layout.processes else ()
+        events = self._marks.read(processes) if self._marks else []
         for part, result in self._read(
             Moment(mono_s, wall_s, tables, self._layout, tuple(requests), self.hello.users)
         ):

@@ -4,12 +4,14 @@ import contextlib
 import errno
 import os
 import select
+from collections.abc import Iterable
 
 from msgspec import structs
 
 from nvtop_py.collectors.processes.live_process import account
 from nvtop_py.core.marks import MAX_CHARACTERS, PIPE_FLAGS, list_pipes, pipe_folder
 from nvtop_py.model.messages import Event, mark_form
+from nvtop_py.model.processes import ProcessInfo
 
 MAX_PER_TICK = 32
 MAX_COUNTED = 4096  # forms of mark, over all processes; the oldest are forgotten
@@ -21,7 +23,7 @@ class MarkReader:
 
     def __init__(self) -> None:
         self._pipe: int | None = None
-        self._counts: dict[tuple[str, str], int] = {}
+        self._counts: dict[tuple[int, str], int] = {}
         name = os.urandom(8).hex()
         self._path, hidden = f"{pipe_folder()}/{name}", f"{pipe_folder()}/.{name}"
         with contextlib.suppress(OSError):
@@ -33,23 +35,26 @@ class MarkReader:
             self._pipe = os.open(hidden, os.O_RDWR | PIPE_FLAGS)
             os.rename(hidden, self._path)
 
-    def read(self) -> list[Event]:
-        """A mark that several ranks have set counts once."""
-        marks: dict[tuple[str, str], Event] = {}
-        data = b""
-        with contextlib.suppress(OSError):
+    def read(self, processes: Iterable[ProcessInfo]) -> list[Event]:
+        """Of a job's equal marks, keeps that of the lowest pid: a step needs the counts of one process."""
+        try:
             data = b"" if self._pipe is None else os.read(self._pipe, _PIPE_BYTES)
-            user = account(os.geteuid())[0]
-            for line in data.decode(errors="replace").split("\n"):
-                with contextlib.suppress(ValueError):
-                    wall_us, pid, run, text = line.split("\t", 3)
-                    wall_s, text = int(wall_us[:16]) / 1e6, text[:MAX_CHARACTERS]
-                    mark = Event(
-                        "mark", abs(wall_s), text, code=int(pid[:9]), run=run[:64] or None, user=user
+        except OSError:  # the pipe is empty
+            return []
+        marks: dict[tuple[str, str | int | None, str], Event] = {}
+        user = account(os.geteuid())[0]
+        jobs = {process.pid: process.job or process.pid for process in processes}
+        for line in data.decode(errors="replace").split("\n"):
+            with contextlib.suppress(ValueError):
+                wall_us, digits, run, text = line.split("\t", 3)
+                wall_s, pid = abs(int(wall_us[:16])) / 1e6, int(digits[:9])
+                run, text = run[:64], text[:MAX_CHARACTERS]
+                counter, key = (pid, mark_form(text)), (run, jobs.get(pid), text)
+                count = self._counts[counter] = self._counts.pop(counter, 0) + 1
+                if key not in marks or pid < (marks[key].code or 0):
+                    marks[key] = Event(
+                        "mark", wall_s, text, code=pid, run=run or None, user=user, count=count
                     )
-                    key = pid[:9], mark_form(text)
-                    count = self._counts[key] = self._counts.pop(key, 0) + 1
-                    marks.setdefault((run, text), structs.replace(mark, count=count))
         if len(self._counts) > MAX_COUNTED:
             self._counts = dict(list(self._counts.items())[-MAX_COUNTED:])
         kept = list(marks.values())

@@ -204,7 +204,11 @@ class _Track:
                 return (source, step_s) if step_s else (None, None)
             # The counts of MPI's functions do not show their order, and would give a wrong step.
             if usable := {what: count for what, count in now.counters[source].items() if not is_of_mpi(what)}:
-                known = [each for each in self._readings if each.counters[source]]
+                known = [
+                    each
+                    for each in self._readings
+                    if not usable.keys().isdisjoint(each.counters[source].keys())
+                ]
                 times_s, counters = [each.at_s for each in known], [each.counters[source] for each in known]
                 if step_s := find_step(times_s, [*counters[:-1], usable], source):
                     return source, step_s
@@ -333,6 +337,13 @@ def _mean_pace(spans: Sequence[Span]) -> float | None:
     return fmean(paces) if paces else None
 
 
+def _marks_of_lowest_pids(found: Sequence[Counters]) -> Counters:
+    """The collector passes on another rank's mark only if a tick falls between the two, which is rare."""
+    marks = {what: count for own in found for what, count in own.items()}
+    lowest = {form: pid for pid, form in sorted(marks, reverse=True)}
+    return {(pid, form): marks[pid, form] for form, pid in lowest.items()}
+
+
 def _reading(snapshot: Snapshot, node: Node, job: Job) -> _Reading:
     known, loops = snapshot.counters.get(node.index, NO_COUNTERS)
     counters: dict[PaceSource, Counters] = {}
@@ -340,10 +351,7 @@ def _reading(snapshot: Snapshot, node: Node, job: Job) -> _Reading:
         found = [
             known[key] for member in job.by_host[node.name] if (key := (member.process.pid, source)) in known
         ]
-        # Of equal marks the collector keeps the first, which may be any rank's.
-        counters[source] = (
-            {k: v for own in found for k, v in own.items()} if source == "marks" else next(iter(found), {})
-        )
+        counters[source] = _marks_of_lowest_pids(found) if source == "marks" else next(iter(found), {})
     counted = (loops.get(member.process.pid) for member in job.by_host[node.name])
     return _Reading(node.watched_s, counters, next(filter(None, counted), Loops()))
 

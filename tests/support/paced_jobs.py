@@ -38,7 +38,7 @@ class Stretch(NamedTuple):
     stacks: tuple = (doing(solve=1),) * 2  # of each rank
     queued: tuple = (0, 0)
     jitter: float = 0.02  # the deviation of each step
-    marks: bool = False  # it leaves a mark in each step
+    marking: tuple = ()  # the pids whose mark of each step the collector passes on
 
 
 class PacedJob:
@@ -69,10 +69,8 @@ class PacedJob:
         self.session.ingest(Arrival("n", message, 0) for message in (Hello(1, "0", "n", "boot"), layout))
         for at_s, stretch in enumerate(each for each in stretches for _ in range(each.seconds)):
             messages = [*self._answers(at_s, stretch), self._sample(at_s, stretch)]
-            if stretch.marks:
-                messages.append(
-                    Event("mark", WALL_S + self._stepped_s, "step", code=PIDS[0], count=self._steps)
-                )
+            for pid in stretch.marking:
+                messages.append(Event("mark", WALL_S + self._stepped_s, "step", code=pid, count=self._steps))
             self.session.ingest(Arrival("n", message, at_s) for message in messages)
             self.told += [(at_s, finding) for finding in self.session.findings]
             requester.update(self.session.snapshot)

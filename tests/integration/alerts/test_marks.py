@@ -2,12 +2,15 @@
 
 import contextlib
 import os
+import random
 import subprocess
 import sys
+from pathlib import Path
 
 import nvtop_py
 from nvtop_py.collectors.mark_reader import MAX_PER_TICK, MarkReader
-from nvtop_py.core.marks import pipe_folder
+from nvtop_py.core.marks import list_pipes, pipe_folder
+from nvtop_py.model.processes import ProcessInfo
 from tests.support import commands
 from tests.support.mpi_installs import MPICH_5
 
@@ -39,7 +42,7 @@ def test_a_mark_imports_nothing_else():
 
 
 def own_marks(reader):
-    return [event.text for event in reader.read() if event.code == os.getpid()]
+    return [event.text for event in reader.read(()) if event.code == os.getpid()]
 
 
 def test_every_collector_gets_a_mark_and_a_flood_neither_waits_nor_gets_through():
@@ -68,6 +71,20 @@ def test_marks_past_the_limit_are_counted_and_a_label_that_fails_does_not_raise(
         assert own_marks(reader)[31:] == ["step 31", "(68 more, past the limit of 32 marks in a sample)"]
         nvtop_py.mark(Broken())
         assert own_marks(reader) == ["<Broken>"]
+
+
+def test_one_process_speaks_for_each_job_whichever_sets_the_mark_first():
+    jobs = {11: "a", 12: "a", 13: "a", 21: "b", 22: "b", 31: None, 32: None}
+    processes = [ProcessInfo(pid, job=job) for pid, job in jobs.items()]
+    pids, shuffle = [*jobs, 41, 42], random.Random(0).shuffle  # the last two are not watched
+    others = set(list_pipes()) if os.path.isdir(pipe_folder()) else set()
+    with contextlib.closing(MarkReader()) as reader:
+        (pipe,) = set(list_pipes()) - others
+        for count in range(1, 10):
+            shuffle(pids)
+            Path(pipe).write_text("".join(f"1\t{pid}\t\tstep\n" for pid in pids))
+            counts = {event.code: event.count for event in reader.read(processes)}
+            assert counts == dict.fromkeys([11, 21, 31, 32, 41], count)
 
 
 def test_the_pipe_of_a_killed_collector_does_no_harm_and_is_removed():

@@ -19,5 +19,6 @@ for step in range(int(sys.argv[2])):
     if story == "is-killed" and world.rank == 1 and step == 30:
         os.kill(os.getpid(), signal.SIGKILL)
     if story == "marks" and step % 2:
+        time.sleep(0.01 * (world.rank != (step > 50)))  # rank 0 is the first to mark, and later rank 1
         nvtop_py.mark("update")
     world.Barrier()

@@ -11,7 +11,7 @@ from nvtop_py.model.messages import Layout, Sample
 from nvtop_py.pace.counters import Count
 from nvtop_py.pace.step import find_step
 from nvtop_py.session.session import Session
-from tests.support.paced_jobs import SOLVER, WALL_S, PacedJob, Stretch, doing
+from tests.support.paced_jobs import PIDS, SOLVER, WALL_S, PacedJob, Stretch, doing
 from tests.support.simulation import arrivals, simulate
 
 GOOD = Stretch(60)
@@ -41,8 +41,21 @@ def test_a_collective_for_logging_now_and_then_is_not_the_step():
 
 @pytest.mark.parametrize(("unmarked_s", "source"), [(25, "marks"), (90, "calls")])
 def test_a_report_keeps_the_step_of_the_marks_unless_they_have_long_stopped(unmarked_s, source):
-    pace = PacedJob(Stretch(40, marks=True), Stretch(unmarked_s)).pace
+    pace = PacedJob(Stretch(40, marking=PIDS[:1]), Stretch(unmarked_s)).pace
     assert (pace.recently.pace_source, pace.whole_run.pace_source) == ("calls", source)
+
+
+@pytest.mark.parametrize("stray_s", range(0, 30, 3))
+def test_another_ranks_mark_that_a_tick_has_cut_off_changes_neither_step_nor_pace(stray_s):
+    before, after = Stretch(stray_s, marking=PIDS[:1]), Stretch(39 - stray_s, marking=PIDS[:1])
+    pace = PacedJob(before, Stretch(1, marking=PIDS), after).pace
+    assert pace == PacedJob(Stretch(40, marking=PIDS[:1])).pace
+    assert pace.whole_run.pace_source == "marks"
+
+
+def test_the_step_of_the_marks_is_found_soon_although_another_rank_set_the_first():
+    pace = PacedJob(Stretch(5, marking=PIDS[1:]), Stretch(6, marking=PIDS[:1])).pace
+    assert (pace.recently.pace_source, pace.recently.step_s) == ("marks", pytest.approx(0.1, rel=0.03))
 
 
 def test_a_job_that_stands_still_has_no_step():
