@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path, PurePath
 
 from nvtop_py.collectors.processes import proc_files
@@ -46,15 +46,43 @@ def host_memory() -> tuple[int | None, int | None]:
     return total << 10, (total - available) >> 10 << 20
 
 
-def oom_kills() -> int | None:
-    """Counts the kills at a cgroup's limit too."""
-    found = re.search(r"^oom_kill (\d+)", read_text("/proc/vmstat", 2**14), re.MULTILINE)
+def _kills_in(path: str | Path) -> int | None:
+    found = re.search(r"^oom_kill (\d+)", read_text(path, 2**14), re.MULTILINE)
     return int(found[1]) if found else None
 
 
-def cgroup_memory(pids: Sequence[int], node_bytes: int) -> tuple[CgroupMemory, ...]:
+def _kills_of_cgroup(membership: bytes) -> int | None:
+    """The kernel counts a kill in the victim's cgroup, whichever limit was reached."""
+    own = cgroup_folders(membership, "memory")[0]
+    return _kills_in(own / ("memory.oom_control" if _is_first_version(membership) else "memory.events"))
+
+
+class KillCounter:
+    """Counts the node's kills for memory, and tells which processes they cannot have hit."""
+
+    def __init__(self) -> None:
+        self._of_node: int | None = None
+        self._of_cgroups: dict[bytes, int | None] = {}
+        self._memberships: Mapping[int, bytes] = {}
+
+    def read(self, memberships: Mapping[int, bytes]) -> tuple[int | None, tuple[int, ...]]:
+        """Takes each process's /proc/PID/cgroup. Those that are spared may have ended since the last call."""
+        of_node, before = _kills_in("/proc/vmstat"), self._of_cgroups
+        rose = of_node != self._of_node
+        # A process may have moved since then, and one that is ending shows no cgroup, or the root.
+        places = [(pid, text) for pid, text in (*self._memberships.items(), *memberships.items()) if text]
+        now = {
+            text: _kills_of_cgroup(text) if rose or text not in before else before[text]
+            for text in {text for _, text in places}
+        }
+        hit = {pid for pid, text in places if now[text] is None or now[text] != before.get(text, 0)}
+        spared = {pid for pid, _ in places} - hit if rose and self._of_node is not None else set()
+        self._of_node, self._of_cgroups, self._memberships = of_node, now, memberships
+        return of_node, tuple(sorted(spared))
+
+
+def cgroup_memory(memberships: Mapping[int, bytes], node_bytes: int) -> tuple[CgroupMemory, ...]:
     """Leaves out the processes that may take all of the node's memory."""
-    memberships = {pid: proc_files.read(pid, "cgroup") or b"" for pid in pids}
     tightest = {text: _tightest(text, node_bytes) for text in set(memberships.values()) if text}
     return tuple(
         CgroupMemory(pid, *found) for pid, text in memberships.items() if (found := tightest.get(text))
@@ -69,9 +97,13 @@ def cgroup_folders(membership: bytes, controller: str) -> list[Path]:
     return [top / folder for folder in (path, *path.parents)]
 
 
+def _is_first_version(membership: bytes) -> bool:
+    return "memory" in parse_cgroups(proc_files.text_of(membership))
+
+
 def _tightest(membership: bytes, node_bytes: int) -> tuple[int, int] | None:
     """Returns the bytes held and the limit, of the cgroup with the least room: its own, or one above."""
-    first_version = "memory" in parse_cgroups(proc_files.text_of(membership))
+    first_version = _is_first_version(membership)
     readings = (_reading(each, first_version, node_bytes) for each in cgroup_folders(membership, "memory"))
     return min(filter(None, readings), key=lambda reading: reading[1] - reading[0], default=None)
 
@@ -140,6 +172,7 @@ class HostSource(Source):
         self._adapters_due_s = float("-inf")
         self._core_ticks: dict[int, tuple[int, ...]] = {}
         self._processes: ProcessLayout | None = None
+        self._kills = KillCounter()
 
     def read(self, tick: Moment) -> Reading:
         total_bytes, used_bytes = host_memory()
@@ -154,13 +187,16 @@ class HostSource(Source):
         )
         totals = _busy_and_all(read_text("/proc/stat", 256)), used_bytes, network_bytes
         before, self._processes = self._processes, tick.layout.processes
-        kills = oom_kills() if tick.tables or self._processes is not before else None
-        if not tick.tables:
-            return Reading(self._layout, HostSample(*totals, oom_kills=kills))
+        if not tick.tables and self._processes is before:
+            return Reading(self._layout, HostSample(*totals))
         pids = [p.pid for p in self._processes.processes if p.resolved] if self._processes else []
-        cgroups = cgroup_memory(pids, total_bytes or 2**62)
+        memberships = {pid: proc_files.read(pid, "cgroup") or b"" for pid in pids}
+        kills, spared = self._kills.read(memberships)
+        if not tick.tables:
+            return Reading(self._layout, HostSample(*totals, oom_kills=kills, oom_spared=spared))
+        cgroups = cgroup_memory(memberships, total_bytes or 2**62)
         load = tuple(map(float, read_text("/proc/loadavg").split()[:3]))
-        return Reading(self._layout, HostSample(*totals, self._core_tenths(), load, cgroups, kills))
+        return Reading(self._layout, HostSample(*totals, self._core_tenths(), load, cgroups, kills, spared))
 
     def _core_tenths(self) -> str:
         before, self._core_ticks = self._core_ticks, _core_ticks()

@@ -42,6 +42,7 @@ class HostSample(Struct, frozen=True, omit_defaults=True):
     ] = ()  # of the listed processes that have a limit below the node's memory
     # How many processes the kernel has killed for memory since boot. It also comes when a process ends.
     oom_kills: int | None = None
+    oom_spared: tuple[int, ...] = ()  # when that has risen: the pids whose own cgroup counted no kill
 
     def mismatches(self, layout: HostLayout) -> Iterator[str]:
         yield from wrong_lengths(self, network_bytes=2 * len(layout.adapters))

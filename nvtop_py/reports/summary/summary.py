@@ -17,8 +17,7 @@ from nvtop_py.kernels.rows import KernelRow, merged_rows, run_grid_bounds, run_l
 from nvtop_py.links.rows import LinkRow
 from nvtop_py.model.kernels import Trace
 from nvtop_py.model.ranks import base_job
-from nvtop_py.pace.memory_kills import killed_for_memory
-from nvtop_py.ranks.deaths import CLOCK_ERROR_S, Death
+from nvtop_py.ranks.deaths import CLOCK_ERROR_S
 from nvtop_py.reports.summary.events import TimelineEntry
 from nvtop_py.reports.summary.findings import TimedFinding, timed_findings
 from nvtop_py.reports.summary.gpus import counted_gpus, counted_links
@@ -131,7 +130,7 @@ def summarise(
         exit_status=log.exit.code if log.exit else None,
         stop_signal=_stop_signal(log),
         ended_by=ended_by,
-        out_of_memory=_out_of_memory(log, jobs[0].first_death if jobs else None),
+        out_of_memory=_out_of_memory(log, jobs[0] if jobs else None),
         started_wall_s=start.wall_s if start and start.text else log.first_wall_s,
         elapsed_s=elapsed_s,
         recorded_s=log.length_s,
@@ -208,16 +207,19 @@ def _ended_by(log: RunLog, jobs: Sequence[JobFigures]) -> str | None:
     return "SIGTERM" if timed_out or status == 128 + signal.SIGTERM else None
 
 
-def _out_of_memory(log: RunLog, death: Death | None) -> bool:
+def _out_of_memory(log: RunLog, job: JobFigures | None) -> bool:
     """Without a probe nothing tells how a rank ended, so the job must have failed right after the kill."""
     snapshot = log.session.snapshot
-    if death and death.wall_s and death.signal:
-        kills = snapshot.memory_kills.get(snapshot.nodes[death.host].index, ())
-        return death.signal == signal.SIGKILL and killed_for_memory(kills, death.wall_s)
-    ended_s = log.exit.wall_s if log.exit and log.exit.code and not log.signals else None
-    return bool(
-        ended_s and any(killed_for_memory(kills, ended_s) for kills in snapshot.memory_kills.values())
-    )
+    if job and (death := job.first_death) and death.wall_s and death.signal:
+        pid = next((rank.pid for rank in job.ranks if rank.rank == death.rank), None)
+        return death.signal == signal.SIGKILL and any(
+            kill.fits(death.wall_s) and pid not in kill.spared_pids
+            for kill in snapshot.memory_kills.get(snapshot.nodes[death.host].index, ())
+        )
+    if not (log.exit and log.exit.code) or log.signals:
+        return False
+    kills = (kill for own in snapshot.memory_kills.values() for kill in own)
+    return any(kill.fits(log.exit.wall_s) and log.runs.isdisjoint(kill.spared_runs) for kill in kills)
 
 
 def _unwatched(found: Sequence[SummarizedJob], nodes: Sequence[Node], recorded_s: float) -> Iterator[str]:

@@ -78,7 +78,7 @@ def _how_it_ended(summary: Summary) -> Iterator[str]:
         where = f" on {first.host}" if job.nodes > 1 else ""
         order = " first" if len(died) > 1 else ""
         starved = summary.out_of_memory and first.signal
-        # The kernel counts its kills for the whole node, and does not say whom it killed.
+        # The kernel counts its kills for each cgroup, and does not say whom it killed.
         cause = "the kernel probably killed it for lack of memory" if starved else cause_of_death(first, job)
         yield f"Rank {first.rank}{where} died{order}{_after(summary, first.wall_s)}: {cause}."
     else:

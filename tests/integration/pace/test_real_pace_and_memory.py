@@ -1,6 +1,9 @@
 """The step of a real MPI job, and its end at a real cgroup's memory limit."""
 
+import os
+import signal
 import subprocess
+import sys
 import uuid
 from pathlib import Path
 
@@ -74,7 +77,7 @@ def test_reading_a_stack_leaves_no_library_loaded_and_errno_as_it_was():
     assert MPICH_5.run(1, program, "traces") == MPICH_5.run(1, program, "traces", probed=False) == "0 77\n"
 
 
-@pytest.mark.alone  # the kernel has one count of its kills, so other tests would take this one for theirs
+@pytest.mark.alone  # a job of another test that fails before it is listed would take this kill for its own
 def test_a_report_says_that_the_kernel_killed_a_rank_for_memory(tmp_path, limited):
     summary = report(recorded(tmp_path, "leaks", 400, limited))
     assert summary["out_of_memory"]
@@ -87,6 +90,26 @@ def test_without_the_probe_it_still_tells_of_the_kill(tmp_path, limited):
     assert "the kernel killed a process for lack of memory" in summary["verdict"]
 
 
-def test_another_sigkill_is_not_put_down_to_memory(tmp_path):
-    summary = report(recorded(tmp_path, "is-killed", 400))
-    assert not summary["out_of_memory"] and "killed by SIGKILL" in summary["verdict"]
+@pytest.fixture
+def starving_neighbour(limited):
+    """The kernel kills a process of another cgroup for memory about once a second."""
+    loop = f"while :; do {sys.executable} -c 'b\"x\" * {2 * LIMIT_BYTES}'; echo $?; sleep 1; done"
+    words = [*limited, "sh", "-c", loop]
+    with subprocess.Popen(
+        words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
+    ) as shell:
+        try:
+            assert shell.stdout.readline() == b"137\n"
+            yield
+        finally:
+            os.killpg(shell.pid, signal.SIGKILL)
+
+
+@pytest.mark.alone  # for the same reason
+@pytest.mark.parametrize(("flags", "said"), [([], "killed by SIGKILL"), (["--no-mpi-probe"], "The job ")])
+def test_another_sigkill_is_not_put_down_to_a_neighbours_lack_of_memory(
+    tmp_path, starving_neighbour, flags, said
+):
+    summary = report(recorded(tmp_path, "is-killed", 400, flags=flags))
+    assert summary["exit_status"] and said in summary["verdict"]
+    assert not summary["out_of_memory"] and "memory" not in summary["verdict"]
