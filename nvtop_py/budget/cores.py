@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from nvtop_py.budget.parts import MIN_LOSS_PCT, Budget
+from nvtop_py.budget.parts import MIN_QUEUED_PCT, Budget
 from nvtop_py.budget.times import JobTime
 from nvtop_py.core.finding import Finding
 from nvtop_py.core.snapshot import Node
@@ -12,8 +12,6 @@ from nvtop_py.processes.jobs import job_id_of
 from nvtop_py.ranks.names import members_named, sentence
 from nvtop_py.ranks.time_split import queued_text, thread_shares
 
-# The monitor, a launcher and the kernel's threads all take a core now and then.
-MIN_QUEUED_PCT = 2 * MIN_LOSS_PCT
 # A runtime's helper threads hold the main one up a little. Two to a core make it half.
 OWN_THREADS_PCT = 33.0
 MIN_ALLOCATED_CORES = 4

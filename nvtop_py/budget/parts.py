@@ -9,6 +9,8 @@ Part = Literal["work", "communication", "waiting", "input", "host", "queued", "u
 PARTS: tuple[Part, ...] = ("work", "communication", "waiting", "input", "host", "queued", "unknown")
 # A smaller loss is within the error of what measures it.
 MIN_LOSS_PCT = 5.0
+# The monitor, a launcher and the kernel's threads all take a core now and then.
+MIN_QUEUED_PCT = 2 * MIN_LOSS_PCT
 
 
 class Budget(Struct, frozen=True):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nvtop_py.budget.parts import Budget, Claim, Part, budget_of
+from nvtop_py.budget.parts import MIN_QUEUED_PCT, Budget, Claim, Part, budget_of
 from nvtop_py.core.arrays import known_mean, memoized
 from nvtop_py.core.averages import fmean
 from nvtop_py.core.grouping import grouped
@@ -144,6 +144,10 @@ class JobTime:
         busiest = max(self.scheduled, key=lambda each: (round(sum(each.split), 2), each.thread.queued))
         return min(busiest.thread.queued, 1 - max(e.split.work + e.split.blocked for e in self.scheduled))
 
+    @property
+    def is_crowded(self) -> bool:
+        return any(100 * each.thread.queued >= MIN_QUEUED_PCT for each in self.scheduled)
+
     def gauge(self, name: str) -> float:
         """Gives the mean of a gauge over its GPUs as a share, or NaN if that is unknown."""
         return _mean_share([self._gauge_pct(name, node, gpu) for node, gpu in self.gpus])
@@ -249,7 +253,22 @@ class JobTime:
             return
         loading = min(blocked, self._mean_input()) if blocked else 0.0
         yield from (Claim("input", loading), Claim("host", blocked - loading))
-        yield from _in_library(row, of_queueing=self.queued - queued)
+        # Ranks wait for what the others queue outside MPI. What those queue inside looks like transfer.
+        behind_busiest = min(self.queued - queued, (self.size - 1) * queued)
+        behind_others = self._behind_others(row.lost_pct / 100 - behind_busiest)
+        yield Claim("queued", behind_others)
+        yield from _in_library(row, of_queueing=behind_busiest + behind_others)
+
+    def _behind_others(self, waiting: float) -> float:
+        """Ranks lose their cores at different moments, and each holds up the rest.
+
+        Gives the part of this waiting that uneven work does not explain, and their queueing can.
+        """
+        if not self.is_crowded:
+            return 0.0
+        needed = [each.split.work + each.split.blocked for each in self.scheduled]
+        any_queues = 1 - math.prod(1 - each.thread.queued for each in self.scheduled)
+        return max(min(waiting - (max(needed) - fmean(needed)), any_queues - self.queued), 0.0)
 
     def _mean_input(self) -> float:
         return fmean(input_share(profile) for profile in self.profiles) if self.profiles else 0.0
@@ -269,7 +288,7 @@ def _mean_share(values_pct: Sequence[float]) -> float:
 
 
 def _in_library(row: JobRow, of_queueing: float = 0.0) -> Iterator[Claim]:
-    """`of_queueing` is the part of the time there that only follows from a wait for cores."""
+    """`of_queueing` is the part of the waiting that only follows from a wait for cores."""
     inside, waiting = (row.mpi_pct or 0) / 100, row.lost_pct / 100
     rest = inside - waiting - (row.overlapped_pct or 0) / 100
     yield Claim("waiting", waiting - of_queueing)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from nvtop_py.budget import cores, tensor_cores
-from nvtop_py.budget.parts import Budget
+from nvtop_py.budget.parts import MIN_LOSS_PCT, MIN_QUEUED_PCT, Budget
 from nvtop_py.budget.times import JobTime, job_times
 from nvtop_py.core.arrays import memoized
 from nvtop_py.core.finding import Finding, Hardware, Rule
@@ -20,10 +20,12 @@ MAX_JOBS = 32
 
 def _waiting(job: JobTime, budget: Budget) -> Iterator[Finding]:
     """Ranks that lose their cores also fall out of step, and that is told as the wait for cores."""
-    crowded = budget.queued_pct >= cores.MIN_QUEUED_PCT
+    crowded = budget.queued_pct >= MIN_QUEUED_PCT
     for finding in filter(None, (imbalance(row, budget.price_pct("waiting")) for row in job.rows)):
-        slight = (finding.lost_pct or 0) < min(budget.queued_pct / 2, cores.MIN_QUEUED_PCT)
-        if not (crowded and (slight or finding.cause == "cpu-contention")):
+        slight = (finding.lost_pct or 0) < min(budget.queued_pct / 2, MIN_QUEUED_PCT)
+        # The price would magnify what is only the error in `queued`.
+        unsure = budget.waiting_pct < max(MIN_LOSS_PCT, budget.queued_pct / 10)
+        if not (crowded and (slight or unsure or finding.cause == "cpu-contention")):
             yield finding
 
 
@@ -35,7 +37,7 @@ def _communicates(row: JobRow) -> bool:
 _JUDGES: dict[Callable[[JobTime, Budget], Iterable[Finding]], Callable[[JobTime], object]] = {
     _waiting: lambda job: any(map(is_imbalanced, job.rows)),
     communication.findings: lambda job: any(map(_communicates, job.rows)) or job.may_spin_unseen,
-    cores.oversubscribed: lambda job: 100 * job.queued >= cores.MIN_QUEUED_PCT,
+    cores.oversubscribed: lambda job: job.is_crowded,
     cores.idle: lambda job: job.infos and job.infos[0].slurm_cpus and not job.on_gpus,
     tensor_cores.findings: tensor_cores.may_idle,
 }

@@ -27,7 +27,9 @@ def findings(job: JobTime, budget: Budget) -> Iterator[Finding]:
     least_pct = min(max(budget.waiting_pct, MIN_LOSS_PCT), BOUND_PCT)
     if row and job.size > 1 and lost_pct >= least_pct and (row.mpi_pct or 0) >= BOUND_PCT:
         if not row.library.runs_beside_work:
-            yield _in_mpi(job, row, lost_pct)
+            # A rank that loses its core inside a call holds the others there, which looks like transfer.
+            if lost_pct > budget.queued_pct or _shuns_shared_memory(job):
+                yield _in_mpi(job, row, lost_pct)
         # Only the GPU's work tells what NCCL's kernels hid. The ranks' own totals must bear the budget out.
         elif budget.work_pct and min(lost_pct, (row.mpi_pct or 0) - row.lost_pct) >= BOUND_PCT:
             yield _in_nccl(job, row, lost_pct)

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from nvtop_py.budget.parts import MIN_QUEUED_PCT
 from screenshots.gromacs_report import record_gromacs
 from tests.support.commands import nvtop_py, report
 from tests.support.mpi_installs import GIVE_WAY, MPICH_5
@@ -37,7 +38,9 @@ def test_a_planted_jobs_times_are_within_3_per_cent_of_its_own_timers(tmp_path):
     assert job["elapsed_s"] == pytest.approx(max(own["elapsed_s"] for own in timers), rel=0.03)
     assert job["mpi_s"] == pytest.approx(statistics.mean(own["mpi_s"] for own in timers), rel=0.03)
     assert job["imbalance_s"] == pytest.approx(waiting_s, abs=0.03 * waiting_s + unclear_s)
-    assert "rank-imbalance: Rank 1 is the straggler" in text
+    assert job["straggler"] == 1
+    # Where other programs take its cores, the waiting may be put down to that.
+    assert "rank-imbalance: Rank 1 is the straggler" in text or job["budget"]["queued_pct"] >= MIN_QUEUED_PCT
     alerts, heading, rest = text.partition("── nvtop-py")
     # On a busy machine the job lasts until its stacks are in, and the alert is then updated with the cause.
     assert all(re.search(" started: | updated: | ended at ", line) for line in alerts.splitlines()), alerts

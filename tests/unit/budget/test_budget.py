@@ -62,6 +62,41 @@ def test_a_neighbour_on_one_ranks_core_is_contention_and_no_imbalance():
     assert verdict_of(log).startswith("app loses most to waiting for a core: 50% of its time.")
 
 
+def test_a_rank_that_queues_inside_its_calls_neither_hides_a_straggler_nor_makes_the_job_mpi_bound():
+    """The shares are of a real job beside other programs. Its ranks sleep for 10 and 40 ms in a step."""
+    log = watched(Process(0.19, 0.65, mpi=0.755, wait=0.51), Process(0.08, 0.29, mpi=0.24))
+    assert {finding.id: finding.ranks for finding in log.session.findings} == {
+        "cores-oversubscribed": (0,),
+        "rank-imbalance": (1,),
+    }
+
+
+def test_ranks_that_lose_their_cores_at_different_moments_are_no_imbalance():
+    """The shares are of LAMMPS with a neighbour on each core, which made it lose 87 % of its speed."""
+    log = watched(*[Process(0.34, 0.66, mpi=0.64, wait=0.46)] * 2)
+    assert parts(log) == {"work": 12, "queued": 88}
+    assert told(log) == [("cores-oversubscribed", "warning", "cpu-contention")]
+
+
+def test_a_neighbour_on_the_core_of_the_rank_with_less_work_can_cost_the_job_too():
+    """The straggler works for 43 % of the time, and could do so all the time."""
+    log = watched(Process(0.92, 0.08, mpi=0.53, wait=0.52), Process(0.35, 0.65, mpi=0.74, wait=0.73))
+    assert {f.id: (f.ranks, round(f.lost_pct)) for f in log.session.findings} == {
+        "cores-oversubscribed": ((1,), pytest.approx(55, abs=3)),
+        "rank-imbalance": ((0,), pytest.approx(39, abs=3)),
+    }
+
+
+def test_waiting_in_turns_is_not_put_down_to_a_little_queueing_of_many_ranks():
+    log = watched(*[Process(0.97, 0.03, mpi=0.3, wait=0.3)] * 16)
+    assert (parts(log)["queued"], [name for name, *_ in told(log)]) == (3, ["rank-imbalance"])
+
+
+def test_transfers_that_cost_more_than_the_wait_for_cores_are_told_too():
+    log = watched(*[Process(0.85, 0.15, mpi=0.6, wait=0.02)] * 2)
+    assert [name for name, *_ in told(log)] == ["cores-oversubscribed", "mpi-bound"]
+
+
 @pytest.mark.parametrize(("seconds", "severity"), [(24, "info"), (30, "warning")])
 def test_a_burst_of_other_load_is_no_warning(seconds, severity):
     rank = Process(0.4, 0.6, mpi=0.02, queues_from_s=20)
