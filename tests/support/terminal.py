@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import pty
+import re
 import select
 import signal
 import struct
@@ -106,6 +107,11 @@ class Terminal:
             assert time.monotonic() < deadline, f"never saw {wanted!r} in:\n{self.text}"
             self.pump(0.1)
         return self.text
+
+    def wait_until_watched(self, seconds):
+        """A busy machine may draw no frame in that very second."""
+        clock = re.compile(r"watched 00:(\d\d):(\d\d)")
+        self.wait_for(lambda text: (at := clock.search(text)) and 60 * int(at[1]) + int(at[2]) >= seconds)
 
     def wait_exit(self, timeout_s=60):
         self.wait_for(lambda _: self.process.poll() is not None, timeout_s)

@@ -20,14 +20,14 @@ CROWDED = [sys.executable, "-c", TAKE_LOW_DESCRIPTORS, *NVTOP_PY]
 
 def test_the_screen_draws_and_takes_keys():
     with Terminal(CROWDED) as terminal:
-        terminal.wait_for("watched 00:00:01")
+        terminal.wait_until_watched(1)
         terminal.press("q")
         assert terminal.wait_exit() == 0
 
 
 def test_run_shows_its_screen_and_hands_the_terminal_back():
     with Terminal([*CROWDED, "run", "--", "sh", "-c", "echo started; read line; exit 7"]) as terminal:
-        terminal.wait_for("watched 00:00:01")
+        terminal.wait_until_watched(1)
         terminal.press("q")
         terminal.wait_for(lambda _: b"started" in terminal.output.partition(b"\x1b[?1049l")[2])
         terminal.press("enter")

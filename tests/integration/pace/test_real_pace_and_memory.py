@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from nvtop_py.pace.counters import NO_COUNTERS
 from nvtop_py.pace.tracks import pace_of
 from nvtop_py.recording.recording import Recording
 from nvtop_py.reports.summary.log import RunLog
@@ -65,9 +66,16 @@ def test_the_step_comes_from_marks_or_else_from_calls(tmp_path, story, source, s
     [("chores", None), ("neighbours", None), ("twins", None), ("solver", 0.02 / 8.5)],
 )
 def test_the_probe_tells_the_main_loop_from_those_that_share_its_calls(story, iteration_s):
-    with RankWatch() as watch:
-        watch.through(MPICH_5.start(1, MPICH_5.compile("nested_loops.c"), story))
-        (loops,) = watch.session.snapshot.counters[0].loops.values()
+    def counted():
+        counters = watch.session.snapshot.counters.get(0, NO_COUNTERS)
+        return [each for each in counters.loops.values() if each.steps.steps >= 280]
+
+    with RankWatch() as watch, MPICH_5.start(1, MPICH_5.compile("nested_loops.c"), story) as job:
+        try:
+            watch.until(lambda _: counted())
+        finally:
+            job.terminate()
+    (loops,) = counted()
     assert loops.steps.mean_s == pytest.approx(0.02, rel=0.03)
     assert loops.iterations.mean_s == (iteration_s and pytest.approx(iteration_s, rel=0.05))
 

@@ -53,7 +53,7 @@ def test_the_monitor_shows_the_drivers_rates_and_takes_its_keys(tmp_path):
 
 def test_pause_holds_the_picture_and_the_past_can_be_seen():
     with demo("healthy") as terminal:
-        terminal.wait_for("watched 00:00:03")
+        terminal.wait_until_watched(3)
         terminal.press("space")
         held = clock(terminal.wait_for("paused"))
         terminal.pump(2.5)
@@ -227,7 +227,7 @@ def test_a_signal_needs_a_yes_and_no_readonly(tmp_path, flags, answer, ends):
 
 def test_keys_that_are_typed_ahead_reach_the_prompts_in_order():
     with demo("healthy") as terminal:
-        terminal.wait_for("watched 00:00:02")
+        terminal.wait_until_watched(2)
         terminal.press("p")
         terminal.wait_for("/ filter")
         terminal.press("/41x\x7f005\rk")  # in one write, with a backspace

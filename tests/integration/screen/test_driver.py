@@ -14,7 +14,7 @@ ENTER_ALTERNATE_SCREEN = b"\x1b[?1049h"
 
 
 def paused(terminal):
-    terminal.wait_for("watched 00:00:02")
+    terminal.wait_until_watched(2)
     terminal.press("space")
     terminal.wait_for("paused")
     terminal.pump(0.5)

@@ -1,4 +1,4 @@
-/* Steps of 20 ms for 6 s, all through one wrapper of MPI. usage: nested_loops chores|neighbours|twins|solver|traces */
+/* Steps of 20 ms for 2 minutes, all through one wrapper of MPI. usage: nested_loops chores|neighbours|twins|solver|traces */
 #include <dlfcn.h>
 #include <errno.h>
 #include <mpi.h>
@@ -44,7 +44,7 @@ int main(int argc, char **argv) {
         return MPI_Finalize();
     }
     began_s = MPI_Wtime();
-    for (int step = 0; step < 300; step++) {
+    for (int step = 0; step < 6000; step++) {
         if (!strcmp(argv[1], "solver")) {
             sum(2);
             solve(step);
