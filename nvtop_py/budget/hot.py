@@ -30,6 +30,11 @@ def _place(stack: Stack) -> Frame | None:
     return next(own, frames[0] if frames else None)
 
 
+def _pct(share: float) -> float:
+    """Shares of few samples often end in 5. Noise in the last bit must not round those now up, now down."""
+    return round(round(100 * share, 8), 2)
+
+
 def hot_places(weighted: Iterable[tuple[ProcessStacks, float]]) -> list[HotPlace]:
     """Each profile comes with the time that it stands for. Time in MPI and NCCL counts for no function."""
     lines: dict[tuple[str, str], dict[int | None, float]] = {}
@@ -41,9 +46,7 @@ def hot_places(weighted: Iterable[tuple[ProcessStacks, float]]) -> list[HotPlace
                 own = lines.setdefault((place.function, place.file), {})
                 own[place.line] = own.get(place.line, 0) + weight * stack.share
     places = [
-        HotPlace(
-            function, file or None, max(own, key=own.__getitem__), round(100 * sum(own.values()) / total, 2)
-        )
+        HotPlace(function, file or None, max(own, key=own.__getitem__), _pct(sum(own.values()) / total))
         for (function, file), own in lines.items()
         if total
     ]

@@ -286,3 +286,13 @@ def test_a_worker_is_in_the_librarys_function_and_not_at_the_line_that_forked_it
     (finding,) = watched(Process(0.1, profile=waits), gauges={"busy_pct": 10}).session.findings
     assert (finding.cause, finding.where.function) == ("data-loader", "adjust_hue")
     assert dict(hot(waits)).keys() == {"adjust_hue", "main"}
+
+
+def test_a_hot_functions_share_is_the_same_live_and_by_a_recordings_rounded_clock():
+    profiles = [
+        sampled(("solve:4", 0.9899, "work"), ("pack:7", 0.0101, "work")),
+        sampled(("pack:7", 1, "work")),
+    ]
+    weights_s = (2.991 + step * 1e-7 for step in range(50))
+    shares = {hot_places([(each, weight_s) for each in profiles])[1].time_pct for weight_s in weights_s}
+    assert len(shares) == 1 and shares.pop() == pytest.approx(49.495, abs=0.01)
