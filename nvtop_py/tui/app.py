@@ -72,6 +72,8 @@ class MonitorApp(App[None]):
         self._choose_theme()
         for number in ENDING_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, self.exit)
+        if self.alternate.signals:
+            self.exit()
         self.app_resume_signal.subscribe(self, lambda _: self._board.refresh())
         self._viewer.player.poll()
         self._viewer.update()

@@ -33,6 +33,7 @@ class AlternateScreen:
 
     def __init__(self) -> None:
         self.showing = False
+        self.signals: list[int] = []  # those that have asked us to end before Textual could take them
 
     def __enter__(self) -> "AlternateScreen":
         return self
@@ -52,8 +53,9 @@ class AlternateScreen:
         """Does nothing in the background, or if no sample comes soon."""
         if not _in_foreground() or not _await_sample(viewer):
             return
+        # A handler that raised would be lost whenever it ran in a finalizer, and imports run many.
         for number in ENDING_SIGNALS:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
+            signal.signal(number, lambda number, _: self.signals.append(number))
         signal.signal(signal.SIGTSTP, signal.SIG_IGN)  # until Textual can restore the terminal for it
         viewer.update()
         lines = viewer.lines(*shutil.get_terminal_size())

@@ -52,6 +52,8 @@ def show(
             _import_asyncio_without_tls()
             from nvtop_py.tui.app import MonitorApp
 
+        if alternate.signals:
+            raise SystemExit(128 + alternate.signals[0])
         app = MonitorApp(viewer, settings.theme, alternate)
         app.run()
     return app.return_code or 0

@@ -112,6 +112,31 @@ def test_the_terminal_is_restored_after_a_signal(number):
         assert terminal.restored
 
 
+SIGNAL_IN_A_FINALIZER = """
+import signal, sys
+from nvtop_py.cli.main import main
+
+class Garbage:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
+
+def on_call(frame, event, argument):
+    if frame.f_code.co_filename.endswith("textual/app.py") and frame.f_code.co_name == sys.argv[1]:
+        sys.setprofile(None)
+        Garbage()
+
+sys.setprofile(on_call)
+sys.exit(main(["demo", "healthy"]))
+"""
+
+
+@pytest.mark.parametrize("moment", ["<module>", "run_async"])
+def test_a_signal_while_textual_starts_is_not_lost_where_python_ignores_exceptions(moment):
+    with Terminal([sys.executable, "-c", SIGNAL_IN_A_FINALIZER, moment]) as terminal:
+        terminal.wait_exit(timeout_s=30)
+        assert terminal.restored and b"Traceback" not in terminal.output
+
+
 def test_the_terminal_is_restored_after_a_crash():
     crashing = (
         "import sys; from nvtop_py.widgets.panes.help import HelpPage; HelpPage.lines = None;"
