@@ -6,8 +6,6 @@ Each case runs on idle cores, and then beside a program on each core. Recordings
 import argparse
 import json
 import os
-import subprocess
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -15,14 +13,9 @@ import numpy as np
 
 import nvtop_py
 from benchmarks.real_jobs.cases import BY_NAME
-from benchmarks.real_jobs.record import record
+from benchmarks.real_jobs.record import record, start_neighbour
 
 NAMES = ("openfoam", "openfoam-uneven", "liggghts", "gerris", "freefem", "meep", "petsc", "lammps-tiny")
-NEIGHBOUR = """
-import os, random, time
-os.sched_setaffinity(0, [{core}])
-while os.getppid() == {parent}: {does}
-"""
 # What each neighbour does, again and again.
 NEIGHBOURS = {
     "idle": "time.sleep(60)",
@@ -38,9 +31,7 @@ def measure(case, folder, neighbour):
         folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             for core in os.sched_getaffinity(0):
-                code = NEIGHBOUR.format(core=core, parent=os.getpid(), does=neighbour)
-                process = subprocess.Popen([sys.executable, "-c", code], start_new_session=True)
-                stack.callback(stack.enter_context(process).kill)
+                start_neighbour(stack, core, does=neighbour, own_session=True)
             record(case, path)
     steps = json.loads(truth.read_text())["steps"]
     return np.array(steps).reshape(-1, 2), nvtop_py.report(path).findings

@@ -27,11 +27,19 @@ SETTINGS = OPEN_MPI_SETTINGS | {
     "GFORTRAN_UNBUFFERED_PRECONNECTED": "y",
     "PYTHONUNBUFFERED": "1",
 }
+NEIGHBOUR = """
+import os, random, time
+time.sleep({from_s})
+os.sched_setaffinity(0, [{core}])
+while os.getppid() == {parent}: {does}
+"""
 
 
-def start_neighbour(from_s):
-    code = f"import os, time\ntime.sleep({from_s})\nos.sched_setaffinity(0, [max(os.sched_getaffinity(0))])\n"
-    return subprocess.Popen([sys.executable, "-c", code + "while True: pass"])
+def start_neighbour(stack, core, from_s=0, does="pass", own_session=False):
+    """It runs that line again and again on the core, until the stack closes."""
+    code = NEIGHBOUR.format(from_s=from_s, core=core, parent=os.getpid(), does=does)
+    process = subprocess.Popen([sys.executable, "-c", code], start_new_session=own_session)
+    stack.callback(stack.enter_context(process).kill)
 
 
 def record(case, path):
@@ -40,7 +48,7 @@ def record(case, path):
         run = ("-m", "nvtop_py", "run", "--no-ui", "--overwrite", "--record", path, "--")
         began_s = time.time()
         if case.neighbour_from_s is not None:
-            stack.callback(stack.enter_context(start_neighbour(case.neighbour_from_s)).kill)
+            start_neighbour(stack, max(os.sched_getaffinity(0)), case.neighbour_from_s)
         job = subprocess.Popen(
             [sys.executable, *run, *program.command],
             cwd=folder,
